@@ -1,0 +1,102 @@
+//! The control stream between launcher and router: one JSON value a line, on an inherited Unix socket.
+//!
+//! The router starts with no model, so that it can report the stage. All that it needs arrives here, which also
+//! keeps secrets off its command line.
+
+mod stream;
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+pub use stream::{Receiver, Sender, split};
+
+/// The release of this build. Launcher, router and shards must agree on it.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// From the launcher to the router.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    /// Always the first message.
+    Configure(Box<Settings>),
+    /// What the launcher is waiting for, in words fit for `/health`.
+    Stage(String),
+    /// The model's files are in place. Comes before any group.
+    Model(Model),
+    /// Every rank of a group has loaded its weights and is listening.
+    Group(Group),
+    /// Refuse new requests, finish the open ones, and exit with status 0.
+    Drain,
+}
+
+/// From the router to the launcher.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Report {
+    /// A real step has run on the group, and requests are being served.
+    Ready(Ready),
+    /// The router cannot serve, or cannot go on.
+    Failed(Failure),
+}
+
+/// The launcher's flags, as far as they concern the router.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// The launcher's release.
+    pub version: String,
+    /// Holds the shards' sockets. The router removes it when the stream closes, in case the launcher was killed.
+    pub run_directory: PathBuf,
+    pub limits: Limits,
+}
+
+/// An unset limit is worked out from the model and the cache.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub max_concurrent_requests: u32,
+    pub max_input_tokens: Option<u32>,
+    pub max_total_tokens: Option<u32>,
+    pub max_batch_prefill_tokens: Option<u32>,
+    pub max_batch_total_tokens: Option<u32>,
+    pub max_batch_size: Option<u32>,
+    pub max_stop_sequences: Option<u32>,
+    pub max_top_n_tokens: Option<u32>,
+    pub prefix_caching: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    /// The name that clients see.
+    pub id: String,
+    /// The Hub commit, where there is one.
+    pub sha: Option<String>,
+    /// A `tokenizer.json`.
+    pub tokenizer: PathBuf,
+}
+
+/// The shards that together hold one copy of the model.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Group {
+    pub id: u32,
+    /// Counts the lives of the group with this id.
+    pub generation: u32,
+    /// gRPC endpoints by rank, such as `unix:///tmp/text-gen-x/shard-0`.
+    pub addresses: Vec<String>,
+}
+
+/// What is being served, with every limit worked out.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Ready {
+    pub device: String,
+    pub dtype: String,
+    pub max_input_tokens: u32,
+    pub max_total_tokens: u32,
+    pub cache_tokens: u32,
+}
+
+/// A failure as the user reads it. Python's `text_gen.errors.Failure` has the same fields.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub what: String,
+    pub why: String,
+    pub remedy: String,
+}

@@ -1,0 +1,7 @@
+//! The gRPC contract between router and shards, generated from `shard.proto`.
+
+tonic::include_proto!("text_gen.v1");
+
+/// The contract as a `FileDescriptorSet`. Python builds its message classes from this at run time, so there are
+/// no generated stubs to go stale or to pin a protobuf release.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -1,0 +1,23 @@
+//! `text_gen._native`: the kernels, and the entry points of launcher and router.
+
+use std::{ffi::OsString, path::PathBuf};
+
+use pyo3::{prelude::*, types::PyBytes};
+
+#[pyfunction]
+fn run_launcher(py: Python<'_>, python: PathBuf, args: Vec<OsString>) -> i32 {
+    py.detach(|| text_gen_launcher::main(&python, args))
+}
+
+#[pyfunction]
+fn run_router(py: Python<'_>, args: Vec<OsString>) -> i32 {
+    py.detach(|| text_gen_router::main(args))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("PROTO_DESCRIPTORS", PyBytes::new(module.py(), text_gen_proto::DESCRIPTORS))?;
+    module.add_function(wrap_pyfunction!(run_launcher, module)?)?;
+    module.add_function(wrap_pyfunction!(run_router, module)?)
+}

@@ -1,0 +1,1 @@
+"""text-gen: a server for large language models."""

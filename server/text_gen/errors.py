@@ -1,0 +1,14 @@
+"""The one kind of error that users are meant to read."""
+
+
+class Failure(Exception):
+    """What happened, why, and what to do about it. Shown without a traceback."""
+
+    def __init__(self, what: str, why: str, remedy: str) -> None:
+        super().__init__(what, why, remedy)
+        self.what = what
+        self.why = why
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.why}. {self.remedy}."
