@@ -1,9 +1,44 @@
 //! Starts and supervises the router and the shards.
+//!
+//! `flags` turns the command line into a `Config`. `supervisor` holds the start-up sequence and reacts to what
+//! `children` report; when something goes wrong, `fault` picks the one cause to show.
 
-use std::{ffi::OsString, path::Path};
+mod children;
+mod fault;
+mod flags;
+mod group;
+mod listener;
+mod log;
+mod os;
+mod output;
+mod progress;
+mod run_directory;
+mod supervisor;
+
+use std::{ffi::OsString, path::Path, sync::Arc};
+
+use crate::{flags::Config, log::Log};
 
 /// Runs the launcher and returns its exit status. Children run on the interpreter `python`.
-pub fn main(_python: &Path, _args: Vec<OsString>) -> i32 {
-    eprintln!("the launcher is not built yet");
-    1
+pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
+    let config = match Config::parse(args) {
+        Ok(config) => config,
+        Err(error) => {
+            let _ = error.print();
+            return error.exit_code();
+        }
+    };
+    let log = Arc::new(Log::from_environment());
+    // One thread, which lasts as long as the launcher: a child is killed when the thread that started it ends.
+    let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime.block_on(supervisor::run(python, &config, &log)),
+        Err(error) => Err(fault::system("The launcher could not start", &error)),
+    };
+    match outcome {
+        Ok(()) => 0,
+        Err(failure) => {
+            log.failure(&failure);
+            1
+        }
+    }
 }

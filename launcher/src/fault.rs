@@ -1,0 +1,179 @@
+//! One process's death brings down the others. This picks the cause from among the consequences, and words it.
+
+use std::{io, os::unix::process::ExitStatusExt, time::Duration};
+
+use text_gen_control::Failure;
+
+use crate::{
+    children::{Exit, Role},
+    os,
+};
+
+#[derive(Debug)]
+pub enum Fault {
+    /// The child said what is wrong.
+    Reported(Role, Failure),
+    Exited(Role, Exit),
+}
+
+/// How likely a fault is to be the cause, likeliest first.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Suspicion {
+    /// No child dies by a signal because another one has gone.
+    Killed,
+    /// Nor does one crash without a word.
+    Crashed,
+    /// This may be about a lost peer.
+    ShardReport,
+    /// This may be about a broken stream.
+    RouterReport,
+    Ended,
+}
+
+/// The faults seen so far, in the order of their arrival.
+#[derive(Default)]
+pub struct Faults(Vec<Fault>);
+
+impl Faults {
+    pub fn add(&mut self, fault: Fault) {
+        self.0.push(fault);
+    }
+
+    /// How long after the first fault a better explanation is worth waiting for.
+    pub fn patience(&self) -> Duration {
+        match self.cause().map(Fault::suspicion) {
+            Some(Suspicion::Killed) => Duration::ZERO,
+            Some(Suspicion::Crashed | Suspicion::ShardReport) => Duration::from_millis(200),
+            _ => Duration::from_secs(1),
+        }
+    }
+
+    pub fn explain(&self) -> Option<Failure> {
+        self.cause().map(Fault::explain)
+    }
+
+    fn cause(&self) -> Option<&Fault> {
+        // A child that says why it fails also exits, which is no news.
+        let explained = |fault: &Fault| {
+            matches!(fault, Fault::Exited(..))
+                && self.0.iter().any(|other| matches!(other, Fault::Reported(role, _) if *role == fault.role()))
+        };
+        self.0.iter().filter(|fault| !explained(fault)).min_by_key(|fault| fault.suspicion())
+    }
+}
+
+impl Fault {
+    fn role(&self) -> Role {
+        let (Self::Reported(role, _) | Self::Exited(role, _)) = self;
+        *role
+    }
+
+    fn suspicion(&self) -> Suspicion {
+        match self {
+            Self::Reported(Role::Router, _) => Suspicion::RouterReport,
+            Self::Reported(..) => Suspicion::ShardReport,
+            Self::Exited(_, exit) if exit.status.signal().is_some() => Suspicion::Killed,
+            Self::Exited(_, exit) if exit.status.success() => Suspicion::Ended,
+            Self::Exited(Role::Router, _) => Suspicion::RouterReport,
+            Self::Exited(..) => Suspicion::Crashed,
+        }
+    }
+
+    fn explain(&self) -> Failure {
+        let who = match self.role() {
+            Role::Router => "The router".into(),
+            Role::Prepare => "The process that fetches the model".into(),
+            Role::Shard { rank } => format!("Shard {rank}"),
+        };
+        match self {
+            Self::Reported(Role::Prepare, failure) => failure.clone(),
+            Self::Reported(_, failure) => {
+                Failure { what: format!("{who} failed: {}", failure.what), ..failure.clone() }
+            }
+            Self::Exited(_, exit) => explain_exit(&who, exit),
+        }
+    }
+}
+
+fn explain_exit(who: &str, exit: &Exit) -> Failure {
+    const REPORT: &str =
+        "Run again with LOG_LEVEL=debug; if that does not show the cause, please report it with the log";
+    let what = match exit.status.signal() {
+        Some(signal) => format!("{who} was killed by signal {signal} ({})", os::describe_signal(signal)),
+        None => format!("{who} exited with status {}", exit.status.code().unwrap_or_default()),
+    };
+    let (why, remedy) = match exit.status.signal() {
+        Some(libc::SIGKILL) => (
+            "either the system ran out of memory, or another process killed it",
+            "If memory is short, free some, lower --max-batch-total-tokens or choose a smaller model",
+        ),
+        Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP) => {
+            ("another process told it to stop", "To stop the server, signal the launcher and not its children")
+        }
+        Some(_) => ("it crashed", REPORT),
+        None => ("it stopped without reporting a reason", REPORT),
+    };
+    let mut why = why.to_owned();
+    if !exit.last_lines.is_empty() {
+        why.push_str(". Its last output:");
+        why.extend(exit.last_lines.iter().map(|line| format!("\n  {line}")));
+    }
+    Failure { what, why, remedy: remedy.into() }
+}
+
+/// The system refused something ordinary, such as a process or a pipe.
+pub fn system(what: &str, error: &io::Error) -> Failure {
+    let remedy = "Check the limits on processes, open files and memory (ulimit -a)".into();
+    Failure { what: what.into(), why: error.to_string(), remedy }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::ExitStatus;
+
+    use super::*;
+
+    const SHARDS: [Role; 2] = [Role::Shard { rank: 0 }, Role::Shard { rank: 1 }];
+
+    fn reported(role: Role, what: &str) -> Fault {
+        Fault::Reported(role, Failure { what: what.into(), why: String::new(), remedy: String::new() })
+    }
+
+    fn exited(role: Role, code: i32) -> Fault {
+        Fault::Exited(role, Exit { status: ExitStatus::from_raw(code << 8), last_lines: ["oh no".into()].into() })
+    }
+
+    fn killed(role: Role) -> Fault {
+        Fault::Exited(role, Exit { status: ExitStatus::from_raw(libc::SIGKILL), last_lines: [].into() })
+    }
+
+    fn explain(arrivals: impl IntoIterator<Item = Fault>) -> Failure {
+        let mut faults = Faults::default();
+        arrivals.into_iter().for_each(|fault| faults.add(fault));
+        faults.explain().unwrap()
+    }
+
+    #[test]
+    fn a_death_is_not_hidden_by_earlier_reports_of_its_consequences() {
+        let consequences =
+            || [reported(Role::Router, "stream broke"), reported(SHARDS[0], "lost"), exited(SHARDS[0], 1)];
+        let failure = explain(consequences().into_iter().chain([killed(SHARDS[1])]));
+        assert!(failure.what.starts_with("Shard 1 was killed by signal 9"), "{failure:?}");
+
+        let failure = explain(consequences().into_iter().chain([exited(SHARDS[1], 3)]));
+        assert_eq!(failure.what, "Shard 1 exited with status 3");
+        assert!(failure.why.ends_with("\n  oh no"), "{failure:?}");
+    }
+
+    #[test]
+    fn the_first_shard_to_report_is_quoted() {
+        let arrivals = [reported(Role::Router, "stream broke"), reported(SHARDS[1], "A"), reported(SHARDS[0], "B")];
+        assert_eq!(explain(arrivals).what, "Shard 1 failed: A");
+    }
+
+    #[test]
+    fn the_routers_report_explains_its_exit_and_the_shards_that_follow() {
+        let arrivals = [exited(Role::Router, 1), exited(SHARDS[0], 0), reported(Role::Router, "Bad tokenizer")];
+        assert_eq!(explain(arrivals).what, "The router failed: Bad tokenizer");
+    }
+}

@@ -1,0 +1,73 @@
+//! Reads what children print: Python's events (`text_gen.events`), the router's JSON logs, and plain text.
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use text_gen_control::{Failure, Model};
+use tracing::Level;
+
+use crate::log::Record;
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Output {
+    #[serde(skip)]
+    Log(Record),
+    Progress {
+        task: String,
+        done: u64,
+        total: u64,
+    },
+    Failure(Failure),
+    Prepared(Prepared),
+    Listening,
+}
+
+/// A model whose files are all on this machine.
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct Prepared {
+    pub folder: PathBuf,
+    #[serde(flatten)]
+    pub model: Model,
+}
+
+impl Output {
+    /// Never fails: libraries print what they like, and all of it belongs in the log.
+    pub fn parse(line: &str) -> Self {
+        serde_json::from_str(line)
+            .unwrap_or_else(|_| Self::Log(parse_log(line).unwrap_or_else(|| Record::new(Level::INFO, line))))
+    }
+}
+
+fn parse_log(line: &str) -> Option<Record> {
+    let mut fields: Map<String, Value> = serde_json::from_str(line).ok()?;
+    let mut take = |name| fields.shift_remove(name).and_then(|value| value.as_str().map(str::to_owned));
+    let (level, message, target) = (take("level")?, take("message").unwrap_or_default(), take("target"));
+    take("event");
+    take("timestamp");
+    Some(Record { level: crate::log::parse_level(&level)?, message, target, fields })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_kinds_of_log_line_become_records() {
+        let python = r#"{"event": "log", "level": "warning", "message": "slow"}"#;
+        assert_eq!(Output::parse(python), Output::Log(Record::new(Level::WARN, "slow")));
+
+        let router = r#"{"timestamp":"t","level":"DEBUG","message":"done","tokens":3,"target":"router"}"#;
+        let fields = Map::from_iter([("tokens".into(), 3.into())]);
+        let record = Record { target: Some("router".into()), fields, ..Record::new(Level::DEBUG, "done") };
+        assert_eq!(Output::parse(router), Output::Log(record));
+    }
+
+    #[test]
+    fn anything_else_is_kept_as_text() {
+        for line in ["hello", "42", "{", r#"{"event":"new"}"#, r#"{"event":"failure"}"#, r#"{"level":3}"#] {
+            assert_eq!(Output::parse(line), Output::Log(Record::new(Level::INFO, line)));
+        }
+    }
+}
