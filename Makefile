@@ -1,0 +1,66 @@
+# `make run` installs text-gen into .venv and serves a small model. `make help` lists the rest.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+
+BIN := .venv/bin
+# Recipes run as if .venv were activated. The last entry finds a rustup that was installed a minute ago.
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH):$(HOME)/.cargo/bin
+
+# Folders are listed too, so that removing a file counts as a change.
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native)
+
+.PHONY: help install run lint format test bench test-install cargo
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+
+install: .venv/.installed ## Build text-gen and install it into .venv
+
+run: install ## Serve MODEL; ARGS passes flags, as in ARGS="--num-shard 2"
+	exec $(BIN)/text-gen-launcher --model-id "$(MODEL)" $(ARGS)
+
+lint: .venv/.dependencies ## Check formatting, lints and types
+	cargo fmt --all --check
+	PYO3_PYTHON="$(VIRTUAL_ENV)/bin/python" cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+format: .venv/.dependencies ## Format the Rust and the Python
+	cargo fmt --all
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+# With --release and --workspace, cargo picks the profile and the features that the install did, and reuses its work.
+test: install ## Run the Rust, Python and integration tests; ARGS goes to pytest
+	cargo test --workspace --release --locked
+	$(BIN)/pytest $(ARGS)
+
+bench: install ## Compare speed with other servers; ARGS=--help lists the options
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-install: .venv/.dependencies ## Install from a wheel and from git into new environments, and serve from each
+	$(BIN)/pytest integration-tests/install_check.py $(ARGS)
+
+cargo:
+	@command -v cargo >/dev/null || { echo "text-gen needs Rust's cargo to build. Get it from https://rustup.rs" >&2; exit 1; }
+
+.venv/pyvenv.cfg: | cargo
+	@test -n "$(PYTHON)" || { echo "text-gen needs Python 3.11 or later. Install it, or name it with PYTHON=..." >&2; exit 1; }
+	if command -v uv >/dev/null; then uv venv --quiet --python "$(PYTHON)" .venv; \
+	else "$(PYTHON)" -m venv .venv || { rm -f $@; exit 1; }; fi
+
+.venv/.dependencies: pyproject.toml .venv/pyvenv.cfg | cargo
+	@command -v uv >/dev/null || $(BIN)/python -m pip install --quiet uv
+	uv pip install --requirements pyproject.toml --group dev
+	@touch $@
+
+# The install is editable, so a change to the Python needs nothing.
+.venv/.installed: .venv/.dependencies $(RUST_SOURCES) | cargo
+	$(BIN)/maturin develop --release --locked --uv
+	@touch $@

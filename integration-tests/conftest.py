@@ -1,0 +1,31 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import SMOL, Server  # noqa: E402
+
+from text_gen.checkpoint.find import find  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    """The real model's files. A server given this folder starts without asking the Hub."""
+    return find(SMOL).folder
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The real model with default flags, shared by all tests. Leave it healthy and idle."""
+    with Server() as server:
+        yield server
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Shows the log of each server that a failed test got from a fixture."""
+    report = yield
+    if report.failed:
+        for name, value in getattr(item, "funcargs", {}).items():
+            if isinstance(value, Server):
+                report.sections.append((f"The end of the log of {name}", value.log[-8000:]))
+    return report
