@@ -1,0 +1,1 @@
+"""Measures text-gen beside other servers. Run it with `make bench`."""

@@ -1,0 +1,131 @@
+"""Runs the workloads on text-gen and its peers, turn by turn, and prints the rates and their ratios."""
+
+import argparse
+import asyncio
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from benchmarks import peers, workloads
+from benchmarks.client import BenchmarkError, complete
+from benchmarks.contender import HOST, Contender, start
+from benchmarks.report import OURS, START, TWO_SHARDS, WORST_GAP, Figures
+from benchmarks.workloads import WORKLOADS, Prompts
+from text_gen.checkpoint.find import Found, find
+from text_gen.errors import Failure
+from text_gen.host import available_cpus
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
+    add = parser.add_argument
+    names = [*WORKLOADS, "start"]
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
+    add("--workloads", nargs="+", choices=names, default=names, help="default: all")
+    add("--peers", nargs="*", choices=["openvino", "llama.cpp"], help="default: OpenVINO, and llama.cpp if it is there")
+    add("--repeats", type=int, default=3, help="measured runs, after one to warm up (default: 3)")
+    add("--flags", default="", help='more flags for text-gen-launcher, as in --flags="--dtype float32"')
+    add("--peers-folder", type=Path, default=Path(__file__).with_name(".peers"), help="default: benchmarks/.peers")
+    add("--llama-server", type=Path, help="default: llama-server in the peers' folder")
+    add("--gguf", type=Path, help="llama.cpp's copy of the model (default: OWNER--NAME.gguf in the peers' folder)")
+    options = parser.parse_args()
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    return options
+
+
+def text_gen(name: str, options: argparse.Namespace, shards: int) -> Contender:
+    launcher = Path(sys.executable).with_name("text-gen-launcher")
+    flags = ["--model-id", options.model, "--hostname", HOST, *shlex.split(options.flags)]
+    return Contender(name, [launcher, *flags], {"NUM_SHARD": str(shards), "DEVICE": "cpu"})
+
+
+def set_up_peers(options: argparse.Namespace, model: Found) -> list[Contender]:
+    home = options.peers_folder.absolute()
+    server, gguf = peers.llama_cpp_files(home, model)
+    server, gguf = options.llama_server or server, options.gguf or gguf
+    chosen = options.peers
+    if chosen is None:
+        chosen = ["openvino", "llama.cpp"] if options.llama_server or options.gguf or gguf.exists() else ["openvino"]
+    return [peers.openvino(home, model) if name == "openvino" else peers.llama_cpp(server, gguf) for name in chosen]
+
+
+def measure_rates(contenders: list[Contender], options: argparse.Namespace, prompts: Prompts, figures: Figures) -> None:
+    with ExitStack() as stack:
+        servers = {}
+        for contender in contenders:
+            servers[contender.name] = stack.enter_context(start(contender, options.model))
+            servers[contender.name].pause()
+        for workload in (name for name in options.workloads if name in WORKLOADS):
+            for repeat in range(options.repeats + 1):
+                trial = prompts.trial(WORKLOADS[workload])
+                for name, server in servers.items():
+                    if name == TWO_SHARDS and workload != "single":
+                        continue
+                    begin(workload, repeat, name)
+                    server.resume()
+                    result = asyncio.run(workloads.run(server.endpoint, trial))
+                    server.pause()
+                    print(f"{result.rate:.1f} tokens/s", file=sys.stderr)
+                    if repeat:
+                        figures.add(name, workload, result.rate)
+                    if repeat and trial.late:
+                        figures.add(name, WORST_GAP, result.worst_gap)
+
+
+def measure_starts(
+    contenders: list[Contender], options: argparse.Namespace, prompts: Prompts, figures: Figures
+) -> float:
+    """Returns the seconds that `import torch` takes, as a yardstick."""
+    timed_import = "import time; start = time.perf_counter(); import torch; print(time.perf_counter() - start)"
+    imports = []
+    for repeat in range(options.repeats + 1):
+        request = prompts.request(32, 1)
+        for contender in contenders:
+            begin("start", repeat, contender.name)
+            started = time.perf_counter()
+            with start(contender, options.model) as server:
+                seconds = asyncio.run(complete(server.endpoint, request))[0] - started
+            print(f"{seconds:.2f} s", file=sys.stderr)
+            if repeat:
+                figures.add(contender.name, START, seconds)
+        imports.append(float(subprocess.check_output([sys.executable, "-c", timed_import], timeout=600)))
+    return median(imports[1:])
+
+
+def begin(workload: str, repeat: int, contender: str) -> None:
+    print(
+        f"{workload:8} {f'run {repeat}' if repeat else 'warm-up':8} {contender:20}", end="", file=sys.stderr, flush=True
+    )
+
+
+def main() -> None:
+    options = parse_options()
+    model = find(options.model)
+    contenders = [text_gen(OURS, options, shards=1), *set_up_peers(options, model)]
+    prompts = Prompts(model.tokenizer)
+    figures = Figures()
+    if set(options.workloads) & set(WORKLOADS):
+        sharded = [text_gen(TWO_SHARDS, options, shards=2)] if "single" in options.workloads else []
+        measure_rates(contenders + sharded, options, prompts, figures)
+    torch_seconds = measure_starts(contenders, options, prompts, figures) if "start" in options.workloads else None
+
+    print(f"\n{model.id} on {available_cpus()} cores: tokens a second, median of {options.repeats}\n")
+    print(figures.table())
+    if torch_seconds is not None:
+        print(f"\n`import torch` takes {torch_seconds:.2f} s.")
+
+
+if __name__ == "__main__":
+    # Leave by way of the clean-up, or the paused servers would stay for ever.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        main()
+    except (BenchmarkError, Failure, OSError, EOFError) as error:
+        sys.exit(f"\nerror: {str(error) or type(error).__name__}")

@@ -1,0 +1,78 @@
+"""A server under test. It is paused between its turns, so that it takes nothing from the others."""
+
+import http.client
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from benchmarks.client import BenchmarkError, Endpoint
+
+HOST = "127.0.0.1"
+_START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    command: Sequence[str | Path]
+    """It must listen on `HOST`, take `--port`, and answer `/health` with 200 once it is ready."""
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Running:
+    endpoint: Endpoint
+    process: psutil.Process
+
+    def pause(self) -> None:
+        for process in self.family():
+            process.suspend()
+
+    def resume(self) -> None:
+        for process in self.family():
+            process.resume()
+
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+
+@contextmanager
+def start(contender: Contender, model: str) -> Iterator[Running]:
+    """Yields the server once it is ready."""
+    with socket.create_server((HOST, 0)) as free:
+        port = free.getsockname()[1]
+    command = [*contender.command, "--port", str(port)]
+    env = {**os.environ, "DO_NOT_TRACK": "1", **contender.env}
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
+        running = Running(Endpoint(HOST, port, model), psutil.Process(process.pid))
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not _healthy(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(max(0, os.fstat(log.fileno()).st_size - 2000))
+                    raise BenchmarkError(f"{contender.name} did not start:\n{log.read().decode(errors='replace')}")
+                time.sleep(0.02)
+            yield running
+        finally:
+            with suppress(psutil.NoSuchProcess, subprocess.TimeoutExpired):
+                running.resume()
+                process.terminate()
+                process.wait(10)
+            process.kill()
+            process.wait()
+
+
+def _healthy(port: int) -> bool:
+    with suppress(OSError), closing(http.client.HTTPConnection(HOST, port, timeout=10)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False

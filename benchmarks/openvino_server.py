@@ -1,0 +1,97 @@
+"""OpenVINO GenAI has no server, so this gives its continuous batching the least HTTP that the benchmark needs.
+
+It runs in the peer's environment. One thread takes all waiting requests between steps and writes tokens straight to
+the sockets, so the engine never waits for a lock or another thread.
+"""
+
+import argparse
+import http.client
+import itertools
+import json
+import select
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino
+import openvino_genai
+from tokenizers import Tokenizer
+
+
+@dataclass
+class Stream:
+    connection: socket.socket
+    handle: Any
+    prompt_tokens: int
+    completion_tokens: int = 0
+
+    def send(self, event: dict[str, Any]) -> None:
+        self.connection.sendall(f"data: {json.dumps(event)}\n\n".encode())
+
+
+class Server:
+    def __init__(self, model: str, tokenizer: str, threads: int) -> None:
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = True
+        scheduler.dynamic_split_fuse = True
+        scheduler.max_num_batched_tokens = 512
+        scheduler.cache_size = 2
+        # Without the hint, some CPUs would get bfloat16 arithmetic.
+        properties = {"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        self.pipeline = openvino_genai.ContinuousBatchingPipeline(model, scheduler, "CPU", properties)
+        self.tokenizer = Tokenizer.from_file(tokenizer)
+        self.ids = itertools.count()
+        self.streams: list[Stream] = []
+
+    def serve(self, listener: socket.socket) -> None:
+        while True:
+            while select.select([listener], [], [], 0 if self.streams else None)[0]:
+                self.admit(listener.accept()[0])
+            self.pipeline.step()
+            self.streams = [stream for stream in self.streams if self.deliver(stream)]
+
+    def admit(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with connection.makefile("rb") as reader:
+            reader.readline()
+            body = reader.read(int(http.client.parse_headers(reader).get("Content-Length", 0)))
+        connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n")
+        if not body:
+            connection.close()
+            return
+        request = json.loads(body)
+        ids = self.tokenizer.encode(request["prompt"]).ids
+        config = openvino_genai.GenerationConfig(max_new_tokens=request["max_tokens"], ignore_eos=request["ignore_eos"])
+        handle = self.pipeline.add_request(next(self.ids), openvino.Tensor(np.array([ids], dtype=np.int64)), config)
+        self.streams.append(Stream(connection, handle, len(ids)))
+
+    def deliver(self, stream: Stream) -> bool:
+        """Sends a stream's new tokens, and returns whether more will come."""
+        while stream.handle.can_read():
+            for output in stream.handle.read().values():
+                for token in output.generated_ids:
+                    stream.completion_tokens += 1
+                    stream.send({"choices": [{"index": 0, "text": self.tokenizer.decode([token])}]})
+        if stream.handle.get_status() == openvino_genai.GenerationStatus.RUNNING:
+            return True
+        usage = {"prompt_tokens": stream.prompt_tokens, "completion_tokens": stream.completion_tokens}
+        stream.send({"choices": [], "usage": usage})
+        stream.connection.close()
+        return False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--tokenizer", required=True)
+    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--host", required=True)
+    parser.add_argument("--port", type=int, required=True)
+    options = parser.parse_args()
+    server = Server(options.model, options.tokenizer, options.threads)
+    server.serve(socket.create_server((options.host, options.port), backlog=128))
+
+
+if __name__ == "__main__":
+    main()
