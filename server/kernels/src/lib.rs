@@ -1,1 +1,66 @@
 //! CPU kernels for transformer inference.
+//!
+//! Weights keep their stored type and are widened in registers; all arithmetic is float32. Every output element has
+//! one order of summation, whatever else the batch holds and however the work falls to threads, so a row's result
+//! depends on that row alone.
+
+mod attention;
+mod batch;
+mod element;
+mod experts;
+mod group;
+mod math;
+mod matmul;
+mod memory;
+mod norm;
+mod pool;
+mod program;
+pub mod sampling;
+mod simd;
+mod tile;
+
+use std::io;
+
+pub use attention::{Attention, AttentionShape, KvCache};
+pub use batch::{BLOCK_SIZE, Batch, Sequence};
+pub use element::{Dtype, Element};
+pub use experts::{Expert, Experts};
+pub use group::Group;
+pub use half::{bf16, f16};
+pub use math::Activation;
+pub use matmul::{Epilogue, Matrix};
+pub use norm::Norm;
+pub use program::{Index, Op, Program, Value};
+pub use simd::Isa;
+
+/// The instruction set, threads and memory that kernels run on.
+pub struct Cpu {
+    isa: Isa,
+    pool: pool::Pool,
+    weights: memory::Arena,
+    /// The left side of the current matrix product.
+    packed_input: memory::Buffer,
+}
+
+impl Cpu {
+    /// `threads` counts the caller, which works too.
+    pub fn new(isa: Isa, threads: usize) -> io::Result<Self> {
+        let pool = pool::Pool::new(threads)?;
+        Ok(Self { isa, pool, weights: memory::Arena::default(), packed_input: memory::Buffer::default() })
+    }
+
+    /// Calls `work(index, row)` on the threads, for each row of `width` values in `out`.
+    fn for_each_row(&mut self, out: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+        // Handing a task to another core costs about as much as going over this many values.
+        const VALUES_PER_TASK: usize = 4096;
+        if width == 0 {
+            return;
+        }
+        let rows_per_task = VALUES_PER_TASK.div_ceil(width);
+        self.pool.for_each_chunk(out, rows_per_task * width, |task, rows, _| {
+            for (offset, row) in rows.chunks_exact_mut(width).enumerate() {
+                work(task * rows_per_task + offset, row);
+            }
+        });
+    }
+}

@@ -1,5 +1,10 @@
 //! `text_gen._native`: the kernels, and the entry points of launcher and router.
 
+mod arrays;
+mod device;
+mod program;
+mod sampling;
+
 use std::{ffi::OsString, path::PathBuf};
 
 use pyo3::{prelude::*, types::PyBytes};
@@ -18,6 +23,16 @@ fn run_router(py: Python<'_>, args: Vec<OsString>) -> i32 {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("PROTO_DESCRIPTORS", PyBytes::new(module.py(), text_gen_proto::DESCRIPTORS))?;
+    module.add("BLOCK_SIZE", text_gen_kernels::BLOCK_SIZE)?;
+    module.add_class::<device::Cpu>()?;
+    module.add_class::<device::Group>()?;
+    module.add_class::<device::Matrix>()?;
+    module.add_class::<program::Program>()?;
+    module.add_class::<sampling::SamplingSettings>()?;
+    module.add_function(wrap_pyfunction!(device::instruction_sets, module)?)?;
+    module.add_function(wrap_pyfunction!(program::cache_block_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(sampling::sample, module)?)?;
+    module.add_function(wrap_pyfunction!(sampling::score, module)?)?;
     module.add_function(wrap_pyfunction!(run_launcher, module)?)?;
     module.add_function(wrap_pyfunction!(run_router, module)?)
 }

@@ -1,0 +1,272 @@
+//! Causal attention over the paged cache, with the rotation of queries and keys and the cache write.
+
+mod cache;
+mod softmax;
+
+use std::ops::Range;
+
+pub use cache::KvCache;
+use cache::{Layout, Writer};
+
+use crate::{
+    BLOCK_SIZE, Batch, Cpu, Element, Norm, Sequence,
+    element::with_element,
+    memory::{Buffer, Disjoint, LINE, Line},
+    simd::{Simd, dispatch},
+    tile::{Pieces, Prefetch, Sums, put_row, with_rows},
+};
+
+/// This rank's heads. Its input rows hold the queries, then the keys, then the values.
+#[derive(Clone, Copy)]
+pub struct AttentionShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+}
+
+impl AttentionShape {
+    pub(crate) fn inputs(self) -> usize {
+        (self.heads + 2 * self.kv_heads) * self.head_size
+    }
+
+    pub(crate) fn outputs(self) -> usize {
+        self.heads * self.head_size
+    }
+}
+
+pub struct Attention {
+    pub shape: AttentionShape,
+    pub scale: f32,
+    /// A query sees this many positions, its own included.
+    pub window: Option<usize>,
+    pub softcap: Option<f32>,
+    /// One for each head.
+    pub alibi_slopes: Option<Vec<f32>>,
+    /// Applied to each head before it is rotated.
+    pub query_norm: Option<Norm>,
+    pub key_norm: Option<Norm>,
+}
+
+impl Attention {
+    /// Each row of `rotation` holds the cosines and then the sines for that token; it is empty if nothing rotates.
+    pub(crate) fn run(
+        &self,
+        cpu: &mut Cpu,
+        cache: &mut KvCache,
+        batch: &Batch,
+        qkv: &[f32],
+        rotation: &[f32],
+        out: &mut [f32],
+    ) {
+        if out.is_empty() {
+            return;
+        }
+        let layout = cache.layout;
+        assert!(layout.kv_heads == self.shape.kv_heads && layout.head_size == self.shape.head_size);
+        let step = Step { attention: self, layout, qkv, rotation, rotated: rotation.len() / batch.tokens.len() };
+        with_element!(cache.dtype, |E| {
+            step.write_cache::<E>(cpu, batch, cache.elements());
+            step.attend::<E>(cpu, batch, cache.elements(), out);
+        });
+    }
+
+    /// The positions that a query at `position` sees.
+    #[inline(always)]
+    fn visible(&self, position: usize) -> Range<usize> {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+}
+
+struct Step<'a> {
+    attention: &'a Attention,
+    layout: Layout,
+    qkv: &'a [f32],
+    rotation: &'a [f32],
+    /// How many of a head's dimensions rotate.
+    rotated: usize,
+}
+
+/// A tile of the queries that share one KV head in one sequence. They are numbered by token, then by head.
+struct Task<'a> {
+    sequence: &'a Sequence<'a>,
+    first_row: usize,
+    kv_head: usize,
+    queries: Range<usize>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Query {
+    row: usize,
+    head: usize,
+    position: usize,
+}
+
+impl Step<'_> {
+    /// Head number `head` of a row of `qkv`, counting through queries, keys and values.
+    #[inline(always)]
+    fn head(&self, row: usize, head: usize) -> &[f32] {
+        let shape = self.attention.shape;
+        &self.qkv[row * shape.inputs() + head * shape.head_size..][..shape.head_size]
+    }
+
+    #[inline(always)]
+    fn rotated_head<S: Simd>(&self, simd: S, row: usize, head: usize, norm: Option<&Norm>, out: &mut [f32]) {
+        out.copy_from_slice(self.head(row, head));
+        if let Some(norm) = norm {
+            norm.apply(simd, out);
+        }
+        let (cosines, sines) = self.rotation[row * self.rotated..][..self.rotated].split_at(self.rotated / 2);
+        let (first, second) = out[..self.rotated].split_at_mut(self.rotated / 2);
+        for ((a, b), (cosine, sine)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
+            (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
+        }
+    }
+
+    fn write_cache<E: Element>(&self, cpu: &mut Cpu, batch: &Batch, elements: &mut [E]) {
+        const ROWS_PER_TASK: usize = 4;
+        let AttentionShape { heads, kv_heads, head_size } = self.attention.shape;
+        let (isa, rows) = (cpu.isa, batch.rows().collect::<Vec<_>>());
+        let writer = Writer { elements: Disjoint::new(elements), layout: self.layout, panel: isa.panel() };
+        cpu.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task, scratch| {
+            let (wide, narrow) = scratch.floats(3 * head_size).split_at_mut(head_size);
+            let (key, value) = bytemuck::cast_slice_mut::<_, E>(narrow)[..2 * head_size].split_at_mut(head_size);
+            for (row, &(sequence, position)) in rows.iter().enumerate().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
+                for head in 0..kv_heads {
+                    let norm = self.attention.key_norm.as_ref();
+                    dispatch!(isa, |simd| self.rotated_head(simd, row, heads + head, norm, wide));
+                    E::narrow(wide, key);
+                    E::narrow(self.head(row, heads + kv_heads + head), value);
+                    // SAFETY: `Batch::check` has seen that no two rows have the same place in the cache.
+                    unsafe { writer.write(head, sequence.blocks, position, key, value) };
+                }
+            }
+        });
+    }
+
+    fn attend<E: Element>(&self, cpu: &mut Cpu, batch: &Batch, elements: &[E], out: &mut [f32]) {
+        let (isa, AttentionShape { heads, kv_heads, .. }) = (cpu.isa, self.attention.shape);
+        let mut tasks = Vec::new();
+        let mut first_row = 0;
+        for sequence in &batch.sequences {
+            let tiles = Pieces::new(sequence.positions.len() * (heads / kv_heads), isa.tile_rows());
+            for kv_head in 0..kv_heads {
+                tasks.extend(tiles.iter().map(|queries| Task { sequence, first_row, kv_head, queries }));
+            }
+            first_row += sequence.positions.len();
+        }
+        let out = Disjoint::new(out);
+        cpu.pool.run(tasks.len(), |task, scratch| {
+            dispatch!(isa, |simd| self.attend_tile(simd, &tasks[task], elements, &out, scratch));
+        });
+    }
+
+    /// Scores are kept by absolute position, and a position that a query does not see gets weight zero, which leaves
+    /// a sum as it was. So a query's result is the same in any tile.
+    #[inline(always)]
+    fn attend_tile<S: Simd, E: Element>(
+        &self,
+        simd: S,
+        task: &Task,
+        cache: &[E],
+        out: &Disjoint<f32>,
+        scratch: &mut Buffer,
+    ) {
+        let attention = self.attention;
+        let AttentionShape { heads, kv_heads, head_size } = attention.shape;
+        let (group, rows) = (heads / kv_heads, task.queries.len());
+        let mut queries = [Query::default(); LINE];
+        for (query, index) in queries.iter_mut().zip(task.queries.clone()) {
+            let (token, head) = (index / group, task.kv_head * group + index % group);
+            *query = Query { row: task.first_row + token, head, position: task.sequence.positions.start + token };
+        }
+        let queries = &queries[..rows];
+        let first = attention.visible(queries[0].position).start / BLOCK_SIZE * BLOCK_SIZE;
+        let seen = first..queries[rows - 1].position + 1;
+
+        let head_lines = head_size.next_multiple_of(BLOCK_SIZE) / LINE;
+        let score_lines = seen.len().next_multiple_of(BLOCK_SIZE) / LINE;
+        let (tile, rest) = scratch.lines(rows * (2 * head_lines + score_lines)).split_at_mut(rows * head_lines);
+        let (mixed, scores) = rest.split_at_mut(rows * head_lines);
+        let mixed: &mut [f32] = bytemuck::cast_slice_mut(mixed);
+
+        for (index, query) in queries.iter().enumerate() {
+            let head = &mut mixed[..head_size];
+            self.rotated_head(simd, query.row, query.head, attention.query_norm.as_ref(), head);
+            head.iter_mut().for_each(|value| *value *= attention.scale);
+            put_row(tile, rows, index, head);
+        }
+        with_rows!(simd: S, rows, |ROWS| self.score::<S, E, ROWS>(simd, task, cache, seen.clone(), tile, scores));
+        let mut totals = [0.0; LINE];
+        for (index, query) in queries.iter().enumerate() {
+            let visible = attention.visible(query.position);
+            let row = softmax::Row {
+                visible: visible.start - first..visible.end - first,
+                softcap: attention.softcap,
+                alibi_slope: attention.alibi_slopes.as_ref().map(|slopes| slopes[query.head]),
+            };
+            totals[index] = row.exponentiate(simd, &mut scores[index..], rows);
+        }
+        with_rows!(simd: S, rows, |ROWS| self.mix::<S, E, ROWS>(simd, task, cache, seen, scores, mixed));
+
+        for ((query, total), mixed) in queries.iter().zip(totals).zip(mixed.chunks_exact(head_lines * LINE)) {
+            let start = (query.row * heads + query.head) * head_size;
+            // SAFETY: each pair of row and head is in one task.
+            let out = unsafe { out.part(start..start + head_size) };
+            out.iter_mut().zip(mixed).for_each(|(out, sum)| *out = sum / total);
+        }
+    }
+
+    /// `scores = tile * keys`, laid out as a tile in turn.
+    #[inline(always)]
+    fn score<S: Simd, E: Element, const ROWS: usize>(
+        &self,
+        simd: S,
+        task: &Task,
+        cache: &[E],
+        seen: Range<usize>,
+        tile: &[Line],
+        scores: &mut [Line],
+    ) {
+        let keys = |position| self.layout.keys(S::PANEL, task.kv_head, task.sequence.blocks, position);
+        for position in seen.clone().step_by(S::PANEL) {
+            let next = keys((position + BLOCK_SIZE).min(seen.end - 1)).start;
+            let ahead = Prefetch::new(cache.as_ptr().wrapping_add(next), S::PANEL * size_of::<E>());
+            let mut sums = Sums::<S, ROWS>::zero(simd);
+            sums.add_product(simd, tile, &cache[keys(position)], ahead);
+            for half in 0..2 {
+                let column = position - seen.start + half * S::LANES;
+                let lines = &mut scores[column / LINE * ROWS..][..ROWS];
+                for (line, sums) in lines.iter_mut().zip(&sums.0) {
+                    simd.store(sums[half], &mut line.0[column % LINE..]);
+                }
+            }
+        }
+    }
+
+    /// `mixed = weights * values`. It reads no value past `seen`, where another request may have left a NaN.
+    #[inline(always)]
+    fn mix<S: Simd, E: Element, const ROWS: usize>(
+        &self,
+        simd: S,
+        task: &Task,
+        cache: &[E],
+        seen: Range<usize>,
+        weights: &[Line],
+        mixed: &mut [f32],
+    ) {
+        let stride = mixed.len() / ROWS;
+        for dimension in (0..self.layout.head_size).step_by(S::PANEL) {
+            let values = |start: usize| {
+                let positions = start..seen.end.min(start + BLOCK_SIZE);
+                self.layout.values(S::PANEL, task.kv_head, task.sequence.blocks, positions, dimension)
+            };
+            let mut sums = Sums::<S, ROWS>::zero(simd);
+            for start in seen.clone().step_by(BLOCK_SIZE) {
+                let next = values((start + 2 * BLOCK_SIZE).min(seen.end - 1)).start;
+                let ahead = Prefetch::new(cache.as_ptr().wrapping_add(next), S::PANEL * size_of::<E>());
+                sums.add_product(simd, &weights[(start - seen.start) / LINE * ROWS..], &cache[values(start)], ahead);
+            }
+            sums.store(simd, &mut mixed[dimension..], stride);
+        }
+    }
+}

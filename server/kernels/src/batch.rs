@@ -1,0 +1,42 @@
+//! The ragged batch of one step.
+
+use std::ops::Range;
+
+/// Positions in a cache block: a whole number of panels on every instruction set.
+pub const BLOCK_SIZE: usize = 32;
+
+/// One request's part of a step.
+pub struct Sequence<'a> {
+    /// The positions to compute. Earlier ones are in the cache.
+    pub positions: Range<usize>,
+    /// The cache blocks of all positions, in order.
+    pub blocks: &'a [u32],
+}
+
+/// The tokens of all sequences, end to end, are the rows of every activation.
+#[derive(Default)]
+pub struct Batch<'a> {
+    pub sequences: Vec<Sequence<'a>>,
+    pub tokens: &'a [u32],
+    /// The rows whose output is needed, ascending.
+    pub wanted: &'a [u32],
+}
+
+impl Batch<'_> {
+    /// Each row's sequence and position.
+    pub(crate) fn rows(&self) -> impl Iterator<Item = (&Sequence<'_>, usize)> {
+        self.sequences.iter().flat_map(|sequence| sequence.positions.clone().map(move |position| (sequence, position)))
+    }
+
+    /// Panics unless the batch is whole and no block is written twice, which would be a race between threads.
+    pub(crate) fn check(&self) {
+        assert_eq!(self.rows().count(), self.tokens.len());
+        assert!(self.wanted.is_sorted_by(|a, b| a < b));
+        let mut written = Vec::new();
+        for Sequence { positions, blocks } in &self.sequences {
+            written.extend_from_slice(&blocks[positions.start / BLOCK_SIZE..positions.end.div_ceil(BLOCK_SIZE)]);
+        }
+        written.sort_unstable();
+        assert!(written.is_sorted_by(|a, b| a < b), "two rows write to one cache block");
+    }
+}

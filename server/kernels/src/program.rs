@@ -1,0 +1,227 @@
+//! A model's operations, recorded once and replayed at every step with no Python in between.
+
+use std::sync::{Arc, Mutex};
+
+use crate::{Attention, Batch, Cpu, Experts, Group, KvCache, Matrix, Norm, memory::Buffer, simd::dispatch};
+
+/// The result of an operation: a row of float32 for each token.
+pub type Value = usize;
+
+/// What an embedding is looked up by.
+#[derive(Clone, Copy)]
+pub enum Index {
+    Token,
+    Position,
+}
+
+pub enum Op {
+    /// The caller's input of this number.
+    Input {
+        number: usize,
+        width: usize,
+    },
+    /// Row `index - first` of the table, or zeros if another rank has that row.
+    Embed {
+        table: Arc<Matrix>,
+        by: Index,
+        first: usize,
+    },
+    Norm {
+        x: Value,
+        norm: Norm,
+    },
+    Linear {
+        x: Value,
+        matrix: Arc<Matrix>,
+        residual: Option<Value>,
+    },
+    /// `a + factor * b`, or without `a` just the product.
+    AddScaled {
+        a: Option<Value>,
+        b: Value,
+        factor: f32,
+    },
+    Attention {
+        qkv: Value,
+        rotation: Option<Value>,
+        attention: Box<Attention>,
+        cache: KvCache,
+    },
+    Experts {
+        x: Value,
+        scores: Value,
+        experts: Experts,
+    },
+    AllReduce {
+        x: Value,
+        group: Arc<Mutex<Group>>,
+    },
+    /// Joins the ranks' rows side by side.
+    AllGather {
+        x: Value,
+        widths: Vec<usize>,
+        group: Arc<Mutex<Group>>,
+    },
+}
+
+impl Op {
+    fn operands(&self) -> impl Iterator<Item = Value> {
+        let operands = match *self {
+            Self::Input { .. } | Self::Embed { .. } => [None, None],
+            Self::Norm { x, .. } | Self::AllReduce { x, .. } | Self::AllGather { x, .. } => [Some(x), None],
+            Self::Linear { x, residual, .. } => [Some(x), residual],
+            Self::AddScaled { a, b, .. } => [a, Some(b)],
+            Self::Attention { qkv, rotation, .. } => [Some(qkv), rotation],
+            Self::Experts { x, scores, .. } => [Some(x), Some(scores)],
+        };
+        operands.into_iter().flatten()
+    }
+}
+
+/// The last operation's value is the program's output.
+#[derive(Default)]
+pub struct Program {
+    ops: Vec<Op>,
+    values: Vec<Stored>,
+    /// Buffers of dead values. The last freed is the first reused, as it is still in the cache.
+    spare: Vec<Buffer>,
+    scratch: Buffer,
+    /// The last operation that needs every row. After it rows do not meet, so only the wanted ones are computed.
+    last_on_all_rows: Option<Value>,
+}
+
+struct Stored {
+    width: usize,
+    last_use: Value,
+    buffer: Option<Buffer>,
+}
+
+impl Program {
+    /// Appends an operation, or says which widths do not fit.
+    pub fn push(&mut self, op: Op) -> Result<Value, String> {
+        let value = self.ops.len();
+        let width = self.width_of(&op)?;
+        for operand in op.operands() {
+            self.values[operand].last_use = value;
+        }
+        if matches!(op, Op::Embed { .. } | Op::Attention { .. }) {
+            self.last_on_all_rows = Some(value);
+        }
+        self.values.push(Stored { width, last_use: value, buffer: None });
+        self.ops.push(op);
+        Ok(value)
+    }
+
+    pub fn output_width(&self) -> usize {
+        self.values.last().map_or(0, |value| value.width)
+    }
+
+    fn width(&self, value: Value) -> usize {
+        self.values[value].width
+    }
+
+    fn width_of(&self, op: &Op) -> Result<usize, String> {
+        let expect = |value: Option<Value>, expected: usize| match value.map(|value| self.width(value)) {
+            Some(width) if width != expected => Err(format!("an operand is {width} wide, not {expected}")),
+            _ => Ok(expected),
+        };
+        match op {
+            Op::Input { width, .. } => Ok(*width),
+            Op::Embed { table, .. } => Ok(table.inputs()),
+            Op::Norm { x, norm } => expect(Some(*x), norm.weight.len()),
+            Op::Linear { x, matrix, residual } => {
+                expect(Some(*x), matrix.inputs()).and(expect(*residual, matrix.outputs()))
+            }
+            Op::AddScaled { a, b, .. } => expect(*a, self.width(*b)),
+            Op::Attention { qkv, attention, .. } => {
+                expect(Some(*qkv), attention.shape.inputs()).and(Ok(attention.shape.outputs()))
+            }
+            Op::Experts { x, scores, experts } => expect(Some(*scores), experts.experts.len()).and(Ok(self.width(*x))),
+            Op::AllReduce { x, .. } => Ok(self.width(*x)),
+            Op::AllGather { widths, .. } => Ok(widths.iter().sum()),
+        }
+    }
+
+    /// Runs on `rows` rows. A program that embeds or attends takes them from `batch`, and outputs the wanted ones.
+    pub fn run(&mut self, cpu: &mut Cpu, mut rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
+        batch.check();
+        let last = self.ops.len() - 1;
+        for value in 0..=last {
+            let narrows = self.last_on_all_rows == Some(value);
+            if value == last && !narrows {
+                assert_eq!(out.len(), rows * self.width(last));
+                self.compute(cpu, value, rows, batch, inputs, out);
+            } else {
+                let mut buffer = self.spare.pop().unwrap_or_default();
+                self.compute(cpu, value, rows, batch, inputs, buffer.floats(rows * self.width(value)));
+                self.values[value].buffer = Some(buffer);
+            }
+            for operand in self.ops[value].operands() {
+                if self.values[operand].last_use == value {
+                    self.spare.extend(self.values[operand].buffer.take());
+                }
+            }
+            if narrows {
+                self.keep_rows(rows, batch.wanted);
+                rows = batch.wanted.len();
+            }
+        }
+        if let Some(buffer) = &self.values[last].buffer {
+            out.copy_from_slice(buffer.written(rows * self.width(last)));
+        }
+        self.spare.extend(self.values.iter_mut().filter_map(|value| value.buffer.take()));
+    }
+
+    fn keep_rows(&mut self, rows: usize, wanted: &[u32]) {
+        for Stored { width, buffer, .. } in &mut self.values {
+            let Some(buffer) = buffer else { continue };
+            let values = buffer.floats(rows * *width);
+            for (to, &from) in wanted.iter().enumerate() {
+                values.copy_within(from as usize * *width..(from as usize + 1) * *width, to * *width);
+            }
+        }
+    }
+
+    fn compute(&mut self, cpu: &mut Cpu, value: Value, rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
+        let (isa, width, values) = (cpu.isa, self.width(value), &self.values);
+        let get = |operand: Value| {
+            let Stored { width, buffer, .. } = &values[operand];
+            buffer.as_ref().expect("operands are alive").written(rows * width)
+        };
+        let row_of = |operand: Value, row: usize| &get(operand)[row * values[operand].width..][..values[operand].width];
+        match &mut self.ops[value] {
+            Op::Input { number, .. } => out.copy_from_slice(inputs[*number]),
+            Op::Embed { table, by, first } => {
+                let indices: Vec<usize> = match by {
+                    Index::Token => batch.tokens.iter().map(|&token| token as usize).collect(),
+                    Index::Position => batch.rows().map(|(_, position)| position).collect(),
+                };
+                cpu.for_each_row(out, width, |row, out| match indices[row].checked_sub(*first) {
+                    Some(index) if index < table.outputs() => table.read_row(index, out),
+                    _ => out.fill(0.0),
+                });
+            }
+            Op::Norm { x, norm } => cpu.for_each_row(out, width, |row, out| {
+                out.copy_from_slice(row_of(*x, row));
+                dispatch!(isa, |simd| norm.apply(simd, out));
+            }),
+            Op::Linear { x, matrix, residual } => matrix.multiply(cpu, rows, get(*x), residual.map(get), out),
+            Op::AddScaled { a, b, factor } => cpu.for_each_row(out, width, |row, out| {
+                out.iter_mut().zip(row_of(*b, row)).for_each(|(out, b)| *out = *factor * b);
+                if let Some(a) = *a {
+                    out.iter_mut().zip(row_of(a, row)).for_each(|(out, a)| *out += a);
+                }
+            }),
+            Op::Attention { qkv, rotation, attention, cache } => {
+                attention.run(cpu, cache, batch, get(*qkv), rotation.map_or(&[], get), out);
+            }
+            Op::Experts { x, scores, experts } => experts.run(cpu, get(*x), get(*scores), out, &mut self.scratch),
+            Op::AllReduce { x, group } => group.lock().unwrap().all_reduce(get(*x), out),
+            Op::AllGather { x, widths, group } => {
+                for (row, out) in out.chunks_exact_mut(width).enumerate() {
+                    group.lock().unwrap().all_gather(row_of(*x, row), widths, out);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What a request does to the logits before temperature: watermark, penalties, biases and bans.
+
+use rand_mt::Mt;
+
+use super::{Draw, Vocabulary};
+
+#[derive(Clone, Copy)]
+pub struct Watermark {
+    pub gamma: f32,
+    pub delta: f32,
+}
+
+pub(super) fn apply(logits: &mut [f32], vocabulary: &Vocabulary, draw: &Draw) {
+    let (settings, output) = (draw.settings, &draw.tokens[draw.prompt_length..]);
+    if let (Some(watermark), Some(&previous)) = (settings.watermark, draw.tokens.last()) {
+        watermark.apply(logits, previous);
+    }
+    let penalty = settings.repetition_penalty;
+    if penalty != 1.0 {
+        once_each(logits, draw.tokens, |logit| if logit < 0.0 { logit * penalty } else { logit / penalty });
+    }
+    if settings.frequency_penalty != 0.0 {
+        output.iter().for_each(|&token| logits[token as usize] -= settings.frequency_penalty);
+    }
+    if settings.presence_penalty != 0.0 {
+        once_each(logits, output, |logit| logit - settings.presence_penalty);
+    }
+    for &(token, bias) in &settings.logit_bias {
+        if let Some(logit) = logits.get_mut(token as usize) {
+            *logit = finite(*logit + bias);
+        }
+    }
+
+    if output.len() < settings.min_new_tokens {
+        for &token in &vocabulary.end_ids {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+    }
+    if let Some(padding) = logits.get_mut(vocabulary.known..) {
+        padding.fill(f32::NEG_INFINITY);
+    }
+    if let Some(allowed) = draw.allowed {
+        for (index, logits) in logits.chunks_mut(8).enumerate() {
+            let bits = allowed.get(index).copied().unwrap_or(0);
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if bits >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+    }
+}
+
+/// Changes the logit of each of `tokens` once, however often it occurs.
+fn once_each(logits: &mut [f32], tokens: &[u32], change: impl Fn(f32) -> f32) {
+    let changed: Vec<f32> = tokens.iter().map(|&token| finite(change(logits[token as usize]))).collect();
+    tokens.iter().zip(changed).for_each(|(&token, logit)| logits[token as usize] = logit);
+}
+
+/// An extreme setting must not make an infinity, whose distance from the best logit would be NaN.
+fn finite(logit: f32) -> f32 {
+    logit.clamp(f32::MIN, f32::MAX)
+}
+
+impl Watermark {
+    /// Kirchenbauer's green list: the start of the permutation that `torch.randperm` makes on a CPU, which is what
+    /// detectors of this watermark recompute.
+    fn apply(self, logits: &mut [f32], previous: u32) {
+        const HASH_KEY: u32 = 15_485_863;
+        let mut generator = Mt::new(previous.wrapping_mul(HASH_KEY));
+        let mut ids: Vec<u32> = (0..logits.len() as u32).collect();
+        let green = (logits.len() as f32 * self.gamma) as usize;
+        for index in 0..green.min(logits.len()) {
+            ids.swap(index, index + generator.next_u32() as usize % (logits.len() - index));
+            let logit = &mut logits[ids[index] as usize];
+            *logit = finite(*logit + self.delta);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! From logits to tokens and logprobs. Each row is one task, and depends on nothing but its own request.
+
+mod adjust;
+mod filter;
+mod noise;
+
+pub use adjust::Watermark;
+
+use crate::{
+    Cpu,
+    math::{exp, max, sum, sum_pairs},
+    memory::{Buffer, Disjoint},
+    simd::{Simd, dispatch},
+};
+
+/// The fields of the protocol's `Sampling`, which says what each means.
+pub struct Settings {
+    pub watermark: Option<Watermark>,
+    pub repetition_penalty: f32,
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    pub min_new_tokens: usize,
+    pub temperature: f32,
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub typical_p: f32,
+    pub seed: u64,
+    pub top_n: usize,
+}
+
+pub struct Vocabulary {
+    /// Ids from here on are padding that the tokenizer does not know.
+    pub known: usize,
+    pub end_ids: Vec<u32>,
+}
+
+/// A request for the token that follows `tokens`.
+pub struct Draw<'a> {
+    pub settings: &'a Settings,
+    pub tokens: &'a [u32],
+    pub prompt_length: usize,
+    /// A bitset of the ids that may be drawn.
+    pub allowed: Option<&'a [u8]>,
+}
+
+pub struct Scored {
+    pub token: u32,
+    pub logprob: f32,
+    /// The likeliest tokens and their logprobs, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    NotFinite,
+    NothingAllowed,
+}
+
+pub type Outcome = Result<Scored, Fault>;
+
+/// Draws a token from each row of `logits`, which are used up.
+pub fn sample(cpu: &mut Cpu, logits: &mut [f32], vocabulary: &Vocabulary, draws: &[Draw]) -> Vec<Outcome> {
+    let isa = cpu.isa;
+    map_rows(cpu, logits, draws.len(), |row, logits, scratch| {
+        dispatch!(isa, |simd| sample_row(simd, logits, vocabulary, &draws[row], scratch))
+    })
+}
+
+/// The model's own logprob of a given token in each row of `logits`, which are used up.
+pub fn score(cpu: &mut Cpu, logits: &mut [f32], tokens: &[u32], top_n: usize) -> Vec<Outcome> {
+    let isa = cpu.isa;
+    map_rows(cpu, logits, tokens.len(), |row, logits, scratch| {
+        dispatch!(isa, |simd| {
+            check_finite(logits)?;
+            let odds = scratch.floats(logits.len());
+            exponentiate(simd, logits, max(logits), 1.0, odds);
+            Ok(describe(logits, odds, tokens[row] as usize, top_n))
+        })
+    })
+}
+
+fn map_rows(
+    cpu: &mut Cpu,
+    logits: &mut [f32],
+    rows: usize,
+    work: impl Fn(usize, &mut [f32], &mut Buffer) -> Outcome + Sync,
+) -> Vec<Outcome> {
+    let width = logits.len() / rows.max(1);
+    let logits = Disjoint::new(logits);
+    let mut outcomes: Vec<Outcome> = (0..rows).map(|_| Err(Fault::NothingAllowed)).collect();
+    cpu.pool.for_each_chunk(&mut outcomes, 1, |row, outcome, scratch| {
+        // SAFETY: each row is one task.
+        outcome[0] = work(row, unsafe { logits.part(row * width..(row + 1) * width) }, scratch);
+    });
+    outcomes
+}
+
+#[inline(always)]
+fn sample_row<S: Simd>(
+    simd: S,
+    logits: &mut [f32],
+    vocabulary: &Vocabulary,
+    draw: &Draw,
+    scratch: &mut Buffer,
+) -> Outcome {
+    let settings = draw.settings;
+    check_finite(logits)?;
+    adjust::apply(logits, vocabulary, draw);
+    let best = max(logits);
+    if best == f32::NEG_INFINITY {
+        return Err(Fault::NothingAllowed);
+    }
+    let (odds, spare) = scratch.floats(2 * logits.len()).split_at_mut(logits.len());
+    let token = if settings.temperature == 0.0 {
+        exponentiate(simd, logits, best, 1.0, odds);
+        first_zero(logits)
+    } else {
+        exponentiate(simd, logits, best, settings.temperature, odds);
+        filter::apply(settings, logits, odds, spare);
+        noise::race(odds, settings.seed, draw.tokens.len(), spare)
+    };
+    Ok(describe(logits, odds, token, settings.top_n))
+}
+
+#[inline(always)]
+fn check_finite(logits: &[f32]) -> Result<(), Fault> {
+    // Zero times an infinity or a NaN is NaN.
+    if sum_pairs(logits, logits, |logit, _| logit * 0.0) == 0.0 { Ok(()) } else { Err(Fault::NotFinite) }
+}
+
+/// Moves the best logit to zero before dividing, so that no temperature is too small.
+#[inline(always)]
+fn exponentiate<S: Simd>(simd: S, logits: &mut [f32], best: f32, temperature: f32, odds: &mut [f32]) {
+    for (logit, odds) in logits.iter_mut().zip(odds) {
+        *logit = (*logit - best) / temperature;
+        *odds = exp(simd, *logit);
+    }
+}
+
+#[inline(always)]
+fn first_zero(logits: &[f32]) -> usize {
+    // A search that may stop anywhere does not vectorize, so find the stretch first.
+    const STRETCH: usize = 256;
+    let mut start = 0;
+    while !logits[start..logits.len().min(start + STRETCH)].iter().fold(false, |found, &logit| found | (logit == 0.0)) {
+        start += STRETCH;
+    }
+    start + logits[start..].iter().take_while(|&&logit| logit != 0.0).count()
+}
+
+#[inline(always)]
+fn describe(logits: &[f32], odds: &[f32], token: usize, top_n: usize) -> Scored {
+    let log_total = sum(odds).ln();
+    let mut top = likeliest(logits, top_n);
+    top.iter_mut().for_each(|(_, logit)| *logit -= log_total);
+    Scored { token: token as u32, logprob: logits[token] - log_total, top }
+}
+
+/// The `count` largest finite logits. Of equals, the lower id comes first, as in a greedy choice.
+fn likeliest(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let mut top: Vec<(u32, f32)> = Vec::new();
+    if count == 0 {
+        return top;
+    }
+    let mut to_beat = f32::NEG_INFINITY;
+    for (id, &logit) in (0..).zip(logits) {
+        if logit > to_beat {
+            top.insert(top.partition_point(|&(_, other)| other >= logit), (id, logit));
+            top.truncate(count);
+            if top.len() == count {
+                to_beat = top[count - 1].1;
+            }
+        }
+    }
+    top
+}

@@ -1,0 +1,130 @@
+//! The processor, the weights packed for it, and the group of shards.
+
+use std::{
+    fs::File,
+    os::fd::{BorrowedFd, RawFd},
+    sync::{Arc, Mutex},
+};
+
+use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
+use text_gen_kernels::{self as kernels, Activation, Dtype, Epilogue, Isa, bf16, f16};
+
+use crate::arrays;
+
+/// The names of the instruction sets that this processor has, fastest first.
+#[pyfunction]
+pub fn instruction_sets() -> Vec<&'static str> {
+    Isa::available().into_iter().map(Isa::name).collect()
+}
+
+pub fn parse_dtype(name: &str) -> PyResult<Dtype> {
+    match name {
+        "float32" => Ok(Dtype::F32),
+        "float16" => Ok(Dtype::F16),
+        "bfloat16" => Ok(Dtype::Bf16),
+        _ => Err(PyValueError::new_err(format!("no dtype is called {name}"))),
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Cpu(Mutex<kernels::Cpu>);
+
+#[pymethods]
+impl Cpu {
+    #[new]
+    fn new(instruction_set: &str, threads: usize) -> PyResult<Self> {
+        let isa = Isa::available().into_iter().find(|isa| isa.name() == instruction_set);
+        let isa = isa.ok_or_else(|| PyValueError::new_err(format!("this processor has no {instruction_set}")))?;
+        Ok(Self(Mutex::new(kernels::Cpu::new(isa, threads)?)))
+    }
+}
+
+impl Cpu {
+    /// Runs kernels while other Python threads go on.
+    pub fn run<R: Send>(&self, py: Python<'_>, work: impl FnOnce(&mut kernels::Cpu) -> R + Send) -> R {
+        py.detach(|| work(&mut self.0.lock().unwrap()))
+    }
+}
+
+#[derive(FromPyObject)]
+struct EpilogueFields {
+    activation: String,
+    softcap: Option<f32>,
+    gated: bool,
+}
+
+#[pyclass(frozen)]
+pub struct Matrix(pub Arc<kernels::Matrix>);
+
+#[pymethods]
+impl Matrix {
+    /// Packs the rows of `parts`, one after another. 16-bit weights come as their bits.
+    #[new]
+    fn new(
+        cpu: &Bound<'_, Cpu>,
+        parts: &Bound<'_, PyAny>,
+        inputs: usize,
+        dtype: &str,
+        bias: Option<Vec<f32>>,
+        epilogue: EpilogueFields,
+    ) -> PyResult<Self> {
+        let activation = match (epilogue.activation.as_str(), epilogue.softcap) {
+            ("identity", None) => Activation::Identity,
+            ("identity", Some(cap)) => Activation::Softcap(cap),
+            ("silu", None) => Activation::Silu,
+            ("gelu", None) => Activation::Gelu,
+            ("gelu_tanh", None) => Activation::GeluTanh,
+            ("relu", None) => Activation::Relu,
+            (name, _) => return Err(PyValueError::new_err(format!("no kernel for the activation {name}"))),
+        };
+        let epilogue = Epilogue { bias, activation, gated: epilogue.gated };
+        match parse_dtype(dtype)? {
+            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, epilogue),
+            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, epilogue),
+            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, epilogue),
+        }
+    }
+}
+
+fn pack<Bits: pyo3::buffer::Element + bytemuck::Pod, E: kernels::Element>(
+    cpu: &Bound<'_, Cpu>,
+    parts: &Bound<'_, PyAny>,
+    inputs: usize,
+    epilogue: Epilogue,
+) -> PyResult<Matrix> {
+    let parts: Vec<PyBuffer<Bits>> = parts.extract()?;
+    let mut rows: Vec<&[E]> = Vec::new();
+    for part in &parts {
+        rows.extend(arrays::rows(part)?.into_iter().map(bytemuck::cast_slice::<Bits, E>));
+    }
+    let matrix = cpu.get().run(cpu.py(), |cpu| kernels::Matrix::pack(cpu, &rows, inputs, epilogue))?;
+    Ok(Matrix(Arc::new(matrix)))
+}
+
+#[pyclass(frozen)]
+pub struct Group(pub Arc<Mutex<kernels::Group>>);
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn new(fd: RawFd, rank: usize, size: usize) -> PyResult<Self> {
+        if fd < 0 {
+            return Err(PyValueError::new_err("not a file descriptor"));
+        }
+        // SAFETY: the caller keeps the descriptor open during the call, and it is only duplicated.
+        let file = File::from(unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned()?);
+        Ok(Self(Arc::new(Mutex::new(kernels::Group::join(&file, rank, size)?))))
+    }
+
+    fn broadcast(&self, py: Python<'_>, mut values: PyBuffer<u32>) -> PyResult<()> {
+        let values = arrays::values_mut(&mut values)?;
+        py.detach(|| self.0.lock().unwrap().broadcast(values));
+        Ok(())
+    }
+
+    fn all_reduce(&self, py: Python<'_>, values: PyBuffer<f32>, mut out: PyBuffer<f32>) -> PyResult<()> {
+        let (values, out) = (arrays::values(&values)?, arrays::values_mut(&mut out)?);
+        py.detach(|| self.0.lock().unwrap().all_reduce(values, out));
+        Ok(())
+    }
+}

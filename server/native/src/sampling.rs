@@ -1,0 +1,96 @@
+//! Sampling and scoring.
+
+use pyo3::{buffer::PyBuffer, prelude::*};
+use text_gen_kernels::sampling::{self, Draw, Fault, Outcome, Scored, Settings, Vocabulary, Watermark};
+
+use crate::{
+    arrays::{values, values_mut},
+    device::Cpu,
+};
+
+/// `text_gen.sampling.types.Settings`.
+#[derive(FromPyObject)]
+struct SettingsFields {
+    watermark: Option<(f32, f32)>,
+    repetition_penalty: f32,
+    frequency_penalty: f32,
+    presence_penalty: f32,
+    logit_bias: Vec<(u32, f32)>,
+    min_new_tokens: usize,
+    temperature: f32,
+    top_k: usize,
+    top_p: f32,
+    min_p: f32,
+    typical_p: f32,
+    seed: u64,
+    top_n: usize,
+}
+
+/// A request's settings, converted once and not at every step.
+#[pyclass(frozen)]
+pub struct SamplingSettings(Settings);
+
+#[pymethods]
+impl SamplingSettings {
+    #[new]
+    fn new(fields: SettingsFields) -> Self {
+        Self(Settings {
+            watermark: fields.watermark.map(|(gamma, delta)| Watermark { gamma, delta }),
+            repetition_penalty: fields.repetition_penalty,
+            frequency_penalty: fields.frequency_penalty,
+            presence_penalty: fields.presence_penalty,
+            logit_bias: fields.logit_bias,
+            min_new_tokens: fields.min_new_tokens,
+            temperature: fields.temperature,
+            top_k: fields.top_k,
+            top_p: fields.top_p,
+            min_p: fields.min_p,
+            typical_p: fields.typical_p,
+            seed: fields.seed,
+            top_n: fields.top_n,
+        })
+    }
+}
+
+/// The settings, the tokens so far, the length of the prompt, and the allowed ids.
+type DrawFields = (Py<SamplingSettings>, PyBuffer<u32>, usize, Option<PyBuffer<u8>>);
+
+/// The token, its logprob, the likeliest tokens, and the name of the fault if there was one.
+type OutcomeFields = (u32, f32, Vec<(u32, f32)>, Option<&'static str>);
+
+fn into_fields(outcome: Outcome) -> OutcomeFields {
+    match outcome {
+        Ok(Scored { token, logprob, top }) => (token, logprob, top, None),
+        Err(Fault::NotFinite) => (0, 0.0, Vec::new(), Some("not_finite")),
+        Err(Fault::NothingAllowed) => (0, 0.0, Vec::new(), Some("nothing_allowed")),
+    }
+}
+
+#[pyfunction]
+pub fn sample(
+    cpu: &Bound<'_, Cpu>,
+    mut logits: PyBuffer<f32>,
+    draws: Vec<DrawFields>,
+    known: usize,
+    end_ids: Vec<u32>,
+) -> PyResult<Vec<OutcomeFields>> {
+    let draws = draws.iter().map(|(settings, tokens, prompt_length, allowed)| {
+        let allowed = allowed.as_ref().map(values).transpose()?;
+        Ok(Draw { settings: &settings.get().0, tokens: values(tokens)?, prompt_length: *prompt_length, allowed })
+    });
+    let (draws, logits) = (draws.collect::<PyResult<Vec<_>>>()?, values_mut(&mut logits)?);
+    let outcomes = cpu.get().run(cpu.py(), |cpu| sampling::sample(cpu, logits, &Vocabulary { known, end_ids }, &draws));
+    Ok(outcomes.into_iter().map(into_fields).collect())
+}
+
+#[pyfunction]
+pub fn score(
+    cpu: &Bound<'_, Cpu>,
+    mut logits: PyBuffer<f32>,
+    tokens: PyBuffer<u32>,
+    top_n: usize,
+) -> PyResult<Vec<OutcomeFields>> {
+    let (logits, tokens) = (values_mut(&mut logits)?, values(&tokens)?);
+    let outcomes = cpu.get().run(cpu.py(), |cpu| sampling::score(cpu, logits, tokens, top_n));
+    Ok(outcomes.into_iter().map(into_fields).collect())
+}

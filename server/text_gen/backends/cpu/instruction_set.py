@@ -1,0 +1,45 @@
+"""Picks the fastest instruction set whose kernels agree with the portable ones on this very processor."""
+
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_gen import _native
+from text_gen.backends.base import Batch
+from text_gen.backends.cpu.recorder import Recorder, Weights
+from text_gen.backends.loading import MatrixValues
+from text_gen.checkpoint.tensors import STORAGE, convert
+from text_gen.layers.ops import Heads
+from text_gen.layers.weights import Linear, Matrix
+
+logger = logging.getLogger(__name__)
+
+
+def choose_instruction_set() -> str:
+    *fast, portable = _native.instruction_sets()
+    expected = probe(portable)
+    for name in fast:
+        if np.allclose(probe(name), expected, atol=0.01):
+            return name
+        logger.warning("The %s kernels give wrong results on this processor, so slower ones are used", name)
+    return portable
+
+
+def probe(instruction_set: str) -> NDArray[np.float32]:
+    """Runs products of every weight type, and attention over two blocks."""
+    tokens, heads = 37, Heads(queries=2, keys=1, size=16, scale=0.25)
+    width = 4 * heads.size
+    numbers = np.sin(np.arange(width * width, dtype=np.float32) ** 2).reshape(width, width)
+    matrices = {
+        Matrix((Linear(dtype, width, width).whole(),), "silu"): MatrixValues(
+            [convert(numbers / 4, "float32", dtype)], dtype, None
+        )
+        for dtype in STORAGE
+    }
+    ops = Recorder(Weights.pack(_native.Cpu(instruction_set, 1), matrices.items(), ()), cache=("float16", 2))
+    x = ops.input(width)
+    for matrix in matrices:
+        x = ops.linear(x, matrix, x)
+    ops.attend(x, heads)
+    return ops.replay(Batch.of_prompt(np.zeros(tokens, np.uint32), _native.BLOCK_SIZE), numbers[:tokens])

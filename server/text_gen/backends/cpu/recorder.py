@@ -1,0 +1,91 @@
+"""Operations that compute nothing, but append themselves to a native program."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_gen import _native
+from text_gen.backends.base import Batch
+from text_gen.backends.loading import MatrixValues, NormValues
+from text_gen.layers.ops import Heads, Mixture
+from text_gen.layers.rope import Rope
+from text_gen.layers.weights import Matrix, Norm
+
+
+@dataclass(frozen=True)
+class Weights:
+    cpu: _native.Cpu
+    matrices: dict[Matrix, _native.Matrix]
+    norms: dict[Norm, NormValues]
+
+    @staticmethod
+    def pack(
+        cpu: _native.Cpu, matrices: Iterable[tuple[Matrix, MatrixValues]], norms: Iterable[tuple[Norm, NormValues]]
+    ) -> "Weights":
+        packed = {}
+        for matrix, values in matrices:
+            bias = None if values.bias is None else values.bias.tolist()
+            packed[matrix] = _native.Matrix(cpu, values.parts, matrix.inputs, values.dtype, bias, matrix)
+        return Weights(cpu, packed, dict(norms))
+
+
+class Recorder:
+    """`Ops` whose rows are the numbers of the program's values. The last one recorded is its output."""
+
+    def __init__(
+        self, weights: Weights, group: _native.Group | None = None, cache: tuple[str, int] = ("float32", 0)
+    ) -> None:
+        """`cache` is the type and the number of its blocks."""
+        self._weights = weights
+        self._group = group
+        self._cache = cache
+        self._program = _native.Program()
+        self._inputs = 0
+        self._rotations: dict[Rope, int] = {}
+
+    def input(self, width: int) -> int:
+        """Stands for the next of the arrays given to `replay`. Inputs are recorded before any operation."""
+        self._inputs += 1
+        return self._program.input(self._inputs - 1, width)
+
+    def replay(self, batch: Batch | None, *inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Returns the batch's wanted rows, or without a batch as many as the inputs have."""
+        rows, wanted = (len(batch.tokens), len(batch.wanted)) if batch else (len(inputs[0]), len(inputs[0]))
+        rotations = [batch.rotation(rope) for rope in self._rotations] if batch else []
+        out = np.empty((wanted, self._program.output_width()), np.float32)
+        self._program.run(self._weights.cpu, rows, batch, [*inputs, *rotations], out)
+        return out
+
+    def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> int:
+        return self._program.embed(self._weights.matrices[table], by_position, first)
+
+    def norm(self, x: int, norm: Norm) -> int:
+        return self._program.norm(x, self._weights.norms[norm])
+
+    def linear(self, x: int, matrix: Matrix, residual: int | None = None) -> int:
+        return self._program.linear(x, self._weights.matrices[matrix], residual)
+
+    def add(self, a: int, b: int) -> int:
+        return self._program.add_scaled(a, b, 1.0)
+
+    def scale(self, x: int, factor: float) -> int:
+        return self._program.add_scaled(None, x, factor)
+
+    def attend(self, qkv: int, heads: Heads) -> int:
+        if heads.rope and heads.rope not in self._rotations:
+            self._rotations[heads.rope] = self.input(heads.rope.width)
+        rotation = self._rotations[heads.rope] if heads.rope else None
+        query_norm, key_norm = (norm and self._weights.norms[norm] for norm in (heads.query_norm, heads.key_norm))
+        return self._program.attend(qkv, rotation, heads, (query_norm, key_norm), self._cache)
+
+    def mix_experts(self, x: int, scores: int, mixture: Mixture) -> int:
+        experts = [(self._weights.matrices[up], self._weights.matrices[down]) for up, down in mixture.experts]
+        return self._program.experts(x, scores, experts, mixture.per_token, mixture.renormalize)
+
+    def all_reduce(self, x: int) -> int:
+        return self._program.all_reduce(x, self._group) if self._group else x
+
+    def all_gather(self, x: int, widths: tuple[int, ...]) -> int:
+        return self._program.all_gather(x, widths, self._group) if self._group else x

@@ -1,0 +1,106 @@
+"""A model's JSON files, read without transformers."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from text_gen.errors import Failure
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Takes UTF-8 and UTF-16, with or without a byte order mark."""
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Failure(f"Cannot read {path}", error.strerror or str(error), "Check that the model is complete") from None
+    except ValueError as error:
+        raise Failure(f"{path} is not valid JSON", str(error), "Correct the file, or download it again") from None
+    if not isinstance(value, dict):
+        raise Failure(f"{path} is not a JSON object", f"it holds a {type(value).__name__}", "Download it again")
+    return value
+
+
+@dataclass(frozen=True)
+class Config:
+    """Typed access to `config.json`, or to an object inside it. Null counts as absent."""
+
+    path: Path
+    fields: dict[str, Any]
+    section: str = ""
+
+    @staticmethod
+    def read(folder: Path) -> "Config":
+        path = folder / "config.json"
+        return Config(path, read_json_object(path))
+
+    def has(self, name: str) -> bool:
+        return self.fields.get(name) is not None
+
+    def with_defaults(self, **defaults: object) -> "Config":
+        """Fills in the fields that are left out. One that is null stays so, since null often means "off"."""
+        return replace(self, fields=defaults | self.fields)
+
+    def within(self, name: str) -> "Config":
+        fields = self._get(name, {})
+        if not isinstance(fields, dict):
+            raise self.invalid(name, "an object")
+        return Config(self.path, fields, f"{self.section}{name}.")
+
+    def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self._get(name, default)
+        if not _is_number(value) or value != int(value) or value < least:
+            raise self.invalid(name, f"a whole number of at least {least}")
+        return int(value)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self._get(name, default)
+        if not _is_number(value) or value < 0:
+            raise self.invalid(name, "a number that is not negative")
+        return float(value)
+
+    def numbers(self, name: str, length: int) -> tuple[float, ...]:
+        values = self._get(name, None)
+        if not isinstance(values, list) or len(values) != length or not all(map(_is_number, values)):
+            raise self.invalid(name, f"a list of {length} numbers")
+        return tuple(map(float, values))
+
+    def flag(self, name: str, default: bool) -> bool:
+        value = self._get(name, default)
+        if value not in (True, False):
+            raise self.invalid(name, "true or false")
+        return bool(value)
+
+    def text(self, name: str, default: str | None = None) -> str:
+        value = self._get(name, default)
+        if not isinstance(value, str):
+            raise self.invalid(name, "a string")
+        return value
+
+    def ids(self, name: str) -> tuple[int, ...]:
+        """One token id or a list of them. Negative ones are placeholders for none."""
+        value = self._get(name, [])
+        values = value if isinstance(value, list) else [value]
+        if not all(_is_number(item) and item == int(item) for item in values):
+            raise self.invalid(name, "a token id or a list of them")
+        return tuple(int(item) for item in values if item >= 0)
+
+    def invalid(self, name: str, expected: str) -> Failure:
+        found = json.dumps(self.fields[name])[:80] if name in self.fields else "missing"
+        why = f"`{self.section}{name}` is {found}, but must be {expected}"
+        return Failure(f"Cannot use {self.path}", why, "Correct that field, or download the file again")
+
+    def _get(self, name: str, default: object) -> Any:
+        return self.fields[name] if self.has(name) else default
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def end_of_sequence_ids(config: Config) -> tuple[int, ...]:
+    """Those of `generation_config.json` if it names any, else the model's."""
+    path = config.path.with_name("generation_config.json")
+    generation_ids = Config(path, read_json_object(path)).ids("eos_token_id") if path.exists() else ()
+    return generation_ids or config.ids("eos_token_id")

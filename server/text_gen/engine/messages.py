@@ -1,0 +1,53 @@
+"""The protocol's messages as plain Python. `shard.proto` explains their fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from text_gen.sampling.types import Ids, Settings, TopTokens
+
+SAMPLE = 1
+SCORE = 2
+MASKED = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    slots: int
+    tokenizer_size: int
+    max_total_tokens: int | None = None
+    cache_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Admit:
+    slot: int
+    tokens: Ids
+    prompt_length: int
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Step:
+    admissions: Sequence[Admit]
+    # Rows of slot, index and block.
+    block_edits: Ids
+    slots: Ids
+    starts: Ids
+    counts: Ids
+    flags: bytes
+
+
+@dataclass
+class RowDetails:
+    top: TopTokens = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top: list[TopTokens] = field(default_factory=list)
+
+
+@dataclass
+class StepResult:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    # Both by row.
+    details: dict[int, RowDetails] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)

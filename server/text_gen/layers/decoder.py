@@ -1,0 +1,89 @@
+"""A whole model: an embedding, a stack of layers, and an output head."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from text_gen.layers.ops import Heads, Ops, Rows
+from text_gen.layers.rope import LengthScaling
+from text_gen.layers.split import Rank
+from text_gen.layers.sublayers import Sublayer
+from text_gen.layers.weights import Linear, Matrix, Norm, find_all
+
+
+class Layer(Protocol):
+    """Takes rows that are the same on every rank, and returns such rows."""
+
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows: ...
+
+
+@dataclass(frozen=True)
+class Normalize:
+    norm: Norm
+
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.norm(x, self.norm)
+
+
+@dataclass(frozen=True)
+class Residual:
+    """`x + sublayer(norm(x))`, summed over the branches. Branches with the same norm apply it once."""
+
+    rank: Rank
+    branches: tuple[tuple[Norm | None, Sublayer], ...]
+
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
+        norms = dict.fromkeys(norm for norm, _ in self.branches)
+        inputs = {norm: ops.norm(x, norm) if norm else x for norm in norms}
+        # The first rank carries `x` into the sum, so one all-reduce finishes the layer.
+        total = x if self.rank.index == 0 else None
+        for norm, sublayer in self.branches:
+            total = sublayer(ops, inputs[norm], total)
+        assert total is not None
+        return ops.all_reduce(total)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The embedding and the output head, both split by token. Tied ones are one matrix."""
+
+    embedding: Matrix
+    head: Matrix
+    first_token: int
+    widths: tuple[int, ...]
+
+    @staticmethod
+    def split(rank: Rank, embedding: Linear, head: Linear | None, softcap: float | None = None) -> "Vocabulary":
+        own = rank.share(embedding.outputs)
+        head_matrix = Matrix(((head or embedding).whole().take_outputs(own),), softcap=softcap)
+        table = Matrix((embedding.whole().take_outputs(own),)) if head else head_matrix
+        return Vocabulary(table, head_matrix, own.start, rank.share_sizes(embedding.outputs))
+
+    @property
+    def size(self) -> int:
+        return sum(self.widths)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    vocabulary: Vocabulary
+    layers: tuple[Layer, ...]
+    context_length: int
+
+    def hidden(self, ops: Ops[Rows]) -> Rows:
+        x = ops.all_reduce(ops.embed(self.vocabulary.embedding, self.vocabulary.first_token))
+        for layer in self.layers:
+            x = layer(ops, x)
+        return x
+
+    def logits(self, ops: Ops[Rows], hidden: Rows) -> Rows:
+        return ops.all_gather(ops.linear(hidden, self.vocabulary.head), self.vocabulary.widths)
+
+    @property
+    def length_scaling(self) -> LengthScaling | None:
+        return next((heads.rope.length_scaling for heads in find_all(Heads, self) if heads.rope), None)
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """The name and stored shape of every tensor that this rank reads."""
+        linears = dict.fromkeys(piece.linear for matrix in find_all(Matrix, self) for piece in matrix.pieces)
+        stored: list[Linear | Norm] = [*linears, *find_all(Norm, self)]
+        return {name: shape for item in stored for name, shape in item.tensors().items()}

@@ -1,0 +1,61 @@
+"""The operations that a back end provides."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from text_gen.layers.rope import Rope
+from text_gen.layers.weights import Matrix, Norm
+
+# A row of numbers for each token. Layers cannot look inside, so a step can be recorded once and replayed.
+Rows = TypeVar("Rows")
+
+
+@dataclass(frozen=True, eq=False)
+class Heads:
+    """This rank's attention heads in one layer. Each `Heads` has its own part of the KV cache."""
+
+    queries: int
+    keys: int
+    size: int
+    scale: float
+    rope: Rope | None = None
+    # A query sees this many positions, its own included.
+    window: int | None = None
+    softcap: float | None = None
+    alibi_slopes: tuple[float, ...] | None = None
+    # Applied to each head before it is rotated.
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Feed-forward blocks, each a pair of matrices, of which a token goes through the `per_token` best."""
+
+    experts: tuple[tuple[Matrix, Matrix], ...]
+    per_token: int
+    # Scale the chosen experts' probabilities to add up to one.
+    renormalize: bool
+
+
+class Ops(Protocol[Rows]):
+    def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> Rows:
+        """Row `token - first` of the table, or zeros where it has no such row."""
+
+    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+
+    def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows: ...
+
+    def add(self, a: Rows, b: Rows) -> Rows: ...
+
+    def scale(self, x: Rows, factor: float) -> Rows: ...
+
+    def attend(self, qkv: Rows, heads: Heads) -> Rows:
+        """Caches the keys and values, which follow the queries in each row, and attends causally."""
+
+    def mix_experts(self, x: Rows, scores: Rows, mixture: Mixture) -> Rows: ...
+
+    def all_reduce(self, x: Rows) -> Rows: ...
+
+    def all_gather(self, x: Rows, widths: tuple[int, ...]) -> Rows:
+        """Joins the ranks' rows side by side."""

@@ -1,0 +1,141 @@
+"""Rotary position embeddings, and the ways in which they are stretched to longer contexts."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_gen.checkpoint.config import Config
+
+Frequencies = NDArray[np.float64]
+KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+
+
+@dataclass(frozen=True)
+class LengthScaling:
+    """The protocol's message of this name says what each kind means for the cache."""
+
+    kind: Literal["PROMPT_LENGTH", "SWITCH"]
+    threshold: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Turns dimension `i` of a head together with dimension `i + width / 2`."""
+
+    frequencies: Frequencies
+    context_length: int
+    amplitude: float = 1.0
+    length_scaling: LengthScaling | None = None
+    # What applies past the threshold: the factor for PROMPT_LENGTH, and the frequencies for SWITCH.
+    dynamic_factor: float = 1.0
+    long_frequencies: Frequencies | None = None
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+    def table(
+        self, positions: NDArray[np.integer], prompt_lengths: NDArray[np.integer], admitted_lengths: NDArray[np.integer]
+    ) -> NDArray[np.float32]:
+        """The cosines and then the sines for each token. The lengths are those of the token's request."""
+        frequencies = self.frequencies
+        if self.length_scaling and self.long_frequencies is not None:
+            is_long = admitted_lengths[:, None] > self.length_scaling.threshold
+            frequencies = np.where(is_long, self.long_frequencies, frequencies)
+        elif self.length_scaling:
+            # `generate` sees the whole prompt at once, and then one more token at each step.
+            lengths = np.maximum(np.maximum(prompt_lengths, positions + 1), self.length_scaling.threshold)
+            growth = self.dynamic_factor * (lengths[:, None] / self.length_scaling.threshold - 1) + 1
+            frequencies = frequencies * growth ** (-np.arange(0, self.width, 2) / (self.width - 2))
+        # The angle is rounded to float32 as it was in training.
+        angles = (positions[:, None].astype(np.float32) * frequencies.astype(np.float32)).astype(np.float64)
+        return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude).astype(np.float32)
+
+
+def read_rope(config: Config, head_size: int, *, partial: bool = False) -> Rope:
+    """Takes both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`.
+
+    `partial` says whether the family can rotate only part of a head.
+    """
+    rope = config.within("rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters")
+    theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) if partial else 1.0
+    width = int(head_size * share)
+    if width % 2 or width > head_size:
+        raise config.invalid("partial_rotary_factor" if partial else "head_dim", "such that whole pairs are rotated")
+    context = config.count("max_position_embeddings")
+    plain = Rope(theta ** (-np.arange(0, width, 2) / width), context)
+    original = config.count("original_max_position_embeddings", rope.count("original_max_position_embeddings", context))
+
+    kind_field = "rope_type" if rope.has("rope_type") else "type"
+    match rope.text(kind_field, "default"):
+        case "default":
+            return plain
+        case "linear":
+            factor = _factor(rope)
+            return Rope(plain.frequencies / factor, int(context * factor))
+        case "dynamic":
+            factor = _factor(rope)
+            scaling = LengthScaling("PROMPT_LENGTH", context)
+            return Rope(plain.frequencies, int(context * factor), length_scaling=scaling, dynamic_factor=factor)
+        case "llama3":
+            low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+            turns = original * plain.frequencies / (2 * math.pi)
+            return _slow_down(plain, _factor(rope), 1 - _ramp(turns, low, high))
+        case "yarn":
+            return _yarn(plain, rope, theta, original)
+        case "longrope":
+            return _longrope(plain, rope, original)
+    raise rope.invalid(kind_field, f"one of {', '.join(KINDS)}")
+
+
+def _factor(rope: Config, default: float | None = None) -> float:
+    if (factor := rope.number("factor", default)) == 0:
+        raise rope.invalid("factor", "above 0")
+    return factor
+
+
+def _ramp(values: Frequencies, start: float, end: float) -> Frequencies:
+    return np.clip((values - start) / (end - start or 0.001), 0, 1)
+
+
+def _slow_down(plain: Rope, factor: float, how_far: Frequencies) -> Rope:
+    """Divides each frequency by `factor`, by none of it, or by something between."""
+    return replace(plain, frequencies=plain.frequencies * (1 - how_far + how_far / factor))
+
+
+def _yarn(plain: Rope, rope: Config, theta: float, original: int) -> Rope:
+    factor = _factor(rope, plain.context_length / original)
+
+    def pair_that_makes(turns: float) -> float:
+        return plain.width / 2 * math.log(original / (turns * 2 * math.pi), theta)
+
+    def amplitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    start, end = pair_that_makes(rope.number("beta_fast", 0) or 32), pair_that_makes(rope.number("beta_slow", 0) or 1)
+    if rope.flag("truncate", True):
+        start, end = math.floor(start), math.ceil(end)
+    how_far = _ramp(np.arange(plain.width / 2), max(start, 0), min(end, plain.width - 1))
+    above, below = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
+    default = amplitude(above) / amplitude(below) if above and below else amplitude(1)
+    return replace(
+        _slow_down(plain, factor, how_far),
+        amplitude=rope.number("attention_factor", default),
+        context_length=max(plain.context_length, int(original * factor)),
+    )
+
+
+def _longrope(plain: Rope, rope: Config, original: int) -> Rope:
+    factor = _factor(rope, plain.context_length / original)
+    short, long = (np.array(rope.numbers(name, plain.width // 2)) for name in ("short_factor", "long_factor"))
+    return Rope(
+        plain.frequencies / short,
+        plain.context_length,
+        amplitude=rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original))),
+        length_scaling=LengthScaling("SWITCH", original),
+        long_frequencies=plain.frequencies / long,
+    )

@@ -1,0 +1,33 @@
+"""How work is divided among the ranks of a group."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int = 0
+    count: int = 1
+
+    def share(self, total: int) -> range:
+        """This rank's part of `total` things. Parts differ by at most one, and may be empty."""
+        size, extra = divmod(total, self.count)
+        start = self.index * size + min(self.index, extra)
+        return range(start, start + size + (self.index < extra))
+
+    def share_sizes(self, total: int) -> tuple[int, ...]:
+        return tuple(len(Rank(index, self.count).share(total)) for index in range(self.count))
+
+    def heads(self, queries: int, keys: int) -> tuple[range, range]:
+        """This rank's query heads and KV heads.
+
+        A KV head stays with its queries. When there are more ranks than KV heads, several ranks hold the same one and
+        divide its queries.
+        """
+        group = queries // keys
+        if self.count <= keys:
+            own = self.share(keys)
+            return range(own.start * group, own.stop * group), own
+        key = next(key for key in range(keys) if self.index in Rank(key, keys).share(self.count))
+        holders = Rank(key, keys).share(self.count)
+        own = Rank(holders.index(self.index), len(holders)).share(group)
+        return range(key * group + own.start, key * group + own.stop), range(key, key + bool(own))

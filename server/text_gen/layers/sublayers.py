@@ -1,0 +1,73 @@
+"""Attention and feed-forward layers, split among ranks. Each yields this rank's term of a sum over all of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from text_gen.layers.ops import Heads, Mixture, Ops, Rows
+from text_gen.layers.split import Rank
+from text_gen.layers.weights import Activation, Linear, Matrix, Piece
+
+
+class Sublayer(Protocol):
+    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows: ...
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Matrix
+    heads: Heads
+    output: Matrix
+
+    @staticmethod
+    def split(rank: Rank, heads: Heads, qkv: Sequence[Piece], output: Linear) -> "Attention":
+        """`heads` describes the whole layer, and `qkv` has a piece for each query head, key head and value head."""
+        queries, keys = rank.heads(heads.queries, heads.keys)
+        own = [*queries, *(heads.queries + key for key in keys), *(heads.queries + heads.keys + key for key in keys)]
+        # A rank with no head still needs a piece, to know the width of its input.
+        pieces = tuple(qkv[head] for head in own) or (qkv[0].take_outputs(range(0)),)
+        slopes = heads.alibi_slopes and heads.alibi_slopes[queries.start : queries.stop]
+        columns = range(queries.start * heads.size, queries.stop * heads.size)
+        return Attention(
+            Matrix(pieces),
+            replace(heads, queries=len(queries), keys=len(keys), alibi_slopes=slopes),
+            Matrix((output.whole().take_inputs(columns, first_rank=rank.index == 0),)),
+        )
+
+    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
+        return ops.linear(ops.attend(ops.linear(x, self.qkv), self.heads), self.output, residual)
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    up: Matrix
+    down: Matrix
+
+    @staticmethod
+    def split(rank: Rank, activation: Activation, up: Sequence[Piece], down: Linear) -> "FeedForward":
+        """`up` is one piece, or the gate and the piece that it multiplies."""
+        own = rank.share(down.inputs)
+        return FeedForward(
+            Matrix(tuple(piece.take_outputs(own) for piece in up), activation, gated=len(up) == 2),
+            Matrix((down.whole().take_inputs(own, first_rank=rank.index == 0),)),
+        )
+
+    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
+        return ops.linear(ops.linear(x, self.up), self.down, residual)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Every rank has the router and some columns of every expert, so their loads stay even."""
+
+    router: Matrix
+    mixture: Mixture
+
+    @staticmethod
+    def of(router: Linear, experts: Sequence[FeedForward], per_token: int, *, renormalize: bool) -> "Experts":
+        pairs = tuple((expert.up, expert.down) for expert in experts)
+        return Experts(Matrix((router.whole(),)), Mixture(pairs, per_token, renormalize))
+
+    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
+        mixed = ops.mix_experts(x, ops.linear(x, self.router), self.mixture)
+        return mixed if residual is None else ops.add(residual, mixed)

@@ -1,0 +1,102 @@
+"""Descriptions of weights: where they are stored, and which part a rank takes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Literal, TypeVar
+
+Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer or an embedding as the checkpoint has it: `NAME.weight`, and perhaps `NAME.bias`."""
+
+    name: str
+    outputs: int
+    inputs: int
+    bias: bool = False
+    # Stored as (inputs, outputs), as GPT-2's layers are.
+    transposed: bool = False
+
+    def whole(self) -> "Piece":
+        return Piece(self, range(self.outputs), range(self.inputs), self.bias)
+
+    def heads(self, count: int, size: int, *, first: int = 0, stride: int = 0) -> list["Piece"]:
+        """Runs of `size` outputs that begin at `first` and lie `stride` apart, by default end to end."""
+        starts = (first + head * (stride or size) for head in range(count))
+        return [self.whole().take_outputs(range(start, start + size)) for start in starts]
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        return {f"{self.name}.weight": shape} | ({f"{self.name}.bias": (self.outputs,)} if self.bias else {})
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A rectangle of a stored layer."""
+
+    linear: Linear
+    outputs: range
+    inputs: range
+    adds_bias: bool
+
+    def take_outputs(self, part: range) -> "Piece":
+        return Piece(self.linear, self.outputs[part.start : part.stop], self.inputs, self.adds_bias)
+
+    def take_inputs(self, part: range, *, first_rank: bool) -> "Piece":
+        """The ranks' products are added up, so only the first adds the bias."""
+        return replace(self, inputs=self.inputs[part.start : part.stop], adds_bias=self.adds_bias and first_rank)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Pieces stacked by their outputs, to be multiplied at once. Back ends key their weights by its identity."""
+
+    pieces: tuple[Piece, ...]
+    activation: Activation = "identity"
+    # The first half of the outputs are gates: they alone are activated, and then multiply the second half.
+    gated: bool = False
+    softcap: float | None = None
+
+    @property
+    def inputs(self) -> int:
+        return len(self.pieces[0].inputs)
+
+    @property
+    def size(self) -> int:
+        return self.inputs * sum(len(piece.outputs) for piece in self.pieces)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMS normalization, or layer normalization if `centered`. Every rank has all of it."""
+
+    name: str
+    width: int
+    epsilon: float
+    centered: bool = False
+    bias: bool = False
+    # Added to the stored weight. Gemma stores the difference from one.
+    offset: float = 0.0
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        return {f"{self.name}.{part}": (self.width,) for part in (("weight", "bias") if self.bias else ("weight",))}
+
+
+Found = TypeVar("Found")
+
+
+def find_all(kind: type[Found], layer: object) -> list[Found]:
+    """Every distinct `kind` inside a layer, in the order of its fields."""
+    return list({id(found): found for found in _walk(kind, layer)}.values())
+
+
+def _walk(kind: type[Found], node: object) -> Iterator[Found]:
+    if isinstance(node, kind):
+        yield node
+    elif isinstance(node, tuple):
+        for item in node:
+            yield from _walk(kind, item)
+    elif is_dataclass(node) and not isinstance(node, Matrix):
+        for field in fields(node):
+            yield from _walk(kind, getattr(node, field.name))

@@ -1,0 +1,33 @@
+"""What a request does to the logits before temperature: watermark, penalties, biases and bans."""
+
+import numpy as np
+import torch
+
+from text_gen.sampling.types import Draw, Settings, Tokenization
+
+_WATERMARK_KEY = 15_485_863
+
+
+def adjust(logits: torch.Tensor, settings: Settings, draw: Draw, tokenization: Tokenization) -> torch.Tensor:
+    size, device = len(logits), logits.device
+    tokens = torch.from_numpy(draw.tokens.astype(np.int64)).to(device)
+    if settings.watermark:
+        gamma, delta = settings.watermark
+        generator = torch.Generator().manual_seed(_WATERMARK_KEY * int(draw.tokens[-1]))
+        logits[torch.randperm(size, generator=generator)[: int(size * gamma)].to(device)] += delta
+    seen, penalty = logits[tokens], settings.repetition_penalty
+    logits[tokens] = torch.where(seen < 0, seen * penalty, seen / penalty)
+    counts = torch.bincount(tokens[draw.prompt_length :], minlength=size)
+    logits -= settings.frequency_penalty * counts + settings.presence_penalty * (counts > 0)
+    for token, bias in settings.logit_bias:
+        logits[token : token + 1] += bias
+    # An extreme setting must not make an infinity, whose distance from the best logit would be NaN.
+    logits = logits.nan_to_num()
+
+    if len(tokens) - draw.prompt_length < settings.min_new_tokens:
+        logits[[token for token in tokenization.end_ids if token < size]] = -torch.inf
+    logits[tokenization.known :] = -torch.inf
+    if draw.allowed is not None:
+        allowed = np.unpackbits(np.frombuffer(draw.allowed.ljust(size, b"\0"), np.uint8), count=size, bitorder="little")
+        logits[torch.from_numpy(allowed == 0).to(device)] = -torch.inf
+    return logits

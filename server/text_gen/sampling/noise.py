@@ -1,0 +1,30 @@
+"""The random draw, with noise that is a function of seed, position and token id, and the same on every device."""
+
+import torch
+
+_BITS_32 = 2**32 - 1
+_BITS_64 = 2**64 - 1
+
+
+def race(odds: torch.Tensor, seed: int, position: int) -> int:
+    """Draws an index in proportion to `odds`: each runs a race with an exponential waiting time, divided by its odds."""
+    key = _mix64(_mix64(seed) + position)
+    ids = torch.arange(len(odds), device=odds.device)
+    bits = _mix32((_mix32(ids ^ (key & _BITS_32)) + (key >> 32)) & _BITS_32)
+    uniform = (((bits >> 1).float() + 0.5) / 2**31).clamp(max=1 - 2**-24)
+    return int((odds / -torch.log1p(-uniform)).argmax())
+
+
+def _mix64(x: int) -> int:
+    """SplitMix64's step."""
+    x = (x + 0x9E3779B97F4A7C15) & _BITS_64
+    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _BITS_64
+    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _BITS_64
+    return x ^ x >> 31
+
+
+def _mix32(x: torch.Tensor) -> torch.Tensor:
+    """MurmurHash3's finalizer. A product may wrap around 64 bits, which leaves its low 32 right."""
+    x = ((x ^ x >> 16) * 0x85EBCA6B) & _BITS_32
+    x = ((x ^ x >> 13) * 0xC2B2AE35) & _BITS_32
+    return x ^ x >> 16

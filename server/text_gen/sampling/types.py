@@ -1,0 +1,63 @@
+"""What a sampler is asked, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.uint32]
+Fault = Literal["not_finite", "nothing_allowed"]
+TopTokens = list[tuple[int, float]]
+# The token, its logprob, the likeliest tokens, and the fault that voids all three. A plain tuple, as there is one a row.
+Outcome = tuple[int, float, TopTokens, Fault | None]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The protocol's `Sampling` message, which says what each field means. The defaults are greedy."""
+
+    watermark: tuple[float, float] | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    seed: int = 0
+    top_n: int = 0
+
+
+class Tokenization(NamedTuple):
+    # Ids from here on are padding that the tokenizer does not know.
+    known: int
+    end_ids: Sequence[int]
+
+
+class Draw(NamedTuple):
+    """A request for the token that follows `tokens`."""
+
+    slot: int
+    tokens: Ids
+    prompt_length: int
+    # A bitset of the ids that may be drawn.
+    allowed: bytes | None = None
+
+
+Logits = TypeVar("Logits", contravariant=True)
+
+
+class Sampler(Protocol[Logits]):
+    """Both `sample` and `score` may overwrite the logits."""
+
+    def admit(self, slot: int, settings: Settings) -> None: ...
+
+    def sample(self, logits: Logits, draws: Sequence[Draw], tokenization: Tokenization) -> list[Outcome]: ...
+
+    def score(self, logits: Logits, tokens: Ids, top_n: int) -> list[Outcome]:
+        """The model's own logprob of the given token in each row."""

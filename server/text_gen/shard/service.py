@@ -1,0 +1,78 @@
+"""The gRPC service."""
+
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+import grpc
+
+from text_gen import _native
+from text_gen.backends.base import Backend
+from text_gen.engine.engine import Engine
+from text_gen.errors import Failure
+from text_gen.shard import wire
+
+
+class Service:
+    def __init__(self, backend: Backend, end_ids: Sequence[int], *, leads: bool) -> None:
+        self._backend, self._end_ids, self._leads = backend, end_ids, leads
+        self._faults: SimpleQueue[BaseException] = SimpleQueue()
+
+    def listen(self, socket: Path) -> None:
+        start, run = wire.MESSAGES["StartRequest"], wire.MESSAGES["RunRequest"]
+        methods = {
+            "Start": grpc.unary_unary_rpc_method_handler(self._start, start.FromString, _serialize),
+            "Run": grpc.stream_stream_rpc_method_handler(self._run, run.FromString, _serialize),
+        }
+        options = [
+            ("grpc.max_receive_message_length", -1),
+            # Bandwidth probes would wake both sides once more at every step.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", 16 << 20),
+        ]
+        self._server = grpc.server(ThreadPoolExecutor(1), options=options)
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
+        self._server.add_insecure_port(f"unix:{socket}")
+        self._server.start()
+
+    def wait(self) -> NoReturn:
+        """Serves until the launcher ends the process, or until a call fails, whose exception is raised here."""
+        raise self._faults.get()
+
+    def _start(self, request: Any, context: grpc.ServicerContext) -> Any:
+        try:
+            if request.version != _native.VERSION:
+                why = f"the router is version {request.version} and the shard is version {_native.VERSION}"
+                raise Failure("The installation is mixed", why, "Install text-gen again in a new environment")
+            self._engine = Engine(self._backend, wire.read_limits(request), self._end_ids, leads=self._leads)
+        except Failure as failure:
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(failure))
+        except BaseException as fault:
+            self._fail(fault)
+        return wire.write_started(self._backend.facts, self._end_ids, self._engine.blocks)
+
+    def _run(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+        # The router waits for these headers, and only rank 0 would otherwise ever send any.
+        context.send_initial_metadata(())
+        for request in requests:
+            began = time.perf_counter_ns()
+            try:
+                result = self._engine.step(wire.read_step(request.step), lambda: next(requests).masks.allowed)
+            except (grpc.RpcError, StopIteration):
+                return
+            except BaseException as fault:
+                self._fail(fault)
+            if self._leads:
+                yield wire.write_result(request.step.id, result, time.perf_counter_ns() - began)
+
+    def _fail(self, fault: BaseException) -> NoReturn:
+        """The other ranks may be waiting inside a collective, so the only way on is to end the process."""
+        self._faults.put(fault)
+        raise fault
+
+
+def _serialize(message: Any) -> bytes:
+    return bytes(message.SerializeToString())

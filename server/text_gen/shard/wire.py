@@ -1,0 +1,88 @@
+"""Between protobuf messages and the engine's own.
+
+The message classes are built from the descriptors that the Rust side was compiled with, so the two cannot disagree.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, message_factory
+
+from text_gen import _native
+from text_gen.backends.base import Facts
+from text_gen.engine.messages import Admit, Limits, Step, StepResult
+from text_gen.sampling.types import Ids, Settings, TopTokens
+
+SERVICE = "text_gen.v1.Shard"
+
+_FILES = descriptor_pb2.FileDescriptorSet.FromString(_native.PROTO_DESCRIPTORS).file
+MESSAGES: dict[str, Any] = {name.split(".")[-1]: kind for name, kind in message_factory.GetMessages(_FILES).items()}
+
+
+def read_limits(start: Any) -> Limits:
+    return Limits(start.slots, start.tokenizer_size, start.max_total_tokens or None, start.cache_tokens or None)
+
+
+def write_started(facts: Facts, end_ids: Sequence[int], blocks: int) -> Any:
+    return MESSAGES["StartResponse"](version=_native.VERSION, eos_token_ids=end_ids, blocks=blocks, **asdict(facts))
+
+
+def read_step(step: Any) -> Step:
+    return Step(
+        admissions=[
+            Admit(admit.slot, _column(admit.tokens), admit.prompt_length, _read_settings(admit.sampling))
+            for admit in step.admissions
+        ],
+        block_edits=_column(step.block_edits).reshape(-1, 3),
+        slots=_column(step.slots),
+        starts=_column(step.starts),
+        counts=_column(step.counts),
+        flags=step.flags,
+    )
+
+
+def write_result(step_id: int, result: StepResult, nanoseconds: int) -> Any:
+    message = MESSAGES["StepResult"](
+        step_id=step_id,
+        tokens=np.array(result.tokens, "<u4").tobytes(),
+        logprobs=np.array(result.logprobs, "<f4").tobytes(),
+        device_nanoseconds=nanoseconds,
+    )
+    for row, details in sorted(result.details.items()):
+        message.details.add(
+            row=row,
+            top=_write_top(details.top) if details.top else None,
+            prompt_logprobs=details.prompt_logprobs,
+            prompt_top=[_write_top(top) for top in details.prompt_top],
+        )
+    for row, error in sorted(result.errors.items()):
+        message.errors.add(row=row, message=error)
+    return message
+
+
+def _column(packed: bytes) -> Ids:
+    return np.frombuffer(packed, np.uint32)
+
+
+def _read_settings(sampling: Any) -> Settings:
+    return Settings(
+        watermark=(sampling.watermark.gamma, sampling.watermark.delta) if sampling.HasField("watermark") else None,
+        repetition_penalty=sampling.repetition_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        logit_bias=tuple(sampling.logit_bias.items()),
+        min_new_tokens=sampling.min_new_tokens,
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        typical_p=sampling.typical_p,
+        seed=sampling.seed,
+        top_n=sampling.top_n,
+    )
+
+
+def _write_top(top: TopTokens) -> dict[str, object]:
+    return {"ids": [token for token, _ in top], "logprobs": [logprob for _, logprob in top]}
