@@ -1,9 +1,79 @@
 //! The HTTP front end and the scheduler.
+//!
+//! Imports run one way: `lifecycle` → `api` → `engine` → `shards` → `scheduler`, with `text` and `limits` at the side.
+//! HTTP has one thread and each shard group another; prompts are tokenized on a small pool.
 
-use std::ffi::OsString;
+mod api;
+mod engine;
+mod lifecycle;
+mod limits;
+mod logging;
+mod scheduler;
+mod shards;
+mod text;
 
-/// Runs the router and returns its exit status.
-pub fn main(_args: Vec<OsString>) -> i32 {
-    eprintln!("the router is not built yet");
-    1
+use std::{
+    ffi::OsString,
+    io,
+    os::fd::{FromRawFd, OwnedFd, RawFd},
+};
+
+use clap::Parser;
+pub use lifecycle::serve;
+
+/// The HTTP front end of text-gen. text-gen-launcher starts it; run that instead.
+#[derive(Parser)]
+#[command(name = "text-gen-router", version)]
+struct Args {
+    /// An inherited TCP socket that is bound and listening.
+    #[arg(long)]
+    listener_fd: RawFd,
+    /// An inherited Unix stream socket that leads to the launcher.
+    #[arg(long)]
+    control_fd: RawFd,
+}
+
+/// Runs the router and returns its exit status. `args` starts with the program's name.
+pub fn main(args: Vec<OsString>) -> i32 {
+    let args = match Args::try_parse_from(args) {
+        Ok(args) => args,
+        Err(error) => {
+            drop(error.print());
+            return error.exit_code();
+        }
+    };
+    logging::init();
+    match run(&args) {
+        Ok(()) => 0,
+        Err(error) => {
+            tracing::error!("The router cannot go on: {error}");
+            1
+        }
+    }
+}
+
+fn run(args: &Args) -> io::Result<()> {
+    if args.listener_fd == args.control_fd {
+        return Err(io::Error::other("--listener-fd and --control-fd are the same descriptor"));
+    }
+    let listener = std::net::TcpListener::from(inherit("--listener-fd", args.listener_fd)?);
+    let control = std::os::unix::net::UnixStream::from(inherit("--control-fd", args.control_fd)?);
+    listener.set_nonblocking(true)?;
+    control.set_nonblocking(true)?;
+
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_all().max_blocking_threads(engine::TOKENIZER_THREADS).build()?;
+    let outcome = runtime.block_on(async { serve(listener.try_into()?, control.try_into()?).await });
+    // Nobody is waiting for a prompt that is still being tokenized.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn inherit(flag: &str, fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: setting a descriptor's flags touches no memory, and fails cleanly if it is not open.
+    if unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } == -1 {
+        return Err(io::Error::other(format!("{flag} {fd}: {}", io::Error::last_os_error())));
+    }
+    // SAFETY: it is open, and the parent passed it for the router alone to own.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }

@@ -1,0 +1,61 @@
+//! Reads a JSON body, and says what is wrong with one that cannot be read.
+
+use axum::{
+    extract::Request,
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
+};
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+
+use super::ApiError;
+use crate::engine::Gate;
+
+const MIN_BODY_LIMIT: usize = 2_000_000;
+/// Well above what a token takes even as `\u` escapes, so that a full context always fits.
+const BODY_BYTES_PER_TOKEN: usize = 32;
+
+pub async fn read_json<T: DeserializeOwned>(request: Request, gate: &Gate) -> Result<T, ApiError> {
+    let (head, body) = request.into_parts();
+    let max_input_tokens = gate.engine()?.group.limits.max_input_tokens;
+    let limit = MIN_BODY_LIMIT.max(max_input_tokens as usize * BODY_BYTES_PER_TOKEN);
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
+        if bytes.len() + chunk.len() > limit {
+            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("the body must be at most {limit} bytes")));
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    check_content_type(&head.headers)?;
+    parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+}
+
+fn check_content_type(headers: &HeaderMap) -> Result<(), ApiError> {
+    let given = headers.get(CONTENT_TYPE).map_or("none".into(), |value| String::from_utf8_lossy(value.as_bytes()));
+    let essence = given.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
+    if essence == "application/json" || essence.starts_with("application/") && essence.ends_with("+json") {
+        return Ok(());
+    }
+    Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("`Content-Type` must be application/json. Given: {given}")))
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
+    let not_json = |error| refuse(StatusCode::BAD_REQUEST, format!("the body is not valid JSON: {error}"));
+    let mut reader = serde_json::Deserializer::from_slice(bytes);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        let field = (error.path().iter().len() > 0).then(|| error.path().to_string());
+        let error = error.into_inner();
+        if !error.is_data() {
+            return not_json(error);
+        }
+        let problem = field.as_ref().map_or_else(|| error.to_string(), |field| format!("`{field}`: {error}"));
+        ApiError { field, ..refuse(StatusCode::UNPROCESSABLE_ENTITY, problem) }
+    })?;
+    reader.end().map_err(not_json)?;
+    Ok(value)
+}
+
+fn refuse(status: StatusCode, problem: String) -> ApiError {
+    ApiError::http(status, "validation", format!("Input validation error: {problem}"))
+}

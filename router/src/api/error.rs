@@ -1,0 +1,47 @@
+//! An error as HTTP sees it. On its own it answers in TGI's shape.
+
+use axum::{
+    Json,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+
+use crate::engine::Error;
+
+#[derive(Debug)]
+pub struct ApiError {
+    pub status: StatusCode,
+    /// TGI's `error_type`.
+    pub kind: &'static str,
+    pub message: String,
+    pub field: Option<String>,
+}
+
+impl ApiError {
+    pub fn http(status: StatusCode, kind: &'static str, message: String) -> Self {
+        Self { status, kind, message, field: None }
+    }
+
+    pub fn body(&self) -> Value {
+        json!({"error": self.message, "error_type": self.kind})
+    }
+}
+
+impl From<Error> for ApiError {
+    fn from(error: Error) -> Self {
+        let (status, field) = match &error {
+            Error::Validation { field, .. } => (StatusCode::UNPROCESSABLE_ENTITY, Some((*field).to_owned())),
+            Error::Overloaded { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
+            Error::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, None),
+            Error::Generation(_) => (StatusCode::FAILED_DEPENDENCY, None),
+        };
+        Self { status, kind: error.kind(), message: error.to_string(), field }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.status, Json(self.body())).into_response()
+    }
+}

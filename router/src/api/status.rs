@@ -1,0 +1,56 @@
+//! `/health` and `/info`.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::State,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use serde_json::{Value, json};
+use text_gen_control::VERSION;
+
+use super::{ApiError, tgi};
+use crate::engine::{Error, Gate, TOKENIZER_THREADS};
+
+/// Takes no place in the queue and sends nothing to the shards: losing one closes the gate.
+pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
+    match gate.engine() {
+        Err(Error::Unavailable { stage }) => {
+            let body = json!({"error": "unhealthy", "error_type": "healthcheck", "stage": stage});
+            (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
+        }
+        _ => StatusCode::OK.into_response(),
+    }
+}
+
+pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Value>, ApiError> {
+    let engine = gate.engine()?;
+    let (limits, facts) = (&engine.group.limits, &engine.group.facts);
+    Ok(Json(json!({
+        "model_id": engine.model.id,
+        "model_sha": engine.model.sha,
+        "model_pipeline_tag": "text-generation",
+        "model_dtype": facts.dtype,
+        "model_device_type": facts.device.split(':').next(),
+        "max_concurrent_requests": limits.flags.max_concurrent_requests,
+        "max_best_of": 1,
+        "max_stop_sequences": tgi::DIALECT.max_stops(limits),
+        "max_input_tokens": limits.max_input_tokens,
+        "max_input_length": limits.max_input_tokens,
+        "max_total_tokens": limits.max_total_tokens,
+        "max_batch_prefill_tokens": limits.prefill_tokens,
+        "max_batch_total_tokens": limits.cache_tokens,
+        "max_batch_size": limits.flags.max_batch_size,
+        // TGI 1.x clients require these two. Prompts join the running batch at once, which is what 0 says.
+        "max_waiting_tokens": 0,
+        "waiting_served_ratio": 0.0,
+        "validation_workers": TOKENIZER_THREADS,
+        "max_client_batch_size": 1,
+        "router": env!("CARGO_PKG_NAME"),
+        "version": VERSION,
+        "sha": null,
+        "docker_label": null,
+    })))
+}

@@ -1,0 +1,116 @@
+//! TGI's request. `null` means unset everywhere, and unknown fields are ignored.
+
+use serde::{Deserialize, de::IgnoredAny};
+
+use crate::{
+    engine::{Dialect, Error, Prompt, Request, Sampling},
+    text::StopMode,
+};
+
+pub static DIALECT: Dialect = Dialect {
+    prompt: "inputs",
+    max_new_tokens: "max_new_tokens",
+    top_n: "top_n_tokens",
+    default_max_stops: 4,
+    default_max_top_n: 5,
+    stop_mode: StopMode::Keep,
+};
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with `inputs`")]
+pub struct Body {
+    inputs: String,
+    parameters: Option<Parameters>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct Parameters {
+    do_sample: Option<bool>,
+    temperature: Option<f64>,
+    top_k: Option<i64>,
+    top_p: Option<f64>,
+    typical_p: Option<f64>,
+    seed: Option<u64>,
+    repetition_penalty: Option<f64>,
+    frequency_penalty: Option<f64>,
+    max_new_tokens: Option<i64>,
+    stop: Option<Vec<String>>,
+    truncate: Option<i64>,
+    return_full_text: Option<bool>,
+    details: Option<bool>,
+    decoder_input_details: Option<bool>,
+    top_n_tokens: Option<i64>,
+    best_of: Option<i64>,
+    watermark: Option<bool>,
+    grammar: Option<IgnoredAny>,
+    adapter_id: Option<IgnoredAny>,
+}
+
+/// What the client wants to see in the reply.
+pub struct Wishes {
+    /// Goes before the generated text.
+    pub preamble: String,
+    pub details: bool,
+    pub prefill: bool,
+    pub top_tokens: bool,
+    pub input_characters: usize,
+}
+
+impl Body {
+    pub fn translate(self) -> Result<(Request, Wishes), Error> {
+        // TGI samples when there are no parameters at all, and is greedy when they are empty.
+        let given = self.parameters.unwrap_or(Parameters { do_sample: Some(true), ..Parameters::default() });
+        given.refuse_unsupported()?;
+        let prefill = given.decoder_input_details == Some(true);
+        let wishes = Wishes {
+            preamble: if given.return_full_text == Some(true) { self.inputs.clone() } else { String::new() },
+            details: prefill || given.details == Some(true),
+            prefill,
+            top_tokens: given.top_n_tokens.is_some_and(|count| count > 0),
+            input_characters: self.inputs.chars().count(),
+        };
+        let request = Request {
+            dialect: &DIALECT,
+            prompt: Prompt::Text(self.inputs),
+            truncate: given.truncate,
+            max_new_tokens: given.max_new_tokens,
+            ignore_eos: false,
+            score_prompt: prefill,
+            sampling: Sampling {
+                temperature: if given.samples() { given.temperature } else { Some(0.0) },
+                top_k: given.top_k,
+                top_p: given.top_p,
+                typical_p: given.typical_p,
+                repetition_penalty: given.repetition_penalty,
+                frequency_penalty: given.frequency_penalty,
+                seed: given.seed,
+                top_n: given.top_n_tokens,
+                ..Sampling::default()
+            },
+            stop: given.stop.unwrap_or_default(),
+        };
+        Ok((request, wishes))
+    }
+}
+
+impl Parameters {
+    /// Any filter turns sampling on, even against `do_sample: false`.
+    fn samples(&self) -> bool {
+        let is_on = |value: &Option<f64>| value.is_some_and(|value| value != 1.0);
+        self.do_sample == Some(true)
+            || self.top_k.is_some()
+            || [self.temperature, self.top_p, self.typical_p].iter().any(is_on)
+    }
+
+    fn refuse_unsupported(&self) -> Result<(), Error> {
+        if let Some(count) = self.best_of.filter(|&count| count != 1) {
+            return Err(Error::invalid("best_of", format!("must be 1. Given: {count}")));
+        }
+        Error::refuse_any([
+            ("watermark", self.watermark == Some(true)),
+            ("grammar", self.grammar.is_some()),
+            ("adapter_id", self.adapter_id.is_some()),
+        ])
+    }
+}

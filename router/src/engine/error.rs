@@ -1,0 +1,38 @@
+//! The ways in which a request can fail. Each API gives them its own status and shape.
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("Input validation error: `{field}` {problem}")]
+    Validation { field: &'static str, problem: String },
+    #[error("Model is overloaded: {limit} requests are open, which is --max-concurrent-requests. Try again shortly")]
+    Overloaded { limit: u32 },
+    #[error("Model is not available: {stage}")]
+    Unavailable { stage: String },
+    #[error("Request failed during generation: {0}")]
+    Generation(String),
+}
+
+impl Error {
+    /// `problem` continues a sentence that starts with the field's name.
+    pub fn invalid(field: &'static str, problem: impl Into<String>) -> Self {
+        Self::Validation { field, problem: problem.into() }
+    }
+
+    /// Refuses the first of these fields that is in use. They would change the output, so they cannot be ignored.
+    pub fn refuse_any(fields: impl IntoIterator<Item = (&'static str, bool)>) -> Result<(), Self> {
+        match fields.into_iter().find(|(_, is_used)| *is_used) {
+            Some((field, _)) => Err(Self::invalid(field, "is not supported. Leave it out")),
+            None => Ok(()),
+        }
+    }
+
+    /// TGI's `error_type`, by which its clients choose an exception.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Validation { .. } => "validation",
+            Self::Overloaded { .. } => "overloaded",
+            Self::Unavailable { .. } => "unavailable",
+            Self::Generation(_) => "generation",
+        }
+    }
+}

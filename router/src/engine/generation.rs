@@ -1,0 +1,196 @@
+//! The one stream of output that every API translates from.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::Error;
+use crate::{
+    scheduler::{Event, Finish, Sampled, Score},
+    shards::Ticket,
+    text::{Decoder, StopMatcher, StopMode, Token, Tokenizer},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum FinishReason {
+    Length,
+    EndOfSequence,
+    StopSequence,
+}
+
+/// One generated token.
+#[derive(Debug)]
+pub struct Output {
+    pub token: Token,
+    pub logprob: f32,
+    /// The likeliest tokens at this position, best first.
+    pub top: Vec<(Token, f32)>,
+    /// What the answer grows by. It has no special tokens, and trails `token` while a stop string is undecided.
+    pub text: String,
+    /// Set on the last token.
+    pub finish: Option<FinishReason>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Timings {
+    pub total: Duration,
+    pub validation: Duration,
+    pub queue: Duration,
+    pub inference: Duration,
+    pub per_token: Duration,
+}
+
+/// A request that has been checked and queued.
+pub(super) struct Accepted {
+    pub prompt: Vec<u32>,
+    pub seed: Option<u64>,
+    pub stops: StopMatcher,
+    pub arrived: Instant,
+    pub ticket: Ticket,
+    pub permit: OwnedSemaphorePermit,
+}
+
+/// An open request. Dropping it cancels the request and frees its place.
+pub struct Generation {
+    /// Given up with the last token, so that a client's next request never finds its own place still taken.
+    place: Option<(Ticket, OwnedSemaphorePermit)>,
+    tokenizer: Arc<Tokenizer>,
+    decoder: Decoder,
+    stops: StopMatcher,
+    prompt: Vec<u32>,
+    prompt_scores: Vec<Score>,
+    seed: Option<u64>,
+    generated: u32,
+    arrived: Instant,
+    queued: Instant,
+    started: Option<Instant>,
+}
+
+impl Generation {
+    pub(super) fn new(tokenizer: Arc<Tokenizer>, accepted: Accepted, queued: Instant) -> Self {
+        let Accepted { prompt, seed, stops, arrived, ticket, permit } = accepted;
+        Self {
+            place: Some((ticket, permit)),
+            decoder: Decoder::new(tokenizer.clone(), &prompt),
+            tokenizer,
+            stops,
+            prompt,
+            prompt_scores: Vec::new(),
+            seed,
+            generated: 0,
+            arrived,
+            queued,
+            started: None,
+        }
+    }
+
+    /// The next token. After one with a `finish`, or after an error, there is no more.
+    pub async fn next(&mut self) -> Option<Result<Output, Error>> {
+        loop {
+            let update = self.place.as_mut()?.0.next().await;
+            self.started = update.started;
+            match update.event {
+                Event::PromptScores(scores) => self.prompt_scores.extend(scores),
+                Event::Token { sampled, finish } => {
+                    let output = self.render(sampled, finish);
+                    if let Some(reason) = output.finish {
+                        self.place = None;
+                        self.log_success(reason);
+                    }
+                    return Some(Ok(output));
+                }
+                Event::Failed(message) => {
+                    self.place = None;
+                    let error = Error::Generation(message);
+                    tracing::error!("{error}");
+                    return Some(Err(error));
+                }
+            }
+        }
+    }
+
+    pub fn prompt_length(&self) -> usize {
+        self.prompt.len()
+    }
+
+    pub fn generated_tokens(&self) -> u32 {
+        self.generated
+    }
+
+    /// The seed in use, unless the request is greedy.
+    pub fn seed(&self) -> Option<u64> {
+        self.seed
+    }
+
+    /// The prompt's tokens with their logprobs, if it was scored and a token has come. The first has none.
+    pub fn scored_prompt(&self) -> impl Iterator<Item = (Token, Option<f32>)> {
+        let mut decoder = Decoder::new(self.tokenizer.clone(), &[]);
+        let logprobs = std::iter::once(None).chain(self.prompt_scores.iter().map(|score| Some(score.logprob)));
+        self.prompt.iter().map(move |&id| decoder.push(id)).zip(logprobs)
+    }
+
+    pub fn timings(&self) -> Timings {
+        let now = Instant::now();
+        let started = self.started.unwrap_or(now);
+        Timings {
+            total: now - self.arrived,
+            validation: self.queued - self.arrived,
+            queue: started - self.queued,
+            inference: now - started,
+            per_token: (now - started) / self.generated.max(1),
+        }
+    }
+
+    fn render(&mut self, Sampled { id, score }: Sampled, finish: Option<Finish>) -> Output {
+        self.generated += 1;
+        let top = score.top.into_iter().map(|(id, logprob)| (self.decoder.peek(id), logprob)).collect();
+        let mut token = self.decoder.push(id);
+        let (mut text, stopped) =
+            if token.special { (String::new(), self.stops.is_stop(&token.text)) } else { self.stops.push(&token.text) };
+        let finish = match finish {
+            // Text that was cut at a stop string was not cut by the length.
+            _ if stopped && self.stops.mode() == StopMode::Remove => Some(FinishReason::StopSequence),
+            Some(Finish::Length) => Some(FinishReason::Length),
+            Some(Finish::EndOfSequence) => Some(FinishReason::EndOfSequence),
+            None => stopped.then_some(FinishReason::StopSequence),
+        };
+        if finish.is_some() {
+            text += &self.stops.flush();
+            // A character that was cut off shows as U+FFFD, as when all the ids are decoded at once. A special token
+            // cannot carry it, as clients leave those out when they join a stream.
+            let was_cut_before = stopped && self.stops.mode() == StopMode::Remove;
+            if self.decoder.is_mid_character() && !token.special && !was_cut_before {
+                token.text.push(char::REPLACEMENT_CHARACTER);
+                text.push(char::REPLACEMENT_CHARACTER);
+            }
+        }
+        Output { token, logprob: score.logprob, top, text, finish }
+    }
+
+    fn log_success(&self, finish_reason: FinishReason) {
+        let timings = self.timings();
+        tracing::info!(
+            prompt_tokens = self.prompt.len(),
+            generated_tokens = self.generated,
+            ?finish_reason,
+            total_time = format_args!("{:.1?}", timings.total),
+            validation_time = format_args!("{:.1?}", timings.validation),
+            queue_time = format_args!("{:.1?}", timings.queue),
+            inference_time = format_args!("{:.1?}", timings.inference),
+            time_per_token = format_args!("{:.1?}", timings.per_token),
+            seed = self.seed,
+            "Success"
+        );
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        if self.place.is_some() {
+            tracing::info!(generated_tokens = self.generated, "Cancelled: the client has left");
+        }
+    }
+}

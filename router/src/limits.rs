@@ -1,0 +1,138 @@
+//! Works out every limit from the flags and from what the shards can do, and refuses those that cannot hold.
+
+use text_gen_control::{self as control, Failure, VERSION};
+use text_gen_proto::{StartRequest, StartResponse, length_scaling::Kind};
+
+use crate::scheduler::{Config, LengthScaling};
+
+/// A CPU gains nothing from larger steps, and running streams pause for as long as one takes.
+const CPU_PREFILL_TOKENS: u32 = 512;
+const GPU_PREFILL_TOKENS: u32 = 4096;
+
+#[derive(Debug, Clone)]
+pub struct Limits {
+    /// As the user gave them.
+    pub flags: control::Limits,
+    pub max_input_tokens: u32,
+    pub max_total_tokens: u32,
+    pub prefill_tokens: u32,
+    pub cache_tokens: u32,
+}
+
+/// Refuses flags that no model could satisfy.
+pub fn check_flags(flags: &control::Limits) -> Result<(), Failure> {
+    let minimums = [
+        ("--max-concurrent-requests", Some(flags.max_concurrent_requests), 1),
+        ("--max-batch-size", flags.max_batch_size, 1),
+        ("--max-batch-prefill-tokens", flags.max_batch_prefill_tokens, 1),
+        ("--max-input-tokens", flags.max_input_tokens, 1),
+        ("--max-total-tokens", flags.max_total_tokens, 2),
+        ("--max-batch-total-tokens", flags.max_batch_total_tokens, 2),
+    ];
+    for (flag, value, minimum) in minimums {
+        if let Some(value) = value.filter(|&value| value < minimum) {
+            let why = format!("{flag} is {value}, which leaves no room for a request.");
+            return Err(impossible(why, format!("Set {flag} to {minimum} or more, or leave it out.")));
+        }
+    }
+    if let (Some(total), Some(cache)) = (flags.max_total_tokens, flags.max_batch_total_tokens)
+        && total > cache
+    {
+        return Err(impossible(
+            format!("--max-total-tokens is {total}, but --max-batch-total-tokens makes the KV cache only {cache}."),
+            format!("Lower --max-total-tokens to {cache}, or raise --max-batch-total-tokens to {total}."),
+        ));
+    }
+    Ok(())
+}
+
+pub fn start_request(flags: &control::Limits, tokenizer_size: u32) -> StartRequest {
+    let slots = slots(flags);
+    StartRequest {
+        version: VERSION.to_owned(),
+        // The device is not known yet, so this allows for the larger default.
+        max_step_tokens: flags.max_batch_prefill_tokens.unwrap_or(GPU_PREFILL_TOKENS).saturating_add(slots),
+        slots,
+        max_total_tokens: flags.max_total_tokens,
+        cache_tokens: flags.max_batch_total_tokens,
+        tokenizer_size,
+    }
+}
+
+impl Limits {
+    pub fn resolve(flags: &control::Limits, shard: &StartResponse) -> Result<Self, Failure> {
+        let cache_tokens = shard.blocks.saturating_mul(shard.block_size);
+        let is_cpu = shard.device.starts_with("cpu");
+        let default_prefill = if is_cpu && shard.can_chunk { CPU_PREFILL_TOKENS } else { GPU_PREFILL_TOKENS };
+        let prefill_tokens = flags.max_batch_prefill_tokens.unwrap_or(default_prefill);
+        let max_total_tokens = max_total_tokens(flags, shard.context_length, cache_tokens)?;
+        let longest_prompt = if shard.can_chunk { u32::MAX } else { prefill_tokens };
+        let input = flags.max_input_tokens.unwrap_or(longest_prompt.min(max_total_tokens - 1));
+        if input >= max_total_tokens {
+            let source = match flags.max_total_tokens {
+                Some(_) => "--max-total-tokens",
+                None if max_total_tokens == shard.context_length => "the model's context",
+                None => "the KV cache, which --max-batch-total-tokens sets",
+            };
+            return Err(impossible(
+                format!("--max-input-tokens is {input}, but prompt and output must fit {max_total_tokens} ({source})."),
+                format!("Lower --max-input-tokens to {} or less, or leave it out.", max_total_tokens - 1),
+            ));
+        }
+        if input > longest_prompt {
+            return Err(impossible(
+                format!(
+                    "This model computes a prompt in one step. --max-input-tokens is {input}, but a step holds only \
+                     {prefill_tokens}."
+                ),
+                format!(
+                    "Raise --max-batch-prefill-tokens to {input}, or lower --max-input-tokens to {prefill_tokens}."
+                ),
+            ));
+        }
+        Ok(Self { flags: flags.clone(), max_input_tokens: input, max_total_tokens, prefill_tokens, cache_tokens })
+    }
+
+    pub fn scheduler_config(&self, shard: &StartResponse) -> Config {
+        Config {
+            block_size: shard.block_size as usize,
+            blocks: shard.blocks,
+            slots: slots(&self.flags),
+            prefill_tokens: self.prefill_tokens as usize,
+            pipeline_depth: shard.pipeline_depth.max(1) as usize,
+            can_chunk: shard.can_chunk,
+            share_blocks: shard.can_share_blocks && self.flags.prefix_caching,
+            length_scaling: shard.length_scaling.map(|scaling| match scaling.kind() {
+                Kind::PromptLength => LengthScaling::PromptLength(scaling.threshold as usize),
+                Kind::Switch => LengthScaling::Switch(scaling.threshold as usize),
+            }),
+            eos_token_ids: shard.eos_token_ids.clone(),
+        }
+    }
+}
+
+fn max_total_tokens(flags: &control::Limits, context: u32, cache: u32) -> Result<u32, Failure> {
+    match flags.max_total_tokens.unwrap_or(context.min(cache)) {
+        total if total > context => Err(impossible(
+            format!("--max-total-tokens is {total}, but the model's context is {context} tokens."),
+            format!("Lower --max-total-tokens to {context} or less, or leave it out."),
+        )),
+        total if total > cache => Err(impossible(
+            format!("--max-total-tokens is {total}, but the KV cache holds only {cache} tokens."),
+            format!("Lower --max-total-tokens to {cache}, or set --max-batch-total-tokens to {total} or more."),
+        )),
+        0 | 1 => Err(impossible(
+            format!("The KV cache holds {cache} tokens and the model's context {context}; a request needs 2."),
+            "Free some memory, or set --max-batch-total-tokens.".to_owned(),
+        )),
+        total => Ok(total),
+    }
+}
+
+fn slots(flags: &control::Limits) -> u32 {
+    flags.max_concurrent_requests.min(flags.max_batch_size.unwrap_or(u32::MAX))
+}
+
+fn impossible(why: String, remedy: String) -> Failure {
+    Failure { what: "The limits cannot be met".to_owned(), why, remedy }
+}

@@ -1,0 +1,146 @@
+//! What goes into the scheduler, and what comes out.
+
+/// Also the priority: a lower id is older, is served first and is preempted last.
+pub type RequestId = u64;
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub block_size: usize,
+    pub blocks: u32,
+    /// How many requests may run at once.
+    pub slots: u32,
+    /// Prompt tokens in one step. Decodes come on top, one a slot, so no budget can starve them.
+    pub prefill_tokens: usize,
+    pub pipeline_depth: usize,
+    pub can_chunk: bool,
+    pub share_blocks: bool,
+    pub length_scaling: Option<LengthScaling>,
+    pub eos_token_ids: Vec<u32>,
+}
+
+/// How keys depend on the length of a sequence. Each kind holds its threshold.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum LengthScaling {
+    /// A longer prompt is rotated by its own length.
+    PromptLength(usize),
+    /// A longer sequence uses another scale throughout.
+    Switch(usize),
+}
+
+/// A request with all its progress. Any scheduler can continue it from this alone.
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub id: RequestId,
+    /// The prompt, then the output so far.
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    pub max_new_tokens: usize,
+    pub ignore_eos: bool,
+    /// How many prompt positions have been scored, if the request wants that.
+    pub scored: Option<usize>,
+}
+
+/// One ragged batch.
+#[derive(Debug, Default)]
+pub struct Step {
+    pub id: u64,
+    pub admissions: Vec<Admission>,
+    pub block_edits: Vec<BlockEdit>,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Debug)]
+pub struct Admission {
+    pub request: RequestId,
+    pub slot: u32,
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct BlockEdit {
+    pub slot: u32,
+    pub index: usize,
+    pub block: u32,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Row {
+    pub request: RequestId,
+    pub slot: u32,
+    pub start: usize,
+    pub count: usize,
+    pub sample: bool,
+    pub score: bool,
+}
+
+#[derive(Debug)]
+pub struct StepResult {
+    pub step_id: u64,
+    /// One for each row of the step.
+    pub rows: Vec<Result<RowOutput, String>>,
+}
+
+#[derive(Debug, Default)]
+pub struct RowOutput {
+    pub sampled: Option<Sampled>,
+    pub scores: Vec<Score>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sampled {
+    pub id: u32,
+    pub score: Score,
+}
+
+/// A token's logprob, with the likeliest tokens at its position where they were asked for.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Score {
+    pub logprob: f32,
+    pub top: Vec<(u32, f32)>,
+}
+
+/// News of one request. A token with a `finish` and a failure are the two ways to end.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Event {
+    /// The next prompt tokens' scores, from the second token on. All of them come before the first `Token`.
+    PromptScores(Vec<Score>),
+    Token {
+        sampled: Sampled,
+        finish: Option<Finish>,
+    },
+    Failed(String),
+}
+
+impl Event {
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Token { finish: Some(_), .. } | Self::Failed(_))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Finish {
+    Length,
+    EndOfSequence,
+}
+
+/// A result that does not answer its step. Nothing more from that shard can be trusted.
+#[derive(Debug, thiserror::Error)]
+#[error("the result of step {step_id} {fault}")]
+pub struct BadResult {
+    pub step_id: u64,
+    pub fault: &'static str,
+}
+
+/// Running totals.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Stats {
+    pub preemptions: u64,
+    pub cached_tokens: u64,
+    /// Times that a request began to wait for a block that another was computing.
+    pub waits: u64,
+    /// Times that it then had to compute the block itself.
+    pub takeovers: u64,
+    /// Requests computed again because they grew into another length scale.
+    pub rescales: u64,
+}

@@ -1,0 +1,143 @@
+//! Decides what the shards of one group compute: the queue, the token budget, the KV blocks and preemption.
+//!
+//! A state machine with no sockets, clock, tokenizer or protobuf. Requests, cancels and results go in; steps and
+//! events come out. A request has tokens known and tokens computed, and each step narrows the gap, so prefill, decode,
+//! a cache hit and a resume are one path.
+//!
+//! Shards run steps in order. So a slot or block can be handed on while a step in flight still uses it: the new
+//! owner's step comes later.
+
+mod blocks;
+mod messages;
+mod plan;
+mod sequence;
+
+use std::collections::{BTreeMap, VecDeque};
+
+use blocks::BlockPool;
+pub use messages::*;
+use sequence::{Running, Sequence};
+
+pub struct Scheduler {
+    config: Config,
+    pool: BlockPool,
+    free_slots: Vec<u32>,
+    /// Oldest first.
+    running: Vec<Running>,
+    waiting: BTreeMap<RequestId, Sequence>,
+    /// A result is read against these records, never against the slot's present owner.
+    in_flight: VecDeque<(u64, Vec<Row>)>,
+    next_step_id: u64,
+    stats: Stats,
+}
+
+impl Scheduler {
+    pub fn new(config: Config) -> Self {
+        Self {
+            pool: BlockPool::new(config.blocks),
+            free_slots: (0..config.slots).rev().collect(),
+            running: Vec::new(),
+            waiting: BTreeMap::new(),
+            in_flight: VecDeque::new(),
+            next_step_id: 0,
+            stats: Stats::default(),
+            config,
+        }
+    }
+
+    /// Queues a new request, or one that another scheduler began.
+    ///
+    /// The caller has checked the limits: there is a prompt and a token to generate, the whole sequence fits the cache,
+    /// and a prompt that cannot be chunked fits the budget.
+    pub fn add(&mut self, request: Request) {
+        self.waiting.insert(request.id, Sequence::new(request));
+    }
+
+    /// Forgets a request, and frees what it holds. One that has already ended is ignored.
+    pub fn remove(&mut self, id: RequestId) {
+        match self.running_index(id) {
+            Some(index) => drop(self.unseat(index)),
+            None => drop(self.waiting.remove(&id)),
+        }
+    }
+
+    /// The rows of the step whose result comes next.
+    pub fn awaited(&self) -> Option<&[Row]> {
+        self.in_flight.front().map(|(_, rows)| rows.as_slice())
+    }
+
+    /// Takes the result of the oldest step in flight, and appends what it means for each request to `events`.
+    pub fn complete(&mut self, result: StepResult, events: &mut Vec<(RequestId, Event)>) -> Result<(), BadResult> {
+        let bad = |fault| BadResult { step_id: result.step_id, fault };
+        let Some((_, rows)) = self.in_flight.pop_front().filter(|(id, _)| *id == result.step_id) else {
+            return Err(bad("came out of turn"));
+        };
+        if rows.len() != result.rows.len() {
+            return Err(bad("has the wrong number of rows"));
+        }
+        for (row, output) in rows.iter().zip(result.rows) {
+            self.complete_row(row, output, events).map_err(bad)?;
+        }
+        Ok(())
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// The requests that have not ended, as far as their events have told. `add` continues them.
+    pub fn into_requests(self) -> impl Iterator<Item = Request> {
+        let running = self.running.into_iter().map(|running| running.sequence);
+        running.chain(self.waiting.into_values()).map(|sequence| sequence.request)
+    }
+
+    fn complete_row(
+        &mut self,
+        row: &Row,
+        output: Result<RowOutput, String>,
+        events: &mut Vec<(RequestId, Event)>,
+    ) -> Result<(), &'static str> {
+        let index = self.running_index(row.request);
+        let sequence = match index {
+            Some(index) => &mut self.running[index].sequence,
+            // A preempted request has lost its blocks, but what the step found is still true.
+            None => match self.waiting.get_mut(&row.request) {
+                Some(sequence) => sequence,
+                None => return Ok(()),
+            },
+        };
+        sequence.rows_in_flight -= 1;
+        let event = match output {
+            Err(message) => Some(Event::Failed(message)),
+            Ok(output) => {
+                let computed = row.start + row.count;
+                let scores = if row.score { computed.min(sequence.request.prompt_length - 1) - row.start } else { 0 };
+                if output.scores.len() != scores || output.sampled.is_some() != row.sample {
+                    return Err("does not hold what a row asked for");
+                }
+                events.extend(sequence.accept_scores(row, output.scores).map(|event| (row.request, event)));
+                let event = output.sampled.map(|sampled| sequence.accept_token(sampled, &self.config));
+                if let Some(index) = index {
+                    self.running[index].publish(computed, &mut self.pool, &self.config);
+                }
+                event
+            }
+        };
+        if event.as_ref().is_some_and(Event::is_last) {
+            self.remove(row.request);
+        }
+        events.extend(event.map(|event| (row.request, event)));
+        Ok(())
+    }
+
+    fn running_index(&self, id: RequestId) -> Option<usize> {
+        self.running.binary_search_by_key(&id, |running| running.sequence.request.id).ok()
+    }
+
+    fn unseat(&mut self, index: usize) -> Sequence {
+        let Running { sequence, seat } = self.running.remove(index);
+        self.pool.release(&seat.blocks);
+        self.free_slots.push(seat.slot);
+        sequence
+    }
+}

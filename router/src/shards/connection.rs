@@ -1,0 +1,134 @@
+//! gRPC to the ranks of one group.
+
+use std::{error::Error, time::Duration};
+
+use futures_util::future::try_join_all;
+use text_gen_control::{Failure, VERSION};
+use text_gen_proto::{
+    RunRequest, StartRequest, StartResponse, Step, StepResult, run_request::Message, shard_client::ShardClient,
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{
+    Code, Status,
+    transport::{Channel, Endpoint},
+};
+
+/// Large enough that no result waits for a window update.
+const WINDOW_BYTES: u32 = 1 << 28;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Ranks {
+    /// The pipeline's depth bounds what these hold.
+    steps: Vec<mpsc::UnboundedSender<RunRequest>>,
+    results: mpsc::UnboundedReceiver<Result<StepResult, Failure>>,
+}
+
+impl Ranks {
+    /// Starts every rank and opens its stream of steps. The response holds for the whole group.
+    pub async fn start(addresses: &[String], request: StartRequest) -> Result<(Self, StartResponse), Failure> {
+        let starts = addresses.iter().enumerate().map(|(rank, address)| start_rank(rank, address, request.clone()));
+        let (clients, responses): (Vec<_>, Vec<_>) = try_join_all(starts).await?.into_iter().unzip();
+        let facts = responses
+            .into_iter()
+            .reduce(|first, other| StartResponse { blocks: first.blocks.min(other.blocks), ..first })
+            .ok_or_else(|| shard_failure("A shard group is empty".to_owned(), "It has no addresses.".to_owned()))?;
+
+        let (inbox, results) = mpsc::unbounded_channel();
+        let mut steps = Vec::new();
+        for (rank, client) in clients.into_iter().enumerate() {
+            let (sender, receiver) = mpsc::unbounded_channel();
+            steps.push(sender);
+            let inbox = inbox.clone();
+            tokio::spawn(async move {
+                let why = match relay(client, receiver, &inbox).await {
+                    Ok(()) => "It closed its stream of steps.".to_owned(),
+                    Err(status) => describe(&status),
+                };
+                drop(inbox.send(Err(shard_failure(format!("The router lost shard {rank}"), why))));
+            });
+        }
+        Ok((Self { steps, results }, facts))
+    }
+
+    /// A rank that cannot take the step shows up in `receive`.
+    pub fn send(&self, step: Step) {
+        let request = RunRequest { message: Some(Message::Step(step)) };
+        for (rank, request) in self.steps.iter().zip(std::iter::repeat_n(request, self.steps.len())) {
+            drop(rank.send(request));
+        }
+    }
+
+    /// The next result, or the failure of any rank. Safe to cancel.
+    pub async fn receive(&mut self) -> Result<StepResult, Failure> {
+        self.results.recv().await.expect("a relay reports its own end")
+    }
+}
+
+async fn start_rank(
+    rank: usize,
+    address: &str,
+    request: StartRequest,
+) -> Result<(ShardClient<Channel>, StartResponse), Failure> {
+    let channel = connect(address).await.map_err(|error| {
+        shard_failure(format!("The router cannot reach shard {rank}"), format!("{address}: {}", root_cause(&error)))
+    })?;
+    let mut client = ShardClient::new(channel).max_decoding_message_size(usize::MAX);
+    let response = match client.start(request).await {
+        Ok(response) => response.into_inner(),
+        Err(status) if status.code() == Code::FailedPrecondition => {
+            return Err(Failure {
+                what: format!("Shard {rank} refused to start"),
+                why: status.message().to_owned(),
+                remedy: "Change what it names, and start again.".to_owned(),
+            });
+        }
+        Err(status) => return Err(shard_failure(format!("Shard {rank} failed to start"), describe(&status))),
+    };
+    if response.version != VERSION {
+        return Err(Failure {
+            what: format!("Shard {rank} is of another release"),
+            why: format!("It is {}, and the router is {VERSION}.", response.version),
+            remedy: "Install the same release of text-gen for both.".to_owned(),
+        });
+    }
+    Ok((client, response))
+}
+
+async fn connect(address: &str) -> Result<Channel, tonic::transport::Error> {
+    Endpoint::from_shared(address.to_owned())?
+        .connect_timeout(CONNECT_TIMEOUT)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .connect()
+        .await
+}
+
+/// Runs as a task, because a rank that has nothing to say may never even send its response headers.
+async fn relay(
+    mut client: ShardClient<Channel>,
+    steps: mpsc::UnboundedReceiver<RunRequest>,
+    inbox: &mpsc::UnboundedSender<Result<StepResult, Failure>>,
+) -> Result<(), Status> {
+    let mut results = client.run(UnboundedReceiverStream::new(steps)).await?.into_inner();
+    while let Some(result) = results.message().await? {
+        drop(inbox.send(Ok(result)));
+    }
+    Ok(())
+}
+
+pub fn shard_failure(what: String, why: String) -> Failure {
+    Failure { what, why, remedy: "Look for the cause in the shard's log lines; LOG_LEVEL=debug shows more.".to_owned() }
+}
+
+fn describe(status: &Status) -> String {
+    match status.source() {
+        Some(source) => format!("The connection broke: {}.", root_cause(source)),
+        None if status.message().is_empty() => status.code().description().to_owned(),
+        None => status.message().to_owned(),
+    }
+}
+
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}

@@ -1,0 +1,58 @@
+//! Turns tokens into text one at a time, at a cost that does not depend on what came before.
+
+use std::sync::Arc;
+
+use super::Tokenizer;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Token {
+    pub id: u32,
+    /// What the token adds: nothing while a character is incomplete. For a special token, its name.
+    pub text: String,
+    pub special: bool,
+}
+
+pub struct Decoder {
+    tokenizer: Arc<Tokenizer>,
+    /// The start of a character: three bytes at most.
+    pending: Vec<u8>,
+}
+
+impl Decoder {
+    /// A decoder for what follows `context`, which may end inside a character.
+    pub fn new(tokenizer: Arc<Tokenizer>, context: &[u32]) -> Self {
+        let mut decoder = Self { tokenizer, pending: Vec::new() };
+        for &id in &context[context.len().saturating_sub(3)..] {
+            decoder.push(id);
+        }
+        decoder
+    }
+
+    pub fn push(&mut self, id: u32) -> Token {
+        decode(&self.tokenizer, &mut self.pending, id)
+    }
+
+    /// What `push` would return.
+    pub fn peek(&self, id: u32) -> Token {
+        decode(&self.tokenizer, &mut self.pending.clone(), id)
+    }
+
+    /// Whether the text so far ends inside a character.
+    pub fn is_mid_character(&self) -> bool {
+        !self.pending.is_empty()
+    }
+}
+
+fn decode(tokenizer: &Tokenizer, pending: &mut Vec<u8>, id: u32) -> Token {
+    let piece = tokenizer.piece(id);
+    if piece.special {
+        return Token { id, text: String::from_utf8_lossy(&piece.bytes).into_owned(), special: true };
+    }
+    pending.extend_from_slice(&piece.bytes);
+    let tail = pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let can_complete = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+    let settled = pending.len() - if can_complete { tail.len() } else { 0 };
+    let text = String::from_utf8_lossy(&pending[..settled]).into_owned();
+    pending.drain(..settled);
+    Token { id, text, special: false }
+}

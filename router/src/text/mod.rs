@@ -1,0 +1,9 @@
+//! Text to tokens and back.
+
+mod decoder;
+mod stops;
+mod tokenizer;
+
+pub use decoder::{Decoder, Token};
+pub use stops::{StopMatcher, StopMode};
+pub use tokenizer::Tokenizer;

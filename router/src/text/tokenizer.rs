@@ -1,0 +1,101 @@
+//! A `tokenizer.json`, and the bytes that each of its tokens stands for.
+
+use std::{path::Path, sync::OnceLock};
+
+use tokenizers::Result;
+
+/// What a token adds to a text. It may begin or end inside a character.
+#[derive(Default)]
+pub struct Piece {
+    pub bytes: Box<[u8]>,
+    pub special: bool,
+}
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// By id. Each is worked out on first use, which keeps the start quick.
+    pieces: Box<[OnceLock<Piece>]>,
+    no_piece: Piece,
+    frame: Option<Frame>,
+}
+
+/// An ordinary token to put on both sides of another. Decoders treat the ends of a text specially: SentencePiece drops
+/// the leading space, which a continuation must keep.
+struct Frame {
+    id: u32,
+    opening: String,
+    closing: String,
+}
+
+impl Tokenizer {
+    pub fn load(path: &Path) -> Result<Self> {
+        Self::new(tokenizers::Tokenizer::from_file(path)?)
+    }
+
+    pub fn new(mut inner: tokenizers::Tokenizer) -> Result<Self> {
+        // Training leaves these in the file, and they would change prompts without a word.
+        inner.with_truncation(None)?.with_padding(None);
+        let size = inner.get_vocab(true).into_values().max().ok_or("it has no tokens")? + 1;
+        let frame = inner.token_to_id("a").into_iter().chain(0..size).find_map(|id| Frame::new(&inner, id));
+        Ok(Self { inner, pieces: (0..size).map(|_| OnceLock::new()).collect(), no_piece: Piece::default(), frame })
+    }
+
+    /// One more than the largest id.
+    pub fn size(&self) -> u32 {
+        self.pieces.len() as u32
+    }
+
+    /// Adds the tokenizer's special tokens. Slow on a long text, so call it off the I/O threads.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, true)?.get_ids().to_vec())
+    }
+
+    pub fn piece(&self, id: u32) -> &Piece {
+        match self.pieces.get(id as usize) {
+            Some(piece) => piece.get_or_init(|| self.find_piece(id).unwrap_or_default()),
+            None => &self.no_piece,
+        }
+    }
+
+    fn find_piece(&self, id: u32) -> Option<Piece> {
+        let name = self.inner.id_to_token(id)?;
+        if self.inner.get_added_vocabulary().is_special_token(&name) {
+            return Some(Piece { bytes: name.into_bytes().into(), special: true });
+        }
+        let framed = self.frame.as_ref().and_then(|frame| frame.decode(&self.inner, id));
+        let text = framed.or_else(|| self.inner.decode(&[id], false).ok())?;
+        // The library decodes only to whole characters, so a part of one has to be read from the token's name.
+        let partial = text.contains(char::REPLACEMENT_CHARACTER).then(|| spelled_bytes(&name)).flatten();
+        Some(Piece { bytes: partial.unwrap_or(text.into_bytes()).into(), special: false })
+    }
+}
+
+impl Frame {
+    fn new(tokenizer: &tokenizers::Tokenizer, id: u32) -> Option<Self> {
+        let opening = tokenizer.decode(&[id], true).ok()?;
+        let closing = tokenizer.decode(&[id, id], true).ok()?.strip_prefix(&opening)?.to_owned();
+        (!opening.is_empty() && opening.chars().all(char::is_alphanumeric)).then_some(Self { id, opening, closing })
+    }
+
+    fn decode(&self, tokenizer: &tokenizers::Tokenizer, id: u32) -> Option<String> {
+        let text = tokenizer.decode(&[self.id, id, self.id], false).ok()?;
+        Some(text.strip_prefix(&self.opening)?.strip_suffix(&self.closing)?.to_owned())
+    }
+}
+
+/// Reads SentencePiece's `<0xE2>`, or a name in the alphabet of byte-level BPE.
+fn spelled_bytes(name: &str) -> Option<Vec<u8>> {
+    match name.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')) {
+        Some(hex) => u8::from_str_radix(hex, 16).ok().map(|byte| vec![byte]),
+        None => name.chars().map(byte_of_letter).collect(),
+    }
+}
+
+/// Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100.
+fn byte_of_letter(letter: char) -> Option<u8> {
+    let is_visible = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
+    match u8::try_from(letter) {
+        Ok(byte) => Some(byte).filter(is_visible),
+        Err(_) => (0..=u8::MAX).filter(|byte| !is_visible(byte)).nth(letter as usize - 0x100),
+    }
+}
