@@ -15,7 +15,7 @@ mod text;
 use std::{
     ffi::OsString,
     io,
-    os::fd::{FromRawFd, OwnedFd, RawFd},
+    os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
 use clap::Parser;
@@ -26,10 +26,10 @@ pub use lifecycle::serve;
 #[command(name = "text-gen-router", version)]
 struct Args {
     /// An inherited TCP socket that is bound and listening.
-    #[arg(long)]
+    #[arg(long, value_parser = clap::value_parser!(RawFd).range(0..))]
     listener_fd: RawFd,
     /// An inherited Unix stream socket that leads to the launcher.
-    #[arg(long)]
+    #[arg(long, value_parser = clap::value_parser!(RawFd).range(0..))]
     control_fd: RawFd,
 }
 
@@ -70,10 +70,9 @@ fn run(args: &Args) -> io::Result<()> {
 }
 
 fn inherit(flag: &str, fd: RawFd) -> io::Result<OwnedFd> {
-    // SAFETY: setting a descriptor's flags touches no memory, and fails cleanly if it is not open.
-    if unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) } == -1 {
-        return Err(io::Error::other(format!("{flag} {fd}: {}", io::Error::last_os_error())));
-    }
+    // SAFETY: it is not -1, and is only duplicated, which fails cleanly if it is not open.
+    let probe = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
+    probe.map_err(|error| io::Error::other(format!("{flag} {fd}: {error}")))?;
     // SAFETY: it is open, and the parent passed it for the router alone to own.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }

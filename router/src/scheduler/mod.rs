@@ -11,6 +11,8 @@ mod blocks;
 mod messages;
 mod plan;
 mod sequence;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 

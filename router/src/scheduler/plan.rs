@@ -55,19 +55,22 @@ impl Scheduler {
 
     /// Gives a running request its row, if it can have one.
     fn advance(&mut self, index: usize, draft: &mut Draft) {
-        if self.running[index].sequence.is_spent() {
-            return;
-        }
-        let known = self.running[index].sequence.known();
-        if self.settle_scale(index)
-            && self.catch_up(index, draft)
+        let sequence = &self.running[index].sequence;
+        let (known, is_spent) = (sequence.known(), sequence.is_spent());
+        let wants_row = !is_spent && self.settle_scale(index);
+        // Also without a row: the blocks that its steps in flight compute are worth waiting for.
+        let is_unblocked = self.catch_up(index, draft);
+        if wants_row
+            && is_unblocked
             && let Some((count, cost)) = self.size_row(index, draft)
             && self.reserve(index, count)
         {
             draft.budget -= cost;
             self.push_row(index, count, &mut draft.step);
         }
-        draft.owed_blocks += self.running[index].blocks_short_of(known, &self.config);
+        if !is_spent {
+            draft.owed_blocks += self.running[index].blocks_short_of(known, &self.config);
+        }
     }
 
     /// Starts a sequence again when it has outgrown its scale. False while the tokens to admit are still in flight.

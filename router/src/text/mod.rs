@@ -2,6 +2,8 @@
 
 mod decoder;
 mod stops;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 
 pub use decoder::{Decoder, Token};
