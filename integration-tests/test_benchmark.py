@@ -1,0 +1,62 @@
+"""The benchmark's parts, at small size. Nothing here is judged by its speed."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from harness import SMOL
+from tokenizers import Tokenizer
+
+from benchmarks import report, workloads
+from benchmarks.client import BenchmarkError, Endpoint, complete
+
+
+def common_tokens(one, other):
+    return next(index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+
+
+@pytest.fixture(scope="module")
+def prompts(smol_folder):
+    return workloads.Prompts(smol_folder / "tokenizer.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths", "shared", "counted"),
+    [
+        ("single", [32], 0, 128),
+        ("batch", [64] * 16, 0, 1024),
+        ("prefill", [1024], 0, 1024),
+        ("chat", [544] * 8, 512, 256),
+        ("mixed", [32] * 4 + [1500], 0, 385),
+    ],
+)
+def test_prompts_have_exact_lengths_and_prefixes(prompts, smol_folder, name, lengths, shared, counted):
+    tokenizer = Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
+    trials = [prompts.trial(workloads.WORKLOADS[name]) for _ in range(2)]
+    ids, again = ([tokenizer.encode(each.prompt).ids for each in [*t.requests, t.late] if each] for t in trials)
+    assert [len(each) for each in ids] == lengths and trials[0].counted_tokens == counted
+    assert common_tokens(ids[0], again[0]) < 4
+    for other in ids[1:]:
+        assert shared <= common_tokens(ids[0], other) < shared + 4
+
+
+def test_a_workload_runs_and_a_wrong_token_count_is_caught(server, prompts):
+    endpoint = Endpoint("127.0.0.1", server.client.base_url.port, SMOL)
+    trial = prompts.trial(workloads.Workload(streams=2, tokens_in=8, tokens_out=12, late_tokens_in=20))
+    result = asyncio.run(workloads.run(endpoint, trial))
+    assert 0 < result.worst_gap < trial.counted_tokens / result.rate
+    assert len(asyncio.run(complete(endpoint, trial.requests[0]))) == 12
+    with pytest.raises(BenchmarkError, match=r"9 tokens in and 12 out, but got \(8, 12\)"):
+        asyncio.run(complete(endpoint, replace(trial.requests[0], tokens_in=9)))
+
+
+def test_ratios_are_of_medians_and_to_the_best_peer_in_each_column():
+    figures = report.Figures()
+    for name, rates, seconds in [(report.OURS, [10, 90, 60], 1), ("A", [40], 8), ("B", [20], 4)]:
+        for rate in rates:
+            figures.add(name, "single", rate)
+        figures.add(name, report.START, seconds)
+    figures.add(report.TWO_SHARDS, "single", 45)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in figures.table().splitlines()]
+    assert rows[2] == ["text-gen", "60.0", "1.00 s"]
+    assert rows[-2:] == [["text-gen / best peer", "1.50", "0.25"], ["2 shards / 1 shard", "0.75", ""]]
