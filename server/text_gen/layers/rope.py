@@ -52,7 +52,7 @@ class Rope:
             frequencies = frequencies * growth ** (-np.arange(0, self.width, 2) / (self.width - 2))
         # The angle is rounded to float32 as it was in training.
         angles = (positions[:, None].astype(np.float32) * frequencies.astype(np.float32)).astype(np.float64)
-        return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude).astype(np.float32)
+        return np.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude, np.float32)
 
 
 def read_rope(config: Config, head_size: int, *, partial: bool = False) -> Rope:

@@ -7,7 +7,7 @@ _BITS_64 = 2**64 - 1
 
 
 def race(odds: torch.Tensor, seed: int, position: int) -> int:
-    """Draws an index in proportion to `odds`: each runs a race with an exponential waiting time, divided by its odds."""
+    """Draws an index in proportion to `odds`: the first to end an exponential wait, divided by its odds, wins."""
     key = _mix64(_mix64(seed) + position)
     ids = torch.arange(len(odds), device=odds.device)
     bits = _mix32((_mix32(ids ^ (key & _BITS_32)) + (key >> 32)) & _BITS_32)

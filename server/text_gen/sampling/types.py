@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Ids = NDArray[np.uint32]
 Fault = Literal["not_finite", "nothing_allowed"]
 TopTokens = list[tuple[int, float]]
-# The token, its logprob, the likeliest tokens, and the fault that voids all three. A plain tuple, as there is one a row.
+# The token, its logprob, the likeliest tokens, and the fault that voids them. A plain tuple, for speed.
 Outcome = tuple[int, float, TopTokens, Fault | None]
 
 

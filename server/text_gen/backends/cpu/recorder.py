@@ -77,7 +77,9 @@ class Recorder:
         if heads.rope and heads.rope not in self._rotations:
             self._rotations[heads.rope] = self.input(heads.rope.width)
         rotation = self._rotations[heads.rope] if heads.rope else None
-        query_norm, key_norm = (norm and self._weights.norms[norm] for norm in (heads.query_norm, heads.key_norm))
+        query_norm, key_norm = (
+            self._weights.norms[norm] if norm else None for norm in (heads.query_norm, heads.key_norm)
+        )
         return self._program.attend(qkv, rotation, heads, (query_norm, key_norm), self._cache)
 
     def mix_experts(self, x: int, scores: int, mixture: Mixture) -> int:

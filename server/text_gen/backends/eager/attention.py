@@ -31,7 +31,7 @@ class PagedCache:
 
 def _attend(heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """The queries are those of the sequence's last positions."""
-    grouped = queries.float().unflatten(1, (heads.keys, -1))
+    grouped = queries.float().reshape(len(queries), heads.keys, -1, heads.size)
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * heads.scale
     positions = torch.arange(len(keys), device=keys.device)
     distances = positions[-len(queries) :, None] - positions

@@ -39,7 +39,7 @@ def join_group(device: torch.device, rank: Rank, meeting_file: Path) -> None:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=dist.FileStore(str(meeting_file), rank.count),
+        init_method=f"file://{meeting_file}",
         rank=rank.index,
         world_size=rank.count,
         timeout=_COLLECTIVE_TIMEOUT,

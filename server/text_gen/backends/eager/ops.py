@@ -100,7 +100,7 @@ class EagerOps:
         assert self.batch
         if not heads.queries:
             return qkv
-        queries, keys, values = qkv.unflatten(1, (-1, heads.size)).tensor_split([heads.queries, -heads.keys], dim=1)
+        queries, keys, values = qkv.view(len(qkv), -1, heads.size).tensor_split([heads.queries, -heads.keys], dim=1)
         if heads.query_norm:
             queries = self.norm(queries, heads.query_norm)
         if heads.key_norm:

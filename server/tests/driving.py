@@ -1,0 +1,57 @@
+"""Drives an engine without a router."""
+
+import numpy as np
+import torch
+
+from text_gen import models
+from text_gen.backends.cpu.backend import CpuBackend
+from text_gen.backends.eager.backend import EagerBackend
+from text_gen.backends.loading import Loader
+from text_gen.checkpoint.config import Config
+from text_gen.checkpoint.tensors import read_tensors
+from text_gen.engine.engine import Engine
+from text_gen.engine.messages import SAMPLE, SCORE, Admit, Limits, Step
+from text_gen.layers.split import Rank
+from text_gen.sampling.types import Settings
+
+ALONE = Rank()
+GREEDY = Settings()
+SLOT_BLOCKS = 8
+
+
+def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32"):
+    model = models.describe(Config.read(folder), rank)
+    loader = Loader(model, read_tensors(folder))
+    if kind == "cpu":
+        return CpuBackend(model, loader, dtype, rank, group)
+    return EagerBackend(model, loader, dtype, rank, torch.device("cpu"))
+
+
+def start_engine(backend, leads=True):
+    tokens = SLOT_BLOCKS * backend.facts.block_size
+    return Engine(backend, Limits(4, backend.facts.vocab_size, tokens, 4 * tokens), [], leads=leads)
+
+
+def admit(slot, ids, settings=GREEDY):
+    return Admit(slot, np.array(ids, np.uint32), len(ids), settings)
+
+
+def step(engine, rows, admissions=(), masks=None):
+    """`rows` are (slot, start, count, flags). Each slot has blocks of its own."""
+    edits = [(a.slot, index, a.slot * SLOT_BLOCKS + index) for a in admissions for index in range(SLOT_BLOCKS)]
+    slots, starts, counts, flags = np.array(rows, np.uint32).T.copy()
+    message = Step(admissions, np.array(edits, np.uint32).reshape(-1, 3), slots, starts, counts, bytes(flags.tolist()))
+    return engine.step(message, lambda: masks)
+
+
+def complete(engine, ids, new_tokens, chunk=40):
+    """The prompt and its greedy continuation, and the logprob of each of their tokens but the first."""
+    tokens, logprobs = list(ids), []
+    spans = [(start, min(chunk, len(ids) - start)) for start in range(0, len(ids), chunk)]
+    for start, count in spans + [(len(ids) + index, 1) for index in range(new_tokens - 1)]:
+        flags = SCORE | SAMPLE * (start + count >= len(ids))
+        result = step(engine, [(0, start, count, flags)], [] if start else [admit(0, ids)])
+        assert not result.errors
+        logprobs += (result.details[0].prompt_logprobs if result.details else []) + result.logprobs
+        tokens += result.tokens
+    return tokens, logprobs

@@ -1,0 +1,234 @@
+"""Each Rust operation against its torch twin, on every instruction set that this processor has."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from text_gen import _native
+from text_gen.backends.base import Batch
+from text_gen.backends.cpu import instruction_set
+from text_gen.backends.cpu.recorder import Recorder, Weights
+from text_gen.backends.eager import ops as eager
+from text_gen.backends.eager.attention import PagedCache
+from text_gen.backends.loading import MatrixValues, NormValues
+from text_gen.checkpoint.tensors import STORAGE, convert
+from text_gen.layers.ops import Heads, Mixture
+from text_gen.layers.rope import Rope
+from text_gen.layers.weights import Linear, Matrix, Norm
+
+BLOCK = _native.BLOCK_SIZE
+CPU = torch.device("cpu")
+
+
+class Twins:
+    """Random weights, and one function of `Ops` run on both back ends."""
+
+    def __init__(self, cpu):
+        self.cpu, self.rng = cpu, np.random.default_rng(0)
+        self.matrices, self.norms = {}, {}
+
+    def random(self, *shape):
+        return self.rng.standard_normal(shape, np.float32)
+
+    def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, **epilogue):
+        matrix = Matrix((Linear("weights", outputs, inputs).whole(),), **epilogue)
+        values = convert(self.random(outputs, inputs) / np.float32(max(inputs, 1) ** 0.5), "float32", dtype)
+        self.matrices[matrix] = MatrixValues([values], dtype, self.random(outputs) if bias else None)
+        return matrix
+
+    def norm(self, width, centered=False):
+        norm = Norm("norm", width, 1e-5, centered)
+        self.norms[norm] = NormValues(self.random(width), self.random(width) if centered else None, 1e-5, centered)
+        return norm
+
+    def record(self, function, widths, cache=("float32", 0)):
+        ops = Recorder(Weights.pack(self.cpu, self.matrices.items(), self.norms.items()), cache=cache)
+        function(ops, *map(ops.input, widths))
+        return ops
+
+    def eager(self, function, inputs, batch=None, caches=None):
+        weights = eager.Weights(self.matrices.items(), self.norms.items(), torch.float32, CPU)
+        return function(eager.EagerOps(weights, 1, batch, caches or {}), *map(torch.from_numpy, inputs)).numpy()
+
+    def check(self, function, *inputs, batch=None):
+        """Also checks that a row's result is the same to the bit without the other rows."""
+        ops = self.record(function, [x.shape[1] for x in inputs])
+        actual = ops.replay(batch, *inputs)
+        np.testing.assert_allclose(actual, self.eager(function, inputs, batch), atol=2e-5, rtol=2e-5)
+        if not batch:
+            np.testing.assert_array_equal(ops.replay(None, *(x[-1:] for x in inputs)), actual[-1:])
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def twins(request):
+    return Twins(_native.Cpu(request.param, 3))
+
+
+@pytest.mark.parametrize("dtype", STORAGE)
+def test_product_at_every_tile_height(twins, dtype):
+    matrix = twins.matrix(150, 53, dtype, bias=True)
+    for rows in [*range(1, 27), 97, 205]:
+        twins.check(lambda ops, x, y: ops.linear(x, matrix, y), twins.random(rows, 53), twins.random(rows, 150))
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (32, 16), (300, 3301), (40, 0), (0, 40)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_product_of_deep_tiny_and_empty_matrices(twins, outputs, inputs, gated):
+    matrix = twins.matrix(outputs * (1 + gated), inputs, bias=True, gated=gated)
+    for rows in (1, 2, 29):
+        twins.check(lambda ops, x: ops.linear(x, matrix), twins.random(rows, inputs))
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation(twins, activation, gated):
+    matrix = twins.matrix(90, 1, "float32", activation=activation, gated=gated)
+    x = np.concatenate([np.linspace(-6, 6, 97), [-1e4, -100, 100, 1e4]], dtype=np.float32)[:, None]
+    twins.check(lambda ops, x: ops.linear(x, matrix), x)
+
+
+def test_softcap(twins):
+    matrix = twins.matrix(50, 1, softcap=30.0)
+    twins.check(lambda ops, x: ops.linear(x, matrix), np.array([[-1e5], [-40], [0.01], [3], [1e5]], np.float32))
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("width", [5, 64, 583])
+def test_norm(twins, width, centered):
+    norm = twins.norm(width, centered)
+    twins.check(lambda ops, x: ops.norm(x, norm), twins.random(40, width) * 3 + 1)
+
+
+def test_add_and_scale(twins):
+    twins.check(lambda ops, a, b: ops.add(a, ops.scale(b, 2.5)), twins.random(90, 77), twins.random(90, 77))
+
+
+@pytest.mark.parametrize("dtype", STORAGE)
+@pytest.mark.parametrize("by_position", [False, True])
+def test_embedding_gives_zeros_for_rows_of_other_ranks(twins, dtype, by_position):
+    table = twins.matrix(70, 21, dtype)
+    batch = Batch.of_prompt(twins.rng.permutation(100).astype(np.uint32), BLOCK)
+    twins.check(lambda ops: ops.embed(table, 10, by_position=by_position), batch=batch)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_experts(twins, renormalize):
+    experts = tuple((twins.matrix(70, 40, activation="silu", gated=True), twins.matrix(40, 35)) for _ in range(5))
+    mixture = Mixture(experts, 3, renormalize)
+    twins.check(lambda ops, x, scores: ops.mix_experts(x, scores, mixture), twins.random(33, 40), twins.random(33, 5))
+
+
+def ragged(tables, spans):
+    """A batch of `{slot: positions}`."""
+    slots, starts, counts = np.array(
+        [(slot, span.start, len(span)) for slot, span in spans.items()], np.uint32
+    ).T.copy()
+    positions = np.concatenate(list(spans.values())).astype(np.uint32)
+    wanted = np.arange(len(positions), dtype=np.uint32)
+    return Batch(slots, starts, counts, positions, positions, positions, positions, tables, wanted)
+
+
+def rope(width):
+    return Rope(10_000.0 ** -np.linspace(0, 1, width // 2), 1000)
+
+
+ATTENTIONS = {
+    "grouped": lambda twins: Heads(6, 2, 64, 0.125, rope(64)),
+    "odd size, part rotated": lambda twins: Heads(2, 2, 40, 0.2, rope(16)),
+    "more queries than a tile": lambda twins: Heads(17, 1, 8, 0.3),
+    "window": lambda twins: Heads(4, 2, 16, 0.25, rope(16), window=35),
+    "window of one": lambda twins: Heads(2, 1, 16, 0.25, window=1),
+    "softcap": lambda twins: Heads(2, 1, 16, 1.0, softcap=2.0),
+    "alibi": lambda twins: Heads(4, 2, 16, 0.25, alibi_slopes=(0.5, 0.2, 0.05, 0.01)),
+    "norms": lambda twins: Heads(4, 2, 24, 0.2, rope(24), query_norm=twins.norm(24), key_norm=twins.norm(24)),
+}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 2e-3)])
+@pytest.mark.parametrize("kind", ATTENTIONS)
+def test_attention_over_scattered_blocks(twins, kind, dtype, tolerance):
+    heads = ATTENTIONS[kind](twins)
+    width, tables = (
+        (heads.queries + 2 * heads.keys) * heads.size,
+        twins.rng.permutation(12).astype(np.uint32).reshape(3, 4),
+    )
+    qkv = twins.random(3, 4 * BLOCK, width)
+
+    def attend(ops, x):
+        return ops.attend(x, heads)
+
+    ops = twins.record(attend, [width], (dtype, 12))
+    caches = {heads: PagedCache(heads, 12, BLOCK, getattr(torch, dtype), CPU)}
+    # What a failed request left in the blocks must not reach the next.
+    ops.replay(ragged(tables, dict.fromkeys(range(3), range(4 * BLOCK))), np.full((12 * BLOCK, width), np.nan, "f"))
+    chunks = []
+    for spans in (
+        {0: range(31), 2: range(64)},
+        {2: range(64, 65), 1: range(1), 0: range(31, 32)},
+        {0: range(32, 33), 1: range(1, 128)},
+        {0: range(33, 101)},
+    ):
+        batch, x = ragged(tables, spans), np.concatenate([qkv[slot, span] for slot, span in spans.items()])
+        actual = ops.replay(batch, x)
+        np.testing.assert_allclose(actual, twins.eager(attend, [x], batch, caches), atol=tolerance, equal_nan=False)
+        chunks.append(actual[batch.slots.repeat(batch.counts) == 0])
+    np.testing.assert_array_equal(np.concatenate(chunks), ops.replay(ragged(tables, {1: range(101)}), qkv[0, :101]))
+
+
+def test_only_wanted_rows_come_out(twins):
+    heads, matrix = Heads(1, 1, 8, 0.3), twins.matrix(24, 8)
+    ops = twins.record(lambda ops, x: ops.linear(ops.attend(x, heads), matrix, x), [24], ("float32", 1))
+    batch, x = Batch.of_prompt(np.zeros(20, np.uint32), BLOCK), twins.random(20, 24)
+    whole = ops.replay(batch, x)
+    for wanted in ([], [19], [0, 3, 4, 18]):
+        np.testing.assert_array_equal(ops.replay(replace(batch, wanted=np.array(wanted, np.uint32)), x), whole[wanted])
+
+
+@pytest.mark.parametrize("widths", [(7, 7), (70_000, 3, 0, 69_999)])
+def test_collectives_add_in_rank_order_and_agree_on_every_rank(widths):
+    rng = np.random.default_rng(0)
+    terms = rng.standard_normal((len(widths), 3, max(widths)), np.float32)
+    fd = os.memfd_create("test")
+
+    def run(rank):
+        group, weights = _native.Group(fd, rank, len(widths)), Weights(_native.Cpu("portable", 1), {}, {})
+        reduce, gather = Recorder(weights, group), Recorder(weights, group)
+        reduce.all_reduce(reduce.input(max(widths)))
+        gather.all_gather(gather.input(widths[rank]), widths)
+        ids = np.arange(rank, rank + 5, dtype=np.uint32)
+        group.broadcast(ids)
+        return reduce.replay(None, terms[rank]), gather.replay(None, terms[rank, :, : widths[rank]].copy()), ids
+
+    with ThreadPoolExecutor(len(widths)) as pool:
+        results = list(pool.map(run, range(len(widths))))
+    os.close(fd)
+    for reduced, gathered, ids in results:
+        np.testing.assert_array_equal(reduced, sum(terms))
+        np.testing.assert_array_equal(gathered, np.hstack([terms[r, :, :width] for r, width in enumerate(widths)]))
+        assert ids.tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("source", STORAGE)
+@pytest.mark.parametrize("target", STORAGE)
+def test_conversion_rounds_as_torch_does(source, target):
+    special = torch.tensor([0, torch.inf, -torch.inf, 1e38, 1e-40, 1 + 2**-8, 1 + 3 * 2**-8])
+    values = torch.cat([torch.randn(5000, generator=torch.Generator().manual_seed(0)), special])
+    values = values.to(getattr(torch, source))
+    converted = convert(values.view(torch.uint8).numpy().view(STORAGE[source]), source, target)
+    assert torch.equal(torch.from_numpy(converted).view(getattr(torch, target)), values.to(getattr(torch, target)))
+
+
+def test_the_fastest_instruction_set_is_chosen():
+    assert instruction_set.choose_instruction_set() == _native.instruction_sets()[0]
+
+
+def test_an_instruction_set_that_miscomputes_is_passed_over(monkeypatch, caplog):
+    monkeypatch.setattr(_native, "instruction_sets", lambda: ["broken", "portable"])
+    probe = instruction_set.probe
+    monkeypatch.setattr(instruction_set, "probe", lambda name: probe("portable") + (name == "broken"))
+    assert instruction_set.choose_instruction_set() == "portable"
+    assert "The broken kernels give wrong results" in caplog.text

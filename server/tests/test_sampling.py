@@ -1,0 +1,157 @@
+"""The Rust sampler and its torch twin, against each other and against transformers' processors."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from text_gen import _native
+from text_gen.backends.cpu.sampler import CpuSampler
+from text_gen.sampling.eager import EagerSampler
+from text_gen.sampling.types import Draw, Settings, Tokenization
+
+SIZE = 1003
+EVERY_ID = Tokenization(SIZE, [])
+HISTORY = np.array([5, 9, 9, 400, 7, 7, 7, 9, 1002], np.uint32)
+PROMPT_LENGTH = 4
+LOGITS = np.random.default_rng(0).standard_normal(SIZE, np.float32) * 3
+LOGITS[[7, 9]] = 8, 9
+
+
+class Adapter:
+    def __init__(self, name):
+        self.sampler = EagerSampler() if name == "torch" else CpuSampler(_native.Cpu(name, 2))
+        self.wrap = torch.from_numpy if name == "torch" else np.asarray
+
+    def draw(self, settings, logits=LOGITS, tokenization=EVERY_ID, allowed=None, history=HISTORY):
+        self.sampler.admit(0, settings)
+        draw = Draw(0, history, PROMPT_LENGTH, allowed)
+        return self.sampler.sample(self.wrap(logits[None].copy()), [draw], tokenization)[0]
+
+    def distribution(self, settings, **arguments):
+        token, logprob, top, fault = self.draw(replace(settings, top_n=SIZE), **arguments)
+        assert fault is None
+        assert dict(top)[token] == logprob
+        logprobs = np.full(SIZE, -np.inf)
+        logprobs[[token for token, _ in top]] = [logprob for _, logprob in top]
+        return logprobs
+
+
+@pytest.fixture(params=[*_native.instruction_sets(), "torch"])
+def sampler(request):
+    return Adapter(request.param)
+
+
+CASES = [
+    (Settings(), []),
+    (Settings(temperature=0.7), [transformers.TemperatureLogitsWarper(0.7)]),
+    (Settings(temperature=1, top_k=1), [transformers.TopKLogitsWarper(1)]),
+    (Settings(temperature=1, top_k=40), [transformers.TopKLogitsWarper(40)]),
+    (Settings(temperature=1, top_k=1_000_000), []),
+    (Settings(temperature=1, top_p=0.9), [transformers.TopPLogitsWarper(0.9)]),
+    (Settings(temperature=1, top_p=1e-6), [transformers.TopPLogitsWarper(1e-6)]),
+    (Settings(temperature=1, min_p=0.01), [transformers.MinPLogitsWarper(0.01)]),
+    (Settings(temperature=1, typical_p=0.3), [transformers.TypicalLogitsWarper(0.3)]),
+    (Settings(repetition_penalty=1.7), [transformers.RepetitionPenaltyLogitsProcessor(1.7)]),
+    (Settings(watermark=(0.25, 2.0)), [transformers.WatermarkLogitsProcessor(SIZE, "cpu", 0.25, 2.0)]),
+    (
+        Settings(repetition_penalty=1.2, temperature=2, top_k=200, top_p=0.8, typical_p=0.7),
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(1.2),
+            transformers.TemperatureLogitsWarper(2.0),
+            transformers.TopKLogitsWarper(200),
+            transformers.TopPLogitsWarper(0.8),
+            transformers.TypicalLogitsWarper(0.7),
+        ],
+    ),
+]
+
+
+@pytest.mark.parametrize(("settings", "processors"), CASES)
+def test_distribution_is_that_of_transformers(sampler, settings, processors):
+    scores = transformers.LogitsProcessorList(processors)(torch.tensor([HISTORY.tolist()]), torch.tensor(LOGITS)[None])
+    np.testing.assert_allclose(sampler.distribution(settings), scores[0].log_softmax(0), atol=1e-5)
+
+
+def test_frequency_and_presence_count_the_output_only(sampler):
+    expected = torch.tensor(LOGITS)
+    expected[[7, 9, 1002]] -= torch.tensor([3, 1, 1]) * 0.5 + 0.25
+    expected[3] += 4
+    settings = Settings(frequency_penalty=0.5, presence_penalty=0.25, logit_bias=((3, 4.0),))
+    np.testing.assert_allclose(sampler.distribution(settings), expected.log_softmax(0), atol=1e-5)
+
+
+def test_every_device_draws_the_same_tokens(sampler):
+    twin = Adapter("torch")
+    for seed in [*range(40), 2**64 - 1]:
+        settings = Settings(temperature=2, top_p=0.95 if seed % 2 else 1, seed=seed)
+        assert sampler.draw(settings)[0] == twin.draw(settings)[0]
+
+
+@pytest.mark.parametrize("varied", ["seed", "position"])
+def test_draws_follow_the_distribution(varied):
+    sampler, count = Adapter(_native.instruction_sets()[0]), 20_000
+    chances = np.array([0.4, 0.3, 0.15, 0.1, 0.04, 0.009, 0.001], np.float32)
+    history, counts = np.zeros(PROMPT_LENGTH + count, np.uint32), np.zeros(len(chances))
+    for index in range(count):
+        seed, length = (index, PROMPT_LENGTH) if varied == "seed" else (0, PROMPT_LENGTH + index)
+        counts[sampler.draw(Settings(temperature=1, seed=seed), np.log(chances), history=history[:length])[0]] += 1
+    # Chi-squared with 6 degrees of freedom passes 22.5 once in a thousand times.
+    assert ((counts - count * chances) ** 2 / (count * chances)).sum() < 22.5
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-4, 1e-30, 1e-45])
+def test_a_tiny_temperature_is_greedy(sampler, temperature):
+    token, logprob, _, fault = sampler.draw(Settings(temperature=temperature, top_p=0.9, typical_p=0.9))
+    assert (token, fault) == (LOGITS.argmax(), None)
+    assert np.isfinite(logprob)
+
+
+@pytest.mark.parametrize("penalty", [1e-44, 3e38])
+@pytest.mark.parametrize("temperature", [0, 1, 3e38])
+def test_extreme_settings_give_a_token(sampler, penalty, temperature):
+    _, logprob, _, fault = sampler.draw(Settings(repetition_penalty=penalty, temperature=temperature, typical_p=0.5))
+    assert fault is None
+    assert np.isfinite(logprob)
+
+
+def test_of_equal_logits_the_lowest_id_wins(sampler):
+    logits = np.zeros(SIZE, np.float32)
+    logits[[900, 300, 700]] = 1
+    token, _, top, _ = sampler.draw(Settings(top_n=4), logits)
+    assert (token, [token for token, _ in top]) == (300, [300, 700, 900, 0])
+
+
+def test_bans(sampler):
+    def possible(settings, **arguments):
+        return set(np.flatnonzero(np.isfinite(sampler.distribution(settings, **arguments))))
+
+    assert possible(Settings(), tokenization=Tokenization(500, [])) == set(range(500))
+    assert possible(Settings(), allowed=bytes([0b101, 0b10])) == {0, 2, 9}
+    ending = Tokenization(SIZE, [2, 9, SIZE + 5])
+    assert possible(Settings(min_new_tokens=6), tokenization=ending) == set(range(SIZE)) - {2, 9}
+    assert possible(Settings(min_new_tokens=5), tokenization=ending) == set(range(SIZE))
+    assert sampler.draw(Settings(), allowed=b"")[3] == "nothing_allowed"
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_non_finite_logit_fails_its_row_alone(sampler, bad):
+    logits = np.stack([LOGITS, LOGITS])
+    logits[0, -1] = bad
+    sampler.sampler.admit(0, Settings())
+    draws = [Draw(0, HISTORY, PROMPT_LENGTH)] * 2
+    sampled = sampler.sampler.sample(sampler.wrap(logits.copy()), draws, EVERY_ID)
+    scored = sampler.sampler.score(sampler.wrap(logits.copy()), HISTORY[:2], 0)
+    assert [outcome[3] for outcome in sampled + scored] == ["not_finite", None] * 2
+
+
+def test_scores(sampler):
+    logits = np.random.default_rng(1).standard_normal((len(HISTORY), SIZE), np.float32) * 40
+    outcomes = sampler.sampler.score(sampler.wrap(logits.copy()), HISTORY, 3)
+    for expected, token, (_, logprob, top, _) in zip(
+        torch.tensor(logits).log_softmax(1), HISTORY, outcomes, strict=True
+    ):
+        assert logprob == pytest.approx(float(expected[int(token)]), abs=1e-4)
+        assert [token for token, _ in top] == expected.topk(3).indices.tolist()
