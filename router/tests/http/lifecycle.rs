@@ -1,0 +1,158 @@
+//! Starting, refusing to start, breaking and stopping.
+
+use serde_json::json;
+use text_gen_control::{Command, Limits, Model, Ready, Report};
+use text_gen_proto::StartResponse;
+use tonic::Status;
+
+use crate::{
+    client::{in_time, until},
+    rig::{Rig, ask, flags},
+    shard::facts,
+};
+
+#[tokio::test]
+async fn it_reports_the_stage_until_a_step_has_run() {
+    let mut rig = Rig::new(flags()).await;
+    rig.command(Command::Stage("downloading".to_owned())).await;
+    let unhealthy = json!({"error": "unhealthy", "error_type": "healthcheck", "stage": "downloading"});
+    until(async || rig.get("/health").await == (503, unhealthy.clone())).await;
+    let (status, body) = rig.post("/generate", ask("a", 1)).await;
+    assert_eq!((status, &body["error"]), (503, &json!("Model is not available: downloading")));
+
+    rig.send_model().await;
+    rig.send_group(vec![Ok(facts()), Ok(StartResponse { blocks: 10, ..facts() })]).await;
+    let brake = rig.shards[0].brake.clone().try_write_owned().unwrap();
+    until(async || rig.shards.iter().all(|shard| shard.step_count() > 0)).await;
+    assert_eq!(rig.get("/health").await.0, 503);
+    drop(brake);
+
+    let (device, dtype) = ("cpu".to_owned(), "float32".to_owned());
+    let ready = Ready { device, dtype, max_input_tokens: 159, max_total_tokens: 160, cache_tokens: 160 };
+    assert_eq!(rig.report().await, Report::Ready(ready));
+    assert_eq!(rig.get("/health").await, (200, json!(null)));
+}
+
+#[tokio::test]
+async fn the_default_budget_follows_the_device() {
+    let whole_prompts = StartResponse { can_chunk: false, context_length: 8192, ..facts() };
+    let gpu = StartResponse { device: "cuda:0".to_owned(), ..facts() };
+    for (facts, budget, input) in [(facts(), 512, 4095), (gpu, 4096, 4095), (whole_prompts, 4096, 4096)] {
+        let mut rig = Rig::new(flags()).await;
+        rig.send_model().await;
+        rig.send_group(vec![Ok(facts)]).await;
+        rig.report().await;
+        let (_, info) = rig.get("/info").await;
+        assert_eq!([&info["max_batch_prefill_tokens"], &info["max_input_tokens"]], [budget, input]);
+    }
+}
+
+#[tokio::test]
+async fn impossible_limits_are_refused_with_flags_and_numbers() {
+    let total = |total| Limits { max_total_tokens: Some(total), ..flags() };
+    let cases = [
+        (total(5000), facts(), "--max-total-tokens is 5000, but the model's context is 4096 tokens."),
+        (
+            total(200),
+            StartResponse { blocks: 10, ..facts() },
+            "--max-total-tokens is 200, but the KV cache holds only 160 tokens.",
+        ),
+        (
+            Limits { max_batch_total_tokens: Some(100), ..total(200) },
+            facts(),
+            "--max-total-tokens is 200, but --max-batch-total-tokens makes the KV cache only 100.",
+        ),
+        (
+            Limits { max_input_tokens: Some(200), ..total(200) },
+            facts(),
+            "--max-input-tokens is 200, but prompt and output must fit 200 (--max-total-tokens).",
+        ),
+        (
+            Limits { max_input_tokens: Some(200), max_batch_prefill_tokens: Some(100), ..flags() },
+            StartResponse { can_chunk: false, ..facts() },
+            "This model computes a prompt in one step. --max-input-tokens is 200, but a step holds only 100.",
+        ),
+        (
+            Limits { max_batch_size: Some(0), ..flags() },
+            facts(),
+            "--max-batch-size is 0, which leaves no room for a request.",
+        ),
+    ];
+    for (limits, facts, why) in cases {
+        let mut rig = Rig::new(limits).await;
+        rig.send_model().await;
+        rig.send_group(vec![Ok(facts)]).await;
+        let failure = rig.failure().await;
+        assert_eq!(failure.why, why);
+        assert!(failure.remedy.contains("--max-"), "{failure:?}");
+        assert_eq!(rig.get("/health").await.0, 503);
+    }
+}
+
+#[tokio::test]
+async fn a_shard_that_refuses_is_quoted() {
+    let mut rig = Rig::new(flags()).await;
+    rig.send_model().await;
+    rig.send_group(vec![Ok(facts()), Err(Status::failed_precondition("The cache needs 9 GiB."))]).await;
+    let failure = rig.failure().await;
+    assert_eq!((&*failure.what, &*failure.why), ("Shard 1 refused to start", "The cache needs 9 GiB."));
+}
+
+#[tokio::test]
+async fn a_broken_tokenizer_is_named() {
+    let mut rig = Rig::new(flags()).await;
+    let tokenizer = rig.directory.join("tokenizer.json");
+    std::fs::write(&tokenizer, "version https://git-lfs").unwrap();
+    rig.command(Command::Model(Model { id: "parrot".to_owned(), sha: None, tokenizer })).await;
+    assert!(rig.failure().await.why.contains("tokenizer.json: "));
+}
+
+#[tokio::test]
+async fn losing_any_rank_ends_each_open_request_once_and_a_new_group_serves_again() {
+    for rank in 0..2 {
+        let mut rig = Rig::ready(Limits { max_batch_size: Some(2), ..flags() }).await;
+        let _brake = rig.shards[0].brake.clone().write_owned().await;
+        let whole = rig.call("/generate", ask("whole", 100)).await;
+        until(async || rig.shards[0].admissions().len() == 2).await;
+        let running = rig.open("/generate_stream", ask("running", 100)).await;
+        let queued = rig.open("/v1/completions", json!({"prompt": "queued", "stream": true})).await;
+        rig.shards[rank].crash.notify_one();
+
+        let message = format!("Request failed during generation: The router lost shard {rank}. out of memory");
+        let error = json!({"error": message, "error_type": "generation"});
+        assert_eq!(whole.reply().await, (424, error.clone()));
+        assert_eq!(running.remaining_events().await, [error]);
+        let events = queued.remaining_events().await;
+        assert_eq!((&events[0]["error"]["message"], &events[1..]), (&json!(message), &[json!("[DONE]")][..]));
+        assert_eq!(rig.failure().await.what, format!("The router lost shard {rank}"));
+        assert_eq!(rig.get("/health").await.0, 503);
+
+        rig.send_group(vec![Ok(facts())]).await;
+        assert!(matches!(rig.report().await, Report::Ready(_)));
+        assert_eq!(rig.post("/generate", ask("ab", 3)).await, (200, json!({"generated_text": "aba"})));
+    }
+}
+
+#[tokio::test]
+async fn draining_refuses_new_requests_and_finishes_open_ones() {
+    let mut rig = Rig::ready(flags()).await;
+    let brake = rig.shards[0].brake.clone().write_owned().await;
+    let stream = rig.open("/generate_stream", ask("ab", 50)).await;
+    rig.command(Command::Drain).await;
+    until(async || rig.get("/health").await.1["stage"] == "draining").await;
+    assert_eq!(rig.post("/generate", ask("a", 1)).await.0, 503);
+    assert!(!rig.router.is_finished());
+    drop(brake);
+    in_time(&mut rig.router).await.unwrap().unwrap();
+    assert_eq!(stream.remaining_events().await[49]["generated_text"], "ab".repeat(25));
+}
+
+#[tokio::test]
+async fn it_cleans_up_and_exits_when_the_launcher_has_gone() {
+    let mut rig = Rig::ready(flags()).await;
+    let _brake = rig.shards[0].brake.clone().write_owned().await;
+    let _stream = rig.open("/generate_stream", ask("ab", 50)).await;
+    rig.commands = None;
+    in_time(&mut rig.router).await.unwrap().unwrap();
+    assert!(!rig.directory.exists());
+}

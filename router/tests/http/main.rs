@@ -1,0 +1,9 @@
+//! The router over real HTTP and gRPC, with fake shards for what real ones cannot show on demand: exact step counts,
+//! chosen tokens and broken streams.
+
+mod client;
+mod flow;
+mod lifecycle;
+mod replies;
+mod rig;
+mod shard;

@@ -1,0 +1,147 @@
+//! A router with fake shards, and the test in the launcher's place.
+
+use std::{fs, io, net::SocketAddr, path::PathBuf, sync::Arc};
+
+use serde_json::{Map, Value, json};
+use text_gen_control::*;
+use text_gen_proto::{StartResponse, shard_server::ShardServer};
+use tokio::{
+    net::{TcpListener, UnixListener, UnixStream},
+    sync::Barrier,
+    task::JoinHandle,
+};
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::Status;
+
+use crate::{
+    client::{Call, in_time},
+    shard::{EOS, FakeShard, facts},
+};
+
+pub fn flags() -> Limits {
+    Limits {
+        max_concurrent_requests: 128,
+        max_input_tokens: None,
+        max_total_tokens: None,
+        max_batch_prefill_tokens: None,
+        max_batch_total_tokens: None,
+        max_batch_size: None,
+        max_stop_sequences: None,
+        max_top_n_tokens: None,
+        prefix_caching: true,
+    }
+}
+
+pub struct Rig {
+    pub address: SocketAddr,
+    pub directory: PathBuf,
+    pub shards: Vec<FakeShard>,
+    pub router: JoinHandle<io::Result<()>>,
+    pub commands: Option<Sender<Command>>,
+    reports: Receiver<Report>,
+    generation: u32,
+}
+
+impl Rig {
+    /// A router that has its settings and nothing else.
+    pub async fn new(limits: Limits) -> Self {
+        let directory = std::env::temp_dir().join(format!("text-gen-test-{:x}", rand::random::<u64>()));
+        fs::create_dir(&directory).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let router = tokio::spawn(text_gen_router::serve(listener, theirs));
+        let (mut commands, reports) = split(ours);
+        let settings = Settings { version: VERSION.to_owned(), run_directory: directory.clone(), limits };
+        commands.send(&Command::Configure(Box::new(settings))).await.unwrap();
+        Self { address, directory, shards: Vec::new(), router, commands: Some(commands), reports, generation: 0 }
+    }
+
+    /// A router that is serving on two ranks.
+    pub async fn ready(limits: Limits) -> Self {
+        let mut rig = Self::new(limits).await;
+        rig.send_model().await;
+        rig.send_group(vec![Ok(facts()); 2]).await;
+        assert!(matches!(rig.report().await, Report::Ready(_)));
+        rig
+    }
+
+    pub async fn command(&mut self, command: Command) {
+        self.commands.as_mut().unwrap().send(&command).await.unwrap();
+    }
+
+    pub async fn report(&mut self) -> Report {
+        in_time(self.reports.receive()).await.unwrap().expect("the router closed the control stream")
+    }
+
+    pub async fn failure(&mut self) -> Failure {
+        match self.report().await {
+            Report::Failed(failure) => failure,
+            report => panic!("{report:?} is not a failure"),
+        }
+    }
+
+    pub async fn send_model(&mut self) {
+        let vocab: Map<_, _> = (0..EOS).map(|byte| (format!("<0x{byte:02X}>"), json!(byte))).collect();
+        let file = json!({
+            "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+            "decoder": {"type": "ByteFallback"},
+            "added_tokens": [{
+                "id": EOS, "content": "<eos>", "special": true,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            }],
+        });
+        let tokenizer = self.directory.join("tokenizer.json");
+        fs::write(&tokenizer, file.to_string()).unwrap();
+        self.command(Command::Model(Model { id: "parrot".to_owned(), sha: None, tokenizer })).await;
+    }
+
+    /// One rank for each answer to `Start`.
+    pub async fn send_group(&mut self, responses: Vec<Result<StartResponse, Status>>) {
+        let all_ranks = Arc::new(Barrier::new(responses.len()));
+        let mut addresses = Vec::new();
+        self.generation += 1;
+        self.shards.clear();
+        for (rank, response) in responses.into_iter().enumerate() {
+            let path = self.directory.join(format!("shard-{}-{rank}", self.generation));
+            let incoming = UnixListenerStream::new(UnixListener::bind(&path).unwrap());
+            let shard = FakeShard::new(rank, response, all_ranks.clone());
+            tokio::spawn(
+                tonic::transport::Server::builder().serve_with_incoming(ShardServer::new(shard.clone()), incoming),
+            );
+            self.shards.push(shard);
+            addresses.push(format!("unix://{}", path.display()));
+        }
+        self.command(Command::Group(Group { id: 0, generation: self.generation, addresses })).await;
+    }
+
+    pub async fn get(&self, path: &str) -> (u16, Value) {
+        Call::send(self.address, &format!("GET {path}"), "text/plain", "").await.reply().await
+    }
+
+    pub async fn call(&self, path: &str, body: Value) -> Call {
+        Call::send(self.address, &format!("POST {path}"), "application/json", &body.to_string()).await
+    }
+
+    pub async fn post(&self, path: &str, body: Value) -> (u16, Value) {
+        self.call(path, body).await.reply().await
+    }
+
+    /// A stream that the router has accepted.
+    pub async fn open(&self, path: &str, body: Value) -> Call {
+        let mut call = self.call(path, body).await;
+        assert_eq!(call.status().await, 200);
+        call
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        drop(fs::remove_dir_all(&self.directory));
+    }
+}
+
+/// A TGI request.
+pub fn ask(inputs: &str, max_new_tokens: u32) -> Value {
+    json!({"inputs": inputs, "parameters": {"max_new_tokens": max_new_tokens}})
+}

@@ -1,0 +1,130 @@
+//! A fake shard. A token is a byte, and the model repeats its prompt for ever.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use text_gen_control::VERSION;
+use text_gen_proto::{run_request::Message, shard_server::Shard, *};
+use tokio::sync::{Barrier, Notify, RwLock, mpsc};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+pub const EOS: u32 = 256;
+/// A row fails when it samples this.
+pub const POISON: char = '\u{7}';
+
+pub fn facts() -> StartResponse {
+    StartResponse {
+        version: VERSION.to_owned(),
+        device: "cpu".to_owned(),
+        dtype: "float32".to_owned(),
+        vocab_size: EOS + 1,
+        context_length: 4096,
+        eos_token_ids: vec![EOS],
+        block_size: 16,
+        blocks: 1024,
+        can_chunk: true,
+        can_share_blocks: true,
+        pipeline_depth: 2,
+        length_scaling: None,
+    }
+}
+
+#[derive(Clone)]
+pub struct FakeShard {
+    rank: usize,
+    response: Result<StartResponse, Status>,
+    all_ranks: Arc<Barrier>,
+    /// Every step as it arrives, whether or not it has run.
+    pub steps: Arc<Mutex<Vec<Step>>>,
+    /// No step runs while a test holds this for writing.
+    pub brake: Arc<RwLock<()>>,
+    pub crash: Arc<Notify>,
+}
+
+impl FakeShard {
+    pub fn new(rank: usize, response: Result<StartResponse, Status>, all_ranks: Arc<Barrier>) -> Self {
+        Self { rank, response, all_ranks, steps: Arc::default(), brake: Arc::default(), crash: Arc::default() }
+    }
+
+    pub fn admissions(&self) -> Vec<Admit> {
+        self.steps.lock().unwrap().iter().flat_map(|step| step.admissions.clone()).collect()
+    }
+
+    pub fn step_count(&self) -> usize {
+        self.steps.lock().unwrap().len()
+    }
+}
+
+#[tonic::async_trait]
+impl Shard for FakeShard {
+    type RunStream = UnboundedReceiverStream<Result<StepResult, Status>>;
+
+    async fn start(&self, _: Request<StartRequest>) -> Result<Response<StartResponse>, Status> {
+        self.all_ranks.wait().await;
+        self.response.clone().map(Response::new)
+    }
+
+    async fn run(&self, request: Request<Streaming<RunRequest>>) -> Result<Response<Self::RunStream>, Status> {
+        let (arrived, mut queue) = mpsc::unbounded_channel();
+        let (results, stream) = mpsc::unbounded_channel();
+        let (mut requests, steps, shard) = (request.into_inner(), self.steps.clone(), self.clone());
+        tokio::spawn(async move {
+            while let Ok(Some(RunRequest { message: Some(Message::Step(step)) })) = requests.message().await {
+                steps.lock().unwrap().push(step.clone());
+                drop(arrived.send(step));
+            }
+        });
+        tokio::spawn(async move {
+            let mut slots = HashMap::new();
+            let work = async {
+                while let Some(step) = queue.recv().await {
+                    drop(shard.brake.read().await);
+                    let result = compute(step, &mut slots);
+                    if shard.rank == 0 {
+                        drop(results.send(Ok(result)));
+                    }
+                }
+            };
+            tokio::select! {
+                () = work => {}
+                () = shard.crash.notified() => drop(results.send(Err(Status::internal("out of memory")))),
+            }
+        });
+        Ok(Response::new(UnboundedReceiverStream::new(stream)))
+    }
+}
+
+pub fn words(bytes: &[u8]) -> Vec<u32> {
+    bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
+}
+
+/// The logprob of the token at position p is -p.
+fn compute(step: Step, slots: &mut HashMap<u32, Admit>) -> StepResult {
+    slots.extend(step.admissions.into_iter().map(|admit| (admit.slot, admit)));
+    let mut result = StepResult { step_id: step.id, ..StepResult::default() };
+    let (starts, counts) = (words(&step.starts), words(&step.counts));
+    for (row, slot) in words(&step.slots).iter().enumerate() {
+        let (admit, end) = (&slots[slot], starts[row] + counts[row]);
+        let mut details = RowDetails { row: row as u32, ..RowDetails::default() };
+        if step.flags[row] & RowFlag::Score as u8 != 0 {
+            details.prompt_logprobs =
+                (starts[row] + 1..=end.min(admit.prompt_length - 1)).map(|p| -(p as f32)).collect();
+        }
+        if step.flags[row] & RowFlag::Sample as u8 != 0 {
+            let token = words(&admit.tokens)[(end % admit.prompt_length) as usize];
+            result.tokens.extend(token.to_le_bytes());
+            result.logprobs.extend((-(end as f32)).to_le_bytes());
+            let top = 0..admit.sampling.as_ref().unwrap().top_n;
+            let logprobs = top.clone().map(|place| -((end + place) as f32)).collect();
+            details.top = Some(TopTokens { ids: top.map(|place| token + place).collect(), logprobs });
+            if token == POISON as u32 {
+                result.errors.push(RowError { row: row as u32, message: "the logits are not finite".to_owned() });
+            }
+        }
+        result.details.push(details);
+    }
+    result
+}
