@@ -1,6 +1,7 @@
 //! Reads a JSON body, and says what is wrong with one that cannot be read.
 
 use axum::{
+    body::BodyDataStream,
     extract::Request,
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
 };
@@ -13,12 +14,29 @@ use crate::engine::Gate;
 const MIN_BODY_LIMIT: usize = 2_000_000;
 /// Well above what a token takes even as `\u` escapes, so that a full context always fits.
 const BODY_BYTES_PER_TOKEN: usize = 32;
+/// How much of a refused body is read and thrown away. Many clients send it all before they look for a reply, and
+/// would see only a broken pipe.
+const DISCARD_LIMIT: usize = 64 << 20;
 
 pub async fn read_json<T: DeserializeOwned>(request: Request, gate: &Gate) -> Result<T, ApiError> {
     let (head, body) = request.into_parts();
+    let mut chunks = body.into_data_stream();
+    let bytes = read(&head.headers, &mut chunks, gate).await;
+    let mut discarded = 0;
+    while bytes.is_err()
+        && discarded < DISCARD_LIMIT
+        && let Some(Ok(chunk)) = chunks.next().await
+    {
+        discarded += chunk.len();
+    }
+    let bytes = bytes?;
+    parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+}
+
+async fn read(headers: &HeaderMap, chunks: &mut BodyDataStream, gate: &Gate) -> Result<Vec<u8>, ApiError> {
     let max_input_tokens = gate.engine()?.group.limits.max_input_tokens;
     let limit = MIN_BODY_LIMIT.max(max_input_tokens as usize * BODY_BYTES_PER_TOKEN);
-    let mut chunks = body.into_data_stream();
+    check_content_type(headers)?;
     let mut bytes = Vec::new();
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
@@ -27,8 +45,7 @@ pub async fn read_json<T: DeserializeOwned>(request: Request, gate: &Gate) -> Re
         }
         bytes.extend_from_slice(&chunk);
     }
-    check_content_type(&head.headers)?;
-    parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    Ok(bytes)
 }
 
 fn check_content_type(headers: &HeaderMap) -> Result<(), ApiError> {

@@ -110,7 +110,7 @@ impl Scheduler {
         }
         let count = gap.min(draft.budget);
         if !self.config.can_chunk && seat.scheduled + count < prompt_length {
-            // Shorter prompts must not overtake this one for ever.
+            // It gets the next step. Younger prompts keep their turn, though they might fit this one.
             draft.budget = 0;
             return None;
         }

@@ -155,6 +155,7 @@ async fn a_body_is_read_as_people_send_it_or_refused_with_the_cause() {
         (json, "{}".to_owned(), 422, "missing field `inputs`"),
         (json, r#"{"inputs": "a", "parameters": {"seed": "1"}}"#.to_owned(), 422, "`parameters.seed`"),
         (json, " ".repeat(2_000_001), 413, "at most 2000000 bytes"),
+        (json, " ".repeat(30_000_000), 413, "at most 2000000 bytes"),
     ];
     for (content_type, body, expected, cause) in cases {
         let (status, reply) = Call::send(rig.address, "POST /generate", content_type, &body).await.reply().await;

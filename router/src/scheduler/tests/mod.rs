@@ -191,6 +191,16 @@ fn a_large_request_is_not_overtaken_by_small_ones() {
 }
 
 #[test]
+fn prompts_that_cannot_be_chunked_keep_their_order() {
+    let mut world = World::new(Config { can_chunk: false, prefill_tokens: 10, ..roomy(1) });
+    for (name, length) in [(0, 6), (1, 10), (2, 2)] {
+        world.add(prompt(0, name, length), 1, true, false);
+    }
+    world.run_dry();
+    assert_eq!(world.finished, [0, 1, 2]);
+}
+
+#[test]
 fn sixteen_requests_grow_to_300_tokens_in_a_cache_of_512() {
     for depth in [1, 2] {
         let mut world = World::new(Config { blocks: 32, ..roomy(depth) });
