@@ -18,6 +18,8 @@ LLAMA = {
 }
 
 transformers.logging.disable_progress_bar()
+# torch's threads spin, which takes minutes on cores that servers under test are using too.
+torch.set_num_threads(1)
 
 
 def save_tiny(folder, model_type="llama", *, dtype=torch.float32, words=VOCABULARY, shard_size="1GB", **fields):

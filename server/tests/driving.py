@@ -1,9 +1,12 @@
 """Drives an engine without a router."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import torch
 
-from text_gen import models
+from text_gen import _native, models
 from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.eager.backend import EagerBackend
 from text_gen.backends.loading import Loader
@@ -30,6 +33,20 @@ def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32"):
 def start_engine(backend, leads=True):
     tokens = SLOT_BLOCKS * backend.facts.block_size
     return Engine(backend, Limits(4, backend.facts.vocab_size, tokens, 4 * tokens), [], leads=leads)
+
+
+def on_ranks(folder, count, work):
+    """Runs `work(engine)` on each rank of a group of threads, and returns what the first returns."""
+    fd = os.memfd_create("test")
+
+    def run(index):
+        backend = load_backend(folder, "cpu", Rank(index, count), _native.Group(fd, index, count))
+        return work(start_engine(backend, leads=index == 0))
+
+    with ThreadPoolExecutor(count) as pool:
+        first, *_ = pool.map(run, range(count))
+    os.close(fd)
+    return first
 
 
 def admit(slot, ids, settings=GREEDY):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import load_reference, random_ids, reference_logprobs, save_tiny
-from driving import admit, complete, load_backend, start_engine, step
+from driving import admit, complete, load_backend, on_ranks, start_engine, step
 
 from text_gen import _native, host
 from text_gen.backends.eager.device import join_group
@@ -44,16 +44,7 @@ def test_llama_matches_transformers(tmp_path, kind, dtype, tied):
 
 @pytest.mark.parametrize("ranks", [2, 4, 7], ids=["uneven", "repeated KV heads", "more ranks than heads"])
 def test_any_number_of_ranks_gives_the_same_answer(folder, ranks):
-    fd = os.memfd_create("test")
-
-    def run(index):
-        backend = load_backend(folder, "cpu", Rank(index, ranks), _native.Group(fd, index, ranks))
-        return complete(start_engine(backend, leads=index == 0), PROMPT, 6)
-
-    with ThreadPoolExecutor(ranks) as pool:
-        results = list(pool.map(run, range(ranks)))
-    os.close(fd)
-    assert_matches_transformers(folder, *results[0])
+    assert_matches_transformers(folder, *on_ranks(folder, ranks, lambda engine: complete(engine, PROMPT, 6)))
 
 
 def run_eager_rank(folder, index):

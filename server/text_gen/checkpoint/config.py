@@ -22,6 +22,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+class NotNative(Failure):
+    """The config may be sound, but no native family computes exactly this model."""
+
+
 @dataclass(frozen=True)
 class Config:
     """Typed access to `config.json`, or to an object inside it. Null counts as absent."""
@@ -41,6 +45,11 @@ class Config:
     def with_defaults(self, **defaults: object) -> "Config":
         """Fills in the fields that are left out. One that is null stays so, since null often means "off"."""
         return replace(self, fields=defaults | self.fields)
+
+    def with_aliases(self, **spellings: str) -> "Config":
+        """`name="other"` lets a field called `other` stand for `name`."""
+        found = {name: self.fields[other] for name, other in spellings.items() if self.has(other)}
+        return replace(self, fields=self.fields | found)
 
     def within(self, name: str) -> "Config":
         fields = self._get(name, {})
@@ -90,6 +99,10 @@ class Config:
         found = json.dumps(self.fields[name])[:80] if name in self.fields else "missing"
         why = f"`{self.section}{name}` is {found}, but must be {expected}"
         return Failure(f"Cannot use {self.path}", why, "Correct that field, or download the file again")
+
+    def not_native(self, name: str) -> NotNative:
+        why = f"`{self.section}{name}` is {json.dumps(self.fields.get(name))[:80]}"
+        return NotNative("No native family covers this model", why, "It needs the transformers library")
 
     def _get(self, name: str, default: object) -> Any:
         return self.fields[name] if self.has(name) else default

@@ -1,45 +1,12 @@
 """A whole model: an embedding, a stack of layers, and an output head."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
+from text_gen.layers.blocks import Layer
 from text_gen.layers.ops import Heads, Ops, Rows
 from text_gen.layers.rope import LengthScaling
 from text_gen.layers.split import Rank
-from text_gen.layers.sublayers import Sublayer
 from text_gen.layers.weights import Linear, Matrix, Norm, find_all
-
-
-class Layer(Protocol):
-    """Takes rows that are the same on every rank, and returns such rows."""
-
-    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows: ...
-
-
-@dataclass(frozen=True)
-class Normalize:
-    norm: Norm
-
-    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
-        return ops.norm(x, self.norm)
-
-
-@dataclass(frozen=True)
-class Residual:
-    """`x + sublayer(norm(x))`, summed over the branches. Branches with the same norm apply it once."""
-
-    rank: Rank
-    branches: tuple[tuple[Norm | None, Sublayer], ...]
-
-    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
-        norms = dict.fromkeys(norm for norm, _ in self.branches)
-        inputs = {norm: ops.norm(x, norm) if norm else x for norm in norms}
-        # The first rank carries `x` into the sum, so one all-reduce finishes the layer.
-        total = x if self.rank.index == 0 else None
-        for norm, sublayer in self.branches:
-            total = sublayer(ops, inputs[norm], total)
-        assert total is not None
-        return ops.all_reduce(total)
 
 
 @dataclass(frozen=True)

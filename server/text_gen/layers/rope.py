@@ -1,6 +1,7 @@
 """Rotary position embeddings, and the ways in which they are stretched to longer contexts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -55,10 +56,11 @@ class Rope:
         return np.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude, np.float32)
 
 
-def read_rope(config: Config, head_size: int, *, partial: bool = False) -> Rope:
+def read_rope(config: Config, head_size: int, *, partial: bool = False, longrope: Sequence[str] = ()) -> Rope:
     """Takes both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`.
 
-    `partial` says whether the family can rotate only part of a head.
+    `partial` says whether the family can rotate only part of a head, and `longrope` what it calls that kind, if its
+    `generate` starts again at the switch.
     """
     rope = config.within("rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters")
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
@@ -72,6 +74,8 @@ def read_rope(config: Config, head_size: int, *, partial: bool = False) -> Rope:
 
     kind_field = "rope_type" if rope.has("rope_type") else "type"
     match rope.text(kind_field, "default"):
+        case kind if kind in longrope:
+            return _longrope(plain, rope, original)
         case "default":
             return plain
         case "linear":
@@ -87,8 +91,8 @@ def read_rope(config: Config, head_size: int, *, partial: bool = False) -> Rope:
             return _slow_down(plain, _factor(rope), 1 - _ramp(turns, low, high))
         case "yarn":
             return _yarn(plain, rope, theta, original)
-        case "longrope":
-            return _longrope(plain, rope, original)
+        case "longrope" | "proportional":
+            raise rope.not_native(kind_field)
     raise rope.invalid(kind_field, f"one of {', '.join(KINDS)}")
 
 

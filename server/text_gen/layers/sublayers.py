@@ -52,6 +52,12 @@ class FeedForward:
             Matrix((down.whole().take_inputs(own, first_rank=rank.index == 0),)),
         )
 
+    @staticmethod
+    def plain(rank: Rank, activation: Activation, up: Linear, down_name: str) -> "FeedForward":
+        """With no gate, and a second layer that is the first turned around."""
+        down = replace(up, name=down_name, outputs=up.inputs, inputs=up.outputs)
+        return FeedForward.split(rank, activation, [up.whole()], down)
+
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
         return ops.linear(ops.linear(x, self.up), self.down, residual)
 

@@ -21,10 +21,10 @@ class Linear:
     def whole(self) -> "Piece":
         return Piece(self, range(self.outputs), range(self.inputs), self.bias)
 
-    def heads(self, count: int, size: int, *, first: int = 0, stride: int = 0) -> list["Piece"]:
-        """Runs of `size` outputs that begin at `first` and lie `stride` apart, by default end to end."""
-        starts = (first + head * (stride or size) for head in range(count))
-        return [self.whole().take_outputs(range(start, start + size)) for start in starts]
+    def runs(self, size: int) -> list["Piece"]:
+        """The outputs cut into pieces of `size`, such as heads."""
+        inputs = range(self.inputs)
+        return [Piece(self, range(start, start + size), inputs, self.bias) for start in range(0, self.outputs, size)]
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
@@ -78,6 +78,10 @@ class Norm:
     bias: bool = False
     # Added to the stored weight. Gemma stores the difference from one.
     offset: float = 0.0
+
+    @staticmethod
+    def layer(name: str, width: int, epsilon: float) -> "Norm":
+        return Norm(name, width, epsilon, centered=True, bias=True)
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         return {f"{self.name}.{part}": (self.width,) for part in (("weight", "bias") if self.bias else ("weight",))}

@@ -5,15 +5,28 @@ from collections.abc import Callable
 from text_gen.checkpoint.config import Config
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.split import Rank
-from text_gen.models import llama
+from text_gen.models import gemma, gpt2, llama, megatron, mistral, opt, phi, qwen
 
 FAMILIES: dict[str, Callable[[Config, Rank], Decoder]] = {
-    "llama": llama.llama,
+    "bloom": megatron.bloom,
+    "falcon": megatron.falcon,
+    "gemma2": gemma.Gemma2.describe,
+    "gpt2": gpt2.describe,
+    "gpt_neox": megatron.gpt_neox,
+    "llama": llama.Llama.describe,
+    "mistral": mistral.Mistral.describe,
+    "mixtral": mistral.Mixtral.describe,
+    "opt": opt.describe,
+    "phi": phi.Phi.describe,
+    "phi3": phi.Phi3.describe,
+    "qwen2": qwen.Qwen2.describe,
+    "qwen3": qwen.Qwen3.describe,
+    "qwen3_moe": qwen.Qwen3Moe.describe,
 }
 
 
 def describe(config: Config, rank: Rank) -> Decoder:
-    """One rank's part of the model. Nothing is loaded."""
+    """One rank's part of the model, with nothing loaded. Raises `NotNative` rather than approximate a variant."""
     if (family := FAMILIES.get(config.text("model_type"))) is None:
-        raise config.invalid("model_type", f"one of {', '.join(FAMILIES)}")
+        raise config.not_native("model_type")
     return family(config, rank)

@@ -1,49 +1,100 @@
-"""Llama 1 to 3."""
+"""Llama 1 to 3, and the base of the families that differ from it in a few points."""
+
+from typing import ClassVar
 
 from text_gen.checkpoint.config import Config
-from text_gen.layers.decoder import Decoder, Layer, Normalize, Residual, Vocabulary
+from text_gen.layers.blocks import Layer, Normalize, Residual
+from text_gen.layers.decoder import Decoder, Vocabulary
 from text_gen.layers.ops import Heads
-from text_gen.layers.rope import read_rope
+from text_gen.layers.rope import Rope, read_rope
 from text_gen.layers.split import Rank
-from text_gen.layers.sublayers import Attention, FeedForward
-from text_gen.layers.weights import Linear, Norm
-from text_gen.models.fields import activation, kv_head_count
+from text_gen.layers.sublayers import Attention, FeedForward, Sublayer
+from text_gen.layers.weights import Activation, Linear, Norm, Piece
+from text_gen.models import fields
 
 
-def llama(config: Config, rank: Rank) -> Decoder:
-    config = config.with_defaults(max_position_embeddings=2048)
-    width, inner = config.count("hidden_size"), config.count("intermediate_size")
-    queries = config.count("num_attention_heads")
-    keys = kv_head_count(config, "num_key_value_heads", queries)
-    size = config.count("head_dim", width // queries)
-    rope = read_rope(config, size)
+class Llama:
+    # For fields that a config leaves out, as in transformers.
+    defaults: ClassVar[dict[str, object]] = {"max_position_embeddings": 2048}
 
-    def norm(name: str) -> Norm:
-        return Norm(name, width, config.number("rms_norm_eps", 1e-6))
+    def __init__(self, config: Config, rank: Rank) -> None:
+        self.config, self.rank = config.with_defaults(**self.defaults), rank
+        self.width, self.queries = self.config.count("hidden_size"), self.config.count("num_attention_heads")
+        self.keys = fields.kv_head_count(self.config, "num_key_value_heads", self.queries)
+        self.head_size = self.config.count("head_dim", self.width // self.queries)
+        self.depth = self.config.count("num_hidden_layers")
+        self.rope = self.read_rope()
 
-    def attention(name: str) -> Attention:
-        bias = config.flag("attention_bias", False)
-        qkv = [
-            head
-            for part, count in (("q", queries), ("k", keys), ("v", keys))
-            for head in Linear(f"{name}.{part}_proj", count * size, width, bias).heads(count, size)
-        ]
-        output = Linear(f"{name}.o_proj", width, queries * size, bias)
-        return Attention.split(rank, Heads(queries, keys, size, size**-0.5, rope), qkv, output)
+    @classmethod
+    def describe(cls, config: Config, rank: Rank) -> Decoder:
+        family = cls(config, rank)
+        return Decoder(family.vocabulary(), tuple(family.layers()), family.rope.context_length)
 
-    def feed_forward(name: str) -> FeedForward:
-        bias = config.flag("mlp_bias", False)
-        up = [Linear(f"{name}.{part}_proj", inner, width, bias).whole() for part in ("gate", "up")]
-        down = Linear(f"{name}.down_proj", width, inner, bias)
-        return FeedForward.split(rank, activation(config, "hidden_act", "silu"), up, down)
+    def vocabulary(self) -> Vocabulary:
+        return fields.vocabulary(self.config, self.rank, "model.embed_tokens", self.width, tied=False)
 
-    layers: list[Layer] = []
-    for index in range(config.count("num_hidden_layers")):
-        name = f"model.layers.{index}"
-        layers.append(Residual(rank, ((norm(f"{name}.input_layernorm"), attention(f"{name}.self_attn")),)))
-        layers.append(Residual(rank, ((norm(f"{name}.post_attention_layernorm"), feed_forward(f"{name}.mlp")),)))
+    def layers(self) -> list[Layer]:
+        blocks = [layer for index in range(self.depth) for layer in self.block(f"model.layers.{index}", index)]
+        return [*blocks, Normalize(self.final_norm())]
 
-    tokens = config.count("vocab_size")
-    head = None if config.flag("tie_word_embeddings", False) else Linear("lm_head", tokens, width)
-    vocabulary = Vocabulary.split(rank, Linear("model.embed_tokens", tokens, width), head)
-    return Decoder(vocabulary, (*layers, Normalize(norm("model.norm"))), rope.context_length)
+    def block(self, name: str, index: int) -> list[Layer]:
+        return Residual.each(
+            self.rank,
+            (self.norm(f"{name}.input_layernorm"), self.attention(f"{name}.self_attn", index)),
+            (self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, index)),
+        )
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        return Norm(name, width or self.width, self.config.number("rms_norm_eps", 1e-6))
+
+    def final_norm(self) -> Norm:
+        return self.norm("model.norm")
+
+    def read_rope(self) -> Rope:
+        return read_rope(self.config, self.head_size)
+
+    def attention(self, name: str, index: int) -> Attention:
+        return Attention.split(self.rank, self.heads(name, index), self.qkv(name), self.attention_output(name))
+
+    def heads(self, name: str, index: int) -> Heads:
+        return Heads(self.queries, self.keys, self.head_size, self.head_size**-0.5, self.rope, self.window(index))
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    def has_bias(self, projection: str) -> bool:
+        """`projection` is "qkv", "output" or "feed_forward"."""
+        return self.config.flag("mlp_bias" if projection == "feed_forward" else "attention_bias", False)
+
+    def qkv(self, name: str) -> list[Piece]:
+        counts, size, bias = {"q": self.queries, "k": self.keys, "v": self.keys}, self.head_size, self.has_bias("qkv")
+        linears = [Linear(f"{name}.{part}_proj", count * size, self.width, bias) for part, count in counts.items()]
+        return [head for linear in linears for head in linear.runs(size)]
+
+    def attention_output(self, name: str) -> Linear:
+        return Linear(f"{name}.o_proj", self.width, self.queries * self.head_size, self.has_bias("output"))
+
+    def activation(self) -> Activation:
+        return fields.activation(self.config, "hidden_act", "silu")
+
+    def feed_forward(self, block: str, index: int) -> Sublayer:
+        return self.gated(f"{block}.mlp", self.config.count("intermediate_size"))
+
+    def gated(
+        self, name: str, inner: int, parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    ) -> FeedForward:
+        bias = self.has_bias("feed_forward")
+        up = [Linear(f"{name}.{part}", inner, self.width, bias).whole() for part in parts[:2]]
+        return FeedForward.split(
+            self.rank, self.activation(), up, Linear(f"{name}.{parts[2]}", self.width, inner, bias)
+        )
+
+    def sliding_window(self, index: int, slides_by_default: bool = True) -> int | None:
+        """The config's window, if `layer_types` or else the family's rule says that this layer has one."""
+        kinds = self.config.fields.get("layer_types")
+        if kinds is not None and not (isinstance(kinds, list) and len(kinds) == self.depth):
+            raise self.config.invalid("layer_types", f"a list with an entry for each of the {self.depth} layers")
+        if kinds and kinds[index] not in ("sliding_attention", "full_attention"):
+            raise self.config.not_native("layer_types")
+        slides = kinds[index] == "sliding_attention" if kinds else slides_by_default
+        return self.config.count("sliding_window") if slides and self.config.has("sliding_window") else None

@@ -1,0 +1,61 @@
+"""A tiny config for each native family, and for each variant that takes another branch of its file."""
+
+from checkpoints import LLAMA
+
+WINDOW = {"sliding_window": 20}
+EXPERTS = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
+SMALL = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+
+FAMILIES = {
+    "llama": LLAMA,
+    "mistral": LLAMA | WINDOW,
+    "mixtral": LLAMA | EXPERTS | WINDOW | {"num_local_experts": 5},
+    "qwen2": LLAMA | WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": LLAMA | {"head_dim": 16, "attention_bias": True},
+    "qwen3_moe": LLAMA | EXPERTS | {"num_experts": 6, "moe_intermediate_size": 36, "mlp_only_layers": [0]},
+    "gemma2": LLAMA
+    | WINDOW
+    | {"head_dim": 16, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    "phi": LLAMA,
+    "phi3": LLAMA | WINDOW,
+    "bloom": SMALL,
+    "gpt2": SMALL,
+    "gpt_neox": SMALL | {"intermediate_size": 100, "num_attention_heads": 3},
+    "falcon": SMALL,
+    "opt": SMALL | {"ffn_dim": 100},
+}
+
+VARIANTS = {
+    "llama linear": {"rope_parameters": LINEAR},
+    "llama llama3": {"rope_parameters": LLAMA3 | {"rope_type": "llama3"}},
+    "llama yarn": {"rope_parameters": YARN},
+    "llama yarn tuned": {
+        "rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 1.0, "beta_fast": 8, "truncate": False}
+    },
+    "mistral no window": {"sliding_window": None, "head_dim": 20},
+    "mistral alternating": {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 12},
+    "qwen2 window unused": {"use_sliding_window": False, "tie_word_embeddings": True},
+    "qwen3_moe renormalized": {"norm_topk_prob": True, "mlp_only_layers": [], "use_sliding_window": True, **WINDOW},
+    "qwen3_moe every other": {"decoder_sparse_step": 2, "mlp_only_layers": []},
+    "gemma2 uncapped": {"attn_logit_softcapping": None, "final_logit_softcapping": None, "tie_word_embeddings": False},
+    "phi head norms": {"qk_layernorm": True},
+    "phi3 part rotated": {"partial_rotary_factor": 0.5, "tie_word_embeddings": True},
+    "bloom untied": {"num_attention_heads": 4, "tie_word_embeddings": False},
+    "gpt2 rescaled": {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "activation_function": "gelu"},
+    "gpt2 unscaled": {"scale_attn_weights": False},
+    "gpt_neox sequential": {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0},
+    "falcon 40B": {"new_decoder_architecture": True, "num_kv_heads": 3},
+    "falcon 11B": {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1},
+    "falcon sequential": {"multi_query": False, "parallel_attn": False, "bias": True},
+    "opt 350M": {"do_layer_norm_before": False, "word_embed_proj_dim": 40},
+    "opt no bias": {"enable_bias": False, "_remove_final_layer_norm": True, "activation_function": "gelu"},
+}
+
+
+def fields_of(case):
+    """The model type and config of a family or a variant."""
+    model_type = case.split()[0]
+    return model_type, FAMILIES[model_type] | VARIANTS.get(case, {})

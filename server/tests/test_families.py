@@ -1,0 +1,96 @@
+"""Every native family and variant against transformers, on the engine itself."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+from checkpoints import edit_json, load_reference, random_ids, reference_logprobs, save_tiny
+from driving import complete, load_backend, on_ranks, start_engine
+from families import FAMILIES, LINEAR, VARIANTS, fields_of
+
+from text_gen import models
+from text_gen.checkpoint.config import Config, NotNative
+from text_gen.checkpoint.tensors import read_tensors
+from text_gen.errors import Failure
+from text_gen.layers.split import Rank
+
+PROMPT = random_ids(70)
+
+
+def save_case(folder, case):
+    model_type, fields = fields_of(case)
+    return save_tiny(folder, model_type, **copy.deepcopy(fields))
+
+
+def assert_matches(folder, tokens, logprobs):
+    expected = reference_logprobs(load_reference(folder), tokens)[:-1]
+    np.testing.assert_allclose(logprobs, expected[range(len(expected)), tokens[1:]], atol=2e-4)
+
+
+def run_alone(folder, kind="cpu"):
+    return complete(start_engine(load_backend(folder, kind)), PROMPT, 4)
+
+
+def test_every_family_has_a_case():
+    assert set(FAMILIES) == set(models.FAMILIES)
+
+
+@pytest.mark.parametrize("case", [*FAMILIES, *VARIANTS])
+def test_matches_transformers(tmp_path, case):
+    save_case(tmp_path, case)
+    assert set(models.describe(Config.read(tmp_path), Rank()).tensors()) == set(read_tensors(tmp_path))
+    assert_matches(tmp_path, *run_alone(tmp_path))
+    assert_matches(tmp_path, *run_alone(tmp_path, "eager"))
+    assert_matches(tmp_path, *on_ranks(tmp_path, 2, lambda engine: complete(engine, PROMPT, 4)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fields_left_out_have_the_defaults_of_transformers(tmp_path, family):
+    path = save_case(tmp_path, family) / "config.json"
+    needed = {"model_type", "pad_token_id", "vocab_size", "n_embd", "n_head", "n_layer", "num_local_experts", *FAMILIES[family]}
+    edit_json(path, **dict.fromkeys(set(json.loads(path.read_text())) - needed, ...))
+    assert_matches(tmp_path, *run_alone(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 3}},
+        {"rope_theta": 500.0, "rope_scaling": LINEAR},
+        {"rope_theta": 500, "rope_scaling": LINEAR | {"type": "linear"}},
+        {"rope_scaling": None, "rope_parameters": LINEAR | {"rope_theta": 500}},
+    ],
+)
+def test_spellings_of_rope(tmp_path, spelling):
+    edit_json(save_tiny(tmp_path) / "config.json", **{"rope_parameters": ...} | spelling)
+    assert load_reference(tmp_path).config.rope_parameters.items() >= {"rope_theta": 500, "factor": 3}.items()
+    assert_matches(tmp_path, *run_alone(tmp_path))
+
+
+def describe(family, **changes):
+    fields = {"model_type": family, "vocab_size": 10, **FAMILIES[family], **changes}
+    return models.describe(Config("config.json", fields), Rank())
+
+
+def test_a_made_up_kind_of_rope_is_refused_by_name():
+    with pytest.raises(
+        Failure, match=r'`rope_scaling.type` is "stretchy", but must be one of default, linear'
+    ) as caught:
+        describe("llama", rope_scaling={"type": "stretchy", "factor": 2})
+    assert not isinstance(caught.value, NotNative)
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "value"),
+    [
+        ("llama", "hidden_act", "relu2"),
+        ("falcon", "alibi", True),
+        ("bloom", "apply_residual_connection_post_layernorm", True),
+        ("opt", "layer_norm_elementwise_affine", False),
+        ("mistral", "layer_types", ["chunked_attention"] * 2),
+    ],
+)
+def test_a_variant_is_never_approximated(family, field, value):
+    with pytest.raises(NotNative, match=f"`{field}` is"):
+        describe(family, **{field: value})
