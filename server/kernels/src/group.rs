@@ -3,25 +3,21 @@
 //! In each round a rank writes its mailbox, publishes the round's number, and reads every mailbox once its owner has
 //! published too. Two sets of mailboxes take turns: nobody can be two rounds ahead of a rank that is still reading.
 
-use std::{
-    fs::File,
-    io, slice,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::{fs::File, io, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::pool::{Padded, wait_until};
+use crate::signal::Signal;
 
 /// Values in a mailbox. Longer messages take several rounds, so the memory needed is fixed: 512 KiB a rank.
 const MAILBOX: usize = 1 << 16;
-const RANK_BYTES: usize = size_of::<Padded<AtomicU64>>() + 2 * MAILBOX * size_of::<f32>();
+const RANK_BYTES: usize = size_of::<Signal>() + 2 * MAILBOX * size_of::<f32>();
 
 pub struct Group {
     memory: MmapRaw,
     rank: usize,
     size: usize,
-    round: u64,
+    round: u32,
 }
 
 impl Group {
@@ -71,25 +67,26 @@ impl Group {
 
     /// One round. It waits for as long as it takes: ending a group whose rank has died is the launcher's job.
     fn exchange(&mut self, mine: &[f32], mut read: impl FnMut(usize, &[f32])) {
-        self.round += 1;
+        let previous = self.round;
+        self.round = previous.wrapping_add(1);
         // SAFETY: only this rank writes its mailbox. It was last used two rounds ago, and every rank has since
         // published a round, which it does only after it has finished reading.
         unsafe { slice::from_raw_parts_mut(self.mailbox(self.rank), MAILBOX)[..mine.len()].copy_from_slice(mine) };
-        self.published(self.rank).store(self.round, Ordering::Release);
+        self.published(self.rank).add(1);
         for rank in 0..self.size {
-            wait_until(|| self.published(rank).load(Ordering::Acquire) >= self.round);
+            self.published(rank).wait(|round| round != previous);
             // SAFETY: its owner has published it, and will not write it again before this rank publishes a round.
             read(rank, unsafe { slice::from_raw_parts(self.mailbox(rank), MAILBOX) });
         }
     }
 
-    fn published(&self, rank: usize) -> &AtomicU64 {
-        // SAFETY: each rank's part of the mapping starts with an aligned word that is only ever used atomically.
-        unsafe { AtomicU64::from_ptr(self.memory.as_mut_ptr().add(rank * RANK_BYTES).cast()) }
+    fn published(&self, rank: usize) -> &Signal {
+        // SAFETY: each rank's part of the mapping is aligned for a signal, starts as zeros, and is only used as one.
+        unsafe { &*self.memory.as_ptr().add(rank * RANK_BYTES).cast() }
     }
 
     fn mailbox(&self, rank: usize) -> *mut f32 {
-        let first = self.memory.as_mut_ptr().wrapping_add(rank * RANK_BYTES + size_of::<Padded<AtomicU64>>());
+        let first = self.memory.as_mut_ptr().wrapping_add(rank * RANK_BYTES + size_of::<Signal>());
         first.cast::<f32>().wrapping_add(self.round as usize % 2 * MAILBOX)
     }
 }

@@ -16,6 +16,7 @@ mod norm;
 mod pool;
 mod program;
 pub mod sampling;
+mod signal;
 mod simd;
 mod tile;
 

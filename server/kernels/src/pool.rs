@@ -5,21 +5,20 @@
 //! cores, and may be keeping one away.
 
 use std::{
-    hint, io,
+    io,
     panic::{self, AssertUnwindSafe},
     ptr,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering},
     },
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
 };
 
-use crate::memory::{Buffer, Disjoint};
-
-/// Long enough to bridge the gaps inside a step, and short enough to leave the core to others between steps.
-const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(100);
+use crate::{
+    memory::{Buffer, Disjoint},
+    signal::Signal,
+};
 
 type Work<'a> = &'a (dyn Fn(usize, &mut Buffer) + Sync);
 
@@ -27,25 +26,22 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Buffer,
+    tasks_started: u32,
 }
 
 struct Shared {
-    shares: Box<[Padded<Share>]>,
+    shares: Box<[Share]>,
     /// Points to a `Work` on the stack of `run`.
     work: AtomicPtr<()>,
-    loops_started: Padded<AtomicUsize>,
-    tasks_left: Padded<AtomicUsize>,
+    loops_started: Signal,
+    tasks_done: Signal,
     panicked: AtomicBool,
     closed: AtomicBool,
 }
 
-/// Keeps a value off its neighbours' cache lines, which processors fetch in pairs.
+/// The unclaimed tasks `first..end` of one thread, in one word, on cache lines of its own.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Padded<T>(pub T);
-
-/// The unclaimed tasks `first..end` of one thread, in one word.
-#[derive(Default)]
 struct Share(AtomicU64);
 
 impl Share {
@@ -67,14 +63,14 @@ impl Share {
 impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
         let shared = Arc::new(Shared {
-            shares: (0..threads.max(1)).map(|_| Padded::default()).collect(),
+            shares: (0..threads.max(1)).map(|_| Share::default()).collect(),
             work: AtomicPtr::default(),
-            loops_started: Padded::default(),
-            tasks_left: Padded::default(),
+            loops_started: Signal::default(),
+            tasks_done: Signal::default(),
             panicked: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new(), scratch: Buffer::default() };
+        let mut pool = Self { shared, workers: Vec::new(), scratch: Buffer::default(), tasks_started: 0 };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.workers
@@ -88,18 +84,17 @@ impl Pool {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| work(task, &mut self.scratch));
         }
-        assert!(u32::try_from(tasks).is_ok());
+        self.tasks_started = self.tasks_started.wrapping_add(tasks.try_into().expect("tasks are counted in 32 bits"));
         let work: Work = &work;
         let shared = &*self.shared;
         shared.work.store(ptr::from_ref(&work).cast_mut().cast(), Ordering::Relaxed);
-        shared.tasks_left.0.store(tasks, Ordering::Relaxed);
         let threads = shared.shares.len();
         for (index, share) in shared.shares.iter().enumerate() {
-            share.0.set((index * tasks).div_ceil(threads), ((index + 1) * tasks).div_ceil(threads));
+            share.set((index * tasks).div_ceil(threads), ((index + 1) * tasks).div_ceil(threads));
         }
-        self.wake_workers();
+        self.shared.loops_started.add(1);
         shared.work_on_loop(0, &mut self.scratch);
-        wait_until(|| shared.tasks_left.0.load(Ordering::Acquire) == 0);
+        shared.tasks_done.wait(|done| done == self.tasks_started);
         assert!(!shared.panicked.swap(false, Ordering::Relaxed), "a kernel panicked");
     }
 
@@ -117,20 +112,12 @@ impl Pool {
             work(index, unsafe { values.part(index * size..len.min((index + 1) * size)) }, scratch);
         });
     }
-
-    fn wake_workers(&self) {
-        self.shared.loops_started.0.fetch_add(1, Ordering::Release);
-        for worker in &self.workers {
-            // No system call unless it is asleep.
-            worker.thread().unpark();
-        }
-    }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
         self.shared.closed.store(true, Ordering::Relaxed);
-        self.wake_workers();
+        self.shared.loops_started.add(1);
         for worker in self.workers.drain(..) {
             let _ = worker.join();
         }
@@ -142,11 +129,7 @@ impl Shared {
         let mut scratch = Buffer::default();
         let mut seen = 0;
         while !self.closed.load(Ordering::Relaxed) {
-            let idle_since = Instant::now();
-            while self.loops_started.0.load(Ordering::Acquire) == seen {
-                if idle_since.elapsed() < SPIN_BEFORE_SLEEP { hint::spin_loop() } else { thread::park() }
-            }
-            seen = self.loops_started.0.load(Ordering::Acquire);
+            seen = self.loops_started.wait(|started| started != seen);
             self.work_on_loop(index, &mut scratch);
         }
     }
@@ -154,7 +137,7 @@ impl Shared {
     fn work_on_loop(&self, index: usize, scratch: &mut Buffer) {
         let mut done = 0;
         for offset in 0..self.shares.len() {
-            let share = &self.shares[(index + offset) % self.shares.len()].0;
+            let share = &self.shares[(index + offset) % self.shares.len()];
             while let Some(task) = share.claim(offset == 0) {
                 // SAFETY: `run` stored the pointer before it published this task, and does not return until the task
                 // is counted below.
@@ -166,24 +149,8 @@ impl Shared {
             }
         }
         if done > 0 {
-            self.tasks_left.0.fetch_sub(done, Ordering::Release);
+            self.tasks_done.add(done);
         }
-    }
-}
-
-/// Waits for another thread or process that should be nearly done, but may need this very core to get there.
-pub fn wait_until(done: impl Fn() -> bool) {
-    const SPINS: usize = 256;
-    const YIELD_FOR: Duration = Duration::from_millis(20);
-    for _ in 0..SPINS {
-        if done() {
-            return;
-        }
-        hint::spin_loop();
-    }
-    let since = Instant::now();
-    while !done() {
-        if since.elapsed() < YIELD_FOR { thread::yield_now() } else { thread::sleep(Duration::from_micros(200)) }
     }
 }
 
