@@ -104,7 +104,7 @@ def _explain(error: BaseException, model: str, revision: str, cache: Path) -> Fa
         why = f"the cache {cache} cannot be used ({error.strerror})"
         remedy = "Make room or allow writing there, or choose another with --huggingface-hub-cache"
     else:
-        why = f"the request to {constants.ENDPOINT} failed ({type(error).__name__}: {error})"
+        why = f"it is not a folder, and the request to {constants.ENDPOINT} failed ({type(error).__name__}: {error})"
         remedy = "Check the network and proxy settings, or give a folder that holds the model"
     return Failure(f"Cannot get the model {model}", why, remedy)
 
