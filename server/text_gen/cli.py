@@ -54,9 +54,9 @@ def serve(
 ) -> None:
     """For the launcher: run one shard."""
     with events.reporting():
-        from text_gen import shard
+        from text_gen.shard import serve as serve_shard
 
-        shard.serve(
+        serve_shard(
             folder,
             rank=rank,
             world_size=world_size,
