@@ -39,20 +39,30 @@ impl<S: Simd, const ROWS: usize> Sums<S, ROWS> {
         }
     }
 
-    /// Adds `tile * panel`, for as many steps as the panel has rows.
+    /// Adds `tile * panel`, while it fetches the rows at `ahead`, so that memory and arithmetic overlap.
     #[inline(always)]
-    pub fn add_product<E: Element>(&mut self, simd: S, tile: &[Line], panel: &[E], mut ahead: Prefetch) {
+    pub fn add_product<E: Element>(&mut self, simd: S, tile: &[Line], panel: Panel<E>, ahead: Ahead<E>) {
+        let Panel { elements, steps, order } = panel;
         let (tile, _) = tile.as_chunks::<ROWS>();
-        let whole = panel.chunks_exact(LINE * S::PANEL);
-        let (last, whole_count) = (whole.remainder(), whole.len());
-        for (lines, rows) in tile[..whole_count].iter().zip(whole) {
-            for k in 0..LINE {
-                ahead.step();
-                self.add_step(simd, lines, k, &rows[k * S::PANEL..]);
+        let whole = steps / LINE;
+        if whole > 0 {
+            assert!(order.offset(S::PANEL, whole - 1, LINE - 1) + S::PANEL <= elements.len());
+        }
+        for (line, lines) in tile[..whole].iter().enumerate() {
+            let (mut start, mut next) =
+                (line * order.line_stride, ahead.start.wrapping_add(line * ahead.order.line_stride));
+            for pair in 0..LINE / 2 {
+                prefetch(next);
+                prefetch(next.wrapping_add(S::PANEL));
+                // SAFETY: `start` grows with `line` and with `pair`, and the end of the last pair was checked.
+                let rows = unsafe { elements.get_unchecked(start..start + 2 * S::PANEL) };
+                self.add_step(simd, lines, 2 * pair, rows);
+                self.add_step(simd, lines, 2 * pair + 1, &rows[S::PANEL..]);
+                (start, next) = (start + order.pair_stride, next.wrapping_add(ahead.order.pair_stride));
             }
         }
-        for (k, row) in last.chunks_exact(S::PANEL).enumerate() {
-            self.add_step(simd, &tile[whole_count], k, row);
+        for k in 0..steps % LINE {
+            self.add_step(simd, &tile[whole], k, &elements[order.offset(S::PANEL, whole, k)..]);
         }
     }
 
@@ -66,23 +76,54 @@ impl<S: Simd, const ROWS: usize> Sums<S, ROWS> {
     }
 }
 
-/// Fetches what will be needed next, a little at each step of a product, so that memory and arithmetic overlap.
+/// Where a panel keeps its rows. They lie in pairs, and a line's worth of steps takes eight pairs.
 #[derive(Clone, Copy)]
-pub struct Prefetch {
-    address: *const u8,
-    bytes_per_step: usize,
+pub struct Order {
+    /// Elements from one pair of a line to the next.
+    pub pair_stride: usize,
+    /// Elements from one line's first row to the next line's.
+    pub line_stride: usize,
 }
 
-impl Prefetch {
-    pub fn new<T>(start: *const T, bytes_per_step: usize) -> Self {
-        Self { address: start.cast(), bytes_per_step }
+impl Order {
+    #[inline(always)]
+    pub fn contiguous(width: usize) -> Self {
+        Self { pair_stride: 2 * width, line_stride: LINE * width }
     }
 
+    /// Eight streams, read by turns. One core then keeps more reads in flight than on a single stream, and gets about
+    /// a quarter more bandwidth (measured on an Ice Lake Xeon).
     #[inline(always)]
-    fn step(&mut self) {
-        prefetch(self.address);
-        self.address = self.address.wrapping_add(self.bytes_per_step);
+    pub fn streams(width: usize, lines: usize) -> Self {
+        Self { pair_stride: lines * 2 * width, line_stride: 2 * width }
     }
+
+    /// The row for step `line * LINE + k`.
+    #[inline(always)]
+    pub fn offset(self, width: usize, line: usize, k: usize) -> usize {
+        line * self.line_stride + k / 2 * self.pair_stride + k % 2 * width
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Panel<'a, E> {
+    pub elements: &'a [E],
+    pub steps: usize,
+    pub order: Order,
+}
+
+impl<'a, E> Panel<'a, E> {
+    #[inline(always)]
+    pub fn contiguous(elements: &'a [E], width: usize) -> Self {
+        Self { elements, steps: elements.len() / width, order: Order::contiguous(width) }
+    }
+}
+
+/// Rows that will be needed soon. They are never read, so they may lie anywhere.
+#[derive(Clone, Copy)]
+pub struct Ahead<E> {
+    pub start: *const E,
+    pub order: Order,
 }
 
 /// Writes `values` as one row of a tile of `rows` rows, padded with zeros to a whole line.

@@ -13,7 +13,7 @@ use crate::{
     element::with_element,
     memory::{Buffer, Disjoint, LINE, Line},
     simd::{Simd, dispatch},
-    tile::{Pieces, Prefetch, Sums, put_row, with_rows},
+    tile::{Ahead, Order, Panel, Pieces, Sums, put_row, with_rows},
 };
 
 /// This rank's heads. Its input rows hold the queries, then the keys, then the values.
@@ -230,9 +230,9 @@ impl Step<'_> {
         let keys = |position| self.layout.keys(S::PANEL, task.kv_head, task.sequence.blocks, position);
         for position in seen.clone().step_by(S::PANEL) {
             let next = keys((position + BLOCK_SIZE).min(seen.end - 1)).start;
-            let ahead = Prefetch::new(cache.as_ptr().wrapping_add(next), S::PANEL * size_of::<E>());
+            let ahead = Ahead { start: cache.as_ptr().wrapping_add(next), order: Order::contiguous(S::PANEL) };
             let mut sums = Sums::<S, ROWS>::zero(simd);
-            sums.add_product(simd, tile, &cache[keys(position)], ahead);
+            sums.add_product(simd, tile, Panel::contiguous(&cache[keys(position)], S::PANEL), ahead);
             for half in 0..2 {
                 let column = position - seen.start + half * S::LANES;
                 let lines = &mut scores[column / LINE * ROWS..][..ROWS];
@@ -263,8 +263,9 @@ impl Step<'_> {
             let mut sums = Sums::<S, ROWS>::zero(simd);
             for start in seen.clone().step_by(BLOCK_SIZE) {
                 let next = values((start + 2 * BLOCK_SIZE).min(seen.end - 1)).start;
-                let ahead = Prefetch::new(cache.as_ptr().wrapping_add(next), S::PANEL * size_of::<E>());
-                sums.add_product(simd, &weights[(start - seen.start) / LINE * ROWS..], &cache[values(start)], ahead);
+                let ahead = Ahead { start: cache.as_ptr().wrapping_add(next), order: Order::contiguous(S::PANEL) };
+                let panel = Panel::contiguous(&cache[values(start)], S::PANEL);
+                sums.add_product(simd, &weights[(start - seen.start) / LINE * ROWS..], panel, ahead);
             }
             sums.store(simd, &mut mixed[dimension..], stride);
         }

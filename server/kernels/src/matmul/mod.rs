@@ -8,6 +8,7 @@ use crate::{
     Activation, Cpu, Dtype, Element,
     element::with_element,
     memory::{LINE, Region},
+    tile::Order,
 };
 
 /// What happens to a product's sums before they are written, in this order.
@@ -21,7 +22,7 @@ pub struct Epilogue {
 
 /// The weights of a linear layer or an embedding.
 pub struct Matrix {
-    /// `[panel][k][column]`, padded with zeros. When gated, panels of gates and of values alternate.
+    /// End to end, and padded with zeros. When gated, panels of gates and of values alternate.
     panels: Region,
     /// In the order of the panels' columns.
     bias: Option<Vec<f32>>,
@@ -47,18 +48,15 @@ impl Matrix {
             (output < outputs).then_some(panel % halves * outputs + output)
         };
 
-        let panel_size = inputs.next_multiple_of(LINE) * width;
+        let lines = inputs.div_ceil(LINE);
+        let (panel_size, order) = (lines * LINE * width, Order::streams(width, lines));
         let mut panels = cpu.weights.allocate(panel_count * panel_size * size_of::<E>())?;
         cpu.pool.for_each_chunk(panels.get_mut::<E>(), panel_size, |index, panel, _| {
-            // A stretch at a time, so that the scattered writes stay in the first-level cache.
-            const STRETCH: usize = 128;
-            for (stretch, part) in panel.chunks_mut(STRETCH * width).enumerate() {
-                for column in 0..width {
-                    let Some(row) = source_row(index, column) else { break };
-                    let place = E::place(column, width);
-                    for (to, &weight) in part.chunks_exact_mut(width).zip(&rows[row][stretch * STRETCH..]) {
-                        to[place] = weight;
-                    }
+            let columns: Vec<&[E]> = (0..width).map_while(|column| Some(rows[source_row(index, column)?])).collect();
+            for k in 0..inputs {
+                let to = &mut panel[order.offset(width, k / LINE, k % LINE)..][..width];
+                for (column, weights) in columns.iter().enumerate() {
+                    to[E::place(column, width)] = weights[k];
                 }
             }
         });
@@ -82,6 +80,10 @@ impl Matrix {
         self.inputs.next_multiple_of(LINE)
     }
 
+    fn order(&self) -> Order {
+        Order::streams(self.panel_width, self.depth() / LINE)
+    }
+
     /// Reads back one weight row. Embeddings are looked up so, which lets a tied output head share their memory.
     pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(!self.gated && row < self.outputs);
@@ -89,8 +91,8 @@ impl Matrix {
         with_element!(self.dtype, |E| {
             let panel = &self.panels.get::<E>()[row / width * self.depth() * width..];
             let place = E::place(row % width, width);
-            for (value, weights) in out.iter_mut().zip(panel.chunks_exact(width)) {
-                *value = weights[place].widen();
+            for (k, value) in out.iter_mut().enumerate() {
+                *value = panel[self.order().offset(width, k / LINE, k % LINE) + place].widen();
             }
         });
     }

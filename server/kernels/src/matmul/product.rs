@@ -8,7 +8,7 @@ use crate::{
     element::with_element,
     memory::{Buffer, Disjoint, LINE, Line},
     simd::{Simd, dispatch, prefetch},
-    tile::{Pieces, Prefetch, Sums, put_row, with_rows},
+    tile::{Ahead, Order, Panel, Pieces, Sums, put_row, with_rows},
 };
 
 /// A task's share of `x`, this many rows by `DEPTH_LINES` at a time, stays in the second-level cache.
@@ -16,6 +16,8 @@ const TASK_ROWS: usize = 96;
 const DEPTH_LINES: usize = 96;
 /// When the depth takes several passes, `x` is read anew by every task, so each takes this many panels.
 const DEEP_TASK_PANELS: usize = 4;
+/// A lone tile waits on memory, and fetches this many lines ahead in each of its own streams.
+const LONE_TILE_LOOKAHEAD: usize = 4;
 
 impl Matrix {
     pub(crate) fn multiply(&self, cpu: &mut Cpu, rows: usize, x: &[f32], residual: Option<&[f32]>, out: &mut [f32]) {
@@ -70,21 +72,23 @@ impl Product<'_> {
         let sums = scratch.floats(rows.len() * stride);
         sums.fill(0.0);
         let weights = self.matrix.panels.get::<E>();
+        let order = self.matrix.order();
         let first_column = panels.start * S::PANEL / if self.matrix.gated { 2 } else { 1 };
         for pass in self.passes.iter() {
             for panel in panels.clone() {
-                let part = &weights[(panel * depth + pass.start * LINE) * S::PANEL..][..pass.len() * LINE * S::PANEL];
+                let start = |panel: usize, line: usize| panel * depth * S::PANEL + line * order.line_stride;
+                let part = Panel { elements: &weights[start(panel, pass.start)..], steps: pass.len() * LINE, order };
                 let next = match (panel + 1 < panels.end, pass.end * LINE < depth) {
-                    (true, _) => (panel + 1) * depth + pass.start * LINE,
-                    (false, true) => panels.start * depth + pass.end * LINE,
-                    (false, false) => panels.end * depth,
+                    _ if tiles.len() == 1 => start(panel, pass.start + LONE_TILE_LOOKAHEAD),
+                    (true, _) => start(panel + 1, pass.start),
+                    (false, true) => start(panels.start, pass.end),
+                    (false, false) => start(panels.end, 0),
                 };
-                let next = weights.as_ptr().wrapping_add(next * S::PANEL);
-                let bytes_per_step = (S::PANEL * size_of::<E>()).div_ceil(tiles.len());
+                let line_stride = order.line_stride.div_ceil(tiles.len());
                 for (turn, tile) in tiles.clone().enumerate() {
                     // The tiles take turns at fetching the next panel.
-                    let ahead = next.wrapping_byte_add(turn * bytes_per_step * pass.len() * LINE);
-                    let ahead = Prefetch::new(ahead, bytes_per_step);
+                    let start = weights.as_ptr().wrapping_add(next + turn * pass.len() * line_stride);
+                    let ahead = Ahead { start, order: Order { line_stride, ..order } };
                     let tile = self.tiles.get(tile);
                     self.prefetch_output(tile.clone(), first_column, S::PANEL);
                     let x = &self.packed[tile.start * depth / LINE + pass.start * tile.len()..];
