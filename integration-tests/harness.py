@@ -114,6 +114,10 @@ class Server:
                     roles["prepare"] = int(pid)
         return roles
 
+    def counter(self, name):
+        """One of the scheduler's totals, which a server with LOG_LEVEL=debug logs when it stops."""
+        return int(re.search(rf"{name}: (\d+)", self.log)[1])
+
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
 

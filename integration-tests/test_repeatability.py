@@ -1,6 +1,5 @@
 """A request's tokens and logprobs are the same to the bit, however it comes to be computed."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,11 +28,6 @@ def ask_together(server, requests):
         return list(pool.map(lambda request: ask(server, request), requests))
 
 
-def count(server, name):
-    """One of the scheduler's counters, which are logged when a server stops."""
-    return int(re.search(rf"{name}: (\d+)", server.log)[1])
-
-
 @pytest.fixture(scope="module", params=[1, 2], ids=["1 shard", "2 shards"])
 def start(request, smol_folder):
     def start(*flags, **env):
@@ -46,7 +40,7 @@ def start(request, smol_folder):
 def alone(start):
     with start(PREFIX_CACHING="0") as server:
         replies = [ask(server, request) for request in REQUESTS]
-    assert count(server, "cached_tokens") == count(server, "preemptions") == 0
+    assert server.counter("cached_tokens") == server.counter("preemptions") == 0
     assert all(reply["details"]["generated_tokens"] > 20 for reply in replies)
     return replies
 
@@ -55,7 +49,7 @@ def test_among_others_and_then_from_the_prefix_cache(start, alone):
     with start() as server:
         assert ask_together(server, OTHERS[:7] + REQUESTS + OTHERS[7:])[7:10] == alone
         assert ask_together(server, REQUESTS) == alone
-    assert count(server, "cached_tokens") >= 3 * 64
+    assert server.counter("cached_tokens") >= 3 * 64
 
 
 def test_in_small_chunks(start, alone):
@@ -67,4 +61,4 @@ def test_after_preemption(start, alone):
     # Each request starts in three blocks and grows into a fifth, so two fit at first and then do not.
     with start("--max-batch-total-tokens", 8 * 32, PREFIX_CACHING="0") as server:
         assert ask_together(server, REQUESTS * 2) == alone * 2
-    assert count(server, "preemptions") >= 2
+    assert server.counter("preemptions") >= 2

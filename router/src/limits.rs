@@ -65,7 +65,7 @@ impl Limits {
         let is_cpu = shard.device.starts_with("cpu");
         let default_prefill = if is_cpu && shard.can_chunk { CPU_PREFILL_TOKENS } else { GPU_PREFILL_TOKENS };
         let prefill_tokens = flags.max_batch_prefill_tokens.unwrap_or(default_prefill);
-        let max_total_tokens = max_total_tokens(flags, shard.context_length, cache_tokens)?;
+        let max_total_tokens = max_total_tokens(flags, shard, cache_tokens)?;
         let longest_prompt = if shard.can_chunk { u32::MAX } else { prefill_tokens };
         let input = flags.max_input_tokens.unwrap_or(longest_prompt.min(max_total_tokens - 1));
         if input >= max_total_tokens {
@@ -111,9 +111,10 @@ impl Limits {
     }
 }
 
-fn max_total_tokens(flags: &control::Limits, context: u32, cache: u32) -> Result<u32, Failure> {
+fn max_total_tokens(flags: &control::Limits, shard: &StartResponse, cache: u32) -> Result<u32, Failure> {
+    let context = shard.context_length;
     match flags.max_total_tokens.unwrap_or(context.min(cache)) {
-        total if total > context => Err(impossible(
+        total if total > context && !shard.can_exceed_context => Err(impossible(
             format!("--max-total-tokens is {total}, but the model's context is {context} tokens."),
             format!("Lower --max-total-tokens to {context} or less, or leave it out."),
         )),

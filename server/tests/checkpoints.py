@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -64,3 +65,9 @@ def load_reference(folder):
 def reference_logprobs(model, ids):
     """Row p is the distribution of the token that follows position p."""
     return model(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+
+def assert_matches(folder, tokens, logprobs):
+    """`logprobs` are those of every token but the first."""
+    expected = reference_logprobs(load_reference(folder), tokens)[:-1]
+    np.testing.assert_allclose(logprobs, expected[range(len(expected)), tokens[1:]], atol=2e-4)

@@ -9,6 +9,10 @@ import torch
 from text_gen import _native, models
 from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.eager.backend import EagerBackend
+from text_gen.backends.eager.collectives import Alone
+from text_gen.backends.eager.device import Device
+from text_gen.backends.fallback.loading import load_fallback
+from text_gen.backends.fallback.source import Source
 from text_gen.backends.loading import Loader
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import read_tensors
@@ -23,11 +27,16 @@ SLOT_BLOCKS = 8
 
 
 def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32"):
+    """`group` is the native one for the CPU back end, and `Collectives` for the others."""
+    if kind == "fallback":
+        return load_fallback(
+            Source.find(folder, trust_remote_code=False), Device(torch.device("cpu"), group or Alone()), dtype
+        )
     model = models.describe(Config.read(folder), rank)
     loader = Loader(model, read_tensors(folder))
     if kind == "cpu":
         return CpuBackend(model, loader, dtype, rank, group)
-    return EagerBackend(model, loader, dtype, rank, torch.device("cpu"))
+    return EagerBackend(model, loader, dtype, Device(torch.device("cpu"), group or Alone()))
 
 
 def start_engine(backend, leads=True):
@@ -49,8 +58,8 @@ def on_ranks(folder, count, work):
     return first
 
 
-def admit(slot, ids, settings=GREEDY):
-    return Admit(slot, np.array(ids, np.uint32), len(ids), settings)
+def admit(slot, ids, settings=GREEDY, prompt_length=None):
+    return Admit(slot, np.array(ids, np.uint32), prompt_length or len(ids), settings)
 
 
 def step(engine, rows, admissions=(), masks=None):

@@ -1,5 +1,7 @@
 """A tiny config for each native family, and for each variant that takes another branch of its file."""
 
+from typing import NamedTuple
+
 from checkpoints import LLAMA
 
 WINDOW = {"sliding_window": 20}
@@ -52,6 +54,34 @@ VARIANTS = {
     "falcon sequential": {"multi_query": False, "parallel_attn": False, "bias": True},
     "opt 350M": {"do_layer_norm_before": False, "word_embed_proj_dim": 40},
     "opt no bias": {"enable_bias": False, "_remove_final_layer_norm": True, "activation_function": "gelu"},
+}
+
+
+class Foreign(NamedTuple):
+    """A model that goes to transformers, and how it is then served on two shards."""
+
+    route: str
+    fields: dict
+
+
+FOREIGN = {
+    "granite": Foreign("split", LLAMA | {"attention_multiplier": 0.2, "logits_scaling": 2.0}),
+    "starcoder2": Foreign("split", LLAMA | WINDOW),
+    "gemma3_text": Foreign(
+        "split", LLAMA | WINDOW | {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}
+    ),
+    "cohere": Foreign("split", LLAMA | {"use_qk_norm": True}),
+    "olmo2": Foreign("split", LLAMA),
+    "llama relu2": Foreign("split", LLAMA | {"hidden_act": "relu2"}),
+    "olmoe": Foreign("paged", LLAMA | EXPERTS | {"num_experts": 4}),
+    "gpt_bigcode": Foreign("paged", SMALL),
+    "gptj": Foreign("split", SMALL | {"rotary_dim": 8}),
+    "gpt_oss": Foreign("own cache", LLAMA | WINDOW | EXPERTS | {"num_local_experts": 4, "head_dim": 16}),
+    "mpt": Foreign("own cache", SMALL),
+    "mamba": Foreign("own cache", {"hidden_size": 72, "num_hidden_layers": 2}),
+    "lfm2": Foreign("own cache", LLAMA | {"layer_types": ["conv", "full_attention"]}),
+    "bloom post-norm": Foreign("own cache", SMALL | {"apply_residual_connection_post_layernorm": True}),
+    "falcon alibi": Foreign("own cache", SMALL | {"alibi": True, "multi_query": False}),
 }
 
 

@@ -13,7 +13,7 @@ from checkpoints import load_reference, random_ids, reference_logprobs, save_tin
 from driving import admit, complete, load_backend, on_ranks, start_engine, step
 
 from text_gen import _native, host
-from text_gen.backends.eager.device import join_group
+from text_gen.backends.eager.collectives import Distributed
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits
 from text_gen.errors import Failure
@@ -49,8 +49,8 @@ def test_any_number_of_ranks_gives_the_same_answer(folder, ranks):
 
 def run_eager_rank(folder, index):
     rank = Rank(index, 2)
-    join_group(torch.device("cpu"), rank, folder / "meeting")
-    return complete(start_engine(load_backend(folder, "eager", rank), leads=index == 0), PROMPT, 6)
+    group = Distributed(rank, torch.device("cpu"), folder / "meeting")
+    return complete(start_engine(load_backend(folder, "eager", rank, group), leads=index == 0), PROMPT, 6)
 
 
 def test_eager_ranks_join_through_torch_distributed(folder):

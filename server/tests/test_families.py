@@ -3,9 +3,8 @@
 import copy
 import json
 
-import numpy as np
 import pytest
-from checkpoints import edit_json, load_reference, random_ids, reference_logprobs, save_tiny
+from checkpoints import assert_matches, edit_json, load_reference, random_ids, save_tiny
 from driving import complete, load_backend, on_ranks, start_engine
 from families import FAMILIES, LINEAR, VARIANTS, fields_of
 
@@ -21,11 +20,6 @@ PROMPT = random_ids(70)
 def save_case(folder, case):
     model_type, fields = fields_of(case)
     return save_tiny(folder, model_type, **copy.deepcopy(fields))
-
-
-def assert_matches(folder, tokens, logprobs):
-    expected = reference_logprobs(load_reference(folder), tokens)[:-1]
-    np.testing.assert_allclose(logprobs, expected[range(len(expected)), tokens[1:]], atol=2e-4)
 
 
 def run_alone(folder, kind="cpu"):
@@ -48,7 +42,16 @@ def test_matches_transformers(tmp_path, case):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fields_left_out_have_the_defaults_of_transformers(tmp_path, family):
     path = save_case(tmp_path, family) / "config.json"
-    needed = {"model_type", "pad_token_id", "vocab_size", "n_embd", "n_head", "n_layer", "num_local_experts", *FAMILIES[family]}
+    needed = {
+        "model_type",
+        "pad_token_id",
+        "vocab_size",
+        "n_embd",
+        "n_head",
+        "n_layer",
+        "num_local_experts",
+        *FAMILIES[family],
+    }
     edit_json(path, **dict.fromkeys(set(json.loads(path.read_text())) - needed, ...))
     assert_matches(tmp_path, *run_alone(tmp_path))
 

@@ -52,7 +52,9 @@ class Twins:
 
     def eager(self, function, inputs, batch=None, caches=None):
         weights = eager.Weights(self.matrices.items(), self.norms.items(), torch.float32, CPU)
-        return function(eager.EagerOps(weights, 1, batch, caches or {}), *map(torch.from_numpy, inputs)).numpy()
+        return function(
+            eager.EagerOps(weights, batch=batch, caches=caches or {}), *map(torch.from_numpy, inputs)
+        ).numpy()
 
     def check(self, function, *inputs, batch=None):
         """Also checks that a row's result is the same to the bit without the other rows."""

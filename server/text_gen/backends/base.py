@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from text_gen.layers.decoder import Decoder
 from text_gen.layers.rope import LengthScaling, Rope
 from text_gen.sampling.types import Ids, Sampler
 
@@ -52,6 +53,20 @@ class Facts:
     can_chunk: bool = True
     can_share_blocks: bool = True
     length_scaling: LengthScaling | None = None
+    can_exceed_context: bool = False
+    is_encoder_decoder: bool = False
+
+    @staticmethod
+    def of(model: Decoder, device: str, dtype: str, block_size: int) -> "Facts":
+        return Facts(
+            device,
+            dtype,
+            model.vocabulary.size,
+            model.context_length,
+            block_size,
+            length_scaling=model.length_scaling,
+            can_exceed_context=model.can_exceed_context,
+        )
 
 
 class Backend(Protocol):

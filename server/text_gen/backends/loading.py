@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from text_gen.checkpoint.tensors import STORAGE, Tensor, convert, item_bytes
-from text_gen.errors import Failure
+from text_gen.checkpoint.tensors import STORAGE, Tensor, convert, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.weights import Matrix, Norm, Piece, find_all
 
@@ -102,5 +101,4 @@ def _check_tensors(model: Decoder, tensors: Mapping[str, Tensor]) -> None:
         elif tensors[name].dtype not in STORAGE:
             faults.append(f"`{name}` is of type {tensors[name].dtype}, not one of {', '.join(STORAGE)}")
     if faults:
-        why = "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
-        raise Failure("The weights do not match config.json", why, "Check that both come from the same model")
+        raise weights_mismatch(faults)

@@ -65,6 +65,11 @@ def _read_header(file: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def weights_mismatch(faults: list[str]) -> Failure:
+    why = "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
+    return Failure("The weights do not match config.json", why, "Check that both come from the same model")
+
+
 def item_bytes(dtype: str) -> int:
     return np.dtype(STORAGE[dtype]).itemsize
 

@@ -1,5 +1,6 @@
 """One step: forward pass, prompt scores, and sampling."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -77,6 +78,11 @@ class Engine:
 
     def _score(self, hidden: Any, output: _Output, result: StepResult) -> None:
         details, top_n = result.details.setdefault(output.row, RowDetails()), self._slots.top_n[output.slot]
+        if self._backend.facts.is_encoder_decoder:
+            # Their input is given, not predicted.
+            details.prompt_logprobs = [math.nan] * len(output.positions)
+            details.prompt_top = [[] for _ in output.positions if top_n]
+            return
         for offset in range(0, len(output.positions), _LOGIT_ROWS):
             positions, first = output.positions[offset : offset + _LOGIT_ROWS], output.first + offset
             logits = self._backend.logits(hidden[first : first + len(positions)])
@@ -99,6 +105,9 @@ class Engine:
                 Draw(slot, table[slot, : positions.stop], int(prompt_lengths[slot]), masks.get(row))
                 for row, slot, positions, _ in outputs
             ]
+            if self._backend.facts.is_encoder_decoder:
+                # Penalties look at the decoder's sequence, which the prompt is no part of.
+                draws = [draw._replace(tokens=draw.tokens[draw.prompt_length :], prompt_length=0) for draw in draws]
             outcomes = self._backend.sampler.sample(logits, draws, self._tokenization)
             for output, (token, logprob, top, fault) in zip(outputs, outcomes, strict=True):
                 result.tokens.append(token)

@@ -35,6 +35,8 @@ class Decoder:
     vocabulary: Vocabulary
     layers: tuple[Layer, ...]
     context_length: int
+    # Nothing in the model limits the length, so `context_length` is only the default.
+    can_exceed_context: bool = False
 
     def hidden(self, ops: Ops[Rows]) -> Rows:
         x = ops.all_reduce(ops.embed(self.vocabulary.embedding, self.vocabulary.first_token))

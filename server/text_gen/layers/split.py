@@ -17,6 +17,9 @@ class Rank:
     def share_sizes(self, total: int) -> tuple[int, ...]:
         return tuple(len(Rank(index, self.count).share(total)) for index in range(self.count))
 
+    def threads(self, cpus: int) -> int:
+        return max(len(self.share(cpus)), 1)
+
     def heads(self, queries: int, keys: int) -> tuple[range, range]:
         """This rank's query heads and KV heads.
 

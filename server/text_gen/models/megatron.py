@@ -33,7 +33,7 @@ def bloom(config: Config, rank: Rank) -> Decoder:
     layers.append(Normalize(Norm.layer("transformer.ln_f", width, epsilon)))
     vocabulary = fields.vocabulary(config, rank, "transformer.word_embeddings", width, tied=True)
     # ALiBi sets no limit of its own, so the length of the training sequences stands in.
-    return Decoder(vocabulary, tuple(layers), config.count("seq_length", 2048))
+    return Decoder(vocabulary, tuple(layers), config.count("seq_length", 2048), can_exceed_context=True)
 
 
 def gpt_neox(config: Config, rank: Rank) -> Decoder:

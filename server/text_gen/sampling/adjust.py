@@ -11,7 +11,7 @@ _WATERMARK_KEY = 15_485_863
 def adjust(logits: torch.Tensor, settings: Settings, draw: Draw, tokenization: Tokenization) -> torch.Tensor:
     size, device = len(logits), logits.device
     tokens = torch.from_numpy(draw.tokens.astype(np.int64)).to(device)
-    if settings.watermark:
+    if settings.watermark and len(tokens):
         gamma, delta = settings.watermark
         generator = torch.Generator().manual_seed(_WATERMARK_KEY * int(draw.tokens[-1]))
         logits[torch.randperm(size, generator=generator)[: int(size * gamma)].to(device)] += delta

@@ -28,7 +28,7 @@ class CpuBackend:
     """
 
     def __init__(self, model: Decoder, loader: Loader, dtype: str | None, rank: Rank, group: _native.Group | None):
-        instruction_set, threads = choose_instruction_set(), max(len(rank.share(host.available_cpus())), 1)
+        instruction_set, threads = choose_instruction_set(), rank.threads(host.available_cpus())
         logger.info("Computing with %s kernels on %d thread%s", instruction_set, threads, "s" * (threads > 1))
         cpu = _native.Cpu(instruction_set, threads)
         self._model, self._group = model, group
@@ -40,14 +40,7 @@ class CpuBackend:
         self.block_bytes = sum(
             _native.cache_block_bytes(self._cache_dtype, heads.keys, heads.size) for heads in find_all(Heads, model)
         )
-        self.facts = Facts(
-            device="cpu",
-            dtype=dtype or loader.stored_dtype,
-            vocab_size=model.vocabulary.size,
-            context_length=model.context_length,
-            block_size=_native.BLOCK_SIZE,
-            length_scaling=model.length_scaling,
-        )
+        self.facts = Facts.of(model, "cpu", dtype or loader.stored_dtype, _native.BLOCK_SIZE)
 
     def free_bytes(self) -> int:
         """In proportion to what a block takes on this rank, since every rank holds the same number of blocks."""

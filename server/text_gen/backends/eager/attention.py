@@ -6,6 +6,10 @@ from text_gen.backends.base import Batch
 from text_gen.layers.ops import Heads
 
 
+def block_bytes(heads: Heads, block_size: int, dtype: torch.dtype) -> int:
+    return 2 * block_size * heads.keys * heads.size * dtype.itemsize
+
+
 class PagedCache:
     """One layer's keys and values, as `(blocks, block_size, heads, size)`."""
 

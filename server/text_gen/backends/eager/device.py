@@ -1,17 +1,30 @@
-"""A rank's torch device, and its link to the other ranks."""
+"""A rank's torch device, and what all back ends on torch have in common."""
 
-import os
-from datetime import timedelta
-from pathlib import Path
+from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
+from text_gen import host
+from text_gen.backends.eager.collectives import Collectives
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
+from text_gen.sampling.eager import EagerSampler
+from text_gen.sampling.types import Ids
 
-# Ranks meet before they load, and afterwards wait for each other only inside a step.
-_COLLECTIVE_TIMEOUT = timedelta(minutes=5)
+BLOCK_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Device:
+    where: torch.device
+    collectives: Collectives
+
+    def default_dtype(self, stored: str) -> str:
+        if self.where.type == "cpu":
+            return "float32"
+        # Older cards only emulate bfloat16.
+        has_bfloat16 = torch.cuda.get_device_capability(self.where) >= (8, 0)
+        return "bfloat16" if stored == "bfloat16" and has_bfloat16 else "float16"
 
 
 def claim_gpu(rank: Rank) -> torch.device:
@@ -26,21 +39,21 @@ def claim_gpu(rank: Rank) -> torch.device:
     return torch.device("cuda", rank.index)
 
 
-def default_dtype(device: torch.device, stored: str) -> str:
-    if device.type == "cpu":
-        return "float32"
-    # Older cards only emulate bfloat16.
-    return "bfloat16" if stored == "bfloat16" and torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+class OnDevice:
+    """The part of a `Backend` that does not depend on the model."""
 
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.sampler = EagerSampler()
 
-def join_group(device: torch.device, rank: Rank, meeting_file: Path) -> None:
-    """The ranks meet in a file and talk over loopback, so no port is fixed or open to other hosts."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        init_method=f"file://{meeting_file}",
-        rank=rank.index,
-        world_size=rank.count,
-        timeout=_COLLECTIVE_TIMEOUT,
-    )
+    def free_bytes(self) -> int:
+        if self.device.where.type == "cpu":
+            return host.available_memory() // self.device.collectives.rank.count
+        return torch.cuda.mem_get_info(self.device.where)[0]
+
+    def default_cache_bytes(self) -> int:
+        # On a GPU the other half is for activations: attention here holds a whole matrix of scores.
+        return self.free_bytes() // (4 if self.device.where.type == "cpu" else 2)
+
+    def broadcast(self, tokens: Ids) -> None:
+        self.device.collectives.broadcast(tokens)

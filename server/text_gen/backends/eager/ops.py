@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.nn import functional
 
 from text_gen.backends.base import Batch
 from text_gen.backends.eager.attention import PagedCache, rotate
+from text_gen.backends.eager.collectives import Alone, Collectives
 from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.layers.ops import Heads, Mixture
 from text_gen.layers.rope import Rope
@@ -59,7 +59,7 @@ class EagerOps:
     """`Ops` for one step."""
 
     weights: Weights
-    ranks: int = 1
+    collectives: Collectives = field(default_factory=Alone)
     batch: Batch | None = None
     caches: dict[Heads, PagedCache] = field(default_factory=dict)
     _rotations: dict[Rope, torch.Tensor] = field(default_factory=dict, init=False)
@@ -122,18 +122,14 @@ class EagerOps:
         return out
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        if self.ranks > 1:
-            dist.all_reduce(x)
-        return x
+        return self.collectives.all_reduce(x)
 
     def all_gather(self, x: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
-        if self.ranks == 1:
+        if len(widths) == 1:
             return x
-        # The collective wants equal shapes.
-        padded = functional.pad(x, (0, max(widths) - x.shape[1]))
-        parts = [torch.empty_like(padded) for _ in widths]
-        dist.all_gather(parts, padded)
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+        # As a sum, in which each rank brings zeros for the columns of the others.
+        index = self.collectives.rank.index
+        return self.collectives.all_reduce(functional.pad(x, (sum(widths[:index]), sum(widths[index + 1 :]))))
 
     def _upload(self, values: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(values).to(self.weights.device)

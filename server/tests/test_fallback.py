@@ -1,0 +1,147 @@
+"""Models with no native family, on the engine itself, against transformers."""
+
+import copy
+import os
+from concurrent.futures import ThreadPoolExecutor
+from threading import Lock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from checkpoints import LLAMA, assert_matches, edit_json, load_reference, random_ids, save_tiny
+from driving import admit, complete, load_backend, start_engine, step
+from families import FOREIGN
+from safetensors.torch import load_file, save_file
+
+from text_gen import _native
+from text_gen.backends.eager.collectives import SharedMemory
+from text_gen.backends.fallback import traits
+from text_gen.backends.fallback.source import Source
+from text_gen.backends.fallback.survey import survey
+from text_gen.engine.messages import SAMPLE
+from text_gen.errors import Failure
+from text_gen.layers.split import Rank
+
+PROMPT = random_ids(70)
+
+
+def save_case(folder, case):
+    return save_tiny(folder, case.split()[0], **copy.deepcopy(FOREIGN[case].fields))
+
+
+def run(backend, leads=True):
+    return complete(start_engine(backend, leads), PROMPT, 5, chunk=40 if backend.facts.can_chunk else len(PROMPT))
+
+
+def run_on_two_ranks(folder, monkeypatch):
+    # Loading changes torch's global state, so ranks that are threads take turns at it.
+    load, turn, fd = Source.load, Lock(), os.memfd_create("test")
+
+    def load_in_turn(*arguments):
+        with turn:
+            return load(*arguments)
+
+    def run_rank(index):
+        group = SharedMemory(Rank(index, 2), _native.Group(fd, index, 2))
+        return run(load_backend(folder, "fallback", group=group), leads=index == 0)
+
+    monkeypatch.setattr(Source, "load", load_in_turn)
+    with ThreadPoolExecutor(2) as pool:
+        first, _ = pool.map(run_rank, range(2))
+    os.close(fd)
+    return first
+
+
+@pytest.mark.parametrize("case", FOREIGN)
+def test_matches_transformers_on_one_and_two_ranks(tmp_path, case, caplog, monkeypatch):
+    caplog.set_level("INFO", "text_gen")
+    backend = load_backend(save_case(tmp_path, case), "fallback")
+    assert backend.facts.can_chunk == (FOREIGN[case].route != "own cache"), caplog.text
+    assert_matches(tmp_path, *run(backend))
+    assert_matches(tmp_path, *run_on_two_ranks(tmp_path, monkeypatch))
+    assert ("modules split" in caplog.text) == (FOREIGN[case].route == "split")
+    assert ("every shard holds all of it" in caplog.text) == (FOREIGN[case].route != "split")
+
+
+@pytest.mark.parametrize("case", ["mamba", "bloom post-norm", "lfm2"])
+def test_the_trial_catches_a_model_that_mixes_tokens_behind_the_hook(tmp_path, case, monkeypatch):
+    monkeypatch.setattr(traits, "why_not_paged", lambda model: None)
+    backend = load_backend(save_case(tmp_path, case), "fallback")
+    assert not backend.facts.can_chunk
+    assert_matches(tmp_path, *run(backend))
+
+
+def test_a_split_that_changes_the_answer_is_given_up(tmp_path, caplog, monkeypatch):
+    # An activation that looks at the whole width, of which the plan knows nothing.
+    monkeypatch.setitem(transformers.activations.ACT2FN, "softmax", (torch.nn.Softmax, {"dim": -1}))
+    save_tiny(tmp_path, hidden_act="softmax")
+    assert_matches(tmp_path, *run_on_two_ranks(tmp_path, monkeypatch))
+    assert "every shard holds all of it" in caplog.text
+
+
+def test_requests_on_their_own_caches_interleave_and_resume(tmp_path):
+    # With a dynamic rope, the long request would change the scale of the short one.
+    rope = {"rope_type": "dynamic", "factor": 4.0}
+    save_tiny(tmp_path, "granite", **LLAMA | {"max_position_embeddings": 32, "rope_parameters": rope})
+    engine, prompts = start_engine(load_backend(tmp_path, "fallback")), [PROMPT, PROMPT[:40]]
+    results = [step(engine, [(0, 0, 70, SAMPLE), (1, 0, 40, SAMPLE)], [admit(0, prompts[0]), admit(1, prompts[1])])]
+    results += [step(engine, [(0, 70 + index, 1, SAMPLE), (1, 40 + index, 1, SAMPLE)]) for index in range(3)]
+    for row, prompt in enumerate(prompts):
+        options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+        expected = torch.cat(load_reference(tmp_path).generate(torch.tensor([prompt]), **options).logits).log_softmax(1)
+        assert [result.tokens[row] for result in results] == expected.argmax(1).tolist()
+        np.testing.assert_allclose([result.logprobs[row] for result in results], expected.amax(1), atol=2e-4)
+    known = [*PROMPT, *(result.tokens[0] for result in results[:3])]
+    resumed = step(engine, [(1, 0, 73, SAMPLE)], [admit(1, known, prompt_length=70)])
+    assert resumed.logprobs == results[3].logprobs[:1]
+
+
+def test_a_survey_needs_only_names_and_shapes(tmp_path):
+    tensors = load_file(save_case(tmp_path, "olmoe") / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    source, shapes = Source.find(tmp_path, trust_remote_code=False), {n: tuple(t.shape) for n, t in tensors.items()}
+    found = survey(source, shapes, 1)
+    assert (found.faults, found.why_not_paged, found.context_length) == ([], None, 512)
+    assert found.parameters_by_rank == (found.parameters,) == (sum(tensor.numel() for tensor in tensors.values()),)
+    del shapes["model.norm.weight"]
+    assert survey(source, shapes | {"lm_head.weight": (3, 3)}, 1).faults == [
+        "`model.norm.weight` is missing",
+        "`lm_head.weight` has shape [3, 3], not [211, 72]",
+    ]
+
+
+def test_a_survey_counts_what_each_rank_keeps(tmp_path):
+    shapes = {
+        name: tuple(t.shape) for name, t in load_file(save_case(tmp_path, "granite") / "model.safetensors").items()
+    }
+    found = survey(Source.find(tmp_path, trust_remote_code=False), shapes, 2)
+    replicated = 2 * 211 * 72 + 5 * 72
+    assert sum(found.parameters_by_rank) == found.parameters + replicated
+
+
+def test_a_missing_tensor_is_not_made_up(tmp_path):
+    tensors = load_file(file := save_case(tmp_path, "granite") / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+    with pytest.raises(Failure, match=r"`model\.norm\.weight` is missing"):
+        load_backend(tmp_path, "fallback")
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (
+            {"model_type": "llama9"},
+            f"`llama9` is unknown.*transformers {transformers.__version__}.*pip install --upgrade",
+        ),
+        ({"model_type": "llama9", "auto_map": {"AutoConfig": "code.Config"}}, "--trust-remote-code"),
+        ({"model_type": "bert"}, "does not generate text"),
+        ({"model_type": "vit"}, "does not generate text"),
+    ],
+)
+def test_refusals(tmp_path, fields, message):
+    (tmp_path / "config.json").write_text("{}")
+    edit_json(tmp_path / "config.json", **fields)
+    with pytest.raises(Failure, match=message):
+        Source.find(tmp_path, trust_remote_code=False)

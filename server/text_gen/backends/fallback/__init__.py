@@ -1,0 +1,5 @@
+"""Models that have no native family run on transformers' own code.
+
+Where a model's attention can be swapped for ours, it batches and splits like a native one (`paged`). Any other model
+keeps transformers' cache, one for each request (`own_cache`).
+"""

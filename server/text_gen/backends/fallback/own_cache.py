@@ -1,0 +1,109 @@
+"""Any model that transformers can generate with, one request at a time, each on transformers' own cache.
+
+Every request runs the model's own `generate` as a coroutine, which hands over the logits at each step and is told the
+token. So whatever a model does between steps is done, with no knowledge of it here.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from greenlet import getcurrent, greenlet
+
+from text_gen.backends.base import Batch
+from text_gen.backends.eager.device import BLOCK_SIZE, Device, OnDevice
+from text_gen.backends.fallback import traits
+
+# Part of how such a model starts its output, and not a choice of sampling.
+_KEPT_SETTINGS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "pad_token_id")
+
+
+class _Generation:
+    def __init__(self, model: Any, prompt: torch.Tensor) -> None:
+        def hand_over(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            # A forced token leaves the others at minus infinity, which is no fault.
+            token = getcurrent().parent.switch(scores[0].clamp(min=torch.finfo(scores.dtype).min))  # type: ignore[union-attr]
+            return torch.zeros_like(scores).index_fill(1, token[None], 1)
+
+        self._coroutine = greenlet(model.generate)
+        processors = transformers.LogitsProcessorList([hand_over])
+        self.logits: torch.Tensor = self._coroutine.switch(
+            prompt[None], attention_mask=torch.ones_like(prompt)[None], logits_processor=processors
+        )
+
+    def advance(self, token: torch.Tensor) -> None:
+        self.logits = self._coroutine.switch(token)
+
+    def close(self) -> None:
+        self._coroutine.throw()
+        self.logits = torch.empty(0)
+
+
+class OwnCacheBackend(OnDevice):
+    """Blocks hold nothing here. They only count tokens, which bounds the memory of the caches."""
+
+    def __init__(self, model: Any, device: Device) -> None:
+        super().__init__(device)
+        self._model = model
+        self.facts = traits.facts(model, paged=False)
+        self.block_bytes = traits.cache_values_per_token(model) * model.dtype.itemsize * BLOCK_SIZE
+        self._dynamic_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
+        self._generations: dict[int, _Generation] = {}
+        self._owners: dict[int, _Generation] = {}
+
+    def allocate(self, blocks: int) -> None:
+        kept = {name: getattr(self._model.generation_config, name, None) for name in _KEPT_SETTINGS}
+        # With no end-of-sequence id and more room than the cache has, only the router ends a request.
+        settings = transformers.GenerationConfig(**kept, max_new_tokens=blocks * BLOCK_SIZE + 1)  # type: ignore[no-untyped-call]
+        self._model.generation_config = settings
+
+    @torch.no_grad()
+    def forward(self, batch: Batch) -> torch.Tensor:
+        tokens = torch.tensor(batch.tokens.tolist(), device=self.device.where)
+        wanted, rows, first = set(batch.wanted.tolist()), [], 0
+        for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):
+            prompt_length = int(batch.prompt_lengths[first]) if start == 0 else 0
+            is_scored = not wanted.isdisjoint(range(first, first + prompt_length - 1))
+            for offset, logits in self._run(slot, tokens[first : first + count], prompt_length, is_scored=is_scored):
+                rows += [logits] if first + offset in wanted else []
+            self._claim(
+                slot, batch.block_tables[slot, start // BLOCK_SIZE : -(-(start + count) // BLOCK_SIZE)].tolist()
+            )
+            first += count
+        return torch.stack(rows) if rows else torch.empty(0)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden
+
+    def _run(
+        self, slot: int, tokens: torch.Tensor, prompt_length: int, *, is_scored: bool
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """The logits after some of `tokens`, by offset. They start with the whole prompt, or hold none of it."""
+        if prompt_length:
+            if slot in self._generations:
+                self._generations[slot].close()
+            self._forget_lengths()
+            generation = self._generations[slot] = _Generation(self._model, tokens[:prompt_length])
+            if is_scored and self.facts.is_encoder_decoder:
+                yield from enumerate([generation.logits] * (prompt_length - 1))
+            elif is_scored:
+                yield from enumerate(self._model(tokens[None, :prompt_length], use_cache=False).logits[0, :-1].float())
+            yield prompt_length - 1, generation.logits
+        for offset in range(prompt_length, len(tokens)):
+            self._forget_lengths()
+            self._generations[slot].advance(tokens[offset])
+            yield offset, self._generations[slot].logits
+
+    def _claim(self, slot: int, blocks: list[int]) -> None:
+        """No message releases a slot. But when its block goes to another request, its own has ended."""
+        generation = self._generations[slot]
+        for block in blocks:
+            if (previous := self._owners.get(block, generation)) is not generation:
+                previous.close()
+            self._owners[block] = generation
+
+    def _forget_lengths(self) -> None:
+        """A dynamic rope keeps the scale of the longest sequence it has seen, which may be another request's."""
+        for rope in self._dynamic_ropes:
+            rope.max_seq_len_cached, rope.inv_freq = rope.original_max_seq_len, rope.original_inv_freq

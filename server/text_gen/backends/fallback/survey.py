@@ -1,0 +1,55 @@
+"""What can be known of a transformers model without its weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from text_gen.backends.fallback import splitting, traits
+from text_gen.backends.fallback.source import Source, explained, tensor_faults
+from text_gen.layers.split import Rank
+
+
+@dataclass(frozen=True)
+class Survey:
+    # None if paged attention will be tried.
+    why_not_paged: str | None
+    # Every shard loads all of them, and then drops those of the others.
+    parameters: int
+    parameters_by_rank: tuple[int, ...]
+    cache_values_per_token: int
+    context_length: int
+    can_exceed_context: bool
+    vocab_size: int
+    # Tensors that are missing or misshapen, in words.
+    faults: list[str]
+
+
+def survey(source: Source, shapes: Mapping[str, tuple[int, ...]], ranks: int) -> Survey:
+    """Loads tensors of the stored names and shapes that take no memory, so transformers' own renaming applies."""
+    empty = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    with explained("transformers cannot build the model"):
+        with torch.device("meta"):
+            model_class = type(source.auto_class.from_config(source.config, trust_remote_code=source.trust_remote_code))
+        model, report = model_class.from_pretrained(None, state_dict=empty, device_map="meta", **source.options())
+    reason, parameters = traits.why_not_paged(model), sum(parameter.numel() for parameter in model.parameters())
+
+    def kept(rank: Rank) -> int:
+        dropped = 0
+        for cut in [] if reason else splitting.plan_cuts(model, rank):
+            spread, summed = [getattr(cut.module, name) for name in cut.outputs], getattr(cut.module, cut.summed)
+            dropped += (sum(linear.out_features for linear in spread) - sum(map(len, cut.outputs.values()))) * spread[
+                0
+            ].in_features
+            dropped += (summed.in_features - len(cut.inputs)) * summed.out_features
+        return int(parameters - dropped)
+
+    return Survey(
+        reason,
+        parameters,
+        tuple(kept(Rank(index, ranks)) for index in range(ranks)),
+        traits.cache_values_per_token(model),
+        *traits.context_length(model),
+        len(model.get_input_embeddings().weight),
+        tensor_faults(report),
+    )

@@ -1,0 +1,63 @@
+"""What a transformers model's class and config say about how it can be served."""
+
+from typing import Any
+
+from text_gen.backends.base import Facts
+from text_gen.backends.eager.device import BLOCK_SIZE
+
+_DEFAULT_CONTEXT = 2048
+
+
+def text_config(model: Any) -> Any:
+    return model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+
+
+def why_not_paged(model: Any) -> str | None:
+    """What rules paged attention out before anything has run. A trial of the loaded model has the last word."""
+    config = text_config(model)
+    if config.is_encoder_decoder:
+        return "it is an encoder-decoder"
+    if not getattr(model, "_supports_attention_backend", False):
+        return "it does not declare that its attention can be replaced"
+    if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return "it has layers that are not plain attention"
+    if getattr(config, "attention_chunk_size", None):
+        return "it attends within chunks"
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", "")
+        if {"dynamic", "longrope"} & set(kinds.values() if isinstance(kinds, dict) else [kinds]):
+            return "its position embeddings depend on the length of the sequence"
+    return None
+
+
+def context_length(model: Any) -> tuple[int, bool]:
+    """And whether that is only a default."""
+    config = text_config(model)
+    for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
+        if isinstance(length := getattr(config, name, None), int) and length > 0:
+            return length, False
+    return _DEFAULT_CONTEXT, True
+
+
+def cache_values_per_token(model: Any) -> int:
+    """An estimate, which takes every layer to be attention."""
+    config = text_config(model)
+    layers, width = getattr(config, "num_hidden_layers", 1), getattr(config, "hidden_size", 1024)
+    queries, keys = getattr(config, "num_attention_heads", None), getattr(config, "num_key_value_heads", None)
+    share = keys / queries if isinstance(keys, int) and isinstance(queries, int) else 1
+    return int(2 * layers * width * share)
+
+
+def facts(model: Any, *, paged: bool) -> Facts:
+    context, can_exceed_context = context_length(model)
+    return Facts(
+        device=model.device.type,
+        dtype=str(model.dtype).removeprefix("torch."),
+        vocab_size=len(model.get_input_embeddings().weight),
+        context_length=context,
+        block_size=BLOCK_SIZE,
+        can_chunk=paged,
+        can_share_blocks=paged,
+        can_exceed_context=can_exceed_context,
+        is_encoder_decoder=model.config.is_encoder_decoder,
+    )

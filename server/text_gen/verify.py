@@ -1,0 +1,105 @@
+"""Serves a model with the user's own flags, and compares its logprobs with those of transformers in float32."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from text_gen.backends.fallback.source import Source
+from text_gen.errors import Failure
+
+_NEW_TOKENS = 16
+_REPLY_SECONDS = 3600
+PROMPTS = (
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    " ".join(f"Boat {number} came into the harbour with {number * 37 % 101} crates." for number in range(40)),
+)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    prompt_tokens: int
+    generated_tokens: int
+    largest_difference: float
+    # How far below the reference's best logprob the worst greedy choice is.
+    largest_regret: float
+
+
+def compare(source: Source, launcher_flags: Sequence[str], prompts: Sequence[str]) -> list[Comparison]:
+    # One after the other, so that the model is in memory only once.
+    with _serving(launcher_flags) as url:
+        info = _call(f"{url}/info")
+        new_tokens = min(_NEW_TOKENS, info["max_total_tokens"] // 2)
+        longest = min(info["max_input_tokens"], info["max_total_tokens"] - new_tokens)
+        parameters = {"max_new_tokens": new_tokens, "truncate": longest, "decoder_input_details": True}
+        replies = [_call(f"{url}/generate", {"inputs": prompt, "parameters": parameters}) for prompt in prompts]
+    reference = source.load(torch.float32)
+    # Other implementations leave out what they do not support, such as Gemma's cap on attention scores.
+    reference.set_attn_implementation("eager")
+    return [_compare_reply(reference, reply["details"]) for reply in replies]
+
+
+@torch.no_grad()
+def _compare_reply(reference: Any, details: dict[str, Any]) -> Comparison:
+    prompt, output = ([token["id"] for token in details[part]] for part in ("prefill", "tokens"))
+    forced = iter(output)
+    kept = ("bos_token_id", "decoder_start_token_id", "pad_token_id")
+    settings = {name: getattr(reference.generation_config, name, None) for name in kept}
+    reference.generation_config = transformers.GenerationConfig(**settings)  # type: ignore[no-untyped-call]
+    generated = reference.generate(
+        torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+        max_new_tokens=len(output),
+        prefix_allowed_tokens_fn=lambda *_: [next(forced)],
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    expected, tokens = torch.cat(generated.logits).log_softmax(-1), details["tokens"]
+    regret = (expected.amax(-1) - expected[range(len(output)), output]).max()
+    if not reference.config.is_encoder_decoder:
+        scores = reference(torch.tensor([prompt]), use_cache=False).logits[0, :-1].log_softmax(-1)
+        expected, tokens = torch.cat([scores, expected]), details["prefill"][1:] + tokens
+    differences = [abs(token["logprob"] - float(row[token["id"]])) for token, row in zip(tokens, expected, strict=True)]
+    return Comparison(len(prompt), len(output), max(differences), float(regret))
+
+
+@contextmanager
+def _serving(flags: Sequence[str]) -> Iterator[str]:
+    """Yields the address of a private server, whose log goes to standard error until it is ready."""
+    launcher = [sys.executable, "-P", "-c", "from text_gen.entry import launcher; launcher()"]
+    command = [*launcher, *flags, "--hostname", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        assert process.stdout
+        try:
+            for line in process.stdout:
+                if ready := re.search(r"Ready at (http://[\d.:]+)", line):
+                    threading.Thread(target=process.stdout.read, daemon=True).start()
+                    yield ready[1]
+                    return
+                sys.stderr.write(line)
+            raise Failure("Nothing was compared", "the server did not start", "Mend the fault that it reports above")
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def _call(url: str, body: object = None) -> Any:
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"content-type": "application/json"})
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, timeout=_REPLY_SECONDS
+        ) as reply:
+            return json.load(reply)
+    except urllib.error.HTTPError as error:
+        raise Failure("A request failed", error.read().decode(), "Try other flags or prompts") from None
