@@ -28,6 +28,7 @@ pub struct Shards {
     pub device: String,
     pub dtype: Option<String>,
     pub uds_path: Option<PathBuf>,
+    pub trust_remote_code: bool,
 }
 
 /// Serves a large language model over HTTP.
@@ -64,6 +65,9 @@ pub struct ModelFlags {
     /// Where downloads are kept [default: the Hub's usual cache]
     #[arg(long, env, value_name = "FOLDER")]
     pub huggingface_hub_cache: Option<PathBuf>,
+    /// Run the Python code that comes with the model. Read it first, and pin it with --revision
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    pub trust_remote_code: bool,
 }
 
 #[derive(Debug, Args)]
@@ -160,9 +164,10 @@ impl Flags {
             let list = env::var("CUDA_VISIBLE_DEVICES").or_else(|_| env::var("NVIDIA_VISIBLE_DEVICES"));
             list.map_or(0, |list| count_listed_gpus(&list))
         })?;
+        let ShardFlags { device, dtype, shard_uds_path: uds_path, .. } = shards;
         Ok(Config {
+            shards: Shards { count, device, dtype, uds_path, trust_remote_code: model.trust_remote_code },
             model,
-            shards: Shards { count, device: shards.device, dtype: shards.dtype, uds_path: shards.shard_uds_path },
             hostname: server.hostname,
             port: server.port,
             grace_period: Duration::from_secs(server.graceful_termination_timeout.into()),

@@ -36,6 +36,7 @@ impl Loading {
             if let Some(dtype) = &shards.dtype {
                 command.args(["--dtype", dtype]);
             }
+            command.args(shards.trust_remote_code.then_some("--trust-remote-code"));
             if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
                 command.args(["--shared-memory-fd", &fd.to_string()]);
                 os::inherit(&mut command, vec![fd]);

@@ -118,6 +118,7 @@ impl Supervisor<'_> {
         if let Some(cache) = &model.huggingface_hub_cache {
             prepare.arg("--huggingface-hub-cache").arg(cache);
         }
+        prepare.args(model.trust_remote_code.then_some("--trust-remote-code"));
         prepare.args(["--", &model.model_id]);
         self.children.spawn(Role::Prepare, prepare)
     }

@@ -1,5 +1,7 @@
 """`text-gen-server`. Each command imports what it needs, so that none pays for another's libraries."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,6 +15,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Model = Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")]
 Revision = Annotated[str | None, typer.Option(envvar="REVISION", help="A branch, tag or commit.")]
 Cache = Annotated[Path | None, typer.Option(envvar="HUGGINGFACE_HUB_CACHE", help="Where downloads are kept.")]
+Trust = Annotated[
+    bool, typer.Option("--trust-remote-code", envvar="TRUST_REMOTE_CODE", help="Run the model's own Python code.")
+]
 
 
 @app.callback()
@@ -25,15 +30,45 @@ def download_weights(model: Model, revision: Revision = None, huggingface_hub_ca
     """Fill the cache with the files needed to serve a model, and print their folder."""
     from text_gen.checkpoint.find import find
 
-    try:
+    with _printing_failures():
         typer.echo(find(model, revision, huggingface_hub_cache).folder)
-    except Failure as failure:
-        typer.echo(f"error: {failure.what}\n  why: {failure.why}\n  fix: {failure.remedy}", err=True)
-        raise typer.Exit(1) from None
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def verify(
+    context: typer.Context,
+    model: Model,
+    prompt: Annotated[list[str] | None, typer.Option(help="A prompt to compare on. May be repeated.")] = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest difference in logprob that passes.")] = 0.05,
+    revision: Revision = None,
+    huggingface_hub_cache: Cache = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Serve a model and compare its logprobs with transformers'. Other flags after MODEL go to the launcher."""
+    from text_gen.checkpoint.find import find
+
+    with _printing_failures():
+        folder = find(model, revision, huggingface_hub_cache).folder
+        from text_gen.backends.fallback.source import Source
+        from text_gen.verify import PROMPTS, compare
+
+        flags = ["--model-id", str(folder), *context.args, *["--trust-remote-code"] * trust_remote_code]
+        comparisons = compare(Source.find(folder, trust_remote_code=trust_remote_code), flags, prompt or PROMPTS)
+        for item in comparisons:
+            typer.echo(
+                f"{item.prompt_tokens} prompt tokens and {item.generated_tokens} generated: logprobs differ by at most "
+                f"{item.largest_difference:.6f}, and greedy choices fall short by at most {item.largest_regret:.6f}"
+            )
+        typer.echo(f"Largest difference: {max(item.largest_difference for item in comparisons):.6f}")
+        if not all(item.largest_difference <= tolerance and item.largest_regret <= tolerance for item in comparisons):
+            remedy = "Try --dtype float32, which rules rounding out; if they still differ, please report it"
+            raise Failure("text-gen and transformers disagree", f"the tolerance is {tolerance}", remedy)
 
 
 @app.command(hidden=True)
-def prepare(model: Model, revision: Revision = None, huggingface_hub_cache: Cache = None) -> None:
+def prepare(
+    model: Model, revision: Revision = None, huggingface_hub_cache: Cache = None, trust_remote_code: bool = False
+) -> None:
     """For the launcher: do all that comes before the shards start."""
     with events.reporting():
         from text_gen.checkpoint.find import find
@@ -51,6 +86,7 @@ def serve(
     device: Literal["auto", "cpu", "cuda"] = "auto",
     dtype: Literal["float32", "float16", "bfloat16"] | None = None,
     shared_memory_fd: int | None = None,
+    trust_remote_code: bool = False,
 ) -> None:
     """For the launcher: run one shard."""
     with events.reporting():
@@ -64,4 +100,14 @@ def serve(
             device=device,
             dtype=dtype,
             shared_memory_fd=shared_memory_fd,
+            trust_remote_code=trust_remote_code,
         )
+
+
+@contextmanager
+def _printing_failures() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        typer.echo(f"error: {failure.what}\n  why: {failure.why}\n  fix: {failure.remedy}", err=True)
+        raise typer.Exit(1) from None
