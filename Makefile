@@ -55,9 +55,10 @@ cargo:
 	if command -v uv >/dev/null; then uv venv --quiet --python "$(PYTHON)" .venv; \
 	else "$(PYTHON)" -m venv .venv || { rm -f $@; exit 1; }; fi
 
+# Unlike pip, uv leaves bytecode to the first import, and so to every start where Python may not write it.
 .venv/.dependencies: pyproject.toml .venv/pyvenv.cfg | cargo
 	@command -v uv >/dev/null || $(BIN)/python -m pip install --quiet uv
-	uv pip install --requirements pyproject.toml --group dev
+	uv pip install --compile-bytecode --requirements pyproject.toml --group dev
 	@touch $@
 
 # The install is editable, so a change to the Python needs nothing.
