@@ -46,6 +46,7 @@ pub struct Timings {
 /// A request that has been checked and queued.
 pub(super) struct Accepted {
     pub prompt: Vec<u32>,
+    pub decoder: Decoder,
     pub seed: Option<u64>,
     pub stops: StopMatcher,
     pub arrived: Instant,
@@ -71,10 +72,10 @@ pub struct Generation {
 
 impl Generation {
     pub(super) fn new(tokenizer: Arc<Tokenizer>, accepted: Accepted, queued: Instant) -> Self {
-        let Accepted { prompt, seed, stops, arrived, ticket, permit } = accepted;
+        let Accepted { prompt, decoder, seed, stops, arrived, ticket, permit } = accepted;
         Self {
             place: Some((ticket, permit)),
-            decoder: Decoder::new(tokenizer.clone(), &prompt),
+            decoder,
             tokenizer,
             stops,
             prompt,
@@ -128,7 +129,9 @@ impl Generation {
     /// The prompt's tokens with their logprobs, if it was scored and a token has come. The first has none.
     pub fn scored_prompt(&self) -> impl Iterator<Item = (Token, Option<f32>)> {
         let mut decoder = Decoder::new(self.tokenizer.clone(), &[]);
-        let logprobs = std::iter::once(None).chain(self.prompt_scores.iter().map(|score| Some(score.logprob)));
+        // An encoder gives its prompt no logprobs, which the shards write as NaN.
+        let known = |score: &Score| Some(score.logprob).filter(|logprob| !logprob.is_nan());
+        let logprobs = std::iter::once(None).chain(self.prompt_scores.iter().map(known));
         self.prompt.iter().map(move |&id| decoder.push(id)).zip(logprobs)
     }
 

@@ -22,7 +22,7 @@ use tokio::sync::Semaphore;
 use crate::{
     scheduler::{self, Event},
     shards::Group,
-    text::{StopMatcher, Tokenizer},
+    text::{Decoder, StopMatcher, Tokenizer},
 };
 
 /// Two, so that one huge prompt does not hold up the others.
@@ -94,9 +94,18 @@ impl Engine {
         };
         let seed = (sampling.temperature > 0.0).then_some(sampling.seed);
         let stops = StopMatcher::new(request.stop, dialect.stop_mode);
+        let decoder = if self.group.facts.is_encoder_decoder {
+            Decoder::for_new_text(self.tokenizer.clone())
+        } else {
+            Decoder::new(self.tokenizer.clone(), &prompt)
+        };
         let queued = Instant::now();
         let ticket = self.group.submit(job, sampling);
-        Ok(Generation::new(self.tokenizer.clone(), Accepted { prompt, seed, stops, arrived, ticket, permit }, queued))
+        Ok(Generation::new(
+            self.tokenizer.clone(),
+            Accepted { prompt, decoder, seed, stops, arrived, ticket, permit },
+            queued,
+        ))
     }
 
     /// Runs a prompt and a decode through the real path. The error is the shards' reason.

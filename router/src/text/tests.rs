@@ -72,6 +72,16 @@ fn a_sentencepiece_continuation_keeps_its_space_and_its_characters() {
 }
 
 #[test]
+fn a_new_text_decodes_as_the_library_decodes_it() {
+    let (library, tokenizer) = sentencepiece();
+    for ids in [&[256, 257][..], &[258, 256], &[260, 257], &[0xED, 0x95, 0x9C, 257]] {
+        let mut decoder = Decoder::for_new_text(tokenizer.clone());
+        let text: String = ids.iter().map(|&id| decoder.push(id).text).collect();
+        assert_eq!(text, library.decode(ids, true).unwrap());
+    }
+}
+
+#[test]
 fn output_completes_a_character_that_the_prompt_began() {
     let (_, tokenizer) = sentencepiece();
     assert_eq!(pieces(&tokenizer, &[256, 0xF0, 0x9F, 0x98], &[0x80, 260]), ["😀", "s"]);

@@ -57,6 +57,11 @@ impl Tokenizer {
         }
     }
 
+    /// What a token says as the first of a text, if that is whole characters.
+    pub fn opening(&self, id: u32) -> Option<String> {
+        self.inner.decode(&[id], false).ok().filter(|text| !text.contains(char::REPLACEMENT_CHARACTER))
+    }
+
     fn find_piece(&self, id: u32) -> Option<Piece> {
         let name = self.inner.id_to_token(id)?;
         if self.inner.get_added_vocabulary().is_special_token(&name) {

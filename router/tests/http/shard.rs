@@ -28,7 +28,7 @@ pub fn facts() -> StartResponse {
         can_chunk: true,
         can_share_blocks: true,
         pipeline_depth: 2,
-        length_scaling: None,
+        ..StartResponse::default()
     }
 }
 
