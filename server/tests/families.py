@@ -79,6 +79,8 @@ FOREIGN = {
     "gpt_oss": Foreign("own cache", LLAMA | WINDOW | EXPERTS | {"num_local_experts": 4, "head_dim": 16}),
     "mpt": Foreign("own cache", SMALL),
     "mamba": Foreign("own cache", {"hidden_size": 72, "num_hidden_layers": 2}),
+    "mamba2": Foreign("own cache", SMALL | {"num_heads": 9, "head_dim": 16, "n_groups": 1, "chunk_size": 16}),
+    "recurrent_gemma": Foreign("own cache", LLAMA | {"num_hidden_layers": 3, "lru_width": 72}),
     "lfm2": Foreign("own cache", LLAMA | {"layer_types": ["conv", "full_attention"]}),
     "bloom post-norm": Foreign("own cache", SMALL | {"apply_residual_connection_post_layernorm": True}),
     "falcon alibi": Foreign("own cache", SMALL | {"alibi": True, "multi_query": False}),

@@ -63,8 +63,8 @@ impl Activation {
             Self::Identity => {}
             Self::Silu => each!(|x| x / (1.0 + exp(simd, -x))),
             Self::Gelu => each!(|x| x * normal_cdf(simd, x)),
-            // (1 + tanh u) / 2 is the logistic function of 2u, and 1.5957691 is 2 sqrt(2 / pi).
-            Self::GeluTanh => each!(|x| x / (1.0 + exp(simd, -1.595_769_1 * (x + 0.044_715 * x * x * x)))),
+            // (1 + tanh u) / 2 is the logistic function of 2u, and 1.595769 is 2 sqrt(2 / pi).
+            Self::GeluTanh => each!(|x| x / (1.0 + exp(simd, -1.595_769 * (x + 0.044_715 * x * x * x)))),
             Self::Relu => each!(|x| if x < 0.0 { 0.0 } else { x }),
             Self::Softcap(cap) => each!(|x| softcap(simd, x, cap)),
         }

@@ -4,6 +4,7 @@ Every request runs the model's own `generate` as a coroutine, which hands over t
 token. So whatever a model does between steps is done, with no knowledge of it here.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,9 @@ from greenlet import getcurrent, greenlet
 from text_gen.backends.base import Batch
 from text_gen.backends.eager.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.fallback import traits
+from text_gen.backends.fallback.source import explained
+
+logger = logging.getLogger(__name__)
 
 # Part of how such a model starts its output, and not a choice of sampling.
 _KEPT_SETTINGS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "pad_token_id")
@@ -51,12 +55,17 @@ class OwnCacheBackend(OnDevice):
         self._dynamic_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
         self._generations: dict[int, _Generation] = {}
         self._owners: dict[int, _Generation] = {}
+        kept = {name: getattr(model.generation_config, name, None) for name in _KEPT_SETTINGS}
+        model.generation_config = transformers.GenerationConfig(**kept, max_new_tokens=3)  # type: ignore[no-untyped-call]
+        with explained("transformers cannot generate with the model"):
+            is_shared = self._shares_state()
+        if is_shared:
+            logger.warning("This model keeps state outside its cache, so each step computes the whole sequence again")
+            model.generation_config.use_cache = False
 
     def allocate(self, blocks: int) -> None:
-        kept = {name: getattr(self._model.generation_config, name, None) for name in _KEPT_SETTINGS}
         # With no end-of-sequence id and more room than the cache has, only the router ends a request.
-        settings = transformers.GenerationConfig(**kept, max_new_tokens=blocks * BLOCK_SIZE + 1)  # type: ignore[no-untyped-call]
-        self._model.generation_config = settings
+        self._model.generation_config.max_new_tokens = blocks * BLOCK_SIZE + 1
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> torch.Tensor:
@@ -94,6 +103,19 @@ class OwnCacheBackend(OnDevice):
             self._forget_lengths()
             self._generations[slot].advance(tokens[offset])
             yield offset, self._generations[slot].logits
+
+    @torch.no_grad()
+    def _shares_state(self) -> bool:
+        """Whether a request's next logits change when another has run in between."""
+        tokens = torch.arange(5, 13, device=self.device.where) % self.facts.vocab_size
+        alone = _Generation(self._model, tokens[:4])
+        alone.advance(tokens[4])
+        interrupted, other = _Generation(self._model, tokens[:4]), _Generation(self._model, tokens[4:])
+        interrupted.advance(tokens[4])
+        is_same = torch.allclose(alone.logits, interrupted.logits, atol=1e-3, equal_nan=True)
+        for generation in (alone, interrupted, other):
+            generation.close()
+        return not is_same
 
     def _claim(self, slot: int, blocks: list[int]) -> None:
         """No message releases a slot. But when its block goes to another request, its own has ended."""

@@ -1,9 +1,11 @@
 """Finds and loads a model's class in transformers, and turns what that raises into failures."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -34,10 +36,9 @@ class Source:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
             else:
                 # From our own reading of the file, which takes more encodings.
-                is_ministral = model_type == "mistral" and fields.has("layer_types")
-                config = transformers.CONFIG_MAPPING["ministral" if is_ministral else model_type].from_dict(
-                    fields.fields
-                )
+                with TemporaryDirectory() as clean:
+                    Path(clean, "config.json").write_text(json.dumps(fields.fields))
+                    config = transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
         auto_class: Any
         if config.is_encoder_decoder:
             auto_class, known = transformers.AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
