@@ -71,11 +71,11 @@ def test_a_fault_that_every_shard_meets_is_reported_once(smol_folder, tmp_path):
     config = json.loads((smol_folder / "config.json").read_text()) | {"model_type": "made_up", "architectures": []}
     log = refusal("--num-shard", 3, model=variant(smol_folder, tmp_path / "model", {"config.json": json.dumps(config)}))
     before, report = log.split("error:")
-    assert re.match(r" Shard \d failed", report) and "made_up" in report and "made_up" not in before
+    assert report.startswith(" The model type `made_up` is unknown") and "made_up" not in before
 
 
 def test_a_fault_in_the_router_is_reported_as_the_routers(smol_folder, tmp_path):
-    log = refusal(model=variant(smol_folder, tmp_path / "model", {"tokenizer.json": "{"}))
+    log = refusal(model=variant(smol_folder, tmp_path / "model", {"tokenizer.json": "{}"}))
     report = log.split("error:")[1]
     assert report.startswith(" The router failed") and "tokenizer.json" in report
 

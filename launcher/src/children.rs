@@ -5,11 +5,14 @@ use std::{
     fmt,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
-use text_gen_control::Failure;
+use text_gen_control::{Failure, VERSION};
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
     process::{Child, Command},
@@ -19,10 +22,11 @@ use tokio::{
 use tracing::Level;
 
 use crate::{
-    fault,
+    cgroup::OomKills,
+    fault::{self, Failures},
     log::{Log, Record},
     os,
-    output::{Output, Prepared},
+    output::{Output, Plan, Prepared},
 };
 
 /// How many lines of standard error are quoted when a child dies without saying why.
@@ -35,7 +39,7 @@ const LAST_OUTPUT: Duration = Duration::from_millis(500);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Role {
     Router,
-    /// Finds or downloads the model, and exits.
+    /// Finds, checks and downloads the model, and exits.
     Prepare,
     Shard {
         rank: u32,
@@ -54,6 +58,9 @@ impl fmt::Display for Role {
 
 #[derive(Debug)]
 pub enum Event {
+    Plan(Plan),
+    /// All that the check has found wrong.
+    Refused(Failures),
     Prepared(Prepared),
     Listening,
     Failed(Failure),
@@ -65,6 +72,8 @@ pub enum Event {
 pub struct Exit {
     pub status: ExitStatus,
     pub last_lines: VecDeque<String>,
+    /// The sign that the kernel has killed for lack of memory during this child's life.
+    pub oom_evidence: Option<String>,
 }
 
 pub struct Children {
@@ -72,6 +81,8 @@ pub struct Children {
     log: Arc<Log>,
     /// Process ids of the children whose `Exited` has not been taken yet.
     running: HashMap<Role, u32>,
+    /// Set whenever a child reports progress.
+    progressed: Arc<AtomicBool>,
     sender: mpsc::UnboundedSender<(Role, Event)>,
     receiver: mpsc::UnboundedReceiver<(Role, Event)>,
 }
@@ -79,7 +90,7 @@ pub struct Children {
 impl Children {
     pub fn new(python: &Path, log: Arc<Log>) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
-        Self { python: python.to_owned(), log, running: HashMap::new(), sender, receiver }
+        Self { python: python.to_owned(), log, running: HashMap::new(), progressed: Arc::default(), sender, receiver }
     }
 
     /// The interpreter, ready for arguments and then for `spawn`.
@@ -98,7 +109,9 @@ impl Children {
     /// A subcommand of `text-gen-server`, which the kernel ends if the launcher is killed.
     pub fn subcommand(&self, name: &str) -> Command {
         let mut command = self.python();
-        command.args(["-m", "text_gen", name]);
+        command.args(["-m", "text_gen", name]).env("TEXT_GEN_LAUNCHER_VERSION", VERSION);
+        // Otherwise importing NumPy starts a thread for each core, and they compete with the kernels' own.
+        command.env("OPENBLAS_NUM_THREADS", "1");
         os::die_with_parent(&mut command);
         command
     }
@@ -109,7 +122,7 @@ impl Children {
         let pid = child.id().expect("a child has an id until it is waited for");
         self.log.write("launcher", &Record::new(Level::DEBUG, format!("Started the {role} process, pid {pid}")));
         self.running.insert(role, pid);
-        tokio::spawn(watch(child, pid, role, self.log.clone(), self.sender.clone()));
+        tokio::spawn(watch(child, pid, role, self.log.clone(), self.sender.clone(), self.progressed.clone()));
         Ok(())
     }
 
@@ -120,6 +133,15 @@ impl Children {
             self.running.remove(&role);
         }
         (role, event)
+    }
+
+    pub fn is_paused(&self, role: Role) -> bool {
+        self.running.get(&role).is_some_and(|pid| os::is_paused(*pid))
+    }
+
+    /// Whether any child has reported progress since the last call.
+    pub fn take_progress(&self) -> bool {
+        self.progressed.swap(false, Ordering::Relaxed)
     }
 
     pub fn kill(&self, which: impl Fn(Role) -> bool) {
@@ -137,14 +159,27 @@ impl Children {
     }
 }
 
-async fn watch(mut child: Child, pid: u32, role: Role, log: Arc<Log>, events: mpsc::UnboundedSender<(Role, Event)>) {
+async fn watch(
+    mut child: Child,
+    pid: u32,
+    role: Role,
+    log: Arc<Log>,
+    events: mpsc::UnboundedSender<(Role, Event)>,
+    progressed: Arc<AtomicBool>,
+) {
+    let oom_kills = OomKills::now(Path::new("/"));
     let source = role.to_string();
     let send = |event| drop(events.send((role, event)));
     let mut last_lines = VecDeque::new();
 
     let stdout = for_each_line(child.stdout.take(), |line| match Output::parse(line) {
         Output::Log(record) => log.write(&source, &record),
-        Output::Progress { task, done, total } => log.progress(&source, &task, done, total),
+        Output::Progress { task, done, total } => {
+            progressed.store(true, Ordering::Relaxed);
+            log.progress(&source, &task, done, total);
+        }
+        Output::Plan(plan) => send(Event::Plan(plan)),
+        Output::Refused { faults } => send(Event::Refused(Failures(faults))),
         Output::Failure(failure) => send(Event::Failed(failure)),
         Output::Prepared(prepared) => send(Event::Prepared(prepared)),
         Output::Listening => send(Event::Listening),
@@ -169,8 +204,9 @@ async fn watch(mut child: Child, pid: u32, role: Role, log: Arc<Log>, events: mp
         status
     };
     log.end_progress(&source);
+    let oom_evidence = oom_kills.and_then(|before| before.since());
     // Waiting fails only if something else has reaped the child, and then its status is lost.
-    send(Event::Exited(Exit { status: status.unwrap_or_default(), last_lines }));
+    send(Event::Exited(Exit { status: status.unwrap_or_default(), last_lines, oom_evidence }));
 }
 
 async fn for_each_line(pipe: Option<impl AsyncRead + Unpin>, mut handle: impl FnMut(&str)) {

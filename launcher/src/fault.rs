@@ -9,6 +9,16 @@ use crate::{
     os,
 };
 
+/// What the launcher ends with. Only the check finds more than one.
+#[derive(Debug)]
+pub struct Failures(pub Vec<Failure>);
+
+impl From<Failure> for Failures {
+    fn from(failure: Failure) -> Self {
+        Self(vec![failure])
+    }
+}
+
 #[derive(Debug)]
 pub enum Fault {
     /// The child said what is wrong.
@@ -113,7 +123,10 @@ fn explain_exit(who: &str, exit: &Exit) -> Failure {
         Some(_) => ("it crashed", REPORT),
         None => ("it stopped without reporting a reason", REPORT),
     };
-    let mut why = why.to_owned();
+    let mut why = match &exit.oom_evidence {
+        Some(evidence) if exit.status.signal() == Some(libc::SIGKILL) => format!("memory ran out: {evidence}"),
+        _ => why.to_owned(),
+    };
     if !exit.last_lines.is_empty() {
         why.push_str(". Its last output:");
         why.extend(exit.last_lines.iter().map(|line| format!("\n  {line}")));
@@ -140,11 +153,17 @@ mod tests {
     }
 
     fn exited(role: Role, code: i32) -> Fault {
-        Fault::Exited(role, Exit { status: ExitStatus::from_raw(code << 8), last_lines: ["oh no".into()].into() })
+        Fault::Exited(
+            role,
+            Exit { status: ExitStatus::from_raw(code << 8), last_lines: ["oh no".into()].into(), oom_evidence: None },
+        )
     }
 
     fn killed(role: Role) -> Fault {
-        Fault::Exited(role, Exit { status: ExitStatus::from_raw(libc::SIGKILL), last_lines: [].into() })
+        Fault::Exited(
+            role,
+            Exit { status: ExitStatus::from_raw(libc::SIGKILL), last_lines: [].into(), oom_evidence: None },
+        )
     }
 
     fn explain(arrivals: impl IntoIterator<Item = Fault>) -> Failure {
@@ -163,6 +182,14 @@ mod tests {
         let failure = explain(consequences().into_iter().chain([exited(SHARDS[1], 3)]));
         assert_eq!(failure.what, "Shard 1 exited with status 3");
         assert!(failure.why.ends_with("\n  oh no"), "{failure:?}");
+    }
+
+    #[test]
+    fn a_kill_is_put_down_to_memory_only_with_evidence() {
+        assert!(explain([killed(SHARDS[0])]).why.starts_with("either"));
+        let oom_evidence = Some("oom_kill rose".into());
+        let exit = Exit { status: ExitStatus::from_raw(libc::SIGKILL), last_lines: [].into(), oom_evidence };
+        assert_eq!(explain([Fault::Exited(SHARDS[0], exit)]).why, "memory ran out: oom_kill rose");
     }
 
     #[test]

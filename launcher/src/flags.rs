@@ -20,6 +20,9 @@ pub struct Config {
     pub port: u16,
     pub grace_period: Duration,
     pub limits: Limits,
+    pub check_only: bool,
+    pub json_output: bool,
+    pub startup_timeout: Duration,
 }
 
 #[derive(Debug)]
@@ -62,6 +65,9 @@ pub struct ModelFlags {
     /// A branch, tag or commit of a Hub model [default: main]
     #[arg(long, env)]
     pub revision: Option<String>,
+    /// A Hub id, folder or tokenizer.json to take the tokenizer from [default: the model]
+    #[arg(long, env, value_name = "TOKENIZER")]
+    pub tokenizer_id: Option<String>,
     /// Where downloads are kept [default: the Hub's usual cache]
     #[arg(long, env, value_name = "FOLDER")]
     pub huggingface_hub_cache: Option<PathBuf>,
@@ -100,6 +106,15 @@ struct ServerFlags {
     /// How long open requests may go on after SIGTERM or Ctrl-C
     #[arg(long, short, env, value_name = "SECONDS", default_value_t = 90)]
     graceful_termination_timeout: u32,
+    /// How long the shards may go without any progress while they start
+    #[arg(long, env, value_name = "SECONDS", default_value_t = 600, value_parser = positive())]
+    startup_timeout: u32,
+    /// Only check that the model can be served with these flags, and print the plan or the faults. Has no variable
+    #[arg(long)]
+    check: bool,
+    /// Write the log, and the result of --check, as JSON
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    json_output: bool,
 }
 
 #[derive(Debug, Args)]
@@ -172,6 +187,9 @@ impl Flags {
             port: server.port,
             grace_period: Duration::from_secs(server.graceful_termination_timeout.into()),
             limits: limits(&request, &batching)?,
+            check_only: server.check,
+            json_output: server.json_output,
+            startup_timeout: Duration::from_secs(server.startup_timeout.into()),
         })
     }
 }

@@ -1,6 +1,10 @@
 //! Starts the shards that together hold one copy of the model.
 
-use std::{os::fd::AsRawFd, path::Path};
+use std::{
+    os::fd::AsRawFd,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use text_gen_control::{Failure, Group};
 
@@ -11,10 +15,17 @@ use crate::{
     os,
 };
 
-/// One life of a group, from its start until every rank listens.
+/// How long a shard may stay paused. A profiler's pauses are far shorter.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+/// One life of a group, from its start until it serves.
 pub struct Loading {
     group: Group,
-    waiting_for: u32,
+    /// The ranks that do not listen yet.
+    loading: Vec<u32>,
+    last_progress: Instant,
+    /// When each rank was last seen not to be paused.
+    last_running: Vec<Instant>,
 }
 
 impl Loading {
@@ -41,17 +52,62 @@ impl Loading {
                 command.args(["--shared-memory-fd", &fd.to_string()]);
                 os::inherit(&mut command, vec![fd]);
             }
-            // Otherwise importing NumPy starts a thread for each core, and they compete with the kernels' own.
-            command.env("OPENBLAS_NUM_THREADS", "1");
             children.spawn(Role::Shard { rank }, command)?;
             addresses.push(format!("unix://{}", socket.display()));
         }
-        Ok(Self { group: Group { id, generation, addresses }, waiting_for: shards.count })
+        let now = Instant::now();
+        Ok(Self {
+            group: Group { id, generation, addresses },
+            loading: (0..shards.count).collect(),
+            last_progress: now,
+            last_running: vec![now; shards.count as usize],
+        })
     }
 
     /// Notes that a rank listens. After the last one, returns the group for the router.
-    pub fn rank_listens(&mut self) -> Option<Group> {
-        self.waiting_for = self.waiting_for.checked_sub(1)?;
-        (self.waiting_for == 0).then(|| self.group.clone())
+    pub fn rank_listens(&mut self, rank: u32) -> Option<Group> {
+        self.loading.remove(self.loading.iter().position(|other| *other == rank)?);
+        self.last_progress = Instant::now();
+        self.loading.is_empty().then(|| self.group.clone())
+    }
+
+    /// To be called now and then. Fails once a rank is paused, or none has made progress, for too long.
+    pub fn watch(&mut self, children: &Children, patience: Duration) -> Result<(), Failure> {
+        for rank in 0..self.last_running.len() as u32 {
+            let last_running = &mut self.last_running[rank as usize];
+            if !children.is_paused(Role::Shard { rank }) {
+                *last_running = Instant::now();
+            } else if last_running.elapsed() > LONGEST_PAUSE {
+                return Err(Failure {
+                    what: format!("Shard {rank} is stuck {}", self.stage_of(rank)),
+                    why: format!("a signal such as SIGSTOP has kept it paused for {} s", LONGEST_PAUSE.as_secs()),
+                    remedy: "Find what paused it, and start again".into(),
+                });
+            }
+        }
+        if children.take_progress() {
+            self.last_progress = Instant::now();
+        }
+        if self.last_progress.elapsed() <= patience {
+            return Ok(());
+        }
+        Err(Failure {
+            what: match self.loading.first() {
+                Some(&rank) => format!("Shard {rank} is stuck {}", self.stage_of(rank)),
+                None => "The shards are stuck warming up".into(),
+            },
+            why: format!("there has been no progress for {} s", patience.as_secs()),
+            remedy: "Check the disk that holds the model. If it is only slow, raise --startup-timeout".into(),
+        })
+    }
+
+    fn stage_of(&self, rank: u32) -> &'static str {
+        if self.loading.contains(&rank) {
+            "loading the weights"
+        } else if self.loading.is_empty() {
+            "warming up"
+        } else {
+            "waiting for the other shards"
+        }
     }
 }

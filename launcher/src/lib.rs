@@ -3,6 +3,8 @@
 //! `flags` turns the command line into a `Config`. `supervisor` holds the start-up sequence and reacts to what
 //! `children` report; when something goes wrong, `fault` picks the one cause to show.
 
+mod cgroup;
+mod check;
 mod children;
 mod fault;
 mod flags;
@@ -17,7 +19,7 @@ mod supervisor;
 
 use std::{ffi::OsString, path::Path, sync::Arc};
 
-use crate::{flags::Config, log::Log};
+use crate::{fault::Failures, flags::Config, log::Log};
 
 /// Runs the launcher and returns its exit status. Children run on the interpreter `python`.
 pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
@@ -28,16 +30,17 @@ pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
             return error.exit_code();
         }
     };
-    let log = Arc::new(Log::from_environment());
+    let log = Arc::new(Log::new(&config));
     // One thread, which lasts as long as the launcher: a child is killed when the thread that started it ends.
     let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) if config.check_only => runtime.block_on(check::run_alone(python, &config, &log)),
         Ok(runtime) => runtime.block_on(supervisor::run(python, &config, &log)),
-        Err(error) => Err(fault::system("The launcher could not start", &error)),
+        Err(error) => Err(fault::system("The launcher could not start", &error).into()),
     };
     match outcome {
         Ok(()) => 0,
-        Err(failure) => {
-            log.failure(&failure);
+        Err(Failures(failures)) => {
+            failures.iter().for_each(|failure| log.failure(failure));
             1
         }
     }

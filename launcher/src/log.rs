@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::builder::styling::{AnsiColor, Style};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use text_gen_control::Failure;
 use tracing::Level;
 use tracing_subscriber::{
@@ -18,7 +18,7 @@ use tracing_subscriber::{
     },
 };
 
-use crate::progress::Progress;
+use crate::{flags::Config, progress::Progress};
 
 #[derive(Debug, PartialEq)]
 pub struct Record {
@@ -39,15 +39,20 @@ pub struct Log {
     filter: Targets,
     progress: Progress,
     color: bool,
+    json: bool,
+    /// Standard output is kept for the result of `--check`.
+    to_stderr: bool,
 }
 
 impl Log {
-    pub fn from_environment() -> Self {
+    pub fn new(config: &Config) -> Self {
         let setting = env::var("LOG_LEVEL").unwrap_or_default();
         let filter = parse_filter(&setting);
         let understood = filter.is_some();
         let filter = filter.unwrap_or_else(|| Targets::new().with_default(Level::INFO));
-        let log = Self { filter, progress: Progress::new(), color: wants_color(&io::stdout()) };
+        let (json, to_stderr) = (config.json_output, config.check_only);
+        let color = if to_stderr { wants_color(&io::stderr()) } else { wants_color(&io::stdout()) };
+        let log = Self { filter, progress: Progress::new(), color, json, to_stderr };
         if !understood {
             log.warn(format!("LOG_LEVEL is {setting:?}, which is neither a level nor a filter; using info"));
         }
@@ -69,9 +74,14 @@ impl Log {
 
     pub fn write(&self, source: &str, record: &Record) {
         if self.filter.would_enable(record.target.as_deref().unwrap_or("text_gen"), &record.level) {
-            let text = render(&timestamp(), source, record, self.color);
+            let text = if self.json {
+                render_json(&timestamp(), source, record)
+            } else {
+                render(&timestamp(), source, record, self.color)
+            };
+            let stream: &mut dyn io::Write = if self.to_stderr { &mut io::stderr() } else { &mut io::stdout() };
             // A log that nobody reads any more is no reason to stop serving.
-            let _ = self.progress.suspend(|| io::stdout().write_all(text.as_bytes()));
+            let _ = self.progress.suspend(|| stream.write_all(text.as_bytes()));
         }
     }
 
@@ -89,6 +99,12 @@ impl Log {
 
     /// The launcher's last words. They go to standard error, whatever the level.
     pub fn failure(&self, failure: &Failure) {
+        if self.json {
+            let mut record = Record::new(Level::ERROR, &failure.what);
+            record.fields.extend([("why".into(), json!(failure.why)), ("remedy".into(), json!(failure.remedy))]);
+            let _ = io::stderr().write_all(render_json(&timestamp(), "launcher", &record).as_bytes());
+            return;
+        }
         let color = wants_color(&io::stderr());
         let mut text = String::from("\n");
         for (label, part) in [("error:", &failure.what), ("  why:", &failure.why), ("  fix:", &failure.remedy)] {
@@ -152,8 +168,17 @@ fn render(time: &str, source: &str, record: &Record, color: bool) -> String {
     text + "\n"
 }
 
+fn render_json(time: &str, source: &str, record: &Record) -> String {
+    let mut line =
+        json!({"timestamp": time, "level": record.level.as_str(), "source": source, "message": record.message});
+    for (name, value) in &record.fields {
+        line[name] = value.clone();
+    }
+    format!("{line}\n")
+}
+
 /// Spells out the characters that a terminal would act on.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let mut result = String::with_capacity(text.len());
     for character in text.chars() {
         if character.is_control() && !matches!(character, '\n' | '\t') {

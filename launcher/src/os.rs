@@ -57,6 +57,12 @@ pub fn kill_process_group(leader: u32) {
     unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
 }
 
+/// Whether a signal has paused the process. Always false where there is no `/proc`.
+pub fn is_paused(pid: u32) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T'))
+}
+
 /// The system's words for a signal, such as "Segmentation fault".
 pub fn describe_signal(signal: i32) -> String {
     // SAFETY: strsignal accepts any number.

@@ -20,8 +20,19 @@ pub enum Output {
         total: u64,
     },
     Failure(Failure),
+    Refused {
+        faults: Vec<Failure>,
+    },
+    Plan(Plan),
     Prepared(Prepared),
     Listening,
+}
+
+/// How a model that has passed the check will be served, for people and for programs.
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct Plan {
+    pub text: String,
+    pub facts: Value,
 }
 
 /// A model whose files are all on this machine.

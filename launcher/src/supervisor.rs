@@ -17,8 +17,9 @@ use tokio::{
 };
 
 use crate::{
+    check,
     children::{Children, Event, Role},
-    fault::{self, Fault, Faults},
+    fault::{self, Failures, Fault, Faults},
     flags::Config,
     group::Loading,
     listener,
@@ -32,9 +33,11 @@ use crate::{
 const FAREWELL: Duration = Duration::from_secs(1);
 /// How long killed children get to vanish. Freeing a large model's memory takes a while.
 const REAPING: Duration = Duration::from_secs(30);
+/// How often shards that are starting are looked at, to see whether they are stuck.
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Serves until told to stop or until something fails. Either way no child is left when it returns.
-pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), Failure> {
+pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), Failures> {
     let started = Instant::now();
     let cannot_start = |error: io::Error| fault::system("The launcher could not start", &error);
     let stop_signals = [
@@ -61,7 +64,7 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), F
     };
     let outcome = match supervisor.start(listener, routers_end).await {
         Ok(()) => supervisor.supervise().await,
-        Err(failure) => Err(failure),
+        Err(failure) => Err(failure.into()),
     };
     supervisor.stop().await;
     outcome.inspect(|()| log.info("Stopped"))
@@ -90,7 +93,8 @@ enum Stage {
 enum Happening {
     StopSignal,
     Prepared(Prepared),
-    Listening,
+    Refused(Failures),
+    Listening(u32),
     Ready(Ready),
     Fault(Fault),
 }
@@ -110,26 +114,24 @@ impl Supervisor<'_> {
         os::inherit(&mut router, fds.into());
         self.children.spawn(Role::Router, router)?;
 
-        let model = &self.config.model;
-        let mut prepare = self.children.subcommand("prepare");
-        if let Some(revision) = &model.revision {
-            prepare.args(["--revision", revision]);
-        }
-        if let Some(cache) = &model.huggingface_hub_cache {
-            prepare.arg("--huggingface-hub-cache").arg(cache);
-        }
-        prepare.args(model.trust_remote_code.then_some("--trust-remote-code"));
-        prepare.args(["--", &model.model_id]);
+        let prepare = check::command(&self.children, self.config, Some(self.run_directory));
         self.children.spawn(Role::Prepare, prepare)
     }
 
-    async fn supervise(&mut self) -> Result<(), Failure> {
+    async fn supervise(&mut self) -> Result<(), Failures> {
         loop {
-            match self.next().await {
+            let Ok(happening) = timeout(WATCH_INTERVAL, self.next()).await else {
+                if let Stage::Loading(loading) = &mut self.stage {
+                    loading.watch(&self.children, self.config.startup_timeout)?;
+                }
+                continue;
+            };
+            match happening {
+                Happening::Refused(failures) => return Err(failures),
                 Happening::Prepared(prepared) => self.load(prepared).await?,
-                Happening::Listening => {
+                Happening::Listening(rank) => {
                     if let Stage::Loading(loading) = &mut self.stage
-                        && let Some(group) = loading.rank_listens()
+                        && let Some(group) = loading.rank_listens(rank)
                     {
                         self.send(Command::Stage("warming up".into())).await;
                         self.send(Command::Group(group)).await;
@@ -139,11 +141,11 @@ impl Supervisor<'_> {
                     self.stage = Stage::Serving;
                     self.announce(&ready);
                 }
-                Happening::StopSignal => return self.drain().await,
+                Happening::StopSignal => return Ok(self.drain().await?),
                 Happening::Fault(fault) => {
                     let mut faults = Faults::default();
                     faults.add(fault);
-                    return self.diagnose(faults).await;
+                    return Ok(self.diagnose(faults).await?);
                 }
             }
         }
@@ -247,7 +249,15 @@ impl Supervisor<'_> {
                 },
                 (role, event) = self.children.next() => match event {
                     Event::Prepared(prepared) => Happening::Prepared(prepared),
-                    Event::Listening => Happening::Listening,
+                    Event::Plan(plan) => {
+                        self.log.info(plan.text);
+                        continue;
+                    }
+                    Event::Refused(failures) => Happening::Refused(failures),
+                    Event::Listening => match role {
+                        Role::Shard { rank } => Happening::Listening(rank),
+                        _ => continue,
+                    },
                     Event::Failed(failure) => Happening::Fault(Fault::Reported(role, failure)),
                     Event::Exited(_) if role == Role::Prepare && !matches!(self.stage, Stage::Preparing) => continue,
                     Event::Exited(exit) => Happening::Fault(Fault::Exited(role, exit)),

@@ -1,15 +1,21 @@
 """Finding a model: in a folder, on a stand-in Hub on loopback, and in the cache."""
 
 import hashlib
+import io
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import torch
+from checkpoints import load_reference, save_tiny
 
 from text_gen.checkpoint.find import find
 from text_gen.errors import Failure
@@ -24,6 +30,7 @@ NEEDED = {
     "one.safetensors": b"1" * 3000,
     "two.safetensors": b"2" * 5000,
 }
+LAST = "model-00002-of-00002.safetensors"
 UNNEEDED = {"consolidated.safetensors": b"x", "pytorch_model.bin": b"y", "onnx/model.onnx": b"z"}
 
 
@@ -50,12 +57,16 @@ def test_a_folder_is_found_however_it_is_spelled(tmp_path, monkeypatch, spelling
     ("files", "words"),
     [
         ({}, "no config.json; it is empty"),
-        ({"adapter_config.json": b"{}"}, "no config.json; it holds adapter_config.json"),
+        ({"notes.txt": b""}, "no config.json; it holds notes.txt"),
+        (
+            {"adapter_config.json": b'{"base_model_name_or_path": "a/b"}'},
+            "PEFT adapter.*changes to a/b.*--tokenizer-id a/b",
+        ),
         (NEEDED | {"model.safetensors.index.json": None}, "neither model.safetensors nor"),
-        (NEEDED | {"tokenizer.json": None}, "no tokenizer.json"),
+        ({"model.Q4_K_M.gguf": b"GGUF"}, "holds a GGUF model"),
         (NEEDED | {"two.safetensors": None}, "names two.safetensors, which it does not have"),
-        (NEEDED | {"model.safetensors.index.json": b"{"}, "index.json: Expecting"),
-        (NEEDED | {"model.safetensors.index.json": b"[]"}, "no weight_map"),
+        (NEEDED | {"model.safetensors.index.json": b"{"}, "index.json is not valid JSON: Expecting"),
+        (NEEDED | {"model.safetensors.index.json": b"{}"}, "no weight_map"),
     ],
 )
 def test_an_incomplete_folder_is_refused_with_what_it_lacks(tmp_path, files, words):
@@ -73,11 +84,15 @@ def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_id(tmp_path):
 class Hub(ThreadingHTTPServer):
     """The two routes that a download uses, for one model."""
 
-    def __init__(self, home):
+    def __init__(self, home, needed):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.home = home
         self.sha = "a" * 40
-        self.files = NEEDED | UNNEEDED
+        self.needed = needed
+        self.files = needed | UNNEEDED
+        self.serves_ranges = True
+        self.breaks_off = None
+        self.downloaded = []
         self.refusals = {}
         self.requests = []
 
@@ -88,26 +103,41 @@ class Hub(ThreadingHTTPServer):
         return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=120)
 
     def prepare(self, *arguments, **variables):
-        return [json.loads(line) for line in self.run("prepare", MODEL, *arguments, **variables).stdout.splitlines()]
+        with tempfile.TemporaryDirectory() as scratch:
+            result = self.run("prepare", MODEL, "--run-directory", scratch, *arguments, **variables)
+        return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub = self.server
+        hub, name = self.server, None
         hub.requests.append(self.path)
         status, code = next((refusal for part, refusal in hub.refusals.items() if part in self.path), (200, ""))
         if self.path.startswith(f"/{MODEL}/resolve/"):
-            body = hub.files[self.path.split("/", 5)[5]]
+            name = self.path.split("/", 5)[5]
+            body = hub.files[name]
         else:
-            siblings = [{"rfilename": name} for name in hub.files]
+            siblings = [{"rfilename": name, "size": len(content)} for name, content in hub.files.items()]
             body = json.dumps({"id": MODEL, "sha": hub.sha, "siblings": siblings}).encode()
-        self.send_response(status)
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
+        etag = hashlib.sha256(body).hexdigest()
+        if status == 200 and span and hub.serves_ranges:
+            start, end = int(span[1]), int(span[2] or len(body) - 1)
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {start}-{end}/{len(body)}")
+            body = body[start : end + 1]
+        else:
+            self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", hub.sha)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("ETag", etag)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
+            if name and not span:
+                hub.downloaded.append(name)
+            if name and not span and name == hub.breaks_off:
+                body, hub.breaks_off = body[: len(body) // 2], None
             self.wfile.write(body)
 
     do_HEAD = do_GET
@@ -116,9 +146,14 @@ class HubHandler(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"), shard_size="250KB")
+
+
 @pytest.fixture
-def hub(tmp_path):
-    with Hub(tmp_path) as hub:
+def hub(tmp_path, tiny):
+    with Hub(tmp_path, {path.name: path.read_bytes() for path in tiny.iterdir()}) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
         hub.shutdown()
@@ -129,16 +164,17 @@ def test_only_the_needed_files_are_downloaded_and_then_no_hub_is_needed(hub, tmp
     *events, prepared = hub.prepare(*cache)
     folder = Path(prepared["folder"])
     assert folder.is_relative_to(tmp_path / "elsewhere") and (prepared["id"], prepared["sha"]) == (MODEL, hub.sha)
-    assert {path.name: path.read_bytes() for path in folder.iterdir()} == NEEDED
-    assert {"event": "progress", "task": "Downloading two.safetensors", "done": 5000, "total": 5000} in events
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == hub.needed
+    size = len(hub.files[LAST])
+    assert {"event": "progress", "task": f"Downloading {LAST}", "done": size, "total": size} in events
 
     hub.requests.clear()
-    assert hub.prepare(*cache, HF_HUB_OFFLINE="1") == [prepared]
-    assert hub.prepare(*cache, "--revision", hub.sha) == [prepared]
+    assert hub.prepare(*cache, HF_HUB_OFFLINE="1")[-1] == prepared
+    assert hub.prepare(*cache, "--revision", hub.sha)[-1] == prepared
     assert hub.requests == []
 
     hub.refusals["/"] = (503, "")
-    *_, warning, last = hub.prepare(*cache)
+    warning, *_, last = hub.prepare(*cache)
     assert last == prepared and "cached copy" in warning["message"] and "503" in warning["message"]
 
 
@@ -146,14 +182,14 @@ def test_a_new_commit_replaces_the_old_only_once_it_is_complete(hub):
     old = hub.run("download-weights", MODEL).stdout.strip()
     assert Path(old).name == hub.sha
 
-    hub.sha, hub.files["two.safetensors"] = "b" * 40, b"new"
-    hub.refusals["two.safetensors"] = (403, "")
+    hub.sha, hub.files[LAST] = "b" * 40, hub.files[LAST][:-3] + b"new"
+    hub.refusals[LAST] = (403, "")
     assert hub.prepare()[-1]["folder"] == old
     assert hub.prepare(HF_HUB_OFFLINE="1")[-1]["folder"] == old
 
     hub.refusals.clear()
     assert hub.prepare()[-1]["sha"] == hub.sha
-    assert Path(hub.prepare(HF_HUB_OFFLINE="1")[-1]["folder"], "two.safetensors").read_bytes() == b"new"
+    assert Path(hub.prepare(HF_HUB_OFFLINE="1")[-1]["folder"], LAST).read_bytes().endswith(b"new")
 
 
 @pytest.mark.parametrize(
@@ -176,3 +212,50 @@ def test_offline_with_an_empty_cache_says_how_to_fill_it(hub):
     [failure] = hub.prepare(HF_HUB_OFFLINE="1")
     assert "HF_HUB_OFFLINE" in failure["why"] and f"download-weights {MODEL}" in failure["remedy"]
     assert hub.requests == []
+
+
+def weights_downloaded(hub):
+    return [name for name in hub.downloaded if name.endswith((".safetensors", ".bin"))]
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_tensors_are_checked_before_the_download_where_the_hub_serves_ranges(hub, serves_ranges):
+    hub.serves_ranges = serves_ranges
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | {"num_hidden_layers": 3}).encode()
+    [fault] = hub.prepare()[-1]["faults"]
+    assert "`num_hidden_layers` = 3" in fault["why"]
+    assert len(weights_downloaded(hub)) == (0 if serves_ranges else 2)
+
+
+def test_a_bin_checkpoint_is_checked_on_the_hub_and_downloaded_when_there_is_no_other(hub, tiny):
+    saved = io.BytesIO()
+    torch.save(load_reference(tiny).state_dict(), saved)
+    hub.files = {name: hub.files[name] for name in ("config.json", "tokenizer.json")}
+    hub.files["pytorch_model.bin"] = saved.getvalue()
+    facts = hub.prepare("--check-only")[-1]["facts"]
+    assert (facts["tensors_checked"], facts["download_bytes"], weights_downloaded(hub)) == (True, saved.tell(), [])
+    assert hub.prepare()[-1]["event"] == "prepared" and weights_downloaded(hub) == ["pytorch_model.bin"]
+
+
+def test_a_download_that_breaks_off_ends_whole(hub):
+    hub.breaks_off = LAST
+    assert Path(hub.prepare()[-1]["folder"], LAST).read_bytes() == hub.files[LAST]
+    assert hub.breaks_off is None
+
+
+def test_a_tokenizer_is_fetched_without_its_models_weights(hub, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.json"))
+    for offline in "01":
+        command = ("prepare", str(folder), "--run-directory", str(tmp_path), "--tokenizer-id", MODEL)
+        prepared = json.loads(hub.run(*command, HF_HUB_OFFLINE=offline).stdout.splitlines()[-1])
+        assert Path(prepared["tokenizer"]).parent.name == hub.sha and weights_downloaded(hub) == []
+
+
+def test_a_filled_cache_is_not_written_to(hub, tmp_path):
+    def stamps():
+        return {path: path.lstat().st_mtime_ns for path in (tmp_path / "hub").rglob("*")}
+
+    hub.prepare()
+    before = stamps()
+    assert hub.prepare()[-1]["event"] == "prepared"
+    assert before and stamps() == before

@@ -6,20 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from text_gen.checkpoint.text import read_json_object
 from text_gen.errors import Failure
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    """Takes UTF-8 and UTF-16, with or without a byte order mark."""
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise Failure(f"Cannot read {path}", error.strerror or str(error), "Check that the model is complete") from None
-    except ValueError as error:
-        raise Failure(f"{path} is not valid JSON", str(error), "Correct the file, or download it again") from None
-    if not isinstance(value, dict):
-        raise Failure(f"{path} is not a JSON object", f"it holds a {type(value).__name__}", "Download it again")
-    return value
 
 
 class NotNative(Failure):

@@ -1,44 +1,73 @@
 """Which of a model's files are needed to serve it."""
 
-import json
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
+from text_gen.checkpoint.text import read_json_object
 from text_gen.errors import Failure
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-_OPTIONAL = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
+# The router reads these from beside the tokenizer.
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
+# What a tokenizer.json can be made from, and what may come with that.
+_VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
+OLDER_TOKENIZER = (*_VOCABULARIES, "merges.txt", "added_tokens.json")
+# In transformers' order of preference.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER = "adapter_config.json"
 
 
-def descriptive_files(model: str, present: Collection[str]) -> list[str]:
-    """All that is needed but the weights. Fails if the files `present` do not make a model."""
-    contents = f"it holds {_some(sorted(present))}" if present else "it is empty"
+def small_files(present: Collection[str]) -> list[str]:
+    """All that may be needed but the weights."""
+    tokenizer = (TOKENIZER,) if TOKENIZER in present else OLDER_TOKENIZER
+    index = [name for name in _WEIGHTS if name in present][:1]
+    code = sorted(name for name in present if name.endswith(".py") and "/" not in name)
+    wanted = [CONFIG, "generation_config.json", _ADAPTER, *tokenizer, *TOKENIZER_SETTINGS, *code]
+    return [name for name in wanted if name in present] + [name for name in index if name.endswith(".json")]
+
+
+def require_config(model: str, present: Collection[str], folder: Path) -> None:
+    has_weights = any(name in present for name in _WEIGHTS)
+    if _ADAPTER in present and not (has_weights and CONFIG in present):
+        base = read_json_object(folder / _ADAPTER).get("base_model_name_or_path") or "BASE_MODEL"
+        remedy = (
+            "Merge it with peft, as AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
+            ".save_pretrained(FOLDER), and run: "
+            f"text-gen-launcher --model-id FOLDER --tokenizer-id {shlex.quote(str(base))}"
+        )
+        raise Failure(f"{model} is a PEFT adapter, not a whole model", f"it only holds changes to {base}", remedy)
+    if not has_weights and any(name.endswith(".gguf") for name in present):
+        remedy = "Give the model that these files were made from, in transformers' format"
+        raise Failure(f"{model} holds a GGUF model", "text-gen reads safetensors and PyTorch .bin files", remedy)
     if CONFIG not in present:
+        inside = sorted(name.rpartition("/")[0] for name in present if name.endswith(f"/{CONFIG}"))
         remedy = f"Give a model in transformers' format, with {CONFIG} at its top"
-        raise Failure(f"There is no model in {model}", f"it has no {CONFIG}; {contents}", remedy)
-    if WEIGHTS not in present and INDEX not in present:
-        why = f"it has neither {WEIGHTS} nor {INDEX}; {contents}"
-        raise Failure(f"There are no weights to load in {model}", why, "Save the model with save_pretrained")
-    if TOKENIZER not in present:
-        remedy = "Load the tokenizer with transformers' AutoTokenizer, and save it beside the weights"
-        raise Failure(f"There is no tokenizer to load in {model}", f"it has no {TOKENIZER}; {contents}", remedy)
-    return [name for name in (CONFIG, TOKENIZER, INDEX, *_OPTIONAL) if name in present]
+        remedy += f", such as its folder {inside[0]}" if inside else ""
+        raise Failure(f"There is no model in {model}", f"it has no {CONFIG}; {_contents(present)}", remedy)
+
+
+def has_tokenizer(present: Collection[str]) -> bool:
+    return any(name in present for name in (TOKENIZER, *_VOCABULARIES))
+
+
+def require_tokenizer(model: str, present: Collection[str]) -> None:
+    if not has_tokenizer(present):
+        why = f"it has no {TOKENIZER}, tokenizer.model or vocab.json; {_contents(present)}"
+        remedy = "Pass --tokenizer-id with a folder or Hub id that has it, such as the model it was trained from"
+        raise Failure(f"There is no tokenizer in {model}", why, remedy)
 
 
 def weight_files(model: str, present: Collection[str], folder: Path) -> list[str]:
-    """The files that hold the tensors. `folder` must have the descriptive files."""
-    names = _indexed(folder / INDEX) if INDEX in present else [WEIGHTS]
+    """The files that hold the tensors, in one format. `folder` must have the small files."""
+    first = next((name for name in _WEIGHTS if name in present), None)
+    if first is None:
+        why = f"it has neither model.safetensors nor pytorch_model.bin, nor an index of either; {_contents(present)}"
+        raise Failure(f"There are no weights to load in {model}", why, "Save the model with save_pretrained")
+    names = _indexed(folder / first) if first.endswith(".json") else [first]
     if missing := [name for name in names if name not in present]:
-        why = f"{INDEX} names {_some(missing)}, which it does not have"
+        why = f"{first} names {some(missing)}, which it does not have"
         raise Failure(f"Some weights are missing from {model}", why, "Copy or download the model again")
     return names
 
@@ -49,17 +78,17 @@ def list_folder(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in paths if path.exists()}
 
 
-def _indexed(index: Path) -> list[str]:
-    try:
-        # From bytes, json detects a byte order mark and UTF-16 by itself.
-        names = json.loads(index.read_bytes())["weight_map"].values()
-        return sorted({str(PurePosixPath(name)) for name in names})
-    except (OSError, ValueError) as error:
-        why = str(error)
-    except (AttributeError, KeyError, TypeError):
-        why = "it has no weight_map from tensor names to file names"
-    raise Failure(f"Cannot read {index}", why, "Copy or download the model again")
-
-
-def _some(names: list[str], most: int = 8) -> str:
+def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _indexed(index: Path) -> list[str]:
+    names = read_json_object(index).get("weight_map")
+    if not isinstance(names, dict) or not names or not all(isinstance(name, str) for name in names.values()):
+        why = "it has no weight_map from tensor names to file names"
+        raise Failure(f"Cannot read {index}", why, "Copy or download the model again")
+    return sorted({str(PurePosixPath(name)) for name in set(names.values())})
+
+
+def _contents(present: Collection[str]) -> str:
+    return f"it holds {some(sorted(present))}" if present else "it is empty"

@@ -3,16 +3,22 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from text_gen.checkpoint import files
 from text_gen.errors import Failure
 
+if TYPE_CHECKING:
+    from text_gen.checkpoint.hub import Download
+
 logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# Is given a task, and its bytes done and in all.
+Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -20,23 +26,44 @@ class Found:
     id: str
     """The name that clients see."""
     folder: Path
+    present: Collection[str]
+    """The names of the model's files, downloaded or not."""
     sha: str | None = None
     """The Hub commit, where there is one."""
+    download: "Download | None" = None
+    """What is left to do, if the folder may have only the small files."""
 
     @property
     def tokenizer(self) -> Path:
         return self.folder / files.TOKENIZER
 
+    def weight_files(self) -> list[str]:
+        return files.weight_files(self.id, self.present, self.folder)
 
-def find(
+    def completed(self) -> "Found":
+        """With the weights in its folder. That is an older commit's if only the cache can give a whole copy."""
+        return _in_cache(self.id, self.download.finish(self.weight_files())) if self.download else self
+
+
+def find(model: str, revision: str | None = None, cache: Path | None = None, progress: Progress | None = None) -> Found:
+    """`locate`, and then the weights too."""
+    found = locate(model, revision, cache, progress)
+    files.require_config(found.id, found.present, found.folder)
+    found.weight_files()
+    return found.completed()
+
+
+def locate(
     model: str,
     revision: str | None = None,
     cache: Path | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
+    *,
+    tokenizer_only: bool = False,
 ) -> Found:
-    """Takes `model` as a folder if there is one, else as a Hub id, and downloads what the cache lacks.
+    """Takes `model` as a folder if there is one, else as a Hub id, and downloads the small files that the cache lacks.
 
-    `progress` is given a task and its bytes done and in all. Without it, the Hub client draws its own bars.
+    Without `progress`, the Hub client draws its own bars.
     """
     name = model.rstrip("/") or model
     # Unlike pathlib's, these two raise nothing for an unknown user or a forbidden parent.
@@ -44,21 +71,26 @@ def find(
     if os.path.lexists(path) or not _HUB_ID.fullmatch(name):
         if revision is not None:
             logger.warning("Ignoring --revision, since %s is a path and not a Hub id", name)
-        return Found(name, _local(path.absolute()))
+        if tokenizer_only and path.name == files.TOKENIZER:
+            path = path.parent
+        return Found(name, path.absolute(), _list(path.absolute()))
 
     # The Hub client takes longer to import than a small model does to load.
     from text_gen.checkpoint import hub
 
-    snapshot = hub.fetch(name, revision, cache, progress)
-    return Found(name, snapshot, sha=snapshot.name)
+    begun = hub.begin(name, revision, cache, progress, tokenizer_only=tokenizer_only)
+    if isinstance(begun, Path):
+        return _in_cache(name, begun)
+    return Found(name, begun.snapshot, begun.sizes.keys(), begun.snapshot.name, begun)
 
 
-def _local(folder: Path) -> Path:
+def _in_cache(name: str, snapshot: Path) -> Found:
+    return Found(name, snapshot, files.list_folder(snapshot), snapshot.name)
+
+
+def _list(folder: Path) -> set[str]:
     try:
-        present = files.list_folder(folder)
+        return files.list_folder(folder)
     except OSError as error:
         remedy = "Give a folder that holds a model, or a Hub id of the form owner/name"
         raise Failure(f"Cannot open the folder {folder}", (error.strerror or str(error)).lower(), remedy) from error
-    files.descriptive_files(str(folder), present)
-    files.weight_files(str(folder), present, folder)
-    return folder

@@ -3,13 +3,15 @@
 import io
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import tqdm
 
-from text_gen.checkpoint import files
+from text_gen.checkpoint import files, ranges
+from text_gen.checkpoint.tensors import Tensor, parse_header, read_header
 from text_gen.errors import Failure
 
 logger = logging.getLogger(__name__)
@@ -19,59 +21,100 @@ _PATIENCE = 15
 _PATIENCE_WITH_COPY = 3
 
 
-def fetch(
-    model: str, revision: str | None, cache: Path | None, progress: Callable[[str, int, int], None] | None
-) -> Path:
-    """Returns a snapshot that holds every file needed. Its name is the commit."""
+@dataclass(frozen=True)
+class Download:
+    """One commit of a model, of which the cache has the small files."""
+
+    model: str
+    revision: str
+    cache: Path
+    progress: Callable[[str, int, int], None] | None
+    # Its name is the commit.
+    snapshot: Path
+    # Of all the commit's files. Zero where the Hub does not say.
+    sizes: dict[str, int]
+    # A complete snapshot to fall back on.
+    cached: Path | None
+
+    def missing_bytes(self, names: list[str]) -> int:
+        return sum(self.sizes[name] for name in names if not (self.snapshot / name).exists())
+
+    def read_header(self, name: str) -> dict[str, Tensor] | None:
+        """None if that takes downloading the whole file."""
+        if (self.snapshot / name).exists():
+            return read_header(self.snapshot / name)
+        url = hf_hub_url(self.model, name, revision=self.snapshot.name)
+        try:
+            with ranges.open_url(url, self.sizes[name]) as stream:
+                return parse_header(Path(self.model, name), stream) if self.sizes[name] else None
+        except ranges.NoRanges:
+            return None
+
+    def finish(self, names: list[str]) -> Path:
+        """Fetches these files too, and returns a complete snapshot."""
+        try:
+            if missing := [name for name in names if not (self.snapshot / name).exists()]:
+                logger.info("Downloading %s to %s", self.model, self.cache)
+            for name in missing:
+                self.fetch(name, self.snapshot.name)
+            if self.cached != self.snapshot:
+                # Points the branch at the commit. It comes last, so a broken-off update leaves the old copy in use.
+                self.fetch(files.small_files(self.sizes)[0], self.revision)
+        except Exception as error:
+            return _fall_back(self.cached, _explain(error, self.model, self.revision, self.cache), self.model)
+        return self.snapshot
+
+    def fetch(self, name: str, revision: str) -> Path:
+        bar = _reporter(f"Downloading {name}", self.progress) if self.progress else None
+        return Path(hf_hub_download(self.model, name, revision=revision, cache_dir=self.cache, tqdm_class=bar))
+
+
+def begin(
+    model: str,
+    revision: str | None,
+    cache: Path | None,
+    progress: Callable[[str, int, int], None] | None,
+    *,
+    tokenizer_only: bool = False,
+) -> Download | Path:
+    """Fetches the small files. Returns a snapshot instead if that has all that is needed."""
     cache = Path(cache or constants.HF_HUB_CACHE).expanduser().absolute()
     revision = revision or constants.DEFAULT_REVISION
     cached = None
     # What goes wrong here is the network, the Hub or the disk, and the client raises many unrelated types for them.
     try:
-        cached = _cached(model, revision, cache)
-        if cached and (constants.HF_HUB_OFFLINE or cached.name == revision):
+        cached = _cached(model, revision, cache, tokenizer_only=tokenizer_only)
+        is_pinned = cached and cached.name == revision and files.has_tokenizer(files.list_folder(cached))
+        if cached and (constants.HF_HUB_OFFLINE or is_pinned):
             return cached
-        info = HfApi().model_info(model, revision=revision, timeout=_PATIENCE_WITH_COPY if cached else _PATIENCE)
-        present = {file.rfilename for file in info.siblings or []}
-
-        def download(name: str, revision: str | None = info.sha) -> Path:
-            bar = _reporter(f"Downloading {name}", progress) if progress else None
-            return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache, tqdm_class=bar))
-
-        descriptive = files.descriptive_files(model, present)
-        if up_to_date := cached is not None and cached.name == info.sha:
-            logger.debug("The cache has the newest commit of %s", model)
-        else:
-            logger.info("Downloading %s to %s", model, cache)
-        snapshot, *_ = (download(name).parent for name in descriptive)
-        for name in files.weight_files(model, present, snapshot):
-            download(name)
-        if not up_to_date:
-            # This points the branch at the commit. It comes last, so a broken-off update leaves the old copy in use.
-            download(files.CONFIG, revision)
-        return snapshot
-    except Failure:
-        raise
+        patience = _PATIENCE_WITH_COPY if cached else _PATIENCE
+        info = HfApi().model_info(model, revision=revision, timeout=patience, files_metadata=True)
+        sizes, commit = {file.rfilename: file.size or 0 for file in info.siblings or []}, str(info.sha)
+        download = Download(model, revision, cache, progress, cache / commit, sizes, cached)
+        for name in files.small_files(sizes):
+            download = replace(download, snapshot=download.fetch(name, commit).parent)
     except Exception as error:
-        failure = _explain(error, model, revision, cache)
-        if cached is None:
-            raise failure from error
-        logger.warning("Using the cached copy of %s, which may be out of date: %s", model, failure.why)
-        return cached
+        return _fall_back(cached, _explain(error, model, revision, cache), model)
+    return download.finish([]) if tokenizer_only and files.has_tokenizer(sizes) else download
 
 
-def _cached(model: str, revision: str, cache: Path) -> Path | None:
+def _fall_back(cached: Path | None, failure: Failure, model: str) -> Path:
+    if cached is None:
+        raise failure
+    logger.warning("Using the cached copy of %s, which may be out of date: %s", model, failure.why)
+    return cached
+
+
+def _cached(model: str, revision: str, cache: Path, *, tokenizer_only: bool) -> Path | None:
     """The cache's snapshot of a revision, if it is complete."""
-    config = try_to_load_from_cache(model, files.CONFIG, cache_dir=cache, revision=revision)
-    if not isinstance(config, str):
-        return None
-    snapshot = Path(config).parent
-    present = files.list_folder(snapshot)
-    try:
-        files.descriptive_files(model, present)
-        files.weight_files(model, present, snapshot)
-    except Failure:
-        return None
+    names = (files.TOKENIZER, *files.OLDER_TOKENIZER) if tokenizer_only else (files.CONFIG,)
+    hits = (try_to_load_from_cache(model, name, cache_dir=cache, revision=revision) for name in names)
+    snapshot = next((Path(hit).parent for hit in hits if isinstance(hit, str)), None)
+    if snapshot and not tokenizer_only:
+        try:
+            files.weight_files(model, files.list_folder(snapshot), snapshot)
+        except Failure:
+            return None
     return snapshot
 
 

@@ -1,7 +1,6 @@
 """Chooses and loads a shard's back end. torch takes seconds to import, so only the paths that need it do."""
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ from text_gen import _native, host, models
 from text_gen.backends.base import Backend
 from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.loading import Loader, Progress
+from text_gen.checkpoint import layout
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.layers.split import Rank
@@ -46,19 +46,17 @@ def load_backend(
         from text_gen.backends.fallback.source import Source
 
         return load_fallback(Source.find(folder, trust_remote_code=trust_remote_code), _torch_device(place), dtype)
-    loader = Loader(model, read_tensors(folder), progress)
+    tensors = layout.arrange(model, read_tensors(folder)).tensors
+    if untied := layout.untied_if_needed(config, model, tensors):
+        if place.rank.index == 0:
+            logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")
+        model = models.describe(untied, place.rank)
+    loader = Loader(model, tensors, progress)
     if place.on_gpu:
         from text_gen.backends.eager.backend import EagerBackend
 
         return EagerBackend(model, loader, dtype, _torch_device(place))
     return CpuBackend(model, loader, dtype, place.rank, place.cpu_group())
-
-
-def has_gpu() -> bool:
-    """By the driver's files: NVIDIA's own device, or WSL's CUDA library."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    return Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
 
 
 def _torch_device(place: Place) -> "Device":

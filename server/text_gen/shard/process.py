@@ -4,11 +4,11 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from text_gen import events
+from text_gen import events, host
 from text_gen.backends.loading import Progress
 from text_gen.checkpoint.config import Config, end_of_sequence_ids
 from text_gen.layers.split import Rank
-from text_gen.shard.backend import Place, has_gpu, load_backend
+from text_gen.shard.backend import Place, load_backend
 from text_gen.shard.service import Service
 
 
@@ -25,9 +25,8 @@ def serve(
 ) -> NoReturn:
     config = Config.read(folder)
     end_ids = end_of_sequence_ids(config)
-    on_gpu = device == "cuda" or (device == "auto" and has_gpu())
     meeting_file = socket.with_name(f"{socket.name.rpartition('-')[0]}-meeting")
-    place = Place(Rank(rank, world_size), on_gpu, shared_memory_fd, meeting_file)
+    place = Place(Rank(rank, world_size), host.uses_gpu(device), shared_memory_fd, meeting_file)
     backend = load_backend(config, place, dtype, _progress_events(), trust_remote_code=trust_remote_code)
 
     service = Service(backend, end_ids, leads=rank == 0)

@@ -1,0 +1,76 @@
+//! The check that comes before every start. Python does the work; this runs it, and with `--check` prints its verdict.
+
+use std::{
+    io::{self, Write},
+    path::Path,
+    sync::Arc,
+};
+
+use serde_json::json;
+use tokio::process::Command;
+
+use crate::{
+    children::{Children, Event, Role},
+    fault::{Failures, Fault, Faults},
+    flags::Config,
+    log::Log,
+    output::Plan,
+};
+
+/// Files that the router needs in another form are written to `run_directory`. Without one, no weights are fetched.
+pub fn command(children: &Children, config: &Config, run_directory: Option<&Path>) -> Command {
+    let Config { model, shards, limits, .. } = config;
+    let mut command = children.subcommand("prepare");
+    let options = [
+        ("--revision", model.revision.clone()),
+        ("--tokenizer-id", model.tokenizer_id.clone()),
+        ("--world-size", Some(shards.count.to_string())),
+        ("--device", Some(shards.device.clone())),
+        ("--dtype", shards.dtype.clone()),
+        ("--max-total-tokens", limits.max_total_tokens.map(|tokens| tokens.to_string())),
+        ("--cache-tokens", limits.max_batch_total_tokens.map(|tokens| tokens.to_string())),
+        ("--slots", Some(limits.max_concurrent_requests.min(limits.max_batch_size.unwrap_or(u32::MAX)).to_string())),
+    ];
+    command.args(options.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value?))));
+    if let Some(cache) = &model.huggingface_hub_cache {
+        command.arg("--huggingface-hub-cache").arg(cache);
+    }
+    match run_directory {
+        Some(folder) => command.arg("--run-directory").arg(folder),
+        None => command.arg("--check-only"),
+    };
+    command.args(model.trust_remote_code.then_some("--trust-remote-code"));
+    command.args(["--", &model.model_id]);
+    command
+}
+
+/// Takes no port, so it can run beside a server.
+pub async fn run_alone(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), Failures> {
+    let verdict = verdict(Children::new(python, log.clone()), config).await;
+    let report = match (&verdict, config.json_output) {
+        (Ok(plan), true) => json!({"ok": true, "plan": plan.facts, "faults": []}).to_string(),
+        (Err(Failures(faults)), true) => json!({"ok": false, "plan": null, "faults": faults}).to_string(),
+        (Ok(plan), false) => crate::log::printable(&plan.text),
+        (Err(_), false) => return verdict.map(drop),
+    };
+    // The exit status still tells a reader that has closed the pipe.
+    let _ = writeln!(io::stdout(), "{report}");
+    verdict.map(drop)
+}
+
+async fn verdict(mut children: Children, config: &Config) -> Result<Plan, Failures> {
+    children.spawn(Role::Prepare, command(&children, config, None))?;
+    let (mut verdict, mut faults) = (None, Faults::default());
+    loop {
+        match children.next().await {
+            (_, Event::Plan(plan)) => verdict = Some(Ok(plan)),
+            (_, Event::Refused(failures)) => verdict = Some(Err(failures)),
+            (_, Event::Failed(failure)) => verdict = Some(Err(failure.into())),
+            (role, Event::Exited(exit)) => {
+                faults.add(Fault::Exited(role, exit));
+                return verdict.unwrap_or_else(|| Err(Failures(faults.explain().into_iter().collect())));
+            }
+            (_, Event::Prepared(_) | Event::Listening) => {}
+        }
+    }
+}

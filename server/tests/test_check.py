@@ -1,0 +1,203 @@
+"""The check's verdicts, word for word."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import sentencepiece
+import transformers
+from checkpoints import edit_json, save_tiny
+from sparse import LLAMA_70B, save_sparse
+from tokenizers import Tokenizer
+from tokenizers.implementations import ByteLevelBPETokenizer
+
+from text_gen import host
+from text_gen.check.memory import Machine, Settings
+from text_gen.check.run import Refusal, check
+from text_gen.checkpoint.find import locate
+
+GIB = 1 << 30
+ROOMY = Machine(16 * GIB)
+TEXT = ["The quick brown fox jumps over the lazy dog, twice.", "Pack my box with five dozen liquor jugs!"]
+SAME_MODEL = "Correct the config, or check that it and the weights come from the same model."
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def tiny(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return save_sparse(tmp_path_factory.mktemp("large"), LLAMA_70B)
+
+
+def run(folder, machine=ROOMY, **settings):
+    return check(locate(str(folder)), Settings(**settings), machine, folder.parent)
+
+
+def refusal(folder, *arguments, **settings):
+    with pytest.raises(Refusal) as caught:
+        run(folder, *arguments, **settings)
+    return [str(fault).replace(str(folder), "MODEL") for fault in caught.value.faults]
+
+
+def test_the_plan(large):
+    assert str(run(large, Machine(200 * GIB), shards=2).plan).replace(str(large), "MODEL").splitlines() == [
+        "Plan for MODEL:",
+        "  family   llama, native",
+        "  device   cpu, bfloat16",
+        "  shard 0  65.7 GiB of weights, up to 8.6 GiB of cache",
+        "  shard 1  65.7 GiB of weights, up to 8.6 GiB of cache",
+        "  cache    about 56105 tokens",
+        "  context  8192 tokens a request; the model has 8192",
+        "  disk     nothing to download",
+    ]
+
+
+def test_a_native_model_is_checked_without_heavy_imports(large):
+    command = [sys.executable, "-X", "importtime", "-m", "text_gen", "prepare", "--device", "cpu", str(large)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert json.loads(result.stdout)["event"] in ("plan", "refused")
+    assert not re.search(r"\| +(torch|transformers|huggingface_hub|grpc)$", result.stderr, re.MULTILINE)
+
+
+def test_all_faults_are_reported_at_once(tiny):
+    edit_json(tiny / "config.json", num_hidden_layers=3, vocab_size=300, attention_bias=True)
+    (tiny / "tokenizer.json").write_text('{"model": ')
+    assert refusal(tiny, max_total_tokens=513) == [
+        "The weights lack 8 tensors: `attention_bias` = true in config.json asks for "
+        "`model.layers.0.self_attn.q_proj.bias`, `model.layers.0.self_attn.k_proj.bias`, "
+        f"`model.layers.0.self_attn.v_proj.bias` and 5 more. {SAME_MODEL}",
+        "The weights lack 13 tensors: `num_hidden_layers` = 3 in config.json asks for "
+        "`model.layers.2.self_attn.q_proj.weight`, `model.layers.2.self_attn.q_proj.bias`, "
+        f"`model.layers.2.self_attn.k_proj.weight` and 10 more. {SAME_MODEL}",
+        "The weights have 2 tensors of the wrong shape: `model.embed_tokens.weight` is [211, 72], but config.json "
+        f"makes it [300, 72] with `vocab_size` = 300; likewise `lm_head.weight`. {SAME_MODEL}",
+        "--max-total-tokens is too high: it is 513, but the model's context is 512 tokens. Pass 512 or less, or leave "
+        "it out.",
+        "MODEL/tokenizer.json is not valid JSON: Expecting value: line 1 column 11 (char 10). Correct the file, or "
+        "download it again.",
+    ]
+
+
+def test_a_config_with_too_few_layers_is_warned_of(tiny, caplog):
+    edit_json(tiny / "config.json", num_hidden_layers=1)
+    run(tiny)
+    assert "config.json has no use for `model.layers.1." in caplog.text
+
+
+def test_a_pointer_is_named(tiny):
+    (tiny / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 5\n")
+    assert refusal(tiny) == [
+        "MODEL/model.safetensors is a Git LFS pointer: the folder was cloned without its large files. Run "
+        "`git lfs install && git lfs pull` in MODEL, or give the model's Hub id instead."
+    ]
+
+
+def test_a_quantized_model_is_refused_by_name(tiny):
+    edit_json(tiny / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
+    [fault] = refusal(tiny)
+    assert fault.startswith("The model is quantized with awq:")
+
+
+def test_a_model_for_transformers_is_checked_too(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 1}
+    folder = save_tiny(tmp_path / "model", "olmo", **sizes)
+    plan = run(folder).plan
+    assert (plan.backend, plan.dtype) == ("transformers with paged attention", "float32")
+    assert plan.shards[0].weight_bytes == 4 * (2 * 211 * 32 + 4 * 32 * 32 + 3 * 32 * 48)
+    edit_json(folder / "config.json", num_hidden_layers=2)
+    assert "`model.layers.1.mlp.down_proj.weight` is missing" in refusal(folder)[0]
+
+
+def test_a_model_that_does_not_fit_is_refused_with_what_would(large):
+    what = "The model does not fit in the memory of the host: it needs 131.5 GiB for weights and runtime"
+    assert refusal(large, Machine(16 * GIB)) == [
+        f"{what}, and 16.0 GiB is available. Find 115.5 GiB more memory, or choose a smaller model."
+    ]
+    [fault] = refusal(large, Machine(140 * GIB), cache_tokens=100_000)
+    assert fault.startswith(f"{what}, and 30.5 GiB for the cache, and 140.0 GiB is available. Pass --max-batch-total")
+    run(large, Machine(140 * GIB), cache_tokens=int(re.search(r"--max-batch-total-tokens (\d+)", fault)[1]))
+
+
+def test_a_narrower_type_is_offered_where_it_would_fit(tmp_path):
+    folder = save_sparse(tmp_path, LLAMA_70B | {"num_hidden_layers": 2}, "F32")
+    assert "Pass --dtype bfloat16; or find" in refusal(folder, Machine(10 * GIB))[0]
+    run(folder, Machine(10 * GIB), dtype="bfloat16")
+
+
+def test_host_and_gpus_are_judged_apart(large):
+    cards = [host.Gpu(78 * GIB, has_bfloat16=False)] * 4
+    assert run(large, Machine(16 * GIB, cards), on_gpu=True, shards=2).plan.dtype == "float16"
+    [fault] = refusal(large, Machine(16 * GIB, cards), on_gpu=True)
+    assert fault.startswith("The model does not fit in the memory of GPU 0") and "Pass --num-shard 2;" in fault
+    assert "memory of the host" in refusal(large, Machine(4 * GIB, cards), on_gpu=True, shards=2)[0]
+    assert "Pass --num-shard 4" in refusal(large, Machine(16 * GIB, cards), on_gpu=True, shards=5)[0]
+
+
+@pytest.mark.parametrize(("listed", "free"), [(None, [10, 20]), ("1", [20]), ("GPU-b,0", [20, 10]), ("0,-1,1", [10])])
+def test_gpus_are_those_that_cuda_will_see(tmp_path, monkeypatch, listed, free):
+    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-aa, T4, 10, 7.5\n1, GPU-bb, T4, 20, 7.5'")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
+    if listed is None:
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert host.gpus() == [host.Gpu(mebibytes << 20, False) for mebibytes in free]
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: re.sub(r"\n}\s*$", ",\n}", text).encode(),
+    ],
+    ids=["BOM", "UTF-16", "UTF-16 without a BOM", "CRLF", "trailing comma"],
+)
+def test_files_as_editors_save_them_give_the_same_result(tiny, resave):
+    (tiny / "tokenizer_config.json").write_text('{\n"eos_token": "é \\",}"\n}', "utf-8")
+    (tiny / "chat_template.jinja").write_text("{{ é }}\n", "utf-8")
+    clean, texts = run(tiny), {path: path.read_text("utf-8") for path in tiny.glob("*.j*")}
+    assert clean.tokenizer == tiny / "tokenizer.json"
+    for path, text in texts.items():
+        path.write_bytes(resave(text))
+    plan, folder = (checked := run(tiny)).plan, checked.tokenizer.parent
+    assert plan == clean.plan
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert json.loads((folder / name).read_bytes().decode()) == json.loads(texts[tiny / name])
+    assert (folder / "chat_template.jinja").read_bytes() == "{{ é }}\n".encode()
+
+
+def test_a_sentencepiece_model_alone_is_converted(tiny):
+    (tiny / "tokenizer.json").unlink()
+    assert "--tokenizer-id" in refusal(tiny)[0]
+    with (tiny / "tokenizer.model").open("wb") as model:
+        options = {"model_type": "bpe", "vocab_size": 80, "normalization_rule_name": "identity", "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXT), model_writer=model, **options)
+    (tiny / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    exported, pieces = run(tiny).tokenizer, sentencepiece.SentencePieceProcessor(str(tiny / "tokenizer.model"))
+    assert Tokenizer.from_file(str(exported)).encode(TEXT[0]).ids == pieces.encode(TEXT[0], add_bos=True)
+    assert json.loads(exported.with_name("special_tokens_map.json").read_text())["eos_token"] == "</s>"
+
+
+def test_a_vocabulary_and_merges_alone_are_converted(tmp_path):
+    folder = save_tiny(tmp_path / "model", "gpt2", n_embd=16, n_head=2, n_layer=1)
+    (folder / "tokenizer.json").unlink()
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator(TEXT, min_frequency=1, show_progress=False, special_tokens=["<|endoftext|>"])
+    trained.save_model(str(folder))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT[1])
+    (merges := folder / "merges.txt").write_bytes(merges.read_bytes().decode().replace("\n", "\r\n").encode("utf-16"))
+    assert Tokenizer.from_file(str(run(folder).tokenizer)).encode(TEXT[1]).ids == expected

@@ -1,0 +1,113 @@
+"""Checkpoints as people save them pass the check, and load to give what transformers gives."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from checkpoints import assert_matches, edit_json, random_ids, save_tiny
+from driving import complete, start_engine
+from safetensors.torch import load_file, save_file
+
+from text_gen.check.memory import Machine, Settings
+from text_gen.check.run import check
+from text_gen.checkpoint.config import Config
+from text_gen.checkpoint.find import find
+from text_gen.checkpoint.tensors import read_tensors
+from text_gen.errors import Failure
+from text_gen.layers.split import Rank
+from text_gen.shard.backend import Place, load_backend
+
+GPT2 = {"n_embd": 48, "n_head": 4, "n_layer": 2}
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def assert_serves(folder, reference):
+    check(find(str(folder)), Settings(), Machine(1 << 34), folder)
+    place = Place(Rank(), False, None, folder / "meeting")
+    backend = load_backend(Config.read(folder), place, "float32", lambda *_: None, trust_remote_code=False)
+    assert_matches(reference, *complete(start_engine(backend), random_ids(20), 3))
+
+
+def without_weights(tmp_path, *arguments, **options):
+    """A checkpoint, a copy that lacks the weights, and the weights."""
+    original = save_tiny(tmp_path / "original", *arguments, **options)
+    copy = shutil.copytree(original, tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+    return original, copy, load_file(original / "model.safetensors")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_bin_file_is_mapped_whatever_views_it_holds(tmp_path, zipped, dtype):
+    original, copy, tensors = without_weights(tmp_path, dtype=dtype)
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].T.contiguous().T
+    tensors[EMBEDDING] = torch.cat([tensors[EMBEDDING] + 1, tensors[EMBEDDING]], 1).chunk(2, 1)[1]
+    tensors["model.norm.weight"] = torch.nn.Parameter(tensors["model.norm.weight"])
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(3, dtype=torch.bool)
+    torch.save(tensors, copy / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_serves(copy, original)
+
+
+def test_indexed_bin_files_load(tmp_path):
+    original, copy, tensors = without_weights(tmp_path)
+    places = {name: f"part-{index % 2}.bin" for index, name in enumerate(tensors)}
+    for file in set(places.values()):
+        torch.save({name: tensors[name] for name in tensors if places[name] == file}, copy / file)
+    (index := copy / "pytorch_model.bin.index.json").write_text("{}")
+    edit_json(index, weight_map=places)
+    assert_serves(copy, original)
+
+
+def test_files_outside_the_index_are_not_read(tmp_path):
+    save_tiny(tmp_path, shard_size="250KB")
+    (tmp_path / "consolidated.safetensors").write_text("not even a header")
+    assert_serves(tmp_path, tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_code_in_a_bin_file_is_not_run(tmp_path, zipped):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"a": torch.ones(1), "b": Code()}, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    with pytest.raises(Failure, match=r"would call `posix\.mkdir`"):
+        read_tensors(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("kind", ["zip", "legacy", "safetensors"])
+def test_a_file_that_is_cut_short_anywhere_is_called_damaged(tmp_path, kind):
+    tensors, path = {"a": torch.ones(30), "b": torch.ones(5, 4)}, tmp_path / "pytorch_model.bin"
+    if kind == "safetensors":
+        save_file(tensors, path := tmp_path / "model.safetensors")
+    else:
+        torch.save(tensors, path, _use_new_zipfile_serialization=kind == "zip")
+    for length in range(path.stat().st_size - 1, -1, -7):
+        os.truncate(path, length)
+        with pytest.raises(Failure, match=f"{path.name} is damaged"):
+            read_tensors(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "rename"),
+    [
+        ("llama", lambda name: f"_orig_mod.{name}"),
+        ("llama", lambda name: f"module._orig_mod.{name}"),
+        ("llama", lambda name: name.removeprefix("model.")),
+        ("gpt2", lambda name: name.removeprefix("transformer.")),
+        ("gpt2", lambda name: name.replace("transformer.wte", "lm_head")),
+    ],
+    ids=["compiled", "distributed", "no model", "no transformer", "tied under the head's name"],
+)
+def test_known_namings_load(tmp_path, family, rename):
+    original, copy, tensors = without_weights(tmp_path, family, **(GPT2 if family == "gpt2" else {}))
+    save_file({rename(name): tensor for name, tensor in tensors.items()}, copy / "model.safetensors")
+    assert_serves(copy, original)
+
+
+def test_a_head_that_differs_from_the_embedding_is_not_tied_to_it(tmp_path):
+    original = save_tiny(tmp_path / "original")
+    copy = shutil.copytree(original, tmp_path / "copy")
+    edit_json(copy / "config.json", tie_word_embeddings=True)
+    assert_serves(copy, original)

@@ -1,0 +1,138 @@
+"""The size of a model's parts, whichever back end will run it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from text_gen import models
+from text_gen.check import weights
+from text_gen.checkpoint import layout
+from text_gen.checkpoint.config import Config, NotNative
+from text_gen.checkpoint.files import some
+from text_gen.checkpoint.tensors import STORAGE, Tensor, weights_mismatch
+from text_gen.errors import Failure
+from text_gen.layers.ops import Heads
+from text_gen.layers.split import Rank
+from text_gen.layers.weights import Matrix, find_all
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank holds, in values."""
+
+    parameters: int
+    cache_per_token: int
+
+
+@dataclass(frozen=True)
+class Needs:
+    family: str
+    is_native: bool
+    route: str
+    stored_dtype: str
+    context_length: int
+    can_exceed_context: bool
+    vocab_size: int
+    # The most values that a rank holds at once outside its device while it loads.
+    staged: int
+    # For a number of ranks.
+    shares: Callable[[int], list[Share]]
+    faults: list[Failure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def measure(config: Config, stored: Mapping[str, Tensor] | None, ranks: int, *, trust_remote_code: bool) -> Needs:
+    """Without the `stored` tensors, the config is taken at its word."""
+    try:
+        return _native(config, stored)
+    except NotNative:
+        return _through_transformers(config, stored, ranks, trust_remote_code=trust_remote_code)
+
+
+def _native(config: Config, stored: Mapping[str, Tensor] | None) -> Needs:
+    whole = models.describe(config, Rank())
+    needed, faults, notes = whole.tensors(), [], []
+    if stored is not None:
+        arranged = layout.arrange(whole, stored)
+        faults, notes = list(weights.faults(config, needed, arranged.tensors)), arranged.notes
+        if unused := weights.unused(needed, arranged.tensors):
+            notes.append(f"config.json has no use for {some([f'`{name}`' for name in unused], 3)}")
+
+    @cache
+    def shares(ranks: int) -> list[Share]:
+        parts = [models.describe(config, Rank(index, ranks)) for index in range(ranks)] if ranks > 1 else [whole]
+        return [
+            Share(
+                sum(matrix.size for matrix in find_all(Matrix, part)),
+                sum(2 * heads.keys * heads.size for heads in find_all(Heads, part)),
+            )
+            for part in parts
+        ]
+
+    return Needs(
+        config.text("model_type"),
+        True,
+        "native",
+        _stored_dtype(config, stored),
+        whole.context_length,
+        whole.can_exceed_context,
+        whole.vocabulary.size,
+        2 * max(map(math.prod, needed.values())),
+        shares,
+        faults,
+        notes,
+    )
+
+
+def _through_transformers(
+    config: Config, stored: Mapping[str, Tensor] | None, ranks: int, *, trust_remote_code: bool
+) -> Needs:
+    from text_gen.backends.fallback.source import Source
+    from text_gen.backends.fallback.survey import Survey, survey
+
+    source = Source.find(config.path.parent, trust_remote_code=trust_remote_code)
+    shapes = {name: tensor.shape for name, tensor in (stored or {}).items()}
+
+    @cache
+    def surveyed(ranks: int) -> Survey:
+        return survey(source, shapes, ranks)
+
+    def shares(ranks: int) -> list[Share]:
+        facts = surveyed(ranks)
+        return [
+            Share(own, facts.cache_values_per_token // (ranks if own < facts.parameters else 1))
+            for own in facts.parameters_by_rank
+        ]
+
+    facts, faults = surveyed(ranks), []
+    if stored is not None and facts.faults:
+        faults = [weights_mismatch(facts.faults)]
+        if prefix := layout.wrapper_prefix(stored):
+            why = "transformers, which runs this model, does not know them by those names"
+            remedy = "Unwrap the model from torch.compile or DistributedDataParallel, and save it again"
+            faults = [Failure(f"Every tensor's name starts with `{prefix}`", why, remedy)]
+    attention = f"its own cache, because {facts.why_not_paged}" if facts.why_not_paged else "paged attention"
+    return Needs(
+        config.text("model_type"),
+        False,
+        f"transformers with {attention}",
+        _stored_dtype(config, stored),
+        facts.context_length,
+        facts.can_exceed_context,
+        facts.vocab_size,
+        facts.parameters,
+        shares,
+        faults,
+    )
+
+
+def _stored_dtype(config: Config, stored: Mapping[str, Tensor] | None) -> str:
+    """The type of most of the values."""
+    values: Counter[str] = Counter()
+    for tensor in (stored or {}).values():
+        if tensor.dtype in STORAGE:
+            values[tensor.dtype] += math.prod(tensor.shape)
+    declared = str(config.fields.get("dtype") or config.fields.get("torch_dtype"))
+    return values.most_common(1)[0][0] if values else declared if declared in STORAGE else "float32"

@@ -1,0 +1,45 @@
+"""How a model that has passed the check will be served."""
+
+from dataclasses import dataclass
+
+from text_gen.check.memory import size
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    weight_bytes: int
+    cache_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Its fields are the JSON of `--check`."""
+
+    model: str
+    family: str
+    backend: str
+    device: str
+    dtype: str
+    shards: list[ShardPlan]
+    cache_tokens: int
+    context_length: int
+    max_total_tokens: int
+    download_bytes: int
+    # False if the tensors can only be seen once they are downloaded.
+    tensors_checked: bool
+
+    def __str__(self) -> str:
+        rows = {
+            "family": f"{self.family}, {self.backend}",
+            "device": f"{self.device}, {self.dtype}",
+            **{
+                f"shard {rank}": f"{size(shard.weight_bytes)} of weights, up to {size(shard.cache_bytes)} of cache"
+                for rank, shard in enumerate(self.shards)
+            },
+            "cache": f"about {self.cache_tokens} tokens",
+            "context": f"{self.max_total_tokens} tokens a request; the model has {self.context_length}",
+            "disk": f"{size(self.download_bytes)} to download" if self.download_bytes else "nothing to download",
+        }
+        if not self.tensors_checked:
+            rows["tensors"] = "not checked until they are downloaded, since the Hub gives no parts of files"
+        return "\n".join([f"Plan for {self.model}:", *(f"  {label:<9}{text}" for label, text in rows.items())])

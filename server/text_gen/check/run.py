@@ -1,0 +1,144 @@
+"""Runs every part of the check that can run, so that the user learns of all faults at once."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from text_gen.check import memory, weights
+from text_gen.check.memory import Machine, Settings, size
+from text_gen.check.needs import measure
+from text_gen.check.plan import Plan, ShardPlan
+from text_gen.checkpoint import files
+from text_gen.checkpoint.config import Config, end_of_sequence_ids
+from text_gen.checkpoint.find import Found
+from text_gen.checkpoint.tensors import Tensor, read_header
+from text_gen.checkpoint.tokenizer import clean_tokenizer, count_tokens
+from text_gen.errors import Failure
+
+logger = logging.getLogger(__name__)
+
+
+class Refusal(Exception):
+    def __init__(self, faults: list[Failure]) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+
+@dataclass(frozen=True)
+class Checked:
+    plan: Plan
+    tokenizer: Path
+
+
+def check(
+    found: Found,
+    settings: Settings,
+    machine: Machine,
+    scratch: Path,
+    *,
+    tokenizer_source: Found | None = None,
+    trust_remote_code: bool = False,
+    starting: bool = False,
+) -> Checked:
+    """Raises `Refusal`. A tokenizer that has to be rewritten goes into `scratch`."""
+    faults: list[Failure] = []
+    with _noting(faults):
+        files.require_config(found.id, found.present, found.folder)
+    if faults:
+        raise Refusal(faults)
+
+    stored, download_bytes = None, 0
+    with _noting(faults):
+        names = found.weight_files()
+        stored = _read_headers(found, names, faults)
+        download_bytes = found.download.missing_bytes(names) if found.download else 0
+        _check_disk(found.folder, download_bytes)
+
+    needs = None
+    with _noting(faults):
+        config = Config.read(found.folder)
+        with _noting(faults):
+            end_of_sequence_ids(config)
+        weights.refuse_quantized(config)
+        needs = measure(config, stored, settings.shards, trust_remote_code=trust_remote_code)
+        faults += [*needs.faults, *memory.faults(needs, settings, machine)]
+
+    tokenizer, tokens, source = None, 0, tokenizer_source or found
+    with _noting(faults):
+        tokenizer = clean_tokenizer(source, scratch, trust_remote_code=trust_remote_code)
+        # At a start that nothing else delays, the router is about to do the same while the weights load.
+        if not starting or faults or download_bytes or tokenizer_source:
+            tokens = count_tokens(source, tokenizer)
+
+    if faults or needs is None or tokenizer is None:
+        # A damaged config.json stops the model and the tokenizer's conversion alike.
+        raise Refusal(list({fault.args: fault for fault in faults}.values()))
+    for note in needs.notes:
+        logger.warning("%s", note)
+    if tokens > needs.vocab_size:
+        logger.warning(
+            "The tokenizer has %d tokens and the model only %d; is it the right one?", tokens, needs.vocab_size
+        )
+    planned = memory.footprint(needs, settings, machine)
+    shards = zip(planned.weight_bytes, planned.bytes_per_token, strict=True)
+    plan = Plan(
+        model=found.id,
+        family=needs.family,
+        backend=needs.route,
+        device="cuda" if settings.on_gpu else "cpu",
+        dtype=planned.dtype,
+        shards=[ShardPlan(weight_bytes, per_token * planned.cache_tokens) for weight_bytes, per_token in shards],
+        cache_tokens=planned.cache_tokens,
+        context_length=needs.context_length,
+        max_total_tokens=planned.max_total_tokens,
+        download_bytes=download_bytes,
+        tensors_checked=stored is not None,
+    )
+    return Checked(plan, tokenizer)
+
+
+@contextmanager
+def _noting(faults: list[Failure]) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        faults.append(failure)
+
+
+def _read_headers(found: Found, names: list[str], faults: list[Failure]) -> dict[str, Tensor] | None:
+    """None unless all can be read."""
+
+    def read(name: str) -> dict[str, Tensor] | Failure | None:
+        try:
+            return found.download.read_header(name) if found.download else read_header(found.folder / name)
+        except Failure as failure:
+            return failure
+
+    with ThreadPoolExecutor(8 if found.download else 1) as pool:
+        results = list(pool.map(read, names))
+    # A clone without LFS has the same fault in every file.
+    alike: dict[tuple[str, str], list[Failure]] = {}
+    for result in results:
+        if isinstance(result, Failure):
+            alike.setdefault((result.why, result.remedy), []).append(result)
+    for first, *others in alike.values():
+        likewise = f" (and likewise {len(others)} more)" if others else ""
+        faults.append(Failure(first.what + likewise, first.why, first.remedy))
+    headers = [result for result in results if isinstance(result, dict)]
+    return {name: tensor for header in headers for name, tensor in header.items()} if headers == results else None
+
+
+def _check_disk(folder: Path, download_bytes: int) -> None:
+    if not download_bytes:
+        return
+    remedy = "Make room or allow writing there, or choose another cache with --huggingface-hub-cache"
+    if not os.access(folder, os.W_OK):
+        raise Failure("The weights cannot be downloaded", f"{folder} is read-only", remedy)
+    if download_bytes > (free := shutil.disk_usage(folder).free):
+        why = f"they take {size(download_bytes)}, and the disk that holds {folder} has {size(free)} free"
+        raise Failure("The weights do not fit on the disk", why, remedy)

@@ -1,0 +1,80 @@
+"""Matches the tensors that a checkpoint has to those that a native family asks for. Check and loader share this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from text_gen.checkpoint.config import Config
+from text_gen.checkpoint.tensors import Tensor, convert
+from text_gen.layers.decoder import Decoder
+
+# What torch.compile and DistributedDataParallel put before every name.
+_WRAPPERS = ("_orig_mod.", "module.")
+_HEADS = ("lm_head.weight", "embed_out.weight")
+
+
+@dataclass(frozen=True)
+class Layout:
+    # Under the family's names.
+    tensors: dict[str, Tensor]
+    # What was adjusted, in words.
+    notes: list[str]
+
+
+def wrapper_prefix(tensors: Mapping[str, Tensor]) -> str:
+    prefix = ""
+    while tensors:
+        wrapper = next((word for word in _WRAPPERS if all(name.startswith(prefix + word) for name in tensors)), None)
+        if wrapper is None:
+            break
+        prefix += wrapper
+    return prefix
+
+
+def arrange(model: Decoder, stored: Mapping[str, Tensor]) -> Layout:
+    wrapper, embedding = wrapper_prefix(stored), _embedding_name(model)
+    notes = [f"Dropping the prefix `{wrapper}` from the tensors' names"] if wrapper else []
+    tensors = {name.removeprefix(wrapper): tensor for name, tensor in stored.items()}
+    # A model saved without its output head lacks the first part of every name.
+    base = embedding.partition(".")[0] + "."
+    if not any(name.startswith(base) for name in tensors) and embedding.removeprefix(base) in tensors:
+        notes.append(f"Adding the prefix `{base}` to the tensors' names")
+        tensors = {name if name in _HEADS else base + name: tensor for name, tensor in tensors.items()}
+    if _is_tied(model) and embedding not in tensors and (head := _stored_head(tensors)):
+        tensors[embedding] = head
+    return Layout(tensors, notes)
+
+
+def untied_if_needed(config: Config, model: Decoder, tensors: Mapping[str, Tensor]) -> Config | None:
+    """As in transformers, a stored head that differs from the embedding overrules the config. Reads both."""
+    head, embedding = _stored_head(tensors), tensors.get(_embedding_name(model))
+    if not _is_tied(model) or head is None or embedding is None or _same_values(head, embedding):
+        return None
+    return replace(config, fields=config.fields | {"tie_word_embeddings": False})
+
+
+def _embedding_name(model: Decoder) -> str:
+    return f"{model.vocabulary.embedding.pieces[0].linear.name}.weight"
+
+
+def _is_tied(model: Decoder) -> bool:
+    return model.vocabulary.embedding.pieces[0].linear.name == model.vocabulary.head.pieces[0].linear.name
+
+
+def _stored_head(tensors: Mapping[str, Tensor]) -> Tensor | None:
+    return next((tensors[name] for name in _HEADS if name in tensors), None)
+
+
+def _same_values(one: Tensor, other: Tensor) -> bool:
+    if one == other or one.shape != other.shape:
+        return one == other
+    common, stretch = one.dtype if one.dtype == other.dtype else "float32", 256
+    left, right = one.view(), other.view()
+    return all(
+        np.array_equal(
+            convert(left[start : start + stretch], one.dtype, common),
+            convert(right[start : start + stretch], other.dtype, common),
+        )
+        for start in range(0, len(left), stretch)
+    )

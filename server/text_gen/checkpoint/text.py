@@ -1,0 +1,63 @@
+"""Text and JSON files as editors and Windows tools save them."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from text_gen.errors import Failure
+
+# Strings are matched too, so that a comma inside one is left alone.
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[}\]])')
+_LFS_POINTER = b"version https://git-lfs."
+
+
+def refuse_pointer(path: Path, start: bytes) -> None:
+    """`start` is the file's first bytes."""
+    if start.startswith(_LFS_POINTER):
+        remedy = f"Run `git lfs install && git lfs pull` in {path.parent}, or give the model's Hub id instead"
+        raise Failure(f"{path} is a Git LFS pointer", "the folder was cloned without its large files", remedy)
+
+
+def cannot_read(path: Path, error: OSError) -> Failure:
+    return Failure(
+        f"Cannot read {path}", error.strerror or str(error), "Check that the model is complete and may be read"
+    )
+
+
+def read_text(path: Path) -> str:
+    """Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark, and any line ending."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise cannot_read(path, error) from None
+    refuse_pointer(path, content)
+    encoding = json.detect_encoding(content)
+    try:
+        return codecs.decode(content, encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        why = f"byte {error.start} is not valid {encoding.upper()}"
+        raise Failure(f"Cannot read {path}", why, "Save the file as UTF-8, or download it again") from None
+
+
+def read_json(path: Path) -> tuple[dict[str, Any], str]:
+    """The object in a file, and its text as strict JSON. Trailing commas are forgiven."""
+    text = read_text(path)
+    try:
+        try:
+            value = json.loads(text)
+        except ValueError:
+            # A space in place of each keeps the positions in the message right.
+            text = _TRAILING_COMMA.sub(lambda match: match[1] or " ", text)
+            value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        why = str(error) if text.strip() else "it is empty"
+        raise Failure(f"{path} is not valid JSON", why, "Correct the file, or download it again") from None
+    if not isinstance(value, dict):
+        raise Failure(f"{path} is not a JSON object", f"it holds a {type(value).__name__}", "Download it again")
+    return value, text
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    return read_json(path)[0]

@@ -1,0 +1,81 @@
+"""Gives the router a folder with a `tokenizer.json` and its settings, all in strict JSON and UTF-8."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from text_gen.checkpoint import files
+from text_gen.checkpoint.find import Found
+from text_gen.checkpoint.text import cannot_read, read_json, read_text, refuse_pointer
+from text_gen.errors import Failure
+
+logger = logging.getLogger(__name__)
+
+
+def clean_tokenizer(found: Found, scratch: Path, *, trust_remote_code: bool) -> Path:
+    """The model's own file if it and its settings are clean, else a copy in `scratch`."""
+    files.require_tokenizer(found.id, found.present)
+    needs_export = files.TOKENIZER not in found.present
+    names = (*files.OLDER_TOKENIZER, files.CONFIG) if needs_export else (files.TOKENIZER,)
+    sources = [found.folder / name for name in (*names, *files.TOKENIZER_SETTINGS) if name in found.present]
+    contents = {source: _clean(source) for source in sources}
+    if not needs_export and all(source.read_bytes() == content for source, content in contents.items()):
+        return found.tokenizer
+    copy = scratch / "tokenizer"
+    try:
+        copy.mkdir(exist_ok=True)
+        for source, content in contents.items():
+            (copy / source.name).write_bytes(content)
+        if needs_export:
+            for source in found.folder.glob("*.py") if trust_remote_code else ():
+                (copy / source.name).write_bytes(source.read_bytes())
+    except OSError as error:
+        remedy = "Make room there, or set TMPDIR to another folder"
+        raise Failure(f"Cannot copy the tokenizer to {copy}", error.strerror or str(error), remedy) from None
+    if needs_export:
+        _export(found, copy, trust_remote_code=trust_remote_code)
+    return copy / files.TOKENIZER
+
+
+def count_tokens(found: Found, tokenizer: Path) -> int:
+    """Loads the tokenizer as the router will."""
+    from tokenizers import Tokenizer
+
+    try:
+        return int(Tokenizer.from_file(str(tokenizer)).get_vocab_size())
+    except Exception as error:
+        remedy = "Download it again, or pass --tokenizer-id"
+        raise Failure(f"{found.tokenizer} is not a tokenizer", str(error), remedy) from None
+
+
+def _clean(source: Path) -> bytes:
+    if source.suffix == ".json":
+        return read_json(source)[1].encode()
+    if source.suffix != ".model":
+        return read_text(source).encode()
+    try:
+        content = source.read_bytes()
+    except OSError as error:
+        raise cannot_read(source, error) from None
+    refuse_pointer(source, content)
+    return content
+
+
+def _export(found: Found, folder: Path, *, trust_remote_code: bool) -> None:
+    logger.info("Converting the tokenizer with transformers, since %s has no %s", found.id, files.TOKENIZER)
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # Where files are lacking, transformers makes a tokenizer of the special tokens alone.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ValueError("its vocabulary came out empty")
+        tokenizer.backend_tokenizer.save(str(folder / files.TOKENIZER))
+        # These may be the defaults of the tokenizer's class, which no file states.
+        (folder / "special_tokens_map.json").write_text(json.dumps(tokenizer.special_tokens_map))
+    except Exception as error:
+        why = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+        remedy = f"Pass --tokenizer-id with a folder or Hub id that has a {files.TOKENIZER}"
+        raise Failure(f"transformers cannot convert the tokenizer of {found.id}", why, remedy) from error
