@@ -106,7 +106,7 @@ impl Children {
         command
     }
 
-    /// A subcommand of `text-gen-server`, which the kernel ends if the launcher is killed.
+    /// A command of `text_gen.children`, which the kernel ends if the launcher is killed.
     pub fn subcommand(&self, name: &str) -> Command {
         let mut command = self.python();
         command.args(["-m", "text_gen", name]).env("TEXT_GEN_LAUNCHER_VERSION", VERSION);

@@ -92,6 +92,7 @@ class Hub(ThreadingHTTPServer):
         self.files = needed | UNNEEDED
         self.serves_ranges = True
         self.breaks_off = None
+        self.sizes = {}
         self.downloaded = []
         self.refusals = {}
         self.requests = []
@@ -99,12 +100,17 @@ class Hub(ThreadingHTTPServer):
     def run(self, *arguments, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home), "HF_TOKEN": TOKEN}
-        command = [sys.executable, "-m", "text_gen", *arguments]
+        is_child = arguments[0] == "prepare"
+        program = (
+            [sys.executable, "-m", "text_gen"] if is_child else [Path(sys.executable).with_name("text-gen-server")]
+        )
+        command = [*program, *arguments]
         return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=120)
 
     def prepare(self, *arguments, **variables):
         with tempfile.TemporaryDirectory() as scratch:
-            result = self.run("prepare", MODEL, "--run-directory", scratch, *arguments, **variables)
+            extent = () if "--check-only" in arguments else ("--run-directory", scratch)
+            result = self.run("prepare", MODEL, *extent, *arguments, **variables)
         return [json.loads(line) for line in result.stdout.splitlines()]
 
 
@@ -117,7 +123,9 @@ class HubHandler(BaseHTTPRequestHandler):
             name = self.path.split("/", 5)[5]
             body = hub.files[name]
         else:
-            siblings = [{"rfilename": name, "size": len(content)} for name, content in hub.files.items()]
+            siblings = [
+                {"rfilename": name, "size": hub.sizes.get(name, len(content))} for name, content in hub.files.items()
+            ]
             body = json.dumps({"id": MODEL, "sha": hub.sha, "siblings": siblings}).encode()
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         etag = hashlib.sha256(body).hexdigest()
@@ -259,3 +267,9 @@ def test_a_filled_cache_is_not_written_to(hub, tmp_path):
     before = stamps()
     assert hub.prepare()[-1]["event"] == "prepared"
     assert before and stamps() == before
+
+
+def test_weights_that_do_not_fit_on_the_disk_are_not_begun(hub):
+    hub.sizes[LAST] = 1 << 60
+    [fault] = hub.prepare()[-1]["faults"]
+    assert fault["what"] == "The weights do not fit on the disk" and weights_downloaded(hub) == []

@@ -1,3 +1,5 @@
-from text_gen.cli import app
+"""`python -m text_gen`, by which the launcher starts its children."""
 
-app(prog_name="text-gen-server")
+from text_gen.children import main
+
+main()

@@ -1,14 +1,12 @@
 """`text-gen-server`. Each command imports what it needs, so that none pays for another's libraries."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from text_gen import events
 from text_gen.errors import Failure
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -16,8 +14,6 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Model = Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")]
 Revision = Annotated[str | None, typer.Option(envvar="REVISION", help="A branch, tag or commit.")]
 Cache = Annotated[Path | None, typer.Option(envvar="HUGGINGFACE_HUB_CACHE", help="Where downloads are kept.")]
-Device = Literal["auto", "cpu", "cuda"]
-Dtype = Literal["float32", "float16", "bfloat16"]
 Trust = Annotated[
     bool, typer.Option("--trust-remote-code", envvar="TRUST_REMOTE_CODE", help="Run the model's own Python code.")
 ]
@@ -26,15 +22,6 @@ Trust = Annotated[
 @app.callback()
 def _main() -> None:
     """Tools that come with text-gen. To serve a model, run text-gen-launcher."""
-    # Before a command's flags are read, since those of another release may differ.
-    if launcher := os.environ.get("TEXT_GEN_LAUNCHER_VERSION"):
-        from text_gen._native import VERSION
-
-        if launcher != VERSION:
-            why = f"the launcher is version {launcher}, and the engine in {Path(__file__).parent} is version {VERSION}"
-            remedy = "Start again if text-gen was just upgraded; else check PYTHONPATH, or install it afresh"
-            events.emit("failure", what="The installation is mixed", why=why, remedy=remedy)
-            raise typer.Exit(1)
 
 
 @app.command()
@@ -75,66 +62,6 @@ def verify(
         if not all(item.largest_difference <= tolerance and item.largest_regret <= tolerance for item in comparisons):
             remedy = "Try --dtype float32, which rules rounding out; if they still differ, please report it"
             raise Failure("text-gen and transformers disagree", f"the tolerance is {tolerance}", remedy)
-
-
-@app.command(hidden=True)
-def prepare(
-    model: Model,
-    revision: Revision = None,
-    huggingface_hub_cache: Cache = None,
-    tokenizer_id: str | None = None,
-    trust_remote_code: bool = False,
-    world_size: int = 1,
-    device: Device = "auto",
-    dtype: Dtype | None = None,
-    max_total_tokens: int | None = None,
-    cache_tokens: int | None = None,
-    slots: int = 128,
-    run_directory: Path | None = None,
-    check_only: bool = False,
-) -> None:
-    """For the launcher: do all that comes before the shards start."""
-    with events.reporting():
-        from text_gen import host
-        from text_gen.check import prepare
-        from text_gen.check.memory import Settings
-
-        prepare.prepare(
-            model,
-            revision or None,
-            huggingface_hub_cache,
-            Settings(world_size, host.uses_gpu(device), dtype, max_total_tokens, cache_tokens, slots),
-            tokenizer_id=tokenizer_id,
-            trust_remote_code=trust_remote_code,
-            run_directory=None if check_only else run_directory,
-        )
-
-
-@app.command(hidden=True)
-def serve(
-    folder: Path,
-    socket: Annotated[Path, typer.Option()],
-    rank: int = 0,
-    world_size: int = 1,
-    device: Device = "auto",
-    dtype: Dtype | None = None,
-    shared_memory_fd: int | None = None,
-    trust_remote_code: bool = False,
-) -> None:
-    """For the launcher: run one shard."""
-    with events.reporting():
-        from text_gen.shard import serve as serve_shard
-
-        serve_shard(
-            folder,
-            rank=rank,
-            world_size=world_size,
-            socket=socket,
-            device=device,
-            dtype=dtype,
-            shared_memory_fd=shared_memory_fd,
-            trust_remote_code=trust_remote_code,
-        )
 
 
 @contextmanager

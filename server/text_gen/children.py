@@ -1,0 +1,78 @@
+"""The launcher's two Python commands. Every start waits for both in turn, so they do without typer's slow import."""
+
+import os
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from text_gen import _native, events, host
+from text_gen.errors import Failure
+
+
+def main() -> None:
+    with events.reporting():
+        # Before the flags are read, since those of another release may differ.
+        _check_version()
+        options = vars(_parser().parse_args())
+        options.pop("run")(**options)
+
+
+def _check_version() -> None:
+    launcher = os.environ.get("TEXT_GEN_LAUNCHER_VERSION", _native.VERSION)
+    if launcher != _native.VERSION:
+        folder = Path(__file__).parent
+        why = f"the launcher is version {launcher}, and the engine in {folder} is version {_native.VERSION}"
+        remedy = "Start again if text-gen was just upgraded; else check PYTHONPATH, or install it afresh"
+        raise Failure("The installation is mixed", why, remedy)
+
+
+def _parser() -> ArgumentParser:
+    parser, common = ArgumentParser("python -m text_gen", description=__doc__), ArgumentParser(add_help=False)
+    common.add_argument("--world-size", type=int, default=1)
+    common.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    common.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
+    common.add_argument("--trust-remote-code", action="store_true")
+    commands = parser.add_subparsers(required=True)
+
+    prepare = commands.add_parser("prepare", parents=[common], help="do all that comes before the shards start")
+    prepare.set_defaults(run=_prepare)
+    prepare.add_argument("model")
+    prepare.add_argument("--revision")
+    prepare.add_argument("--huggingface-hub-cache", dest="cache", type=Path)
+    prepare.add_argument("--tokenizer-id")
+    prepare.add_argument("--max-total-tokens", type=int)
+    prepare.add_argument("--cache-tokens", type=int)
+    prepare.add_argument("--slots", type=int, default=128)
+    extent = prepare.add_mutually_exclusive_group(required=True)
+    extent.add_argument("--run-directory", type=Path)
+    extent.add_argument("--check-only", dest="run_directory", action="store_const", const=None)
+
+    serve = commands.add_parser("serve", parents=[common], help="run one shard")
+    serve.set_defaults(run=_serve)
+    serve.add_argument("folder", type=Path)
+    serve.add_argument("--socket", type=Path, required=True)
+    serve.add_argument("--rank", type=int, default=0)
+    serve.add_argument("--shared-memory-fd", type=int)
+    return parser
+
+
+def _prepare(
+    world_size: int,
+    device: str,
+    dtype: str | None,
+    max_total_tokens: int | None,
+    cache_tokens: int | None,
+    slots: int,
+    **options: Any,
+) -> None:
+    from text_gen.check.memory import Settings
+    from text_gen.check.prepare import prepare
+
+    settings = Settings(world_size, host.uses_gpu(device), dtype, max_total_tokens, cache_tokens, slots)
+    prepare(settings=settings, **options)
+
+
+def _serve(**options: Any) -> None:
+    from text_gen.shard import serve
+
+    serve(**options)
