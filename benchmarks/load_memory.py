@@ -55,7 +55,8 @@ def measure(folder: Path, shards: int) -> list[tuple[int, int]]:
                 if "Ready at" in line:
                     ready.set()
 
-        threading.Thread(target=read_log, daemon=True).start()
+        reader = threading.Thread(target=read_log, daemon=True)
+        reader.start()
         try:
             pids: dict[int, int] = {}
             deadline = time.monotonic() + _START_SECONDS
@@ -67,6 +68,7 @@ def measure(folder: Path, shards: int) -> list[tuple[int, int]]:
                     peaks[rank] = max(peaks[rank], _private_bytes(pid))
         finally:
             launcher.terminate()
+            reader.join(_START_SECONDS)
     return [(peak, shard["weight_bytes"]) for peak, shard in zip(peaks, plan["shards"], strict=True)]
 
 

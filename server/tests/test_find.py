@@ -240,6 +240,7 @@ def test_a_bin_checkpoint_is_checked_on_the_hub_and_downloaded_when_there_is_no_
     torch.save(load_reference(tiny).state_dict(), saved)
     hub.files = {name: hub.files[name] for name in ("config.json", "tokenizer.json")}
     hub.files["pytorch_model.bin"] = saved.getvalue()
+    hub.sizes["pytorch_model.bin"] = None  # As a mirror lists it.
     facts = hub.prepare("--check-only")[-1]["facts"]
     assert (facts["tensors_checked"], facts["download_bytes"], weights_downloaded(hub)) == (True, saved.tell(), [])
     assert hub.prepare()[-1]["event"] == "prepared" and weights_downloaded(hub) == ["pytorch_model.bin"]

@@ -17,6 +17,8 @@ from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
 
+NATIVE = "native"
+
 
 @dataclass(frozen=True)
 class Share:
@@ -29,7 +31,6 @@ class Share:
 @dataclass(frozen=True)
 class Needs:
     family: str
-    is_native: bool
     route: str
     stored_dtype: str
     context_length: int
@@ -41,6 +42,10 @@ class Needs:
     shares: Callable[[int], list[Share]]
     faults: list[Failure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_native(self) -> bool:
+        return self.route == NATIVE
 
 
 def measure(config: Config, stored: Mapping[str, Tensor] | None, ranks: int, *, trust_remote_code: bool) -> Needs:
@@ -73,8 +78,7 @@ def _native(config: Config, stored: Mapping[str, Tensor] | None) -> Needs:
 
     return Needs(
         config.text("model_type"),
-        True,
-        "native",
+        NATIVE,
         _stored_dtype(config, stored),
         whole.context_length,
         whole.can_exceed_context,
@@ -116,7 +120,6 @@ def _through_transformers(
     attention = f"its own cache, because {facts.why_not_paged}" if facts.why_not_paged else "paged attention"
     return Needs(
         config.text("model_type"),
-        False,
         f"transformers with {attention}",
         _stored_dtype(config, stored),
         facts.context_length,

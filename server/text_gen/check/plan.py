@@ -41,5 +41,7 @@ class Plan:
             "disk": f"{size(self.download_bytes)} to download" if self.download_bytes else "nothing to download",
         }
         if not self.tensors_checked:
+            if not self.download_bytes:
+                rows["disk"] = "unknown"
             rows["tensors"] = "not checked until they are downloaded, since the Hub gives no parts of files"
         return "\n".join([f"Plan for {self.model}:", *(f"  {label:<9}{text}" for label, text in rows.items())])

@@ -8,8 +8,11 @@ from pathlib import Path
 
 from text_gen import events, host
 from text_gen.check.memory import Machine, Settings
+from text_gen.check.needs import NATIVE
 from text_gen.check.run import Checked, Refusal, check
+from text_gen.checkpoint import files
 from text_gen.checkpoint.find import Found, locate
+from text_gen.checkpoint.text import read_json
 
 
 def prepare(
@@ -53,4 +56,21 @@ def prepare(
     whole = found.completed()
     if whole.folder != found.folder or not checked.plan.tensors_checked:
         checked = run_check(whole)
-    events.emit("prepared", id=whole.id, sha=whole.sha, folder=str(whole.folder), tokenizer=str(checked.tokenizer))
+    folder = whole.folder if checked.plan.backend == NATIVE else _for_transformers(whole, run_directory)
+    events.emit("prepared", id=whole.id, sha=whole.sha, folder=str(folder), tokenizer=str(checked.tokenizer))
+
+
+def _for_transformers(found: Found, scratch: Path) -> Path:
+    """transformers reads only strict JSON in UTF-8. For any other it gets a folder of links and clean copies."""
+    configs = (files.CONFIG, "generation_config.json")
+    names = [name for name in files.small_files(found.present) if name in configs or name.endswith(".index.json")]
+    clean = {name: read_json(found.folder / name)[1].encode() for name in names}
+    if all((found.folder / name).read_bytes() == content for name, content in clean.items()):
+        return found.folder
+    (copy := scratch / "model").mkdir()
+    for path in found.folder.iterdir():
+        if path.name in clean:
+            (copy / path.name).write_bytes(clean[path.name])
+        else:
+            (copy / path.name).symlink_to(path)
+    return copy

@@ -3,11 +3,20 @@
 import io
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from text_gen.checkpoint import files, ranges
@@ -37,16 +46,17 @@ class Download:
     cached: Path | None
 
     def missing_bytes(self, names: list[str]) -> int:
-        return sum(self.sizes[name] for name in names if not (self.snapshot / name).exists())
+        return sum(self._size(name) for name in names if not (self.snapshot / name).exists())
 
     def read_header(self, name: str) -> dict[str, Tensor] | None:
         """None if that takes downloading the whole file."""
         if (self.snapshot / name).exists():
             return read_header(self.snapshot / name)
-        url = hf_hub_url(self.model, name, revision=self.snapshot.name)
+        if not (size := self._size(name)):
+            return None
         try:
-            with ranges.open_url(url, self.sizes[name]) as stream:
-                return parse_header(Path(self.model, name), stream) if self.sizes[name] else None
+            with ranges.open_url(self._url(name), size) as stream:
+                return parse_header(Path(self.model, name), stream)
         except ranges.NoRanges:
             return None
 
@@ -67,6 +77,16 @@ class Download:
     def fetch(self, name: str, revision: str) -> Path:
         bar = _reporter(f"Downloading {name}", self.progress) if self.progress else None
         return Path(hf_hub_download(self.model, name, revision=revision, cache_dir=self.cache, tqdm_class=bar))
+
+    def _url(self, name: str) -> str:
+        return hf_hub_url(self.model, name, revision=self.snapshot.name)
+
+    def _size(self, name: str) -> int:
+        """Mirrors list files without their sizes. Whatever stops this request, the download will explain."""
+        if not self.sizes[name]:
+            with suppress(Exception):
+                self.sizes[name] = get_hf_file_metadata(self._url(name), timeout=_PATIENCE).size or 0
+        return self.sizes[name]
 
 
 def begin(
