@@ -85,21 +85,54 @@ def test_it_samples_by_default_and_a_seed_repeats(server):
     assert len(texts) == 3
 
 
+def test_several_prompts_and_copies_are_the_same_as_separate_requests(server):
+    prompts, options = ["Once", COUNTING], {"max_tokens": 5, "temperature": 1.5}
+    alone = [complete(server, prompt, seed=7 + copy, **options) for prompt in prompts for copy in range(2)]
+    assert text(alone[0]) != text(alone[1])
+    body = {"prompt": prompts, "n": 2, "seed": 7, **options}
+    reply = server.client.post("/v1/completions", json=body).json()
+    assert [(choice["index"], choice["text"]) for choice in reply["choices"]] == list(enumerate(map(text, alone)))
+    assert reply["usage"]["prompt_tokens"] == sum(one["usage"]["prompt_tokens"] for one in alone[::2])
+    assert reply["usage"]["completion_tokens"] == sum(one["usage"]["completion_tokens"] for one in alone)
+
+    streamed = {**body, "stream": True, "stream_options": {"include_usage": True}}
+    *chunks, usage, done = server.stream("/v1/completions", streamed)
+    texts = [""] * 4
+    for chunk in chunks:
+        texts[chunk["choices"][0]["index"]] += text(chunk)
+    assert (texts, usage["usage"], done) == (list(map(text, alone)), reply["usage"], "[DONE]")
+
+
+def test_echo_scores_a_prompt_as_lm_eval_reads_it(server):
+    prompt = "é " + COUNTING + " 4, 9"
+    prefill = server.generate(prompt, max_new_tokens=1, decoder_input_details=True)["details"]["prefill"]
+    for given in [prompt, [[token["id"] for token in prefill]]]:
+        reply = complete(server, given, max_tokens=1, echo=True, logprobs=1)
+        scores = reply["choices"][0]["logprobs"]
+        assert text(reply) == "".join(scores["tokens"]) and text(reply).startswith(prompt)
+        assert scores["text_offset"] == [len("".join(scores["tokens"][:at])) for at in range(len(prefill) + 1)]
+        assert (scores["token_logprobs"][0], scores["top_logprobs"][0]) == (None, None)
+        assert scores["token_logprobs"][1:-1] == pytest.approx([token["logprob"] for token in prefill[1:]], abs=1e-4)
+        pairs = zip(scores["token_logprobs"][-4:], scores["top_logprobs"][-4:], strict=True)
+        assert [logprob == max(top.values()) for logprob, top in pairs] == [True, True, False, True]
+
+
 @pytest.mark.parametrize(
     "fields",
     [
         {"prompt": []},
         {"prompt": [1, 49152]},
         {"prompt": [-1]},
-        {"prompt": ["one", "two"]},
+        {"prompt": ["one"] * 65},
         {"max_tokens": 0},
         {"presence_penalty": 3},
         {"logit_bias": {"49152": 1}},
         {"logit_bias": {"word": 1}},
         {"stop": 5},
-        {"n": 2},
-        {"echo": True},
-        {"logprobs": 0},
+        {"n": 17},
+        {"best_of": 2},
+        {"logprobs": 21},
+        {"response_format": {"type": "json_object"}},
         {"suffix": "end"},
     ],
     ids=str,

@@ -1,5 +1,7 @@
 """TGI's routes, on the real model."""
 
+from statistics import fmean
+
 import pytest
 from harness import SMOL, Server, wait_until
 from tokenizers import Tokenizer
@@ -19,8 +21,9 @@ def ids(tokens):
 
 
 def test_health_and_info(server):
-    health = server.client.get("/health")
-    assert (health.status_code, health.content) == (200, b"")
+    for path in ["/health", "/ping", "/"]:
+        health = server.client.get(path)
+        assert (health.status_code, health.content) == (200, b"")
     info = server.client.get("/info").json()
     assert info["model_id"] == SMOL
     assert info["max_input_tokens"] == info["max_input_length"] == info["max_total_tokens"] - 1
@@ -93,6 +96,45 @@ def test_a_stop_string_ends_the_output_at_the_token_that_completes_it(server, pr
     assert reply["generated_text"] == (text or " 4, 5, 6, 7,")
 
 
+def test_the_root_and_the_hosted_routes(server):
+    native = {"inputs": COUNTING, "parameters": {"max_new_tokens": 3.0}}
+    for path in ["/", "/invocations"]:
+        assert server.client.post(path, json=native).json() == [{"generated_text": COUNTING + " 4,"}]
+        assert list(server.stream(path, {**native, "stream": True}))[-1]["generated_text"] == COUNTING + " 4,"
+    completion = {"prompt": COUNTING, "max_tokens": 3, "temperature": 0}
+    assert server.client.post("/invocations", json=completion).json()["choices"][0]["text"] == " 4,"
+
+    chat = {"messages": [{"role": "user", "content": "Say hi."}], "max_tokens": 3, "temperature": 0}
+    [choice] = server.client.post("/v1/chat/completions", json=chat).json()["choices"]
+    assert server.client.post("/invocations", json=chat).json()["choices"] == [choice]
+    reply = server.client.post("/vertex", json={"instances": [native, chat]}).json()
+    assert reply == {"predictions": [" 4,", choice["message"]["content"]]}
+
+
+def test_tokenize_counts_bytes(server, tokenizer):
+    prompt = "Voilà a cat"
+    tokens = server.client.post("/tokenize", json={"inputs": prompt}).json()
+    assert ids(tokens) == tokenizer.encode(prompt).ids
+    assert tokens[-1] == {"id": tokens[-1]["id"], "text": " cat", "start": 8, "stop": 12}
+
+
+def test_best_of_returns_the_likelier_and_lists_the_other(server):
+    details = server.generate("Once", max_new_tokens=6, best_of=2, temperature=1.5, details=True)["details"]
+    [loser] = details["best_of_sequences"]
+    best, other = (fmean(token["logprob"] for token in one["tokens"]) for one in [details, loser])
+    assert best >= other and details["seed"] != loser["seed"]
+    again = server.generate("Once", max_new_tokens=6, temperature=1.5, seed=loser["seed"])
+    assert again["generated_text"] == loser["generated_text"]
+
+
+def test_a_watermark_changes_the_scores(server):
+    plain, marked = (
+        server.generate("Once", max_new_tokens=1, watermark=is_on, details=True)["details"]["tokens"][0]["logprob"]
+        for is_on in [False, True]
+    )
+    assert abs(plain - marked) > 0.01
+
+
 def test_truncate_keeps_the_end(server, tokenizer):
     prompt = "word " * 10_000 + COUNTING
     reply = server.generate(prompt, truncate=5, max_new_tokens=1, decoder_input_details=True, return_full_text=True)
@@ -128,8 +170,9 @@ def test_streamed_text_is_the_whole_text_also_when_cut_inside_a_character(server
         ({"top_n_tokens": 6}, "`top_n_tokens` must be from 0 to 5. Given: 6"),
         ({"stop": list("abcde")}, "`stop` must have at most 4 strings. Given: 5"),
         ({"stop": [""]}, "`stop` cannot hold an empty string"),
-        ({"best_of": 2}, "`best_of` must be 1. Given: 2"),
-        ({"watermark": True}, "`watermark` is not supported. Leave it out"),
+        ({"best_of": 0}, "`best_of` must be from 1 to 2. Given: 0"),
+        ({"best_of": 2}, "`best_of` above 1 needs sampling. Set `do_sample`, and no temperature of 0"),
+        ({"best_of": 2, "top_k": 5, "seed": 1}, "`best_of` above 1 cannot go with `seed`. Leave one out"),
         ({"grammar": {"type": "regex", "value": "a+"}}, "`grammar` is not supported. Leave it out"),
         ({"adapter_id": "pirate"}, "`adapter_id` is not supported. Leave it out"),
     ],
@@ -148,6 +191,11 @@ def test_a_bad_prompt_is_refused(server):
         ("/generate", {"inputs": " a" * (limit + 1)}, f"`inputs` must have at most {limit} tokens. Given: {limit + 1}"),
         ("/generate", {"inputs": "a", "parameters": {"truncate": 0}}, f"`truncate` must be from 1 to {limit}."),
         ("/generate_stream", {"inputs": "a", "parameters": {"decoder_input_details": True}}, "cannot be streamed"),
+        ("/generate_stream", {"inputs": "a", "parameters": {"best_of": 2, "top_k": 5}}, "cannot be streamed"),
+        ("/generate", {"inputs": "a", "parameters": {"best_of": 3, "top_k": 5}}, "must be from 1 to 2"),
+        ("/invocations", {"text": "a"}, "`inputs` is missing"),
+        ("/vertex", {"instances": []}, "`instances` must list 1 to 64"),
+        ("/vertex", {"instances": [{"inputs": "a"}, {"inputs": ""}]}, "`inputs` cannot be empty"),
     ]:
         response = server.client.post(path, json=body)
         assert response.status_code == 422 and problem in response.json()["error"]
@@ -156,7 +204,8 @@ def test_a_bad_prompt_is_refused(server):
 def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place(smol_folder):
     endless = {"prompt": "A secret", "ignore_eos": True, "stream": True}
     short = {"inputs": COUNTING, "parameters": {"max_new_tokens": 3}}
-    with Server("--max-concurrent-requests", 2, "--max-batch-size", 1, model=smol_folder) as server:
+    flags = ["--max-concurrent-requests", 2, "--max-batch-size", 1]
+    with Server(*flags, model=smol_folder, env={"COMPUTE_TYPE": "2-abacus\n"}) as server:
         running = server.stream("/v1/completions", endless)
         next(running)
         with server.client.stream("POST", "/v1/completions", json=endless) as queued:
@@ -168,6 +217,7 @@ def test_a_full_queue_is_refused_and_a_client_that_leaves_frees_its_place(smol_f
         wait_until(lambda: server.log.count("the client has left") == 2, "both to be cancelled")
 
         # There is one slot, so this would wait for thousands of tokens if either still ran.
-        assert server.client.post("/generate", json=short, timeout=20).json() == {"generated_text": " 4,"}
+        response = server.client.post("/generate", json=short, timeout=20)
+        assert (response.json(), response.headers["x-compute-type"]) == ({"generated_text": " 4,"}, "2-abacus")
         server.wait_for_log("Success")
         assert "secret" not in server.log

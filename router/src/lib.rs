@@ -1,9 +1,10 @@
 //! The HTTP front end and the scheduler.
 //!
-//! Imports run one way: `lifecycle` → `api` → `engine` → `shards` → `scheduler`, with `text` and `limits` at the side.
-//! HTTP has one thread and each shard group another; prompts are tokenized on a small pool.
+//! Imports run one way: `lifecycle` → `api` → `engine` → `shards` → `scheduler`, with `chat`, `text` and `limits` at
+//! the side. HTTP has one thread and each shard group another; prompts are rendered and tokenized on a small pool.
 
 mod api;
+mod chat;
 mod engine;
 mod lifecycle;
 mod limits;

@@ -12,10 +12,9 @@ use tokio::{
 
 use crate::{
     api,
-    engine::{Engine, Gate},
+    engine::{Engine, Gate, Reader},
     limits,
     shards::{Group, Obituary},
-    text::Tokenizer,
 };
 
 /// How long finished replies get to reach their clients before the router exits.
@@ -59,7 +58,7 @@ struct Lifecycle {
     gate: Arc<Gate>,
     reports: control::Sender<Report>,
     places: Arc<Semaphore>,
-    model: Option<(Model, Arc<Tokenizer>)>,
+    model: Option<(Model, Arc<Reader>)>,
     groups: JoinSet<()>,
     is_draining: bool,
 }
@@ -105,15 +104,18 @@ impl Lifecycle {
                 }
             }
             Command::Model(model) => {
-                let tokenizer = load_tokenizer(&model).await?;
-                self.model = Some((model, Arc::new(tokenizer)));
+                let reader = load_reader(&model).await?;
+                if let Some(fault) = reader.template.fault() {
+                    tracing::warn!("Chat requests will be refused: {fault}");
+                }
+                self.model = Some((model, Arc::new(reader)));
             }
             Command::Group(group) => {
                 // Bad settings and a bad tokenizer have been reported already.
-                let (Ok(()), Some((model, tokenizer))) = (check_settings(&self.settings), self.model.clone()) else {
+                let (Ok(()), Some((model, reader))) = (check_settings(&self.settings), self.model.clone()) else {
                     return Ok(());
                 };
-                let start = start_engine(group, self.settings.limits.clone(), model, tokenizer, self.places.clone());
+                let start = start_engine(group, self.settings.limits.clone(), model, reader, self.places.clone());
                 let news_sender = news_sender.clone();
                 self.groups.spawn(async move {
                     let failure = match start.await {
@@ -168,11 +170,11 @@ async fn start_engine(
     group: control::Group,
     flags: control::Limits,
     model: Model,
-    tokenizer: Arc<Tokenizer>,
+    reader: Arc<Reader>,
     places: Arc<Semaphore>,
 ) -> Result<(Arc<Engine>, Obituary), Failure> {
-    let (group, death) = Group::start(group, flags, tokenizer.size()).await?;
-    let engine = Engine::new(model, tokenizer, group, places);
+    let (group, death) = Group::start(group, flags, reader.tokenizer.size()).await?;
+    let engine = Engine::new(model, reader, group, places);
     engine.warm_up().await.map_err(|why| Failure {
         what: "The model failed its warm-up".to_owned(),
         why,
@@ -192,9 +194,9 @@ fn check_settings(settings: &Settings) -> Result<(), Failure> {
     limits::check_flags(&settings.limits)
 }
 
-async fn load_tokenizer(model: &Model) -> Result<Tokenizer, Failure> {
+async fn load_reader(model: &Model) -> Result<Reader, Failure> {
     let path = model.tokenizer.clone();
-    let loaded = tokio::task::spawn_blocking(move || Tokenizer::load(&path)).await;
+    let loaded = tokio::task::spawn_blocking(move || Reader::load(&path)).await;
     loaded.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| Failure {
         what: "The tokenizer cannot be loaded".to_owned(),
         why: format!("{}: {error}", model.tokenizer.display()),

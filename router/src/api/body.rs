@@ -7,6 +7,7 @@ use axum::{
 };
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::ApiError;
 use crate::engine::Gate;
@@ -17,8 +18,10 @@ const BODY_BYTES_PER_TOKEN: usize = 32;
 /// How much of a refused body is read and thrown away. Many clients send it all before they look for a reply, and
 /// would see only a broken pipe.
 const DISCARD_LIMIT: usize = 64 << 20;
+/// Above this, a float does not tell which integer was meant.
+const MAX_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
 
-pub async fn read_json<T: DeserializeOwned>(request: Request, gate: &Gate) -> Result<T, ApiError> {
+pub async fn read_json(request: Request, gate: &Gate) -> Result<Value, ApiError> {
     let (head, body) = request.into_parts();
     let mut chunks = body.into_data_stream();
     let bytes = read(&head.headers, &mut chunks, gate).await;
@@ -57,20 +60,42 @@ fn check_content_type(headers: &HeaderMap) -> Result<(), ApiError> {
     Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("`Content-Type` must be application/json. Given: {given}")))
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ApiError> {
-    let not_json = |error| refuse(StatusCode::BAD_REQUEST, format!("the body is not valid JSON: {error}"));
-    let mut reader = serde_json::Deserializer::from_slice(bytes);
-    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+fn parse(bytes: &[u8]) -> Result<Value, ApiError> {
+    let bad = |problem| refuse(StatusCode::BAD_REQUEST, problem);
+    let text = str::from_utf8(bytes).map_err(|error| bad(format!("the body must be UTF-8: {error}")))?;
+    let mut value = serde_json::from_str(text).map_err(|error| bad(format!("the body is not valid JSON: {error}")))?;
+    make_whole(&mut value);
+    Ok(value)
+}
+
+/// Reads 20.0 as 20, except in what a chat template may print.
+fn make_whole(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_whole),
+        Value::Object(fields) => fields
+            .iter_mut()
+            .filter(|(name, _)| !matches!(name.as_str(), "messages" | "chat_template_kwargs"))
+            .for_each(|(_, field)| make_whole(field)),
+        Value::Number(number) => {
+            if let Some(real) = number.as_f64().filter(|real| real.fract() == 0.0 && real.abs() < MAX_EXACT_INTEGER) {
+                *number = (real as i64).into();
+            }
+        }
+        _ => {}
+    }
+}
+
+/// The fields of a body that `T` knows. An error names the one at fault.
+pub fn fields<T: DeserializeOwned>(body: &Value) -> Result<T, ApiError> {
+    if !body.is_object() {
+        return Err(refuse(StatusCode::UNPROCESSABLE_ENTITY, "a request must be a JSON object".to_owned()));
+    }
+    serde_path_to_error::deserialize(body).map_err(|error| {
         let field = (error.path().iter().len() > 0).then(|| error.path().to_string());
         let error = error.into_inner();
-        if !error.is_data() {
-            return not_json(error);
-        }
         let problem = field.as_ref().map_or_else(|| error.to_string(), |field| format!("`{field}`: {error}"));
         ApiError { field, ..refuse(StatusCode::UNPROCESSABLE_ENTITY, problem) }
-    })?;
-    reader.end().map_err(not_json)?;
-    Ok(value)
+    })
 }
 
 fn refuse(status: StatusCode, problem: String) -> ApiError {

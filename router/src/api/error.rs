@@ -32,6 +32,7 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, field) = match &error {
             Error::Validation { field, .. } => (StatusCode::UNPROCESSABLE_ENTITY, Some((*field).to_owned())),
+            Error::Template(_) => (StatusCode::UNPROCESSABLE_ENTITY, None),
             Error::Overloaded { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
             Error::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, None),
             Error::Generation(_) => (StatusCode::FAILED_DEPENDENCY, None),

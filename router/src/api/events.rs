@@ -11,22 +11,18 @@ use serde::Serialize;
 
 use crate::engine::{Error, Generation, Output};
 
-/// Streams what `translate` makes of each token, or of the error. The request lives as long as the response.
-pub fn respond<Events>(
+/// What `translate` makes of each token, or of the error. The sequence lives as long as the stream.
+pub fn translated<T>(
     generation: Generation,
-    translate: impl FnMut(&Generation, Result<Output, Error>) -> Events + Send + 'static,
-) -> Response
-where
-    Events: IntoIterator<Item = Event, IntoIter: Send> + Send + 'static,
-{
-    let batches = stream::unfold((generation, translate), |(mut generation, mut translate)| async move {
+    translate: impl FnMut(&Generation, Result<Output, Error>) -> T,
+) -> impl Stream<Item = T> {
+    stream::unfold((generation, translate), |(mut generation, mut translate)| async move {
         let output = generation.next().await?;
-        Some((stream::iter(translate(&generation, output)), (generation, translate)))
-    });
-    sse(batches.flatten())
+        Some((translate(&generation, output), (generation, translate)))
+    })
 }
 
-fn sse(events: impl Stream<Item = Event> + Send + 'static) -> Response {
+pub fn respond(events: impl Stream<Item = Event> + Send + 'static) -> Response {
     let body = Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default());
     ([("x-accel-buffering", "no")], body).into_response()
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use text_gen_control::VERSION;
 
 use super::{ApiError, tgi};
-use crate::engine::{Error, Gate, TOKENIZER_THREADS};
+use crate::engine::{Error, Gate, MAX_PROMPTS, TOKENIZER_THREADS};
 
 /// Takes no place in the queue and sends nothing to the shards: losing one closes the gate.
 pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
@@ -31,11 +31,11 @@ pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Value>, ApiError
     Ok(Json(json!({
         "model_id": engine.model.id,
         "model_sha": engine.model.sha,
-        "model_pipeline_tag": "text-generation",
+        "model_pipeline_tag": if facts.is_encoder_decoder { "text2text-generation" } else { "text-generation" },
         "model_dtype": facts.dtype,
         "model_device_type": facts.device.split(':').next(),
         "max_concurrent_requests": limits.flags.max_concurrent_requests,
-        "max_best_of": 1,
+        "max_best_of": tgi::DIALECT.max_copies,
         "max_stop_sequences": tgi::DIALECT.max_stops(limits),
         "max_input_tokens": limits.max_input_tokens,
         "max_input_length": limits.max_input_tokens,
@@ -47,7 +47,7 @@ pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Value>, ApiError
         "max_waiting_tokens": 0,
         "waiting_served_ratio": 0.0,
         "validation_workers": TOKENIZER_THREADS,
-        "max_client_batch_size": 1,
+        "max_client_batch_size": MAX_PROMPTS,
         "router": env!("CARGO_PKG_NAME"),
         "version": VERSION,
         "sha": null,

@@ -4,7 +4,9 @@
 pub enum Error {
     #[error("Input validation error: `{field}` {problem}")]
     Validation { field: &'static str, problem: String },
-    #[error("Model is overloaded: {limit} requests are open, which is --max-concurrent-requests. Try again shortly")]
+    #[error("Template error: {0}")]
+    Template(String),
+    #[error("Model is overloaded: --max-concurrent-requests allows {limit} open requests. Try again shortly")]
     Overloaded { limit: u32 },
     #[error("Model is not available: {stage}")]
     Unavailable { stage: String },
@@ -30,6 +32,7 @@ impl Error {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Validation { .. } => "validation",
+            Self::Template(_) => "template_error",
             Self::Overloaded { .. } => "overloaded",
             Self::Unavailable { .. } => "unavailable",
             Self::Generation(_) => "generation",

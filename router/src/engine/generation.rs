@@ -34,6 +34,15 @@ pub struct Output {
     pub finish: Option<FinishReason>,
 }
 
+/// One token of the prompt.
+#[derive(Debug)]
+pub struct PromptToken {
+    pub token: Token,
+    /// Unset for the first token, for an encoder's, and where scores were not asked for.
+    pub logprob: Option<f32>,
+    pub top: Vec<(Token, f32)>,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Timings {
     pub total: Duration,
@@ -50,6 +59,7 @@ pub(super) struct Accepted {
     pub seed: Option<u64>,
     pub stops: StopMatcher,
     pub arrived: Instant,
+    pub queued: Instant,
     pub ticket: Ticket,
     pub permit: OwnedSemaphorePermit,
 }
@@ -71,8 +81,8 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub(super) fn new(tokenizer: Arc<Tokenizer>, accepted: Accepted, queued: Instant) -> Self {
-        let Accepted { prompt, decoder, seed, stops, arrived, ticket, permit } = accepted;
+    pub(super) fn new(tokenizer: Arc<Tokenizer>, accepted: Accepted) -> Self {
+        let Accepted { prompt, decoder, seed, stops, arrived, queued, ticket, permit } = accepted;
         Self {
             place: Some((ticket, permit)),
             decoder,
@@ -126,13 +136,22 @@ impl Generation {
         self.seed
     }
 
-    /// The prompt's tokens with their logprobs, if it was scored and a token has come. The first has none.
-    pub fn scored_prompt(&self) -> impl Iterator<Item = (Token, Option<f32>)> {
-        let mut decoder = Decoder::new(self.tokenizer.clone(), &[]);
-        // An encoder gives its prompt no logprobs, which the shards write as NaN.
-        let known = |score: &Score| Some(score.logprob).filter(|logprob| !logprob.is_nan());
-        let logprobs = std::iter::once(None).chain(self.prompt_scores.iter().map(known));
-        self.prompt.iter().map(move |&id| decoder.push(id)).zip(logprobs)
+    /// Their scores are complete once a token has come.
+    pub fn prompt_tokens(&self) -> impl Iterator<Item = PromptToken> {
+        let mut decoder = Decoder::for_new_text(self.tokenizer.clone());
+        self.prompt.iter().enumerate().map(move |(position, &id)| {
+            let score = position.checked_sub(1).and_then(|index| self.prompt_scores.get(index));
+            // An encoder gives its prompt no logprobs, which the shards write as NaN.
+            let score = score.filter(|score| !score.logprob.is_nan());
+            let top = score.iter().flat_map(|score| &score.top).map(|&(id, logprob)| (decoder.peek(id), logprob));
+            let top = top.collect();
+            PromptToken { token: decoder.push(id), logprob: score.map(|score| score.logprob), top }
+        })
+    }
+
+    /// What a token stands for, even if that is only part of a character.
+    pub fn bytes_of(&self, id: u32) -> &[u8] {
+        &self.tokenizer.piece(id).bytes
     }
 
     pub fn timings(&self) -> Timings {

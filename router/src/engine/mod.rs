@@ -2,6 +2,7 @@
 
 mod error;
 mod generation;
+mod reader;
 mod request;
 
 use std::{
@@ -14,15 +15,16 @@ use std::{
 
 pub use error::Error;
 use generation::Accepted;
-pub use generation::{FinishReason, Generation, Output};
-pub use request::{Dialect, Prompt, Request, Sampling};
+pub use generation::{FinishReason, Generation, Output, PromptToken};
+pub use reader::{Reader, Tokenized};
+pub use request::{Dialect, MAX_PROMPTS, Prompt, Request, Sampling};
 use text_gen_control::Model;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     scheduler::{self, Event},
     shards::Group,
-    text::{Decoder, StopMatcher, Tokenizer},
+    text::{Decoder, StopMatcher},
 };
 
 /// Two, so that one huge prompt does not hold up the others.
@@ -56,62 +58,74 @@ impl Gate {
 pub struct Engine {
     pub model: Model,
     pub group: Group,
-    tokenizer: Arc<Tokenizer>,
-    /// One for each open request, from before it is tokenized.
+    reader: Arc<Reader>,
+    /// One for each open sequence, from before it is tokenized.
     places: Arc<Semaphore>,
     next_id: AtomicU64,
 }
 
 impl Engine {
-    pub fn new(model: Model, tokenizer: Arc<Tokenizer>, group: Group, places: Arc<Semaphore>) -> Self {
-        Self { model, group, tokenizer, places, next_id: AtomicU64::new(0) }
+    pub fn new(model: Model, reader: Arc<Reader>, group: Group, places: Arc<Semaphore>) -> Self {
+        Self { model, group, reader, places, next_id: AtomicU64::new(0) }
     }
 
-    /// Checks, tokenizes and queues a request. All that is wrong with it is known when this returns.
-    pub async fn generate(&self, request: Request) -> Result<Generation, Error> {
+    /// Checks, tokenizes and queues a request: all of it or none. All that is wrong with it is known when this returns.
+    ///
+    /// The first prompt's copies come first. There is at least one sequence.
+    pub async fn generate(&self, request: Request) -> Result<Vec<Generation>, Error> {
         let arrived = Instant::now();
         let (limits, vocab_size) = (&self.group.limits, self.group.facts.vocab_size);
+        let (dialect, copies) = (request.dialect, request.count_copies(limits)?);
         let sampling = request.check(limits, vocab_size)?;
-        let overloaded = Error::Overloaded { limit: limits.flags.max_concurrent_requests };
-        let permit = self.places.clone().try_acquire_owned().map_err(|_| overloaded)?;
+        let permits = self.take_places(request.prompts.len() * copies)?;
 
-        let dialect = request.dialect;
-        let (mut prompt, permit) = match request.prompt {
-            Prompt::Tokens(tokens) => (tokens, permit),
-            Prompt::Text(text) => {
-                let tokenizer = self.tokenizer.clone();
-                // The work keeps the place, so clients that leave cannot pile up prompts to tokenize.
-                let work = tokio::task::spawn_blocking(move || tokenizer.encode(&text).map(|ids| (ids, permit)));
-                let encoded = work.await.unwrap_or_else(|panic| Err(panic.into()));
-                encoded.map_err(|error| Error::invalid(dialect.prompt, format!("cannot be tokenized: {error}")))?
+        let prompts = request.prompts;
+        let read = move |reader: &Reader| -> Result<Vec<_>, Error> {
+            prompts.into_iter().map(|prompt| reader.ids(prompt, dialect.prompt)).collect()
+        };
+        let (prompts, mut permits) = self.on_pool(permits, dialect.prompt, read).await?;
+        let fit = |mut prompt| {
+            dialect.fit_prompt(&mut prompt, request.truncate, limits, vocab_size)?;
+            Ok((dialect.fit_output(request.max_new_tokens, prompt.len(), limits)?, prompt))
+        };
+        let fitted: Vec<_> = prompts.into_iter().map(fit).collect::<Result<_, Error>>()?;
+
+        let mut generations = Vec::new();
+        for (max_new_tokens, prompt) in fitted {
+            let first_seed = request.sampling.seed.unwrap_or_else(rand::random);
+            for copy in 0..copies {
+                let job = scheduler::Request {
+                    ignore_eos: request.ignore_eos,
+                    scored: request.score_prompt.then_some(0),
+                    ..self.job(prompt.clone(), max_new_tokens)
+                };
+                let seed = first_seed.wrapping_add(copy as u64);
+                let accepted = Accepted {
+                    prompt: prompt.clone(),
+                    decoder: self.decoder(&prompt),
+                    seed: (sampling.temperature > 0.0).then_some(seed),
+                    stops: StopMatcher::new(request.stop.clone(), dialect.stop_mode),
+                    arrived,
+                    queued: Instant::now(),
+                    ticket: self.group.submit(job, text_gen_proto::Sampling { seed, ..sampling.clone() }),
+                    permit: permits.split(1).expect("there is a place for each sequence"),
+                };
+                generations.push(Generation::new(self.reader.tokenizer.clone(), accepted));
             }
-        };
-        dialect.fit_prompt(&mut prompt, request.truncate, limits, vocab_size)?;
-        let job = scheduler::Request {
-            ignore_eos: request.ignore_eos,
-            scored: request.score_prompt.then_some(0),
-            ..self.job(prompt.clone(), dialect.fit_output(request.max_new_tokens, prompt.len(), limits)?)
-        };
-        let seed = (sampling.temperature > 0.0).then_some(sampling.seed);
-        let stops = StopMatcher::new(request.stop, dialect.stop_mode);
-        let decoder = if self.group.facts.is_encoder_decoder {
-            Decoder::for_new_text(self.tokenizer.clone())
-        } else {
-            Decoder::new(self.tokenizer.clone(), &prompt)
-        };
-        let queued = Instant::now();
-        let ticket = self.group.submit(job, sampling);
-        Ok(Generation::new(
-            self.tokenizer.clone(),
-            Accepted { prompt, decoder, seed, stops, arrived, ticket, permit },
-            queued,
-        ))
+        }
+        Ok(generations)
+    }
+
+    /// Shows the tokens of a text or a chat, however long it is. `field` names it in errors.
+    pub async fn tokenize(&self, prompt: Prompt, field: &'static str) -> Result<Tokenized, Error> {
+        let work = self.on_pool(self.take_places(1)?, field, move |reader| reader.spans(prompt, field));
+        Ok(work.await?.0)
     }
 
     /// Runs a prompt and a decode through the real path. The error is the shards' reason.
     pub async fn warm_up(&self) -> Result<(), String> {
         let limits = &self.group.limits;
-        let mut prompt = self.tokenizer.encode("Is the model ready?").unwrap_or_default();
+        let mut prompt = self.reader.tokenizer.encode("Is the model ready?", true).unwrap_or_default();
         prompt.retain(|&id| id < self.group.facts.vocab_size);
         prompt.resize(prompt.len().clamp(1, limits.max_input_tokens as usize), 0);
         let new_tokens = (limits.max_total_tokens as usize - prompt.len()).min(2);
@@ -123,6 +137,32 @@ impl Engine {
                 event if event.is_last() => return Ok(()),
                 _ => {}
             }
+        }
+    }
+
+    fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit, Error> {
+        let overloaded = Error::Overloaded { limit: self.group.limits.flags.max_concurrent_requests };
+        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| overloaded)
+    }
+
+    /// The work keeps the places, so clients that leave cannot pile up prompts to tokenize.
+    async fn on_pool<T: Send + 'static>(
+        &self,
+        places: OwnedSemaphorePermit,
+        field: &'static str,
+        work: impl FnOnce(&Reader) -> Result<T, Error> + Send + 'static,
+    ) -> Result<(T, OwnedSemaphorePermit), Error> {
+        let reader = self.reader.clone();
+        let task = tokio::task::spawn_blocking(move || Ok((work(&reader)?, places)));
+        task.await.unwrap_or_else(|panic| Err(Error::invalid(field, format!("cannot be tokenized: {panic}"))))
+    }
+
+    fn decoder(&self, prompt: &[u32]) -> Decoder {
+        let tokenizer = self.reader.tokenizer.clone();
+        if self.group.facts.is_encoder_decoder {
+            Decoder::for_new_text(tokenizer)
+        } else {
+            Decoder::new(tokenizer, prompt)
         }
     }
 

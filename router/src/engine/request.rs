@@ -5,10 +5,13 @@ use std::fmt::Debug;
 use text_gen_proto as proto;
 
 use super::Error;
-use crate::{limits::Limits, text::StopMode};
+use crate::{chat::Conversation, limits::Limits, text::StopMode};
 
 /// A `max_new_tokens` above this means "as many as fit", as in TGI. A smaller one has to fit.
 const ASSURED_NEW_TOKENS: u64 = 1024;
+/// Prompts in one request.
+pub const MAX_PROMPTS: usize = 64;
+const WATERMARK: proto::Watermark = proto::Watermark { gamma: 0.5, delta: 2.0 };
 
 /// What differs between the APIs.
 #[derive(Debug)]
@@ -17,6 +20,8 @@ pub struct Dialect {
     pub prompt: &'static str,
     pub max_new_tokens: &'static str,
     pub top_n: &'static str,
+    pub copies: &'static str,
+    pub max_copies: u32,
     /// The caps that hold where no flag sets one.
     pub default_max_stops: u32,
     pub default_max_top_n: u32,
@@ -27,13 +32,16 @@ pub struct Dialect {
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
+    Chat(Conversation),
 }
 
 /// Numbers are as wide as clients can write them, so that one out of range is refused with its limit.
 #[derive(Debug)]
 pub struct Request {
     pub dialect: &'static Dialect,
-    pub prompt: Prompt,
+    pub prompts: Vec<Prompt>,
+    /// How many sequences to generate from each prompt. Unset: one.
+    pub copies: Option<i64>,
     /// Keeps only this many tokens, from the end of the prompt.
     pub truncate: Option<i64>,
     /// Unset: all the room that is left.
@@ -60,6 +68,7 @@ pub struct Sampling {
     pub min_new_tokens: Option<i64>,
     pub seed: Option<u64>,
     pub top_n: Option<i64>,
+    pub watermark: bool,
 }
 
 impl Dialect {
@@ -110,10 +119,26 @@ impl Dialect {
 }
 
 impl Request {
-    /// Checks all that can be checked without tokenizing, and returns the sampling as the shards take it.
+    /// How many sequences each prompt gets. Together they must fit an idle server, or no retry would help.
+    pub(super) fn count_copies(&self, limits: &Limits) -> Result<usize, Error> {
+        let (dialect, prompts, places) = (self.dialect, self.prompts.len(), limits.flags.max_concurrent_requests);
+        let copies = within(dialect.copies, self.copies, 1, dialect.max_copies)?.unwrap_or(1) as usize;
+        if !(1..=MAX_PROMPTS).contains(&prompts) {
+            let problem = format!("must hold from 1 to {MAX_PROMPTS} prompts. Given: {prompts}");
+            return Err(Error::invalid(dialect.prompt, problem));
+        }
+        if prompts * copies > places as usize {
+            let field = if copies > 1 { dialect.copies } else { dialect.prompt };
+            let problem = format!("makes {} sequences, but --max-concurrent-requests is {places}", prompts * copies);
+            return Err(Error::invalid(field, problem));
+        }
+        Ok(copies)
+    }
+
+    /// Checks all that can be checked without tokenizing, and returns the sampling for the shards, but for its seed.
     pub(super) fn check(&self, limits: &Limits, vocab_size: u32) -> Result<proto::Sampling, Error> {
         let dialect = self.dialect;
-        if matches!(&self.prompt, Prompt::Text(text) if text.is_empty()) {
+        if self.prompts.iter().any(|prompt| matches!(prompt, Prompt::Text(text) if text.is_empty())) {
             return Err(Error::invalid(dialect.prompt, "cannot be empty"));
         }
         require(dialect.max_new_tokens, self.max_new_tokens, "at least 1", |count| count >= 1)?;
@@ -153,7 +178,7 @@ impl Sampling {
             frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
             presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
             logit_bias: self.logit_bias.iter().map(bias).collect::<Result<_, Error>>()?,
-            seed: self.seed.unwrap_or_else(rand::random),
+            watermark: self.watermark.then_some(WATERMARK),
             ..proto::Sampling::default()
         })
     }

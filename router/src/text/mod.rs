@@ -8,4 +8,4 @@ mod tokenizer;
 
 pub use decoder::{Decoder, Token};
 pub use stops::{StopMatcher, StopMode};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Span, Tokenizer};

@@ -44,7 +44,7 @@ fn pieces(tokenizer: &Arc<Tokenizer>, context: &[u32], ids: &[u32]) -> Vec<Strin
 #[test]
 fn any_byte_level_ids_decode_as_the_library_decodes_them_at_once() {
     let (library, tokenizer) = byte_level(json!({}));
-    let likely: Vec<_> = tokenizer.encode("😀한é").unwrap().into_iter().chain(256..260).collect();
+    let likely: Vec<_> = tokenizer.encode("😀한é", true).unwrap().into_iter().chain(256..260).collect();
     let rng = &mut StdRng::seed_from_u64(0);
     for _ in 0..5000 {
         let mut draw = |_| if rng.random_bool(0.8) { *likely.choose(rng).unwrap() } else { rng.random_range(0..256) };
@@ -95,7 +95,7 @@ fn truncation_and_padding_in_the_file_are_ignored() {
         "padding": {"strategy": {"Fixed": 16}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "!"},
     }));
     assert_eq!(library.encode("abcdefgh", true).unwrap().len(), 16);
-    assert_eq!(tokenizer.encode("abcdefgh").unwrap().len(), 8);
+    assert_eq!(tokenizer.encode("abcdefgh", true).unwrap().len(), 8);
 }
 
 #[test]

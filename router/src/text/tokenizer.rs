@@ -1,6 +1,6 @@
 //! A `tokenizer.json`, and the bytes that each of its tokens stands for.
 
-use std::{path::Path, sync::OnceLock};
+use std::{ops::Range, path::Path, sync::OnceLock};
 
 use tokenizers::Result;
 
@@ -9,6 +9,11 @@ use tokenizers::Result;
 pub struct Piece {
     pub bytes: Box<[u8]>,
     pub special: bool,
+}
+
+pub struct Span {
+    pub id: u32,
+    pub bytes: Range<usize>,
 }
 
 pub struct Tokenizer {
@@ -45,9 +50,16 @@ impl Tokenizer {
         self.pieces.len() as u32
     }
 
-    /// Adds the tokenizer's special tokens. Slow on a long text, so call it off the I/O threads.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, true)?.get_ids().to_vec())
+    /// Slow on a long text, so call it off the I/O threads.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec())
+    }
+
+    /// As `encode`, with the bytes of the text that each token covers.
+    pub fn spans(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Span>> {
+        let encoding = self.inner.encode(text, add_special_tokens)?;
+        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+        Ok(tokens.map(|(&id, &(start, stop))| Span { id, bytes: start..stop }).collect())
     }
 
     pub fn piece(&self, id: u32) -> &Piece {

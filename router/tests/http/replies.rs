@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use text_gen_control::Limits;
-use text_gen_proto::Sampling;
+use text_gen_proto::{Sampling, Watermark};
 
 use crate::{
     client::Call,
@@ -40,7 +40,7 @@ async fn every_sampling_parameter_reaches_the_shard() {
     let rig = Rig::ready(flags()).await;
     let mut body = json!({
         "temperature": 0.5, "top_k": 7, "top_p": 0.75, "typical_p": 0.25, "seed": u64::MAX,
-        "repetition_penalty": 1.5, "frequency_penalty": -1, "top_n_tokens": 1,
+        "repetition_penalty": 1.5, "frequency_penalty": -1, "top_n_tokens": 1.0, "watermark": true,
     });
     let common = Sampling {
         temperature: 0.5,
@@ -53,7 +53,7 @@ async fn every_sampling_parameter_reaches_the_shard() {
         ..Sampling::default()
     };
     let native = sampling_of(&rig, "/generate", json!({"inputs": "<eos>", "parameters": body})).await;
-    assert_eq!(native, Sampling { top_n: 1, ..common.clone() });
+    assert_eq!(native, Sampling { top_n: 1, watermark: Some(Watermark { gamma: 0.5, delta: 2.0 }), ..common.clone() });
 
     let more = json!({
         "prompt": "a", "max_tokens": 3, "min_tokens": 2, "presence_penalty": 2, "min_p": 0.125, "logit_bias": {"9": -3},
@@ -152,6 +152,8 @@ async fn a_body_is_read_as_people_send_it_or_refused_with_the_cause() {
         ("application/x-www-form-urlencoded", good.clone(), 415, "must be application/json"),
         (json, format!("{good}}}"), 400, "not valid JSON"),
         (json, String::new(), 400, "not valid JSON"),
+        (json, "[]".to_owned(), 422, "must be a JSON object"),
+        (json, r#"{"inputs": "a", "parameters": {"top_k": 1.5}}"#.to_owned(), 422, "`parameters.top_k`"),
         (json, "{}".to_owned(), 422, "missing field `inputs`"),
         (json, r#"{"inputs": "a", "parameters": {"seed": "1"}}"#.to_owned(), 422, "`parameters.seed`"),
         (json, " ".repeat(2_000_001), 413, "at most 2000000 bytes"),

@@ -2,7 +2,10 @@
 
 use serde::Serialize;
 
-use crate::{engine::FinishReason, text};
+use crate::{
+    engine::{FinishReason, PromptToken},
+    text,
+};
 
 #[derive(Serialize)]
 pub struct Reply {
@@ -20,6 +23,16 @@ pub struct Details {
     pub tokens: Vec<Token>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub top_tokens: Vec<Vec<Token>>,
+    /// The sequences that lost.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub best_of_sequences: Vec<Sequence>,
+}
+
+#[derive(Serialize)]
+pub struct Sequence {
+    pub generated_text: String,
+    #[serde(flatten)]
+    pub details: Details,
 }
 
 #[derive(Serialize)]
@@ -61,9 +74,15 @@ impl From<(text::Token, f32)> for Token {
     }
 }
 
-impl From<(text::Token, Option<f32>)> for PrefillToken {
-    fn from((token, logprob): (text::Token, Option<f32>)) -> Self {
+impl From<PromptToken> for PrefillToken {
+    fn from(PromptToken { token, logprob, .. }: PromptToken) -> Self {
         Self { id: token.id, text: token.text, logprob }
+    }
+}
+
+impl Details {
+    pub fn mean_logprob(&self) -> f64 {
+        self.tokens.iter().map(|token| f64::from(token.logprob)).sum::<f64>() / self.tokens.len() as f64
     }
 }
 

@@ -11,6 +11,8 @@ pub static DIALECT: Dialect = Dialect {
     prompt: "inputs",
     max_new_tokens: "max_new_tokens",
     top_n: "top_n_tokens",
+    copies: "best_of",
+    max_copies: 2,
     default_max_stops: 4,
     default_max_top_n: 5,
     stop_mode: StopMode::Keep,
@@ -21,6 +23,8 @@ pub static DIALECT: Dialect = Dialect {
 pub struct Body {
     inputs: String,
     parameters: Option<Parameters>,
+    /// Only `POST /` reads this.
+    pub stream: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -58,13 +62,14 @@ pub struct Wishes {
 }
 
 impl Body {
-    pub fn translate(self) -> Result<(Request, Wishes), Error> {
+    /// `full_text` is the route's default for `return_full_text`.
+    pub fn translate(self, full_text: bool) -> Result<(Request, Wishes), Error> {
         // TGI samples when there are no parameters at all, and is greedy when they are empty.
         let given = self.parameters.unwrap_or(Parameters { do_sample: Some(true), ..Parameters::default() });
         given.refuse_unsupported()?;
         let prefill = given.decoder_input_details == Some(true);
         let wishes = Wishes {
-            preamble: if given.return_full_text == Some(true) { self.inputs.clone() } else { String::new() },
+            preamble: if given.return_full_text.unwrap_or(full_text) { self.inputs.clone() } else { String::new() },
             details: prefill || given.details == Some(true),
             prefill,
             top_tokens: given.top_n_tokens.is_some_and(|count| count > 0),
@@ -72,7 +77,8 @@ impl Body {
         };
         let request = Request {
             dialect: &DIALECT,
-            prompt: Prompt::Text(self.inputs),
+            prompts: vec![Prompt::Text(self.inputs)],
+            copies: given.best_of,
             truncate: given.truncate,
             max_new_tokens: given.max_new_tokens,
             ignore_eos: false,
@@ -86,6 +92,7 @@ impl Body {
                 frequency_penalty: given.frequency_penalty,
                 seed: given.seed,
                 top_n: given.top_n_tokens,
+                watermark: given.watermark == Some(true),
                 ..Sampling::default()
             },
             stop: given.stop.unwrap_or_default(),
@@ -104,13 +111,17 @@ impl Parameters {
     }
 
     fn refuse_unsupported(&self) -> Result<(), Error> {
-        if let Some(count) = self.best_of.filter(|&count| count != 1) {
-            return Err(Error::invalid("best_of", format!("must be 1. Given: {count}")));
+        if self.best_of.is_some_and(|count| count > 1) {
+            if !self.samples() || self.temperature == Some(0.0) {
+                return Err(Error::invalid(
+                    "best_of",
+                    "above 1 needs sampling. Set `do_sample`, and no temperature of 0",
+                ));
+            }
+            if self.seed.is_some() {
+                return Err(Error::invalid("best_of", "above 1 cannot go with `seed`. Leave one out"));
+            }
         }
-        Error::refuse_any([
-            ("watermark", self.watermark == Some(true)),
-            ("grammar", self.grammar.is_some()),
-            ("adapter_id", self.adapter_id.is_some()),
-        ])
+        Error::refuse_any([("grammar", self.grammar.is_some()), ("adapter_id", self.adapter_id.is_some())])
     }
 }

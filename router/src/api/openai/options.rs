@@ -1,4 +1,4 @@
-//! OpenAI's completion request. `null` means unset everywhere, and unknown fields are ignored, `model` among them.
+//! What both of OpenAI's requests have. `null` means unset, and unknown fields are ignored, `model` among them.
 
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
@@ -8,19 +8,19 @@ use crate::{
     text::StopMode,
 };
 
-static DIALECT: Dialect = Dialect {
+pub const DIALECT: Dialect = Dialect {
     prompt: "prompt",
     max_new_tokens: "max_tokens",
     top_n: "logprobs",
+    copies: "n",
+    max_copies: 16,
     default_max_stops: 32,
     default_max_top_n: 20,
     stop_mode: StopMode::Remove,
 };
 
 #[derive(Deserialize)]
-#[serde(expecting = "an object with `prompt`")]
-pub struct Body {
-    prompt: Prompts,
+pub struct Options {
     max_tokens: Option<i64>,
     min_tokens: Option<i64>,
     ignore_eos: Option<bool>,
@@ -39,19 +39,8 @@ pub struct Body {
     logit_bias: Option<Value>,
     n: Option<i64>,
     best_of: Option<i64>,
-    echo: Option<bool>,
-    logprobs: Option<Value>,
-    suffix: Option<String>,
-    response_format: Option<IgnoredAny>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string, a list of token ids, or a list that holds one of those")]
-enum Prompts {
-    Text(String),
-    Tokens(Vec<u32>),
-    Texts(Vec<String>),
-    TokenLists(Vec<Vec<u32>>),
+    response_format: Option<Value>,
+    grammar: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -81,14 +70,15 @@ pub enum Delivery {
     Stream { include_usage: bool },
 }
 
-impl Body {
-    pub fn translate(self) -> Result<(Request, Delivery), Error> {
+impl Options {
+    pub fn translate(self, dialect: &'static Dialect, prompts: Vec<Prompt>) -> Result<(Request, Delivery), Error> {
         self.refuse_unsupported()?;
         let include_usage = self.stream_options.is_some_and(|options| options.include_usage == Some(true));
         let delivery = if self.stream == Some(true) { Delivery::Stream { include_usage } } else { Delivery::Whole };
         let request = Request {
-            dialect: &DIALECT,
-            prompt: self.prompt.into_single()?,
+            dialect,
+            prompts,
+            copies: self.n,
             truncate: None,
             max_new_tokens: self.max_tokens,
             ignore_eos: self.ignore_eos == Some(true),
@@ -114,39 +104,20 @@ impl Body {
                     Seed::Unsigned(seed) => seed,
                     Seed::Signed(seed) => seed.cast_unsigned(),
                 }),
-                top_n: None,
+                ..Sampling::default()
             },
         };
         Ok((request, delivery))
     }
 
     fn refuse_unsupported(&self) -> Result<(), Error> {
-        for (field, count) in [("n", self.n), ("best_of", self.best_of)] {
-            if let Some(count) = count.filter(|&count| count != 1) {
-                return Err(Error::invalid(field, format!("must be 1. Given: {count}")));
-            }
+        if let Some(count) = self.best_of.filter(|&count| count != self.n.unwrap_or(1)) {
+            return Err(Error::invalid("best_of", format!("must equal `n`, or be left out. Given: {count}")));
         }
-        Error::refuse_any([
-            ("echo", self.echo == Some(true)),
-            ("logprobs", self.logprobs.as_ref().is_some_and(|logprobs| *logprobs != Value::Bool(false))),
-            ("suffix", self.suffix.as_ref().is_some_and(|suffix| !suffix.is_empty())),
-            ("response_format", self.response_format.is_some()),
-        ])
-    }
-}
-
-impl Prompts {
-    fn into_single(self) -> Result<Prompt, Error> {
-        let prompts: Vec<_> = match self {
-            Self::Text(text) => vec![Prompt::Text(text)],
-            Self::Tokens(tokens) => vec![Prompt::Tokens(tokens)],
-            Self::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
-            Self::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
-        };
-        let [prompt] = prompts.try_into().map_err(|prompts: Vec<_>| {
-            Error::invalid("prompt", format!("must hold one prompt; send a request for each. Given: {}", prompts.len()))
-        })?;
-        Ok(prompt)
+        if self.response_format.as_ref().is_some_and(|format| format["type"] != "text") {
+            return Err(Error::invalid("response_format", "is not supported, but for the type \"text\". Leave it out"));
+        }
+        Error::refuse_any([("grammar", self.grammar.is_some())])
     }
 }
 

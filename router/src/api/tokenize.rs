@@ -1,0 +1,59 @@
+//! `/tokenize` and `/chat_tokenize`.
+
+use std::{borrow::Cow, sync::Arc};
+
+use axum::{
+    Json,
+    extract::{Request, State},
+    response::{IntoResponse, Response},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    ApiError,
+    body::{fields, read_json},
+    openai,
+};
+use crate::engine::{Gate, Prompt, Tokenized};
+
+#[derive(Deserialize)]
+struct Body {
+    inputs: String,
+}
+
+/// `start` and `stop` count bytes.
+#[derive(Serialize)]
+struct Token<'a> {
+    id: u32,
+    text: Cow<'a, str>,
+    start: usize,
+    stop: usize,
+}
+
+#[derive(Serialize)]
+struct ChatReply<'a> {
+    tokenize_response: Vec<Token<'a>>,
+    templated_text: &'a str,
+}
+
+pub async fn text(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
+    let Body { inputs } = fields(&read_json(http, &gate).await?)?;
+    let tokenized = gate.engine()?.tokenize(Prompt::Text(inputs), "inputs").await?;
+    Ok(Json(tokens(&tokenized)).into_response())
+}
+
+pub async fn chat(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
+    let prompt = openai::chat_prompt(&read_json(http, &gate).await?)?;
+    let tokenized = gate.engine()?.tokenize(prompt, "messages").await?;
+    Ok(Json(ChatReply { tokenize_response: tokens(&tokenized), templated_text: &tokenized.text }).into_response())
+}
+
+fn tokens(Tokenized { text, spans }: &Tokenized) -> Vec<Token<'_>> {
+    let tokens = spans.iter().map(|span| Token {
+        id: span.id,
+        text: String::from_utf8_lossy(text.as_bytes().get(span.bytes.clone()).unwrap_or_default()),
+        start: span.bytes.start,
+        stop: span.bytes.end,
+    });
+    tokens.collect()
+}
