@@ -1,7 +1,7 @@
 //! The HTTP front end and the scheduler.
 //!
-//! Imports run one way: `lifecycle` → `api` → `engine` → `shards` → `scheduler`, with `chat`, `text` and `limits` at
-//! the side. HTTP has one thread and each shard group another; prompts are rendered and tokenized on a small pool.
+//! Imports run one way: `lifecycle` → `api` → `engine` → `shards` → `scheduler`, with `chat`, `text`, `limits` and
+//! `metrics` at the side. HTTP has one thread and each shard group another; prompts are read on a small pool.
 
 mod api;
 mod chat;
@@ -9,6 +9,7 @@ mod engine;
 mod lifecycle;
 mod limits;
 mod logging;
+mod metrics;
 mod scheduler;
 mod shards;
 mod text;

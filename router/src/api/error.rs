@@ -7,7 +7,7 @@ use axum::{
 };
 use serde_json::{Value, json};
 
-use crate::engine::Error;
+use crate::{engine::Error, metrics::METRICS};
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -28,6 +28,14 @@ impl ApiError {
     }
 }
 
+/// Counts a request that was turned away with this `error_type`. One that was queued has counted itself.
+pub fn count_refusal(kind: &str) {
+    if matches!(kind, "validation" | "overloaded" | "template_error") {
+        METRICS.requests.inc();
+        METRICS.count_failure(kind.trim_end_matches("_error"));
+    }
+}
+
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, field) = match &error {
@@ -43,6 +51,7 @@ impl From<Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
+        count_refusal(self.kind);
         (self.status, Json(self.body())).into_response()
     }
 }

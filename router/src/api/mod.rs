@@ -34,6 +34,7 @@ pub fn routes(gate: Arc<Gate>) -> Router {
         .route("/v1/models", get(openai::models))
         .route("/health", get(status::health))
         .route("/ping", get(status::health))
+        .route("/metrics", get(status::metrics))
         .route("/info", get(status::info))
         .fallback(async |uri: Uri| {
             ApiError::http(StatusCode::NOT_FOUND, "not_found", format!("There is no route {}", uri.path()))

@@ -1,11 +1,11 @@
-//! `/health` and `/info`.
+//! `/health`, `/metrics` and `/info`.
 
 use std::sync::Arc;
 
 use axum::{
     Json,
     extract::State,
-    http::StatusCode,
+    http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use serde_json::{Value, json};
@@ -23,6 +23,10 @@ pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
         }
         _ => StatusCode::OK.into_response(),
     }
+}
+
+pub async fn metrics() -> impl IntoResponse {
+    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], crate::metrics::render())
 }
 
 pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Value>, ApiError> {

@@ -9,6 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Error;
 use crate::{
+    metrics::{Lengths, METRICS},
     scheduler::{Event, Finish, Sampled, Score},
     shards::Ticket,
     text::{Decoder, StopMatcher, StopMode, Token, Tokenizer},
@@ -60,6 +61,7 @@ pub(super) struct Accepted {
     pub stops: StopMatcher,
     pub arrived: Instant,
     pub queued: Instant,
+    pub lengths: &'static Lengths,
     pub ticket: Ticket,
     pub permit: OwnedSemaphorePermit,
 }
@@ -78,11 +80,14 @@ pub struct Generation {
     arrived: Instant,
     queued: Instant,
     started: Option<Instant>,
+    last_token: Option<Instant>,
+    lengths: &'static Lengths,
 }
 
 impl Generation {
     pub(super) fn new(tokenizer: Arc<Tokenizer>, accepted: Accepted) -> Self {
-        let Accepted { prompt, decoder, seed, stops, arrived, queued, ticket, permit } = accepted;
+        let Accepted { prompt, decoder, seed, stops, arrived, queued, lengths, ticket, permit } = accepted;
+        METRICS.requests.inc();
         Self {
             place: Some((ticket, permit)),
             decoder,
@@ -95,6 +100,8 @@ impl Generation {
             arrived,
             queued,
             started: None,
+            last_token: None,
+            lengths,
         }
     }
 
@@ -106,16 +113,21 @@ impl Generation {
             match update.event {
                 Event::PromptScores(scores) => self.prompt_scores.extend(scores),
                 Event::Token { sampled, finish } => {
+                    match self.last_token.replace(update.at) {
+                        Some(last) => METRICS.token_gap.observe((update.at - last).as_secs_f64()),
+                        None => METRICS.time_to_first_token.observe((update.at - self.arrived).as_secs_f64()),
+                    }
                     let output = self.render(sampled, finish);
                     if let Some(reason) = output.finish {
                         self.place = None;
-                        self.log_success(reason);
+                        self.record_success(reason);
                     }
                     return Some(Ok(output));
                 }
                 Event::Failed(message) => {
                     self.place = None;
                     let error = Error::Generation(message);
+                    METRICS.count_failure("generation");
                     tracing::error!("{error}");
                     return Some(Err(error));
                 }
@@ -192,8 +204,15 @@ impl Generation {
         Output { token, logprob: score.logprob, top, text, finish }
     }
 
-    fn log_success(&self, finish_reason: FinishReason) {
+    fn record_success(&self, finish_reason: FinishReason) {
         let timings = self.timings();
+        METRICS.successes.inc();
+        METRICS.duration.observe(timings.total.as_secs_f64());
+        METRICS.validation_duration.observe(timings.validation.as_secs_f64());
+        METRICS.queue_duration.observe(timings.queue.as_secs_f64());
+        METRICS.inference_duration.observe(timings.inference.as_secs_f64());
+        METRICS.time_per_token.observe(timings.per_token.as_secs_f64());
+        self.lengths.generated.observe(self.generated.into());
         tracing::info!(
             prompt_tokens = self.prompt.len(),
             generated_tokens = self.generated,
@@ -212,6 +231,7 @@ impl Generation {
 impl Drop for Generation {
     fn drop(&mut self) {
         if self.place.is_some() {
+            METRICS.count_failure("dropped");
             tracing::info!(generated_tokens = self.generated, "Cancelled: the client has left");
         }
     }

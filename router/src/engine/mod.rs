@@ -22,6 +22,7 @@ use text_gen_control::Model;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
+    metrics::{Lengths, METRICS},
     scheduler::{self, Event},
     shards::Group,
     text::{Decoder, StopMatcher},
@@ -62,11 +63,14 @@ pub struct Engine {
     /// One for each open sequence, from before it is tokenized.
     places: Arc<Semaphore>,
     next_id: AtomicU64,
+    lengths: &'static Lengths,
 }
 
 impl Engine {
     pub fn new(model: Model, reader: Arc<Reader>, group: Group, places: Arc<Semaphore>) -> Self {
-        Self { model, group, reader, places, next_id: AtomicU64::new(0) }
+        METRICS.cache_tokens.set(group.limits.cache_tokens.into());
+        let lengths = METRICS.lengths(&group.limits);
+        Self { model, group, reader, places, next_id: AtomicU64::new(0), lengths }
     }
 
     /// Checks, tokenizes and queues a request: all of it or none. All that is wrong with it is known when this returns.
@@ -99,6 +103,8 @@ impl Engine {
                     scored: request.score_prompt.then_some(0),
                     ..self.job(prompt.clone(), max_new_tokens)
                 };
+                self.lengths.input.observe(prompt.len() as f64);
+                self.lengths.max_new.observe(max_new_tokens as f64);
                 let seed = first_seed.wrapping_add(copy as u64);
                 let accepted = Accepted {
                     prompt: prompt.clone(),
@@ -107,6 +113,7 @@ impl Engine {
                     stops: StopMatcher::new(request.stop.clone(), dialect.stop_mode),
                     arrived,
                     queued: Instant::now(),
+                    lengths: self.lengths,
                     ticket: self.group.submit(job, text_gen_proto::Sampling { seed, ..sampling.clone() }),
                     permit: permits.split(1).expect("there is a place for each sequence"),
                 };

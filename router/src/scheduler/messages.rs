@@ -132,6 +132,17 @@ pub struct BadResult {
     pub fault: &'static str,
 }
 
+/// How busy a scheduler is now.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    /// The tokens that the running requests have if none ends early.
+    pub running_max_tokens: usize,
+    /// The share of the blocks that they hold.
+    pub cache_usage: f64,
+}
+
 /// Running totals.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Stats {

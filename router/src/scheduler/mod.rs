@@ -87,6 +87,16 @@ impl Scheduler {
         self.stats
     }
 
+    pub fn load(&self) -> Load {
+        let requests = self.running.iter().map(|running| &running.sequence.request);
+        Load {
+            waiting: self.waiting.len(),
+            running: self.running.len(),
+            running_max_tokens: requests.map(|request| request.prompt_length + request.max_new_tokens).sum(),
+            cache_usage: 1.0 - self.pool.available() as f64 / f64::from(self.config.blocks),
+        }
+    }
+
     /// The requests that have not ended, as far as their events have told. `add` continues them.
     pub fn into_requests(self) -> impl Iterator<Item = Request> {
         let running = self.running.into_iter().map(|running| running.sequence);

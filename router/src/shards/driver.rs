@@ -9,6 +9,7 @@ use tokio::sync::mpsc;
 use super::{
     Update,
     connection::{Ranks, shard_failure},
+    meter::Meter,
     wire,
 };
 use crate::scheduler::{BadResult, Event, Request, RequestId, Scheduler};
@@ -31,17 +32,19 @@ pub struct Driver {
     commands: mpsc::UnboundedReceiver<Command>,
     clients: HashMap<RequestId, Client>,
     events: Vec<(RequestId, Event)>,
+    meter: Meter,
 }
 
 impl Driver {
     pub fn new(scheduler: Scheduler, ranks: Ranks, commands: mpsc::UnboundedReceiver<Command>) -> Self {
-        Self { scheduler, ranks, commands, clients: HashMap::new(), events: Vec::new() }
+        Self { scheduler, ranks, commands, clients: HashMap::new(), events: Vec::new(), meter: Meter::default() }
     }
 
     /// Serves until nobody can submit any more, or until the group breaks, which fails every open request.
     pub async fn run(mut self) -> Result<(), Failure> {
         let outcome = self.serve().await;
         let stats = self.scheduler.stats();
+        self.meter.close(stats);
         tracing::debug!(?stats, "A shard group has stopped");
         if let Err(failure) = &outcome {
             self.deliver();
@@ -72,6 +75,7 @@ impl Driver {
                 // Lets the connection write the step, so that the shards compute while the tokens become text.
                 tokio::task::yield_now().await;
             }
+            self.meter.report(self.scheduler.load(), self.scheduler.stats());
             self.deliver();
         }
     }
@@ -92,14 +96,18 @@ impl Driver {
 
     fn complete(&mut self, result: StepResult) -> Result<(), BadResult> {
         let rows = self.scheduler.awaited().ok_or(BadResult { step_id: result.step_id, fault: "came unasked" })?;
+        let device_nanoseconds = result.device_nanoseconds;
         let result = wire::decode_result(result, rows)?;
-        self.scheduler.complete(result, &mut self.events)
+        self.scheduler.complete(result, &mut self.events)?;
+        self.meter.answered(device_nanoseconds);
+        Ok(())
     }
 
     /// Fills the pipeline, and says whether it sent anything.
     fn send_steps(&mut self) -> bool {
         let mut sent = false;
         while let Some(step) = self.scheduler.plan() {
+            self.meter.sent(&step);
             self.ranks.send(wire::encode_step(step, |id| {
                 let client = self.clients.get_mut(&id).expect("a scheduled request has a client");
                 client.started.get_or_insert_with(Instant::now);
@@ -126,6 +134,6 @@ impl Driver {
 impl Client {
     fn send(&self, event: Event) {
         // If the reader has gone, its cancel is on the way.
-        drop(self.updates.send(Update { event, started: self.started }));
+        drop(self.updates.send(Update { event, started: self.started, at: Instant::now() }));
     }
 }

@@ -2,6 +2,7 @@
 
 mod connection;
 mod driver;
+mod meter;
 mod wire;
 
 use std::{thread, time::Instant};
@@ -32,6 +33,8 @@ pub struct Update {
     pub event: Event,
     /// When the request first left the queue.
     pub started: Option<Instant>,
+    /// When it happened, however late it is read.
+    pub at: Instant,
 }
 
 /// A submitted request. Dropping it cancels the request.
@@ -102,7 +105,8 @@ async fn connect(
 impl Ticket {
     /// The next update. Not to be called after the last one. Safe to cancel.
     pub async fn next(&mut self) -> Update {
-        let gone = || Update { event: Event::Failed("the shards have stopped".to_owned()), started: None };
+        let gone =
+            || Update { event: Event::Failed("the shards have stopped".to_owned()), started: None, at: Instant::now() };
         self.updates.recv().await.unwrap_or_else(gone)
     }
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::options::Delivery;
 use crate::{
-    api::{ApiError, events},
+    api::{ApiError, error::count_refusal, events},
     engine::{Engine, Error, FinishReason, Generation, Output, Request},
 };
 
@@ -180,6 +180,7 @@ impl Usage {
 /// An error in OpenAI's shape.
 pub struct Refusal {
     status: StatusCode,
+    kind: &'static str,
     body: Value,
 }
 
@@ -192,7 +193,7 @@ impl From<ApiError> for Refusal {
             status => (status, "invalid_request_error"),
         };
         let details = json!({"message": error.message, "type": kind, "param": error.field, "code": error.kind});
-        Self { status, body: json!({"error": details, "error_type": error.kind}) }
+        Self { status, kind: error.kind, body: json!({"error": details, "error_type": error.kind}) }
     }
 }
 
@@ -204,6 +205,7 @@ impl From<Error> for Refusal {
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
+        count_refusal(self.kind);
         (self.status, Json(self.body)).into_response()
     }
 }
