@@ -13,7 +13,7 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH):$(HOME)/.cargo/bin
 # Folders are listed too, so that removing a file counts as a change.
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native)
 
-.PHONY: help install run lint format test bench test-install cargo
+.PHONY: help install run lint format test bench test-install test-docker cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -46,6 +46,9 @@ bench: install ## Compare speed with other servers; ARGS=--help lists the option
 
 test-install: .venv/.dependencies ## Install from a wheel and from git into new environments, and serve from each
 	$(BIN)/pytest integration-tests/install_check.py $(ARGS)
+
+test-docker: install ## Build the image and serve from it; without an image registry this needs mmdebstrap
+	$(BIN)/pytest integration-tests/docker_check.py $(ARGS)
 
 cargo:
 	@command -v cargo >/dev/null || { echo "text-gen needs Rust's cargo to build. Get it from https://rustup.rs" >&2; exit 1; }

@@ -1,0 +1,43 @@
+# docker build -t text-gen .
+# docker build -t text-gen:cuda --build-arg VARIANT=cuda .
+
+# Debian, with Rust 1.89 or later on PATH. The runtime's C library must be no older than the builder's.
+ARG BUILDER_BASE=rust:1-bookworm
+ARG RUNTIME_BASE=debian:bookworm-slim
+
+FROM ${BUILDER_BASE} AS builder
+RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv \
+    && python3 -m venv /opt/tools && /opt/tools/bin/pip install --no-cache-dir 'maturin>=1.9.4,<2'
+WORKDIR /source
+COPY . .
+RUN /opt/tools/bin/maturin build --release --locked --strip --out /wheels && rm -r target
+
+FROM ${RUNTIME_BASE}
+# cpu or cuda.
+ARG VARIANT=cpu
+# Where torch comes from. Unset: PyTorch's CPU builds for cpu, and PyPI, whose builds have CUDA, for cuda.
+ARG TORCH_INDEX=
+
+# Triton compiles its launchers at run time, against Python's headers.
+RUN case "$VARIANT" in \
+        cpu) extra= ;; \
+        cuda) extra="gcc libc6-dev python3-dev" ;; \
+        *) echo "VARIANT is '$VARIANT', but must be cpu or cuda" >&2; exit 1 ;; \
+    esac \
+    && apt-get update && apt-get install --yes --no-install-recommends ca-certificates python3-venv $extra \
+    && rm -r /var/lib/apt/lists/* && python3 -m venv /opt/text-gen
+ENV PATH=/opt/text-gen/bin:$PATH
+
+# torch has a layer of its own, which a change to text-gen leaves in the cache.
+RUN [ "$VARIANT" = cpu ] && default=https://download.pytorch.org/whl/cpu || default=https://pypi.org/simple; \
+    pip install --no-cache-dir --index-url "${TORCH_INDEX:-$default}" 'torch>=2.11'
+COPY --from=builder /wheels /wheels
+RUN pip install --no-cache-dir /wheels/*.whl && install --directory --mode 1777 /data
+COPY deploy/entrypoint.sh /usr/local/bin/text-gen-entrypoint
+
+ENV PORT=80 HF_HOME=/data NVIDIA_DRIVER_CAPABILITIES=compute,utility
+EXPOSE 80
+# A large model may take long to download and load; the first success ends the start period.
+HEALTHCHECK --start-period=30m --interval=10s --timeout=5s CMD ["python", "-I", "-c", \
+    "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['PORT'])); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+ENTRYPOINT ["text-gen-entrypoint"]
