@@ -120,6 +120,14 @@ def test_a_survey_counts_what_each_rank_keeps(tmp_path):
     assert sum(found.parameters_by_rank) == found.parameters + replicated
 
 
+def test_bin_files_load(tmp_path):
+    file = save_case(tmp_path, "granite") / "model.safetensors"
+    expected = run(load_backend(tmp_path, "fallback"))
+    torch.save(load_file(file), tmp_path / "pytorch_model.bin")
+    file.unlink()
+    assert run(load_backend(tmp_path, "fallback")) == expected
+
+
 def test_a_missing_tensor_is_not_made_up(tmp_path):
     tensors = load_file(file := save_case(tmp_path, "granite") / "model.safetensors")
     del tensors["model.norm.weight"]

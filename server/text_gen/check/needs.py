@@ -8,11 +8,11 @@ from functools import cache
 
 from text_gen import models
 from text_gen.check import weights
-from text_gen.checkpoint import layout
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.files import some
 from text_gen.checkpoint.tensors import STORAGE, Tensor, weights_mismatch
 from text_gen.errors import Failure
+from text_gen.layers import layout
 from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all

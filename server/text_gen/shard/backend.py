@@ -9,9 +9,9 @@ from text_gen import _native, host, models
 from text_gen.backends.base import Backend
 from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.loading import Loader, Progress
-from text_gen.checkpoint import layout
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import read_tensors
+from text_gen.layers import layout
 from text_gen.layers.split import Rank
 
 if TYPE_CHECKING:
