@@ -37,6 +37,12 @@ def test_through_transformers(tmp_path, family, shards):
     check_tiny(save_tiny(tmp_path, family, **copy.deepcopy(FOREIGN[family].fields)), shards)
 
 
+def test_experts_stored_as_one_tensor_go_to_transformers(tmp_path):
+    model = load_reference(save_tiny(tmp_path, "mixtral", **copy.deepcopy(FAMILIES["mixtral"])))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    check_tiny(tmp_path, 1)
+
+
 @pytest.mark.parametrize("shards", [1, 2])
 def test_distilgpt2(shards):
     name, last = "distilbert/distilgpt2", 50256

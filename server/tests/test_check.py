@@ -211,3 +211,49 @@ def test_a_vocabulary_and_merges_alone_are_converted(tmp_path):
     expected = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT[1])
     (merges := folder / "merges.txt").write_bytes(merges.read_bytes().decode().replace("\n", "\r\n").encode("utf-16"))
     assert Tokenizer.from_file(str(run(folder).tokenizer)).encode(TEXT[1]).ids == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "settings"),
+    [
+        ("tokenizer_config.json", {"added_tokens_decoder": {"257": {"content": "<tool>", "special": True}}}),
+        ("tokenizer_config.json", {"add_prefix_space": True}),
+        ("added_tokens.json", {"<tool>": 257}),
+    ],
+)
+def test_settings_beside_a_tokenizer_apply_as_in_transformers(tmp_path, file, settings):
+    folder, text = save_tiny(tmp_path / "model", "gpt2", n_embd=16, n_head=2, n_layer=1), "Use <tool> now"
+    bytes_only = ByteLevelBPETokenizer()
+    bytes_only.train_from_iterator([""], show_progress=False, special_tokens=["<|endoftext|>"])
+    bytes_only.save(str(folder / "tokenizer.json"))
+    (folder / file).write_text(json.dumps(settings))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    assert Tokenizer.from_file(str(run(folder).tokenizer)).encode(text).ids == expected != bytes_only.encode(text).ids
+
+
+def test_an_added_token_that_cannot_have_its_id_is_refused(tiny):
+    (tiny / "added_tokens.json").write_text('{"<tool>": 300}')
+    [fault] = refusal(tiny)
+    assert "they list '<tool>' as id 300, but in tokenizer.json it would be 211" in fault
+
+
+def test_a_prompt_limit_beyond_the_context_is_refused(tiny):
+    assert run(tiny, max_input_tokens=511).plan.max_total_tokens == 512
+    assert refusal(tiny, max_input_tokens=512) == [
+        "--max-input-tokens is too high: it is 512, but a prompt and its output must fit 512 tokens. "
+        "Pass 511 or less, or leave it out."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"max_position_embeddings": 10**12}, "`max_position_embeddings` is 1000000000000, but must be at most"),
+        ({"eos_token_id": 2**40}, "`eos_token_id` is 1099511627776, but must be a token id"),
+        ({"rope_parameters": {"rope_theta": 0}}, "`rope_parameters.rope_theta` is 0, but must be above 1"),
+    ],
+)
+def test_numbers_out_of_range_are_refused_by_name(tiny, fields, message):
+    edit_json(tiny / "config.json", **fields)
+    [fault] = refusal(tiny)
+    assert message in fault

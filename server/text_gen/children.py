@@ -40,6 +40,7 @@ def _parser() -> ArgumentParser:
     prepare.add_argument("--revision")
     prepare.add_argument("--huggingface-hub-cache", dest="cache", type=Path)
     prepare.add_argument("--tokenizer-id")
+    prepare.add_argument("--max-input-tokens", type=int)
     prepare.add_argument("--max-total-tokens", type=int)
     prepare.add_argument("--cache-tokens", type=int)
     prepare.add_argument("--slots", type=int, default=128)
@@ -63,12 +64,15 @@ def _prepare(
     max_total_tokens: int | None,
     cache_tokens: int | None,
     slots: int,
+    max_input_tokens: int | None,
     **options: Any,
 ) -> None:
     from text_gen.check.memory import Settings
     from text_gen.check.prepare import prepare
 
-    settings = Settings(world_size, host.uses_gpu(device), dtype, max_total_tokens, cache_tokens, slots)
+    settings = Settings(
+        world_size, host.uses_gpu(device), dtype, max_total_tokens, cache_tokens, slots, max_input_tokens
+    )
     prepare(settings=settings, **options)
 
 

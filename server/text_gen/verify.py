@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from text_gen.backends.fallback.source import Source
+from text_gen.backends.fallback.traits import drop_sampling_defaults
 from text_gen.errors import Failure
 
 _NEW_TOKENS = 16
@@ -46,29 +47,30 @@ def compare(source: Source, launcher_flags: Sequence[str], prompts: Sequence[str
     reference = source.load(torch.float32)
     # Other implementations leave out what they do not support, such as Gemma's cap on attention scores.
     reference.set_attn_implementation("eager")
+    drop_sampling_defaults(reference)
     return [_compare_reply(reference, reply["details"]) for reply in replies]
 
 
 @torch.no_grad()
 def _compare_reply(reference: Any, details: dict[str, Any]) -> Comparison:
     prompt, output = ([token["id"] for token in details[part]] for part in ("prefill", "tokens"))
-    forced = iter(output)
-    kept = ("bos_token_id", "decoder_start_token_id", "pad_token_id")
-    settings = {name: getattr(reference.generation_config, name, None) for name in kept}
-    reference.generation_config = transformers.GenerationConfig(**settings)  # type: ignore[no-untyped-call]
-    generated = reference.generate(
+    scores: list[torch.Tensor] = []
+
+    def follow_output(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        scores.append(logits)
+        return torch.zeros_like(logits).index_fill(1, torch.tensor([output[len(scores) - 1]]), 1)
+
+    reference.generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
         max_new_tokens=len(output),
-        prefix_allowed_tokens_fn=lambda *_: [next(forced)],
-        output_logits=True,
-        return_dict_in_generate=True,
+        logits_processor=transformers.LogitsProcessorList([follow_output]),
     )
-    expected, tokens = torch.cat(generated.logits).log_softmax(-1), details["tokens"]
+    expected, tokens = torch.cat(scores).log_softmax(-1), details["tokens"]
     regret = (expected.amax(-1) - expected[range(len(output)), output]).max()
     if not reference.config.is_encoder_decoder:
-        scores = reference(torch.tensor([prompt]), use_cache=False).logits[0, :-1].log_softmax(-1)
-        expected, tokens = torch.cat([scores, expected]), details["prefill"][1:] + tokens
+        given = reference(torch.tensor([prompt]), use_cache=False).logits[0, :-1].log_softmax(-1)
+        expected, tokens = torch.cat([given, expected]), details["prefill"][1:] + tokens
     differences = [abs(token["logprob"] - float(row[token["id"]])) for token, row in zip(tokens, expected, strict=True)]
     return Comparison(len(prompt), len(output), max(differences), float(regret))
 

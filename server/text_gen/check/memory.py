@@ -16,7 +16,7 @@ _RUNTIME_ON_GPU = 300 << 20
 
 @dataclass(frozen=True)
 class Settings:
-    """The flags that bear on memory."""
+    """The flags that bear on memory and on lengths."""
 
     shards: int = 1
     on_gpu: bool = False
@@ -24,6 +24,7 @@ class Settings:
     max_total_tokens: int | None = None
     cache_tokens: int | None = None
     slots: int = 128
+    max_input_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,10 @@ def faults(needs: Needs, settings: Settings, machine: Machine) -> Iterator[Failu
         if planned.most_cache_tokens() >= planned.max_total_tokens:
             remedy += f", or --max-batch-total-tokens {total}"
         yield Failure("--max-total-tokens is too high", why, remedy)
+    elif (longest := settings.max_input_tokens) and longest >= planned.max_total_tokens:
+        why = f"it is {longest}, but a prompt and its output must fit {planned.max_total_tokens} tokens"
+        remedy = f"Pass {planned.max_total_tokens - 1} or less, or leave it out"
+        yield Failure("--max-input-tokens is too high", why, remedy)
 
 
 def size(count: int) -> str:

@@ -9,9 +9,15 @@ from typing import Any
 from text_gen.checkpoint.text import read_json_object
 from text_gen.errors import Failure
 
+# Sizes and ids travel as 32 bits.
+LARGEST_COUNT = 2**31 - 1
+
 
 class NotNative(Failure):
     """The config may be sound, but no native family computes exactly this model."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__("No native family covers this model", why, "It needs the transformers library")
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class Config:
         value = self._get(name, default)
         if not _is_number(value) or value != int(value) or value < least:
             raise self.invalid(name, f"a whole number of at least {least}")
+        if value > LARGEST_COUNT:
+            raise self.invalid(name, f"at most {LARGEST_COUNT}")
         return int(value)
 
     def number(self, name: str, default: float | None = None) -> float:
@@ -79,7 +87,7 @@ class Config:
         """One token id or a list of them. Negative ones are placeholders for none."""
         value = self._get(name, [])
         values = value if isinstance(value, list) else [value]
-        if not all(_is_number(item) and item == int(item) for item in values):
+        if not all(_is_number(item) and item == int(item) and item <= LARGEST_COUNT for item in values):
             raise self.invalid(name, "a token id or a list of them")
         return tuple(int(item) for item in values if item >= 0)
 
@@ -89,8 +97,7 @@ class Config:
         return Failure(f"Cannot use {self.path}", why, "Correct that field, or download the file again")
 
     def not_native(self, name: str) -> NotNative:
-        why = f"`{self.section}{name}` is {json.dumps(self.fields.get(name))[:80]}"
-        return NotNative("No native family covers this model", why, "It needs the transformers library")
+        return NotNative(f"`{self.section}{name}` is {json.dumps(self.fields.get(name))[:80]}")
 
     def _get(self, name: str, default: object) -> Any:
         return self.fields[name] if self.has(name) else default
@@ -104,4 +111,4 @@ def end_of_sequence_ids(config: Config) -> tuple[int, ...]:
     """Those of `generation_config.json` if it names any, else the model's."""
     path = config.path.with_name("generation_config.json")
     generation_ids = Config(path, read_json_object(path)).ids("eos_token_id") if path.exists() else ()
-    return generation_ids or config.ids("eos_token_id")
+    return generation_ids or config.ids("eos_token_id") or config.within("text_config").ids("eos_token_id")

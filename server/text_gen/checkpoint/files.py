@@ -9,11 +9,17 @@ from text_gen.errors import Failure
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
-# The router reads these from beside the tokenizer.
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json")
+# These complete the tokenizer, and the router reads some from beside it.
+TOKENIZER_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 # What a tokenizer.json can be made from, and what may come with that.
 _VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
-OLDER_TOKENIZER = (*_VOCABULARIES, "merges.txt", "added_tokens.json")
+OLDER_TOKENIZER = (*_VOCABULARIES, "merges.txt")
 # In transformers' order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER = "adapter_config.json"

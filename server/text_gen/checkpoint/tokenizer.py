@@ -8,6 +8,7 @@ from typing import Any
 from text_gen.checkpoint import files
 from text_gen.checkpoint.find import Found
 from text_gen.checkpoint.text import cannot_read, read_json, read_text, refuse_pointer
+from text_gen.checkpoint.tokenizer_settings import with_settings
 from text_gen.errors import Failure
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,8 @@ def clean_tokenizer(found: Found, scratch: Path, *, trust_remote_code: bool) -> 
     names = (*files.OLDER_TOKENIZER, files.CONFIG) if needs_export else (files.TOKENIZER,)
     sources = [found.folder / name for name in (*names, *files.TOKENIZER_SETTINGS) if name in found.present]
     contents = {source: _clean(source) for source in sources}
+    if not needs_export:
+        contents[found.tokenizer] = with_settings(found.tokenizer, contents)
     if not needs_export and all(source.read_bytes() == content for source, content in contents.items()):
         return found.tokenizer
     copy = scratch / "tokenizer"
@@ -64,6 +67,8 @@ def _clean(source: Path) -> bytes:
 
 def _export(found: Found, folder: Path, *, trust_remote_code: bool) -> None:
     logger.info("Converting the tokenizer with transformers, since %s has no %s", found.id, files.TOKENIZER)
+    if "tokenizer_config.json" not in found.present:
+        logger.warning("With no tokenizer_config.json, prompts may lack a first token that the model expects (BOS)")
     import transformers
 
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from text_gen.checkpoint.config import Config
+from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import Tensor, convert
 from text_gen.layers.decoder import Decoder
 
@@ -33,6 +33,9 @@ def wrapper_prefix(tensors: Mapping[str, Tensor]) -> str:
 
 
 def arrange(model: Decoder, stored: Mapping[str, Tensor]) -> Layout:
+    """Raises `NotNative` for a layout that only transformers reads."""
+    if any(name.endswith(".experts.gate_up_proj") for name in stored):
+        raise NotNative("its experts are stored as one tensor")
     wrapper, embedding = wrapper_prefix(stored), _embedding_name(model)
     notes = [f"Dropping the prefix `{wrapper}` from the tensors' names"] if wrapper else []
     tensors = {name.removeprefix(wrapper): tensor for name, tensor in stored.items()}

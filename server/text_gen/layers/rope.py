@@ -64,6 +64,8 @@ def read_rope(config: Config, head_size: int, *, partial: bool = False, longrope
     """
     rope = config.within("rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters")
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
+    if theta <= 1:
+        raise (rope if rope.has("rope_theta") else config).invalid("rope_theta", "above 1")
     share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) if partial else 1.0
     width = int(head_size * share)
     if width % 2 or width > head_size:

@@ -89,6 +89,9 @@ class Llama:
             self.rank, self.activation(), up, Linear(f"{name}.{parts[2]}", self.width, inner, bias)
         )
 
+    def uniform_window(self) -> int | None:
+        return self.config.count("sliding_window") if self.config.has("sliding_window") else None
+
     def sliding_window(self, index: int, slides_by_default: bool = True) -> int | None:
         """The config's window, if `layer_types` or else the family's rule says that this layer has one."""
         kinds = self.config.fields.get("layer_types")
@@ -97,4 +100,4 @@ class Llama:
         if kinds and kinds[index] not in ("sliding_attention", "full_attention"):
             raise self.config.not_native("layer_types")
         slides = kinds[index] == "sliding_attention" if kinds else slides_by_default
-        return self.config.count("sliding_window") if slides and self.config.has("sliding_window") else None
+        return self.uniform_window() if slides else None

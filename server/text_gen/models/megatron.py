@@ -37,7 +37,7 @@ def bloom(config: Config, rank: Rank) -> Decoder:
 
 
 def gpt_neox(config: Config, rank: Rank) -> Decoder:
-    config = config.with_defaults(max_position_embeddings=2048, rotary_pct=0.25)
+    config = config.with_defaults(max_position_embeddings=2048, rotary_pct=0.25, rotary_emb_base=10_000)
     config = config.with_aliases(rope_theta="rotary_emb_base", partial_rotary_factor="rotary_pct")
     width, count = config.count("hidden_size"), config.count("num_attention_heads")
     size, epsilon = fields.head_size(config, width, "num_attention_heads"), config.number("layer_norm_eps", 1e-5)

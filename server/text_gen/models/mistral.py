@@ -21,6 +21,9 @@ class Mistral(Llama):
 class Mixtral(Mistral):
     defaults: ClassVar = Mistral.defaults | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 
+    def window(self, index: int) -> int | None:
+        return self.uniform_window()
+
     def feed_forward(self, block: str, index: int) -> Sublayer:
         name, inner = f"{block}.block_sparse_moe", self.config.count("intermediate_size")
         count = self.config.count("num_local_experts", 8)

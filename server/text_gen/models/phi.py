@@ -65,7 +65,7 @@ class Phi3(Llama):
         return read_rope(self.config, self.head_size, partial=True, longrope=("longrope", "su", "yarn"))
 
     def window(self, index: int) -> int | None:
-        return self.sliding_window(index)
+        return self.uniform_window()
 
     def has_bias(self, projection: str) -> bool:
         return False

@@ -37,7 +37,7 @@ class Qwen3Moe(Qwen3):
     defaults: ClassVar = Qwen2.defaults | {"num_key_value_heads": 4}
 
     def window(self, index: int) -> int | None:
-        return self.sliding_window(index) if self.config.flag("use_sliding_window", False) else None
+        return self.uniform_window() if self.config.flag("use_sliding_window", False) else None
 
     def feed_forward(self, block: str, index: int) -> Sublayer:
         config = self.config.with_aliases(num_experts="num_local_experts")

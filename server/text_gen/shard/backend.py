@@ -40,13 +40,13 @@ def load_backend(
     folder = config.path.parent
     try:
         model = models.describe(config, place.rank)
+        tensors = layout.arrange(model, read_tensors(folder)).tensors
     except NotNative as reason:
         logger.info("%s: %s", reason.what, reason.why)
         from text_gen.backends.fallback.loading import load_fallback
         from text_gen.backends.fallback.source import Source
 
         return load_fallback(Source.find(folder, trust_remote_code=trust_remote_code), _torch_device(place), dtype)
-    tensors = layout.arrange(model, read_tensors(folder)).tensors
     if untied := layout.untied_if_needed(config, model, tensors):
         if place.rank.index == 0:
             logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")

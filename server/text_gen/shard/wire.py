@@ -4,7 +4,7 @@ The message classes are built from the descriptors that the Rust side was compil
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from google.protobuf import descriptor_pb2, message_factory
 
 from text_gen import _native
 from text_gen.backends.base import Facts
+from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.engine.messages import Admit, Limits, Step, StepResult
 from text_gen.sampling.types import Ids, Settings, TopTokens
 
@@ -26,6 +27,7 @@ def read_limits(start: Any) -> Limits:
 
 
 def write_started(facts: Facts, end_ids: Sequence[int], blocks: int) -> Any:
+    facts = replace(facts, context_length=min(facts.context_length, LARGEST_COUNT))
     return MESSAGES["StartResponse"](version=_native.VERSION, eos_token_ids=end_ids, blocks=blocks, **asdict(facts))
 
 

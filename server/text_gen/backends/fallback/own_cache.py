@@ -19,9 +19,6 @@ from text_gen.backends.fallback.source import explained
 
 logger = logging.getLogger(__name__)
 
-# Part of how such a model starts its output, and not a choice of sampling.
-_KEPT_SETTINGS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "pad_token_id")
-
 
 class _Generation:
     def __init__(self, model: Any, prompt: torch.Tensor) -> None:
@@ -55,8 +52,8 @@ class OwnCacheBackend(OnDevice):
         self._dynamic_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
         self._generations: dict[int, _Generation] = {}
         self._owners: dict[int, _Generation] = {}
-        kept = {name: getattr(model.generation_config, name, None) for name in _KEPT_SETTINGS}
-        model.generation_config = transformers.GenerationConfig(**kept, max_new_tokens=3)  # type: ignore[no-untyped-call]
+        traits.drop_sampling_defaults(model)
+        model.generation_config.max_new_tokens = 3
         with explained("transformers cannot generate with the model"):
             is_shared = self._shares_state()
         if is_shared:

@@ -48,6 +48,13 @@ def cache_values_per_token(model: Any) -> int:
     return int(2 * layers * width * share)
 
 
+def drop_sampling_defaults(model: Any) -> None:
+    """Keeps of the model's generation settings only how its output starts."""
+    kept = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "pad_token_id")
+    settings = {name: getattr(model.generation_config, name, None) for name in kept}
+    model.generation_config = type(model.generation_config)(**settings)
+
+
 def facts(model: Any, *, paged: bool) -> Facts:
     context, can_exceed_context = context_length(model)
     return Facts(
