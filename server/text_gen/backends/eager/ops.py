@@ -41,7 +41,8 @@ class Weights:
         self.device = device
         self.matrices = {
             matrix: (
-                upload(np.concatenate(values.parts), values.dtype),
+                # Joined on the device, so that the host holds only one part and its conversion.
+                torch.cat([upload(np.array(part), values.dtype) for part in values.parts]),
                 None if values.bias is None else upload(values.bias),
             )
             for matrix, values in matrices
