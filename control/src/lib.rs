@@ -60,7 +60,19 @@ pub struct Limits {
     pub max_batch_size: Option<u32>,
     pub max_stop_sequences: Option<u32>,
     pub max_top_n_tokens: Option<u32>,
+    pub max_best_of: Option<u32>,
+    /// Prompts in one request.
+    pub max_client_batch_size: u32,
+    /// Bytes in a request's body.
+    pub payload_limit: Option<u64>,
+    /// Threads that tokenize.
+    pub validation_workers: u32,
     pub prefix_caching: bool,
+    pub grammar_support: bool,
+    /// The share of the vocabulary that a watermark favours.
+    pub watermark_gamma: f32,
+    /// What it adds to their logits.
+    pub watermark_delta: f32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -71,6 +83,8 @@ pub struct Model {
     pub sha: Option<String>,
     /// A `tokenizer.json`.
     pub tokenizer: PathBuf,
+    /// Stands in for the `tokenizer_config.json` beside it.
+    pub tokenizer_config: Option<PathBuf>,
 }
 
 /// The shards that together hold one copy of the model.

@@ -40,6 +40,7 @@ pub fn command(children: &Children, config: &Config, run_directory: Option<&Path
         Some(folder) => command.arg("--run-directory").arg(folder),
         None => command.arg("--check-only"),
     };
+    command.args(shards.gpu.arguments());
     command.args(model.trust_remote_code.then_some("--trust-remote-code"));
     command.args(["--", &model.model_id]);
     command

@@ -32,6 +32,7 @@ pub struct Shards {
     pub dtype: Option<String>,
     pub uds_path: Option<PathBuf>,
     pub trust_remote_code: bool,
+    pub gpu: GpuFlags,
 }
 
 /// Serves a large language model over HTTP.
@@ -42,6 +43,8 @@ struct Flags {
     model: ModelFlags,
     #[command(flatten, next_help_heading = "Shards")]
     shards: ShardFlags,
+    #[command(flatten, next_help_heading = "GPUs")]
+    gpu: GpuFlags,
     #[command(flatten, next_help_heading = "Server")]
     server: ServerFlags,
     #[command(flatten, next_help_heading = "Limits on a request")]
@@ -68,6 +71,9 @@ pub struct ModelFlags {
     /// A Hub id, folder or tokenizer.json to take the tokenizer from [default: the model]
     #[arg(long, env, value_name = "TOKENIZER")]
     pub tokenizer_id: Option<String>,
+    /// A file that replaces tokenizer_config.json, and so the chat template
+    #[arg(long, env, value_name = "FILE")]
+    pub tokenizer_config_path: Option<PathBuf>,
     /// Where downloads are kept [default: the Hub's usual cache]
     #[arg(long, env, value_name = "FOLDER")]
     pub huggingface_hub_cache: Option<PathBuf>,
@@ -93,6 +99,36 @@ struct ShardFlags {
     /// Keep the shards' sockets in a new private folder PATH-XXXXXX [default: in the temporary folder]
     #[arg(long, env, value_name = "PATH")]
     shard_uds_path: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct GpuFlags {
+    /// The attention kernel. Its variable is TEXT_GEN_ATTENTION, since TGI's ATTENTION means something else
+    #[arg(long, env = "TEXT_GEN_ATTENTION", value_name = "KERNEL", default_value = "auto")]
+    #[arg(value_parser = ["auto", "flash", "triton", "sdpa"])]
+    attention: String,
+    /// The share of each GPU's memory to use
+    #[arg(long, env, value_name = "SHARE", default_value_t = 1.0, value_parser = share)]
+    cuda_memory_fraction: f32,
+    /// The batch sizes to capture as CUDA graphs; 0 captures none
+    #[arg(long, env, value_name = "N,...", default_value = "1,2,4,8,16,32", value_delimiter = ',')]
+    cuda_graphs: Vec<u32>,
+}
+
+impl GpuFlags {
+    /// As `text_gen.children` takes them.
+    pub fn arguments(&self) -> [String; 3] {
+        let sizes: Vec<_> = self.cuda_graphs.iter().map(u32::to_string).collect();
+        [
+            format!("--attention={}", self.attention),
+            format!("--cuda-memory-fraction={}", self.cuda_memory_fraction),
+            format!("--cuda-graphs={}", sizes.join(",")),
+        ]
+    }
+}
+
+fn share(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("it must be above 0 and at most 1")
 }
 
 #[derive(Debug, Args)]
@@ -134,6 +170,27 @@ struct RequestFlags {
     /// Likeliest tokens reported for each position [default: 5, and 20 under /v1]
     #[arg(long, env, value_name = "N")]
     max_top_n_tokens: Option<u32>,
+    /// Sequences for one prompt [default: 2 for best_of, and 16 for n under /v1]
+    #[arg(long, env, value_name = "N", value_parser = positive())]
+    max_best_of: Option<u32>,
+    /// Prompts in one request
+    #[arg(long, env, value_name = "N", default_value_t = 64, value_parser = positive())]
+    max_client_batch_size: u32,
+    /// The size of a request's body [default: 2000000, or more if a full context needs it]
+    #[arg(long, env, value_name = "BYTES", value_parser = clap::value_parser!(u64).range(1..))]
+    payload_limit: Option<u64>,
+    /// Threads that tokenize prompts
+    #[arg(long, env, value_name = "N", default_value_t = 2, value_parser = positive())]
+    validation_workers: u32,
+    /// Refuse requests that constrain their output
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    disable_grammar_support: bool,
+    /// The share of the vocabulary that a watermark favours
+    #[arg(long, env, value_name = "SHARE", default_value_t = 0.5, value_parser = share)]
+    watermark_gamma: f32,
+    /// What a watermark adds to the logits of the favoured tokens
+    #[arg(long, env, value_name = "BONUS", default_value_t = 2.0)]
+    watermark_delta: f32,
 }
 
 #[derive(Debug, Args)]
@@ -174,14 +231,14 @@ impl Config {
 
 impl Flags {
     fn resolve(self) -> Result<Config, String> {
-        let Self { model, shards, server, request, batching } = self;
+        let Self { model, shards, gpu, server, request, batching } = self;
         let count = shards.count(|| {
             let list = env::var("CUDA_VISIBLE_DEVICES").or_else(|_| env::var("NVIDIA_VISIBLE_DEVICES"));
             list.map_or(0, |list| count_listed_gpus(&list))
         })?;
         let ShardFlags { device, dtype, shard_uds_path: uds_path, .. } = shards;
         Ok(Config {
-            shards: Shards { count, device, dtype, uds_path, trust_remote_code: model.trust_remote_code },
+            shards: Shards { count, device, dtype, uds_path, trust_remote_code: model.trust_remote_code, gpu },
             model,
             hostname: server.hostname,
             port: server.port,
@@ -247,7 +304,14 @@ fn limits(request: &RequestFlags, batching: &BatchingFlags) -> Result<Limits, St
         max_batch_size: batching.max_batch_size,
         max_stop_sequences: request.max_stop_sequences,
         max_top_n_tokens: request.max_top_n_tokens,
+        max_best_of: request.max_best_of,
+        max_client_batch_size: request.max_client_batch_size,
+        payload_limit: request.payload_limit,
+        validation_workers: request.validation_workers,
         prefix_caching: batching.prefix_caching,
+        grammar_support: !request.disable_grammar_support,
+        watermark_gamma: request.watermark_gamma,
+        watermark_delta: request.watermark_delta,
     })
 }
 

@@ -47,6 +47,7 @@ impl Loading {
             if let Some(dtype) = &shards.dtype {
                 command.args(["--dtype", dtype]);
             }
+            command.args(shards.gpu.arguments());
             command.args(shards.trust_remote_code.then_some("--trust-remote-code"));
             if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
                 command.args(["--shared-memory-fd", &fd.to_string()]);

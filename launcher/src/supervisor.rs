@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use text_gen_control::{Command, Failure, Ready, Receiver, Report, Sender, Settings, VERSION};
+use text_gen_control::{Command, Failure, Model, Ready, Receiver, Report, Sender, Settings, VERSION};
 use tokio::{
     net::UnixStream,
     signal::unix::{Signal, SignalKind, signal},
@@ -154,7 +154,8 @@ impl Supervisor<'_> {
     async fn load(&mut self, prepared: Prepared) -> Result<(), Failure> {
         let shards = &self.config.shards;
         self.log.info(format!("Loading {} on {}", prepared.model.id, count_shards(shards.count)));
-        self.send(Command::Model(prepared.model)).await;
+        let tokenizer_config = self.config.model.tokenizer_config_path.clone();
+        self.send(Command::Model(Model { tokenizer_config, ..prepared.model })).await;
         self.send(Command::Stage("loading the weights".into())).await;
         let loading = Loading::start(&mut self.children, shards, &prepared.folder, self.run_directory, (0, 0))?;
         self.stage = Stage::Loading(loading);

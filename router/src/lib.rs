@@ -12,6 +12,7 @@ mod logging;
 mod metrics;
 mod scheduler;
 mod shards;
+mod telemetry;
 mod text;
 
 use std::{

@@ -3,10 +3,11 @@
 import os
 from argparse import ArgumentParser
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from text_gen import _native, events, host
 from text_gen.errors import Failure
+from text_gen.options import Attention, GpuOptions
 
 
 def main() -> None:
@@ -14,7 +15,8 @@ def main() -> None:
         # Before the flags are read, since those of another release may differ.
         _check_version()
         options = vars(_parser().parse_args())
-        options.pop("run")(**options)
+        gpu = GpuOptions(options.pop("attention"), options.pop("cuda_memory_fraction"), options.pop("cuda_graphs"))
+        options.pop("run")(gpu=gpu, **options)
 
 
 def _check_version() -> None:
@@ -32,6 +34,9 @@ def _parser() -> ArgumentParser:
     common.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     common.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
     common.add_argument("--trust-remote-code", action="store_true")
+    common.add_argument("--attention", choices=get_args(Attention), default=GpuOptions.attention)
+    common.add_argument("--cuda-memory-fraction", type=float, default=GpuOptions.memory_fraction)
+    common.add_argument("--cuda-graphs", type=_graph_sizes, default=GpuOptions.graph_sizes)
     commands = parser.add_subparsers(required=True)
 
     prepare = commands.add_parser("prepare", parents=[common], help="do all that comes before the shards start")
@@ -57,6 +62,10 @@ def _parser() -> ArgumentParser:
     return parser
 
 
+def _graph_sizes(text: str) -> tuple[int, ...]:
+    return tuple(sorted({int(size) for size in text.split(",")} - {0}))
+
+
 def _prepare(
     world_size: int,
     device: str,
@@ -65,13 +74,14 @@ def _prepare(
     cache_tokens: int | None,
     slots: int,
     max_input_tokens: int | None,
+    gpu: GpuOptions,
     **options: Any,
 ) -> None:
     from text_gen.check.memory import Settings
     from text_gen.check.prepare import prepare
 
     settings = Settings(
-        world_size, host.uses_gpu(device), dtype, max_total_tokens, cache_tokens, slots, max_input_tokens
+        world_size, host.uses_gpu(device), dtype, max_total_tokens, cache_tokens, slots, max_input_tokens, gpu
     )
     prepare(settings=settings, **options)
 

@@ -12,6 +12,7 @@ pub fn encode_step(step: Step, mut sampling_of: impl FnMut(RequestId) -> proto::
         tokens: pack(admission.tokens),
         prompt_length: admission.prompt_length as u32,
         sampling: Some(sampling_of(admission.request)),
+        traceparent: String::new(),
     });
     proto::Step {
         id: step.id,

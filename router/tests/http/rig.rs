@@ -28,7 +28,14 @@ pub fn flags() -> Limits {
         max_batch_size: None,
         max_stop_sequences: None,
         max_top_n_tokens: None,
+        max_best_of: None,
+        max_client_batch_size: 64,
+        payload_limit: None,
+        validation_workers: 2,
         prefix_caching: true,
+        grammar_support: true,
+        watermark_gamma: 0.5,
+        watermark_delta: 2.0,
     }
 }
 
@@ -93,7 +100,8 @@ impl Rig {
         });
         let tokenizer = self.directory.join("tokenizer.json");
         fs::write(&tokenizer, file.to_string()).unwrap();
-        self.command(Command::Model(Model { id: "parrot".to_owned(), sha: None, tokenizer })).await;
+        self.command(Command::Model(Model { id: "parrot".to_owned(), sha: None, tokenizer, tokenizer_config: None }))
+            .await;
     }
 
     /// One rank for each answer to `Start`.

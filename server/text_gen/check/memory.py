@@ -1,12 +1,13 @@
 """Fits a model to the machine's memory, the host's and each GPU's apart, by the same rules as the back ends."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from text_gen.check.needs import Needs
 from text_gen.checkpoint.tensors import item_bytes
 from text_gen.errors import Failure
 from text_gen.host import Gpu
+from text_gen.options import GpuOptions
 
 # What a shard's process takes before it has any weights. These err on the low side, so as to refuse nothing that fits.
 _RUNTIME = 50 << 20
@@ -25,6 +26,7 @@ class Settings:
     cache_tokens: int | None = None
     slots: int = 128
     max_input_tokens: int | None = None
+    gpu_options: GpuOptions = field(default_factory=GpuOptions)
 
 
 @dataclass(frozen=True)

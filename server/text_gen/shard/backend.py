@@ -1,7 +1,7 @@
 """Chooses and loads a shard's back end. torch takes seconds to import, so only the paths that need it do."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.layers import layout
 from text_gen.layers.split import Rank
+from text_gen.options import GpuOptions
 
 if TYPE_CHECKING:
     from text_gen.backends.eager.device import Device
@@ -28,6 +29,7 @@ class Place:
     on_gpu: bool
     shared_memory_fd: int | None
     meeting_file: Path
+    gpu: GpuOptions = field(default_factory=GpuOptions)
 
     def cpu_group(self) -> _native.Group | None:
         fd = self.shared_memory_fd

@@ -13,7 +13,7 @@ from text_gen import _native
 from text_gen.backends.base import Backend
 from text_gen.engine.engine import Engine
 from text_gen.errors import Failure
-from text_gen.shard import wire
+from text_gen.shard import tracing, wire
 
 
 class Service:
@@ -65,6 +65,7 @@ class Service:
                 return
             except BaseException as fault:
                 self._fail(fault)
+            tracing.record(request.step, began)
             if self._leads:
                 yield wire.write_result(request.step.id, result, time.perf_counter_ns() - began)
 
