@@ -12,6 +12,12 @@ if [ -z "${MODEL_ID:-}" ] && [ -e /repository/config.json ]; then
     export MODEL_ID=/repository
 fi
 
+# SageMaker starts a container with this one argument, and calls it on this port.
+if [ "${1:-}" = serve ]; then
+    shift
+    export PORT="${SAGEMAKER_BIND_TO_PORT:-8080}"
+fi
+
 # With a read-only root, or a user who has no home, caches still need somewhere to go.
 [ -w "${TMPDIR:-/tmp}" ] || export TMPDIR=/dev/shm
 [ -w "${HOME:-/nonexistent}" ] || export HOME="${TMPDIR:-/tmp}"

@@ -3,10 +3,12 @@
 //! The router starts with no model, so that it can report the stage. All that it needs arrives here, which also
 //! keeps secrets off its command line.
 
+mod secret;
 mod stream;
 
 use std::path::PathBuf;
 
+pub use secret::Secret;
 use serde::{Deserialize, Serialize};
 pub use stream::{Receiver, Sender, split};
 
@@ -47,6 +49,28 @@ pub struct Settings {
     /// Holds the shards' sockets. The router removes it when the stream closes, in case the launcher was killed.
     pub run_directory: PathBuf,
     pub limits: Limits,
+    pub http: Http,
+    pub otlp: Option<Otlp>,
+}
+
+/// Who may call the server, and at which further paths.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Http {
+    pub api_key: Option<Secret>,
+    /// The origins whose pages may call, as browsers spell them. `*` is any.
+    pub cors_origins: Vec<String>,
+    /// Answers as `/vertex`.
+    pub predict_route: Option<String>,
+    /// Answers as `/health`.
+    pub health_route: Option<String>,
+}
+
+/// Where traces go.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Otlp {
+    /// A collector's gRPC address, as `http://HOST:PORT`.
+    pub endpoint: String,
+    pub service_name: String,
 }
 
 /// An unset limit is worked out from the model and the cache.

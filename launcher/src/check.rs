@@ -22,8 +22,6 @@ pub fn command(children: &Children, config: &Config, run_directory: Option<&Path
     let Config { model, shards, limits, .. } = config;
     let mut command = children.subcommand("prepare");
     let options = [
-        ("--revision", model.revision.clone()),
-        ("--tokenizer-id", model.tokenizer_id.clone()),
         ("--world-size", Some(shards.count.to_string())),
         ("--device", Some(shards.device.clone())),
         ("--dtype", shards.dtype.clone()),
@@ -33,16 +31,13 @@ pub fn command(children: &Children, config: &Config, run_directory: Option<&Path
         ("--slots", Some(limits.max_concurrent_requests.min(limits.max_batch_size.unwrap_or(u32::MAX)).to_string())),
     ];
     command.args(options.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value?))));
-    if let Some(cache) = &model.huggingface_hub_cache {
-        command.arg("--huggingface-hub-cache").arg(cache);
-    }
     match run_directory {
         Some(folder) => command.arg("--run-directory").arg(folder),
         None => command.arg("--check-only"),
     };
     command.args(shards.gpu.arguments());
-    command.args(model.trust_remote_code.then_some("--trust-remote-code"));
-    command.args(["--", &model.model_id]);
+    command.args(config.log_environment.then_some("--env"));
+    command.args(model.arguments());
     command
 }
 

@@ -100,6 +100,10 @@ impl Children {
         command.arg("-P").env("LOG_LEVEL", self.log.filter()).env("PYTHONUNBUFFERED", "1");
         // A crash in native code then leaves a Python stack among the last lines.
         command.env("PYTHONFAULTHANDLER", "1");
+        // Only the router needs the key, and it is told over the control stream.
+        command.env_remove("API_KEY");
+        // TGI's image sets this, and the Hub client now only complains of it.
+        command.env_remove("HF_HUB_ENABLE_HF_TRANSFER");
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // In a group of its own a child does not see the terminal's Ctrl-C, so it works on during the drain.
         command.process_group(0).kill_on_drop(true);

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use text_gen_control::{Failure, Group};
+use text_gen_control::{Failure, Group, Otlp};
 
 use crate::{
     children::{Children, Role},
@@ -49,6 +49,9 @@ impl Loading {
             }
             command.args(shards.gpu.arguments());
             command.args(shards.trust_remote_code.then_some("--trust-remote-code"));
+            if let Some(Otlp { endpoint, service_name }) = &shards.otlp {
+                command.args([format!("--otlp-endpoint={endpoint}"), format!("--otlp-service-name={service_name}")]);
+            }
             if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
                 command.args(["--shared-memory-fd", &fd.to_string()]);
                 os::inherit(&mut command, vec![fd]);

@@ -31,6 +31,7 @@ pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
         }
     };
     let log = Arc::new(Log::new(&config));
+    config.warnings.iter().for_each(|warning| log.warn(warning));
     // One thread, which lasts as long as the launcher: a child is killed when the thread that started it ends.
     let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) if config.check_only => runtime.block_on(check::run_alone(python, &config, &log)),

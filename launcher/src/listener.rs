@@ -2,20 +2,18 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
 };
 
 use text_gen_control::Failure;
 use tokio::net::TcpSocket;
 
-use crate::log::Log;
-
 /// Room for a burst of clients while the router is busy. The kernel lowers it to its own maximum.
 const BACKLOG: u32 = 4096;
 
 /// Returns the listening socket and the address that it really got.
-pub fn claim(hostname: &str, port: u16, log: &Log) -> Result<(TcpListener, SocketAddr), Failure> {
-    let address = SocketAddr::new(ip_address(hostname, log), port);
+pub fn claim(address: SocketAddr) -> Result<(TcpListener, SocketAddr), Failure> {
+    let port = address.port();
     listen(address).map_err(|error| {
         let (why, remedy) = match error.kind() {
             io::ErrorKind::AddrInUse => {
@@ -40,16 +38,6 @@ pub fn url(mut address: SocketAddr) -> String {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
     format!("http://{address}")
-}
-
-fn ip_address(hostname: &str, log: &Log) -> IpAddr {
-    hostname.trim_matches(['[', ']']).parse().unwrap_or_else(|_| {
-        // Containers set HOSTNAME to their own name, so a name cannot be an error.
-        if hostname != "localhost" {
-            log.warn(format!("--hostname (or HOSTNAME) is {hostname:?}, which is not an IP address; using 127.0.0.1"));
-        }
-        Ipv4Addr::LOCALHOST.into()
-    })
 }
 
 fn listen(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {

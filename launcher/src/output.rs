@@ -53,11 +53,14 @@ impl Output {
 
 fn parse_log(line: &str) -> Option<Record> {
     let mut fields: Map<String, Value> = serde_json::from_str(line).ok()?;
+    let span = fields.shift_remove("span").and_then(|span| span.as_object().cloned());
+    let line_number = fields.shift_remove("line_number").and_then(|number| number.as_u64());
     let mut take = |name| fields.shift_remove(name).and_then(|value| value.as_str().map(str::to_owned));
     let (level, message, target) = (take("level")?, take("message").unwrap_or_default(), take("target"));
+    let filename = take("filename");
     take("event");
     take("timestamp");
-    Some(Record { level: crate::log::parse_level(&level)?, message, target, fields })
+    Some(Record { level: crate::log::parse_level(&level)?, message, target, fields, span, filename, line_number })
 }
 
 #[cfg(test)]

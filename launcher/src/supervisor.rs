@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use text_gen_control::{Command, Failure, Model, Ready, Receiver, Report, Sender, Settings, VERSION};
+use text_gen_control::{Command, Failure, Ready, Receiver, Report, Sender, Settings, VERSION};
 use tokio::{
     net::UnixStream,
     signal::unix::{Signal, SignalKind, signal},
@@ -44,7 +44,7 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), F
         signal(SignalKind::interrupt()).map_err(cannot_start)?,
         signal(SignalKind::terminate()).map_err(cannot_start)?,
     ];
-    let (listener, address) = listener::claim(&config.hostname, config.port, log)?;
+    let (listener, address) = listener::claim(config.address)?;
     let run_directory = run_directory::create(config.shards.uds_path.as_deref())?;
     let (control, routers_end) = UnixStream::pair().map_err(cannot_start)?;
     let (commands, reports) = text_gen_control::split(control);
@@ -101,8 +101,13 @@ enum Happening {
 
 impl Supervisor<'_> {
     async fn start(&mut self, listener: TcpListener, control: UnixStream) -> Result<(), Failure> {
-        let limits = self.config.limits.clone();
-        let settings = Settings { version: VERSION.into(), run_directory: self.run_directory.into(), limits };
+        let settings = Settings {
+            version: VERSION.into(),
+            run_directory: self.run_directory.into(),
+            limits: self.config.limits.clone(),
+            http: self.config.http.clone(),
+            otlp: self.config.otlp.clone(),
+        };
         self.send(Command::Configure(Box::new(settings))).await;
         self.send(Command::Stage("fetching the model".into())).await;
 
@@ -154,8 +159,7 @@ impl Supervisor<'_> {
     async fn load(&mut self, prepared: Prepared) -> Result<(), Failure> {
         let shards = &self.config.shards;
         self.log.info(format!("Loading {} on {}", prepared.model.id, count_shards(shards.count)));
-        let tokenizer_config = self.config.model.tokenizer_config_path.clone();
-        self.send(Command::Model(Model { tokenizer_config, ..prepared.model })).await;
+        self.send(Command::Model(prepared.model)).await;
         self.send(Command::Stage("loading the weights".into())).await;
         let loading = Loading::start(&mut self.children, shards, &prepared.folder, self.run_directory, (0, 0))?;
         self.stage = Stage::Loading(loading);
@@ -164,6 +168,8 @@ impl Supervisor<'_> {
 
     fn announce(&self, ready: &Ready) {
         let Ready { device, dtype, max_input_tokens, max_total_tokens, cache_tokens } = ready;
+        // Scripts written for TGI wait for this word.
+        self.log.info("Connected");
         self.log.info(format!(
             "Running on {device} in {dtype}, with a cache of {cache_tokens} tokens; a request may have \
              {max_total_tokens}, {max_input_tokens} of them in its prompt"

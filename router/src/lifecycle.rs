@@ -15,6 +15,7 @@ use crate::{
     engine::{Engine, Gate, Reader},
     limits,
     shards::{Group, Obituary},
+    telemetry::Exporter,
 };
 
 /// How long finished replies get to reach their clients before the router exits.
@@ -22,22 +23,28 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves HTTP until the launcher has drained the router, or has gone.
 pub async fn serve(listener: TcpListener, control: UnixStream) -> io::Result<()> {
-    let gate = Arc::new(Gate::closed("starting"));
-    // Without this, a token would wait for the last one to be acknowledged.
-    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    let (stop, stopped) = oneshot::channel::<()>();
-    let http = axum::serve(listener, api::routes(gate.clone())).with_graceful_shutdown(async { drop(stopped.await) });
-    let http = tokio::spawn(http.into_future());
-
+    // The settings say who may call, so until they come clients wait in the listener's queue.
     let (reports, mut commands) = control::split(control);
     let Some(Command::Configure(settings)) = commands.receive().await? else {
         return Err(io::Error::other("the control stream did not begin with the settings"));
     };
+    let exporter = settings.otlp.as_ref().map(Exporter::start).transpose()?;
+    let gate = Arc::new(Gate::closed("starting"));
+    let routes = api::routes(gate.clone(), &settings.http, exporter.as_ref().map(Exporter::tracer));
+    // Without this, a token would wait for the last one to be acknowledged.
+    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
+    let (stop, stopped) = oneshot::channel::<()>();
+    let http = axum::serve(listener, routes).with_graceful_shutdown(async { drop(stopped.await) });
+    let http = tokio::spawn(http.into_future());
+
     let run_directory = settings.run_directory.clone();
     let ending = Lifecycle::new(*settings, gate, reports).run(commands).await;
     drop(stop);
     if let Ok(Ending::Drained) = ending {
         drop(tokio::time::timeout(FLUSH_TIMEOUT, http).await);
+        if let Some(exporter) = exporter {
+            exporter.finish().await;
+        }
     } else {
         // The launcher may have been killed. If it was not, it has removed this itself.
         drop(std::fs::remove_dir_all(run_directory));

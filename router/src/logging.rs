@@ -7,6 +7,7 @@ pub fn init() {
     let filter = filter(&std::env::var("LOG_LEVEL").unwrap_or_default());
     // Complaining about a closed pipe, once the launcher has died, would panic on another closed pipe.
     let subscriber = tracing_subscriber::fmt().log_internal_errors(false).json().flatten_event(true);
+    let subscriber = subscriber.with_span_list(false).with_file(true).with_line_number(true);
     drop(subscriber.with_env_filter(filter).try_init());
 }
 

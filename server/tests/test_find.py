@@ -96,6 +96,7 @@ class Hub(ThreadingHTTPServer):
         self.downloaded = []
         self.refusals = {}
         self.requests = []
+        self.authorizations = set()
 
     def run(self, *arguments, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
@@ -118,6 +119,8 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, name = self.server, None
         hub.requests.append(self.path)
+        if MODEL in self.path:
+            hub.authorizations.add(self.headers["Authorization"])
         status, code = next((refusal for part, refusal in hub.refusals.items() if part in self.path), (200, ""))
         if self.path.startswith(f"/{MODEL}/resolve/"):
             name = self.path.split("/", 5)[5]
@@ -274,3 +277,29 @@ def test_weights_that_do_not_fit_on_the_disk_are_not_begun(hub):
     hub.sizes[LAST] = 1 << 60
     [fault] = hub.prepare()[-1]["faults"]
     assert fault["what"] == "The weights do not fit on the disk" and weights_downloaded(hub) == []
+
+
+def test_both_of_tgis_cache_layouts_are_searched(hub):
+    old = hub.run("download-weights", MODEL, HUGGINGFACE_HUB_CACHE=str(hub.home)).stdout
+    hub.downloaded.clear()
+    assert Path(old).parents[2] == hub.home
+    assert hub.run("download-weights", MODEL).stdout == old and hub.downloaded == []
+    (hub.home / "hub").mkdir(exist_ok=True)
+    shutil.move(Path(old).parents[1], hub.home / "hub")
+    new = hub.run("download-weights", MODEL, HUGGINGFACE_HUB_CACHE=str(hub.home), HF_HUB_OFFLINE="1").stdout
+    assert Path(new).parents[2] == hub.home / "hub"
+
+
+@pytest.mark.parametrize(
+    ("variables", "token"),
+    [({}, TOKEN), ({"HF_API_TOKEN": "hf_b"}, "hf_b"), ({"HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": "hf_c"}, "hf_c")],
+)
+def test_each_of_tgis_variables_gives_the_token(hub, variables, token):
+    assert hub.run("download-weights", MODEL, **variables).returncode == 0
+    assert hub.authorizations == {f"Bearer {token}"}
+
+
+def test_weights_from_elsewhere_are_not_downloaded_and_then_no_hub_is_needed(hub, tiny):
+    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+        assert hub.prepare("--weights-cache-override", str(tiny), **variables)[-1]["sha"] == hub.sha
+    assert hub.downloaded and not any(name.endswith(".safetensors") for name in hub.downloaded)

@@ -45,6 +45,11 @@ def _parser() -> ArgumentParser:
     prepare.add_argument("--revision")
     prepare.add_argument("--huggingface-hub-cache", dest="cache", type=Path)
     prepare.add_argument("--tokenizer-id")
+    prepare.add_argument("--tokenizer-config-path", dest="tokenizer_config", type=Path)
+    prepare.add_argument("--weights-cache-override", dest="weights_folder", type=Path)
+    prepare.add_argument("--rope-scaling", choices=["linear", "dynamic"])
+    prepare.add_argument("--rope-factor", type=float, default=1.0)
+    prepare.add_argument("--env", action="store_true")
     prepare.add_argument("--max-input-tokens", type=int)
     prepare.add_argument("--max-total-tokens", type=int)
     prepare.add_argument("--cache-tokens", type=int)
@@ -59,6 +64,8 @@ def _parser() -> ArgumentParser:
     serve.add_argument("--socket", type=Path, required=True)
     serve.add_argument("--rank", type=int, default=0)
     serve.add_argument("--shared-memory-fd", type=int)
+    serve.add_argument("--otlp-endpoint")
+    serve.add_argument("--otlp-service-name", default="text-gen")
     return parser
 
 
@@ -75,18 +82,29 @@ def _prepare(
     slots: int,
     max_input_tokens: int | None,
     gpu: GpuOptions,
+    rope_scaling: str | None,
+    rope_factor: float,
+    env: bool,
     **options: Any,
 ) -> None:
     from text_gen.check.memory import Settings
     from text_gen.check.prepare import prepare
+    from text_gen.check.rope import RopeScaling
 
+    if env:
+        from text_gen.check import environment
+
+        events.emit("log", level="info", message=environment.describe())
+    rope = RopeScaling(rope_scaling, rope_factor) if rope_scaling else None
     settings = Settings(
         world_size, host.uses_gpu(device), dtype, max_total_tokens, cache_tokens, slots, max_input_tokens, gpu
     )
-    prepare(settings=settings, **options)
+    prepare(settings=settings, rope=rope, **options)
 
 
-def _serve(**options: Any) -> None:
-    from text_gen.shard import serve
+def _serve(otlp_endpoint: str | None, otlp_service_name: str, **options: Any) -> None:
+    from text_gen.shard import serve, tracing
 
+    if otlp_endpoint:
+        tracing.export_to(otlp_endpoint, otlp_service_name, options["rank"])
     serve(**options)

@@ -25,11 +25,33 @@ def _main() -> None:
 
 
 @app.command()
-def download_weights(model: Model, revision: Revision = None, huggingface_hub_cache: Cache = None) -> None:
+def download_weights(
+    model: Model,
+    revision: Revision = None,
+    huggingface_hub_cache: Cache = None,
+    # TGI's. Both formats of weights are served as they are, and no code runs here.
+    extension: Annotated[str | None, typer.Option(hidden=True)] = None,
+    auto_convert: Annotated[bool | None, typer.Option(hidden=True)] = None,
+    logger_level: Annotated[str | None, typer.Option(hidden=True)] = None,
+    json_output: Annotated[bool | None, typer.Option(hidden=True)] = None,
+    trust_remote_code: Annotated[bool | None, typer.Option(hidden=True)] = None,
+    merge_lora: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
     """Fill the cache with the files needed to serve a model, and print their folder."""
     from text_gen.checkpoint.find import find
 
+    unused = {
+        "extension": extension,
+        "auto-convert": auto_convert,
+        "logger-level": logger_level,
+        "json-output": json_output,
+        "trust-remote-code": trust_remote_code,
+    }
+    if given := [f"--{name}" for name, value in unused.items() if value is not None]:
+        typer.echo(f"Ignoring {', '.join(given)}: the files are the same either way", err=True)
     with _printing_failures():
+        if merge_lora:
+            raise Failure("--merge-lora is not supported", "text-gen loads no adapters", "Merge it with peft")
         typer.echo(find(model, revision, huggingface_hub_cache).folder)
 
 

@@ -59,7 +59,13 @@ impl Rig {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let router = tokio::spawn(text_gen_router::serve(listener, theirs));
         let (mut commands, reports) = split(ours);
-        let settings = Settings { version: VERSION.to_owned(), run_directory: directory.clone(), limits };
+        let settings = Settings {
+            version: VERSION.to_owned(),
+            run_directory: directory.clone(),
+            limits,
+            http: Http::default(),
+            otlp: None,
+        };
         commands.send(&Command::Configure(Box::new(settings))).await.unwrap();
         Self { address, directory, shards: Vec::new(), router, commands: Some(commands), reports, generation: 0 }
     }

@@ -9,9 +9,12 @@ from pathlib import Path
 from text_gen import events, host
 from text_gen.check.memory import Machine, Settings
 from text_gen.check.needs import NATIVE
+from text_gen.check.rope import RopeScaling
 from text_gen.check.run import Checked, Refusal, check
 from text_gen.checkpoint import files
+from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import Found, locate
+from text_gen.checkpoint.overlay import overlay, with_weights_from
 from text_gen.checkpoint.text import read_json
 
 
@@ -22,55 +25,63 @@ def prepare(
     settings: Settings,
     *,
     tokenizer_id: str | None,
+    tokenizer_config: Path | None,
+    weights_folder: Path | None,
+    rope: RopeScaling | None,
     trust_remote_code: bool,
     run_directory: Path | None,
 ) -> None:
     """Without a `run_directory` it stops after the check."""
-    found = locate(model, revision, cache, events.progress)
+    found = locate(model, revision, cache, events.progress, tokenizer_only=weights_folder is not None)
     tokenizer_source = locate(tokenizer_id, None, cache, events.progress, tokenizer_only=True) if tokenizer_id else None
     machine = Machine(host.available_memory(), host.gpus() if settings.on_gpu else None)
 
-    def run_check(found: Found) -> Checked:
-        with ExitStack() as stack:
-            scratch = run_directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="text-gen-")))
-            try:
-                checked = check(
-                    found,
-                    settings,
-                    machine,
-                    scratch,
-                    tokenizer_source=tokenizer_source,
-                    trust_remote_code=trust_remote_code,
-                    starting=run_directory is not None,
-                )
-            except Refusal as refusal:
-                faults = [{"what": fault.what, "why": fault.why, "remedy": fault.remedy} for fault in refusal.faults]
-                events.emit("refused", faults=faults)
-                sys.exit(1)
+    def run_check(found: Found, scratch: Path) -> Checked:
+        try:
+            checked = check(
+                found,
+                settings,
+                machine,
+                scratch,
+                tokenizer_source=tokenizer_source,
+                tokenizer_config=tokenizer_config,
+                rope=rope,
+                trust_remote_code=trust_remote_code,
+                starting=run_directory is not None,
+            )
+        except Refusal as refusal:
+            faults = [{"what": fault.what, "why": fault.why, "remedy": fault.remedy} for fault in refusal.faults]
+            events.emit("refused", faults=faults)
+            sys.exit(1)
         events.emit("plan", text=str(checked.plan), facts=asdict(checked.plan))
         return checked
 
-    checked = run_check(found)
+    with ExitStack() as stack:
+        scratch = run_directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="text-gen-")))
+        if weights_folder:
+            found = with_weights_from(found, weights_folder, scratch)
+        checked = run_check(found, scratch)
     if run_directory is None:
         return
     whole = found.completed()
     if whole.folder != found.folder or not checked.plan.tensors_checked:
-        checked = run_check(whole)
-    folder = whole.folder if checked.plan.backend == NATIVE else _for_transformers(whole, run_directory)
-    events.emit("prepared", id=whole.id, sha=whole.sha, folder=str(folder), tokenizer=str(checked.tokenizer))
+        checked = run_check(whole, run_directory)
+    changes = {} if checked.plan.backend == NATIVE else _in_strict_json(whole)
+    if rope:
+        changes[files.CONFIG] = rope.config_file(Config.read(whole.folder))
+    events.emit(
+        "prepared",
+        id=whole.id,
+        sha=whole.sha,
+        folder=str(overlay(whole.folder, run_directory / "model", changes) if changes else whole.folder),
+        tokenizer=str(checked.tokenizer),
+        tokenizer_config=checked.tokenizer_config and str(checked.tokenizer_config),
+    )
 
 
-def _for_transformers(found: Found, scratch: Path) -> Path:
-    """transformers reads only strict JSON in UTF-8. For any other it gets a folder of links and clean copies."""
+def _in_strict_json(found: Found) -> dict[str, bytes]:
+    """Clean copies of the files that transformers could not read: it takes only strict JSON in UTF-8."""
     configs = (files.CONFIG, "generation_config.json")
     names = [name for name in files.small_files(found.present) if name in configs or name.endswith(".index.json")]
     clean = {name: read_json(found.folder / name)[1].encode() for name in names}
-    if all((found.folder / name).read_bytes() == content for name, content in clean.items()):
-        return found.folder
-    (copy := scratch / "model").mkdir()
-    for path in found.folder.iterdir():
-        if path.name in clean:
-            (copy / path.name).write_bytes(clean[path.name])
-        else:
-            (copy / path.name).symlink_to(path)
-    return copy
+    return {name: content for name, content in clean.items() if (found.folder / name).read_bytes() != content}

@@ -13,11 +13,12 @@ from text_gen.check import memory, weights
 from text_gen.check.memory import Machine, Settings, size
 from text_gen.check.needs import measure
 from text_gen.check.plan import Plan, ShardPlan
+from text_gen.check.rope import RopeScaling
 from text_gen.checkpoint import files
 from text_gen.checkpoint.config import Config, end_of_sequence_ids
 from text_gen.checkpoint.find import Found
 from text_gen.checkpoint.tensors import Tensor, read_header
-from text_gen.checkpoint.tokenizer import clean_tokenizer, count_tokens
+from text_gen.checkpoint.tokenizer import clean_tokenizer, clean_tokenizer_config, count_tokens
 from text_gen.errors import Failure
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Refusal(Exception):
 class Checked:
     plan: Plan
     tokenizer: Path
+    tokenizer_config: Path | None
 
 
 def check(
@@ -42,6 +44,8 @@ def check(
     scratch: Path,
     *,
     tokenizer_source: Found | None = None,
+    tokenizer_config: Path | None = None,
+    rope: RopeScaling | None = None,
     trust_remote_code: bool = False,
     starting: bool = False,
 ) -> Checked:
@@ -65,6 +69,8 @@ def check(
         with _noting(faults):
             end_of_sequence_ids(config)
         weights.refuse_quantized(config)
+        if rope:
+            config = rope.apply(config, scratch, trust_remote_code=trust_remote_code)
         needs = measure(config, stored, settings.shards, trust_remote_code=trust_remote_code)
         faults += [*needs.faults, *memory.faults(needs, settings, machine)]
 
@@ -74,6 +80,9 @@ def check(
         # At a start that nothing else delays, the router is about to do the same while the weights load.
         if not starting or faults or download_bytes or tokenizer_source:
             tokens = count_tokens(source, tokenizer)
+
+    with _noting(faults):
+        tokenizer_config = tokenizer_config and clean_tokenizer_config(tokenizer_config, scratch)
 
     if faults or needs is None or tokenizer is None:
         # A damaged config.json stops the model and the tokenizer's conversion alike.
@@ -99,7 +108,7 @@ def check(
         download_bytes=download_bytes,
         tensors_checked=stored is not None,
     )
-    return Checked(plan, tokenizer)
+    return Checked(plan, tokenizer, tokenizer_config)
 
 
 @contextmanager

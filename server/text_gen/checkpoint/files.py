@@ -35,8 +35,7 @@ def small_files(present: Collection[str]) -> list[str]:
 
 
 def require_config(model: str, present: Collection[str], folder: Path) -> None:
-    has_weights = any(name in present for name in _WEIGHTS)
-    if _ADAPTER in present and not (has_weights and CONFIG in present):
+    if _ADAPTER in present and not (has_weights(present) and CONFIG in present):
         base = read_json_object(folder / _ADAPTER).get("base_model_name_or_path") or "BASE_MODEL"
         remedy = (
             "Merge it with peft, as AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
@@ -44,7 +43,7 @@ def require_config(model: str, present: Collection[str], folder: Path) -> None:
             f"text-gen-launcher --model-id FOLDER --tokenizer-id {shlex.quote(str(base))}"
         )
         raise Failure(f"{model} is a PEFT adapter, not a whole model", f"it only holds changes to {base}", remedy)
-    if not has_weights and any(name.endswith(".gguf") for name in present):
+    if not has_weights(present) and any(name.endswith(".gguf") for name in present):
         remedy = "Give the model that these files were made from, in transformers' format"
         raise Failure(f"{model} holds a GGUF model", "text-gen reads safetensors and PyTorch .bin files", remedy)
     if CONFIG not in present:
@@ -52,6 +51,10 @@ def require_config(model: str, present: Collection[str], folder: Path) -> None:
         remedy = f"Give a model in transformers' format, with {CONFIG} at its top"
         remedy += f", such as its folder {inside[0]}" if inside else ""
         raise Failure(f"There is no model in {model}", f"it has no {CONFIG}; {_contents(present)}", remedy)
+
+
+def has_weights(present: Collection[str]) -> bool:
+    return any(name in present for name in _WEIGHTS)
 
 
 def has_tokenizer(present: Collection[str]) -> bool:

@@ -73,7 +73,8 @@ def locate(
             logger.warning("Ignoring --revision, since %s is a path and not a Hub id", name)
         if tokenizer_only and path.name == files.TOKENIZER:
             path = path.parent
-        return Found(name, path.absolute(), _list(path.absolute()))
+        remedy = "Give a folder that holds a model, or a Hub id of the form owner/name"
+        return Found(name, path.absolute(), list_or_refuse(path.absolute(), remedy))
 
     # The Hub client takes longer to import than a small model does to load.
     from text_gen.checkpoint import hub
@@ -88,9 +89,8 @@ def _in_cache(name: str, snapshot: Path) -> Found:
     return Found(name, snapshot, files.list_folder(snapshot), snapshot.name)
 
 
-def _list(folder: Path) -> set[str]:
+def list_or_refuse(folder: Path, remedy: str) -> set[str]:
     try:
         return files.list_folder(folder)
     except OSError as error:
-        remedy = "Give a folder that holds a model, or a Hub id of the form owner/name"
         raise Failure(f"Cannot open the folder {folder}", (error.strerror or str(error)).lower(), remedy) from error

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -101,9 +102,17 @@ def begin(
     cache = Path(cache or constants.HF_HUB_CACHE).expanduser().absolute()
     revision = revision or constants.DEFAULT_REVISION
     cached = None
+    # TGI's own name for the token wins over the two that the client reads.
+    if token := os.environ.get("HF_API_TOKEN"):
+        os.environ["HF_TOKEN"] = token
     # What goes wrong here is the network, the Hub or the disk, and the client raises many unrelated types for them.
     try:
         cached = _cached(model, revision, cache, tokenizer_only=tokenizer_only)
+        # In one volume, TGI kept models at the top up to 2.2, and under hub/ from then on.
+        other = cache.parent if cache.name == "hub" else cache / "hub"
+        with suppress(OSError):
+            if not cached and (cached := _cached(model, revision, other, tokenizer_only=tokenizer_only)):
+                cache = other
         is_pinned = cached and cached.name == revision and files.has_tokenizer(files.list_folder(cached))
         if cached and (constants.HF_HUB_OFFLINE or is_pinned):
             return cached

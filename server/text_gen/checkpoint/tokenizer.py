@@ -34,11 +34,24 @@ def clean_tokenizer(found: Found, scratch: Path, *, trust_remote_code: bool) -> 
             for source in found.folder.glob("*.py") if trust_remote_code else ():
                 (copy / source.name).write_bytes(source.read_bytes())
     except OSError as error:
-        remedy = "Make room there, or set TMPDIR to another folder"
-        raise Failure(f"Cannot copy the tokenizer to {copy}", error.strerror or str(error), remedy) from None
+        raise _cannot_copy(copy, error) from None
     if needs_export:
         _export(found, copy, trust_remote_code=trust_remote_code)
     return copy / files.TOKENIZER
+
+
+def clean_tokenizer_config(path: Path, scratch: Path) -> Path:
+    """A copy of the file that `--tokenizer-config-path` names."""
+    try:
+        content = read_json(path)[1]
+    except Failure as failure:
+        raise Failure(failure.what, failure.why, "Give --tokenizer-config-path a tokenizer_config.json") from None
+    copy = scratch / "tokenizer_config.json"
+    try:
+        copy.write_bytes(content.encode())
+    except OSError as error:
+        raise _cannot_copy(copy, error) from None
+    return copy
 
 
 def count_tokens(found: Found, tokenizer: Path) -> int:
@@ -50,6 +63,11 @@ def count_tokens(found: Found, tokenizer: Path) -> int:
     except Exception as error:
         remedy = "Download it again, or pass --tokenizer-id"
         raise Failure(f"{found.tokenizer} is not a tokenizer", str(error), remedy) from None
+
+
+def _cannot_copy(target: Path, error: OSError) -> Failure:
+    remedy = "Make room there, or set TMPDIR to another folder"
+    return Failure(f"Cannot copy the tokenizer to {target}", error.strerror or str(error), remedy)
 
 
 def _clean(source: Path) -> bytes:

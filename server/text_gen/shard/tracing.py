@@ -8,6 +8,13 @@ from typing import Any
 _observers: list[Callable[[Any, int, int], None]] = []
 
 
+def export_to(endpoint: str, service_name: str, rank: int) -> None:
+    """Only this imports OpenTelemetry, which is slow to load."""
+    from text_gen.shard import spans
+
+    _observers.append(spans.start(endpoint, service_name, rank))
+
+
 def record(step: Any, began: int) -> None:
     """To be called for every `Step` message, in order, once it is done. `began` is from `time.perf_counter_ns`."""
     for observe in _observers:

@@ -35,7 +35,9 @@ def context_length(model: Any) -> tuple[int, bool]:
     config = text_config(model)
     for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"):
         if isinstance(length := getattr(config, name, None), int) and length > 0:
-            return length, False
+            rope = getattr(config, "rope_parameters", None) or {}
+            stretch = rope.get("factor", 1) if rope.get("rope_type") in ("linear", "dynamic") else 1
+            return int(length * stretch), False
     return _DEFAULT_CONTEXT, True
 
 

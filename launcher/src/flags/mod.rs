@@ -1,0 +1,118 @@
+//! The command line. Flags and their variables have TGI's names, and each module holds the flags of one job.
+
+mod limits;
+mod model;
+mod server;
+mod shards;
+mod unused;
+mod variables;
+
+use std::{ffi::OsString, net::SocketAddr, time::Duration};
+
+use clap::{CommandFactory, FromArgMatches, Parser, builder::RangedI64ValueParser, error::ErrorKind};
+pub use shards::Shards;
+use text_gen_control::{Http, Limits, Otlp};
+
+use self::{
+    limits::{BatchingFlags, RequestFlags},
+    model::ModelFlags,
+    server::{ReportFlags, ServerFlags},
+    shards::{GpuFlags, ShardFlags},
+};
+
+/// The flags, checked against each other and with their defaults worked out.
+#[derive(Debug)]
+pub struct Config {
+    pub model: ModelFlags,
+    pub shards: Shards,
+    pub address: SocketAddr,
+    pub http: Http,
+    pub otlp: Option<Otlp>,
+    pub grace_period: Duration,
+    pub limits: Limits,
+    pub check_only: bool,
+    pub json_output: bool,
+    pub log_environment: bool,
+    pub startup_timeout: Duration,
+    /// About the flags, to be logged once there is a log.
+    pub warnings: Vec<String>,
+}
+
+/// Serves a large language model over HTTP.
+#[derive(Debug, Parser)]
+#[command(name = "text-gen-launcher", version, next_line_help = true, max_term_width = 120)]
+struct Flags {
+    #[command(flatten, next_help_heading = "Model")]
+    model: ModelFlags,
+    #[command(flatten, next_help_heading = "Shards")]
+    shards: ShardFlags,
+    #[command(flatten, next_help_heading = "GPUs")]
+    gpu: GpuFlags,
+    #[command(flatten, next_help_heading = "Server")]
+    server: ServerFlags,
+    #[command(flatten, next_help_heading = "Limits on a request")]
+    request: RequestFlags,
+    #[command(flatten, next_help_heading = "Batching")]
+    batching: BatchingFlags,
+    #[command(flatten, next_help_heading = "Checks, logs and traces")]
+    report: ReportFlags,
+}
+
+const EPILOGUE: &str = "\
+Each flag can also be set by a variable: --max-total-tokens by MAX_TOTAL_TOKENS, and so on. The flag wins.
+LOG_LEVEL is error, warn, info (the default), debug, or a tracing filter. HF_TOKEN opens private and gated models.
+
+Example:
+  text-gen-launcher --model-id HuggingFaceTB/SmolLM2-135M-Instruct --num-shard 2";
+
+impl Config {
+    pub fn parse(args: Vec<OsString>) -> Result<Self, clap::Error> {
+        let command = unused::add_to(Flags::command());
+        let epilogue = format!("{}\n{EPILOGUE}", unused::help(command.get_styles().get_header()));
+        let mut command = command.after_help(epilogue).mut_args(variables::choose);
+        let matches = command.try_get_matches_from_mut(args)?;
+        let flags = Flags::from_arg_matches(&matches)?;
+        let config = unused::judge(&matches).and_then(|warnings| flags.resolve(warnings));
+        config.map_err(|message| command.error(ErrorKind::ArgumentConflict, message))
+    }
+}
+
+impl Flags {
+    fn resolve(self, mut warnings: Vec<String>) -> Result<Config, String> {
+        let Self { model, shards, gpu, server, request, batching, report } = self;
+        warnings.extend(variables::warnings());
+        model.check_quantize()?;
+        let address = server.address(&mut warnings);
+        let otlp = report.otlp();
+        Ok(Config {
+            shards: shards.resolve(gpu, model.trust_remote_code, otlp.clone())?,
+            model,
+            address,
+            http: server.http(address.ip())?,
+            otlp,
+            grace_period: Duration::from_secs(server.graceful_termination_timeout.into()),
+            limits: limits::resolve(&request, &batching)?,
+            check_only: report.check,
+            json_output: report.json_output,
+            log_environment: report.env,
+            startup_timeout: Duration::from_secs(server.startup_timeout.into()),
+            warnings,
+        })
+    }
+}
+
+fn positive() -> RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..)
+}
+
+fn share(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("it must be above 0 and at most 1")
+}
+
+/// Reads `line` alone, whatever variables are set.
+#[cfg(test)]
+fn flags(line: &str) -> Flags {
+    let command = Flags::command().mut_args(|arg| arg.env(None));
+    let matches = command.try_get_matches_from(format!("launcher --model-id m {line}").split_whitespace());
+    Flags::from_arg_matches(&matches.unwrap()).unwrap()
+}

@@ -1,0 +1,128 @@
+//! Where the model runs, and on how many processes.
+
+use std::{env, path::PathBuf};
+
+use clap::{Args, builder::BoolishValueParser};
+use text_gen_control::Otlp;
+
+use super::{positive, share};
+use crate::os;
+
+#[derive(Debug)]
+pub struct Shards {
+    pub count: u32,
+    pub device: String,
+    pub dtype: Option<String>,
+    pub uds_path: Option<PathBuf>,
+    pub trust_remote_code: bool,
+    pub gpu: GpuFlags,
+    pub otlp: Option<Otlp>,
+}
+
+#[derive(Debug, Args)]
+pub struct ShardFlags {
+    /// Where the model runs
+    #[arg(long, env, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
+    device: String,
+    /// The type of the weights in memory [default: chosen for the checkpoint and the device]
+    #[arg(long, env, value_parser = ["float32", "float16", "bfloat16"])]
+    dtype: Option<String>,
+    /// How many processes the model is split over [default: one for each visible GPU, else 1]
+    #[arg(long, env, value_name = "N", value_parser = positive())]
+    num_shard: Option<u32>,
+    /// true demands two or more shards; false makes the default 1
+    #[arg(long, env, value_name = "BOOL", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    sharded: Option<bool>,
+    /// Keep the shards' sockets in a new private folder PATH-XXXXXX [default: in the temporary folder]
+    #[arg(long, env, value_name = "PATH")]
+    shard_uds_path: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct GpuFlags {
+    /// The attention kernel. Its variable is TEXT_GEN_ATTENTION, since TGI's ATTENTION means something else
+    #[arg(long, env = "TEXT_GEN_ATTENTION", value_name = "KERNEL", default_value = "auto")]
+    #[arg(value_parser = ["auto", "flash", "triton", "sdpa"])]
+    attention: String,
+    /// The share of each GPU's memory to use
+    #[arg(long, env, value_name = "SHARE", default_value_t = 1.0, value_parser = share)]
+    cuda_memory_fraction: f32,
+    /// The batch sizes to capture as CUDA graphs; 0 captures none
+    #[arg(long, env, value_name = "N,...", default_value = "1,2,4,8,16,32", value_delimiter = ',')]
+    cuda_graphs: Vec<u32>,
+}
+
+impl GpuFlags {
+    /// As `text_gen.children` takes them.
+    pub fn arguments(&self) -> [String; 3] {
+        let sizes: Vec<_> = self.cuda_graphs.iter().map(u32::to_string).collect();
+        [
+            format!("--attention={}", self.attention),
+            format!("--cuda-memory-fraction={}", self.cuda_memory_fraction),
+            format!("--cuda-graphs={}", sizes.join(",")),
+        ]
+    }
+}
+
+impl ShardFlags {
+    pub fn resolve(self, gpu: GpuFlags, trust_remote_code: bool, otlp: Option<Otlp>) -> Result<Shards, String> {
+        let count = self.count(|| {
+            let list = env::var("CUDA_VISIBLE_DEVICES").or_else(|_| env::var("NVIDIA_VISIBLE_DEVICES"));
+            list.map_or(0, |list| count_listed_gpus(&list))
+        })?;
+        let Self { device, dtype, shard_uds_path: uds_path, .. } = self;
+        Ok(Shards { count, device, dtype, uds_path, trust_remote_code, gpu, otlp })
+    }
+
+    fn count(&self, visible_gpus: impl FnOnce() -> u32) -> Result<u32, String> {
+        let count = match self.num_shard {
+            Some(count) => count,
+            None if self.sharded == Some(false) || self.device == "cpu" => 1,
+            None => visible_gpus().max(1),
+        };
+        if self.sharded == Some(true) && count < 2 {
+            return Err(
+                "--sharded true needs two or more shards, but there is one. Set --num-shard to 2 or more".into()
+            );
+        }
+        Ok(count)
+    }
+}
+
+fn count_listed_gpus(list: &str) -> u32 {
+    match list.trim() {
+        "all" | "void" => os::count_gpus(),
+        // CUDA reads the list up to the first entry that is not a device, which is how -1 hides them all.
+        list => list.split(',').map(str::trim).take_while(|entry| !matches!(*entry, "" | "-1" | "none")).count() as u32,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::flags::flags;
+
+    #[test]
+    fn the_shard_count_follows_the_flags_and_then_the_gpus() {
+        for (line, gpus, count) in [
+            ("", 0, Some(1)),
+            ("", 4, Some(4)),
+            ("--device cpu", 4, Some(1)),
+            ("--num-shard 2", 4, Some(2)),
+            ("--sharded false", 4, Some(1)),
+            ("--sharded false --num-shard 3", 4, Some(3)),
+            ("--sharded true", 4, Some(4)),
+            ("--sharded true", 1, None),
+            ("--sharded true --num-shard 1", 4, None),
+        ] {
+            assert_eq!(flags(line).shards.count(|| gpus).ok(), count, "{line} with {gpus} GPUs");
+        }
+    }
+
+    #[test]
+    fn a_list_of_gpus_is_read_as_cuda_reads_it() {
+        for (list, count) in [("", 0), ("-1", 0), ("none", 0), ("3", 1), ("0, 1,", 2), ("GPU-a,GPU-b,-1,2", 2)] {
+            assert_eq!(count_listed_gpus(list), count, "{list}");
+        }
+    }
+}

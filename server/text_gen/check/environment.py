@@ -1,0 +1,40 @@
+"""What `--env` logs: the facts that a report of a fault needs."""
+
+import platform
+import subprocess
+import sys
+from importlib import metadata
+
+from text_gen import _native, host
+from text_gen.check.memory import size
+
+_PACKAGES = ("torch", "transformers", "tokenizers", "huggingface-hub", "triton", "flash-attn")
+
+
+def describe() -> str:
+    rows = {
+        "text-gen": _native.VERSION,
+        "system": platform.platform(),
+        "python": f"{platform.python_version()}, {sys.executable}",
+        "packages": ", ".join(f"{name} {_version(name)}" for name in _PACKAGES),
+        "cpu": f"{host.available_cpus()} usable; kernels for {', '.join(_native.instruction_sets())}",
+        "memory": f"{size(host.available_memory())} available",
+        "gpus": _gpus(),
+    }
+    return "\n".join(["Environment:", *(f"  {label:<9}{text}" for label, text in rows.items())])
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "absent"
+
+
+def _gpus() -> str:
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    try:
+        lines = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        lines = []
+    return "; ".join(lines) or "none that nvidia-smi shows"

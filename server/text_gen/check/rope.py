@@ -1,0 +1,55 @@
+"""`--rope-scaling` and `--rope-factor`, as a change to config.json. So every back end reads them as the model's own."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from text_gen import models
+from text_gen.checkpoint import files
+from text_gen.checkpoint.config import Config, NotNative
+from text_gen.checkpoint.overlay import overlay
+from text_gen.errors import Failure
+from text_gen.layers.ops import Heads
+from text_gen.layers.split import Rank
+from text_gen.layers.weights import find_all
+
+# The older spelling first, as it wins where both are set.
+_SECTIONS = ("rope_scaling", "rope_parameters")
+# These describe the rotation itself, and not how it is stretched.
+_KEPT = ("rope_theta", "partial_rotary_factor")
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    kind: str
+    factor: float
+
+    def config_file(self, config: Config) -> bytes:
+        section = next((name for name in _SECTIONS if config.fields.get(name)), _SECTIONS[0])
+        kept = {name: value for name, value in config.within(section).fields.items() if name in _KEPT}
+        others = {name: value for name, value in config.fields.items() if name not in _SECTIONS}
+        return json.dumps(others | {section: kept | {"rope_type": self.kind, "factor": self.factor}}).encode()
+
+    def apply(self, config: Config, scratch: Path, *, trust_remote_code: bool) -> Config:
+        """Refuses a model that would ignore the change."""
+        folder = config.path.parent
+        changed = Config.read(overlay(folder, scratch / "stretched", {files.CONFIG: self.config_file(config)}))
+        try:
+            rotates = any(heads.rope for heads in find_all(Heads, models.describe(changed, Rank())))
+        except NotNative:
+            rotates = _has_one_rope(config, trust_remote_code=trust_remote_code)
+        if not rotates:
+            why = f"this `{config.text('model_type')}` model has no single setting of rotary positions to replace"
+            remedy = "Leave both out, with ROPE_SCALING and ROPE_FACTOR; config.json may have a setting of its own"
+            raise Failure("--rope-scaling and --rope-factor cannot be honoured", why, remedy)
+        return changed
+
+
+def _has_one_rope(config: Config, *, trust_remote_code: bool) -> bool:
+    """There is no telling what a model's own code reads. Others have a setting for each kind of layer, or none."""
+    if trust_remote_code and config.has("auto_map"):
+        return False
+    from text_gen.backends.fallback.source import Source
+
+    theirs = Source.find(config.path.parent, trust_remote_code=False).config
+    return "rope_type" in (getattr(theirs, "rope_parameters", None) or ()) and not getattr(theirs, "alibi", False)
