@@ -12,6 +12,8 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH):$(HOME)/.cargo/bin
 
 # Folders are listed too, so that removing a file counts as a change.
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native)
+# It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
+TGI_CLIENT := text-generation==0.7.0
 
 .PHONY: help install run lint format test bench test-install test-docker cargo
 .NOTPARALLEL:
@@ -62,6 +64,7 @@ cargo:
 .venv/.dependencies: pyproject.toml .venv/pyvenv.cfg | cargo
 	@command -v uv >/dev/null || $(BIN)/python -m pip install --quiet uv
 	uv pip install --compile-bytecode --requirements pyproject.toml --group dev
+	uv pip install --no-deps $(TGI_CLIENT)
 	@touch $@
 
 # The install is editable, so a change to the Python needs nothing.
