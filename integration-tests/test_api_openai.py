@@ -132,7 +132,6 @@ def test_echo_scores_a_prompt_as_lm_eval_reads_it(server):
         {"n": 17},
         {"best_of": 2},
         {"logprobs": 21},
-        {"response_format": {"type": "json_object"}},
         {"suffix": "end"},
     ],
     ids=str,

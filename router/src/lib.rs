@@ -6,6 +6,7 @@
 mod api;
 mod chat;
 mod engine;
+mod grammar;
 mod lifecycle;
 mod limits;
 mod logging;
@@ -64,8 +65,7 @@ fn run(args: &Args) -> io::Result<()> {
     listener.set_nonblocking(true)?;
     control.set_nonblocking(true)?;
 
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.enable_all().max_blocking_threads(engine::TOKENIZER_THREADS).build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async { serve(listener.try_into()?, control.try_into()?).await });
     // Nobody is waiting for a prompt that is still being tokenized.
     runtime.shutdown_background();

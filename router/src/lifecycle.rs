@@ -202,8 +202,8 @@ fn check_settings(settings: &Settings) -> Result<(), Failure> {
 }
 
 async fn load_reader(model: &Model) -> Result<Reader, Failure> {
-    let path = model.tokenizer.clone();
-    let loaded = tokio::task::spawn_blocking(move || Reader::load(&path)).await;
+    let (path, config) = (model.tokenizer.clone(), model.tokenizer_config.clone());
+    let loaded = tokio::task::spawn_blocking(move || Reader::load(&path, config.as_deref())).await;
     loaded.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| Failure {
         what: "The tokenizer cannot be loaded".to_owned(),
         why: format!("{}: {error}", model.tokenizer.display()),

@@ -8,6 +8,9 @@ use crate::scheduler::{Config, LengthScaling};
 /// A CPU gains nothing from larger steps, and running streams pause for as long as one takes.
 const CPU_PREFILL_TOKENS: u32 = 512;
 const GPU_PREFILL_TOKENS: u32 = 4096;
+const MIN_BODY_BYTES: u64 = 2_000_000;
+/// Well above what a token takes even as `\u` escapes, so that a full context always fits.
+const BODY_BYTES_PER_TOKEN: u64 = 32;
 
 #[derive(Debug, Clone)]
 pub struct Limits {
@@ -17,6 +20,7 @@ pub struct Limits {
     pub max_total_tokens: u32,
     pub prefill_tokens: u32,
     pub cache_tokens: u32,
+    pub body_bytes: usize,
 }
 
 /// Refuses flags that no model could satisfy.
@@ -90,7 +94,15 @@ impl Limits {
                 ),
             ));
         }
-        Ok(Self { flags: flags.clone(), max_input_tokens: input, max_total_tokens, prefill_tokens, cache_tokens })
+        let body_bytes = flags.payload_limit.unwrap_or(MIN_BODY_BYTES.max(u64::from(input) * BODY_BYTES_PER_TOKEN));
+        Ok(Self {
+            flags: flags.clone(),
+            max_input_tokens: input,
+            max_total_tokens,
+            prefill_tokens,
+            cache_tokens,
+            body_bytes: body_bytes as usize,
+        })
     }
 
     pub fn scheduler_config(&self, shard: &StartResponse) -> Config {

@@ -10,7 +10,8 @@ use crate::limits::Limits;
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
-const FAILURES: [&str; 5] = ["validation", "overloaded", "template", "generation", "dropped"];
+/// Every sequence ends with a reason or an error, so `incomplete` stays 0. Dashboards made for TGI look for it.
+const FAILURES: [&str; 6] = ["validation", "overloaded", "template", "generation", "incomplete", "dropped"];
 
 pub struct Metrics {
     pub requests: IntCounter,
@@ -50,6 +51,7 @@ pub struct Steps {
     pub failures: IntCounter,
     pub duration: Histogram,
     pub forward_duration: Histogram,
+    pub decode_duration: Histogram,
 }
 
 impl Metrics {
@@ -112,6 +114,7 @@ impl Steps {
             failures: counter(opts("batch_inference_failure", "Steps lost with their shards")),
             duration: seconds(opts("batch_inference_duration", "Seconds from sending a step to its result")),
             forward_duration: seconds(opts("batch_forward_duration", "Seconds that a step took on the device")),
+            decode_duration: seconds(opts("batch_decode_duration", "Seconds that the router took to read a result")),
         }
     }
 }

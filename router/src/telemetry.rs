@@ -42,7 +42,6 @@ impl Exporter {
 }
 
 /// The current span as a W3C `traceparent`, or nothing if the request is not traced.
-#[allow(dead_code)]
 pub fn traceparent() -> String {
     Context::map_current(|context| {
         let span = context.span();

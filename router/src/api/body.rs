@@ -12,9 +12,6 @@ use serde_json::Value;
 use super::ApiError;
 use crate::engine::Gate;
 
-const MIN_BODY_LIMIT: usize = 2_000_000;
-/// Well above what a token takes even as `\u` escapes, so that a full context always fits.
-const BODY_BYTES_PER_TOKEN: usize = 32;
 /// How much of a refused body is read and thrown away. Many clients send it all before they look for a reply, and
 /// would see only a broken pipe.
 const DISCARD_LIMIT: usize = 64 << 20;
@@ -37,14 +34,16 @@ pub async fn read_json(request: Request, gate: &Gate) -> Result<Value, ApiError>
 }
 
 async fn read(headers: &HeaderMap, chunks: &mut BodyDataStream, gate: &Gate) -> Result<Vec<u8>, ApiError> {
-    let max_input_tokens = gate.engine()?.group.limits.max_input_tokens;
-    let limit = MIN_BODY_LIMIT.max(max_input_tokens as usize * BODY_BYTES_PER_TOKEN);
+    let limit = gate.engine()?.group.limits.body_bytes;
     check_content_type(headers)?;
     let mut bytes = Vec::new();
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
         if bytes.len() + chunk.len() > limit {
-            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, format!("the body must be at most {limit} bytes")));
+            return Err(refuse(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("the body must be at most {limit} bytes. --payload-limit sets that"),
+            ));
         }
         bytes.extend_from_slice(&chunk);
     }
@@ -74,7 +73,7 @@ fn make_whole(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(make_whole),
         Value::Object(fields) => fields
             .iter_mut()
-            .filter(|(name, _)| !matches!(name.as_str(), "messages" | "chat_template_kwargs"))
+            .filter(|(name, _)| !matches!(name.as_str(), "messages" | "tools" | "chat_template_kwargs"))
             .for_each(|(_, field)| make_whole(field)),
         Value::Number(number) => {
             if let Some(real) = number.as_f64().filter(|real| real.fract() == 0.0 && real.abs() < MAX_EXACT_INTEGER) {

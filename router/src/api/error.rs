@@ -30,17 +30,21 @@ impl ApiError {
 
 /// Counts a request that was turned away with this `error_type`. One that was queued has counted itself.
 pub fn count_refusal(kind: &str) {
-    if matches!(kind, "validation" | "overloaded" | "template_error") {
-        METRICS.requests.inc();
-        METRICS.count_failure(kind.trim_end_matches("_error"));
-    }
+    let label = match kind {
+        "validation" | "tool_error" => "validation",
+        "template_error" => "template",
+        "overloaded" => kind,
+        _ => return,
+    };
+    METRICS.requests.inc();
+    METRICS.count_failure(label);
 }
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, field) = match &error {
             Error::Validation { field, .. } => (StatusCode::UNPROCESSABLE_ENTITY, Some((*field).to_owned())),
-            Error::Template(_) => (StatusCode::UNPROCESSABLE_ENTITY, None),
+            Error::Template(_) | Error::Tool(_) => (StatusCode::UNPROCESSABLE_ENTITY, None),
             Error::Overloaded { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
             Error::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, None),
             Error::Generation(_) => (StatusCode::FAILED_DEPENDENCY, None),

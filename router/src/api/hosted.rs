@@ -11,7 +11,7 @@ use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::{ApiError, body::read_json, openai, tgi};
-use crate::engine::{Error, Gate, MAX_PROMPTS};
+use crate::engine::{Error, Gate};
 
 pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
     let body = read_json(http, &gate).await?;
@@ -26,7 +26,8 @@ pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result
 pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Json<Value>, ApiError> {
     let body = read_json(http, &gate).await?;
     let engine = gate.engine()?;
-    let most = MAX_PROMPTS.min(engine.group.limits.flags.max_concurrent_requests as usize);
+    let flags = &engine.group.limits.flags;
+    let most = flags.max_client_batch_size.min(flags.max_concurrent_requests) as usize;
     let instances = body["instances"].as_array().filter(|instances| (1..=most).contains(&instances.len()));
     let instances = instances.ok_or_else(|| Error::invalid("instances", format!("must list 1 to {most} requests")))?;
     let predictions = instances.iter().map(|instance| async {

@@ -4,6 +4,7 @@ mod access;
 mod body;
 mod error;
 mod events;
+mod grammar;
 mod hosted;
 mod openai;
 mod status;

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use text_gen_control::VERSION;
 
 use super::{ApiError, tgi};
-use crate::engine::{Error, Gate, MAX_PROMPTS, TOKENIZER_THREADS};
+use crate::engine::{Error, Gate};
 
 /// Takes no place in the queue and sends nothing to the shards: losing one closes the gate.
 pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
@@ -39,7 +39,7 @@ pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Value>, ApiError
         "model_dtype": facts.dtype,
         "model_device_type": facts.device.split(':').next(),
         "max_concurrent_requests": limits.flags.max_concurrent_requests,
-        "max_best_of": tgi::DIALECT.max_copies,
+        "max_best_of": tgi::DIALECT.max_copies(limits),
         "max_stop_sequences": tgi::DIALECT.max_stops(limits),
         "max_input_tokens": limits.max_input_tokens,
         "max_input_length": limits.max_input_tokens,
@@ -50,8 +50,8 @@ pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Value>, ApiError
         // TGI 1.x clients require these two. Prompts join the running batch at once, which is what 0 says.
         "max_waiting_tokens": 0,
         "waiting_served_ratio": 0.0,
-        "validation_workers": TOKENIZER_THREADS,
-        "max_client_batch_size": MAX_PROMPTS,
+        "validation_workers": limits.flags.validation_workers,
+        "max_client_batch_size": limits.flags.max_client_batch_size,
         "router": env!("CARGO_PKG_NAME"),
         "version": VERSION,
         "sha": null,

@@ -43,7 +43,7 @@ pub async fn text(State(gate): State<Arc<Gate>>, http: Request) -> Result<Respon
 }
 
 pub async fn chat(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let prompt = openai::chat_prompt(&read_json(http, &gate).await?)?;
+    let prompt = Prompt::Chat(openai::conversation(&read_json(http, &gate).await?)?);
     let tokenized = gate.engine()?.tokenize(prompt, "messages").await?;
     Ok(Json(ChatReply { tokenize_response: tokens(&tokenized), templated_text: &tokenized.text }).into_response())
 }

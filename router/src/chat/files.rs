@@ -7,45 +7,64 @@ use serde_json::Value;
 use super::Fields;
 
 const JINJA: &str = "chat_template.jinja";
+const TOOL_JINJA: &str = "additional_chat_templates/tool_use.jinja";
 const JSON: &str = "chat_template.json";
 const CONFIG: &str = "tokenizer_config.json";
 const TOKEN_MAP: &str = "special_tokens_map.json";
 
-pub struct Source {
-    pub file: &'static str,
-    pub text: String,
+pub struct Sources {
+    pub file: String,
+    pub default: String,
+    pub for_tools: Option<String>,
     /// `bos_token` and its like.
     pub special_tokens: Fields,
 }
 
-pub fn read(folder: &Path) -> Result<Source, String> {
-    let config = read_object(folder, CONFIG)?;
-    let (file, text) = if let Some(text) = read_text(folder, JINJA)? {
-        (JINJA, text)
-    } else if let Some(text) = template_in(&read_object(folder, JSON)?, JSON)? {
-        (JSON, text)
-    } else if let Some(text) = template_in(&config, CONFIG)? {
-        (CONFIG, text)
-    } else {
-        return Err(format!("the model has no chat template. Send a plain prompt, or put a {JINJA} in its folder"));
+/// The user's own `given_config` replaces `tokenizer_config.json`, and a template in it outranks the model's files.
+pub fn read(folder: &Path, given_config: Option<&Path>) -> Result<Sources, String> {
+    let config_path = given_config.map_or_else(|| folder.join(CONFIG), Path::to_owned);
+    let config = read_object(&config_path)?;
+    let in_config = || templates_in(&config, &config_path);
+    let found = match given_config.map(|_| in_config()).transpose()?.flatten() {
+        None => match read_text(&folder.join(JINJA))? {
+            Some(text) => Some((JINJA.to_owned(), text, read_text(&folder.join(TOOL_JINJA))?)),
+            None => match templates_in(&read_object(&folder.join(JSON))?, Path::new(JSON))? {
+                None => in_config()?,
+                found => found,
+            },
+        },
+        found => found,
     };
+    let (file, default, for_tools) = found.ok_or_else(|| {
+        format!(
+            "the model has no chat template. Send a plain prompt, put a {JINJA} in its folder, or start with \
+             --tokenizer-config-path"
+        )
+    })?;
     // As in transformers, the older file wins only over a config of its own age.
-    let (mut first, mut last) = (read_object(folder, TOKEN_MAP)?, config);
-    if !last.contains_key("added_tokens_decoder") {
+    let (mut first, mut last) = (read_object(&folder.join(TOKEN_MAP))?, config);
+    if given_config.is_none() && !last.contains_key("added_tokens_decoder") {
         (first, last) = (last, first);
     }
-    Ok(Source { file, text, special_tokens: special_tokens(&first).chain(special_tokens(&last)).collect() })
+    let special_tokens = special_tokens(&first).chain(special_tokens(&last)).collect();
+    Ok(Sources { file, default, for_tools, special_tokens })
 }
 
-fn template_in(object: &Fields, file: &str) -> Result<Option<String>, String> {
-    let text = match object.get("chat_template") {
-        None | Some(Value::Null) => return Ok(None),
-        Some(Value::Array(named)) => named.iter().find(|one| one["name"] == "default").map(|one| &one["template"]),
-        Some(Value::Object(named)) => named.get("default"),
-        text => text,
+/// The file's name, its default template, and the one for tools.
+fn templates_in(object: &Fields, path: &Path) -> Result<Option<(String, String, Option<String>)>, String> {
+    let Some(given) = object.get("chat_template").filter(|given| !given.is_null()) else { return Ok(None) };
+    let named = |name: &str| {
+        let text = match given {
+            Value::Array(all) => all.iter().find(|one| one["name"] == name).map(|one| &one["template"]),
+            Value::Object(all) => all.get(name),
+            text => (name == "default").then_some(text),
+        };
+        text.and_then(Value::as_str).map(String::from)
     };
+    let file = name_of(path);
     let fault = || format!("`chat_template` in {file} is not a text, and has none named \"default\". Correct it");
-    Ok(Some(text.and_then(Value::as_str).ok_or_else(fault)?.to_owned()))
+    let default = named("default").ok_or_else(fault)?;
+    Ok(Some((file, default, named("tool_use"))))
 }
 
 fn special_tokens(object: &Fields) -> impl Iterator<Item = (String, Value)> {
@@ -57,15 +76,20 @@ fn special_tokens(object: &Fields) -> impl Iterator<Item = (String, Value)> {
 }
 
 /// A file that is not there reads as empty.
-fn read_object(folder: &Path, file: &str) -> Result<Fields, String> {
-    let Some(text) = read_text(folder, file)? else { return Ok(Fields::new()) };
-    serde_json::from_str(&text).map_err(|error| format!("{file} is not a JSON object: {error}. Correct it"))
+fn read_object(path: &Path) -> Result<Fields, String> {
+    let Some(text) = read_text(path)? else { return Ok(Fields::new()) };
+    serde_json::from_str(&text).map_err(|error| format!("{} is not a JSON object: {error}. Correct it", name_of(path)))
 }
 
-fn read_text(folder: &Path, file: &str) -> Result<Option<String>, String> {
-    match fs::read_to_string(folder.join(file)) {
+fn read_text(path: &Path) -> Result<Option<String>, String> {
+    match fs::read_to_string(path) {
         Ok(text) => Ok(Some(text.strip_prefix('\u{feff}').unwrap_or(&text).to_owned())),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(format!("{file} cannot be read: {error}")),
+        Err(error) => Err(format!("{} cannot be read: {error}", name_of(path))),
     }
+}
+
+/// Clients read these errors, so they show no folder.
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -2,11 +2,13 @@
 
 use minijinja::{
     Error, Value,
-    value::{Kwargs, ValueKind},
+    value::{Kwargs, Serde, ValueKind},
 };
 
-use super::{MAX_TEXT_BYTES, python::fault};
+use super::python::fault;
 
+/// The most that a template may write.
+pub const MAX_TEXT_BYTES: usize = 16 << 20;
 /// A namespace can hold itself.
 const MAX_DEPTH: usize = 128;
 const MAX_INDENT: i64 = 1024;
@@ -36,6 +38,12 @@ pub fn dumps(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Resu
     let mut writer = Writer { text: String::new(), ensure_ascii, sort_keys, indent, comma, colon };
     writer.value(value, 0)?;
     Ok(writer.text)
+}
+
+/// JSON on one line, spaced as models have seen it in their training.
+pub fn line(value: &serde_json::Value) -> String {
+    let no_options = std::iter::empty::<(String, Value)>().collect();
+    dumps(&Value::from(Serde(value)), None, no_options).unwrap_or_else(|_| value.to_string())
 }
 
 /// The value, if it is a finite number that is not an integer.

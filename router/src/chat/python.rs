@@ -71,11 +71,28 @@ fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Valu
             return Ok(text.split(is_space).filter(|word| !word.is_empty()).collect());
         }
         (Some(text), "title") if arguments.is_empty() => return Ok(title(text).into()),
+        (Some(text), "partition" | "rpartition") => return Ok(partition(text, affix()?, method == "rpartition")),
+        (Some(text), "rsplit") => return rsplit(text, arguments),
         (Some(text), "removeprefix") => text.strip_prefix(affix()?).unwrap_or(text),
         (Some(text), "removesuffix") => text.strip_suffix(affix()?).unwrap_or(text),
         _ => return pycompat::unknown_method_callback(state, value, method, arguments),
     };
     Ok(text.into())
+}
+
+fn partition(text: &str, separator: &str, from_right: bool) -> Value {
+    let parts = match if from_right { text.rsplit_once(separator) } else { text.split_once(separator) } {
+        Some((before, after)) => [before, separator, after],
+        None if from_right => ["", "", text],
+        None => [text, "", ""],
+    };
+    parts.into_iter().collect()
+}
+
+fn rsplit(text: &str, arguments: &[Value]) -> Result<Value, Error> {
+    let (separator, most): (&str, Option<i64>) = from_args(arguments)?;
+    let count = most.and_then(|most| usize::try_from(most).ok()).map_or(usize::MAX, |most| most + 1);
+    Ok(text.rsplitn(count, separator).collect::<Vec<_>>().into_iter().rev().collect())
 }
 
 /// Unlike Jinja's filter, Python's method starts a word after anything that is not a letter.

@@ -6,6 +6,8 @@ pub enum Error {
     Validation { field: &'static str, problem: String },
     #[error("Template error: {0}")]
     Template(String),
+    #[error("Tool error: {0}")]
+    Tool(String),
     #[error("Model is overloaded: --max-concurrent-requests allows {limit} open requests. Try again shortly")]
     Overloaded { limit: u32 },
     #[error("Model is not available: {stage}")]
@@ -18,6 +20,10 @@ impl Error {
     /// `problem` continues a sentence that starts with the field's name.
     pub fn invalid(field: &'static str, problem: impl Into<String>) -> Self {
         Self::Validation { field, problem: problem.into() }
+    }
+
+    pub fn replaced(field: &'static str, other: &str) -> Self {
+        Self::invalid(field, format!("is not supported. Use `{other}`"))
     }
 
     /// Refuses the first of these fields that is in use. They would change the output, so they cannot be ignored.
@@ -33,6 +39,7 @@ impl Error {
         match self {
             Self::Validation { .. } => "validation",
             Self::Template(_) => "template_error",
+            Self::Tool(_) => "tool_error",
             Self::Overloaded { .. } => "overloaded",
             Self::Unavailable { .. } => "unavailable",
             Self::Generation(_) => "generation",

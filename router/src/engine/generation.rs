@@ -9,6 +9,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::Error;
 use crate::{
+    chat::answer::{Parser, Part},
     metrics::{Lengths, METRICS},
     scheduler::{Event, Finish, Sampled, Score},
     shards::Ticket,
@@ -31,6 +32,8 @@ pub struct Output {
     pub top: Vec<(Token, f32)>,
     /// What the answer grows by. It has no special tokens, and trails `token` while a stop string is undecided.
     pub text: String,
+    /// For a chat, that text taken apart. What may be the start of a marker comes later.
+    pub parts: Vec<Part>,
     /// Set on the last token.
     pub finish: Option<FinishReason>,
 }
@@ -59,6 +62,7 @@ pub(super) struct Accepted {
     pub decoder: Decoder,
     pub seed: Option<u64>,
     pub stops: StopMatcher,
+    pub parser: Option<Parser>,
     pub arrived: Instant,
     pub queued: Instant,
     pub lengths: &'static Lengths,
@@ -73,6 +77,7 @@ pub struct Generation {
     tokenizer: Arc<Tokenizer>,
     decoder: Decoder,
     stops: StopMatcher,
+    parser: Option<Parser>,
     prompt: Vec<u32>,
     prompt_scores: Vec<Score>,
     seed: Option<u64>,
@@ -86,13 +91,14 @@ pub struct Generation {
 
 impl Generation {
     pub(super) fn new(tokenizer: Arc<Tokenizer>, accepted: Accepted) -> Self {
-        let Accepted { prompt, decoder, seed, stops, arrived, queued, lengths, ticket, permit } = accepted;
+        let Accepted { prompt, decoder, seed, stops, parser, arrived, queued, lengths, ticket, permit } = accepted;
         METRICS.requests.inc();
         Self {
             place: Some((ticket, permit)),
             decoder,
             tokenizer,
             stops,
+            parser,
             prompt,
             prompt_scores: Vec::new(),
             seed,
@@ -182,8 +188,9 @@ impl Generation {
         self.generated += 1;
         let top = score.top.into_iter().map(|(id, logprob)| (self.decoder.peek(id), logprob)).collect();
         let mut token = self.decoder.push(id);
+        let is_hidden = token.special && !self.parser.as_ref().is_some_and(|parser| parser.reads(&token.text));
         let (mut text, stopped) =
-            if token.special { (String::new(), self.stops.is_stop(&token.text)) } else { self.stops.push(&token.text) };
+            if is_hidden { (String::new(), self.stops.is_stop(&token.text)) } else { self.stops.push(&token.text) };
         let finish = match finish {
             // Text that was cut at a stop string was not cut by the length.
             _ if stopped && self.stops.mode() == StopMode::Remove => Some(FinishReason::StopSequence),
@@ -201,7 +208,8 @@ impl Generation {
                 text.push(char::REPLACEMENT_CHARACTER);
             }
         }
-        Output { token, logprob: score.logprob, top, text, finish }
+        let parts = self.parser.as_mut().map(|parser| parser.push(&text, finish.is_some())).unwrap_or_default();
+        Output { token, logprob: score.logprob, top, text, parts, finish }
     }
 
     fn record_success(&self, finish_reason: FinishReason) {

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use super::{Error, Prompt};
 use crate::{
-    chat::Template,
+    chat::{Template, answer::Shape},
     text::{Span, Tokenizer},
 };
 
@@ -21,30 +21,35 @@ pub struct Tokenized {
 
 impl Reader {
     /// Loads a `tokenizer.json`, and the chat template beside it.
-    pub fn load(path: &Path) -> tokenizers::Result<Self> {
-        let template = Template::load(path.parent().unwrap_or(path));
+    pub fn load(path: &Path, tokenizer_config: Option<&Path>) -> tokenizers::Result<Self> {
+        let template = Template::load(path.parent().unwrap_or(path), tokenizer_config);
         Ok(Self { tokenizer: Arc::new(Tokenizer::load(path)?), template })
     }
 
-    pub(super) fn ids(&self, prompt: Prompt, field: &'static str) -> Result<Vec<u32>, Error> {
+    /// The tokens, and for a chat the shape of its answer.
+    pub(super) fn ids(&self, prompt: Prompt, field: &'static str) -> Result<(Vec<u32>, Option<Shape>), Error> {
         if let Prompt::Tokens(ids) = prompt {
-            return Ok(ids);
+            return Ok((ids, None));
         }
-        let (text, add_special_tokens) = self.text(prompt, field)?;
-        self.tokenizer.encode(&text, add_special_tokens).map_err(|error| untokenizable(field, error))
+        let (text, shape) = self.text(prompt, field)?;
+        let ids = self.tokenizer.encode(&text, shape.is_none()).map_err(|error| untokenizable(field, error))?;
+        Ok((ids, shape))
     }
 
     pub(super) fn spans(&self, prompt: Prompt, field: &'static str) -> Result<Tokenized, Error> {
-        let (text, add_special_tokens) = self.text(prompt, field)?;
-        let spans = self.tokenizer.spans(&text, add_special_tokens).map_err(|error| untokenizable(field, error))?;
+        let (text, shape) = self.text(prompt, field)?;
+        let spans = self.tokenizer.spans(&text, shape.is_none()).map_err(|error| untokenizable(field, error))?;
         Ok(Tokenized { text, spans })
     }
 
-    /// The text, and whether it needs the tokenizer's special tokens. A template writes its own.
-    fn text(&self, prompt: Prompt, field: &'static str) -> Result<(String, bool), Error> {
+    /// A text with no shape needs the tokenizer's special tokens. A template writes its own.
+    fn text(&self, prompt: Prompt, field: &'static str) -> Result<(String, Option<Shape>), Error> {
         match prompt {
-            Prompt::Text(text) => Ok((text, true)),
-            Prompt::Chat(conversation) => Ok((self.template.render(conversation).map_err(Error::Template)?, false)),
+            Prompt::Text(text) => Ok((text, None)),
+            Prompt::Chat(conversation) => {
+                let rendered = self.template.render(conversation, |name| self.tokenizer.is_added(name));
+                rendered.map(|(text, shape)| (text, Some(shape))).map_err(Error::Template)
+            }
             Prompt::Tokens(_) => Err(Error::invalid(field, "must be text")),
         }
     }

@@ -5,13 +5,10 @@ use std::fmt::Debug;
 use text_gen_proto as proto;
 
 use super::Error;
-use crate::{chat::Conversation, limits::Limits, text::StopMode};
+use crate::{chat::Conversation, grammar::Grammar, limits::Limits, text::StopMode};
 
 /// A `max_new_tokens` above this means "as many as fit", as in TGI. A smaller one has to fit.
 const ASSURED_NEW_TOKENS: u64 = 1024;
-/// Prompts in one request.
-pub const MAX_PROMPTS: usize = 64;
-const WATERMARK: proto::Watermark = proto::Watermark { gamma: 0.5, delta: 2.0 };
 
 /// What differs between the APIs.
 #[derive(Debug)]
@@ -21,8 +18,9 @@ pub struct Dialect {
     pub max_new_tokens: &'static str,
     pub top_n: &'static str,
     pub copies: &'static str,
-    pub max_copies: u32,
+    pub grammar: &'static str,
     /// The caps that hold where no flag sets one.
+    pub default_max_copies: u32,
     pub default_max_stops: u32,
     pub default_max_top_n: u32,
     pub stop_mode: StopMode,
@@ -49,6 +47,7 @@ pub struct Request {
     pub ignore_eos: bool,
     pub stop: Vec<String>,
     pub score_prompt: bool,
+    pub grammar: Option<Grammar>,
     pub sampling: Sampling,
 }
 
@@ -71,7 +70,22 @@ pub struct Sampling {
     pub watermark: bool,
 }
 
+impl Prompt {
+    /// About how many bytes there are to tokenize.
+    pub(super) fn size(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Tokens(_) => 0,
+            Self::Chat(conversation) => conversation.size(),
+        }
+    }
+}
+
 impl Dialect {
+    pub fn max_copies(&self, limits: &Limits) -> u32 {
+        limits.flags.max_best_of.unwrap_or(self.default_max_copies)
+    }
+
     pub fn max_stops(&self, limits: &Limits) -> u32 {
         limits.flags.max_stop_sequences.unwrap_or(self.default_max_stops)
     }
@@ -122,9 +136,10 @@ impl Request {
     /// How many sequences each prompt gets. Together they must fit an idle server, or no retry would help.
     pub(super) fn count_copies(&self, limits: &Limits) -> Result<usize, Error> {
         let (dialect, prompts, places) = (self.dialect, self.prompts.len(), limits.flags.max_concurrent_requests);
-        let copies = within(dialect.copies, self.copies, 1, dialect.max_copies)?.unwrap_or(1) as usize;
-        if !(1..=MAX_PROMPTS).contains(&prompts) {
-            let problem = format!("must hold from 1 to {MAX_PROMPTS} prompts. Given: {prompts}");
+        let copies = within(dialect.copies, self.copies, 1, dialect.max_copies(limits))?.unwrap_or(1) as usize;
+        let most = limits.flags.max_client_batch_size as usize;
+        if !(1..=most).contains(&prompts) {
+            let problem = format!("must hold from 1 to {most} prompts. Given: {prompts}");
             return Err(Error::invalid(dialect.prompt, problem));
         }
         if prompts * copies > places as usize {
@@ -154,7 +169,27 @@ impl Request {
         let top_n = within(dialect.top_n, self.sampling.top_n, 0, max_top_n)?.unwrap_or(0).min(vocab_size);
         let most = self.max_new_tokens.unwrap_or(i64::MAX).min(limits.max_total_tokens.into()) as u32;
         let min_new_tokens = within("min_tokens", self.sampling.min_new_tokens, 0, most)?.unwrap_or(0);
-        Ok(proto::Sampling { top_n, min_new_tokens, ..self.sampling.check(vocab_size)? })
+        self.check_constraint(limits, min_new_tokens)?;
+        let (gamma, delta) = (limits.flags.watermark_gamma, limits.flags.watermark_delta);
+        let watermark = self.sampling.watermark.then_some(proto::Watermark { gamma, delta });
+        Ok(proto::Sampling { top_n, min_new_tokens, watermark, ..self.sampling.check(vocab_size)? })
+    }
+
+    /// The field that constrains the output, if any does.
+    pub(super) fn constraint(&self) -> Option<&'static str> {
+        let has_tools = matches!(self.prompts.first(), Some(Prompt::Chat(chat)) if chat.offer.is_some());
+        if has_tools { Some("tools") } else { self.grammar.as_ref().map(|_| self.dialect.grammar) }
+    }
+
+    fn check_constraint(&self, limits: &Limits, min_new_tokens: u32) -> Result<(), Error> {
+        let Some(field) = self.constraint() else { return Ok(()) };
+        if !limits.flags.grammar_support {
+            return Err(Error::invalid(field, "is not supported: the server runs with --disable-grammar-support"));
+        }
+        match [("ignore_eos", self.ignore_eos), ("min_tokens", min_new_tokens > 0)].iter().find(|(_, is_on)| *is_on) {
+            Some((other, _)) => Err(Error::invalid(other, format!("cannot go with `{field}`, which decides the end"))),
+            None => Ok(()),
+        }
     }
 }
 
@@ -178,7 +213,6 @@ impl Sampling {
             frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
             presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
             logit_bias: self.logit_bias.iter().map(bias).collect::<Result<_, Error>>()?,
-            watermark: self.watermark.then_some(WATERMARK),
             ..proto::Sampling::default()
         })
     }

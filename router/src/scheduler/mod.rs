@@ -68,6 +68,10 @@ impl Scheduler {
         self.in_flight.front().map(|(_, rows)| rows.as_slice())
     }
 
+    pub fn steps_in_flight(&self) -> usize {
+        self.in_flight.len()
+    }
+
     /// Takes the result of the oldest step in flight, and appends what it means for each request to `events`.
     pub fn complete(&mut self, result: StepResult, events: &mut Vec<(RequestId, Event)>) -> Result<(), BadResult> {
         let bad = |fault| BadResult { step_id: result.step_id, fault };

@@ -5,7 +5,7 @@ use std::{error::Error, time::Duration};
 use futures_util::future::try_join_all;
 use text_gen_control::{Failure, VERSION};
 use text_gen_proto::{
-    RunRequest, StartRequest, StartResponse, Step, StepResult, run_request::Message, shard_client::ShardClient,
+    Masks, RunRequest, StartRequest, StartResponse, Step, StepResult, run_request::Message, shard_client::ShardClient,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -57,6 +57,10 @@ impl Ranks {
         for (rank, request) in self.steps.iter().zip(std::iter::repeat_n(request, self.steps.len())) {
             drop(rank.send(request));
         }
+    }
+
+    pub fn send_masks(&self, masks: Masks) {
+        drop(self.steps[0].send(RunRequest { message: Some(Message::Masks(masks)) }));
     }
 
     /// The next result, or the failure of any rank. Safe to cancel.

@@ -7,21 +7,23 @@ use text_gen_proto::{Sampling, StepResult};
 use tokio::sync::mpsc;
 
 use super::{
-    Update,
+    Job, Update,
     connection::{Ranks, shard_failure},
+    masks::Masker,
     meter::Meter,
     wire,
 };
-use crate::scheduler::{BadResult, Event, Request, RequestId, Scheduler};
+use crate::scheduler::{BadResult, Event, RequestId, Scheduler};
 
 pub enum Command {
-    Submit(Box<(Request, Sampling)>, mpsc::UnboundedSender<Update>),
+    Submit(Box<Job>, mpsc::UnboundedSender<Update>),
     Cancel(RequestId),
 }
 
 /// What the scheduler has no need to know about a request.
 struct Client {
     sampling: Sampling,
+    traceparent: String,
     updates: mpsc::UnboundedSender<Update>,
     started: Option<Instant>,
 }
@@ -32,12 +34,21 @@ pub struct Driver {
     commands: mpsc::UnboundedReceiver<Command>,
     clients: HashMap<RequestId, Client>,
     events: Vec<(RequestId, Event)>,
+    masker: Masker,
     meter: Meter,
 }
 
 impl Driver {
     pub fn new(scheduler: Scheduler, ranks: Ranks, commands: mpsc::UnboundedReceiver<Command>) -> Self {
-        Self { scheduler, ranks, commands, clients: HashMap::new(), events: Vec::new(), meter: Meter::default() }
+        Self {
+            scheduler,
+            ranks,
+            commands,
+            clients: HashMap::new(),
+            events: Vec::new(),
+            masker: Masker::default(),
+            meter: Meter::default(),
+        }
     }
 
     /// Serves until nobody can submit any more, or until the group breaks, which fails every open request.
@@ -71,10 +82,7 @@ impl Driver {
             while let Ok(command) = self.commands.try_recv() {
                 self.obey(command);
             }
-            if self.send_steps() && !self.events.is_empty() {
-                // Lets the connection write the step, so that the shards compute while the tokens become text.
-                tokio::task::yield_now().await;
-            }
+            self.feed().await;
             self.meter.report(self.scheduler.load(), self.scheduler.stats());
             self.deliver();
         }
@@ -83,12 +91,16 @@ impl Driver {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Submit(submission, updates) => {
-                let (request, sampling) = *submission;
-                self.clients.insert(request.id, Client { sampling, updates, started: None });
+                let Job { request, sampling, guide, traceparent } = *submission;
+                self.clients.insert(request.id, Client { sampling, traceparent, updates, started: None });
+                if let Some(guide) = guide {
+                    self.masker.insert(request.id, guide);
+                }
                 self.scheduler.add(request);
             }
             Command::Cancel(id) => {
                 self.clients.remove(&id);
+                self.masker.remove(id);
                 self.scheduler.remove(id);
             }
         }
@@ -96,26 +108,42 @@ impl Driver {
 
     fn complete(&mut self, result: StepResult) -> Result<(), BadResult> {
         let rows = self.scheduler.awaited().ok_or(BadResult { step_id: result.step_id, fault: "came unasked" })?;
-        let device_nanoseconds = result.device_nanoseconds;
+        let (began, device_nanoseconds) = (Instant::now(), result.device_nanoseconds);
         let result = wire::decode_result(result, rows)?;
         self.scheduler.complete(result, &mut self.events)?;
-        self.meter.answered(device_nanoseconds);
+        self.events.iter().for_each(|(id, event)| self.masker.observe(*id, event));
+        self.meter.answered(device_nanoseconds, began.elapsed());
         Ok(())
     }
 
-    /// Fills the pipeline, and says whether it sent anything.
-    fn send_steps(&mut self) -> bool {
-        let mut sent = false;
-        while let Some(step) = self.scheduler.plan() {
+    /// Fills the pipeline. A step's masks depend on the tokens of the step before, and no later step overtakes them.
+    async fn feed(&mut self) {
+        loop {
+            if self.scheduler.steps_in_flight() == 1
+                && let Some((masks, dead_ends)) = self.masker.settle()
+            {
+                self.ranks.send_masks(masks);
+                for (id, why) in dead_ends {
+                    self.masker.remove(id);
+                    self.scheduler.remove(id);
+                    self.events.push((id, Event::Failed(why)));
+                }
+            }
+            if self.masker.owes() {
+                return;
+            }
+            let Some(step) = self.scheduler.plan() else { return };
             self.meter.sent(&step);
-            self.ranks.send(wire::encode_step(step, |id| {
+            self.masker.sent(&step);
+            let settings_of = |id| {
                 let client = self.clients.get_mut(&id).expect("a scheduled request has a client");
                 client.started.get_or_insert_with(Instant::now);
-                client.sampling.clone()
-            }));
-            sent = true;
+                (client.sampling.clone(), client.traceparent.clone())
+            };
+            self.ranks.send(wire::encode_step(step, settings_of, |id| self.masker.constrains(id)));
+            // Lets the connection write the step, so that the shards compute while masks and text are worked out.
+            tokio::task::yield_now().await;
         }
-        sent
     }
 
     fn deliver(&mut self) {

@@ -1,6 +1,9 @@
 //! Keeps the metrics of one group's steps and load.
 
-use std::{collections::VecDeque, time::Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use crate::{
     metrics::{METRICS, Steps},
@@ -22,9 +25,10 @@ impl Meter {
         self.in_flight.push_back((steps, Instant::now()));
     }
 
-    pub fn answered(&mut self, device_nanoseconds: u64) {
+    pub fn answered(&mut self, device_nanoseconds: u64, decoding: Duration) {
         if let Some((steps, sent)) = self.in_flight.pop_front() {
             steps.successes.inc();
+            steps.decode_duration.observe(decoding.as_secs_f64());
             steps.duration.observe(sent.elapsed().as_secs_f64());
             steps.forward_duration.observe(device_nanoseconds as f64 / 1e9);
         }

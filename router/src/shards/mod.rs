@@ -2,6 +2,7 @@
 
 mod connection;
 mod driver;
+mod masks;
 mod meter;
 mod wire;
 
@@ -14,6 +15,7 @@ use text_gen_proto::{Sampling, StartResponse};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
+    grammar::Guide,
     limits::{self, Limits},
     scheduler::{Event, Request, RequestId, Scheduler},
 };
@@ -24,6 +26,15 @@ pub struct Group {
     pub facts: StartResponse,
     pub limits: Limits,
     commands: mpsc::UnboundedSender<Command>,
+}
+
+/// One sequence to generate.
+pub struct Job {
+    pub request: Request,
+    pub sampling: Sampling,
+    pub guide: Option<Guide>,
+    /// Empty if the request is not traced.
+    pub traceparent: String,
 }
 
 /// Yields the reason if the group breaks.
@@ -81,11 +92,11 @@ impl Group {
         Ok((start.await.map_err(|_| no_thread("Its thread ended early.".to_owned()))??, obituary))
     }
 
-    pub fn submit(&self, request: Request, sampling: Sampling) -> Ticket {
+    pub fn submit(&self, job: Job) -> Ticket {
         let (sender, updates) = mpsc::unbounded_channel();
-        let id = request.id;
+        let id = job.request.id;
         // If the group has gone, this drops the sender, and the ticket reports that.
-        drop(self.commands.send(Command::Submit(Box::new((request, sampling)), sender)));
+        drop(self.commands.send(Command::Submit(Box::new(job), sender)));
         Ticket { id, updates, commands: self.commands.clone() }
     }
 }

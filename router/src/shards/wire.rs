@@ -4,15 +4,23 @@ use text_gen_proto::{self as proto, RowFlag};
 
 use crate::scheduler::{BadResult, RequestId, Row, RowOutput, Sampled, Score, Step, StepResult};
 
-pub fn encode_step(step: Step, mut sampling_of: impl FnMut(RequestId) -> proto::Sampling) -> proto::Step {
+/// `settings_of` gives a request's sampling and its trace context.
+pub fn encode_step(
+    step: Step,
+    mut settings_of: impl FnMut(RequestId) -> (proto::Sampling, String),
+    is_masked: impl Fn(RequestId) -> bool,
+) -> proto::Step {
     let column = |field: fn(&Row) -> u32| pack(step.rows.iter().map(field));
     let flag = |set: bool, flag: RowFlag| if set { flag as u8 } else { 0 };
-    let admissions = step.admissions.into_iter().map(|admission| proto::Admit {
-        slot: admission.slot,
-        tokens: pack(admission.tokens),
-        prompt_length: admission.prompt_length as u32,
-        sampling: Some(sampling_of(admission.request)),
-        traceparent: String::new(),
+    let admissions = step.admissions.into_iter().map(|admission| {
+        let (sampling, traceparent) = settings_of(admission.request);
+        proto::Admit {
+            slot: admission.slot,
+            tokens: pack(admission.tokens),
+            prompt_length: admission.prompt_length as u32,
+            sampling: Some(sampling),
+            traceparent,
+        }
     });
     proto::Step {
         id: step.id,
@@ -24,7 +32,11 @@ pub fn encode_step(step: Step, mut sampling_of: impl FnMut(RequestId) -> proto::
         flags: step
             .rows
             .iter()
-            .map(|row| flag(row.sample, RowFlag::Sample) | flag(row.score, RowFlag::Score))
+            .map(|row| {
+                flag(row.sample, RowFlag::Sample)
+                    | flag(row.score, RowFlag::Score)
+                    | flag(row.sample && is_masked(row.request), RowFlag::Masked)
+            })
             .collect(),
     }
 }

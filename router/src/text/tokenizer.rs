@@ -69,6 +69,15 @@ impl Tokenizer {
         }
     }
 
+    /// Whether this text is one of the tokens that were added to the vocabulary, special or not.
+    pub fn is_added(&self, name: &str) -> bool {
+        self.inner.get_added_vocabulary().get_vocab().contains_key(name)
+    }
+
+    pub fn special_id(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(name).filter(|&id| self.piece(id).special)
+    }
+
     /// What a token says as the first of a text, if that is whole characters.
     pub fn opening(&self, id: u32) -> Option<String> {
         self.inner.decode(&[id], false).ok().filter(|text| !text.contains(char::REPLACEMENT_CHARACTER))

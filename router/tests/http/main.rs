@@ -4,6 +4,7 @@
 mod chat;
 mod client;
 mod flow;
+mod grammar;
 mod lifecycle;
 mod replies;
 mod rig;

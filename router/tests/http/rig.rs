@@ -95,7 +95,9 @@ impl Rig {
     }
 
     pub async fn send_model(&mut self) {
-        let vocab: Map<_, _> = (0..EOS).map(|byte| (format!("<0x{byte:02X}>"), json!(byte))).collect();
+        // No token spells the byte 7F, so that a grammar can come to a dead end.
+        let name = |byte| if byte == 0x7f { "unused".to_owned() } else { format!("<0x{byte:02X}>") };
+        let vocab: Map<_, _> = (0..EOS).map(|byte| (name(byte), json!(byte))).collect();
         let file = json!({
             "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
             "decoder": {"type": "ByteFallback"},

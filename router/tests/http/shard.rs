@@ -1,4 +1,5 @@
-//! A fake shard. A token is a byte, and the model repeats its prompt for ever.
+//! A fake shard. A token is a byte, and the model repeats its prompt for ever, or else follows a script.
+//! Where a mask bars its token, it takes the first that is allowed.
 
 use std::{
     collections::HashMap,
@@ -42,11 +43,21 @@ pub struct FakeShard {
     /// No step runs while a test holds this for writing.
     pub brake: Arc<RwLock<()>>,
     pub crash: Arc<Notify>,
+    /// The answer to every prompt.
+    pub script: Arc<Mutex<Option<String>>>,
 }
 
 impl FakeShard {
     pub fn new(rank: usize, response: Result<StartResponse, Status>, all_ranks: Arc<Barrier>) -> Self {
-        Self { rank, response, all_ranks, steps: Arc::default(), brake: Arc::default(), crash: Arc::default() }
+        Self {
+            rank,
+            response,
+            all_ranks,
+            steps: Arc::default(),
+            brake: Arc::default(),
+            crash: Arc::default(),
+            script: Arc::default(),
+        }
     }
 
     pub fn admissions(&self) -> Vec<Admit> {
@@ -72,17 +83,28 @@ impl Shard for FakeShard {
         let (results, stream) = mpsc::unbounded_channel();
         let (mut requests, steps, shard) = (request.into_inner(), self.steps.clone(), self.clone());
         tokio::spawn(async move {
-            while let Ok(Some(RunRequest { message: Some(Message::Step(step)) })) = requests.message().await {
-                steps.lock().unwrap().push(step.clone());
-                drop(arrived.send(step));
+            while let Ok(Some(RunRequest { message: Some(message) })) = requests.message().await {
+                if let Message::Step(step) = &message {
+                    steps.lock().unwrap().push(step.clone());
+                }
+                drop(arrived.send(message));
             }
         });
         tokio::spawn(async move {
             let mut slots = HashMap::new();
             let work = async {
-                while let Some(step) = queue.recv().await {
+                while let Some(message) = queue.recv().await {
+                    let Message::Step(step) = message else { panic!("masks came unasked") };
                     drop(shard.brake.read().await);
-                    let result = compute(step, &mut slots);
+                    let mut masks = Vec::new();
+                    if shard.rank == 0 && step.flags.iter().any(|flags| flags & RowFlag::Masked as u8 != 0) {
+                        match queue.recv().await {
+                            Some(Message::Masks(given)) if given.step_id == step.id => masks = given.allowed,
+                            None => return,
+                            other => panic!("{other:?} came in place of the masks"),
+                        }
+                    }
+                    let result = compute(step, masks, shard.script.lock().unwrap().as_deref(), &mut slots);
                     if shard.rank == 0 {
                         drop(results.send(Ok(result)));
                     }
@@ -102,9 +124,10 @@ pub fn words(bytes: &[u8]) -> Vec<u32> {
 }
 
 /// The logprob of the token at position p is -p.
-fn compute(step: Step, slots: &mut HashMap<u32, Admit>) -> StepResult {
+fn compute(step: Step, masks: Vec<Vec<u8>>, script: Option<&str>, slots: &mut HashMap<u32, Admit>) -> StepResult {
     slots.extend(step.admissions.into_iter().map(|admit| (admit.slot, admit)));
     let mut result = StepResult { step_id: step.id, ..StepResult::default() };
+    let mut masks = masks.into_iter();
     let (starts, counts) = (words(&step.starts), words(&step.counts));
     for (row, slot) in words(&step.slots).iter().enumerate() {
         let (admit, end) = (&slots[slot], starts[row] + counts[row]);
@@ -114,7 +137,18 @@ fn compute(step: Step, slots: &mut HashMap<u32, Admit>) -> StepResult {
                 (starts[row] + 1..=end.min(admit.prompt_length - 1)).map(|p| -(p as f32)).collect();
         }
         if step.flags[row] & RowFlag::Sample as u8 != 0 {
-            let token = words(&admit.tokens)[(end % admit.prompt_length) as usize];
+            let mut token = match script {
+                Some(text) => {
+                    text.as_bytes().get((end - admit.prompt_length) as usize).map_or(EOS, |&byte| byte.into())
+                }
+                None => words(&admit.tokens)[(end % admit.prompt_length) as usize],
+            };
+            if step.flags[row] & RowFlag::Masked as u8 != 0
+                && let Some(mask) = masks.next()
+            {
+                let allows = |id: &u32| mask.get(*id as usize / 8).is_some_and(|byte| byte >> (id % 8) & 1 == 1);
+                token = [token].into_iter().chain(0..=EOS).find(allows).expect("a mask allows something");
+            }
             result.tokens.extend(token.to_le_bytes());
             result.logprobs.extend((-(end as f32)).to_le_bytes());
             let top = 0..admit.sampling.as_ref().unwrap().top_n;

@@ -1,35 +1,22 @@
 //! `/v1/chat/completions`.
 
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
+    messages::conversation,
     options::{self, Delivery, Options},
     reply::Writer,
 };
 use crate::{
     api::{ApiError, body::fields},
-    chat::{Conversation, Fields},
+    chat::{answer::Part, call_id},
     engine::{Dialect, Error, Generation, Output, Prompt, Request},
     text::Token,
 };
 
 const DIALECT: Dialect = Dialect { prompt: "messages", top_n: "top_logprobs", ..options::DIALECT };
 const NEWER_DIALECT: Dialect = Dialect { max_new_tokens: "max_completion_tokens", ..DIALECT };
-/// What transformers takes as arguments of its own, and not as variables.
-const RESERVED: [&str; 5] = ["messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"];
-
-/// All that decides the prompt.
-#[derive(Deserialize)]
-struct PromptFields {
-    messages: Vec<Fields>,
-    chat_template_kwargs: Option<Fields>,
-    tools: Option<Vec<IgnoredAny>>,
-    functions: Option<Vec<IgnoredAny>>,
-    tool_choice: Option<Value>,
-    chat_template: Option<IgnoredAny>,
-    reasoning_effort: Option<IgnoredAny>,
-}
 
 #[derive(Deserialize)]
 struct OutputFields {
@@ -45,63 +32,15 @@ pub fn translate(body: &Value) -> Result<(Request, Delivery, MessageWriter), Api
         return Err(Error::invalid("top_logprobs", "needs `logprobs` to be true").into());
     }
     let dialect = if given.max_completion_tokens.is_some() { &NEWER_DIALECT } else { &DIALECT };
-    let (mut request, delivery) = fields::<Options>(body)?.translate(dialect, vec![prompt(body)?])?;
+    let conversation = conversation(body)?;
+    let has_tools = conversation.offer.is_some();
+    let (mut request, delivery) = fields::<Options>(body)?.translate(dialect, vec![Prompt::Chat(conversation)])?;
+    if has_tools && request.grammar.is_some() {
+        return Err(Error::Tool("`tools` cannot go with `response_format`. Leave one out".to_owned()).into());
+    }
     request.max_new_tokens = given.max_completion_tokens.or(request.max_new_tokens);
     request.sampling.top_n = given.top_logprobs;
-    Ok((request, delivery, MessageWriter { wants_logprobs, role: Some("assistant") }))
-}
-
-pub fn prompt(body: &Value) -> Result<Prompt, ApiError> {
-    let given: PromptFields = fields(body)?;
-    Error::refuse_any([
-        ("tools", given.tools.is_some_and(|tools| !tools.is_empty())),
-        ("functions", given.functions.is_some_and(|functions| !functions.is_empty())),
-        ("tool_choice", given.tool_choice.is_some_and(|choice| choice != "none" && choice != "auto")),
-        ("chat_template", given.chat_template.is_some()),
-        ("reasoning_effort", given.reasoning_effort.is_some()),
-    ])?;
-    let variables = given.chat_template_kwargs.unwrap_or_default();
-    if let Some(name) = RESERVED.iter().find(|name| variables.contains_key(**name)) {
-        return Err(Error::invalid("chat_template_kwargs", format!("cannot set `{name}`. Leave it out")).into());
-    }
-    let mut messages = given.messages;
-    if messages.is_empty() {
-        return Err(Error::invalid("messages", "must hold at least one message").into());
-    }
-    for (index, message) in messages.iter_mut().enumerate() {
-        tidy(message).map_err(|problem| Error::invalid("messages", format!("item {index}: {problem}")))?;
-    }
-    Ok(Prompt::Chat(Conversation { messages, variables }))
-}
-
-/// Leaves a message as templates expect it: with no nulls, and with its content as one string.
-fn tidy(message: &mut Fields) -> Result<(), String> {
-    message.retain(|_, value| !value.is_null());
-    for name in ["tool_calls", "function_call"] {
-        if message.shift_remove(name).is_some_and(|calls| calls != Value::Array(Vec::new())) {
-            return Err(format!("`{name}` is not supported. Leave it out"));
-        }
-    }
-    if !message.get("role").is_some_and(Value::is_string) {
-        return Err("`role` must be a string".to_owned());
-    }
-    match message.get("content") {
-        None | Some(Value::String(_)) => {}
-        Some(Value::Array(parts)) => {
-            let text: String = parts.iter().map(text_of_part).collect::<Result<_, _>>()?;
-            message["content"] = text.into();
-        }
-        Some(_) => return Err("`content` must be a string or a list of parts".to_owned()),
-    }
-    Ok(())
-}
-
-fn text_of_part(part: &Value) -> Result<&str, String> {
-    match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text),
-        (Some("text") | None, _) => Err("a part of `content` must have a `type` and a `text`".to_owned()),
-        (Some(kind), _) => Err(format!("a part of type `{kind}` is not supported. Send only text")),
-    }
+    Ok((request, delivery, MessageWriter { wants_logprobs, role: Some("assistant"), calls: 0 }))
 }
 
 #[derive(Clone)]
@@ -109,6 +48,8 @@ pub struct MessageWriter {
     wants_logprobs: bool,
     /// Taken when it has been written, since clients join the strings of all deltas.
     role: Option<&'static str>,
+    /// How many calls have begun.
+    calls: usize,
 }
 
 #[derive(Serialize)]
@@ -118,11 +59,36 @@ pub enum Content {
     Chunk { delta: Message, logprobs: Option<Logprobs> },
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: String,
+    /// Null beside calls or reasoning, if there is no text.
+    content: Option<String>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Call>,
+}
+
+/// In a stream, only the first piece of a call has its id, type and name.
+#[derive(Default, Serialize)]
+struct Call {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    kind: Option<&'static str>,
+    function: Function,
+}
+
+#[derive(Default, Serialize)]
+struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    /// JSON.
+    arguments: String,
 }
 
 #[derive(Serialize)]
@@ -161,8 +127,42 @@ impl Writer for MessageWriter {
             top_logprobs: output.top.iter().map(|(token, logprob)| candidate(token, *logprob)).collect(),
         });
         let logprobs = self.wants_logprobs.then(|| Logprobs { content: positions.collect() });
-        let content = outputs.iter().map(|output| output.text.as_str()).collect();
-        let message = Message { role: self.role.take(), content };
+        let message = self.message(outputs.iter().flat_map(|output| &output.parts), is_chunk);
         if is_chunk { Content::Chunk { delta: message, logprobs } } else { Content::Whole { message, logprobs } }
+    }
+
+    fn stop_reason(&self) -> &'static str {
+        if self.calls > 0 { "tool_calls" } else { "stop" }
+    }
+}
+
+impl MessageWriter {
+    fn message<'a>(&mut self, parts: impl Iterator<Item = &'a Part>, is_chunk: bool) -> Message {
+        let mut message = Message { role: self.role.take(), ..Message::default() };
+        for part in parts {
+            match part {
+                Part::Reasoning(text) => message.reasoning_content += text,
+                Part::Content(text) => *message.content.get_or_insert_default() += text,
+                Part::Call(name) => {
+                    message.tool_calls.push(Call {
+                        index: is_chunk.then_some(self.calls),
+                        id: Some(call_id(rand::random())),
+                        kind: Some("function"),
+                        function: Function { name: Some(name.clone()), arguments: String::new() },
+                    });
+                    self.calls += 1;
+                }
+                Part::Arguments(text) => {
+                    if message.tool_calls.is_empty() {
+                        message.tool_calls.push(Call { index: Some(self.calls - 1), ..Call::default() });
+                    }
+                    message.tool_calls.last_mut().expect("a call was just added").function.arguments += text;
+                }
+            }
+        }
+        if self.calls == 0 && message.reasoning_content.is_empty() {
+            message.content.get_or_insert_default();
+        }
+        message
     }
 }

@@ -2,8 +2,10 @@
 
 mod chat;
 mod completion;
+mod messages;
 mod options;
 mod reply;
+mod tools;
 
 use std::sync::Arc;
 
@@ -12,7 +14,7 @@ use axum::{
     extract::{Request, State},
     response::Response,
 };
-pub use chat::prompt as chat_prompt;
+pub use messages::conversation;
 use reply::Refusal;
 use serde_json::{Value, json};
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use crate::{
+    api::grammar,
     engine::{Dialect, Error, Prompt, Request, Sampling},
     text::StopMode,
 };
@@ -13,7 +14,8 @@ pub const DIALECT: Dialect = Dialect {
     max_new_tokens: "max_tokens",
     top_n: "logprobs",
     copies: "n",
-    max_copies: 16,
+    grammar: "response_format",
+    default_max_copies: 16,
     default_max_stops: 32,
     default_max_top_n: 20,
     stop_mode: StopMode::Remove,
@@ -40,7 +42,14 @@ pub struct Options {
     n: Option<i64>,
     best_of: Option<i64>,
     response_format: Option<Value>,
+    // Other servers' names for a grammar.
     grammar: Option<IgnoredAny>,
+    guided_json: Option<IgnoredAny>,
+    guided_regex: Option<IgnoredAny>,
+    guided_choice: Option<IgnoredAny>,
+    guided_grammar: Option<IgnoredAny>,
+    structured_outputs: Option<IgnoredAny>,
+    adapter_id: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -88,6 +97,7 @@ impl Options {
                 Some(Stops::Many(stops)) => stops,
             },
             score_prompt: false,
+            grammar: grammar::read(dialect.grammar, self.response_format.as_ref())?,
             sampling: Sampling {
                 temperature: self.temperature,
                 // Clients written for other servers say "no limit" with either.
@@ -114,10 +124,18 @@ impl Options {
         if let Some(count) = self.best_of.filter(|&count| count != self.n.unwrap_or(1)) {
             return Err(Error::invalid("best_of", format!("must equal `n`, or be left out. Given: {count}")));
         }
-        if self.response_format.as_ref().is_some_and(|format| format["type"] != "text") {
-            return Err(Error::invalid("response_format", "is not supported, but for the type \"text\". Leave it out"));
+        let grammars = [
+            ("grammar", self.grammar),
+            ("guided_json", self.guided_json),
+            ("guided_regex", self.guided_regex),
+            ("guided_choice", self.guided_choice),
+            ("guided_grammar", self.guided_grammar),
+            ("structured_outputs", self.structured_outputs),
+        ];
+        if let Some((field, _)) = grammars.into_iter().find(|(_, given)| given.is_some()) {
+            return Err(Error::replaced(field, "response_format"));
         }
-        Error::refuse_any([("grammar", self.grammar.is_some())])
+        Error::refuse_any([("adapter_id", self.adapter_id.is_some())])
     }
 }
 

@@ -28,6 +28,11 @@ pub trait Writer: Clone + Send + 'static {
 
     /// The route's own fields for the next tokens: one if `is_chunk`, and otherwise all.
     fn write(&mut self, generation: &Generation, outputs: &[Output], is_chunk: bool) -> Self::Content;
+
+    /// The `finish_reason` of a sequence that was not cut off, once all of it is written.
+    fn stop_reason(&self) -> &'static str {
+        "stop"
+    }
 }
 
 /// Runs a request. There is one writer for each of its prompts.
@@ -110,11 +115,12 @@ struct Part<W> {
 
 impl<W: Writer> Part<W> {
     fn choice(&mut self, generation: &Generation, outputs: &[Output], is_chunk: bool) -> Choice<W::Content> {
+        let content = self.writer.write(generation, outputs, is_chunk);
         let finish_reason = outputs.last().and_then(|output| output.finish).map(|reason| match reason {
             FinishReason::Length => "length",
-            FinishReason::EndOfSequence | FinishReason::StopSequence => "stop",
+            FinishReason::EndOfSequence | FinishReason::StopSequence => self.writer.stop_reason(),
         });
-        Choice { index: self.index, content: self.writer.write(generation, outputs, is_chunk), finish_reason }
+        Choice { index: self.index, content, finish_reason }
     }
 
     fn usage(&self, generation: &Generation) -> Usage {

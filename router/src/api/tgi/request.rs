@@ -1,8 +1,10 @@
 //! TGI's request. `null` means unset everywhere, and unknown fields are ignored.
 
 use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
 
 use crate::{
+    api::grammar,
     engine::{Dialect, Error, Prompt, Request, Sampling},
     text::StopMode,
 };
@@ -12,7 +14,8 @@ pub static DIALECT: Dialect = Dialect {
     max_new_tokens: "max_new_tokens",
     top_n: "top_n_tokens",
     copies: "best_of",
-    max_copies: 2,
+    grammar: "grammar",
+    default_max_copies: 2,
     default_max_stops: 4,
     default_max_top_n: 5,
     stop_mode: StopMode::Keep,
@@ -47,7 +50,7 @@ struct Parameters {
     top_n_tokens: Option<i64>,
     best_of: Option<i64>,
     watermark: Option<bool>,
-    grammar: Option<IgnoredAny>,
+    grammar: Option<Value>,
     adapter_id: Option<IgnoredAny>,
 }
 
@@ -83,6 +86,7 @@ impl Body {
             max_new_tokens: given.max_new_tokens,
             ignore_eos: false,
             score_prompt: prefill,
+            grammar: grammar::read(DIALECT.grammar, given.grammar.as_ref())?,
             sampling: Sampling {
                 temperature: if given.samples() { given.temperature } else { Some(0.0) },
                 top_k: given.top_k,
@@ -122,6 +126,6 @@ impl Parameters {
                 return Err(Error::invalid("best_of", "above 1 cannot go with `seed`. Leave one out"));
             }
         }
-        Error::refuse_any([("grammar", self.grammar.is_some()), ("adapter_id", self.adapter_id.is_some())])
+        Error::refuse_any([("adapter_id", self.adapter_id.is_some())])
     }
 }

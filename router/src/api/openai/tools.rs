@@ -1,0 +1,120 @@
+//! The tools of a chat request, and the choice among them.
+
+use std::collections::HashSet;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{
+    chat::{
+        Fields, Offer,
+        answer::{Choice, Tool, Tools},
+    },
+    engine::Error,
+};
+
+const MAX_TOOLS: usize = 1024;
+const MAX_NAME_BYTES: usize = 128;
+
+#[derive(Deserialize)]
+pub struct ToolFields {
+    tools: Option<Vec<Fields>>,
+    tool_choice: Option<Value>,
+    tool_prompt: Option<String>,
+    parallel_tool_calls: Option<bool>,
+}
+
+impl ToolFields {
+    /// Nothing if the model is not to call any.
+    pub fn offer(self) -> Result<Option<Offer>, Error> {
+        let given = self.tools.unwrap_or_default();
+        if given.len() > MAX_TOOLS {
+            return Err(Error::invalid(
+                "tools",
+                format!("must have at most {MAX_TOOLS} items. Given: {}", given.len()),
+            ));
+        }
+        let (mut listed, mut callable, mut names) = (Vec::new(), Vec::new(), HashSet::new());
+        for (index, mut fields) in given.into_iter().enumerate() {
+            let invalid = |problem| Error::invalid("tools", format!("item {index}: {problem}"));
+            let tool = tidy(&mut fields).map_err(invalid)?;
+            if !names.insert(tool.name.clone()) {
+                return Err(invalid(format!("an earlier tool is named `{}` too", tool.name)));
+            }
+            listed.push(fields.into());
+            callable.push(tool);
+        }
+        let Some(wish) = Wish::read(self.tool_choice.as_ref())? else { return Ok(None) };
+        if let Some(only) = &wish.only {
+            if let Some(name) = only.iter().find(|name| !names.contains(**name)) {
+                return Err(Error::Tool(format!("`tool_choice` names `{name}`, which is not among `tools`")));
+            }
+            callable.retain(|tool| only.contains(&&*tool.name));
+        }
+        match (callable.is_empty(), wish.choice) {
+            (true, Choice::Auto) => Ok(None),
+            (true, Choice::Required) => Err(Error::Tool("`tool_choice` requires a call, but there is no tool".into())),
+            (false, choice) => {
+                let parallel = !wish.is_one_call && self.parallel_tool_calls != Some(false);
+                let prompt = self.tool_prompt.filter(|prompt| !prompt.is_empty());
+                Ok(Some(Offer { listed, prompt, tools: Tools { callable, choice, parallel } }))
+            }
+        }
+    }
+}
+
+/// What `tool_choice` asks for.
+struct Wish<'a> {
+    choice: Choice,
+    only: Option<Vec<&'a str>>,
+    is_one_call: bool,
+}
+
+impl<'a> Wish<'a> {
+    fn read(given: Option<&'a Value>) -> Result<Option<Self>, Error> {
+        let any = |choice| Self { choice, only: None, is_one_call: false };
+        let one = |name| Self { choice: Choice::Required, only: Some(vec![name]), is_one_call: true };
+        let Some(given) = given else { return Ok(Some(any(Choice::Auto))) };
+        let wish = match given.as_str() {
+            Some("none") => return Ok(None),
+            Some("auto") => Some(any(Choice::Auto)),
+            Some("required") => Some(any(Choice::Required)),
+            Some(name) => Some(one(name)),
+            None if given["type"] == "allowed_tools" => {
+                let allowed = &given["allowed_tools"];
+                let choice = if allowed["mode"] == "required" { Choice::Required } else { Choice::Auto };
+                let names = allowed["tools"].as_array().and_then(|tools| tools.iter().map(name_in).collect());
+                names.map(|names| Self { only: Some(names), ..any(choice) })
+            }
+            None => name_in(given).map(one),
+        };
+        let problem = "must be none, auto, required, a tool's name, or an object that has `function.name`";
+        wish.map(Some).ok_or_else(|| Error::invalid("tool_choice", problem))
+    }
+}
+
+fn name_in(tool: &Value) -> Option<&str> {
+    tool["function"]["name"].as_str().or(tool["name"].as_str())
+}
+
+/// Leaves a tool as templates expect it: with no null fields, and with its schema under `parameters`.
+fn tidy(tool: &mut Fields) -> Result<Tool, String> {
+    tool.retain(|_, value| !value.is_null());
+    if let Some(kind) = tool.get("type").filter(|kind| *kind != "function") {
+        return Err(format!("a tool of type {kind} is not supported. Send only functions"));
+    }
+    let function = tool.get_mut("function").and_then(Value::as_object_mut).ok_or("`function` must be an object")?;
+    function.retain(|_, value| !value.is_null());
+    if let Some(schema) = function.shift_remove("arguments") {
+        function.entry("parameters").or_insert(schema);
+    }
+    let is_plain = |letter: char| !(letter.is_whitespace() || letter.is_control() || matches!(letter, '"' | '\\'));
+    let name = function.get("name").and_then(Value::as_str);
+    let name = name.filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_plain));
+    let name = name.ok_or(format!("`name` must be 1 to {MAX_NAME_BYTES} bytes with no space, quote or backslash"))?;
+    let parameters = function.get("parameters").cloned().unwrap_or_else(|| json!({"properties": {}}));
+    if !parameters.is_object() || parameters.get("type").is_some_and(|kind| kind != "object") {
+        return Err("`parameters` must be a JSON schema of type object".to_owned());
+    }
+    Ok(Tool { name: name.to_owned(), parameters, strict: function.get("strict") == Some(&true.into()) })
+}

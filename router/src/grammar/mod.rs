@@ -1,0 +1,70 @@
+//! Constrained output: grammars, and the tokens that they allow.
+
+mod compiler;
+pub mod lark;
+
+pub use compiler::Compiler;
+use llguidance::Matcher;
+use serde_json::Value;
+
+/// What a client can ask its output to match.
+#[derive(Debug)]
+pub enum Grammar {
+    Regex(String),
+    Schema(Value),
+}
+
+impl Grammar {
+    /// As the body of a rule.
+    pub fn to_lark(&self) -> Result<String, String> {
+        match self {
+            Self::Regex(pattern) => lark::regex(pattern),
+            Self::Schema(schema) => lark::schema(schema),
+        }
+    }
+}
+
+/// Follows one sequence through its grammar.
+pub struct Guide {
+    matcher: Matcher,
+    /// Special tokens that grammars read as text, but that this sequence's text would leave out.
+    hidden: Vec<u32>,
+    /// Sampled, and not yet shown to the matcher.
+    unread: Vec<u32>,
+}
+
+impl Guide {
+    /// Does no work, so that all of it can be done off the caller's thread, in `mask`.
+    pub fn push(&mut self, token: u32) {
+        self.unread.push(token);
+    }
+
+    /// The tokens that may come next, as a bitset. Once the grammar is complete, those are the end-of-sequence ids.
+    pub fn mask(&mut self) -> Result<Vec<u8>, String> {
+        if !self.unread.is_empty() {
+            self.matcher.consume_tokens(&std::mem::take(&mut self.unread)).map_err(brief)?;
+        }
+        let mut allowed = self.matcher.compute_mask_or_eos().map_err(brief)?;
+        self.hidden.iter().for_each(|&token| allowed.disallow_token(token));
+        Ok(allowed.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
+    }
+}
+
+impl Clone for Guide {
+    /// A plain clone of a matcher would share its lexer, and a lock, with the original.
+    fn clone(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), hidden: self.hidden.clone(), unread: self.unread.clone() }
+    }
+}
+
+/// llguidance points into the Lark text, which the client never wrote, and may add a backtrace.
+fn brief(error: impl ToString) -> String {
+    const MAX_CHARACTERS: usize = 400;
+    let error = error.to_string();
+    let is_excerpt =
+        |line: &str| line.trim_start().trim_start_matches(|c: char| c.is_ascii_digit()).trim_start().starts_with('|');
+    let lines = error.lines().take_while(|line| !line.starts_with("<") && !line.contains("stack backtrace"));
+    let text = lines.filter(|line| !is_excerpt(line)).flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");
+    let text = text.strip_prefix("at ").and_then(|rest| rest.split_once("): ")).map_or(&*text, |(_, cause)| cause);
+    text.chars().take(MAX_CHARACTERS).collect()
+}
