@@ -119,8 +119,7 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, name = self.server, None
         hub.requests.append(self.path)
-        if MODEL in self.path:
-            hub.authorizations.add(self.headers["Authorization"])
+        hub.authorizations.add(self.headers["Authorization"])
         status, code = next((refusal for part, refusal in hub.refusals.items() if part in self.path), (200, ""))
         if self.path.startswith(f"/{MODEL}/resolve/"):
             name = self.path.split("/", 5)[5]
@@ -296,7 +295,7 @@ def test_both_of_tgis_cache_layouts_are_searched(hub):
 )
 def test_each_of_tgis_variables_gives_the_token(hub, variables, token):
     assert hub.run("download-weights", MODEL, **variables).returncode == 0
-    assert hub.authorizations == {f"Bearer {token}"}
+    assert hub.authorizations == {f"Bearer {token}"} and all(MODEL in path for path in hub.requests)
 
 
 def test_weights_from_elsewhere_are_not_downloaded_and_then_no_hub_is_needed(hub, tiny):

@@ -40,7 +40,7 @@ class RopeScaling:
             rotates = _has_one_rope(config, trust_remote_code=trust_remote_code)
         if not rotates:
             why = f"this `{config.text('model_type')}` model has no single setting of rotary positions to replace"
-            remedy = "Leave both out, with ROPE_SCALING and ROPE_FACTOR; config.json may have a setting of its own"
+            remedy = "Leave them out, and unset ROPE_SCALING and ROPE_FACTOR"
             raise Failure("--rope-scaling and --rope-factor cannot be honoured", why, remedy)
         return changed
 

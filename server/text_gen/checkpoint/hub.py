@@ -102,6 +102,8 @@ def begin(
     cache = Path(cache or constants.HF_HUB_CACHE).expanduser().absolute()
     revision = revision or constants.DEFAULT_REVISION
     cached = None
+    # Else the client tells the Hub what is installed here, and which tool started it.
+    constants.HF_HUB_DISABLE_TELEMETRY = True
     # TGI's own name for the token wins over the two that the client reads.
     if token := os.environ.get("HF_API_TOKEN"):
         os.environ["HF_TOKEN"] = token
