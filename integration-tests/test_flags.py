@@ -181,6 +181,8 @@ def test_weights_and_the_chat_template_can_come_from_elsewhere(tiny, tmp_path):
     flags = ("--weights-cache-override", "weights", "--tokenizer-config-path", "chat.json", "--dtype", "float32")
     with Server(*flags, model=model, cwd=tmp_path) as server:
         assert_serves_as(server, tiny)
+        reply = server.client.post("/chat_tokenize", json={"messages": [{"role": "user", "content": "w9"}]})
+        assert reply.json()["templated_text"] == "w2 w3"
 
 
 @pytest.mark.parametrize("flag", ["--weights-cache-override", "--tokenizer-config-path"])
@@ -199,3 +201,35 @@ def test_tgis_command_for_filling_the_cache(tiny):
     assert (result.returncode, result.stdout) == (0, f"{tiny}\n") and "Ignoring --extension" in result.stderr
     result = run("--merge-lora")
     assert result.returncode == 1 and result.stderr.startswith("error: --merge-lora is not supported")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "expected"),
+    [
+        (["--num-shard", "2"], {"HOSTNAME": "pod-7f9c"}, "0.0.0.0 80 --num-shard 2"),
+        (["serve"], {"HOSTNAME": "::1"}, "::1 8080"),
+        (["serve"], {"SAGEMAKER_BIND_TO_PORT": "8123"}, "0.0.0.0 8123"),
+    ],
+)
+def test_the_images_entry_point_chooses_the_address(tmp_path, arguments, env, expected):
+    (tmp_path / LAUNCHER.name).write_text('#!/bin/sh\necho "$HOSTNAME" "$PORT" "$@"')
+    (tmp_path / LAUNCHER.name).chmod(0o755)
+    command = ["/bin/sh", MANUAL.parents[1] / "deploy/entrypoint.sh", *arguments]
+    env = {"PATH": f"{tmp_path}:{LAUNCHER.parent}", "PORT": "80"} | env
+    assert subprocess.run(command, env=env, capture_output=True, text=True, timeout=60).stdout == f"{expected}\n"
+
+
+def test_info_has_the_fields_of_tgi_1_and_3_with_the_flags_values(tiny):
+    limits = {"max_concurrent_requests": 9, "max_best_of": 3, "max_stop_sequences": 7, "max_input_tokens": 50}
+    limits |= {
+        "max_total_tokens": 60,
+        "max_batch_total_tokens": 64,
+        "validation_workers": 1,
+        "max_client_batch_size": 5,
+    }
+    with Server("--dtype", "float16", model=tiny, env={name.upper(): n for name, n in limits.items()}) as server:
+        info = server.client.get("/info").json()
+    facts = {"model_id": str(tiny), "model_sha": None, "model_pipeline_tag": "text-generation", "version": VERSION}
+    facts |= {"model_dtype": "float16", "model_device_type": "cpu", "max_input_length": 50}
+    assert info.items() >= (limits | facts).items()
+    assert info.keys() >= {"router", "sha", "docker_label", "max_waiting_tokens", "waiting_served_ratio"}

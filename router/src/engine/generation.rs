@@ -7,7 +7,10 @@ use std::{
 
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::Error;
+use super::{
+    Error,
+    report::{self, Success},
+};
 use crate::{
     chat::answer::{Parser, Part},
     metrics::{Lengths, METRICS},
@@ -61,6 +64,8 @@ pub(super) struct Accepted {
     pub prompt: Vec<u32>,
     pub decoder: Decoder,
     pub seed: Option<u64>,
+    /// For the log.
+    pub parameters: String,
     pub stops: StopMatcher,
     pub parser: Option<Parser>,
     pub arrived: Instant,
@@ -81,6 +86,7 @@ pub struct Generation {
     prompt: Vec<u32>,
     prompt_scores: Vec<Score>,
     seed: Option<u64>,
+    parameters: String,
     generated: u32,
     arrived: Instant,
     queued: Instant,
@@ -91,7 +97,8 @@ pub struct Generation {
 
 impl Generation {
     pub(super) fn new(tokenizer: Arc<Tokenizer>, accepted: Accepted) -> Self {
-        let Accepted { prompt, decoder, seed, stops, parser, arrived, queued, lengths, ticket, permit } = accepted;
+        let Accepted { prompt, decoder, seed, parameters, stops, parser, arrived, queued, lengths, ticket, permit } =
+            accepted;
         METRICS.requests.inc();
         Self {
             place: Some((ticket, permit)),
@@ -102,6 +109,7 @@ impl Generation {
             prompt,
             prompt_scores: Vec::new(),
             seed,
+            parameters,
             generated: 0,
             arrived,
             queued,
@@ -134,7 +142,7 @@ impl Generation {
                     self.place = None;
                     let error = Error::Generation(message);
                     METRICS.count_failure("generation");
-                    tracing::error!("{error}");
+                    report::failure(&error);
                     return Some(Err(error));
                 }
             }
@@ -221,18 +229,9 @@ impl Generation {
         METRICS.inference_duration.observe(timings.inference.as_secs_f64());
         METRICS.time_per_token.observe(timings.per_token.as_secs_f64());
         self.lengths.generated.observe(self.generated.into());
-        tracing::info!(
-            prompt_tokens = self.prompt.len(),
-            generated_tokens = self.generated,
-            ?finish_reason,
-            total_time = format_args!("{:.1?}", timings.total),
-            validation_time = format_args!("{:.1?}", timings.validation),
-            queue_time = format_args!("{:.1?}", timings.queue),
-            inference_time = format_args!("{:.1?}", timings.inference),
-            time_per_token = format_args!("{:.1?}", timings.per_token),
-            seed = self.seed,
-            "Success"
-        );
+        let (parameters, seed, generated_tokens) = (self.parameters.as_str(), self.seed, self.generated);
+        Success { parameters, seed, prompt_tokens: self.prompt.len(), generated_tokens, finish_reason, timings }
+            .report();
     }
 }
 

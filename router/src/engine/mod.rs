@@ -4,6 +4,7 @@ mod error;
 mod generation;
 mod pool;
 mod reader;
+mod report;
 mod request;
 
 use std::{
@@ -126,6 +127,7 @@ impl Engine {
                     prompt: prompt.clone(),
                     decoder: self.decoder(&prompt),
                     seed: (sampling.temperature > 0.0).then_some(seed),
+                    parameters: report::parameters(&sampling, max_new_tokens, request.stop.len(), guide.is_some()),
                     stops: StopMatcher::new(request.stop.clone(), dialect.stop_mode),
                     parser: shape.as_ref().map(Shape::parser),
                     arrived,
