@@ -15,11 +15,11 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router
 # It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
 TGI_CLIENT := text-generation==0.7.0
 
-.PHONY: help install run lint format test bench test-install test-docker cargo
+.PHONY: help install run lint format test bench test-cuda-offline test-install test-docker cargo
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 install: .venv/.installed ## Build text-gen and install it into .venv
 
@@ -45,6 +45,9 @@ test: install ## Run the Rust, Python and integration tests; ARGS goes to pytest
 
 bench: install ## Compare speed with other servers; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks $(ARGS)
+
+test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
+	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_sampling.py integration-tests/test_cuda.py $(ARGS)
 
 test-install: .venv/.dependencies ## Install from a wheel and from git into new environments, and serve from each
 	$(BIN)/pytest integration-tests/install_check.py $(ARGS)

@@ -2,12 +2,16 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
 
 from text_gen import _native, models
 from text_gen.backends.cpu.backend import CpuBackend
+from text_gen.backends.cuda.backend import CudaBackend
+from text_gen.backends.cuda.stand_in import StandInCard
+from text_gen.backends.cuda.weights import Weights
 from text_gen.backends.eager.backend import EagerBackend
 from text_gen.backends.eager.collectives import Alone
 from text_gen.backends.eager.device import Device
@@ -19,6 +23,7 @@ from text_gen.checkpoint.tensors import read_tensors
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SAMPLE, SCORE, Admit, Limits, Step
 from text_gen.layers.split import Rank
+from text_gen.options import GpuOptions
 from text_gen.sampling.types import Settings
 
 ALONE = Rank()
@@ -39,9 +44,19 @@ def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32"):
     return EagerBackend(model, loader, dtype, Device(torch.device("cpu"), group or Alone()))
 
 
+def load_cuda(folder, dtype="float32", card=None, collectives=None, **options):
+    """The CUDA back end, with the CPU as its card."""
+    collectives = collectives or Alone()
+    model = models.describe(Config.read(folder), collectives.rank)
+    fill = partial(Weights.load, loader=Loader(model, read_tensors(folder)))
+    options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
+    return CudaBackend(model, fill, dtype, card or StandInCard(), collectives, options)
+
+
 def start_engine(backend, leads=True):
     tokens = SLOT_BLOCKS * backend.facts.block_size
-    return Engine(backend, Limits(4, backend.facts.vocab_size, tokens, 4 * tokens), [], leads=leads)
+    # The small step only keeps a GPU's rehearsal short.
+    return Engine(backend, Limits(4, backend.facts.vocab_size, tokens, 4 * tokens, step_tokens=6), [], leads=leads)
 
 
 def on_ranks(folder, count, work):
@@ -63,11 +78,15 @@ def admit(slot, ids, settings=GREEDY, prompt_length=None):
 
 
 def step(engine, rows, admissions=(), masks=None):
+    return launch(engine, rows, admissions, masks)()
+
+
+def launch(engine, rows, admissions=(), masks=None):
     """`rows` are (slot, start, count, flags). Each slot has blocks of its own."""
     edits = [(a.slot, index, a.slot * SLOT_BLOCKS + index) for a in admissions for index in range(SLOT_BLOCKS)]
     slots, starts, counts, flags = np.array(rows, np.uint32).T.copy()
     message = Step(admissions, np.array(edits, np.uint32).reshape(-1, 3), slots, starts, counts, bytes(flags.tolist()))
-    return engine.step(message, lambda: masks)
+    return engine.launch(message, lambda: masks)
 
 
 def complete(engine, ids, new_tokens, chunk=40):

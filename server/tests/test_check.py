@@ -14,10 +14,11 @@ from sparse import LLAMA_70B, save_sparse
 from tokenizers import Tokenizer
 from tokenizers.implementations import ByteLevelBPETokenizer
 
-from text_gen import host
+from text_gen import gpus
 from text_gen.check.memory import Machine, Settings
 from text_gen.check.run import Refusal, check
 from text_gen.checkpoint.find import locate
+from text_gen.options import GpuOptions
 
 GIB = 1 << 30
 ROOMY = Machine(16 * GIB)
@@ -146,23 +147,58 @@ def test_a_narrower_type_is_offered_where_it_would_fit(tmp_path):
 
 
 def test_host_and_gpus_are_judged_apart(large):
-    cards = [host.Gpu(78 * GIB, has_bfloat16=False)] * 4
+    cards = [gpus.Gpu(78 * GIB, 80 * GIB, has_bfloat16=False)] * 4
     assert run(large, Machine(16 * GIB, cards), on_gpu=True, shards=2).plan.dtype == "float16"
     [fault] = refusal(large, Machine(16 * GIB, cards), on_gpu=True)
     assert fault.startswith("The model does not fit in the memory of GPU 0") and "Pass --num-shard 2;" in fault
-    assert "memory of the host" in refusal(large, Machine(4 * GIB, cards), on_gpu=True, shards=2)[0]
+    assert "memory of the host" in refusal(large, Machine(GIB // 2, cards), on_gpu=True, shards=2)[0]
     assert "Pass --num-shard 4" in refusal(large, Machine(16 * GIB, cards), on_gpu=True, shards=5)[0]
+
+
+def test_the_memory_fraction_bounds_a_gpu(large):
+    machine, half = Machine(16 * GIB, [gpus.Gpu(78 * GIB, 80 * GIB, True)] * 2), GpuOptions(memory_fraction=0.5)
+    [fault] = refusal(large, machine, on_gpu=True, shards=2, gpu_options=half)
+    assert "40.0 GiB is available" in fault and "Pass --cuda-memory-fraction 1" in fault
+
+
+def test_bfloat16_is_refused_on_a_card_without_it(large):
+    machine = Machine(16 * GIB, [gpus.Gpu(78 * GIB, 80 * GIB, False)] * 2)
+    [fault] = refusal(large, machine, on_gpu=True, shards=2, dtype="bfloat16")
+    assert fault.startswith("--dtype bfloat16 cannot be used")
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "driver_cuda", "words"),
+    [
+        ("13.0", "12.4", "too old; NVIDIA's driver.* is for CUDA 12.4, and torch 2.11.0 is built for CUDA 13.0"),
+        ("13.0", None, "there is no driver, and torch 2.11.0 is built for CUDA 13.0.*--gpus all"),
+        (None, "13.0", "is for CUDA 13.0, and torch 2.11.0 is built without CUDA.*cuda variant"),
+    ],
+)
+def test_an_unusable_gpu_is_refused_with_both_versions(large, torch_cuda, driver_cuda, words):
+    machine = Machine(16 * GIB, None, gpus.Software("2.11.0", torch_cuda, driver_cuda))
+    [fault] = refusal(large, machine, on_gpu=True)
+    assert re.search(f"^Cannot run on a GPU.*{words}.*--device cpu", fault)
+
+
+@pytest.mark.parametrize(("mebibytes", "warns"), [(64, True), (1024, False)])
+def test_little_shared_memory_gets_its_remedy(large, caplog, mebibytes, warns):
+    machine = Machine(16 * GIB, None, gpus.Software("2.11.0", "13.2", "13.0"), mebibytes << 20)
+    run(large, machine, on_gpu=True, shards=8)
+    assert ("--shm-size 1g" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(("listed", "free"), [(None, [10, 20]), ("1", [20]), ("GPU-b,0", [20, 10]), ("0,-1,1", [10])])
 def test_gpus_are_those_that_cuda_will_see(tmp_path, monkeypatch, listed, free):
-    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-aa, T4, 10, 7.5\n1, GPU-bb, T4, 20, 7.5'")
+    (tool := tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\necho '0, GPU-aa, T4, 10, 30, 7.5\n1, GPU-bb, T4, 20, 30, 7.5'"
+    )
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
     if listed is None:
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert host.gpus() == [host.Gpu(mebibytes << 20, False) for mebibytes in free]
+    assert gpus.visible() == [gpus.Gpu(mebibytes << 20, 30 << 20, False) for mebibytes in free]
 
 
 @pytest.mark.parametrize(

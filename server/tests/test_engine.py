@@ -109,7 +109,10 @@ def test_a_cache_that_cannot_fit_is_refused(folder):
     ("modules", "absent"),
     [
         ("text_gen.shard", ["torch", "transformers"]),
-        ("text_gen.engine.engine, text_gen.models, text_gen.backends.eager.backend", ["text_gen._native", "grpc"]),
+        (
+            "text_gen.engine.engine, text_gen.models, text_gen.backends.eager.backend, text_gen.backends.cuda.backend",
+            ["text_gen._native", "grpc", "triton"],
+        ),
     ],
 )
 def test_imports_stay_light(modules, absent):

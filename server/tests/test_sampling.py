@@ -1,4 +1,4 @@
-"""The Rust sampler and its torch twin, against each other and against transformers' processors."""
+"""The Rust sampler, its torch twin and a GPU's, against each other and against transformers' processors."""
 
 from dataclasses import replace
 
@@ -9,6 +9,12 @@ import transformers
 
 from text_gen import _native
 from text_gen.backends.cpu.sampler import CpuSampler
+from text_gen.backends.cuda.choice import triton_kernels
+from text_gen.backends.cuda.parcel import Parcel
+from text_gen.backends.cuda.sampler.outcomes import unpack
+from text_gen.backends.cuda.sampler.sampler import BatchedSampler, score
+from text_gen.backends.cuda.stand_in import StandInCard
+from text_gen.backends.cuda.twins import Kernels
 from text_gen.sampling.eager import EagerSampler
 from text_gen.sampling.types import Draw, Settings, Tokenization
 
@@ -20,10 +26,36 @@ LOGITS = np.random.default_rng(0).standard_normal(SIZE, np.float32) * 3
 LOGITS[[7, 9]] = 8, 9
 
 
+class Batched:
+    """A GPU's sampler, on torch or on Triton, behind the interface of the others."""
+
+    def __init__(self, name):
+        self.card, self.settings = StandInCard(), {}
+        self.kernels = triton_kernels(self.card.specs) if name == "batched triton" else Kernels()
+
+    def admit(self, slot, settings):
+        self.settings[slot] = settings
+
+    def sample(self, logits, draws, tokenization):
+        sampler, parcel = BatchedSampler(self.card, self.kernels, max(self.settings) + 1, logits.shape[1]), Parcel()
+        for slot, settings in self.settings.items():
+            sampler.admit(slot, settings)
+        sample = sampler.stage(parcel, draws, tokenization)
+        parcel.send(self.card)
+        _, (values, top_n) = sample(logits, {draw.slot: draw.allowed for draw in draws}, None)
+        return unpack(values.numpy(), top_n)
+
+    def score(self, logits, tokens, top_n):
+        values, top_n = score(logits, torch.tensor(tokens.tolist()), top_n)
+        return unpack(values.numpy(), top_n)
+
+
 class Adapter:
     def __init__(self, name):
-        self.sampler = EagerSampler() if name == "torch" else CpuSampler(_native.Cpu(name, 2))
-        self.wrap = torch.from_numpy if name == "torch" else np.asarray
+        if name in _native.instruction_sets():
+            self.sampler, self.wrap = CpuSampler(_native.Cpu(name, 2)), np.asarray
+        else:
+            self.sampler, self.wrap = EagerSampler() if name == "torch" else Batched(name), torch.from_numpy
 
     def draw(self, settings, logits=LOGITS, tokenization=EVERY_ID, allowed=None, history=HISTORY):
         self.sampler.admit(0, settings)
@@ -39,7 +71,9 @@ class Adapter:
         return logprobs
 
 
-@pytest.fixture(params=[*_native.instruction_sets(), "torch"])
+@pytest.fixture(
+    params=[*_native.instruction_sets(), "torch", "batched", pytest.param("batched triton", marks=pytest.mark.thorough)]
+)
 def sampler(request):
     return Adapter(request.param)
 
@@ -88,6 +122,19 @@ def test_every_device_draws_the_same_tokens(sampler):
     for seed in [*range(40), 2**64 - 1]:
         settings = Settings(temperature=2, top_p=0.95 if seed % 2 else 1, seed=seed)
         assert sampler.draw(settings)[0] == twin.draw(settings)[0]
+
+
+def test_a_row_gets_in_a_batch_what_it_gets_alone(sampler):
+    twin, logits = Adapter("torch"), np.stack([np.roll(LOGITS, slot) for slot in range(len(CASES))])
+    draws, expected = [], []
+    for slot, (settings, _) in enumerate(CASES):
+        settings, allowed = replace(settings, seed=slot, top_n=slot % 3), b"\xaa" * 100 if slot % 4 == 1 else None
+        sampler.sampler.admit(slot, settings)
+        draws.append(Draw(slot, HISTORY, PROMPT_LENGTH, allowed))
+        expected.append(twin.draw(settings, logits[slot], allowed=allowed))
+    for actual, alone in zip(sampler.sampler.sample(sampler.wrap(logits), draws, EVERY_ID), expected, strict=True):
+        assert actual[:2] == pytest.approx(alone[:2], abs=1e-5)
+        assert dict(actual[2]) == pytest.approx(dict(alone[2]), abs=1e-5)
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])

@@ -3,10 +3,9 @@
 import math
 import os
 import re
-import subprocess
+import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 _ROOT = Path("/")
 
@@ -25,9 +24,12 @@ def available_memory(root: Path = _ROOT) -> int:
     return max(0, int(min([_host_memory(root), *rooms])))
 
 
-class Gpu(NamedTuple):
-    free_bytes: int
-    has_bfloat16: bool
+def shared_memory(root: Path = _ROOT) -> int:
+    """How many bytes are free in /dev/shm."""
+    try:
+        return shutil.disk_usage(root / "dev/shm").free
+    except OSError:
+        return 0
 
 
 def uses_gpu(device: str) -> bool:
@@ -35,28 +37,6 @@ def uses_gpu(device: str) -> bool:
     if device != "auto" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return device == "cuda"
     return Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
-
-
-def gpus() -> list[Gpu] | None:
-    """The visible GPUs, without the seconds that starting CUDA takes. None if nvidia-smi cannot tell."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.free,compute_cap", "--format=csv,noheader,nounits"]
-    try:
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
-        rows = [line.split(", ") for line in lines]
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-        # Unless told otherwise, CUDA numbers cards of different kinds by speed, and nvidia-smi by slot.
-        is_ordered = len({row[2] for row in rows}) == 1 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        if not is_ordered or "MIG" in (listed or ""):
-            return None
-        visible = rows if listed is None else []
-        for entry in map(str.strip, listed.split(",")) if listed else ():
-            row = next((row for row in rows if entry == row[0] or (entry and row[1].startswith(entry))), None)
-            if row is None:
-                break
-            visible.append(row)
-        return [Gpu(int(free) << 20, float(capability) >= 8) for *_, free, capability in visible]
-    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
-        return None
 
 
 def _cpu_quota(folder: Path) -> float:

@@ -1,14 +1,18 @@
 """What the engine needs from a loaded model."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.rope import LengthScaling, Rope
-from text_gen.sampling.types import Ids, Sampler
+from text_gen.sampling.types import Draw, Ids, Outcome, Settings, Tokenization
+
+# Stands for a token that was sampled on the device. Only the next row of its slot ever reads it.
+UNSEEN = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -69,32 +73,81 @@ class Facts:
         )
 
 
+class Extent(NamedTuple):
+    """The most that steps will ask."""
+
+    slots: int
+    step_tokens: int
+    length: int
+
+
+class Scoring(NamedTuple):
+    """A request for the logprob of each of `following`, after the wanted tokens from number `first` on."""
+
+    first: int
+    following: Ids
+    top_n: int
+
+
+@dataclass(frozen=True)
+class Work:
+    batch: Batch
+    scorings: Sequence[Scoring]
+    draws: Sequence[Draw]
+    # For each draw, the number of the wanted token that it follows.
+    drawn_after: list[int]
+    tokenization: Tokenization
+    # By slot: the bitset for `Draw.allowed`. The first call waits for the router, so make it as late as possible.
+    masks: Callable[[], Mapping[int, bytes]]
+    # Only the rank that leads samples and scores.
+    leads: bool
+
+
+class Answers(NamedTuple):
+    """Empty on a rank that does not lead."""
+
+    # For all scorings, end to end.
+    scores: list[Outcome]
+    draws: list[Outcome]
+    # None if the time that the launch took says it.
+    device_nanoseconds: int | None = None
+
+
+class Launched(NamedTuple):
+    # For each draw, on every rank. They may be `UNSEEN`.
+    tokens: Sequence[int]
+    # Any thread may call it.
+    wait: Callable[[], Answers]
+
+
 class Backend(Protocol):
-    """One rank's part of a model, on a device. All ranks must make the same calls, except to the sampler."""
+    """One rank's part of a model, on a device. All ranks must make the same calls."""
 
     @property
     def facts(self) -> Facts: ...
 
     @property
-    def sampler(self) -> Sampler[Any]: ...
+    def is_asynchronous(self) -> bool:
+        """Whether `launch` returns before its work is done."""
 
     @property
     def block_bytes(self) -> int:
         """What one block of the KV cache takes on this rank."""
 
+    def prepare(self, extent: Extent) -> None:
+        """Comes before the cache is sized."""
+
     def free_bytes(self) -> int:
-        """This rank's share of the memory that is still free."""
+        """The most that the cache could take on this rank."""
 
     def default_cache_bytes(self) -> int: ...
+
+    def agree_on(self, blocks: int) -> int:
+        """How many blocks to allocate, if this rank has room for that many."""
 
     def allocate(self, blocks: int) -> None:
         """Makes an empty cache. Comes before any step."""
 
-    def forward(self, batch: Batch) -> Any:
-        """The hidden states of the wanted tokens, as an array that can be indexed by row."""
+    def admit(self, slot: int, settings: Settings) -> None: ...
 
-    def logits(self, hidden: Any) -> Any:
-        """For some rows of what `forward` returned, in the form that the sampler takes."""
-
-    def broadcast(self, tokens: Ids) -> None:
-        """Overwrites `tokens` with those of rank 0."""
+    def launch(self, work: Work) -> Launched: ...

@@ -13,6 +13,8 @@ from text_gen.layers.decoder import Decoder
 from text_gen.layers.weights import Matrix, Norm, Piece, find_all
 
 Progress = Callable[[int, int], None]
+# The most of a matrix that is copied out of its file at once, on the way to a GPU.
+STRETCH_VALUES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Loader:
         stored = {piece.linear: self._tensors[f"{piece.linear.name}.weight"] for piece in matrix.pieces}
         views = {linear: tensor.view().T if linear.transposed else tensor.view() for linear, tensor in stored.items()}
         parts = [_cut(views[piece.linear], piece, stored[piece.linear].dtype, dtype) for piece in matrix.pieces]
-        if not any(piece.adds_bias for piece in matrix.pieces):
+        if not matrix.has_bias:
             return MatrixValues(parts, dtype, None)
         biases = {linear: self._vector(f"{linear.name}.bias") for linear in stored if linear.bias}
         bias = [

@@ -6,7 +6,7 @@ import sys
 from importlib import metadata
 
 from text_gen import _native, host
-from text_gen.check.memory import size
+from text_gen.units import size
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "huggingface-hub", "triton", "flash-attn")
 

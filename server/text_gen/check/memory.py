@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from text_gen import gpus, host
 from text_gen.check.needs import Needs
 from text_gen.checkpoint.tensors import item_bytes
 from text_gen.errors import Failure
-from text_gen.host import Gpu
+from text_gen.gpus import Gpu, Software
 from text_gen.options import GpuOptions
+from text_gen.units import size
 
 # What a shard's process takes before it has any weights. These err on the low side, so as to refuse nothing that fits.
 _RUNTIME = 50 << 20
 _RUNTIME_WITH_TORCH = 300 << 20
 _RUNTIME_ON_GPU = 300 << 20
+# For each shard.
+_NCCL_SHARED_MEMORY = 96 << 20
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,13 @@ class Machine:
     memory: int
     # None if they cannot be asked.
     gpus: list[Gpu] | None = None
+    software: Software | None = None
+    shared_memory: int = 1 << 30
+
+    @staticmethod
+    def here(*, on_gpu: bool) -> "Machine":
+        memory = host.available_memory()
+        return Machine(memory, gpus.visible(), gpus.software(), host.shared_memory()) if on_gpu else Machine(memory)
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ def footprint(needs: Needs, settings: Settings, machine: Machine) -> Footprint:
     staged = settings.shards * needs.staged * weight_item
     if settings.on_gpu:
         pools = [Pool("the host", machine.memory, runtime + staged)] + [
-            Pool(f"GPU {rank}", gpu.free_bytes, _RUNTIME_ON_GPU + weights[rank], per_token[rank])
+            Pool(f"GPU {rank}", _allowed(gpu, settings), _RUNTIME_ON_GPU + weights[rank], per_token[rank])
             for rank, gpu in enumerate((machine.gpus or [])[: settings.shards])
         ]
     else:
@@ -87,7 +98,9 @@ def footprint(needs: Needs, settings: Settings, machine: Machine) -> Footprint:
         if not needs.is_native and runtime + staged > machine.memory >= pools[0].needed:
             pools.append(Pool("the host while every shard loads the whole model", machine.memory, runtime + staged))
 
-    longest, part = settings.max_total_tokens or needs.context_length, 2 if settings.on_gpu else 4
+    # For a native model on a GPU this is a bound: the shard also leaves room for the largest step, which it measures.
+    part = (1 if needs.is_native else 2) if settings.on_gpu else 4
+    longest = settings.max_total_tokens or needs.context_length
     rooms = [pool.room_in_tokens() // part for pool in pools if pool.bytes_per_token]
     cache = settings.cache_tokens or min([settings.slots * longest, *rooms])
     return Footprint(dtype, weights, per_token, cache, settings.max_total_tokens or min(longest, cache), pools)
@@ -99,6 +112,11 @@ def faults(needs: Needs, settings: Settings, machine: Machine) -> Iterator[Failu
         why = f"it is {total}, but the model's context is {needs.context_length} tokens"
         yield Failure("--max-total-tokens is too high", why, f"Pass {needs.context_length} or less, or leave it out")
         settings = replace(settings, max_total_tokens=None)
+    if settings.on_gpu and machine.software and (fault := machine.software.fault()):
+        yield fault
+        return
+    if settings.on_gpu and settings.dtype == "bfloat16" and not _has_bfloat16(settings, machine):
+        yield gpus.no_bfloat16()
     if settings.on_gpu and machine.gpus is not None and settings.shards > len(machine.gpus):
         why = f"each shard needs a GPU of its own, and {len(machine.gpus)} can be seen"
         remedy = f"Pass --num-shard {len(machine.gpus)}" if machine.gpus else "Check nvidia-smi, or pass --device cpu"
@@ -126,11 +144,13 @@ def faults(needs: Needs, settings: Settings, machine: Machine) -> Iterator[Failu
         yield Failure("--max-input-tokens is too high", why, remedy)
 
 
-def size(count: int) -> str:
-    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if count >= 1 << shift:
-            return f"{count / (1 << shift):.1f} {unit}"
-    return f"{count} bytes"
+def warnings(settings: Settings, machine: Machine) -> Iterator[str]:
+    # How much NCCL takes depends on its release and on how the cards are linked, so too little is no certain fault.
+    if settings.on_gpu and settings.shards > 1 and machine.shared_memory < settings.shards * _NCCL_SHARED_MEMORY:
+        yield (
+            f"/dev/shm has {size(machine.shared_memory)} free, which may be too little for NCCL. Give it 1 GiB: "
+            "`docker run --shm-size 1g`, or in Kubernetes an emptyDir with `medium: Memory` mounted there"
+        )
 
 
 def _options(needs: Needs, settings: Settings, machine: Machine) -> Iterator[str]:
@@ -146,6 +166,8 @@ def _options(needs: Needs, settings: Settings, machine: Machine) -> Iterator[str
     half = "float16" if settings.on_gpu or needs.stored_dtype == "float16" else "bfloat16"
     if fits(replace(settings, dtype=half)):
         yield f"--dtype {half}"
+    if settings.on_gpu and fits(replace(settings, gpu_options=GpuOptions())):
+        yield "--cuda-memory-fraction 1"
     counts = range(1, len(machine.gpus or []) + 1) if settings.on_gpu else [1]
     if count := next((count for count in counts if fits(replace(settings, shards=count))), None):
         yield f"--num-shard {count}"
@@ -153,11 +175,18 @@ def _options(needs: Needs, settings: Settings, machine: Machine) -> Iterator[str
         yield "--device cpu --num-shard 1"
 
 
+def _allowed(gpu: Gpu, settings: Settings) -> int:
+    return min(gpu.free_bytes, int(settings.gpu_options.memory_fraction * gpu.total_bytes))
+
+
+def _has_bfloat16(settings: Settings, machine: Machine) -> bool:
+    return all(gpu.has_bfloat16 for gpu in (machine.gpus or [])[: settings.shards])
+
+
 def _types(needs: Needs, settings: Settings, machine: Machine) -> tuple[str, int, int]:
     """The dtype, and the bytes of a weight and of a value in the cache."""
     if settings.on_gpu:
-        has_bfloat16 = all(gpu.has_bfloat16 for gpu in machine.gpus or [])
-        dtype = settings.dtype or ("bfloat16" if needs.stored_dtype == "bfloat16" and has_bfloat16 else "float16")
+        dtype = settings.dtype or gpus.default_dtype(needs.stored_dtype, has_bfloat16=_has_bfloat16(settings, machine))
     elif needs.is_native:
         # The CPU kernels widen weights as they go, so float32 only changes the cache.
         dtype = settings.dtype or needs.stored_dtype

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from text_gen import models
+from text_gen.backends.loading import STRETCH_VALUES
 from text_gen.check import weights
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.files import some
@@ -83,7 +84,7 @@ def _native(config: Config, stored: Mapping[str, Tensor] | None) -> Needs:
         whole.context_length,
         whole.can_exceed_context,
         whole.vocabulary.size,
-        2 * max(map(math.prod, needed.values())),
+        min(max(map(math.prod, needed.values())), STRETCH_VALUES),
         shares,
         faults,
         notes,

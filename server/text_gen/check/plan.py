@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from text_gen.check.memory import size
+from text_gen.units import size
 
 
 @dataclass(frozen=True)

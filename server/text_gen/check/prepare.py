@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from text_gen import events, host
+from text_gen import events
 from text_gen.check.memory import Machine, Settings
 from text_gen.check.needs import NATIVE
 from text_gen.check.rope import RopeScaling
@@ -34,7 +34,7 @@ def prepare(
     """Without a `run_directory` it stops after the check."""
     found = locate(model, revision, cache, events.progress, tokenizer_only=weights_folder is not None)
     tokenizer_source = locate(tokenizer_id, None, cache, events.progress, tokenizer_only=True) if tokenizer_id else None
-    machine = Machine(host.available_memory(), host.gpus() if settings.on_gpu else None)
+    machine = Machine.here(on_gpu=settings.on_gpu)
 
     def run_check(found: Found, scratch: Path) -> Checked:
         try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from text_gen.check import memory, weights
-from text_gen.check.memory import Machine, Settings, size
+from text_gen.check.memory import Machine, Settings
 from text_gen.check.needs import measure
 from text_gen.check.plan import Plan, ShardPlan
 from text_gen.check.rope import RopeScaling
@@ -20,6 +20,7 @@ from text_gen.checkpoint.find import Found
 from text_gen.checkpoint.tensors import Tensor, read_header
 from text_gen.checkpoint.tokenizer import clean_tokenizer, clean_tokenizer_config, count_tokens
 from text_gen.errors import Failure
+from text_gen.units import size
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ def check(
     if faults or needs is None or tokenizer is None:
         # A damaged config.json stops the model and the tokenizer's conversion alike.
         raise Refusal(list({fault.args: fault for fault in faults}.values()))
-    for note in needs.notes:
+    for note in [*needs.notes, *memory.warnings(settings, machine)]:
         logger.warning("%s", note)
     if tokens > needs.vocab_size:
         logger.warning(

@@ -1,19 +1,16 @@
-"""One step: forward pass, prompt scores, and sampling."""
+"""From a step to the work that a back end does, and from its answers to the step's result."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
 
-import numpy as np
-
-from text_gen.backends.base import Backend
+from text_gen.backends.base import Answers, Backend, Extent, Scoring, Work
 from text_gen.engine.cache_size import count_blocks
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits, RowDetails, Step, StepResult
 from text_gen.engine.slots import Slots
 from text_gen.sampling.types import Draw, Fault, Tokenization
-
-# Logits take rows times vocabulary, so they are made this many rows at a time.
-_LOGIT_ROWS = 96
 
 _FAULTS: dict[Fault, str] = {
     "not_finite": "the model produced non-finite values (NaN or infinity), which is what an overflow of float16 does; "
@@ -22,101 +19,87 @@ _FAULTS: dict[Fault, str] = {
 }
 
 
-class _Output(NamedTuple):
-    """Positions of one row whose logits are needed."""
-
-    row: int
-    slot: int
-    positions: range
-    # Where the first of them is among the hidden states.
-    first: int
+class _Plan(NamedTuple):
+    # The batch's tokens whose hidden states are needed.
+    wanted: list[int]
+    # Both by row.
+    scorings: dict[int, Scoring]
+    draws: dict[int, Draw]
+    drawn_after: list[int]
 
 
 class Engine:
     def __init__(self, backend: Backend, limits: Limits, end_ids: Sequence[int], *, leads: bool) -> None:
         """Only the rank that `leads` samples, and only its results hold anything."""
         max_length = limits.max_total_tokens or backend.facts.context_length
-        self.blocks = count_blocks(backend, limits, max_length)
+        backend.prepare(Extent(limits.slots, limits.step_tokens, max_length))
+        self.blocks = backend.agree_on(count_blocks(backend, limits, max_length))
         backend.allocate(self.blocks)
         self._backend, self._leads = backend, leads
         block_size = backend.facts.block_size
         self._slots = Slots(limits.slots, min(max_length, self.blocks * block_size), block_size)
         self._tokenization = Tokenization(limits.tokenizer_size, end_ids)
 
-    def step(self, step: Step, receive_masks: Callable[[], Sequence[bytes]]) -> StepResult:
+    def launch(self, step: Step, receive_masks: Callable[[], Sequence[bytes]]) -> Callable[[], StepResult]:
+        """Returns what waits for the result. That reads no slot, so later steps may be launched before it is called."""
         for admit in step.admissions:
             self._slots.admit(admit)
-            self._backend.sampler.admit(admit.slot, admit.settings)
+            self._backend.admit(admit.slot, admit.settings)
         self._slots.edit_block_tables(step.block_edits)
 
-        wanted, scored, sampled = self._plan(step)
-        hidden = self._backend.forward(self._slots.batch(step, wanted))
-        result = StepResult()
-        for output in scored:
-            self._score(hidden, output, result)
-        masked = [row for row, flags in enumerate(step.flags) if flags & MASKED]
-        masks = dict(zip(masked, receive_masks(), strict=True)) if masked and self._leads else {}
-        for start in range(0, len(sampled), _LOGIT_ROWS):
-            self._sample(hidden, sampled[start : start + _LOGIT_ROWS], masks, result)
-        return result
+        plan = self._plan(step)
+        scorings, draws = list(plan.scorings.values()), list(plan.draws.values())
+        if self._backend.facts.is_encoder_decoder:
+            # Their input is given, not predicted, and no part of the sequence that penalties look at.
+            scorings = []
+            draws = [draw._replace(tokens=draw.tokens[draw.prompt_length :], prompt_length=0) for draw in draws]
+        batch, masks = self._slots.batch(step, plan.wanted), self._masks(step, receive_masks)
+        work = Work(batch, scorings, draws, plan.drawn_after, self._tokenization, masks, self._leads)
+        tokens, wait = self._backend.launch(work)
+        for draw, token in zip(plan.draws.values(), tokens, strict=True):
+            self._slots.tokens[draw.slot, len(draw.tokens)] = token
+        return lambda: self._result(plan, wait())
 
-    def _plan(self, step: Step) -> tuple[list[int], list[_Output], list[_Output]]:
-        """The batch's tokens whose hidden states are needed, and what for."""
-        wanted: list[int] = []
-        scored, sampled, offset = [], [], 0
+    def _plan(self, step: Step) -> _Plan:
+        plan, offset, table = _Plan([], {}, {}, []), 0, self._slots.tokens
         rows = zip(step.slots.tolist(), step.starts.tolist(), step.counts.tolist(), step.flags, strict=True)
         for row, (slot, start, count, flags) in enumerate(rows):
-            end = start + count
-            if flags & SCORE and (positions := range(start, min(end, int(self._slots.prompt_lengths[slot]) - 1))):
-                scored.append(_Output(row, slot, positions, len(wanted)))
-                wanted.extend(range(offset, offset + len(positions)))
+            end, prompt_length = start + count, int(self._slots.prompt_lengths[slot])
+            if flags & SCORE and len(following := table[slot, start + 1 : min(end + 1, prompt_length)]):
+                plan.scorings[row] = Scoring(len(plan.wanted), following, self._slots.top_n[slot])
+                plan.wanted.extend(range(offset, offset + len(following)))
             offset += count
             if flags & SAMPLE:
-                sampled.append(_Output(row, slot, range(end - 1, end), len(wanted)))
-                wanted.append(offset - 1)
-        return wanted, scored, sampled
+                plan.draws[row] = Draw(slot, table[slot, :end], prompt_length)
+                plan.drawn_after.append(len(plan.wanted))
+                plan.wanted.append(offset - 1)
+        return plan
 
-    def _score(self, hidden: Any, output: _Output, result: StepResult) -> None:
-        details, top_n = result.details.setdefault(output.row, RowDetails()), self._slots.top_n[output.slot]
-        if self._backend.facts.is_encoder_decoder:
-            # Their input is given, not predicted.
-            details.prompt_logprobs = [math.nan] * len(output.positions)
-            details.prompt_top = [[] for _ in output.positions if top_n]
-            return
-        for offset in range(0, len(output.positions), _LOGIT_ROWS):
-            positions, first = output.positions[offset : offset + _LOGIT_ROWS], output.first + offset
-            logits = self._backend.logits(hidden[first : first + len(positions)])
-            if not self._leads:
-                continue
-            following = self._slots.tokens[output.slot, positions.start + 1 : positions.stop + 1]
-            for _, logprob, top, fault in self._backend.sampler.score(logits, following, top_n):
+    @staticmethod
+    def _masks(step: Step, receive: Callable[[], Sequence[bytes]]) -> Callable[[], Mapping[int, bytes]]:
+        slots = [int(step.slots[row]) for row, flags in enumerate(step.flags) if flags & MASKED]
+        return cache(lambda: dict(zip(slots, receive(), strict=True))) if slots else dict
+
+    def _result(self, plan: _Plan, answers: Answers) -> StepResult:
+        result, scores = StepResult(device_nanoseconds=answers.device_nanoseconds), iter(answers.scores)
+        if not self._leads:
+            return result
+        for row, (_, following, top_n) in plan.scorings.items():
+            outcomes = list(islice(scores, len(following)))
+            if self._backend.facts.is_encoder_decoder:
+                outcomes = [(token, math.nan, [], None) for token in following.tolist()]
+            details = result.details[row] = RowDetails()
+            for _, logprob, top, fault in outcomes:
                 details.prompt_logprobs.append(logprob)
                 if top_n:
                     details.prompt_top.append(top)
                 if fault:
-                    result.errors[output.row] = _FAULTS[fault]
-
-    def _sample(self, hidden: Any, outputs: list[_Output], masks: dict[int, bytes], result: StepResult) -> None:
-        table, prompt_lengths = self._slots.tokens, self._slots.prompt_lengths
-        logits = self._backend.logits(hidden[[output.first for output in outputs]])
-        tokens = np.zeros(len(outputs), np.uint32)
-        if self._leads:
-            draws = [
-                Draw(slot, table[slot, : positions.stop], int(prompt_lengths[slot]), masks.get(row))
-                for row, slot, positions, _ in outputs
-            ]
-            if self._backend.facts.is_encoder_decoder:
-                # Penalties look at the decoder's sequence, which the prompt is no part of.
-                draws = [draw._replace(tokens=draw.tokens[draw.prompt_length :], prompt_length=0) for draw in draws]
-            outcomes = self._backend.sampler.sample(logits, draws, self._tokenization)
-            for output, (token, logprob, top, fault) in zip(outputs, outcomes, strict=True):
-                result.tokens.append(token)
-                result.logprobs.append(logprob)
-                if top:
-                    result.details.setdefault(output.row, RowDetails()).top = top
-                if fault:
-                    result.errors[output.row] = _FAULTS[fault]
-            tokens[:] = result.tokens[-len(outputs) :]
-        self._backend.broadcast(tokens)
-        for output, token in zip(outputs, tokens.tolist(), strict=True):
-            table[output.slot, output.positions.stop] = token
+                    result.errors[row] = _FAULTS[fault]
+        for row, (token, logprob, top, fault) in zip(plan.draws, answers.draws, strict=True):
+            result.tokens.append(token)
+            result.logprobs.append(logprob)
+            if top:
+                result.details.setdefault(row, RowDetails()).top = top
+            if fault:
+                result.errors[row] = _FAULTS[fault]
+        return result

@@ -16,6 +16,7 @@ class Limits:
     tokenizer_size: int
     max_total_tokens: int | None = None
     cache_tokens: int | None = None
+    step_tokens: int = 4096
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,5 @@ class StepResult:
     # Both by row.
     details: dict[int, RowDetails] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    # Only from a device that runs behind the host.
+    device_nanoseconds: int | None = None

@@ -41,7 +41,14 @@ class Rope:
     def table(
         self, positions: NDArray[np.integer], prompt_lengths: NDArray[np.integer], admitted_lengths: NDArray[np.integer]
     ) -> NDArray[np.float32]:
-        """The cosines and then the sines for each token. The lengths are those of the token's request."""
+        """The cosines and then the sines of the `angles`."""
+        angles = self.angles(positions, prompt_lengths, admitted_lengths).astype(np.float64)
+        return np.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude, np.float32)
+
+    def angles(
+        self, positions: NDArray[np.integer], prompt_lengths: NDArray[np.integer], admitted_lengths: NDArray[np.integer]
+    ) -> NDArray[np.float32]:
+        """A row for each token. The lengths are those of the token's request."""
         frequencies = self.frequencies
         if self.length_scaling and self.long_frequencies is not None:
             is_long = admitted_lengths[:, None] > self.length_scaling.threshold
@@ -52,8 +59,7 @@ class Rope:
             growth = self.dynamic_factor * (lengths[:, None] / self.length_scaling.threshold - 1) + 1
             frequencies = frequencies * growth ** (-np.arange(0, self.width, 2) / (self.width - 2))
         # The angle is rounded to float32 as it was in training.
-        angles = (positions[:, None].astype(np.float32) * frequencies.astype(np.float32)).astype(np.float64)
-        return np.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude, np.float32)
+        return positions[:, None].astype(np.float32) * frequencies.astype(np.float32)
 
 
 def read_rope(config: Config, head_size: int, *, partial: bool = False, longrope: Sequence[str] = ()) -> Rope:

@@ -63,8 +63,16 @@ class Matrix:
         return len(self.pieces[0].inputs)
 
     @property
+    def outputs(self) -> int:
+        return sum(len(piece.outputs) for piece in self.pieces)
+
+    @property
     def size(self) -> int:
-        return self.inputs * sum(len(piece.outputs) for piece in self.pieces)
+        return self.inputs * self.outputs
+
+    @property
+    def has_bias(self) -> bool:
+        return any(piece.adds_bias for piece in self.pieces)
 
 
 @dataclass(frozen=True, eq=False)

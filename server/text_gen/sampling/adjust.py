@@ -2,10 +2,17 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from text_gen.sampling.types import Draw, Settings, Tokenization
 
 _WATERMARK_KEY = 15_485_863
+
+
+def green_list(previous: int, gamma: float, size: int) -> NDArray[np.int64]:
+    """The ids that a watermark favours. Its detectors use the CPU's generator, so no other device can make them."""
+    generator = torch.Generator().manual_seed(_WATERMARK_KEY * previous)
+    return torch.randperm(size, generator=generator).numpy()[: int(size * gamma)]
 
 
 def adjust(logits: torch.Tensor, settings: Settings, draw: Draw, tokenization: Tokenization) -> torch.Tensor:
@@ -13,8 +20,7 @@ def adjust(logits: torch.Tensor, settings: Settings, draw: Draw, tokenization: T
     tokens = torch.from_numpy(draw.tokens.astype(np.int64)).to(device)
     if settings.watermark and len(tokens):
         gamma, delta = settings.watermark
-        generator = torch.Generator().manual_seed(_WATERMARK_KEY * int(draw.tokens[-1]))
-        logits[torch.randperm(size, generator=generator)[: int(size * gamma)].to(device)] += delta
+        logits[torch.from_numpy(green_list(int(draw.tokens[-1]), gamma, size)).to(device)] += delta
     seen, penalty = logits[tokens], settings.repetition_penalty
     logits[tokens] = torch.where(seen < 0, seen * penalty, seen / penalty)
     counts = torch.bincount(tokens[draw.prompt_length :], minlength=size)

@@ -8,11 +8,20 @@ _BITS_64 = 2**64 - 1
 
 def race(odds: torch.Tensor, seed: int, position: int) -> int:
     """Draws an index in proportion to `odds`: the first to end an exponential wait, divided by its odds, wins."""
-    key = _mix64(_mix64(seed) + position)
-    ids = torch.arange(len(odds), device=odds.device)
-    bits = _mix32((_mix32(ids ^ (key & _BITS_32)) + (key >> 32)) & _BITS_32)
+    return int((odds / waits(torch.tensor([key(seed, position)], device=odds.device), len(odds))[0]).argmax())
+
+
+def key(seed: int, position: int) -> int:
+    """As a signed number of 64 bits."""
+    return (_mix64(_mix64(seed) + position) ^ 2**63) - 2**63
+
+
+def waits(keys: torch.Tensor, size: int) -> torch.Tensor:
+    """For each key, the wait of every token id."""
+    ids, keys = torch.arange(size, device=keys.device), keys[:, None]
+    bits = _mix32((_mix32(ids ^ (keys & _BITS_32)) + (keys >> 32)) & _BITS_32)
     uniform = (((bits >> 1).float() + 0.5) / 2**31).clamp(max=1 - 2**-24)
-    return int((odds / -torch.log1p(-uniform)).argmax())
+    return -torch.log1p(-uniform)
 
 
 def _mix64(x: int) -> int:

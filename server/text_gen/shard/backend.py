@@ -1,7 +1,7 @@
 """Chooses and loads a shard's back end. torch takes seconds to import, so only the paths that need it do."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,9 @@ from text_gen.layers.split import Rank
 from text_gen.options import GpuOptions
 
 if TYPE_CHECKING:
-    from text_gen.backends.eager.device import Device
+    import torch
+
+    from text_gen.backends.eager.collectives import Alone, Distributed
 
 logger = logging.getLogger(__name__)
 
@@ -45,34 +47,58 @@ def load_backend(
         tensors = layout.arrange(model, read_tensors(folder)).tensors
     except NotNative as reason:
         logger.info("%s: %s", reason.what, reason.why)
-        from text_gen.backends.fallback.loading import load_fallback
-        from text_gen.backends.fallback.source import Source
-
-        return load_fallback(Source.find(folder, trust_remote_code=trust_remote_code), _torch_device(place), dtype)
+        return _through_transformers(folder, place, dtype, trust_remote_code=trust_remote_code)
     if untied := layout.untied_if_needed(config, model, tensors):
         if place.rank.index == 0:
             logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")
         model = models.describe(untied, place.rank)
     loader = Loader(model, tensors, progress)
     if place.on_gpu:
-        from text_gen.backends.eager.backend import EagerBackend
+        from text_gen.backends.cuda.backend import CudaBackend
+        from text_gen.backends.cuda.card import CudaCard
+        from text_gen.backends.eager.gpu import choose_dtype
 
-        return EagerBackend(model, loader, dtype, _torch_device(place))
+        where, collectives = _claim_gpu(place)
+        card = CudaCard(where)
+        dtype = choose_dtype(card.specs.capability, loader.stored_dtype, dtype)
+        return CudaBackend(model, lambda weights: weights.load(loader), dtype, card, collectives, place.gpu)
     return CpuBackend(model, loader, dtype, place.rank, place.cpu_group())
 
 
-def _torch_device(place: Place) -> "Device":
+def _through_transformers(folder: Path, place: Place, dtype: str | None, *, trust_remote_code: bool) -> Backend:
     import torch
 
-    from text_gen.backends.eager.collectives import Alone, Distributed, SharedMemory
-    from text_gen.backends.eager.device import Device, claim_gpu
+    from text_gen.backends.eager.collectives import Alone, SharedMemory
+    from text_gen.backends.eager.device import Device
+    from text_gen.backends.eager.gpu import explaining_memory
+    from text_gen.backends.fallback.loading import load_fallback
+    from text_gen.backends.fallback.source import Source
 
-    rank = place.rank
-    threads = rank.threads(host.available_cpus())
-    torch.set_num_threads(threads)
+    source = Source.find(folder, trust_remote_code=trust_remote_code)
     if place.on_gpu:
-        gpu = claim_gpu(rank)
-        return Device(gpu, Distributed(rank, gpu, place.meeting_file) if rank.count > 1 else Alone())
+        if place.rank.index == 0 and replace(place.gpu, memory_fraction=1.0) != GpuOptions():
+            logger.warning("--attention and --cuda-graphs are for native families, and do nothing for this model")
+        device = Device(*_claim_gpu(place), place.gpu.memory_fraction)
+        with explaining_memory(device.where, "for the weights", "Free the GPU, or raise --num-shard"):
+            return load_fallback(source, device, dtype)
+    threads = _set_torch_threads(place.rank)
     logger.info("Computing with torch on %d thread%s", threads, "s" * (threads > 1))
     group = place.cpu_group()
-    return Device(torch.device("cpu"), SharedMemory(rank, group) if group else Alone())
+    collectives = SharedMemory(place.rank, group) if group else Alone()
+    return load_fallback(source, Device(torch.device("cpu"), collectives), dtype)
+
+
+def _claim_gpu(place: Place) -> tuple["torch.device", "Alone | Distributed"]:
+    from text_gen.backends.eager.collectives import Alone, Distributed
+    from text_gen.backends.eager.gpu import claim
+
+    _set_torch_threads(place.rank)
+    where = claim(place.rank)
+    return where, Distributed(place.rank, where, place.meeting_file) if place.rank.count > 1 else Alone()
+
+
+def _set_torch_threads(rank: Rank) -> int:
+    import torch
+
+    torch.set_num_threads(threads := rank.threads(host.available_cpus()))
+    return threads

@@ -1,10 +1,12 @@
 """The gRPC service."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
+from threading import Thread
 from typing import Any, NoReturn
 
 import grpc
@@ -12,8 +14,12 @@ import grpc
 from text_gen import _native
 from text_gen.backends.base import Backend
 from text_gen.engine.engine import Engine
+from text_gen.engine.messages import StepResult
 from text_gen.errors import Failure
 from text_gen.shard import tracing, wire
+
+# A `Step` message, when its launch began, and what waits for its result.
+_InFlight = tuple[Any, int, Callable[[], StepResult]]
 
 
 class Service:
@@ -57,22 +63,46 @@ class Service:
     def _run(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
         # The router waits for these headers, and only rank 0 would otherwise ever send any.
         context.send_initial_metadata(())
-        for request in requests:
-            began = time.perf_counter_ns()
+        launched = self._launch_each(requests)
+        for step, began, wait in _run_ahead(launched) if self._backend.is_asynchronous else launched:
             try:
-                result = self._engine.step(wire.read_step(request.step), lambda: next(requests).masks.allowed)
-            except (grpc.RpcError, StopIteration):
-                return
+                result = wait()
             except BaseException as fault:
                 self._fail(fault)
-            tracing.record(request.step, began)
+            tracing.record(step, began)
             if self._leads:
-                yield wire.write_result(request.step.id, result, time.perf_counter_ns() - began)
+                yield wire.write_result(step.id, result, time.perf_counter_ns() - began)
+
+    def _launch_each(self, requests: Iterator[Any]) -> Iterator[_InFlight]:
+        try:
+            for request in requests:
+                began = time.perf_counter_ns()
+                wait = self._engine.launch(wire.read_step(request.step), lambda: next(requests).masks.allowed)
+                yield request.step, began, wait
+        except (grpc.RpcError, StopIteration, GeneratorExit):
+            return
+        except BaseException as fault:
+            self._fail(fault)
 
     def _fail(self, fault: BaseException) -> NoReturn:
         """The other ranks may be waiting inside a collective, so the only way on is to end the process."""
         self._faults.put(fault)
         raise fault
+
+
+def _run_ahead(launched: Iterator[_InFlight]) -> Iterator[_InFlight]:
+    """Launches on another thread, so that a result never waits for the next step or its masks, nor a step for it."""
+    queue: SimpleQueue[_InFlight | None] = SimpleQueue()
+
+    def fill() -> None:
+        # `Service.wait` reports what a launch raises.
+        with suppress(BaseException):
+            for step in launched:
+                queue.put(step)
+        queue.put(None)
+
+    Thread(target=fill, name="launcher of steps", daemon=True).start()
+    return iter(queue.get, None)
 
 
 def _serialize(message: Any) -> bytes:

@@ -23,7 +23,8 @@ MESSAGES: dict[str, Any] = {name.split(".")[-1]: kind for name, kind in message_
 
 
 def read_limits(start: Any) -> Limits:
-    return Limits(start.slots, start.tokenizer_size, start.max_total_tokens or None, start.cache_tokens or None)
+    longest, cache_tokens = start.max_total_tokens or None, start.cache_tokens or None
+    return Limits(start.slots, start.tokenizer_size, longest, cache_tokens, start.max_step_tokens)
 
 
 def write_started(facts: Facts, end_ids: Sequence[int], blocks: int) -> Any:
@@ -50,7 +51,7 @@ def write_result(step_id: int, result: StepResult, nanoseconds: int) -> Any:
         step_id=step_id,
         tokens=np.array(result.tokens, "<u4").tobytes(),
         logprobs=np.array(result.logprobs, "<f4").tobytes(),
-        device_nanoseconds=nanoseconds,
+        device_nanoseconds=result.device_nanoseconds or nanoseconds,
     )
     for row, details in sorted(result.details.items()):
         message.details.add(

@@ -11,6 +11,7 @@ from text_gen.backends.cpu.instruction_set import choose_instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
 from text_gen.backends.loading import Loader
+from text_gen.backends.synchronous import Synchronous
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
@@ -20,7 +21,7 @@ from text_gen.sampling.types import Ids
 logger = logging.getLogger(__name__)
 
 
-class CpuBackend:
+class CpuBackend(Synchronous):
     """Arithmetic is always float32; `dtype` says how weights and cache are kept.
 
     Widening is exact, so float32 leaves the weights as stored and only changes the cache. The 16-bit cache is always

@@ -1,1 +1,1 @@
-"""Every operation in plain torch: the reference for the kernels, and the path on a GPU."""
+"""Every operation in plain torch: the reference for the kernels, and what models from transformers run on."""

@@ -28,12 +28,14 @@ class PagedCache:
             blocks, offsets = table[positions // block_size], positions % block_size
             self._keys[blocks[start:], offsets[start:]] = keys[rows].to(self._keys.dtype)
             self._values[blocks[start:], offsets[start:]] = values[rows].to(self._values.dtype)
-            out[rows] = _attend(self._heads, queries[rows], self._keys[blocks, offsets], self._values[blocks, offsets])
+            out[rows] = attend_plainly(
+                self._heads, queries[rows], self._keys[blocks, offsets], self._values[blocks, offsets]
+            )
             first += count
         return out
 
 
-def _attend(heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def attend_plainly(heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """The queries are those of the sequence's last positions."""
     grouped = queries.float().reshape(len(queries), heads.keys, -1, heads.size)
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * heads.scale

@@ -15,7 +15,7 @@ from text_gen.layers.weights import find_all
 class EagerBackend(OnDevice):
     def __init__(self, model: Decoder, loader: Loader, dtype: str | None, device: Device) -> None:
         super().__init__(device)
-        dtype = dtype or device.default_dtype(loader.stored_dtype)
+        dtype = device.choose_dtype(loader.stored_dtype, dtype)
         self._model, self._heads = model, find_all(Heads, model)
         self._dtype: torch.dtype = getattr(torch, dtype)
         self._weights = Weights(loader.matrices(), loader.norms(), self._dtype, device.where)

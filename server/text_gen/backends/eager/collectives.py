@@ -1,6 +1,8 @@
 """How ranks exchange torch tensors."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -9,7 +11,9 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 
+from text_gen.errors import Failure
 from text_gen.layers.split import Rank
 from text_gen.sampling.types import Ids
 
@@ -37,6 +41,15 @@ class Alone:
     def broadcast(self, tokens: Ids) -> None:
         pass
 
+    def all_gather(self, x: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
+        return x
+
+    def share(self, x: torch.Tensor) -> None:
+        pass
+
+    def least(self, value: int) -> int:
+        return value
+
 
 @dataclass(frozen=True)
 class SharedMemory:
@@ -57,20 +70,26 @@ class SharedMemory:
 class Distributed:
     """Through torch.distributed. The ranks meet in a file and talk over loopback, so no port is fixed or open."""
 
-    # The first collective waits for the slowest rank to load its weights.
+    # A collective may wait for the slowest rank to load its weights.
     _TIMEOUT = timedelta(minutes=30)
 
     def __init__(self, rank: Rank, device: torch.device, meeting_file: Path) -> None:
         self.rank, self._device = rank, device
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            init_method=f"file://{meeting_file}",
-            rank=rank.index,
-            world_size=rank.count,
-            timeout=self._TIMEOUT,
-        )
+        on_gpu = device.type == "cuda"
+        with explaining_links():
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                store=dist.FileStore(str(meeting_file), rank.count),  # type: ignore[attr-defined]
+                rank=rank.index,
+                world_size=rank.count,
+                timeout=self._TIMEOUT,
+                device_id=device if on_gpu else None,
+            )
+            # NCCL makes a link when a size first needs it. So its faults show, and its memory is taken, before loading.
+            for size in (1, 1 << 22):
+                self.all_reduce(torch.zeros(size, device=device)).sum().item()
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         x = x.contiguous()
@@ -79,5 +98,32 @@ class Distributed:
 
     def broadcast(self, tokens: Ids) -> None:
         shared = torch.from_numpy(tokens.astype(np.int32)).to(self._device)
-        dist.broadcast(shared, src=0)
+        self.share(shared)
         tokens[:] = shared.tolist()
+
+    def all_gather(self, x: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
+        """Joins the ranks' rows side by side."""
+        parts = x.new_empty(len(widths), len(x), max(widths)).unbind()
+        dist.all_gather(list(parts), functional.pad(x, (0, max(widths) - x.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def share(self, x: torch.Tensor) -> None:
+        """Overwrites `x` with that of rank 0, with no wait on a GPU's host."""
+        dist.broadcast(x, src=0)
+
+    def least(self, value: int) -> int:
+        values = torch.tensor([value], device=self._device)
+        dist.all_reduce(values, dist.ReduceOp.MIN)
+        return int(values)
+
+
+@contextmanager
+def explaining_links() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        remedy = (
+            "In a container, give /dev/shm 1 GiB (docker run --shm-size 1g), or set NCCL_SHM_DISABLE=1. "
+            "NCCL_DEBUG=WARN makes NCCL say more"
+        )
+        raise Failure("The shards cannot reach each other", " ".join(str(error).split())[:600], remedy) from error

@@ -1,13 +1,14 @@
-"""A rank's torch device, and what all back ends on torch have in common."""
+"""A rank's torch device, and what the back ends that run torch step by step have in common."""
 
 from dataclasses import dataclass
 
 import torch
 
 from text_gen import host
+from text_gen.backends.base import Launched, Work
+from text_gen.backends.eager import gpu
 from text_gen.backends.eager.collectives import Collectives
-from text_gen.errors import Failure
-from text_gen.layers.split import Rank
+from text_gen.backends.synchronous import Synchronous
 from text_gen.sampling.eager import EagerSampler
 from text_gen.sampling.types import Ids
 
@@ -18,28 +19,16 @@ BLOCK_SIZE = 32
 class Device:
     where: torch.device
     collectives: Collectives
+    # Of a GPU.
+    memory_fraction: float = 1.0
 
-    def default_dtype(self, stored: str) -> str:
+    def choose_dtype(self, stored: str, asked: str | None) -> str:
         if self.where.type == "cpu":
-            return "float32"
-        # Older cards only emulate bfloat16.
-        has_bfloat16 = torch.cuda.get_device_capability(self.where) >= (8, 0)
-        return "bfloat16" if stored == "bfloat16" and has_bfloat16 else "float16"
+            return asked or "float32"
+        return gpu.choose_dtype(torch.cuda.get_device_capability(self.where), stored, asked)
 
 
-def claim_gpu(rank: Rank) -> torch.device:
-    if not torch.cuda.is_available():
-        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
-        why = f"torch {torch.__version__}, built {build}, finds no GPU that it can use"
-        raise Failure("Cannot run on a GPU", why, "Check the driver with nvidia-smi, or pass --device cpu")
-    if (count := torch.cuda.device_count()) < rank.count:
-        why = f"each shard needs a GPU of its own, and there are {count}"
-        raise Failure(f"Cannot run {rank.count} shards", why, f"Pass --num-shard {count}")
-    torch.cuda.set_device(rank.index)
-    return torch.device("cuda", rank.index)
-
-
-class OnDevice:
+class OnDevice(Synchronous):
     """The part of a `Backend` that does not depend on the model."""
 
     def __init__(self, device: Device) -> None:
@@ -49,11 +38,24 @@ class OnDevice:
     def free_bytes(self) -> int:
         if self.device.where.type == "cpu":
             return host.available_memory() // self.device.collectives.rank.count
-        return torch.cuda.mem_get_info(self.device.where)[0]
+        self._bind()
+        return gpu.free_bytes(self.device.where, self.device.memory_fraction)
 
     def default_cache_bytes(self) -> int:
         # On a GPU the other half is for activations: attention here holds a whole matrix of scores.
         return self.free_bytes() // (4 if self.device.where.type == "cpu" else 2)
 
+    def launch(self, work: Work) -> Launched:
+        if self.device.where.type == "cpu":
+            return super().launch(work)
+        self._bind()
+        remedy = "Lower --max-batch-prefill-tokens, --max-total-tokens or --max-batch-total-tokens"
+        with gpu.explaining_memory(self.device.where, f"in a step of {len(work.batch.tokens)} tokens", remedy):
+            return super().launch(work)
+
     def broadcast(self, tokens: Ids) -> None:
         self.device.collectives.broadcast(tokens)
+
+    def _bind(self) -> None:
+        """Every thread starts on GPU 0, where a model's own kernels would then be launched."""
+        torch.cuda.set_device(self.device.where)

@@ -18,7 +18,7 @@ from text_gen.layers.ops import Heads, Mixture
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Activation, Matrix, Norm
 
-_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "identity": lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -81,7 +81,7 @@ class EagerOps:
         return (out if bias is None else out + bias).to(x.dtype)
 
     def linear(self, x: torch.Tensor, matrix: Matrix, residual: torch.Tensor | None = None) -> torch.Tensor:
-        out, activate = functional.linear(x, *self.weights.matrices[matrix]), _ACTIVATIONS[matrix.activation]
+        out, activate = functional.linear(x, *self.weights.matrices[matrix]), ACTIVATIONS[matrix.activation]
         if matrix.gated:
             gates, values = out.tensor_split(2, dim=-1)
             out = activate(gates) * values

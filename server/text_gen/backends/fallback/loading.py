@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 def load_fallback(source: Source, device: Device, dtype: str | None) -> Backend:
     rank = device.collectives.rank
     stored = str(getattr(source.config, "dtype", None)).removeprefix("torch.")
-    target = getattr(torch, dtype or device.default_dtype(stored))
+    target = getattr(torch, device.choose_dtype(stored, dtype))
     model = source.load(target)
     attention, reason = model.config._attn_implementation, traits.why_not_paged(model)
     if reason is None and (cuts := splitting.plan_cuts(model, rank)):

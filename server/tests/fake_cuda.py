@@ -1,0 +1,195 @@
+"""Runs the CUDA back end on tensors that claim to be on a GPU and hold nothing, so a model of any size will do.
+
+`python fake_cuda.py MODEL DTYPE [CAPABILITY...]` exits with an error if a step mixes devices or waits for one, or
+if a kernel that it launches does not compile for, or fit, a card. It changes torch and Triton for good, so it is a
+program of its own.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+
+from text_gen import models
+from text_gen.backends.cuda import backend, choice, graphs, rehearsal
+from text_gen.backends.cuda.card import Specs
+from text_gen.backends.cuda.stand_in import StandInCard
+from text_gen.backends.cuda.twins import Kernels
+from text_gen.backends.eager.collectives import Alone
+from text_gen.checkpoint.config import Config
+from text_gen.engine.engine import Engine
+from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step
+from text_gen.layers.split import Rank
+from text_gen.options import GpuOptions
+from text_gen.sampling.types import Settings
+
+GPU = torch.device("cuda", 0)
+CARDS = {
+    80: Specs("A100", (8, 0), 108, 163 << 10),
+    89: Specs("L4", (8, 9), 58, 99 << 10),
+    90: Specs("H100", (9, 0), 132, 227 << 10),
+}
+# As published, but for the number of layers.
+WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+MODELS = {
+    "llama-3-8b": WIDE | {"model_type": "llama", "vocab_size": 128256},
+    "mixtral": WIDE | {"model_type": "mixtral", "vocab_size": 32000},
+    "gemma-2-9b": {
+        "model_type": "gemma2",
+        "vocab_size": 256000,
+        "hidden_size": 3584,
+        "intermediate_size": 14336,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+    },
+    "qwen3-30b": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+    },
+    "bloom-3b": {"model_type": "bloom", "vocab_size": 250880, "hidden_size": 2560, "num_attention_heads": 32},
+}
+
+
+class FakeCard(StandInCard):
+    where = GPU
+
+    def upload(self, size, parts):
+        return torch.empty(size, dtype=torch.uint8, device=GPU)
+
+    def download(self, values):
+        assert values.device == GPU and values.dtype == torch.int32
+        return lambda: np.zeros(tuple(values.shape), np.int32)
+
+
+class OnlyTheGpu(TorchDispatchMode):
+    """Fake tensors refuse whatever needs their values. This adds copies to or from the host, and indices on it."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        devices = {leaf.device for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)}
+        assert devices <= {GPU}, f"{operation} has tensors on {devices}"
+        return result
+
+
+class Pointer:
+    """What Triton looks at in a tensor, to choose a variant of a kernel."""
+
+    def __init__(self, tensor):
+        assert tensor.device == GPU
+        self.dtype, self._offset = tensor.dtype, tensor.storage_offset() * tensor.itemsize
+
+    def data_ptr(self):
+        return self._offset
+
+
+class Compiler:
+    """Stands in for Triton's driver, and compiles each launch in place of running it."""
+
+    def __init__(self, capability):
+        self.capability, self.kernels, run = capability, {}, triton.JITFunction.run
+
+        def compile_only(function, *arguments, grid, warmup, **options):
+            assert all(0 < size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False)), grid
+            arguments = [Pointer(value) if isinstance(value, torch.Tensor) else value for value in arguments]
+            kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+            self.kernels[kernel.hash] = kernel
+
+        self.installed = patch.object(triton.JITFunction, "run", compile_only)
+        triton.runtime.driver.set_active(self)
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        # Triton keeps its kernels by device.
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def start(name, dtype, specs, attention, kernels):
+    """Trials need values, so the choices are made here."""
+    fields = MODELS[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
+    model = models.describe(Config(Path("config.json"), fields), Rank())
+    with (
+        patch.object(choice, "choose_attention", lambda *_: choice.make_attention(attention, specs, None, [])),
+        patch.object(choice, "choose_kernels", lambda *_: kernels),
+        patch.object(graphs, "require_close", lambda *_: None),
+        patch("text_gen.backends.cuda.sampler.adjust.green_list", lambda *_: np.arange(9)),
+    ):
+        options = GpuOptions(graph_sizes=(1, 8))
+        loaded = backend.CudaBackend(model, lambda _: None, dtype, FakeCard(specs, 60 << 30), Alone(), options)
+        engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, step_tokens=4112), [2], leads=True)
+    assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
+    return engine
+
+
+def run_steps(engine):
+    demanding = replace(rehearsal.DEMANDING, watermark=None)
+    admissions = [
+        Admit(slot, np.zeros(length, np.uint32), length, demanding if slot % 2 else Settings())
+        for slot, length in enumerate([4100, 17, *[3] * 9])
+    ]
+    for rows in (
+        [(0, 0, 4096, SCORE)],
+        [(1, 0, 17, SAMPLE | MASKED), *((slot, 0, 3, SAMPLE) for slot in range(2, 11))],
+        [(0, 4096, 4, SCORE | SAMPLE), (1, 17, 1, SAMPLE)],
+        [(0, 4100, 1, SAMPLE)],
+        [(0, 4101, 1, SAMPLE), (1, 18, 1, SAMPLE | MASKED), (2, 3, 1, SAMPLE)],
+        [(1, 19, 1, SAMPLE), *((slot, 3, 1, SAMPLE) for slot in range(3, 11))],
+    ):
+        slots, starts, counts, flags = np.array(rows, np.uint32).T.copy()
+        step = Step(admissions, np.empty((0, 3), np.uint32), slots, starts, counts, bytes(flags.tolist()))
+        with OnlyTheGpu():
+            engine.launch(step, lambda: [b"\xff"])
+        admissions = []
+
+
+def check_that_faults_show():
+    x = torch.zeros(4, device=GPU)
+    for fault in (x.tolist, x.cpu, x.nonzero, lambda: x[torch.tensor([1])], lambda: torch.tensor([1.0, 2.0]).to(GPU)):
+        try:
+            with OnlyTheGpu():
+                fault()
+        except Exception:
+            continue
+        raise AssertionError(f"{fault} went unnoticed")
+
+
+def main(name, dtype, *capabilities):
+    check_that_faults_show()
+    run_steps(start(name, dtype, CARDS[90], "sdpa", Kernels()))
+    for capability in map(int, capabilities):
+        specs, compiler = CARDS[capability], Compiler(capability)
+        with compiler.installed:
+            engine = start(name, dtype, specs, "triton", choice.triton_kernels(specs))
+            warmed = set(compiler.kernels)
+            run_steps(engine)
+        assert not (late := [kernel.name for key, kernel in compiler.kernels.items() if key not in warmed]), late
+        for kernel in compiler.kernels.values():
+            print(specs.name, kernel.name, kernel.metadata.shared)
+            assert kernel.asm["cubin"] and kernel.metadata.shared <= specs.shared_bytes
+            if kernel.name in ("_attend", "_grouped_product") and dtype != "float32":
+                assert "mma" in kernel.asm["ptx"], "it does not use the tensor cores"
+
+
+if __name__ == "__main__":
+    with FakeTensorMode():
+        main(*sys.argv[1:])

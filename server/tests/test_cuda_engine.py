@@ -1,0 +1,170 @@
+"""Whole steps of the CUDA back end through the real engine, with the CPU as its card."""
+
+import copy
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import assert_matches, load_reference, random_ids, reference_logprobs, save_tiny
+from driving import admit, complete, launch, load_backend, load_cuda, start_engine, step
+from families import FAMILIES, VARIANTS, fields_of
+
+from text_gen.backends.cuda.attention.sdpa import SdpaAttention
+from text_gen.backends.cuda.stand_in import StandInCard
+from text_gen.backends.cuda.twins import Kernels
+from text_gen.backends.eager.collectives import Distributed
+from text_gen.engine.messages import MASKED, SAMPLE, SCORE
+from text_gen.layers.split import Rank
+from text_gen.sampling.types import Settings
+
+PROMPT = random_ids(35)
+thorough = pytest.mark.thorough
+
+
+def save_case(folder, case):
+    model_type, fields = fields_of(case)
+    return save_tiny(folder, model_type, **copy.deepcopy(fields))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    # flash-attn takes only multiples of 8.
+    return save_tiny(tmp_path_factory.mktemp("llama"), head_dim=16)
+
+
+@thorough
+@pytest.mark.parametrize("case", FAMILIES)
+def test_on_tritons_kernels_a_model_matches_transformers(tmp_path, case):
+    backend = load_cuda(save_case(tmp_path, case), graph_sizes=(2,))
+    assert_matches(tmp_path, *complete(start_engine(backend), PROMPT, 3, chunk=30))
+    assert (backend.attention.name, backend.graph_sizes) == ("triton", [2])
+    assert not set(vars(backend.kernels).values()) & set(vars(Kernels()).values())
+
+
+@pytest.mark.parametrize("case", [*FAMILIES, *(pytest.param(case, marks=thorough) for case in VARIANTS)])
+def test_without_triton_a_model_matches_transformers(tmp_path, without_triton, caplog, case):
+    backend = load_cuda(save_case(tmp_path, case))
+    assert_matches(tmp_path, *complete(start_engine(backend), PROMPT, 3, chunk=30))
+    assert (backend.attention.name, backend.kernels, backend.graph_sizes) == ("sdpa", Kernels(), [])
+    assert "in place of Triton's kernels: ModuleNotFoundError" in caplog.text
+
+
+def test_through_the_flash_adapter_a_model_matches_transformers(folder, flash_attn, without_triton):
+    backend = load_cuda(folder, "float16")
+    tokens, logprobs = complete(start_engine(backend), random_ids(254), 5, chunk=150)
+    assert (backend.attention.name, backend.facts.block_size, backend.graph_sizes) == ("flash", 256, [1, 4])
+    expected = reference_logprobs(load_reference(folder), tokens)
+    np.testing.assert_allclose(logprobs, expected[range(len(logprobs)), tokens[1:]], atol=0.03)
+
+
+def busy_steps(engine, *, ahead):
+    """Requests that come and go, with every kind of setting. With `ahead`, no result is read until the end."""
+    penalized = Settings(repetition_penalty=1.5, frequency_penalty=0.7, presence_penalty=0.3, top_n=2)
+    random = Settings(temperature=1.3, top_k=50, top_p=0.9, seed=7, logit_bias=((3, 2.0),))
+    marked = Settings(watermark=(0.5, 4.0), frequency_penalty=2.0)
+    first = [admit(0, PROMPT[:31], penalized), admit(1, PROMPT[:3], random), admit(2, PROMPT[:9], marked)]
+    script = [
+        ([(0, 0, 31, SAMPLE), (1, 0, 3, SAMPLE), (2, 0, 8, SCORE)], first),
+        # Three rows of one token for a graph of four, which cross into a new block, and one of which is masked.
+        ([(0, 31, 1, SAMPLE), (1, 3, 1, SAMPLE | MASKED), (2, 8, 1, SAMPLE)], (), [b"\xf0\x0f"]),
+        ([(2, 9, 1, SAMPLE), (0, 32, 1, SAMPLE)],),
+        # A chunk before the decodes, which the device has the other way round.
+        ([(3, 0, 4, SCORE), (0, 33, 1, SAMPLE), (2, 10, 1, SAMPLE)], [admit(3, PROMPT[:6], Settings(top_n=1))]),
+        ([(3, 4, 1, SCORE), (1, 4, 1, SAMPLE)],),
+        ([(3, 5, 1, SAMPLE)],),
+        # A request that is resumed, output and all, in the slot of another.
+        ([(0, 0, 8, SAMPLE), (2, 11, 1, SAMPLE)], [admit(0, [5, 9, 9, 7, 7, 9, 4, 7], penalized, prompt_length=3)]),
+        ([(0, 8, 1, SAMPLE), (1, 5, 1, SAMPLE), (2, 12, 1, SAMPLE), (3, 6, 1, SAMPLE)],),
+    ]
+    if ahead:
+        return [wait() for wait in [launch(engine, *arguments) for arguments in script]]
+    return [step(engine, *arguments) for arguments in script]
+
+
+def assert_same_results(results, folder):
+    for actual, expected in zip(results, busy_steps(start_engine(load_backend(folder)), ahead=False), strict=True):
+        assert (actual.tokens, actual.errors, list(actual.details)) == (expected.tokens, {}, list(expected.details))
+        np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-4)
+        for row, details in expected.details.items():
+            for name, values in vars(details).items():
+                np.testing.assert_allclose(getattr(actual.details[row], name), values, atol=1e-4)
+
+
+class CountingCard(StandInCard):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def upload(self, *arguments):
+        self.calls.append("upload")
+        return super().upload(*arguments)
+
+    def download(self, values):
+        self.calls.append("download")
+        download = super().download(values)
+        return lambda: self.calls.append("wait") or download()
+
+    def capture(self, work):
+        replay, output = super().capture(work)
+        return lambda: self.calls.append(f"replay {len(output)}") or replay(), output
+
+
+class CapturableSdpa(SdpaAttention):
+    """Far quicker than Triton's interpreter."""
+
+    can_capture = True
+
+    def decode(self, queries, cache, sequences):
+        return super().decode(queries, cache, replace(sequences, host_lengths=sequences.lengths.numpy()))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
+def test_steps_launched_ahead_and_replayed_give_what_the_cpu_gives(folder, attention):
+    backend = load_cuda(folder, card=(card := CountingCard()), attention=attention)
+    if attention == "sdpa":
+        backend.attention, backend.kernels = CapturableSdpa(), Kernels()
+    engine = start_engine(backend)
+    card.calls.clear()
+    assert_same_results(busy_steps(engine, ahead=True), folder)
+    assert [int(call[-1]) for call in card.calls if "replay" in call] == [4, 4, 4, 1, 4]
+
+    step(engine, [(1, 6, 1, SAMPLE)])
+    card.calls.clear()
+    launch(engine, [(0, 9, 1, SAMPLE), (1, 7, 1, SAMPLE)])
+    assert card.calls == ["upload", "replay 4", "download"]
+
+
+def test_more_rows_than_logits_are_made_of_at_once(folder, without_triton, monkeypatch):
+    monkeypatch.setattr("text_gen.backends.cuda.runner.LOGIT_ROWS", 3)
+    assert_same_results(busy_steps(start_engine(load_cuda(folder)), ahead=True), folder)
+
+
+def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, without_triton):
+    engine, admissions = start_engine(load_cuda(folder)), [admit(0, PROMPT), admit(1, PROMPT, Settings(temperature=1))]
+    first = launch(engine, [(0, 0, 35, SAMPLE), (1, 0, 35, SAMPLE | MASKED)], admissions, [b""])
+    second = launch(engine, [(0, 35, 1, SAMPLE), (1, 35, 1, SAMPLE)])
+    assert first().errors == {1: "the request's constraints allow no next token"}
+    assert [first().tokens[0], second().tokens[0]] == complete(engine, PROMPT, 2)[0][-2:]
+
+
+def run_rank(folder, index, attention):
+    group = Distributed(Rank(index, 2), torch.device("cpu"), folder / f"meeting-{attention}")
+    backend = load_cuda(folder, collectives=group, attention=attention, graph_sizes=(4,))
+    if attention == "sdpa":
+        backend.attention, backend.kernels = CapturableSdpa(), Kernels()
+    results = busy_steps(start_engine(backend, leads=index == 0), ahead=True)
+    blocks = backend.agree_on(100 - index)
+    torch.distributed.destroy_process_group()
+    return blocks, results
+
+
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
+def test_two_ranks_agree_on_the_cache_and_the_answer(folder, attention):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        follower = pool.submit(run_rank, folder, 1, attention)
+        blocks, results = run_rank(folder, 0, attention)
+        assert blocks == follower.result(120)[0] == 99
+    assert_same_results(results, folder)

@@ -1,0 +1,50 @@
+"""The checks that need a process of their own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+KERNELS = {"_add_norm", "_gate", "_rotate_and_cache", "_attend", "_join_splits", "_waits", "_threshold"}
+
+
+def run(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=290)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "capabilities"),
+    [
+        ("mixtral", "bfloat16", "90"),
+        thorough("mixtral", "bfloat16", "80 89"),
+        thorough("llama-3-8b", "bfloat16", "80 89 90"),
+        thorough("mixtral", "float32", "89"),
+        thorough("gemma-2-9b", "bfloat16", "89 90"),
+        thorough("qwen3-30b", "bfloat16", "89"),
+        thorough("bloom-3b", "float16", "80"),
+    ],
+)
+def test_on_fake_gpus_no_step_waits_and_every_kernel_compiles_and_fits(model, dtype, capabilities):
+    compiled = set(re.findall(r" (_\w+) ", run(HERE / "fake_cuda.py", model, dtype, *capabilities.split())))
+    assert compiled >= KERNELS - ({"_gate"} if "bloom" in model else set())
+    assert ("_grouped_product" in compiled) == (model in ("mixtral", "qwen3-30b"))
+
+
+def test_the_script_for_a_card_runs_without_one_or_the_native_module():
+    script = HERE.parent.parent / "benchmarks/gpu_check.py"
+    absent = "sys.modules.update(dict.fromkeys(['text_gen._native', 'grpc']))"
+    output = run(
+        "-c", f"import runpy, sys; {absent}; runpy.run_path('{script}', run_name='__main__')", "--device=cpu", "--tiny"
+    )
+    assert "All checks passed" in output and "transformers" in output

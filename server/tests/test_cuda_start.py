@@ -1,0 +1,142 @@
+"""What a start on a GPU chooses, and what it says when it cannot go on."""
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoints import assert_matches, random_ids, save_tiny
+from driving import admit, complete, load_cuda, start_engine, step
+
+from text_gen import gpus
+from text_gen.backends.base import Extent
+from text_gen.backends.cuda import choice, rehearsal, twins
+from text_gen.backends.cuda.card import Specs
+from text_gen.backends.cuda.stand_in import StandInCard
+from text_gen.backends.cuda.twins import Kernels
+from text_gen.backends.eager import gpu
+from text_gen.engine.engine import Engine
+from text_gen.engine.messages import SAMPLE, Limits
+from text_gen.errors import Failure
+from text_gen.layers.split import Rank
+
+T4 = Specs("Tesla T4", (7, 5), 40, 64 << 10)
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"), head_dim=16)
+
+
+def test_a_t4_gets_plain_torch_and_float16(folder, flash_attn, caplog):
+    caplog.set_level(logging.INFO)
+    backend = load_cuda(folder, gpu.choose_dtype(T4.capability, "bfloat16", None), StandInCard(T4))
+    assert backend.kernels == Kernels()
+    assert "Computing in float16 on Tesla T4, with sdpa attention" in caplog.text
+    assert "needs compute capability 8.0, and Tesla T4 has 7.5" in caplog.text
+    with pytest.raises(Failure, match="--dtype bfloat16 cannot be used"):
+        gpu.choose_dtype(T4.capability, "bfloat16", "bfloat16")
+    assert gpu.choose_dtype((8, 0), "bfloat16", None) == "bfloat16"
+
+
+@pytest.mark.parametrize("fault", ["another package", "wrong answer"])
+def test_a_broken_flash_attn_is_passed_over(folder, flash_attn, without_triton, monkeypatch, caplog, fault):
+    if fault == "another package":
+        monkeypatch.delattr(flash_attn, "flash_attn_with_kvcache")
+    else:
+        monkeypatch.setattr(flash_attn, "flash_attn_with_kvcache", lambda queries, *_, **__: queries)
+    assert load_cuda(folder, "float16").attention.name == "sdpa"
+    assert "Not using flash attention: " + ("Mismatch" if fault == "wrong answer" else "AttributeError") in caplog.text
+
+
+def test_a_forced_attention_is_used_or_refused_by_name(folder, flash_attn, without_triton):
+    assert load_cuda(folder, "float16", attention="sdpa").attention.name == "sdpa"
+    with pytest.raises(Failure, match="--attention flash cannot be used: flash-attn has no float32"):
+        load_cuda(folder, attention="flash")
+
+
+def test_one_wrong_kernel_falls_back_alone(folder, monkeypatch, caplog):
+    kernels = replace(choice.triton_kernels(StandInCard().specs), gate=lambda x, _: twins.gate(x, "relu"))
+    monkeypatch.setattr(choice, "triton_kernels", lambda _: kernels)
+    assert load_cuda(folder, attention="sdpa").kernels == replace(kernels, gate=twins.gate)
+    assert "Using plain torch, which is slower, for gate: Mismatch" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["raises", "does nothing"])
+def test_a_failed_capture_leaves_a_server_without_graphs(folder, without_triton, caplog, fault):
+    class Card(StandInCard):
+        def capture(self, work):
+            if fault == "raises":
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return lambda: None, super().capture(work)[1]
+
+    backend = load_cuda(folder, card=Card())
+    backend.attention.can_capture = True
+    assert_matches(folder, *complete(start_engine(backend), random_ids(9), 3))
+    assert backend.graph_sizes == []
+    assert "Decoding without CUDA graphs" in caplog.text
+
+
+def test_kernels_get_a_temporary_cache_if_theirs_cannot_be_made(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file/cache"))
+    choice.triton_kernels(StandInCard().specs)
+    assert Path(os.environ["TRITON_CACHE_DIR"]).is_dir()
+
+
+@pytest.mark.parametrize(
+    "extent", [Extent(128, 4224, 8192), Extent(128, 4224, 500), Extent(2, 4098, 9), Extent(1, 2, 2)]
+)
+def test_the_trial_step_is_as_large_as_any(extent):
+    counts = rehearsal.largest_step(extent)
+    assert len(counts) == extent.slots and max(counts) <= extent.length
+    assert sum(counts) >= min(extent.step_tokens, extent.slots * extent.length)
+
+
+class MeasuredCard(StandInCard):
+    peak = 0
+
+    def peak_bytes(self, work):
+        work()
+        return self.peak
+
+
+def cache_bytes(folder, mebibytes, peak=0, cache_tokens=None, **options):
+    card = MeasuredCard(memory=mebibytes * MIB)
+    card.peak = peak * MIB
+    backend = load_cuda(folder, "float16", card, graph_sizes=(), **options)
+    limits = Limits(2, 211, 2**20, cache_tokens, step_tokens=4)
+    return Engine(backend, limits, [], leads=True).blocks * backend.block_bytes
+
+
+def test_the_cache_gets_what_the_largest_step_and_the_fraction_leave(folder, flash_attn, without_triton):
+    whole = cache_bytes(folder, 450)
+    assert 0 < whole < 450 * MIB
+    assert whole - cache_bytes(folder, 450, peak=10) >= 10 * MIB
+    assert cache_bytes(folder, 900, memory_fraction=0.5) == whole
+    with pytest.raises(Failure, match=r"does not fit.*--max-batch-total-tokens \d+ or less"):
+        cache_bytes(folder, 450, cache_tokens=2**20)
+    with pytest.raises(Failure, match=r"no room for a KV cache: 225.0 MiB .* need \d+.*raise --cuda-memory-fraction"):
+        cache_bytes(folder, 450, memory_fraction=0.5)
+
+
+def test_running_out_of_memory_names_the_step_and_the_flags(folder, without_triton, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.50 GiB. GPU 0 has a total capacity of")
+
+    engine = start_engine(load_cuda(folder))
+    monkeypatch.setattr(torch.nn.functional, "linear", fail)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (300 * MIB, 80 << 30))
+    words = r"GPU 0 ran out of memory in a step of 9 tokens: it needed 1.50 GiB more, with 300.0 MiB of 80.0 GiB free"
+    with pytest.raises(Failure, match=f"{words}.*--cuda-memory-fraction or --max-batch-prefill-tokens"):
+        step(engine, [(0, 0, 9, SAMPLE)], [admit(0, random_ids(9))])
+
+
+def test_a_gpu_that_torch_cannot_use_never_means_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert gpus.software()[:2] == (torch.__version__, torch.version.cuda)
+    with pytest.raises(Failure, match=r"Cannot run on a GPU: .*driver.*torch .* is built .*CUDA.*--device cpu"):
+        gpu.claim(Rank())

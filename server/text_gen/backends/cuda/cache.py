@@ -1,0 +1,31 @@
+"""The paged KV cache, in the layout that all three kinds of attention read."""
+
+from dataclasses import dataclass
+
+import torch
+
+from text_gen.layers.ops import Heads
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    heads: Heads
+    # Both are `(blocks, block_size, heads, size)`.
+    keys: torch.Tensor
+    values: torch.Tensor
+    slopes: torch.Tensor | None
+
+    @staticmethod
+    def over(heads: Heads, memory: torch.Tensor, block_size: int) -> "LayerCache":
+        keys, values = memory.view(2, -1, block_size, heads.keys, heads.size)
+        slopes = heads.alibi_slopes
+        return LayerCache(heads, keys, values, torch.tensor(slopes, device=memory.device) if slopes else None)
+
+
+def allocate(
+    layers: list[Heads], blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
+) -> dict[Heads, LayerCache]:
+    def memory(heads: Heads) -> torch.Tensor:
+        return torch.zeros(2 * blocks * block_size * heads.keys * heads.size, dtype=dtype, device=device)
+
+    return {heads: LayerCache.over(heads, memory(heads), block_size) for heads in layers if heads.queries}

@@ -1,0 +1,142 @@
+"""What requests do to the logits before temperature: watermark, penalties, biases and bans."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from text_gen.backends.base import UNSEEN
+from text_gen.backends.cuda.card import Card, Download
+from text_gen.backends.cuda.parcel import Parcel
+from text_gen.sampling.adjust import green_list
+from text_gen.sampling.types import Draw, Settings, Tokenization
+
+Row = tuple[Draw, Settings]
+# Changes logits in place, once its parcel is sent.
+Change = Callable[[torch.Tensor], None]
+
+
+def unchanged(logits: torch.Tensor) -> None:
+    pass
+
+
+class Penalties:
+    """Keeps, for each slot that has penalties, twice how often each token is in its output, plus 1 if in its prompt."""
+
+    def __init__(self, slots: int, size: int, where: torch.device) -> None:
+        self._uses = torch.zeros(slots, size, dtype=torch.int32, device=where)
+        self._counted: set[int] = set()
+
+    def forget(self, slot: int) -> None:
+        self._counted.discard(slot)
+
+    def stage(self, parcel: Parcel, rows: Sequence[Row]) -> tuple[Change, Callable[[torch.Tensor], None]]:
+        """What applies them, and what counts the tokens that are then drawn."""
+        amounts = np.array([(own.repetition_penalty, own.frequency_penalty, own.presence_penalty) for _, own in rows])
+        (numbers,) = (amounts != (1, 0, 0)).any(1).nonzero()
+        if not len(numbers):
+            return unchanged, unchanged
+        draws = [rows[number][0] for number in numbers]
+        start_counts = self._stage_histories(parcel, [draw for draw in draws if draw.slot not in self._counted])
+        own, slots = parcel.add(numbers, np.int64), parcel.add([draw.slot for draw in draws], np.int64)
+        columns = parcel.add(amounts[numbers], np.float32)
+
+        def apply(logits: torch.Tensor) -> None:
+            start_counts(self._uses)
+            repetition, frequency, presence = columns().chunk(3, dim=1)
+            uses, values = self._uses.index_select(0, slots()), logits.index_select(0, own())
+            values = torch.where(uses > 0, torch.where(values < 0, values * repetition, values / repetition), values)
+            logits.index_copy_(0, own(), values - (frequency * (uses >> 1) + presence * (uses > 1)))
+
+        def count(tokens: torch.Tensor) -> None:
+            places = slots() * self._uses.shape[1] + tokens.index_select(0, own())
+            self._uses.view(-1).index_add_(0, places, torch.full_like(places, 2, dtype=torch.int32))
+
+        return apply, count
+
+    def _stage_histories(self, parcel: Parcel, draws: Sequence[Draw]) -> Change:
+        """At a slot's first draw the host has all its tokens, since they came with its admission."""
+        if not draws:
+            return unchanged
+        size, places, counts = self._uses.shape[1], [], []
+        for slot, tokens, prompt_length, _ in draws:
+            ids, order = np.unique(tokens, return_inverse=True)
+            uses = 2 * np.bincount(order[prompt_length:], minlength=len(ids))
+            uses[order[:prompt_length]] += 1
+            places.append(slot * size + ids.astype(np.int64))
+            counts.append(uses)
+            self._counted.add(slot)
+        slots = parcel.add([draw.slot for draw in draws], np.int64)
+        where, values = parcel.add(np.concatenate(places), np.int64), parcel.add(np.concatenate(counts), np.int32)
+
+        def start(uses: torch.Tensor) -> None:
+            uses.index_fill_(0, slots(), 0).view(-1).index_copy_(0, where(), values())
+
+        return start
+
+
+def stage_biases_and_bans(parcel: Parcel, rows: Sequence[Row], size: int, tokenization: Tokenization) -> Change:
+    biased, biases, banned = [], [], []
+    for number, (draw, settings) in enumerate(rows):
+        for token, bias in settings.logit_bias:
+            if token < size:
+                biased.append(number * size + token)
+                biases.append(bias)
+        if len(draw.tokens) - draw.prompt_length < settings.min_new_tokens:
+            banned += [number * size + token for token in tokenization.end_ids if token < size]
+    places, amounts, ends = parcel.add(biased, np.int64), parcel.add(biases, np.float32), parcel.add(banned, np.int64)
+
+    def apply(logits: torch.Tensor) -> None:
+        if biased:
+            logits.view(-1).index_add_(0, places(), amounts())
+        # An extreme setting must not make an infinity, whose distance from the best logit would be NaN.
+        logits.nan_to_num_()
+        if banned:
+            logits.view(-1).index_fill_(0, ends(), -torch.inf)
+        if tokenization.known < size:
+            logits[:, tokenization.known :].fill_(-torch.inf)
+
+    return apply
+
+
+def send_late(
+    card: Card, rows: Sequence[Row], size: int, masks: Mapping[int, bytes], latest: Download | None
+) -> tuple[Change, Change]:
+    """What applies watermarks, and what applies masks. The host makes both from the last step's token.
+
+    So they have a parcel of their own, which is packed while the forward pass runs.
+    """
+    parcel, width = Parcel(), -(-size // 8)
+    greens, deltas, allowed = {}, [], {}
+    for number, (draw, settings) in enumerate(rows):
+        if settings.watermark:
+            previous = int(latest()[draw.slot] if latest and draw.tokens[-1] == UNSEEN else draw.tokens[-1])
+            is_green = np.zeros(size, bool)
+            is_green[green_list(previous, settings.watermark[0], size)] = True
+            greens[number] = np.packbits(is_green, bitorder="little")
+            deltas.append([settings.watermark[1]])
+        if (mask := masks.get(draw.slot)) is not None:
+            allowed[number] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
+    amounts = parcel.add(deltas, np.float32)
+    changes = (
+        _stage_bitsets(parcel, greens, lambda logits, is_green: logits + amounts() * is_green),
+        _stage_bitsets(parcel, allowed, lambda logits, is_allowed: logits.where(is_allowed, -torch.inf)),
+    )
+    parcel.send(card)
+    return changes
+
+
+def _stage_bitsets(
+    parcel: Parcel, bitsets: dict[int, NDArray[np.uint8]], change: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+) -> Change:
+    if not bitsets:
+        return unchanged
+    own, packed = parcel.add(list(bitsets), np.int64), parcel.add(np.stack(list(bitsets.values())), np.uint8)
+    bits = parcel.add(1 << np.arange(8), np.uint8)
+
+    def apply(logits: torch.Tensor) -> None:
+        is_set = (packed()[:, :, None] & bits()).flatten(1)[:, : logits.shape[1]] != 0
+        logits.index_copy_(0, own(), change(logits.index_select(0, own()), is_set))
+
+    return apply

@@ -1,0 +1,60 @@
+"""The order of the passes."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from text_gen.backends.cuda.card import Card, Download
+from text_gen.backends.cuda.parcel import Parcel
+from text_gen.backends.cuda.sampler.adjust import Penalties, send_late, stage_biases_and_bans
+from text_gen.backends.cuda.sampler.filters import stage_draws
+from text_gen.backends.cuda.sampler.outcomes import Packed, is_finite, pack
+from text_gen.backends.cuda.twins import Kernels
+from text_gen.sampling.types import Draw, Settings, Tokenization
+
+# Takes logits, the masks by slot, and the latest token by slot if `needs_latest`. Returns tokens and outcomes.
+Sample = Callable[[torch.Tensor, Mapping[int, bytes], Download | None], tuple[torch.Tensor, Packed]]
+
+
+class BatchedSampler:
+    """A row that fails still gets an id of the vocabulary, since the next step may be queued to read it."""
+
+    def __init__(self, card: Card, kernels: Kernels, slots: int, size: int) -> None:
+        self._card, self._kernels, self._size = card, kernels, size
+        self._penalties = Penalties(slots, size, card.where)
+        self._settings: dict[int, Settings] = {}
+
+    def admit(self, slot: int, settings: Settings) -> None:
+        self._settings[slot] = settings
+        self._penalties.forget(slot)
+
+    def needs_latest(self, draws: Sequence[Draw]) -> bool:
+        return any(self._settings[draw.slot].watermark for draw in draws)
+
+    def stage(self, parcel: Parcel, draws: Sequence[Draw], tokenization: Tokenization) -> Sample:
+        rows = [(draw, self._settings[draw.slot]) for draw in draws]
+        penalize, count = self._penalties.stage(parcel, rows)
+        bias_and_ban = stage_biases_and_bans(parcel, rows, self._size, tokenization)
+        draw = stage_draws(parcel, rows, self._size, self._kernels)
+
+        def sample(
+            logits: torch.Tensor, masks: Mapping[int, bytes], latest: Download | None
+        ) -> tuple[torch.Tensor, Packed]:
+            logits = logits.float()
+            was_finite = is_finite(logits)
+            watermark, mask = send_late(self._card, rows, self._size, masks, latest)
+            for change in (watermark, penalize, bias_and_ban, mask):
+                change(logits)
+            # The best logit moves to zero before any division, so that no temperature is too small.
+            best, tokens = logits.max(1)
+            logits -= best.nan_to_num()[:, None]
+            draw(logits, tokens)
+            count(tokens)
+            return tokens, pack(logits, tokens, was_finite, best, [settings.top_n for _, settings in rows])
+
+        return sample
+
+
+def score(logits: torch.Tensor, tokens: torch.Tensor, top_n: int) -> Packed:
+    best = logits.amax(1).float()
+    return pack(logits - best[:, None], tokens, is_finite(logits), best, [top_n] * len(logits))

@@ -1,0 +1,108 @@
+"""Runs a kernel beside its reference on a small made-up input. Each trial raises if the two differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from text_gen.backends.cuda import twins
+from text_gen.backends.cuda.attention import Attention
+from text_gen.backends.cuda.cache import LayerCache
+from text_gen.backends.cuda.card import Card
+from text_gen.backends.cuda.inputs import Sequences
+from text_gen.backends.cuda.parcel import Parcel
+from text_gen.backends.cuda.twins import Kernels
+from text_gen.backends.cuda.weights import ExpertWeights, NormWeights
+from text_gen.backends.eager.attention import attend_plainly
+from text_gen.layers.ops import Heads
+from text_gen.layers.weights import Activation
+
+
+class Mismatch(Exception):
+    pass
+
+
+def require_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    """Row by row, to a few roundings of the type. Where the reference overflows, any value that does is right."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise Mismatch(
+            f"its result is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
+        )
+    tolerance = max(4 * torch.finfo(expected.dtype).eps, 2e-5)
+    actual, expected = (values.double().nan_to_num(1e50, 1e50, 1e50) for values in (actual, expected))
+    error = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)).max())
+    if error > tolerance:
+        raise Mismatch(f"its result is off by {error:.1e} of the reference, where {tolerance:.1e} is allowed")
+
+
+@dataclass
+class Trials:
+    card: Card
+    dtype: torch.dtype
+    _random: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+
+    def values(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.from_numpy(self._random.standard_normal(shape, np.float32)).to(
+            self.card.where, dtype or self.dtype
+        )
+
+    def add_norm(self, kernels: Kernels, norm: NormWeights) -> None:
+        width = len(norm.weight)
+        x = self.values(2, width)
+        for rows, addend in ((x, None), (x, self.values(2, width)), (self.values(2, 3, width)[:, 1:], None)):
+            for pair in zip(kernels.add_norm(rows, addend, norm), twins.add_norm(rows, addend, norm), strict=True):
+                require_close(*pair)
+
+    def gate(self, kernels: Kernels, width: int, activation: Activation) -> None:
+        x = 3 * self.values(2, 2 * width)
+        require_close(kernels.gate(x, activation), twins.gate(x, activation))
+
+    def rotate_and_cache(self, kernels: Kernels, heads: Heads) -> None:
+        counts, places = [heads.queries, heads.keys, heads.keys], torch.tensor([9, 2, 15], device=self.card.where)
+        queries, keys, values = self.values(3, sum(counts), heads.size).split_with_sizes(counts, dim=1)
+        table = self.values(3, heads.rope.width, dtype=torch.float32) if heads.rope else None
+        memory = self.values(2 * 16 * heads.keys, heads.size)
+        expected = memory.clone()
+        require_close(
+            kernels.rotate_and_cache(queries, keys, values, table, places, LayerCache.over(heads, memory, 8)),
+            twins.rotate_and_cache(queries, keys, values, table, places, LayerCache.over(heads, expected, 8)),
+        )
+        require_close(memory, expected)
+
+    def mix_experts(self, kernels: Kernels, experts: ExpertWeights, per_token: int, tokens: int) -> None:
+        x, scores = self.values(tokens, experts.up.shape[2]), self.values(tokens, len(experts.up), dtype=torch.float32)
+        shares, chosen = scores.softmax(1).topk(per_token)
+        require_close(kernels.mix_experts(x, shares, chosen, experts), twins.mix_experts(x, shares, chosen, experts))
+
+    def waits(self, kernels: Kernels, size: int) -> None:
+        keys = torch.tensor([5, -(2**63) + 2**31 + 7], device=self.card.where)
+        # The shortest waits decide a draw, so each must be right by itself.
+        require_close(kernels.waits(keys, size)[..., None], Kernels().waits(keys, size)[..., None])
+
+    def threshold(self, kernels: Kernels, size: int) -> None:
+        keys = -self.values(2, size, dtype=torch.float32).abs()
+        # Whole numbers have the same sum in any order.
+        weights = (3 * self.values(2, size, dtype=torch.float32)).abs().ceil()
+        targets = torch.tensor([1.0, size // 2], device=self.card.where)
+        for own in (None, weights):
+            require_close(kernels.threshold(keys, own, targets)[:, None], twins.threshold(keys, own, targets)[:, None])
+
+    def attention(self, attention: Attention, heads: Heads, counts: Sequence[int], lengths: Sequence[int]) -> None:
+        """Of the last `counts` positions of sequences in scattered pages. The rest of the cache is NaN."""
+        page, where = attention.block_size, self.card.where
+        width = -(-max(lengths) // page)
+        tables = self._random.permutation(len(lengths) * width).reshape(-1, width)
+        memory = torch.full((2, tables.size * page, heads.keys, heads.size), torch.nan, dtype=self.dtype, device=where)
+        queries, expected = self.values(sum(counts), heads.queries, heads.size), []
+        for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
+            places = torch.from_numpy((table[:, None] * page + np.arange(page)).ravel()[:length]).to(where)
+            memory[:, places] = cached = self.values(2, length, heads.keys, heads.size)
+            expected.append(attend_plainly(heads, own, cached[0], cached[1]))
+        parcel = Parcel()
+        sequences = Sequences.stage(parcel, np.array(counts), np.array(lengths), tables)
+        parcel.send(self.card)
+        attend = attention.prefill if max(counts) > 1 else attention.decode
+        require_close(
+            attend(queries, LayerCache.over(heads, memory, page), sequences()), torch.cat(expected).to(self.dtype)
+        )
