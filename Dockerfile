@@ -12,7 +12,7 @@ WORKDIR /source
 COPY . .
 RUN /opt/tools/bin/maturin build --release --locked --strip --out /wheels && rm -r target
 
-FROM ${RUNTIME_BASE}
+FROM ${RUNTIME_BASE} AS base
 # cpu or cuda.
 ARG VARIANT=cpu
 # Where torch comes from. Unset: PyTorch's CPU builds for cpu, and PyPI, whose builds have CUDA, for cuda.
@@ -29,8 +29,21 @@ RUN case "$VARIANT" in \
 ENV PATH=/opt/text-gen/bin:$PATH
 
 # torch has a layer of its own, which a change to text-gen leaves in the cache.
-RUN [ "$VARIANT" = cpu ] && default=https://download.pytorch.org/whl/cpu || default=https://pypi.org/simple; \
-    pip install --no-cache-dir --index-url "${TORCH_INDEX:-$default}" 'torch>=2.11'
+# flash-attn 2 is compiled as C++17, which the headers of the newest torch are not.
+RUN if [ "$VARIANT" = cpu ]; then index=https://download.pytorch.org/whl/cpu torch='torch>=2.11'; \
+    else index=https://pypi.org/simple torch='torch==2.11.*'; fi \
+    && pip install --no-cache-dir --index-url "${TORCH_INDEX:-$index}" "$torch"
+
+FROM base AS flash
+ARG VARIANT=cpu
+# The compute capabilities to compile flash-attn for, of 80;90;100;120. Empty leaves it out, which saves hours.
+ARG FLASH_ATTN_CUDA_ARCHS="80;90"
+COPY deploy/build-flash-attn.sh /
+RUN mkdir /flash && if [ "$VARIANT" = cuda ] && [ -n "$FLASH_ATTN_CUDA_ARCHS" ]; then \
+    apt-get update && apt-get install --yes --no-install-recommends g++ && /build-flash-attn.sh /flash; fi
+
+FROM base
+COPY --from=flash /flash /wheels
 COPY --from=builder /wheels /wheels
 RUN pip install --no-cache-dir /wheels/*.whl && install --directory --mode 1777 /data
 COPY deploy/entrypoint.sh /usr/local/bin/text-gen-entrypoint

@@ -21,6 +21,10 @@ fi
 # With a read-only root, or a user who has no home, caches still need somewhere to go.
 [ -w "${TMPDIR:-/tmp}" ] || export TMPDIR=/dev/shm
 [ -w "${HOME:-/nonexistent}" ] || export HOME="${TMPDIR:-/tmp}"
+# In the volume, Triton's kernels are compiled once and not at every start.
+if [ -z "${TRITON_HOME:-}" ] && [ -w /data ]; then
+    export TRITON_HOME=/data
+fi
 # torch names a cache folder after the user, and fails for an id that has no name.
 export USER="${USER:-text-gen}"
 

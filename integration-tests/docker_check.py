@@ -1,6 +1,7 @@
 """`make test-docker`: builds the real Dockerfile, and serves the model from a container.
 
-It takes long, so the file's name keeps it out of `make test`. VARIANT=cuda builds the other variant.
+It takes long, so the file's name keeps it out of `make test`. VARIANT=cuda builds the other variant, and
+FLASH_ATTN_CUDA_ARCHS=90 adds flash-attn to it.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from harness import SMOL, START_SECONDS, wait_until
 CHECKOUT = Path(__file__).parent.parent
 SECONDS = 3600
 VARIANT = os.environ.get("VARIANT", "cpu")
+FLASH_ATTN_CUDA_ARCHS = os.environ.get("FLASH_ATTN_CUDA_ARCHS", "")
 pytestmark = pytest.mark.timeout(2 * SECONDS)
 
 
@@ -54,7 +56,8 @@ def make_bases(folder):
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
     arguments = {} if succeeds("pull", "debian:bookworm-slim") else make_bases(tmp_path_factory.mktemp("bases"))
-    flags = [f"--build-arg={name}={value}" for name, value in (arguments | {"VARIANT": VARIANT}).items()]
+    arguments |= {"VARIANT": VARIANT, "FLASH_ATTN_CUDA_ARCHS": FLASH_ATTN_CUDA_ARCHS}
+    flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]
     docker("build", "--network=host", *flags, "--tag", tag := f"text-gen-test:{VARIANT}", CHECKOUT)
     return tag
 
