@@ -18,6 +18,9 @@ LAUNCHER = Path(sys.executable).with_name("text-gen-launcher")
 # Generous, since the first start downloads the model and CI shares its cores. Nothing that works waits this long.
 START_SECONDS = 180
 DEADLINE_SECONDS = 120
+# A server with this `env` finds GPUs, which the CPU plays.
+_PATHS = [str(Path(__file__).with_name("stand_in_gpu")), os.environ.get("PYTHONPATH")]
+STAND_IN_GPU = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}
 
 
 class Server:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import LLAMA, as_text, assert_matches, edit_json, random_ids, save_tiny
-from harness import LAUNCHER, Server
+from harness import LAUNCHER, STAND_IN_GPU, Server
 
 from text_gen._native import VERSION
 
@@ -115,7 +115,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny, flags, env, start):
     ],
 )
 def test_there_is_a_shard_for_each_visible_device(tiny, env, count):
-    assert len(re.findall(r"^  shard \d", check(tiny, env=env)[1], re.MULTILINE)) == count
+    assert len(re.findall(r"^  shard \d", check(tiny, env=env | STAND_IN_GPU)[1], re.MULTILINE)) == count
 
 
 def test_env_logs_the_versions_and_goes_on(tiny):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from text_gen.host import available_cpus, available_memory
+from text_gen.host import available_cpus, available_memory, uses_gpu
 
 GIB = 2**30
 V2 = {
@@ -89,3 +89,9 @@ def test_this_machine_and_one_without_proc_give_plausible_figures(tmp_path):
     assert 1 <= available_cpus() <= os.cpu_count()
     assert 0 < available_memory() <= physical
     assert 0 < available_memory(tmp_path) < physical
+
+
+@pytest.mark.parametrize(("listed", "is_asked"), [("0,1", True), ("GPU-aa", True), ("", False), ("-1,0", False)])
+def test_listing_a_gpu_asks_for_it_whether_or_not_it_is_there(monkeypatch, listed, is_asked):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert [uses_gpu(device) for device in ("auto", "cpu", "cuda")] == [is_asked, False, True]

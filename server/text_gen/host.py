@@ -33,9 +33,12 @@ def shared_memory(root: Path = _ROOT) -> int:
 
 
 def uses_gpu(device: str) -> bool:
-    """What `--device` comes to. "auto" goes by the driver's files: NVIDIA's own device, or WSL's CUDA library."""
-    if device != "auto" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    """What `--device` comes to. "auto" goes by the list of GPUs, else by NVIDIA's own device or WSL's CUDA library."""
+    if device != "auto":
         return device == "cuda"
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and listed.strip() != "all":
+        # CUDA reads it up to the first entry that is not a device.
+        return re.match(r"\s*(\d|GPU-|MIG-)", listed) is not None
     return Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
 
 
