@@ -1,11 +1,10 @@
 """`--device cuda` through the whole product."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from harness import Server
+from checkpoints import LLAMA, as_text, assert_matches, random_ids, save_tiny
+from harness import STAND_IN_GPU, Server
 
 STORY = "Every spring the lighthouse keeper rowed to the mainland for oil, flour and the newspapers of the winter. " * 3
 REQUESTS = [
@@ -36,10 +35,7 @@ def test_a_cpu_standing_in_for_the_card_gives_the_cpu_back_ends_answers(smol_fol
     flags = ["--dtype", "float32", "--max-batch-prefill-tokens", 40, "--max-batch-size", 4]
     with Server(*flags, model=smol_folder) as server:
         expected = ask_all(server)
-    path = os.pathsep.join([str(Path(__file__).with_name("stand_in_gpu")), *os.environ.get("PYTHONPATH", "").split()])
-    with Server(
-        *flags, "--device", "cuda", "--num-shard", shards, model=smol_folder, env={"PYTHONPATH": path}
-    ) as server:
+    with Server(*flags, "--device", "cuda", "--num-shard", shards, model=smol_folder, env=STAND_IN_GPU) as server:
         replies = ask_all(server)
     assert "with sdpa attention" in server.log
     assert replies[2]["generated_text"].startswith((" Rome, ", " Oslo, "))
@@ -48,3 +44,13 @@ def test_a_cpu_standing_in_for_the_card_gives_the_cpu_back_ends_answers(smol_fol
         for part in ("prefill", "tokens"):
             logprobs = [[token["logprob"] for token in own["details"][part][1:]] for own in (reply, wanted)]
             assert logprobs[0] == pytest.approx(logprobs[1], abs=2e-3)
+
+
+@pytest.mark.thorough
+def test_so_does_a_model_from_transformers_on_two_shards(tmp_path):
+    save_tiny(tmp_path, "granite", **LLAMA)
+    with Server("--device", "cuda", "--num-shard", 2, model=tmp_path, env=STAND_IN_GPU) as server:
+        details = server.generate(as_text(random_ids(40)), max_new_tokens=4, decoder_input_details=True)["details"]
+    assert "split among the shards" in server.log and "with sdpa attention" in server.log
+    tokens = details["prefill"] + details["tokens"]
+    assert_matches(tmp_path, [token["id"] for token in tokens], [token["logprob"] for token in tokens[1:]])

@@ -10,12 +10,12 @@ import pytest
 import torch
 from checkpoints import assert_matches, load_reference, random_ids, reference_logprobs, save_tiny
 from driving import admit, complete, launch, load_backend, load_cuda, start_engine, step
-from families import FAMILIES, VARIANTS, fields_of
+from families import FAMILIES, FOREIGN, VARIANTS, fields_of
 
 from text_gen.backends.cuda.attention.sdpa import SdpaAttention
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.twins import Kernels
-from text_gen.backends.eager.collectives import Distributed
+from text_gen.backends.eager.collectives import Alone, Distributed
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE
 from text_gen.layers.split import Rank
 from text_gen.sampling.types import Settings
@@ -60,6 +60,17 @@ def test_through_the_flash_adapter_a_model_matches_transformers(folder, flash_at
     np.testing.assert_allclose(logprobs, expected[range(len(logprobs)), tokens[1:]], atol=0.03)
 
 
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
+@pytest.mark.parametrize("family", ["granite", "gemma3_text"])
+def test_a_model_from_transformers_gets_the_same_attention(tmp_path, family, attention):
+    backend = load_backend(save_tiny(tmp_path, family, **copy.deepcopy(FOREIGN[family].fields)), "fallback")
+    expected = busy_steps(start_engine(backend), ahead=False)
+    backend.use_gpu_attention(card := CountingCard(), attention, Alone().least)
+    card.calls.clear()
+    assert_same_results(busy_steps(start_engine(backend), ahead=False), expected)
+    assert card.calls == ["upload"] * len(expected)
+
+
 def busy_steps(engine, *, ahead):
     """Requests that come and go, with every kind of setting. With `ahead`, no result is read until the end."""
     penalized = Settings(repetition_penalty=1.5, frequency_penalty=0.7, presence_penalty=0.3, top_n=2)
@@ -84,8 +95,13 @@ def busy_steps(engine, *, ahead):
     return [step(engine, *arguments) for arguments in script]
 
 
-def assert_same_results(results, folder):
-    for actual, expected in zip(results, busy_steps(start_engine(load_backend(folder)), ahead=False), strict=True):
+@pytest.fixture(scope="module")
+def on_cpu(folder):
+    return busy_steps(start_engine(load_backend(folder)), ahead=False)
+
+
+def assert_same_results(results, references):
+    for actual, expected in zip(results, references, strict=True):
         assert (actual.tokens, actual.errors, list(actual.details)) == (expected.tokens, {}, list(expected.details))
         np.testing.assert_allclose(actual.logprobs, expected.logprobs, atol=1e-4)
         for row, details in expected.details.items():
@@ -122,13 +138,13 @@ class CapturableSdpa(SdpaAttention):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
-def test_steps_launched_ahead_and_replayed_give_what_the_cpu_gives(folder, attention):
+def test_steps_launched_ahead_and_replayed_give_what_the_cpu_gives(folder, on_cpu, attention):
     backend = load_cuda(folder, card=(card := CountingCard()), attention=attention)
     if attention == "sdpa":
         backend.attention, backend.kernels = CapturableSdpa(), Kernels()
     engine = start_engine(backend)
     card.calls.clear()
-    assert_same_results(busy_steps(engine, ahead=True), folder)
+    assert_same_results(busy_steps(engine, ahead=True), on_cpu)
     assert [int(call[-1]) for call in card.calls if "replay" in call] == [4, 4, 4, 1, 4]
 
     step(engine, [(1, 6, 1, SAMPLE)])
@@ -137,9 +153,9 @@ def test_steps_launched_ahead_and_replayed_give_what_the_cpu_gives(folder, atten
     assert card.calls == ["upload", "replay 4", "download"]
 
 
-def test_more_rows_than_logits_are_made_of_at_once(folder, without_triton, monkeypatch):
+def test_more_rows_than_logits_are_made_of_at_once(folder, on_cpu, without_triton, monkeypatch):
     monkeypatch.setattr("text_gen.backends.cuda.runner.LOGIT_ROWS", 3)
-    assert_same_results(busy_steps(start_engine(load_cuda(folder)), ahead=True), folder)
+    assert_same_results(busy_steps(start_engine(load_cuda(folder)), ahead=True), on_cpu)
 
 
 def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, without_triton):
@@ -162,9 +178,9 @@ def run_rank(folder, index, attention):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
-def test_two_ranks_agree_on_the_cache_and_the_answer(folder, attention):
+def test_two_ranks_agree_on_the_cache_and_the_answer(folder, on_cpu, attention):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         follower = pool.submit(run_rank, folder, 1, attention)
         blocks, results = run_rank(folder, 0, attention)
         assert blocks == follower.result(120)[0] == 99
-    assert_same_results(results, folder)
+    assert_same_results(results, on_cpu)

@@ -40,6 +40,17 @@ class Batch:
         table = np.arange(-(-len(tokens) // block_size), dtype=np.uint32)[None]
         return Batch(zero, zero, length, tokens, positions, lengths, lengths, table, wanted=positions)
 
+    def places(self, block_size: int) -> NDArray[np.int64]:
+        """Each token's index in the cache."""
+        blocks, offsets = np.divmod(self.positions.astype(np.int64), block_size)
+        own = self.block_tables[self.slots.repeat(self.counts), blocks].astype(np.int64)
+        return np.asarray(own * block_size + offsets)
+
+    def tables(self, rows: NDArray[np.integer], block_size: int) -> NDArray[np.int64]:
+        """The block tables of some rows, as wide as the longest needs."""
+        longest = int((self.starts + self.counts)[rows].max())
+        return self.block_tables[self.slots[rows], : -(-longest // block_size)].astype(np.int64)
+
     def rotation(self, rope: Rope) -> NDArray[np.float32]:
         return rope.table(self.positions, self.prompt_lengths, self.admitted_lengths)
 

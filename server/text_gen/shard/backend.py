@@ -1,7 +1,7 @@
 """Chooses and loads a shard's back end. torch takes seconds to import, so only the paths that need it do."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -68,19 +68,24 @@ def load_backend(
 def _through_transformers(folder: Path, place: Place, dtype: str | None, *, trust_remote_code: bool) -> Backend:
     import torch
 
+    from text_gen.backends.cuda.card import CudaCard
     from text_gen.backends.eager.collectives import Alone, SharedMemory
     from text_gen.backends.eager.device import Device
     from text_gen.backends.eager.gpu import explaining_memory
     from text_gen.backends.fallback.loading import load_fallback
+    from text_gen.backends.fallback.paged import PagedBackend
     from text_gen.backends.fallback.source import Source
 
     source = Source.find(folder, trust_remote_code=trust_remote_code)
     if place.on_gpu:
-        if place.rank.index == 0 and replace(place.gpu, memory_fraction=1.0) != GpuOptions():
-            logger.warning("--attention and --cuda-graphs are for native families, and do nothing for this model")
-        device = Device(*_claim_gpu(place), place.gpu.memory_fraction)
-        with explaining_memory(device.where, "for the weights", "Free the GPU, or raise --num-shard"):
-            return load_fallback(source, device, dtype)
+        where, ranks = _claim_gpu(place)
+        with explaining_memory(where, "for the weights", "Free the GPU, or raise --num-shard"):
+            backend = load_fallback(source, Device(where, ranks, place.gpu.memory_fraction), dtype)
+        if isinstance(backend, PagedBackend):
+            backend.use_gpu_attention(CudaCard(where), place.gpu.attention, ranks.least)
+        elif place.gpu.attention != "auto":
+            logger.warning("--attention does nothing for a model that keeps transformers' own cache")
+        return backend
     threads = _set_torch_threads(place.rank)
     logger.info("Computing with torch on %d thread%s", threads, "s" * (threads > 1))
     group = place.cpu_group()

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 # For what torch does not count: kernels that load at their first use, and the driver's copy of each graph.
 _UNCOUNTED_BYTES, _BYTES_PER_GRAPH = 384 << 20, 16 << 20
-_SMALLER_STEPS = "Lower --max-batch-prefill-tokens or --max-batch-size"
+_SMALLER_STEPS = "Lower --max-batch-prefill-tokens, --max-batch-size or --max-total-tokens"
 
 
 class CudaBackend:

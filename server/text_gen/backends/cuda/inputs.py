@@ -61,8 +61,6 @@ class Stager:
         order = np.argsort(is_chunk.repeat(batch.counts), kind="stable")
         slots, counts = batch.slots[rows], batch.counts[rows].astype(np.int64)
         lengths, positions = batch.starts[rows] + counts, batch.positions[order]
-        blocks, offsets = np.divmod(positions.astype(np.int64), self.block_size)
-        places = batch.block_tables[slots.repeat(counts), blocks].astype(np.int64) * self.block_size + offsets
 
         def padded(values: NDArray[np.generic], filler: int = 0) -> Indices:
             rest = np.full((padding, *values.shape[1:]), filler, values.dtype)
@@ -71,7 +69,7 @@ class Stager:
         def sequences(own: slice) -> Callable[[], Sequences | None]:
             if not len(slots[own]):
                 return lambda: None
-            tables = batch.block_tables[slots[own], : -(-int(lengths[own].max()) // self.block_size)]
+            tables = batch.tables(rows[own], self.block_size)
             columns = padded(counts[own], 1), padded(lengths[own], 1), padded(tables, self.spare_block)
             return Sequences.stage(parcel, *columns)
 
@@ -81,7 +79,7 @@ class Stager:
         tokens = parcel.add(padded(batch.tokens[order].view(np.int32)), np.int64)
         owners = parcel.add(padded(slots.repeat(counts)), np.int64)
         where = parcel.add(padded(positions), np.int64)
-        cached = parcel.add(padded(places, self.spare_block * self.block_size), np.int64)
+        cached = parcel.add(padded(batch.places(self.block_size)[order], self.spare_block * self.block_size), np.int64)
         request_lengths = batch.prompt_lengths[order], batch.admitted_lengths[order]
         angles = {rope: parcel.add(padded(rope.angles(positions, *request_lengths)), np.float32) for rope in self.ropes}
 

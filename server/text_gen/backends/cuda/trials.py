@@ -94,7 +94,8 @@ class Trials:
         width = -(-max(lengths) // page)
         tables = self._random.permutation(len(lengths) * width).reshape(-1, width)
         memory = torch.full((2, tables.size * page, heads.keys, heads.size), torch.nan, dtype=self.dtype, device=where)
-        queries, expected = self.values(sum(counts), heads.queries, heads.size), []
+        # Scores are then near 1 at any scale. Large ones would magnify harmless roundings.
+        queries, expected = self.values(sum(counts), heads.queries, heads.size) / (heads.scale * heads.size**0.5), []
         for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
             places = torch.from_numpy((table[:, None] * page + np.arange(page)).ravel()[:length]).to(where)
             memory[:, places] = cached = self.values(2, length, heads.keys, heads.size)

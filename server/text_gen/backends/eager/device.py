@@ -42,7 +42,7 @@ class OnDevice(Synchronous):
         return gpu.free_bytes(self.device.where, self.device.memory_fraction)
 
     def default_cache_bytes(self) -> int:
-        # On a GPU the other half is for activations: attention here holds a whole matrix of scores.
+        # On a GPU the other half is for activations, which no trial step has measured.
         return self.free_bytes() // (4 if self.device.where.type == "cpu" else 2)
 
     def launch(self, work: Work) -> Launched:

@@ -33,6 +33,8 @@ def claim(rank: Rank) -> torch.device:
         torch.ones(8, device=where).sum().item()
     except RuntimeError as error:
         raise gpus.unusable(f"a first sum on GPU {rank.index} ended in `{_first_line(error)}`") from error
+    # Some images turn TF32 on, which would leave float32 with 10 bits.
+    torch.set_float32_matmul_precision("highest")
     return where
 
 

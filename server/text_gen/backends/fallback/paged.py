@@ -2,6 +2,7 @@
 
 import inspect
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch
 import transformers
 
 from text_gen.backends.base import Batch
+from text_gen.backends.cuda.card import Card
 from text_gen.backends.eager.attention import PagedCache, block_bytes
 from text_gen.backends.eager.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.fallback import traits
+from text_gen.backends.fallback.gpu_attention import GpuAttention, GpuCache
 from text_gen.layers.ops import Heads
 from text_gen.sampling.types import Ids
 
@@ -31,7 +34,7 @@ class _Pass:
 
     batch: Batch
     blocks: int
-    caches: dict[torch.nn.Module, tuple[Heads, PagedCache]]
+    caches: dict[torch.nn.Module, tuple[Heads, PagedCache | GpuCache]]
     calls: Counter[torch.nn.Module] = field(default_factory=Counter)
 
 
@@ -86,6 +89,7 @@ class PagedBackend(OnDevice):
         """Raises `Unfit` unless a trial shows that the model gives the same answer this way."""
         super().__init__(device)
         self._model = model
+        self._on_gpu: GpuAttention | None = None
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.facts = traits.facts(model, paged=True)
         try:
@@ -97,11 +101,22 @@ class PagedBackend(OnDevice):
             raise
         except Exception as error:
             raise Unfit(f"a trial ended in {type(error).__name__}: {error}") from error
-        self.block_bytes = sum(block_bytes(heads, BLOCK_SIZE, model.dtype) for heads, _ in self._caches.values())
+        self._layers = {module: heads for module, (heads, _) in self._caches.items()}
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(block_bytes(heads, self.facts.block_size, self._model.dtype) for heads in self._layers.values())
+
+    def use_gpu_attention(self, card: Card, wanted: str, least: Callable[[int], int]) -> None:
+        self._on_gpu = GpuAttention(list(self._layers.values()), self._model.dtype, card, wanted, least)
+        self.facts = replace(self.facts, block_size=self._on_gpu.block_size)
 
     def allocate(self, blocks: int) -> None:
         self._blocks = blocks
-        self._caches: dict[torch.nn.Module, tuple[Heads, PagedCache]] = {}
+        self._caches: dict[torch.nn.Module, tuple[Heads, PagedCache | GpuCache]] = {}
+        if self._on_gpu:
+            caches = zip(self._layers.items(), self._on_gpu.allocate(blocks), strict=True)
+            self._caches = {module: (heads, cache) for (module, heads), cache in caches}
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> torch.Tensor:

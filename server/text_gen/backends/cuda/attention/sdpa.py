@@ -21,7 +21,7 @@ class SdpaAttention:
 
     def spare_bytes(self, heads: Heads, max_length: int) -> int:
         # Keys, values, scores, weights and mask, some of them twice and in float32.
-        return 24 * max(self._most_values, min(max_length, heads.window or max_length) * _per_key(heads))
+        return 16 * max(self._most_values, min(max_length, heads.window or max_length) * _per_key(heads))
 
     def prefill(self, queries: torch.Tensor, cache: LayerCache, sequences: Sequences) -> torch.Tensor:
         parts, first, heads = [], 0, cache.heads

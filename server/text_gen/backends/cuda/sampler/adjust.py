@@ -121,7 +121,7 @@ def send_late(
     amounts = parcel.add(deltas, np.float32)
     changes = (
         _stage_bitsets(parcel, greens, lambda logits, is_green: logits + amounts() * is_green),
-        _stage_bitsets(parcel, allowed, lambda logits, is_allowed: logits.where(is_allowed, -torch.inf)),
+        _stage_bitsets(parcel, allowed, lambda logits, is_allowed: logits.masked_fill_(~is_allowed, -torch.inf)),
     )
     parcel.send(card)
     return changes
