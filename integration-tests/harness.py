@@ -117,9 +117,11 @@ class Server:
                     roles["prepare"] = int(pid)
         return roles
 
-    def counter(self, name):
-        """One of the scheduler's totals, which a server with LOG_LEVEL=debug logs when it stops."""
-        return int(re.search(rf"{name}: (\d+)", self.log)[1])
+    def metrics(self):
+        """The samples of `/metrics`, by their names without `tgi_`."""
+        lines = self.client.get("/metrics").text.splitlines()
+        samples = (line.removeprefix("tgi_").rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        return {name: float(value) for name, value in samples}
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)

@@ -3,18 +3,12 @@
 from harness import wait_until
 
 
-def scrape(server):
-    lines = server.client.get("/metrics").text.splitlines()
-    samples = (line.removeprefix("tgi_").rsplit(" ", 1) for line in lines if not line.startswith("#"))
-    return {name: float(value) for name, value in samples}
-
-
 def test_requests_are_counted_once_with_their_tokens(server):
-    before = scrape(server)
+    before = server.metrics()
     body = {"prompt": list(range(1000, 1100)), "max_tokens": 5, "ignore_eos": True}
     statuses = [server.client.post("/v1/completions", json=one).status_code for one in [body, body, {**body, "n": 0}]]
     assert (statuses, server.client.post("/generate", json={}).status_code) == ([200, 200, 400], 422)
-    change = {name: value - before[name] for name, value in scrape(server).items()}
+    change = {name: value - before[name] for name, value in server.metrics().items()}
     expected = {
         "request_count": 4,
         "request_success": 2,
@@ -35,15 +29,15 @@ def test_requests_are_counted_once_with_their_tokens(server):
 
 
 def test_gauges_follow_a_stream_until_its_client_leaves(server):
-    dropped = scrape(server)['request_failure{err="dropped"}']
+    dropped = server.metrics()['request_failure{err="dropped"}']
     stream = server.stream(
         "/v1/completions", {"prompt": [1, 2], "max_tokens": 4000, "ignore_eos": True, "stream": True}
     )
     next(stream)
-    busy = scrape(server)
+    busy = server.metrics()
     stream.close()
     assert (busy["batch_current_size"], busy["batch_current_max_tokens"], busy["queue_size"]) == (1, 4002, 0)
     assert 0 < busy["kv_cache_usage"] < 1
     assert busy["batch_max_total_tokens"] == server.client.get("/info").json()["max_batch_total_tokens"]
-    wait_until(lambda: scrape(server)["kv_cache_usage"] == 0, "the cache to be freed")
-    assert scrape(server)['request_failure{err="dropped"}'] == dropped + 1
+    wait_until(lambda: server.metrics()["kv_cache_usage"] == 0, "the cache to be freed")
+    assert server.metrics()['request_failure{err="dropped"}'] == dropped + 1

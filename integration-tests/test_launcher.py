@@ -120,7 +120,7 @@ def test_it_starts_from_variables_alone_in_awkward_surroundings(smol_folder, tmp
         assert "Paris" in server.generate("The capital of France is", max_new_tokens=3)["generated_text"]
 
         words = Path(f"/proc/{server.children()['shard 0']}/cmdline").read_text().split("\0")
-        run_directory = Path(words[words.index("--socket") + 1]).parent
+        run_directory = Path(words[words.index("--socket") + 1]).parents[1]
         assert stat.S_IMODE(run_directory.stat().st_mode) == 0o700
 
 

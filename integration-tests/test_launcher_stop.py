@@ -82,7 +82,7 @@ def test_a_drain_that_cannot_finish_is_cut_short(launch, grace, signals):
     ids=["shard killed", "shard crashed", "router killed"],
 )
 def test_the_last_lines_name_the_child_that_died(launch, tmp_path, role, number, words):
-    server = launch("--num-shard", 2, cwd=tmp_path)
+    server = launch("--num-shard", 2, "--max-restarts", 0, cwd=tmp_path)
     children = server.children()
     with contextlib.closing(open_stream(server, 2000)):
         os.kill(children[role], number)
@@ -92,15 +92,17 @@ def test_the_last_lines_name_the_child_that_died(launch, tmp_path, role, number,
     assert_nothing_left(children, launch.sockets)
 
 
-@pytest.mark.parametrize("stage", ["loading", "serving"])
+@pytest.mark.parametrize("stage", ["preparing", "loading", "serving", "restarting"])
 def test_nothing_outlives_a_killed_launcher_and_the_same_command_starts_again(launch, stage):
-    server = launch("--num-shard", 2, wait=stage == "serving")
+    server = launch("--num-shard", 2, wait=stage in ("serving", "restarting"))
     port = server.wait_for_log(r"starting on \S+:(\d+)")[1]
-    wait_until(lambda: "shard 1" in server.children(), "the shards")
-    children = server.children()
+    role, dead = "prepare" if stage == "preparing" else "shard 1", None
+    if stage == "restarting":
+        os.kill(dead := server.children()[role], signal.SIGKILL)
+    children = wait_until(lambda: (now := server.children()).get(role, dead) != dead and now, role)
     if stage == "serving":
         stream = open_stream(server, 2000)
-    os.kill(children["shard 1"], signal.SIGSTOP)
+    os.kill(children[role], signal.SIGSTOP)
     server.process.kill()
 
     wait_until(lambda: not any(map(is_running, children.values())), "the children to go", seconds=20)

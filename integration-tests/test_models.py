@@ -103,17 +103,17 @@ def test_rope_that_depends_on_length(tmp_path, family):
     texts = [as_text(ids) for ids in prompts]
 
     def start(*flags):
-        return Server("--dtype", "float32", *flags, model=tmp_path, env={"LOG_LEVEL": "debug"})
+        return Server("--dtype", "float32", *flags, model=tmp_path)
 
     with start() as server:
         alone = [server.generate(text, max_new_tokens=40, details=True)["details"] for text in texts]
         assert ask_together(server, texts, max_new_tokens=40, details=True) == alone
-    assert server.counter("cached_tokens") > 0
+        assert server.metrics()["prefix_cache_hit_tokens"] > 0
     for details, tokens in zip(alone, expected, strict=True):
         assert_tokens(details, tokens)
     with start("--max-batch-prefill-tokens", 13, "--max-batch-total-tokens", 7 * 32) as server:
         assert ask_together(server, texts * 4, max_new_tokens=40, details=True) == alone * 4
-    assert server.counter("preemptions") > 0
+        assert server.metrics()["request_preemptions"] > 0
 
 
 def test_padding_of_the_vocabulary_is_never_sampled(tmp_path):

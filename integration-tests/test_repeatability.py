@@ -31,7 +31,7 @@ def ask_together(server, requests):
 @pytest.fixture(scope="module", params=[1, 2], ids=["1 shard", "2 shards"])
 def start(request, smol_folder):
     def start(*flags, **env):
-        return Server("--num-shard", request.param, *flags, model=smol_folder, env={"LOG_LEVEL": "debug", **env})
+        return Server("--num-shard", request.param, *flags, model=smol_folder, env=env)
 
     return start
 
@@ -40,7 +40,7 @@ def start(request, smol_folder):
 def alone(start):
     with start(PREFIX_CACHING="0") as server:
         replies = [ask(server, request) for request in REQUESTS]
-    assert server.counter("cached_tokens") == server.counter("preemptions") == 0
+        assert server.metrics()["prefix_cache_hit_tokens"] == server.metrics()["request_preemptions"] == 0
     assert all(reply["details"]["generated_tokens"] > 20 for reply in replies)
     return replies
 
@@ -49,7 +49,7 @@ def test_among_others_and_then_from_the_prefix_cache(start, alone):
     with start() as server:
         assert ask_together(server, OTHERS[:7] + REQUESTS + OTHERS[7:])[7:10] == alone
         assert ask_together(server, REQUESTS) == alone
-    assert server.counter("cached_tokens") >= 3 * 64
+        assert server.metrics()["prefix_cache_hit_tokens"] >= 3 * 64
 
 
 def test_in_small_chunks(start, alone):
@@ -61,4 +61,4 @@ def test_after_preemption(start, alone):
     # Each request starts in three blocks and grows into a fifth, so two fit at first and then do not.
     with start("--max-batch-total-tokens", 8 * 32, PREFIX_CACHING="0") as server:
         assert ask_together(server, REQUESTS * 2) == alone * 2
-    assert server.counter("preemptions") >= 2
+        assert server.metrics()["request_preemptions"] >= 2

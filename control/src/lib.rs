@@ -6,7 +6,7 @@
 mod secret;
 mod stream;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,8 @@ pub enum Command {
     Group(Group),
     /// Refuse new requests, finish the open ones, and exit with status 0.
     Drain,
+    /// As `Drain`, but no shards will come: open requests fail with this reason.
+    Abandon(String),
 }
 
 /// From the router to the launcher.
@@ -37,6 +39,8 @@ pub enum Command {
 pub enum Report {
     /// A real step has run on the group, and requests are being served.
     Ready(Ready),
+    /// The router has let go of a group, and keeps its requests for another. Comes once for each `Command::Group`.
+    Lost(Loss),
     /// The router cannot serve, or cannot go on.
     Failed(Failure),
 }
@@ -51,6 +55,17 @@ pub struct Settings {
     pub limits: Limits,
     pub http: Http,
     pub otlp: Option<Otlp>,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Timeouts {
+    /// For the answer to a step. Unset: worked out from the steps so far.
+    pub step: Option<Duration>,
+    /// For new shards, until `/health` fails.
+    pub recovery: Duration,
+    /// For a client to send its headers, to send its body, and to take more of its reply.
+    pub client: Duration,
 }
 
 /// Who may call the server, and at which further paths.
@@ -115,8 +130,6 @@ pub struct Model {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub id: u32,
-    /// Counts the lives of the group with this id.
-    pub generation: u32,
     /// gRPC endpoints by rank, such as `unix:///tmp/text-gen-x/shard-0`.
     pub addresses: Vec<String>,
 }
@@ -124,11 +137,31 @@ pub struct Group {
 /// What is being served, with every limit worked out.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Ready {
+    pub group: u32,
     pub device: String,
     pub dtype: String,
     pub max_input_tokens: u32,
     pub max_total_tokens: u32,
     pub cache_tokens: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Loss {
+    pub group: u32,
+    /// As the router saw it, which is often only a consequence.
+    pub failure: Failure,
+    pub verdict: Verdict,
+}
+
+/// Whether a request is behind the loss of a group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Unexplained,
+    /// One has now been in flight at more than one loss, and is to run alone.
+    Suspected,
+    /// One has failed for it. Its first loss was taken as unexplained.
+    Blamed,
 }
 
 /// A failure as the user reads it. Python's `text_gen.errors.Failure` has the same fields.

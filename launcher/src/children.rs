@@ -42,6 +42,7 @@ pub enum Role {
     /// Finds, checks and downloads the model, and exits.
     Prepare,
     Shard {
+        group: u32,
         rank: u32,
     },
 }
@@ -51,7 +52,7 @@ impl fmt::Display for Role {
         match self {
             Self::Router => write!(formatter, "router"),
             Self::Prepare => write!(formatter, "model"),
-            Self::Shard { rank } => write!(formatter, "shard {rank}"),
+            Self::Shard { rank, .. } => write!(formatter, "shard {rank}"),
         }
     }
 }
@@ -146,6 +147,10 @@ impl Children {
     /// Whether any child has reported progress since the last call.
     pub fn take_progress(&self) -> bool {
         self.progressed.swap(false, Ordering::Relaxed)
+    }
+
+    pub fn any(&self, which: impl Fn(Role) -> bool) -> bool {
+        self.running.keys().copied().any(which)
     }
 
     pub fn kill(&self, which: impl Fn(Role) -> bool) {

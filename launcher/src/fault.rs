@@ -24,11 +24,14 @@ pub enum Fault {
     /// The child said what is wrong.
     Reported(Role, Failure),
     Exited(Role, Exit),
+    /// The launcher found it by itself.
+    Seen(Failure),
 }
 
 /// How likely a fault is to be the cause, likeliest first.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Suspicion {
+    Seen,
     /// No child dies by a signal because another one has gone.
     Killed,
     /// Nor does one crash without a word.
@@ -52,7 +55,7 @@ impl Faults {
     /// How long after the first fault a better explanation is worth waiting for.
     pub fn patience(&self) -> Duration {
         match self.cause().map(Fault::suspicion) {
-            Some(Suspicion::Killed) => Duration::ZERO,
+            Some(Suspicion::Seen | Suspicion::Killed) => Duration::ZERO,
             Some(Suspicion::Crashed | Suspicion::ShardReport) => Duration::from_millis(200),
             _ => Duration::from_secs(1),
         }
@@ -65,21 +68,24 @@ impl Faults {
     fn cause(&self) -> Option<&Fault> {
         // A child that says why it fails also exits, which is no news.
         let explained = |fault: &Fault| {
-            matches!(fault, Fault::Exited(..))
-                && self.0.iter().any(|other| matches!(other, Fault::Reported(role, _) if *role == fault.role()))
+            let Fault::Exited(exited, _) = fault else { return false };
+            self.0.iter().any(|other| matches!(other, Fault::Reported(role, _) if role == exited))
         };
         self.0.iter().filter(|fault| !explained(fault)).min_by_key(|fault| fault.suspicion())
     }
 }
 
 impl Fault {
-    fn role(&self) -> Role {
-        let (Self::Reported(role, _) | Self::Exited(role, _)) = self;
-        *role
+    pub fn role(&self) -> Option<Role> {
+        match self {
+            Self::Reported(role, _) | Self::Exited(role, _) => Some(*role),
+            Self::Seen(_) => None,
+        }
     }
 
     fn suspicion(&self) -> Suspicion {
         match self {
+            Self::Seen(_) => Suspicion::Seen,
             Self::Reported(Role::Router, _) => Suspicion::RouterReport,
             Self::Reported(..) => Suspicion::ShardReport,
             Self::Exited(_, exit) if exit.status.signal().is_some() => Suspicion::Killed,
@@ -90,17 +96,17 @@ impl Fault {
     }
 
     fn explain(&self) -> Failure {
-        let who = match self.role() {
+        let who = |role| match role {
             Role::Router => "The router".into(),
             Role::Prepare => "The process that fetches the model".into(),
-            Role::Shard { rank } => format!("Shard {rank}"),
+            Role::Shard { rank, .. } => format!("Shard {rank}"),
         };
         match self {
-            Self::Reported(Role::Prepare, failure) => failure.clone(),
-            Self::Reported(_, failure) => {
-                Failure { what: format!("{who} failed: {}", failure.what), ..failure.clone() }
+            Self::Reported(Role::Prepare, failure) | Self::Seen(failure) => failure.clone(),
+            Self::Reported(role, failure) => {
+                Failure { what: format!("{} failed: {}", who(*role), failure.what), ..failure.clone() }
             }
-            Self::Exited(_, exit) => explain_exit(&who, exit),
+            Self::Exited(role, exit) => explain_exit(&who(*role), exit),
         }
     }
 }
@@ -146,7 +152,7 @@ mod tests {
 
     use super::*;
 
-    const SHARDS: [Role; 2] = [Role::Shard { rank: 0 }, Role::Shard { rank: 1 }];
+    const SHARDS: [Role; 2] = [Role::Shard { group: 0, rank: 0 }, Role::Shard { group: 0, rank: 1 }];
 
     fn reported(role: Role, what: &str) -> Fault {
         Fault::Reported(role, Failure { what: what.into(), why: String::new(), remedy: String::new() })

@@ -1,117 +1,189 @@
-//! Starts the shards that together hold one copy of the model.
+//! Keeps one group of shards serving: when a life ends, it finds the cause, clears the rest away, and starts the next.
 
 use std::{
-    os::fd::AsRawFd,
     path::Path,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use text_gen_control::{Failure, Group, Otlp};
+use text_gen_control::{self as control, Failure, Loss, Verdict};
 
 use crate::{
+    budget::Budget,
     children::{Children, Role},
-    fault,
-    flags::Shards,
-    os,
+    fault::{Fault, Faults},
+    flags::Config,
+    life::Life,
+    log::Log,
+    snapshot::Snapshot,
 };
 
-/// How long a shard may stay paused. A profiler's pauses are far shorter.
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// How long the router gets to say that it has let go of shards that are gone.
+const LETTING_GO: Duration = Duration::from_secs(5);
+/// How long killed children get to vanish. Freeing a large model's memory takes a while.
+pub const REAPING: Duration = Duration::from_secs(30);
 
-/// One life of a group, from its start until it serves.
-pub struct Loading {
-    group: Group,
-    /// The ranks that do not listen yet.
-    loading: Vec<u32>,
-    last_progress: Instant,
-    /// When each rank was last seen not to be paused.
-    last_running: Vec<Instant>,
+pub struct Group<'a> {
+    id: u32,
+    config: &'a Config,
+    log: &'a Log,
+    run_directory: &'a Path,
+    snapshot: Arc<Snapshot>,
+    budget: Budget,
+    /// Until then a failure is the user's to mend, and another try would only delay the message.
+    has_served: bool,
+    /// Set from when the router is given the shards until it has let go of them.
+    is_with_router: bool,
+    verdict: Verdict,
+    /// How long the last life served, and when that ended.
+    served: Duration,
+    down_since: Option<Instant>,
+    state: State,
 }
 
-impl Loading {
-    pub fn start(
-        children: &mut Children,
-        shards: &Shards,
-        model: &Path,
-        run_directory: &Path,
-        (id, generation): (u32, u32),
-    ) -> Result<Self, Failure> {
-        let memory = (shards.count > 1).then(os::shared_memory).transpose();
-        let memory = memory.map_err(|error| fault::system("Cannot make the shards' shared memory", &error))?;
-        let mut addresses = Vec::new();
-        for rank in 0..shards.count {
-            let socket = run_directory.join(format!("shard-{id}-{generation}-{rank}"));
-            let mut command = children.subcommand("serve");
-            command.arg(model).arg("--socket").arg(&socket).args(["--device", &shards.device]);
-            command.args(["--rank", &rank.to_string(), "--world-size", &shards.count.to_string()]);
-            if let Some(dtype) = &shards.dtype {
-                command.args(["--dtype", dtype]);
-            }
-            command.args(shards.gpu.arguments());
-            command.args(shards.trust_remote_code.then_some("--trust-remote-code"));
-            if let Some(Otlp { endpoint, service_name }) = &shards.otlp {
-                command.args([format!("--otlp-endpoint={endpoint}"), format!("--otlp-service-name={service_name}")]);
-            }
-            if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
-                command.args(["--shared-memory-fd", &fd.to_string()]);
-                os::inherit(&mut command, vec![fd]);
-            }
-            children.spawn(Role::Shard { rank }, command)?;
-            addresses.push(format!("unix://{}", socket.display()));
+enum State {
+    Resting {
+        until: Instant,
+    },
+    Alive {
+        life: Life,
+        serving_since: Option<Instant>,
+    },
+    /// The first sign of trouble is often a consequence, so this waits a moment for the cause.
+    Failing {
+        faults: Faults,
+        since: Instant,
+    },
+    Dying {
+        cause: Failure,
+        since: Instant,
+    },
+}
+
+impl<'a> Group<'a> {
+    /// `advance` starts it.
+    pub fn new(id: u32, config: &'a Config, log: &'a Log, run_directory: &'a Path, snapshot: Arc<Snapshot>) -> Self {
+        Self {
+            id,
+            config,
+            log,
+            run_directory,
+            snapshot,
+            budget: Budget::new(config.max_restarts),
+            has_served: false,
+            is_with_router: false,
+            verdict: Verdict::Unexplained,
+            served: Duration::ZERO,
+            down_since: None,
+            state: State::Resting { until: Instant::now() },
         }
-        let now = Instant::now();
-        Ok(Self {
-            group: Group { id, generation, addresses },
-            loading: (0..shards.count).collect(),
-            last_progress: now,
-            last_running: vec![now; shards.count as usize],
-        })
     }
 
-    /// Notes that a rank listens. After the last one, returns the group for the router.
-    pub fn rank_listens(&mut self, rank: u32) -> Option<Group> {
-        self.loading.remove(self.loading.iter().position(|other| *other == rank)?);
-        self.last_progress = Instant::now();
-        self.loading.is_empty().then(|| self.group.clone())
+    /// Whether `advance` has nothing urgent to do.
+    pub fn is_alive(&self) -> bool {
+        matches!(self.state, State::Alive { .. })
     }
 
-    /// To be called now and then. Fails once a rank is paused, or none has made progress, for too long.
-    pub fn watch(&mut self, children: &Children, patience: Duration) -> Result<(), Failure> {
-        for rank in 0..self.last_running.len() as u32 {
-            let last_running = &mut self.last_running[rank as usize];
-            if !children.is_paused(Role::Shard { rank }) {
-                *last_running = Instant::now();
-            } else if last_running.elapsed() > LONGEST_PAUSE {
-                return Err(Failure {
-                    what: format!("Shard {rank} is stuck {}", self.stage_of(rank)),
-                    why: format!("a signal such as SIGSTOP has kept it paused for {} s", LONGEST_PAUSE.as_secs()),
-                    remedy: "Find what paused it, and start again".into(),
-                });
+    /// After the last rank, returns the group for the router.
+    pub fn rank_listens(&mut self, rank: u32) -> Option<control::Group> {
+        let State::Alive { life, .. } = &mut self.state else { return None };
+        life.rank_listens(rank).inspect(|_| self.is_with_router = true)
+    }
+
+    pub fn serves(&mut self) {
+        self.has_served = true;
+        if let State::Alive { serving_since, .. } = &mut self.state {
+            *serving_since = Some(Instant::now());
+            if let Some(since) = self.down_since.take() {
+                self.log.info(format!("The shards serve again after {:.1} s", since.elapsed().as_secs_f64()));
             }
         }
-        if children.take_progress() {
-            self.last_progress = Instant::now();
-        }
-        if self.last_progress.elapsed() <= patience {
-            return Ok(());
-        }
-        Err(Failure {
-            what: match self.loading.first() {
-                Some(&rank) => format!("Shard {rank} is stuck {}", self.stage_of(rank)),
-                None => "The shards are stuck warming up".into(),
-            },
-            why: format!("there has been no progress for {} s", patience.as_secs()),
-            remedy: "Check the disk that holds the model. If it is only slow, raise --startup-timeout".into(),
-        })
     }
 
-    fn stage_of(&self, rank: u32) -> &'static str {
-        if self.loading.contains(&rank) {
-            "loading the weights"
-        } else if self.loading.is_empty() {
-            "warming up"
-        } else {
-            "waiting for the other shards"
+    pub fn is_let_go(&mut self, Loss { failure, verdict, .. }: Loss) {
+        if std::mem::take(&mut self.is_with_router) {
+            self.verdict = verdict;
+            self.suffers(Fault::Reported(Role::Router, failure));
         }
+    }
+
+    pub fn suffers(&mut self, fault: Fault) {
+        if let State::Alive { serving_since, .. } = self.state {
+            self.served = serving_since.map_or(Duration::ZERO, |since| since.elapsed());
+            self.down_since.get_or_insert_with(Instant::now);
+            self.state = State::Failing { faults: Faults::default(), since: Instant::now() };
+        }
+        if let State::Failing { faults, .. } = &mut self.state {
+            faults.add(fault);
+        }
+    }
+
+    /// Does what is due. To be called after every event, and now and then. An error is the end of the launcher.
+    pub fn advance(&mut self, children: &mut Children) -> Result<(), Failure> {
+        let id = self.id;
+        let is_ours = |role| matches!(role, Role::Shard { group, .. } if group == id);
+        if let State::Alive { life, serving_since } = &mut self.state {
+            let patience = serving_since.is_none().then_some(self.config.startup_timeout);
+            if let Err(failure) = life.watch(children, patience) {
+                self.suffers(Fault::Seen(failure));
+            }
+        }
+        if let State::Failing { faults, since } = &self.state
+            && since.elapsed() >= faults.patience()
+        {
+            let cause = faults.explain().expect("a group fails with a fault");
+            if !self.has_served {
+                return Err(cause);
+            }
+            children.kill(is_ours);
+            self.state = State::Dying { cause, since: Instant::now() };
+        }
+        if let State::Dying { cause, since } = &self.state {
+            let is_awaited = self.is_with_router && since.elapsed() < LETTING_GO;
+            match children.any(is_ours) {
+                true if since.elapsed() > REAPING => return Err(unkillable(cause)),
+                false if !is_awaited => {
+                    self.state = State::Resting { until: Instant::now() + self.mourn(cause.clone())? }
+                }
+                _ => {}
+            }
+        }
+        if matches!(self.state, State::Resting { until } if until <= Instant::now()) {
+            self.snapshot.check()?;
+            let life = Life::start(children, &self.config.shards, &self.snapshot.folder, self.run_directory, id)?;
+            (self.is_with_router, self.verdict) = (false, Verdict::Unexplained);
+            self.state = State::Alive { life, serving_since: None };
+        }
+        Ok(())
+    }
+
+    /// Returns the pause before the next life.
+    fn mourn(&mut self, cause: Failure) -> Result<Duration, Failure> {
+        let Some(pause) = self.budget.charge(self.served, self.verdict) else {
+            let spent = format!("The shards are not started again: --max-restarts is {}", self.config.max_restarts);
+            self.log.warn(format!("{spent}, and none is left"));
+            return Err(cause);
+        };
+        let finding = match self.verdict {
+            Verdict::Unexplained => "",
+            Verdict::Suspected => " The requests that were in flight at two such failures will each run alone.",
+            Verdict::Blamed => " A request caused this twice while it ran alone, and has been failed.",
+        };
+        let when = if pause.is_zero() { String::new() } else { format!(" in {:.1} s", pause.as_secs_f64()) };
+        let Failure { what, why, remedy } = cause;
+        self.log.error(format!("{what}\nwhy: {why}\nfix: {remedy}"));
+        self.log.warn(format!("Starting the shards again{when}; open requests wait for them.{finding}"));
+        Ok(pause)
+    }
+}
+
+fn unkillable(cause: &Failure) -> Failure {
+    Failure {
+        what: format!("{}, and the shards cannot be started again", cause.what),
+        why: format!(
+            "one is still there {} s after SIGKILL, so it is stuck in the kernel or a driver",
+            REAPING.as_secs()
+        ),
+        remedy: "Check the GPU and the disk (dmesg), and start again".into(),
     }
 }

@@ -1,20 +1,24 @@
 //! Starts and supervises the router and the shards.
 //!
 //! `flags` turns the command line into a `Config`. `supervisor` holds the start-up sequence and reacts to what
-//! `children` report; when something goes wrong, `fault` picks the one cause to show.
+//! `children` report; `group` keeps the shards serving from one `life` to the next. When something goes wrong,
+//! `fault` picks the one cause to show.
 
+mod budget;
 mod cgroup;
 mod check;
 mod children;
 mod fault;
 mod flags;
 mod group;
+mod life;
 mod listener;
 mod log;
 mod os;
 mod output;
 mod progress;
 mod run_directory;
+mod snapshot;
 mod supervisor;
 
 use std::{ffi::OsString, path::Path, sync::Arc};
@@ -38,10 +42,12 @@ pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
         Ok(runtime) => runtime.block_on(supervisor::run(python, &config, &log)),
         Err(error) => Err(fault::system("The launcher could not start", &error).into()),
     };
+    log.flush();
     match outcome {
         Ok(()) => 0,
         Err(Failures(failures)) => {
             failures.iter().for_each(|failure| log.failure(failure));
+            log.flush();
             1
         }
     }

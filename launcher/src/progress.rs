@@ -30,7 +30,8 @@ impl Progress {
 
     /// Takes the bars off the screen while `write` runs.
     pub fn suspend<T>(&self, write: impl FnOnce() -> T) -> T {
-        self.bars.suspend(write)
+        // The lock is held meanwhile, and a pipe can block for ever.
+        if self.bars.is_hidden() { write() } else { self.bars.suspend(write) }
     }
 
     /// Returns a line to log, when there are no bars and one is due. A quick task gets none.

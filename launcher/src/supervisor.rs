@@ -1,15 +1,16 @@
 //! The launcher's life: start everything in order, watch it, and stop it.
 
 use std::{
-    io,
+    io, mem,
     net::{SocketAddr, TcpListener},
+    ops::ControlFlow,
     os::fd::AsRawFd,
     path::Path,
     sync::Arc,
     time::Duration,
 };
 
-use text_gen_control::{Command, Failure, Ready, Receiver, Report, Sender, Settings, VERSION};
+use text_gen_control::{Command, Failure, Loss, Ready, Receiver, Report, Sender, Settings, VERSION};
 use tokio::{
     net::UnixStream,
     signal::unix::{Signal, SignalKind, signal},
@@ -21,20 +22,20 @@ use crate::{
     children::{Children, Event, Role},
     fault::{self, Failures, Fault, Faults},
     flags::Config,
-    group::Loading,
+    group::{Group, REAPING},
+    life::WATCH_INTERVAL,
     listener,
     log::Log,
     os,
     output::Prepared,
     run_directory,
+    snapshot::Snapshot,
 };
 
 /// How long the router gets to tell its clients that the shards have gone.
 const FAREWELL: Duration = Duration::from_secs(1);
-/// How long killed children get to vanish. Freeing a large model's memory takes a while.
-const REAPING: Duration = Duration::from_secs(30);
-/// How often shards that are starting are looked at, to see whether they are stuck.
-const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a group that is between two lives is looked at.
+const QUICK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Serves until told to stop or until something fails. Either way no child is left when it returns.
 pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), Failures> {
@@ -60,13 +61,16 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), F
         commands,
         reports: Some(reports),
         stop_signals,
-        stage: Stage::Preparing,
+        groups: Vec::new(),
+        is_ready: false,
+        drain_deadline: None,
     };
     let outcome = match supervisor.start(listener, routers_end).await {
         Ok(()) => supervisor.supervise().await,
         Err(failure) => Err(failure.into()),
     };
-    supervisor.stop().await;
+    let cause = outcome.as_ref().err().and_then(|Failures(failures)| failures.first());
+    supervisor.stop(cause.map_or("it was told to", |failure| &failure.what)).await;
     outcome.inspect(|()| log.info("Stopped"))
 }
 
@@ -81,20 +85,19 @@ struct Supervisor<'a> {
     /// `None` once the router has closed its end.
     reports: Option<Receiver<Report>>,
     stop_signals: [Signal; 2],
-    stage: Stage,
-}
-
-enum Stage {
-    Preparing,
-    Loading(Loading),
-    Serving,
+    /// Empty until the model is prepared.
+    groups: Vec<Group<'a>>,
+    is_ready: bool,
+    /// When a drain is cut short.
+    drain_deadline: Option<Instant>,
 }
 
 enum Happening {
     StopSignal,
     Prepared(Prepared),
     Refused(Failures),
-    Listening(u32),
+    Listening { group: u32, rank: u32 },
+    Lost(Loss),
     Ready(Ready),
     Fault(Fault),
 }
@@ -107,6 +110,7 @@ impl Supervisor<'_> {
             limits: self.config.limits.clone(),
             http: self.config.http.clone(),
             otlp: self.config.otlp.clone(),
+            timeouts: self.config.timeouts,
         };
         self.send(Command::Configure(Box::new(settings))).await;
         self.send(Command::Stage("fetching the model".into())).await;
@@ -123,51 +127,66 @@ impl Supervisor<'_> {
         self.children.spawn(Role::Prepare, prepare)
     }
 
+    /// Goes on through a drain, since the requests that are finishing may need new shards too.
     async fn supervise(&mut self) -> Result<(), Failures> {
         loop {
-            let Ok(happening) = timeout(WATCH_INTERVAL, self.next()).await else {
-                if let Stage::Loading(loading) = &mut self.stage {
-                    loading.watch(&self.children, self.config.startup_timeout)?;
-                }
-                continue;
-            };
-            match happening {
-                Happening::Refused(failures) => return Err(failures),
-                Happening::Prepared(prepared) => self.load(prepared).await?,
-                Happening::Listening(rank) => {
-                    if let Stage::Loading(loading) = &mut self.stage
-                        && let Some(group) = loading.rank_listens(rank)
-                    {
-                        self.send(Command::Stage("warming up".into())).await;
-                        self.send(Command::Group(group)).await;
-                    }
-                }
-                Happening::Ready(ready) => {
-                    self.stage = Stage::Serving;
-                    self.announce(&ready);
-                }
-                Happening::StopSignal => return Ok(self.drain().await?),
-                Happening::Fault(fault) => {
-                    let mut faults = Faults::default();
-                    faults.add(fault);
-                    return Ok(self.diagnose(faults).await?);
-                }
+            let interval = if self.groups.iter().all(Group::is_alive) { WATCH_INTERVAL } else { QUICK_INTERVAL };
+            if let Ok(happening) = timeout(interval, self.next()).await
+                && let ControlFlow::Break(outcome) = self.react(happening).await
+            {
+                return outcome;
             }
+            if self.drain_deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                let seconds = self.config.grace_period.as_secs();
+                self.log.warn(format!("Ending the requests that are still open after {seconds} s"));
+                return Ok(());
+            }
+            self.groups.iter_mut().try_for_each(|group| group.advance(&mut self.children))?;
         }
     }
 
-    async fn load(&mut self, prepared: Prepared) -> Result<(), Failure> {
-        let shards = &self.config.shards;
-        self.log.info(format!("Loading {} on {}", prepared.model.id, count_shards(shards.count)));
+    async fn react(&mut self, happening: Happening) -> ControlFlow<Result<(), Failures>> {
+        match happening {
+            Happening::Refused(failures) => return ControlFlow::Break(Err(failures)),
+            Happening::Prepared(prepared) => self.load(prepared).await,
+            Happening::Listening { group, rank } => {
+                if let Some(group) = self.groups[group as usize].rank_listens(rank) {
+                    self.send(Command::Stage("warming up".into())).await;
+                    self.send(Command::Group(group)).await;
+                }
+            }
+            Happening::Ready(ready) => {
+                self.groups[ready.group as usize].serves();
+                if !mem::replace(&mut self.is_ready, true) {
+                    self.announce(&ready);
+                }
+            }
+            Happening::Lost(loss) => self.groups[loss.group as usize].is_let_go(loss),
+            Happening::StopSignal if self.is_ready && self.drain_deadline.is_none() => self.drain().await,
+            Happening::StopSignal => return ControlFlow::Break(Ok(())),
+            Happening::Fault(Fault::Exited(Role::Router, exit))
+                if exit.status.success() && self.drain_deadline.is_some() =>
+            {
+                return ControlFlow::Break(Ok(()));
+            }
+            Happening::Fault(fault) => match fault.role() {
+                Some(Role::Shard { group, .. }) => self.groups[group as usize].suffers(fault),
+                _ => return ControlFlow::Break(Err(self.diagnose(fault).await.into())),
+            },
+        }
+        ControlFlow::Continue(())
+    }
+
+    async fn load(&mut self, prepared: Prepared) {
+        self.log.info(format!("Loading {} on {}", prepared.model.id, count_shards(self.config.shards.count)));
         self.send(Command::Model(prepared.model)).await;
         self.send(Command::Stage("loading the weights".into())).await;
-        let loading = Loading::start(&mut self.children, shards, &prepared.folder, self.run_directory, (0, 0))?;
-        self.stage = Stage::Loading(loading);
-        Ok(())
+        let snapshot = Arc::new(Snapshot::take(&prepared.folder));
+        self.groups = vec![Group::new(0, self.config, self.log, self.run_directory, snapshot)];
     }
 
     fn announce(&self, ready: &Ready) {
-        let Ready { device, dtype, max_input_tokens, max_total_tokens, cache_tokens } = ready;
+        let Ready { device, dtype, max_input_tokens, max_total_tokens, cache_tokens, .. } = ready;
         // Scripts written for TGI wait for this word.
         self.log.info("Connected");
         self.log.info(format!(
@@ -182,49 +201,28 @@ impl Supervisor<'_> {
     }
 
     /// Lets open requests finish, for as long as the grace period and the user's patience last.
-    async fn drain(&mut self) -> Result<(), Failure> {
-        if !matches!(self.stage, Stage::Serving) {
-            return Ok(());
-        }
+    async fn drain(&mut self) {
         let seconds = self.config.grace_period.as_secs();
         self.log.info(format!("Stopping: open requests have {seconds} s to finish. Signal again to stop at once"));
         self.send(Command::Drain).await;
-        let deadline = Instant::now() + self.config.grace_period;
-        let mut faults = Faults::default();
-        loop {
-            match timeout_at(deadline, self.next()).await {
-                Ok(Happening::Fault(Fault::Exited(Role::Router, exit))) if exit.status.success() => return Ok(()),
-                Ok(Happening::Fault(fault)) => {
-                    let router_is_gone = matches!(fault, Fault::Exited(Role::Router, _));
-                    faults.add(fault);
-                    if router_is_gone {
-                        return self.diagnose(faults).await;
-                    }
-                }
-                Ok(Happening::StopSignal) => return Ok(()),
-                Ok(_) => {}
-                Err(_) => {
-                    self.log.warn(format!("Ending the requests that are still open after {seconds} s"));
-                    return Ok(());
-                }
-            }
-        }
+        self.drain_deadline = Some(Instant::now() + self.config.grace_period);
     }
 
     /// The first sign of trouble is often a consequence, so this waits a moment for the cause.
-    async fn diagnose(&mut self, mut faults: Faults) -> Result<(), Failure> {
-        let first = Instant::now();
-        while let Ok(happening) = timeout_at(first + faults.patience(), self.next()).await {
+    async fn diagnose(&mut self, first: Fault) -> Failure {
+        let (since, mut faults) = (Instant::now(), Faults::default());
+        faults.add(first);
+        while let Ok(happening) = timeout_at(since + faults.patience(), self.next()).await {
             if let Happening::Fault(fault) = happening {
                 faults.add(fault);
             }
         }
-        faults.explain().map_or(Ok(()), Err)
+        faults.explain().expect("there is a fault")
     }
 
-    async fn stop(&mut self) {
-        self.send(Command::Drain).await;
-        // Shards hold nothing worth saving, and a download resumes. The router then ends open streams with an error.
+    async fn stop(&mut self, why: &str) {
+        self.send(Command::Abandon(format!("the server is stopping: {why}"))).await;
+        // Shards hold nothing worth saving, and a download resumes.
         self.children.kill(|role| role != Role::Router);
         self.children.wait(FAREWELL).await;
         self.children.kill(|_| true);
@@ -248,6 +246,7 @@ impl Supervisor<'_> {
                 _ = terminate.recv() => Happening::StopSignal,
                 report = async { reports.as_mut()?.receive().await.ok()? }, if open => match report {
                     Some(Report::Ready(ready)) => Happening::Ready(ready),
+                    Some(Report::Lost(loss)) => Happening::Lost(loss),
                     Some(Report::Failed(failure)) => Happening::Fault(Fault::Reported(Role::Router, failure)),
                     None => {
                         self.reports = None;
@@ -262,11 +261,11 @@ impl Supervisor<'_> {
                     }
                     Event::Refused(failures) => Happening::Refused(failures),
                     Event::Listening => match role {
-                        Role::Shard { rank } => Happening::Listening(rank),
+                        Role::Shard { group, rank } => Happening::Listening { group, rank },
                         _ => continue,
                     },
                     Event::Failed(failure) => Happening::Fault(Fault::Reported(role, failure)),
-                    Event::Exited(_) if role == Role::Prepare && !matches!(self.stage, Stage::Preparing) => continue,
+                    Event::Exited(_) if role == Role::Prepare && !self.groups.is_empty() => continue,
                     Event::Exited(exit) => Happening::Fault(Fault::Exited(role, exit)),
                 },
             };

@@ -1,10 +1,11 @@
 //! The HTTP front end and the scheduler.
 //!
-//! Imports run one way: `lifecycle` → `api` → `engine` → `shards` → `scheduler`, with `chat`, `text`, `limits` and
-//! `metrics` at the side. HTTP has one thread and each shard group another; prompts are read on a small pool.
+//! Imports run one way: `lifecycle` → `connections` → `api` → `engine` → `shards` → `scheduler`, with `chat`, `text`, `limits` and
+//! `metrics` at the side. HTTP has one thread and the shard groups another; prompts are read on a small pool.
 
 mod api;
 mod chat;
+mod connections;
 mod engine;
 mod grammar;
 mod lifecycle;

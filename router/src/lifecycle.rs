@@ -1,20 +1,19 @@
 //! The router's life, as the launcher directs it over the control stream.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::HashSet, io, sync::Arc, time::Duration};
 
-use axum::serve::ListenerExt;
 use text_gen_control::{self as control, Command, Failure, Model, Ready, Report, Settings, VERSION};
 use tokio::{
     net::{TcpListener, UnixStream},
-    sync::{Semaphore, mpsc, oneshot},
-    task::JoinSet,
+    sync::{Semaphore, mpsc, watch},
 };
 
 use crate::{
-    api,
+    api, connections,
     engine::{Engine, Gate, Reader},
     limits,
-    shards::{Group, Obituary},
+    metrics::METRICS,
+    shards::{Fleet, News, Profile, Vocabulary},
     telemetry::Exporter,
 };
 
@@ -29,16 +28,16 @@ pub async fn serve(listener: TcpListener, control: UnixStream) -> io::Result<()>
         return Err(io::Error::other("the control stream did not begin with the settings"));
     };
     let exporter = settings.otlp.as_ref().map(Exporter::start).transpose()?;
-    let gate = Arc::new(Gate::closed("starting"));
-    let routes = api::routes(gate.clone(), &settings.http, exporter.as_ref().map(Exporter::tracer));
-    // Without this, a token would wait for the last one to be acknowledged.
-    let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-    let (stop, stopped) = oneshot::channel::<()>();
-    let http = axum::serve(listener, routes).with_graceful_shutdown(async { drop(stopped.await) });
-    let http = tokio::spawn(http.into_future());
+    let timeouts = settings.timeouts;
+    let gate = Arc::new(Gate::closed("starting", timeouts.recovery));
+    let routes = api::routes(gate.clone(), &settings.http, timeouts.client, exporter.as_ref().map(Exporter::tracer));
+    let (stop, stopped) = watch::channel(());
+    let limit = connections::limit(settings.limits.max_concurrent_requests);
+    let http = tokio::spawn(connections::serve(listener, routes, limit, timeouts.client, stopped));
 
     let run_directory = settings.run_directory.clone();
-    let ending = Lifecycle::new(*settings, gate, reports).run(commands).await;
+    let (fleet, news) = Fleet::new(settings.limits.clone(), timeouts.step)?;
+    let ending = Lifecycle::new(*settings, gate, fleet, reports).run(commands, news).await;
     drop(stop);
     if let Ok(Ending::Drained) = ending {
         drop(tokio::time::timeout(FLUSH_TIMEOUT, http).await);
@@ -57,35 +56,39 @@ enum Ending {
     LauncherGone,
 }
 
-/// From a group's task: it is ready, or it has failed.
-type News = Result<Arc<Engine>, Failure>;
-
 struct Lifecycle {
     settings: Settings,
     gate: Arc<Gate>,
+    fleet: Fleet,
     reports: control::Sender<Report>,
     places: Arc<Semaphore>,
     model: Option<(Model, Arc<Reader>)>,
-    groups: JoinSet<()>,
+    /// The ids of the groups that have ever served, and of those that do now.
+    known: HashSet<u32>,
+    serving: HashSet<u32>,
     is_draining: bool,
 }
 
 impl Lifecycle {
-    fn new(settings: Settings, gate: Arc<Gate>, reports: control::Sender<Report>) -> Self {
+    fn new(settings: Settings, gate: Arc<Gate>, fleet: Fleet, reports: control::Sender<Report>) -> Self {
         let places = Arc::new(Semaphore::new(settings.limits.max_concurrent_requests as usize));
-        Self { settings, gate, reports, places, model: None, groups: JoinSet::new(), is_draining: false }
+        let (known, serving) = Default::default();
+        Self { settings, gate, fleet, reports, places, model: None, known, serving, is_draining: false }
     }
 
-    async fn run(mut self, mut commands: control::Receiver<Command>) -> io::Result<Ending> {
+    async fn run(
+        mut self,
+        mut commands: control::Receiver<Command>,
+        mut news: mpsc::UnboundedReceiver<News>,
+    ) -> io::Result<Ending> {
         if let Err(failure) = check_settings(&self.settings) {
             self.fail(failure).await;
         }
-        let (news_sender, mut news) = mpsc::unbounded_channel();
         loop {
             let all_places = self.places.clone().acquire_many_owned(self.settings.limits.max_concurrent_requests);
             tokio::select! {
                 command = commands.receive() => match command {
-                    Ok(Some(command)) => if let Err(failure) = self.obey(command, &news_sender).await {
+                    Ok(Some(command)) => if let Err(failure) = self.obey(command).await {
                         self.fail(failure).await;
                     },
                     Ok(None) => return Ok(Ending::LauncherGone),
@@ -93,20 +96,17 @@ impl Lifecycle {
                     Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Ok(Ending::LauncherGone),
                     Err(error) => return Err(error),
                 },
-                Some(news) = news.recv() => match news {
-                    Ok(engine) => self.open(engine).await,
-                    Err(failure) => self.fail(failure).await,
-                },
+                news = news.recv() => self.pass_on(news.ok_or_else(|| io::Error::other("its scheduler has stopped"))?).await,
                 _ = all_places, if self.is_draining => return Ok(Ending::Drained),
             }
         }
     }
 
-    async fn obey(&mut self, command: Command, news_sender: &mpsc::UnboundedSender<News>) -> Result<(), Failure> {
+    async fn obey(&mut self, command: Command) -> Result<(), Failure> {
         match command {
-            Command::Configure(_) => return Err(out_of_order("The settings came twice.")),
+            Command::Configure(_) => return Err(settings_came_twice()),
             Command::Stage(stage) => {
-                if !self.is_draining && self.gate.engine().is_err() {
+                if !self.is_draining && self.known.is_empty() {
                     self.gate.close(&stage);
                 }
             }
@@ -119,44 +119,56 @@ impl Lifecycle {
             }
             Command::Group(group) => {
                 // Bad settings and a bad tokenizer have been reported already.
-                let (Ok(()), Some((model, reader))) = (check_settings(&self.settings), self.model.clone()) else {
-                    return Ok(());
-                };
-                let start = start_engine(group, self.settings.limits.clone(), model, reader, self.places.clone());
-                let news_sender = news_sender.clone();
-                self.groups.spawn(async move {
-                    let failure = match start.await {
-                        Ok((engine, death)) => {
-                            drop(news_sender.send(Ok(engine)));
-                            death.await.unwrap_or_else(|_| scheduler_panicked())
-                        }
-                        Err(failure) => failure,
-                    };
-                    drop(news_sender.send(Err(failure)));
-                });
+                if let (Ok(()), Some((_, reader))) = (check_settings(&self.settings), &self.model) {
+                    let sample = reader.tokenizer.encode("Is the model ready?", true).unwrap_or_default();
+                    self.fleet.join(group, Vocabulary { size: reader.tokenizer.size(), sample });
+                }
             }
-            Command::Drain => {
-                self.is_draining = true;
-                self.gate.close("draining");
+            Command::Drain => self.drain(),
+            Command::Abandon(why) => {
+                self.drain();
+                self.fleet.abandon(why);
             }
         }
         Ok(())
     }
 
-    async fn open(&mut self, engine: Arc<Engine>) {
-        if self.is_draining {
-            return;
+    fn drain(&mut self) {
+        self.is_draining = true;
+        self.gate.close("draining");
+    }
+
+    async fn pass_on(&mut self, news: News) {
+        let report = match news {
+            News::Joined(group, profile) => Report::Ready(self.welcome(group, profile)),
+            News::Lost(loss) => {
+                self.serving.remove(&loss.group);
+                Report::Lost(loss)
+            }
+        };
+        self.gate.set_outage(self.serving.is_empty());
+        self.report(report).await;
+    }
+
+    fn welcome(&mut self, group: u32, profile: Arc<Profile>) -> Ready {
+        if self.known.is_empty() && !self.is_draining {
+            let (model, reader) = self.model.clone().expect("no group is started without a model");
+            let engine = Engine::new(model, reader, profile.clone(), self.fleet.clone(), self.places.clone());
+            self.gate.open(Arc::new(engine));
         }
-        let Group { facts, limits, .. } = &engine.group;
-        let ready = Ready {
+        if !self.known.insert(group) {
+            METRICS.restarts.inc();
+        }
+        self.serving.insert(group);
+        let Profile { facts, limits, .. } = &*profile;
+        Ready {
+            group,
             device: facts.device.clone(),
             dtype: facts.dtype.clone(),
             max_input_tokens: limits.max_input_tokens,
             max_total_tokens: limits.max_total_tokens,
             cache_tokens: limits.cache_tokens,
-        };
-        self.gate.open(engine);
-        self.report(Report::Ready(ready)).await;
+        }
     }
 
     async fn fail(&mut self, failure: Failure) {
@@ -170,24 +182,6 @@ impl Lifecycle {
         // If the launcher has gone, the next read says so.
         drop(self.reports.send(&report).await);
     }
-}
-
-/// Starts a group and warms it up. A first start and any later one are the same.
-async fn start_engine(
-    group: control::Group,
-    flags: control::Limits,
-    model: Model,
-    reader: Arc<Reader>,
-    places: Arc<Semaphore>,
-) -> Result<(Arc<Engine>, Obituary), Failure> {
-    let (group, death) = Group::start(group, flags, reader.tokenizer.size()).await?;
-    let engine = Engine::new(model, reader, group, places);
-    engine.warm_up().await.map_err(|why| Failure {
-        what: "The model failed its warm-up".to_owned(),
-        why,
-        remedy: "Look for the cause in the shard's log lines; LOG_LEVEL=debug shows more.".to_owned(),
-    })?;
-    Ok((Arc::new(engine), death))
 }
 
 fn check_settings(settings: &Settings) -> Result<(), Failure> {
@@ -211,15 +205,10 @@ async fn load_reader(model: &Model) -> Result<Reader, Failure> {
     })
 }
 
-fn out_of_order(why: &str) -> Failure {
-    bug("The router does not understand the launcher", why)
-}
-
-fn scheduler_panicked() -> Failure {
-    bug("The scheduler has stopped", "Its thread ended without a reason.")
-}
-
-fn bug(what: &str, why: &str) -> Failure {
-    let remedy = "This is a bug in text-gen. Please report it with the log.".to_owned();
-    Failure { what: what.to_owned(), why: why.to_owned(), remedy }
+fn settings_came_twice() -> Failure {
+    Failure {
+        what: "The router does not understand the launcher".to_owned(),
+        why: "The settings came twice.".to_owned(),
+        remedy: "This is a bug in text-gen. Please report it with the log.".to_owned(),
+    }
 }

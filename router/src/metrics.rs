@@ -35,6 +35,10 @@ pub struct Metrics {
     pub cache_usage: Gauge,
     pub cached_tokens: IntCounter,
     pub preemptions: IntCounter,
+    pub groups: IntGauge,
+    pub restarts: IntCounter,
+    pub replays: IntCounter,
+    pub blamed: IntCounter,
 }
 
 /// Their buckets depend on the model's limits.
@@ -84,6 +88,10 @@ impl Metrics {
             cache_usage: register(Gauge::with_opts(opts("kv_cache_usage", "Share of the KV cache that requests hold"))),
             cached_tokens: counter(opts("prefix_cache_hit_tokens", "Tokens taken from the prefix cache")),
             preemptions: counter(opts("request_preemptions", "Times that a request gave up its KV blocks")),
+            groups: gauge("shard_groups", "Shard groups that serve"),
+            restarts: counter(opts("shard_restarts", "Times that a shard group was replaced")),
+            replays: counter(opts("request_replays", "Times that a request lost its shards and went on")),
+            blamed: counter(opts("request_blamed", "Requests that failed for crashing the shards")),
         }
     }
 

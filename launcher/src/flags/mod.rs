@@ -2,6 +2,7 @@
 
 mod limits;
 mod model;
+mod recovery;
 mod server;
 mod shards;
 mod unused;
@@ -11,11 +12,12 @@ use std::{ffi::OsString, net::SocketAddr, time::Duration};
 
 use clap::{CommandFactory, FromArgMatches, Parser, builder::RangedI64ValueParser, error::ErrorKind};
 pub use shards::Shards;
-use text_gen_control::{Http, Limits, Otlp};
+use text_gen_control::{Http, Limits, Otlp, Timeouts};
 
 use self::{
     limits::{BatchingFlags, RequestFlags},
     model::ModelFlags,
+    recovery::RecoveryFlags,
     server::{ReportFlags, ServerFlags},
     shards::{GpuFlags, ShardFlags},
 };
@@ -34,6 +36,8 @@ pub struct Config {
     pub json_output: bool,
     pub log_environment: bool,
     pub startup_timeout: Duration,
+    pub timeouts: Timeouts,
+    pub max_restarts: u32,
     /// About the flags, to be logged once there is a log.
     pub warnings: Vec<String>,
 }
@@ -54,6 +58,8 @@ struct Flags {
     request: RequestFlags,
     #[command(flatten, next_help_heading = "Batching")]
     batching: BatchingFlags,
+    #[command(flatten, next_help_heading = "Timeouts and restarts")]
+    recovery: RecoveryFlags,
     #[command(flatten, next_help_heading = "Checks, logs and traces")]
     report: ReportFlags,
 }
@@ -79,7 +85,7 @@ impl Config {
 
 impl Flags {
     fn resolve(self, mut warnings: Vec<String>) -> Result<Config, String> {
-        let Self { model, shards, gpu, server, request, batching, report } = self;
+        let Self { model, shards, gpu, server, request, batching, recovery, report } = self;
         warnings.extend(variables::warnings());
         model.check_quantize()?;
         let address = server.address(&mut warnings);
@@ -90,12 +96,14 @@ impl Flags {
             address,
             http: server.http(address.ip())?,
             otlp,
-            grace_period: Duration::from_secs(server.graceful_termination_timeout.into()),
+            grace_period: Duration::from_secs(recovery.graceful_termination_timeout.into()),
             limits: limits::resolve(&request, &batching)?,
             check_only: report.check,
             json_output: report.json_output,
             log_environment: report.env,
-            startup_timeout: Duration::from_secs(server.startup_timeout.into()),
+            startup_timeout: Duration::from_secs(recovery.startup_timeout.into()),
+            timeouts: recovery.timeouts(),
+            max_restarts: recovery.max_restarts,
             warnings,
         })
     }

@@ -9,7 +9,7 @@ use clap::{
 use http::Uri;
 use text_gen_control::{Http, Otlp, Secret};
 
-use super::{positive, variables};
+use super::variables;
 
 const OTLP_PORT: u16 = 4317;
 
@@ -27,12 +27,6 @@ pub struct ServerFlags {
     /// Origins whose web pages may call the server, or *. May be repeated [default: none on a loopback address, else *]
     #[arg(long, env, value_name = "ORIGIN,...", value_delimiter = ',', value_parser = origin)]
     cors_allow_origin: Vec<String>,
-    /// How long open requests may go on after SIGTERM or Ctrl-C
-    #[arg(long, short, env, value_name = "SECONDS", default_value_t = 90)]
-    pub graceful_termination_timeout: u32,
-    /// How long the shards may go without any progress while they start
-    #[arg(long, env, value_name = "SECONDS", default_value_t = 600, value_parser = positive())]
-    pub startup_timeout: u32,
 }
 
 #[derive(Debug, Args)]

@@ -1,11 +1,13 @@
 //! The one log into which every process's lines are merged.
 
 mod record;
+mod sink;
 
 use std::{
     env,
     fmt::Write as _,
     io::{self, IsTerminal, Write as _},
+    sync::Arc,
 };
 
 use clap::builder::styling::{AnsiColor, Style};
@@ -20,17 +22,19 @@ use tracing_subscriber::{
     },
 };
 
-use self::record::{OWN_TARGET, render, render_json};
 pub use self::record::{Record, printable};
+use self::{
+    record::{OWN_TARGET, render, render_json},
+    sink::Sink,
+};
 use crate::{flags::Config, progress::Progress};
 
 pub struct Log {
     filter: Targets,
-    progress: Progress,
+    progress: Arc<Progress>,
+    sink: Sink,
     color: bool,
     json: bool,
-    /// Standard output is kept for the result of `--check`.
-    to_stderr: bool,
 }
 
 impl Log {
@@ -39,9 +43,17 @@ impl Log {
         let filter = parse_filter(&setting);
         let understood = filter.is_some();
         let filter = filter.unwrap_or_else(|| Targets::new().with_default(Level::INFO));
+        // Standard output is kept for the result of `--check`.
         let (json, to_stderr) = (config.json_output, config.check_only);
         let color = if to_stderr { wants_color(&io::stderr()) } else { wants_color(&io::stdout()) };
-        let log = Self { filter, progress: Progress::new(), color, json, to_stderr };
+        let progress = Arc::new(Progress::new());
+        let bars = progress.clone();
+        let sink = Sink::new(move |text| {
+            let stream: &mut dyn io::Write = if to_stderr { &mut io::stderr() } else { &mut io::stdout() };
+            // A log that nobody reads any more is no reason to stop serving.
+            let _ = bars.suspend(|| stream.write_all(text.as_bytes()));
+        });
+        let log = Self { filter, progress, sink, color, json };
         if !understood {
             log.warn(format!("LOG_LEVEL is {setting:?}, which is neither a level nor a filter; using info"));
         }
@@ -61,21 +73,33 @@ impl Log {
         self.write("launcher", &Record::new(Level::WARN, message));
     }
 
+    pub fn error(&self, message: impl Into<String>) {
+        self.write("launcher", &Record::new(Level::ERROR, message));
+    }
+
     pub fn write(&self, source: &str, record: &Record) {
         if self.filter.would_enable(record.target.as_deref().unwrap_or(OWN_TARGET), &record.level) {
-            let text = if self.json {
-                render_json(&timestamp(), source, record)
-            } else {
-                render(&timestamp(), source, record, self.color)
-            };
-            self.print(&text);
+            self.print(source, record);
         }
     }
 
-    fn print(&self, text: &str) {
-        let stream: &mut dyn io::Write = if self.to_stderr { &mut io::stderr() } else { &mut io::stdout() };
-        // A log that nobody reads any more is no reason to stop serving.
-        let _ = self.progress.suspend(|| stream.write_all(text.as_bytes()));
+    fn print(&self, source: &str, record: &Record) {
+        let notice =
+            |count| Record::new(Level::WARN, format!("{count} lines were dropped: the log was not being read"));
+        self.sink.send(self.render(source, record), |count| self.render("launcher", &notice(count)));
+    }
+
+    fn render(&self, source: &str, record: &Record) -> String {
+        if self.json {
+            render_json(&timestamp(), source, record)
+        } else {
+            render(&timestamp(), source, record, self.color)
+        }
+    }
+
+    /// To be called before the launcher exits, or writes past the log.
+    pub fn flush(&self) {
+        self.sink.flush();
     }
 
     pub fn progress(&self, source: &str, task: &str, done: u64, total: u64) {
@@ -95,7 +119,7 @@ impl Log {
         if self.json {
             let mut record = Record::new(Level::ERROR, &failure.what);
             record.fields.extend([("why".into(), json!(failure.why)), ("remedy".into(), json!(failure.remedy))]);
-            return self.print(&render_json(&timestamp(), "launcher", &record));
+            return self.print("launcher", &record);
         }
         let color = wants_color(&io::stderr());
         let mut text = String::from("\n");
@@ -103,7 +127,7 @@ impl Log {
             let style = if color { AnsiColor::Red.on_default().bold() } else { Style::new() };
             let _ = writeln!(text, "{style}{label}{style:#} {}", printable(part).replace('\n', "\n       "));
         }
-        let _ = self.progress.suspend(|| io::stderr().write_all(text.as_bytes()));
+        let _ = io::stderr().write_all(text.as_bytes());
     }
 }
 

@@ -11,13 +11,12 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use futures_util::StreamExt;
 use subtle::ConstantTimeEq;
 use text_gen_control::Secret;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-/// How long a refused body is read and thrown away. Many clients send it all before they look for a reply.
-const DISCARD_TIME: Duration = Duration::from_secs(1);
+use super::body::discard;
+
 const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
 
 /// Goes by the method, so that no route that does work can be left open by mistake. Probes and scrapers only read.
@@ -25,8 +24,7 @@ pub async fn require_key(State(key): State<Arc<Secret>>, request: Request, next:
     if request.method().is_safe() || bearer(request.headers()).is_some_and(|given| is_key(given, &key)) {
         return next.run(request).await;
     }
-    let mut chunks = request.into_body().into_data_stream();
-    drop(tokio::time::timeout(DISCARD_TIME, async { while let Some(Ok(_)) = chunks.next().await {} }).await);
+    discard(request.into_body().into_data_stream()).await;
     (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")]).into_response()
 }
 

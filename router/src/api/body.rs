@@ -1,5 +1,7 @@
 //! Reads a JSON body, and says what is wrong with one that cannot be read.
 
+use std::{sync::Arc, time::Duration};
+
 use axum::{
     body::BodyDataStream,
     extract::Request,
@@ -8,43 +10,73 @@ use axum::{
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::ApiError;
 use crate::engine::Gate;
 
-/// How much of a refused body is read and thrown away. Many clients send it all before they look for a reply, and
-/// would see only a broken pipe.
-const DISCARD_LIMIT: usize = 64 << 20;
+/// How long a refused body is read and thrown away.
+const DISCARD_TIME: Duration = Duration::from_secs(2);
+/// What each body may hold by itself. The rest comes out of a room that all of them share.
+const OWN_BYTES: usize = 64 << 10;
+const SHARED_BYTES: usize = 256 << 20;
 /// Above this, a float does not tell which integer was meant.
 const MAX_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
 
-pub async fn read_json(request: Request, gate: &Gate) -> Result<Value, ApiError> {
-    let (head, body) = request.into_parts();
-    let mut chunks = body.into_data_stream();
-    let bytes = read(&head.headers, &mut chunks, gate).await;
-    let mut discarded = 0;
-    while bytes.is_err()
-        && discarded < DISCARD_LIMIT
-        && let Some(Ok(chunk)) = chunks.next().await
-    {
-        discarded += chunk.len();
-    }
-    let bytes = bytes?;
-    parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+/// Bounds the time and the memory of the bodies that are being read.
+#[derive(Clone)]
+pub struct Intake {
+    timeout: Duration,
+    room: Arc<Semaphore>,
 }
 
-async fn read(headers: &HeaderMap, chunks: &mut BodyDataStream, gate: &Gate) -> Result<Vec<u8>, ApiError> {
-    let limit = gate.engine()?.group.limits.body_bytes;
+impl Intake {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, room: Arc::new(Semaphore::new(SHARED_BYTES)) }
+    }
+}
+
+pub async fn read_json(request: Request, gate: &Gate) -> Result<Value, ApiError> {
+    let (head, body) = request.into_parts();
+    let intake: &Intake = head.extensions.get().expect("every route is under the layer that adds it");
+    let mut chunks = body.into_data_stream();
+    let reading = timeout(intake.timeout, read(&head.headers, &mut chunks, gate, &intake.room)).await;
+    match reading.map_err(|_| ApiError::late("body", intake.timeout))? {
+        Ok(bytes) => parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)),
+        Err(error) => {
+            discard(chunks).await;
+            Err(error)
+        }
+    }
+}
+
+/// Many clients send all of a body before they look for a reply, and would see only a broken pipe.
+pub async fn discard(mut chunks: BodyDataStream) {
+    drop(timeout(DISCARD_TIME, async { while let Some(Ok(_)) = chunks.next().await {} }).await);
+}
+
+async fn read(
+    headers: &HeaderMap,
+    chunks: &mut BodyDataStream,
+    gate: &Gate,
+    room: &Semaphore,
+) -> Result<Vec<u8>, ApiError> {
+    let limit = gate.engine()?.profile.limits.body_bytes;
     check_content_type(headers)?;
     let mut bytes = Vec::new();
+    let mut share = room.try_acquire_many(0).expect("the room is never closed");
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
-        if bytes.len() + chunk.len() > limit {
-            return Err(refuse(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("the body must be at most {limit} bytes. --payload-limit sets that"),
-            ));
+        let length = bytes.len() + chunk.len();
+        if length > limit {
+            let problem = format!("the body must be at most {limit} bytes. --payload-limit sets that");
+            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, problem));
         }
+        let more = length.saturating_sub(OWN_BYTES).min(SHARED_BYTES) - share.num_permits();
+        share.merge(room.try_acquire_many(more as u32).map_err(|_| {
+            let message = "Model is overloaded: too many large bodies are arriving at once. Try again shortly";
+            ApiError::http(StatusCode::TOO_MANY_REQUESTS, "overloaded", message.to_owned())
+        })?);
         bytes.extend_from_slice(&chunk);
     }
     Ok(bytes)
@@ -62,7 +94,10 @@ fn check_content_type(headers: &HeaderMap) -> Result<(), ApiError> {
 fn parse(bytes: &[u8]) -> Result<Value, ApiError> {
     let bad = |problem| refuse(StatusCode::BAD_REQUEST, problem);
     let text = str::from_utf8(bytes).map_err(|error| bad(format!("the body must be UTF-8: {error}")))?;
-    let mut value = serde_json::from_str(text).map_err(|error| bad(format!("the body is not valid JSON: {error}")))?;
+    let mut value = serde_json::from_str(text).map_err(|error| match error.to_string() {
+        error if error.starts_with("recursion limit") => bad("the body must be nested at most 127 deep".to_owned()),
+        error => bad(format!("the body is not valid JSON: {error}")),
+    })?;
     make_whole(&mut value);
     Ok(value)
 }

@@ -1,5 +1,7 @@
 //! An error as HTTP sees it. On its own it answers in TGI's shape.
 
+use std::time::Duration;
+
 use axum::{
     Json,
     http::StatusCode,
@@ -21,6 +23,11 @@ pub struct ApiError {
 impl ApiError {
     pub fn http(status: StatusCode, kind: &'static str, message: String) -> Self {
         Self { status, kind, message, field: None }
+    }
+
+    pub fn late(part: &str, timeout: Duration) -> Self {
+        let problem = format!("the {part} must arrive within {} s. --client-timeout sets that", timeout.as_secs());
+        Self::http(StatusCode::REQUEST_TIMEOUT, "validation", format!("Input validation error: {problem}"))
     }
 
     pub fn body(&self) -> Value {

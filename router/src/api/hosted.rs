@@ -26,7 +26,7 @@ pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result
 pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Json<Value>, ApiError> {
     let body = read_json(http, &gate).await?;
     let engine = gate.engine()?;
-    let flags = &engine.group.limits.flags;
+    let flags = &engine.profile.limits.flags;
     let most = flags.max_client_batch_size.min(flags.max_concurrent_requests) as usize;
     let instances = body["instances"].as_array().filter(|instances| (1..=most).contains(&instances.len()));
     let instances = instances.ok_or_else(|| Error::invalid("instances", format!("must list 1 to {most} requests")))?;

@@ -2,6 +2,7 @@
 
 mod access;
 mod body;
+mod crowd;
 mod error;
 mod events;
 mod grammar;
@@ -12,16 +13,17 @@ mod tgi;
 mod tokenize;
 mod trace;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Router,
+    Extension, Router,
     extract::{Request, State},
     http::{Method, StatusCode, Uri},
     middleware::from_fn_with_state,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+pub use crowd::{crowded, late_head};
 use error::ApiError;
 use opentelemetry_sdk::trace::SdkTracer;
 use text_gen_control::Http;
@@ -29,8 +31,9 @@ use text_gen_control::Http;
 use crate::engine::Gate;
 
 /// A request meets the layers last to first, so a page can read a 401, and a stranger causes no span.
-pub fn routes(gate: Arc<Gate>, http: &Http, tracer: Option<SdkTracer>) -> Router {
-    let mut routes = handlers(Arc::new(http.clone())).with_state(gate);
+pub fn routes(gate: Arc<Gate>, http: &Http, body_timeout: Duration, tracer: Option<SdkTracer>) -> Router {
+    let mut routes =
+        handlers(Arc::new(http.clone())).with_state(gate).layer(Extension(body::Intake::new(body_timeout)));
     if let Some(tracer) = tracer {
         routes = routes.layer(from_fn_with_state(tracer, trace::in_span));
     }
@@ -57,6 +60,7 @@ fn handlers(http: Arc<Http>) -> Router<Arc<Gate>> {
         .route("/v1/models", get(openai::models))
         .route("/health", get(status::health))
         .route("/ping", get(status::health))
+        .route("/live", get(status::live))
         .route("/metrics", get(status::metrics))
         .route("/info", get(status::info))
         .fallback(move |gate: State<Arc<Gate>>, request: Request| other_path(http.clone(), gate, request))

@@ -1,4 +1,4 @@
-//! `/health`, `/metrics` and `/info`.
+//! `/health`, `/live`, `/metrics` and `/info`.
 
 use std::sync::Arc;
 
@@ -12,18 +12,21 @@ use serde_json::{Value, json};
 use text_gen_control::VERSION;
 
 use super::{ApiError, tgi};
-use crate::engine::{Error, Gate};
+use crate::engine::Gate;
 
-/// Takes no place in the queue and sends nothing to the shards: losing one closes the gate.
+/// Takes no place in the queue and sends nothing to the shards, so it is quick under any load.
 pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
-    match gate.engine() {
-        Err(Error::Unavailable { stage }) => {
+    match gate.ailment() {
+        Some(stage) => {
             let body = json!({"error": "unhealthy", "error_type": "healthcheck", "stage": stage});
             (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
         }
-        _ => StatusCode::OK.into_response(),
+        None => StatusCode::OK.into_response(),
     }
 }
+
+/// The launcher exits when a restart from outside is the only cure, so any answer means that none is needed.
+pub async fn live() {}
 
 pub async fn metrics() -> impl IntoResponse {
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], crate::metrics::render())
@@ -31,7 +34,7 @@ pub async fn metrics() -> impl IntoResponse {
 
 pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Value>, ApiError> {
     let engine = gate.engine()?;
-    let (limits, facts) = (&engine.group.limits, &engine.group.facts);
+    let (limits, facts) = (&engine.profile.limits, &engine.profile.facts);
     Ok(Json(json!({
         "model_id": engine.model.id,
         "model_sha": engine.model.sha,

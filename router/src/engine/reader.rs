@@ -26,14 +26,27 @@ impl Reader {
         Ok(Self { tokenizer: Arc::new(Tokenizer::load(path)?), template })
     }
 
-    /// The tokens, and for a chat the shape of its answer.
-    pub(super) fn ids(&self, prompt: Prompt, field: &'static str) -> Result<(Vec<u32>, Option<Shape>), Error> {
+    /// The tokens, and for a chat the shape of its answer. A text with far more than `most` is refused unread.
+    pub(super) fn ids(
+        &self,
+        prompt: Prompt,
+        field: &'static str,
+        most: Option<usize>,
+    ) -> Result<(Vec<u32>, Option<Shape>), Error> {
         if let Prompt::Tokens(ids) = prompt {
             return Ok((ids, None));
         }
         let (text, shape) = self.text(prompt, field)?;
-        let ids = self.tokenizer.encode(&text, shape.is_none()).map_err(|error| untokenizable(field, error))?;
-        Ok((ids, shape))
+        let encode = |text| self.tokenizer.encode(text, shape.is_none()).map_err(|error| untokenizable(field, error));
+        if let Some(most) = most
+            && let Some(start) = start_of_huge(&text, most)
+            && encode(start)?.len() > 2 * most
+        {
+            let problem =
+                format!("must have at most {most} tokens. Given: more than {}, in {} bytes", 2 * most, text.len());
+            return Err(Error::invalid(field, problem));
+        }
+        Ok((encode(&text)?, shape))
     }
 
     pub(super) fn spans(&self, prompt: Prompt, field: &'static str) -> Result<Tokenized, Error> {
@@ -53,6 +66,12 @@ impl Reader {
             Prompt::Tokens(_) => Err(Error::invalid(field, "must be text")),
         }
     }
+}
+
+/// Enough of a text to show that it has twice too many tokens, if that is at most half of it.
+fn start_of_huge(text: &str, most: usize) -> Option<&str> {
+    let length = (16 * most).max(64 << 10);
+    (length..=text.len() / 2).find_map(|end| text.get(..end))
 }
 
 fn untokenizable(field: &'static str, error: tokenizers::Error) -> Error {

@@ -9,6 +9,9 @@ use crate::{chat::Conversation, grammar::Grammar, limits::Limits, text::StopMode
 
 /// A `max_new_tokens` above this means "as many as fit", as in TGI. A smaller one has to fit.
 const ASSURED_NEW_TOKENS: u64 = 1024;
+// Each sequence of a request gets its own copy of these.
+const MAX_STOP_BYTES: usize = 4096;
+const MAX_BIASES: usize = 16_384;
 
 /// What differs between the APIs.
 #[derive(Debug)]
@@ -165,6 +168,12 @@ impl Request {
         if self.stop.iter().any(String::is_empty) {
             return Err(Error::invalid("stop", "cannot hold an empty string"));
         }
+        let longest = self.stop.iter().map(String::len).max();
+        require("stop", longest, &format!("strings of at most {MAX_STOP_BYTES} bytes"), |bytes| {
+            bytes <= MAX_STOP_BYTES
+        })?;
+        let biases = Some(self.sampling.logit_bias.len());
+        require("logit_bias", biases, &format!("for at most {MAX_BIASES} tokens"), |count| count <= MAX_BIASES)?;
         let max_top_n = limits.flags.max_top_n_tokens.unwrap_or(dialect.default_max_top_n);
         let top_n = within(dialect.top_n, self.sampling.top_n, 0, max_top_n)?.unwrap_or(0).min(vocab_size);
         let most = self.max_new_tokens.unwrap_or(i64::MAX).min(limits.max_total_tokens.into()) as u32;

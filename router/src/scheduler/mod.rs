@@ -56,16 +56,25 @@ impl Scheduler {
     }
 
     /// Forgets a request, and frees what it holds. One that has already ended is ignored.
-    pub fn remove(&mut self, id: RequestId) {
-        match self.running_index(id) {
-            Some(index) => drop(self.unseat(index)),
-            None => drop(self.waiting.remove(&id)),
-        }
+    ///
+    /// `add` continues the request that is returned: here, only once its steps in flight have come back.
+    pub fn remove(&mut self, id: RequestId) -> Option<Request> {
+        let sequence = self.running_index(id).map(|index| self.unseat(index));
+        sequence.or_else(|| self.waiting.remove(&id)).map(|sequence| sequence.request)
     }
 
     /// The rows of the step whose result comes next.
     pub fn awaited(&self) -> Option<&[Row]> {
         self.in_flight.front().map(|(_, rows)| rows.as_slice())
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.running.len() + self.waiting.len()
+    }
+
+    /// How many of a request's tokens the prefix cache would spare it.
+    pub fn cached_tokens(&self, request: &Request) -> usize {
+        self.cached_blocks(&Sequence::new(request.clone())).count() * self.config.block_size
     }
 
     pub fn steps_in_flight(&self) -> usize {
@@ -101,10 +110,11 @@ impl Scheduler {
         }
     }
 
-    /// The requests that have not ended, as far as their events have told. `add` continues them.
-    pub fn into_requests(self) -> impl Iterator<Item = Request> {
+    /// The requests that have not ended, as far as their events have told, each with whether it has a step in flight.
+    /// `add` continues them.
+    pub fn into_requests(self) -> impl Iterator<Item = (Request, bool)> {
         let running = self.running.into_iter().map(|running| running.sequence);
-        running.chain(self.waiting.into_values()).map(|sequence| sequence.request)
+        running.chain(self.waiting.into_values()).map(|sequence| (sequence.request, sequence.rows_in_flight > 0))
     }
 
     fn complete_row(

@@ -172,15 +172,16 @@ impl Scheduler {
 
     /// How many available blocks a sequence takes. Only cached ones that others hold come free.
     fn blocks_to_admit(&self, sequence: &Sequence) -> usize {
-        let mut needed = sequence.known().div_ceil(self.config.block_size);
-        let mut prefix = Prefix::Empty { scale: sequence.scale(&self.config) };
-        for index in 0..sequence.reusable_blocks(&self.config) {
-            let Some(cached) = sequence.key(prefix, index, &self.config).and_then(|key| self.pool.find(&key)) else {
-                break;
-            };
-            needed -= usize::from(self.pool.is_held(cached.block));
-            prefix = cached.prefix;
-        }
-        needed
+        let held = self.cached_blocks(sequence).filter(|&block| self.pool.is_held(block));
+        sequence.known().div_ceil(self.config.block_size) - held.count()
+    }
+
+    pub(super) fn cached_blocks(&self, sequence: &Sequence) -> impl Iterator<Item = u32> {
+        let empty = Prefix::Empty { scale: sequence.scale(&self.config) };
+        (0..sequence.reusable_blocks(&self.config)).scan(empty, |prefix, index| {
+            let cached = self.pool.find(&sequence.key(*prefix, index, &self.config)?)?;
+            *prefix = cached.prefix;
+            Some(cached.block)
+        })
     }
 }

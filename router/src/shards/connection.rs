@@ -1,13 +1,17 @@
 //! gRPC to the ranks of one group.
 
-use std::{error::Error, time::Duration};
+use std::{
+    error::Error,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use futures_util::future::try_join_all;
 use text_gen_control::{Failure, VERSION};
 use text_gen_proto::{
     Masks, RunRequest, StartRequest, StartResponse, Step, StepResult, run_request::Message, shard_client::ShardClient,
 };
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, task::JoinSet};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{
     Code, Status,
@@ -22,6 +26,8 @@ pub struct Ranks {
     /// The pipeline's depth bounds what these hold.
     steps: Vec<mpsc::UnboundedSender<RunRequest>>,
     results: mpsc::UnboundedReceiver<Result<StepResult, Failure>>,
+    /// Ended with the ranks, also when a peer never answers again.
+    _relays: JoinSet<()>,
 }
 
 impl Ranks {
@@ -35,12 +41,12 @@ impl Ranks {
             .ok_or_else(|| shard_failure("A shard group is empty".to_owned(), "It has no addresses.".to_owned()))?;
 
         let (inbox, results) = mpsc::unbounded_channel();
-        let mut steps = Vec::new();
+        let (mut steps, mut relays) = (Vec::new(), JoinSet::new());
         for (rank, client) in clients.into_iter().enumerate() {
             let (sender, receiver) = mpsc::unbounded_channel();
             steps.push(sender);
             let inbox = inbox.clone();
-            tokio::spawn(async move {
+            relays.spawn(async move {
                 let why = match relay(client, receiver, &inbox).await {
                     Ok(()) => "It closed its stream of steps.".to_owned(),
                     Err(status) => describe(&status),
@@ -48,10 +54,10 @@ impl Ranks {
                 drop(inbox.send(Err(shard_failure(format!("The router lost shard {rank}"), why))));
             });
         }
-        Ok((Self { steps, results }, facts))
+        Ok((Self { steps, results, _relays: relays }, facts))
     }
 
-    /// A rank that cannot take the step shows up in `receive`.
+    /// A rank that cannot take the step shows up in `poll_receive`.
     pub fn send(&self, step: Step) {
         let request = RunRequest { message: Some(Message::Step(step)) };
         for (rank, request) in self.steps.iter().zip(std::iter::repeat_n(request, self.steps.len())) {
@@ -63,9 +69,9 @@ impl Ranks {
         drop(self.steps[0].send(RunRequest { message: Some(Message::Masks(masks)) }));
     }
 
-    /// The next result, or the failure of any rank. Safe to cancel.
-    pub async fn receive(&mut self) -> Result<StepResult, Failure> {
-        self.results.recv().await.expect("a relay reports its own end")
+    /// The next result, or the failure of any rank.
+    pub fn poll_receive(&mut self, context: &mut Context) -> Poll<Result<StepResult, Failure>> {
+        self.results.poll_recv(context).map(|result| result.expect("a relay reports its own end"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Keeps the metrics of one group's steps and load.
+//! Keeps the metrics of steps and load.
 
 use std::{
     collections::VecDeque,
@@ -10,10 +10,11 @@ use crate::{
     scheduler::{Load, Stats, Step},
 };
 
+/// For one replica.
 #[derive(Default)]
 pub struct Meter {
     in_flight: VecDeque<(&'static Steps, Instant)>,
-    reported: Stats,
+    counted: Stats,
 }
 
 impl Meter {
@@ -25,28 +26,39 @@ impl Meter {
         self.in_flight.push_back((steps, Instant::now()));
     }
 
-    pub fn answered(&mut self, device_nanoseconds: u64, decoding: Duration) {
+    pub fn answered(&mut self, on_device: Duration, decoding: Duration) {
         if let Some((steps, sent)) = self.in_flight.pop_front() {
             steps.successes.inc();
-            steps.decode_duration.observe(decoding.as_secs_f64());
             steps.duration.observe(sent.elapsed().as_secs_f64());
-            steps.forward_duration.observe(device_nanoseconds as f64 / 1e9);
+            steps.forward_duration.observe(on_device.as_secs_f64());
+            steps.decode_duration.observe(decoding.as_secs_f64());
         }
     }
 
-    pub fn report(&mut self, load: Load, stats: Stats) {
-        METRICS.waiting.set(load.waiting as i64);
-        METRICS.running.set(load.running as i64);
-        METRICS.running_max_tokens.set(load.running_max_tokens as i64);
-        METRICS.cache_usage.set(load.cache_usage);
-        METRICS.cached_tokens.inc_by(stats.cached_tokens - self.reported.cached_tokens);
-        METRICS.preemptions.inc_by(stats.preemptions - self.reported.preemptions);
-        self.reported = stats;
+    pub fn count(&mut self, stats: Stats) {
+        METRICS.cached_tokens.inc_by(stats.cached_tokens - self.counted.cached_tokens);
+        METRICS.preemptions.inc_by(stats.preemptions - self.counted.preemptions);
+        self.counted = stats;
     }
 
-    /// The group has stopped.
-    pub fn close(&mut self, stats: Stats) {
-        self.in_flight.drain(..).for_each(|(steps, _)| steps.failures.inc());
-        self.report(Load::default(), stats);
+    /// The replica is lost.
+    pub fn close(self) {
+        self.in_flight.iter().for_each(|(steps, _)| steps.failures.inc());
     }
+}
+
+/// `parked` requests wait for a replica.
+pub fn show_load(loads: impl ExactSizeIterator<Item = Load>, parked: usize) {
+    let replicas = loads.len();
+    let total = loads.fold(Load { waiting: parked, ..Load::default() }, |total, load| Load {
+        waiting: total.waiting + load.waiting,
+        running: total.running + load.running,
+        running_max_tokens: total.running_max_tokens + load.running_max_tokens,
+        cache_usage: total.cache_usage + load.cache_usage / replicas as f64,
+    });
+    METRICS.groups.set(replicas as i64);
+    METRICS.waiting.set(total.waiting as i64);
+    METRICS.running.set(total.running as i64);
+    METRICS.running_max_tokens.set(total.running_max_tokens as i64);
+    METRICS.cache_usage.set(total.cache_usage);
 }

@@ -1,32 +1,36 @@
-//! One life of a shard group: its connections, its scheduler, and the thread that joins them.
+//! The shard groups, as one place to submit work to. Groups come and go; a submitted job outlives them.
+//!
+//! `dispatcher` keeps the jobs and hands them to groups. `replica` is one life of one group, and `start` begins it.
+//! `blame` finds the request that crashes shards.
 
+mod blame;
 mod connection;
-mod driver;
+mod dispatcher;
 mod masks;
 mod meter;
+mod replica;
+mod start;
+mod watchdog;
 mod wire;
 
-use std::{thread, time::Instant};
+use std::{
+    io,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
-use connection::Ranks;
-use driver::{Command, Driver};
-use text_gen_control::{self as control, Failure};
-use text_gen_proto::{Sampling, StartResponse};
-use tokio::sync::{mpsc, oneshot};
+use blame::Culprits;
+use dispatcher::{Command, Dispatcher};
+pub use start::{Profile, Vocabulary};
+use text_gen_control::{self as control, Loss};
+use text_gen_proto::Sampling;
+use tokio::sync::mpsc;
 
 use crate::{
     grammar::Guide,
-    limits::{self, Limits},
-    scheduler::{Event, Request, RequestId, Scheduler},
+    scheduler::{Event, Request, RequestId},
 };
-
-/// A group that has started. It stops when this and all its tickets are dropped.
-pub struct Group {
-    pub ranks: usize,
-    pub facts: StartResponse,
-    pub limits: Limits,
-    commands: mpsc::UnboundedSender<Command>,
-}
 
 /// One sequence to generate.
 pub struct Job {
@@ -37,9 +41,6 @@ pub struct Job {
     pub traceparent: String,
 }
 
-/// Yields the reason if the group breaks.
-pub type Obituary = oneshot::Receiver<Failure>;
-
 pub struct Update {
     pub event: Event,
     /// When the request first left the queue.
@@ -48,76 +49,77 @@ pub struct Update {
     pub at: Instant,
 }
 
-/// A submitted request. Dropping it cancels the request.
-pub struct Ticket {
-    id: RequestId,
-    /// Never blocks the group, and holds `max_new_tokens` entries at most however slowly it is read.
-    updates: mpsc::UnboundedReceiver<Update>,
-    commands: mpsc::UnboundedSender<Command>,
+pub enum News {
+    /// The group with this id has run a step, and takes jobs.
+    Joined(u32, Arc<Profile>),
+    Lost(Loss),
 }
 
-impl Group {
-    /// Starts the shards on a thread of their own, so that no HTTP work delays a step.
-    pub async fn start(
-        group: control::Group,
+/// The dispatcher stops when all of these and all tickets are dropped.
+#[derive(Clone)]
+pub struct Fleet {
+    commands: mpsc::UnboundedSender<Command>,
+    culprits: Arc<Culprits>,
+}
+
+impl Fleet {
+    /// Starts with no group, on a thread of its own, so that no HTTP work delays a step.
+    pub fn new(
         flags: control::Limits,
-        tokenizer_size: u32,
-    ) -> Result<(Self, Obituary), Failure> {
-        let (started, start) = oneshot::channel();
-        let (died, obituary) = oneshot::channel();
-        let name = format!("group-{}", group.id);
-        let life = async move {
-            match connect(&group, &flags, tokenizer_size).await {
-                Err(failure) => drop(started.send(Err(failure))),
-                Ok((handle, driver)) => {
-                    drop(started.send(Ok(handle)));
-                    if let Err(failure) = driver.run().await {
-                        drop(died.send(failure));
-                    }
-                }
+        step_timeout: Option<Duration>,
+    ) -> io::Result<(Self, mpsc::UnboundedReceiver<News>)> {
+        let ((commands, inbox), (outbox, news)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let culprits = Arc::new(Culprits::default());
+        let dispatcher = Dispatcher::new(start::Starter::new(flags, step_timeout), culprits.clone(), outbox);
+        thread::Builder::new().name("dispatcher".to_owned()).spawn(move || {
+            match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => runtime.block_on(dispatcher.run(inbox)),
+                Err(error) => tracing::error!(%error, "No runtime for the dispatcher"),
             }
-        };
-        let no_thread = |why: String| Failure {
-            what: "The router could not start its scheduler".to_owned(),
-            why,
-            remedy: "Check the limits on threads and open files (ulimit -u, ulimit -n).".to_owned(),
-        };
-        thread::Builder::new()
-            .name(name)
-            .spawn(move || match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => runtime.block_on(life),
-                Err(error) => tracing::error!(%error, "No runtime for the scheduler"),
-            })
-            .map_err(|error| no_thread(error.to_string()))?;
-        Ok((start.await.map_err(|_| no_thread("Its thread ended early.".to_owned()))??, obituary))
+        })?;
+        Ok((Self { commands, culprits }, news))
+    }
+
+    /// Starts a group and warms it up. The news tells how that went.
+    pub fn join(&self, group: control::Group, vocabulary: Vocabulary) {
+        drop(self.commands.send(Command::Join(group, vocabulary)));
+    }
+
+    /// No group will come any more: fails every job, open or yet to come, with this reason.
+    pub fn abandon(&self, why: String) {
+        drop(self.commands.send(Command::Abandon(why)));
+    }
+
+    /// Refuses a repeat of a job that has crashed the shards.
+    pub fn vet(&self, job: &Job) -> Result<(), String> {
+        if self.culprits.holds(&job.request, &job.sampling) { Err(blame::REPEAT.to_owned()) } else { Ok(()) }
     }
 
     pub fn submit(&self, job: Job) -> Ticket {
         let (sender, updates) = mpsc::unbounded_channel();
         let id = job.request.id;
-        // If the group has gone, this drops the sender, and the ticket reports that.
+        // If the dispatcher has gone, this drops the sender, and the ticket reports that.
         drop(self.commands.send(Command::Submit(Box::new(job), sender)));
         Ticket { id, updates, commands: self.commands.clone() }
     }
 }
 
-async fn connect(
-    group: &control::Group,
-    flags: &control::Limits,
-    tokenizer_size: u32,
-) -> Result<(Group, Driver), Failure> {
-    let (ranks, facts) = Ranks::start(&group.addresses, limits::start_request(flags, tokenizer_size)).await?;
-    let limits = Limits::resolve(flags, &facts)?;
-    let (commands, inbox) = mpsc::unbounded_channel();
-    let driver = Driver::new(Scheduler::new(limits.scheduler_config(&facts)), ranks, inbox);
-    Ok((Group { ranks: group.addresses.len(), facts, limits, commands }, driver))
+/// A submitted job. Dropping it cancels the job.
+pub struct Ticket {
+    id: RequestId,
+    /// Never blocks the dispatcher, and holds `max_new_tokens` entries at most however slowly it is read.
+    updates: mpsc::UnboundedReceiver<Update>,
+    commands: mpsc::UnboundedSender<Command>,
 }
 
 impl Ticket {
     /// The next update. Not to be called after the last one. Safe to cancel.
     pub async fn next(&mut self) -> Update {
-        let gone =
-            || Update { event: Event::Failed("the shards have stopped".to_owned()), started: None, at: Instant::now() };
+        let gone = || Update {
+            event: Event::Failed("the scheduler has stopped".to_owned()),
+            started: None,
+            at: Instant::now(),
+        };
         self.updates.recv().await.unwrap_or_else(gone)
     }
 }

@@ -28,7 +28,7 @@ async fn it_reports_the_stage_until_a_step_has_run() {
     drop(brake);
 
     let (device, dtype) = ("cpu".to_owned(), "float32".to_owned());
-    let ready = Ready { device, dtype, max_input_tokens: 159, max_total_tokens: 160, cache_tokens: 160 };
+    let ready = Ready { group: 0, device, dtype, max_input_tokens: 159, max_total_tokens: 160, cache_tokens: 160 };
     assert_eq!(rig.report().await, Report::Ready(ready));
     assert_eq!(rig.get("/health").await, (200, json!(null)));
 }
@@ -105,32 +105,6 @@ async fn a_broken_tokenizer_is_named() {
     std::fs::write(&tokenizer, "version https://git-lfs").unwrap();
     rig.command(Command::Model(Model { id: "parrot".to_owned(), sha: None, tokenizer, tokenizer_config: None })).await;
     assert!(rig.failure().await.why.contains("tokenizer.json: "));
-}
-
-#[tokio::test]
-async fn losing_any_rank_ends_each_open_request_once_and_a_new_group_serves_again() {
-    for rank in 0..2 {
-        let mut rig = Rig::ready(Limits { max_batch_size: Some(2), ..flags() }).await;
-        let _brake = rig.shards[0].brake.clone().write_owned().await;
-        let whole = rig.call("/generate", ask("whole", 100)).await;
-        until(async || rig.shards[0].admissions().len() == 2).await;
-        let running = rig.open("/generate_stream", ask("running", 100)).await;
-        let queued = rig.open("/v1/completions", json!({"prompt": "queued", "stream": true})).await;
-        rig.shards[rank].crash.notify_one();
-
-        let message = format!("Request failed during generation: The router lost shard {rank}. out of memory");
-        let error = json!({"error": message, "error_type": "generation"});
-        assert_eq!(whole.reply().await, (424, error.clone()));
-        assert_eq!(running.remaining_events().await, [error]);
-        let events = queued.remaining_events().await;
-        assert_eq!((&events[0]["error"]["message"], &events[1..]), (&json!(message), &[json!("[DONE]")][..]));
-        assert_eq!(rig.failure().await.what, format!("The router lost shard {rank}"));
-        assert_eq!(rig.get("/health").await.0, 503);
-
-        rig.send_group(vec![Ok(facts())]).await;
-        assert!(matches!(rig.report().await, Report::Ready(_)));
-        assert_eq!(rig.post("/generate", ask("ab", 3)).await, (200, json!({"generated_text": "aba"})));
-    }
 }
 
 #[tokio::test]

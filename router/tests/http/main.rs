@@ -6,6 +6,7 @@ mod client;
 mod flow;
 mod grammar;
 mod lifecycle;
+mod recovery;
 mod replies;
 mod rig;
 mod shard;

@@ -1,6 +1,6 @@
 //! A router with fake shards, and the test in the launcher's place.
 
-use std::{fs, io, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{fs, io, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use serde_json::{Map, Value, json};
 use text_gen_control::*;
@@ -17,6 +17,9 @@ use crate::{
     client::{Call, in_time},
     shard::{EOS, FakeShard, facts},
 };
+
+pub const TIMEOUTS: Timeouts =
+    Timeouts { step: None, recovery: Duration::from_secs(300), client: Duration::from_secs(75) };
 
 pub fn flags() -> Limits {
     Limits {
@@ -52,6 +55,10 @@ pub struct Rig {
 impl Rig {
     /// A router that has its settings and nothing else.
     pub async fn new(limits: Limits) -> Self {
+        Self::with_timeouts(limits, TIMEOUTS).await
+    }
+
+    pub async fn with_timeouts(limits: Limits, timeouts: Timeouts) -> Self {
         let directory = std::env::temp_dir().join(format!("text-gen-test-{:x}", rand::random::<u64>()));
         fs::create_dir(&directory).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -60,6 +67,7 @@ impl Rig {
         let router = tokio::spawn(text_gen_router::serve(listener, theirs));
         let (mut commands, reports) = split(ours);
         let settings = Settings {
+            timeouts,
             version: VERSION.to_owned(),
             run_directory: directory.clone(),
             limits,
@@ -74,9 +82,21 @@ impl Rig {
     pub async fn ready(limits: Limits) -> Self {
         let mut rig = Self::new(limits).await;
         rig.send_model().await;
-        rig.send_group(vec![Ok(facts()); 2]).await;
-        assert!(matches!(rig.report().await, Report::Ready(_)));
+        rig.revive().await;
         rig
+    }
+
+    /// Gives the router two new ranks, and waits until they serve.
+    pub async fn revive(&mut self) {
+        self.send_group(vec![Ok(facts()); 2]).await;
+        assert!(matches!(self.report().await, Report::Ready(_)));
+    }
+
+    pub async fn loss(&mut self) -> Loss {
+        match self.report().await {
+            Report::Lost(loss) => loss,
+            report => panic!("{report:?} is not a loss"),
+        }
     }
 
     pub async fn command(&mut self, command: Command) {
@@ -89,7 +109,7 @@ impl Rig {
 
     pub async fn failure(&mut self) -> Failure {
         match self.report().await {
-            Report::Failed(failure) => failure,
+            Report::Failed(failure) | Report::Lost(Loss { failure, .. }) => failure,
             report => panic!("{report:?} is not a failure"),
         }
     }
@@ -114,6 +134,10 @@ impl Rig {
 
     /// One rank for each answer to `Start`.
     pub async fn send_group(&mut self, responses: Vec<Result<StartResponse, Status>>) {
+        self.send_replica(0, responses).await;
+    }
+
+    pub async fn send_replica(&mut self, id: u32, responses: Vec<Result<StartResponse, Status>>) {
         let all_ranks = Arc::new(Barrier::new(responses.len()));
         let mut addresses = Vec::new();
         self.generation += 1;
@@ -128,7 +152,7 @@ impl Rig {
             self.shards.push(shard);
             addresses.push(format!("unix://{}", path.display()));
         }
-        self.command(Command::Group(Group { id: 0, generation: self.generation, addresses })).await;
+        self.command(Command::Group(Group { id, addresses })).await;
     }
 
     pub async fn get(&self, path: &str) -> (u16, Value) {

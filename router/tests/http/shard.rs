@@ -16,6 +16,9 @@ pub const EOS: u32 = 256;
 /// A row fails when it samples this.
 pub const POISON: char = '\u{7}';
 
+/// The shard crashes when it samples this.
+pub const FATAL: char = '\u{8}';
+
 pub fn facts() -> StartResponse {
     StartResponse {
         version: VERSION.to_owned(),
@@ -38,6 +41,7 @@ pub struct FakeShard {
     rank: usize,
     response: Result<StartResponse, Status>,
     all_ranks: Arc<Barrier>,
+    pub start: Arc<Mutex<Option<StartRequest>>>,
     /// Every step as it arrives, whether or not it has run.
     pub steps: Arc<Mutex<Vec<Step>>>,
     /// No step runs while a test holds this for writing.
@@ -53,6 +57,7 @@ impl FakeShard {
             rank,
             response,
             all_ranks,
+            start: Arc::default(),
             steps: Arc::default(),
             brake: Arc::default(),
             crash: Arc::default(),
@@ -73,7 +78,8 @@ impl FakeShard {
 impl Shard for FakeShard {
     type RunStream = UnboundedReceiverStream<Result<StepResult, Status>>;
 
-    async fn start(&self, _: Request<StartRequest>) -> Result<Response<StartResponse>, Status> {
+    async fn start(&self, request: Request<StartRequest>) -> Result<Response<StartResponse>, Status> {
+        *self.start.lock().unwrap() = Some(request.into_inner());
         self.all_ranks.wait().await;
         self.response.clone().map(Response::new)
     }
@@ -105,6 +111,9 @@ impl Shard for FakeShard {
                         }
                     }
                     let result = compute(step, masks, shard.script.lock().unwrap().as_deref(), &mut slots);
+                    if words(&result.tokens).contains(&(FATAL as u32)) && shard.rank == 0 {
+                        return;
+                    }
                     if shard.rank == 0 {
                         drop(results.send(Ok(result)));
                     }

@@ -50,7 +50,7 @@ pub async fn root(State(gate): State<Arc<Gate>>, http: Request) -> Result<Respon
 /// As a pipeline of transformers answers: with a list, and with the prompt before a text that continues it.
 pub async fn answer_as_root(gate: &Gate, body: Value) -> Result<Response, ApiError> {
     let (body, engine): (Body, _) = (fields(&body)?, gate.engine()?);
-    let full_text = !engine.group.facts.is_encoder_decoder;
+    let full_text = !engine.profile.facts.is_encoder_decoder;
     if body.stream == Some(true) {
         return stream(&engine, body, full_text).await;
     }
@@ -139,9 +139,9 @@ async fn stream(engine: &Engine, body: Body, full_text: bool) -> Result<Response
 }
 
 fn compute_headers(engine: &Engine, wishes: &Wishes) -> [(&'static str, String); 2] {
-    let device = engine.group.facts.device.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let device = engine.profile.facts.device.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     [
-        ("x-compute-type", COMPUTE_TYPE.clone().unwrap_or_else(|| format!("{}-{device}", engine.group.ranks))),
+        ("x-compute-type", COMPUTE_TYPE.clone().unwrap_or_else(|| format!("{}-{device}", engine.profile.ranks))),
         ("x-compute-characters", wishes.input_characters.to_string()),
     ]
 }

@@ -47,16 +47,17 @@ fn add_random_request(world: &mut World, config: &Config, stems: &[Vec<u32>], rn
     world.add(prompt, max_new_tokens, rng.random_bool(0.6), rng.random_bool(0.25));
 }
 
-fn run_random_schedule(seed: u64) -> (Stats, usize) {
+fn run_random_schedule(seed: u64) -> World {
     let rng = &mut StdRng::seed_from_u64(seed);
     let config = random_config(rng);
     let stems = [random_tokens(rng, 12), random_tokens(rng, 25), random_tokens(rng, 40)];
     let error_rate = *[0.0, 0.01, 0.05].choose(rng).unwrap();
+    let crash_rate = *[0.0, 0.005, 0.1].choose(rng).unwrap();
     let mut world = World::new(config.clone());
     for _ in 0..150 {
         match rng.random_range(0..200) {
-            0 => world.crash(),
-            1..15 => (0..rng.random_range(1..5)).for_each(|_| add_random_request(&mut world, &config, &stems, rng)),
+            _ if rng.random_bool(crash_rate) => world.crash(),
+            0..15 => (0..rng.random_range(1..5)).for_each(|_| add_random_request(&mut world, &config, &stems, rng)),
             15..27 => {
                 // Mostly the old ones, which others are waiting for.
                 let open = world.open();
@@ -70,7 +71,7 @@ fn run_random_schedule(seed: u64) -> (Stats, usize) {
         }
     }
     world.run_dry();
-    (world.scheduler.stats(), world.finished.len())
+    world
 }
 
 /// `SCHEDULER_SEED=N` runs that one schedule.
@@ -84,7 +85,7 @@ fn random_schedules_keep_every_invariant() {
         |seed| catch_unwind(|| run_random_schedule(seed)).unwrap_or_else(|_| panic!("SCHEDULER_SEED={seed} fails"));
     let runs: Vec<_> = (0..SEEDS).map(run).collect();
     let assert_common = |name, count: fn(&Stats) -> u64| {
-        let seen = runs.iter().filter(|(stats, _)| count(stats) > 0).count() as u64;
+        let seen = runs.iter().filter(|world| count(&world.scheduler.stats()) > 0).count() as u64;
         assert!(seen > SEEDS / 50, "only {seen} schedules had {name}");
     };
     assert_common("a preemption", |stats| stats.preemptions);
@@ -92,7 +93,8 @@ fn random_schedules_keep_every_invariant() {
     assert_common("a wait", |stats| stats.waits);
     assert_common("a take-over", |stats| stats.takeovers);
     assert_common("a change of scale", |stats| stats.rescales);
-    assert!(runs.iter().map(|(_, finished)| *finished as u64).sum::<u64>() > 5 * SEEDS);
+    assert!(runs.iter().map(|world| world.steps_lost as u64).sum::<u64>() > SEEDS);
+    assert!(runs.iter().map(|world| world.finished.len() as u64).sum::<u64>() > 5 * SEEDS);
 }
 
 fn roomy(pipeline_depth: usize) -> Config {

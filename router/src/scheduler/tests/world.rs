@@ -17,6 +17,8 @@ pub struct World {
     pub in_flight: VecDeque<Step>,
     /// Requests that have ended with a result, in order.
     pub finished: Vec<RequestId>,
+    /// Steps that were in flight at a crash.
+    pub steps_lost: usize,
     config: Config,
     shard: Shard,
     open: BTreeMap<RequestId, Client>,
@@ -29,6 +31,7 @@ impl World {
             scheduler: Scheduler::new(config.clone()),
             in_flight: VecDeque::new(),
             finished: Vec::new(),
+            steps_lost: 0,
             shard: Shard::new(&config),
             open: BTreeMap::new(),
             next_id: 0,
@@ -59,7 +62,12 @@ impl World {
     pub fn crash(&mut self) {
         let old = std::mem::replace(&mut self.scheduler, Scheduler::new(self.config.clone()));
         self.scheduler.stats = old.stats();
-        old.into_requests().for_each(|request| self.scheduler.add(request));
+        for (request, was_in_flight) in old.into_requests() {
+            let mut rows = self.in_flight.iter().flat_map(|step| &step.rows);
+            assert_eq!(was_in_flight, rows.any(|row| row.request == request.id));
+            self.scheduler.add(request);
+        }
+        self.steps_lost += self.in_flight.len();
         self.shard = Shard::new(&self.config);
         self.in_flight.clear();
         self.audit();

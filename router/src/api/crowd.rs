@@ -1,0 +1,32 @@
+//! The answers to connections that are too many, or too slow.
+
+use std::time::Duration;
+
+use axum::{
+    Router,
+    extract::Request,
+    http::StatusCode,
+    middleware::{Next, from_fn},
+    response::IntoResponse,
+};
+
+use super::{ApiError, body::discard};
+
+/// For connections past the limit: probes and scrapers are answered, and work is refused.
+pub fn crowded(routes: Router, limit: u64) -> Router {
+    routes.layer(from_fn(move |request: Request, next: Next| async move {
+        if request.method().is_safe() {
+            return next.run(request).await;
+        }
+        discard(request.into_body().into_data_stream()).await;
+        let message = format!("Model is overloaded: the server holds {limit} connections already. Try again shortly");
+        ApiError::http(StatusCode::TOO_MANY_REQUESTS, "overloaded", message).into_response()
+    }))
+}
+
+/// A whole HTTP reply, since there is no request to answer.
+pub fn late_head(timeout: Duration) -> String {
+    let body = ApiError::late("headers", timeout).body().to_string();
+    let fields = format!("connection: close\r\ncontent-type: application/json\r\ncontent-length: {}", body.len());
+    format!("HTTP/1.1 408 Request Timeout\r\n{fields}\r\n\r\n{body}")
+}

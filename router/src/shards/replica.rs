@@ -1,0 +1,125 @@
+//! One life of a shard group: feeds its scheduler, and carries out what that decides.
+
+use std::{
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use text_gen_control::Failure;
+use text_gen_proto::{Sampling, StepResult};
+
+use super::{
+    connection::{Ranks, shard_failure},
+    masks::Masker,
+    meter::Meter,
+    watchdog::Watchdog,
+    wire,
+};
+use crate::{
+    grammar::Guide,
+    scheduler::{BadResult, Event, Request, RequestId, Scheduler},
+};
+
+pub type Events = Vec<(RequestId, Event)>;
+
+/// All the progress of a sequence. Any replica can go on from it.
+pub struct Work {
+    pub request: Request,
+    pub guide: Option<Guide>,
+}
+
+pub struct Replica {
+    /// The group's.
+    pub id: u32,
+    pub scheduler: Scheduler,
+    /// The suspect that has it to itself.
+    pub trial: Option<RequestId>,
+    ranks: Ranks,
+    masker: Masker,
+    meter: Meter,
+    watchdog: Watchdog,
+}
+
+impl Replica {
+    pub fn new(id: u32, scheduler: Scheduler, ranks: Ranks, watchdog: Watchdog) -> Self {
+        Self { id, scheduler, trial: None, ranks, masker: Masker::default(), meter: Meter::default(), watchdog }
+    }
+
+    pub fn add(&mut self, Work { request, guide }: Work) {
+        if let Some(guide) = guide {
+            self.masker.insert(request.id, guide);
+        }
+        self.scheduler.add(request);
+    }
+
+    /// It may come back to this replica only once its steps in flight have returned.
+    pub fn remove(&mut self, id: RequestId) -> Option<Work> {
+        let guide = self.masker.remove(id);
+        Some(Work { request: self.scheduler.remove(id)?, guide })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.open_requests() == 0 && self.scheduler.steps_in_flight() == 0
+    }
+
+    pub fn poll_result(&mut self, context: &mut Context) -> Poll<Result<StepResult, Failure>> {
+        self.ranks.poll_receive(context)
+    }
+
+    pub fn complete(&mut self, result: StepResult, events: &mut Events) -> Result<(), Failure> {
+        let (began, device_time) = (Instant::now(), Duration::from_nanos(result.device_nanoseconds));
+        let unasked = BadResult { step_id: result.step_id, fault: "came unasked" };
+        let result = self.scheduler.awaited().ok_or(unasked).and_then(|rows| wire::decode_result(result, rows));
+        let earlier = events.len();
+        let outcome = result.and_then(|result| self.scheduler.complete(result, events));
+        // Also after an error: the rows before it count.
+        events[earlier..].iter().for_each(|(id, event)| self.masker.observe(*id, event));
+        outcome.map_err(|error| {
+            shard_failure("Shard 0 broke the protocol".to_owned(), format!("Stopped because {error}."))
+        })?;
+        self.watchdog.answered(device_time);
+        self.meter.answered(device_time, began.elapsed());
+        Ok(())
+    }
+
+    /// Fills the pipeline. A step's masks depend on the tokens of the step before, and no later step overtakes them.
+    pub async fn feed(&mut self, mut settings_of: impl FnMut(RequestId) -> (Sampling, String), events: &mut Events) {
+        loop {
+            if self.scheduler.steps_in_flight() == 1
+                && let Some((masks, dead_ends)) = self.masker.settle()
+            {
+                self.ranks.send_masks(masks);
+                for (id, why) in dead_ends {
+                    self.remove(id);
+                    events.push((id, Event::Failed(why)));
+                }
+            }
+            let step = if self.masker.owes() { None } else { self.scheduler.plan() };
+            let Some(step) = step else { return self.meter.count(self.scheduler.stats()) };
+            self.meter.sent(&step);
+            self.masker.sent(&step);
+            self.watchdog.sent(step.rows.iter().map(|row| row.count).sum());
+            self.ranks.send(wire::encode_step(step, &mut settings_of, |id| self.masker.constrains(id)));
+            // Lets the connection write the step, so that the shards compute while masks and text are worked out.
+            tokio::task::yield_now().await;
+        }
+    }
+
+    pub fn tick(&mut self) -> Result<(), Failure> {
+        let Some(timeout) = self.watchdog.tick() else { return Ok(()) };
+        Err(Failure {
+            what: "The shards are stuck".to_owned(),
+            why: format!("a step has had no answer for {} s", timeout.as_secs()),
+            remedy: "If they are only slow, raise --step-timeout or lower --max-batch-prefill-tokens".to_owned(),
+        })
+    }
+
+    /// The sequences that were open, each with whether it was in a step that is now lost.
+    pub fn dissolve(self) -> impl Iterator<Item = (Work, bool)> {
+        let Self { scheduler, mut masker, meter, .. } = self;
+        meter.close();
+        scheduler
+            .into_requests()
+            .map(move |(request, was_in_flight)| (Work { guide: masker.remove(request.id), request }, was_in_flight))
+    }
+}
