@@ -136,7 +136,7 @@ def start(name, dtype, specs, attention, kernels):
     ):
         options = GpuOptions(graph_sizes=(1, 8))
         loaded = backend.CudaBackend(model, lambda _: None, dtype, FakeCard(specs, 60 << 30), Alone(), options)
-        engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, step_tokens=4112), [2], leads=True)
+        engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], leads=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
     return engine
 

@@ -10,11 +10,16 @@ import pytest
 
 HERE = Path(__file__).parent
 KERNELS = {"_add_norm", "_gate", "_rotate_and_cache", "_attend", "_join_splits", "_waits", "_threshold"}
+# Compiling takes minutes on busy cores.
+SECONDS = 900
+pytestmark = pytest.mark.timeout(SECONDS + 10)
 
 
 def run(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=290)
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=SECONDS
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
