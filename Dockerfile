@@ -47,10 +47,10 @@ COPY --from=flash /flash /wheels
 COPY --from=builder /wheels /wheels
 RUN pip install --no-cache-dir /wheels/*.whl && install --directory --mode 1777 /data
 COPY deploy/entrypoint.sh /usr/local/bin/text-gen-entrypoint
+COPY deploy/healthcheck.py /usr/local/lib/text-gen-healthcheck.py
 
 ENV PORT=80 HF_HOME=/data NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 80
 # A large model may take long to download and load; the first success ends the start period.
-HEALTHCHECK --start-period=30m --interval=10s --timeout=5s CMD ["python", "-I", "-c", \
-    "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ['PORT'])); c.request('GET', '/health'); exit(c.getresponse().status != 200)"]
+HEALTHCHECK --start-period=30m --interval=10s --timeout=5s CMD ["python", "-I", "/usr/local/lib/text-gen-healthcheck.py"]
 ENTRYPOINT ["text-gen-entrypoint"]

@@ -20,6 +20,7 @@ CHECKOUT = Path(__file__).parent.parent
 SECONDS = 3600
 VARIANT = os.environ.get("VARIANT", "cpu")
 FLASH_ATTN_CUDA_ARCHS = os.environ.get("FLASH_ATTN_CUDA_ARCHS", "")
+QUESTION = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}
 pytestmark = pytest.mark.timeout(2 * SECONDS)
 
 
@@ -73,9 +74,9 @@ def data(smol_folder, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def container(*arguments):
+def container(*arguments, port=80):
     """Yields the address of a healthy container, which must then stop cleanly."""
-    name = docker("run", "--detach", "--publish=127.0.0.1::80", "--health-interval=1s", *arguments).strip()
+    name = docker("run", "--detach", f"--publish=127.0.0.1::{port}", "--health-interval=1s", *arguments).strip()
 
     def state():
         return json.loads(docker("inspect", "--format={{json .State}}", name))
@@ -84,7 +85,8 @@ def container(*arguments):
         wait_until(
             lambda: not (now := state())["Running"] or now["Health"]["Status"] == "healthy", "health", START_SECONDS
         )
-        yield f"http://{docker('port', name, 80).strip()}"
+        assert state()["Running"]
+        yield f"http://{docker('port', name, port).strip()}"
         docker("stop", name)
         assert state()["ExitCode"] == 0
     finally:
@@ -93,8 +95,8 @@ def container(*arguments):
 
 
 def assert_answers(url):
-    body = {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 2}}
-    assert httpx.post(f"{url}/generate", json=body, timeout=60, trust_env=False).json() == {"generated_text": " Paris."}
+    reply = httpx.post(f"{url}/generate", json=QUESTION, timeout=60, trust_env=False)
+    assert reply.json() == {"generated_text": " Paris."}
 
 
 def test_two_shards_as_any_user_on_a_read_only_root(image, data):
@@ -109,6 +111,35 @@ def test_variables_alone_in_a_pod(image, data):
     with container(*options, f"--volume={snapshot}:/repository:ro", image) as url:
         assert_answers(url)
         assert httpx.get(f"{url}/info", trust_env=False).json()["max_total_tokens"] == 2048
+
+
+def test_a_cache_of_tgi_2_and_a_port_flag_under_an_init_process(image, data):
+    options = ["--init", f"--volume={data / 'hub'}:/data", "--env=HF_HUB_OFFLINE=1", f"--env=MODEL_ID={SMOL}"]
+    with container(*options, image, "--port", 8000, port=8000) as url:
+        assert_answers(url)
+
+
+def test_as_vertex_ai_starts_it(image, data):
+    variables = {"MODEL_ID": SMOL, "HF_HUB_OFFLINE": 1, "AIP_HTTP_PORT": 7080, "AIP_PREDICT_ROUTE": "/v1/m:predict"}
+    options = [f"--env={name}={value}" for name, value in variables.items()]
+    with container(*options, f"--volume={data}:/data", image, port=7080) as url:
+        reply = httpx.post(f"{url}/v1/m:predict", json={"instances": [QUESTION]}, timeout=60, trust_env=False)
+        assert reply.json() == {"predictions": [" Paris."]}
+
+
+def test_as_sagemaker_starts_it(image, data):
+    options = [f"--env=HF_MODEL_ID={SMOL}", "--env=HF_HUB_OFFLINE=1", f"--volume={data}:/data"]
+    with container(*options, image, "serve", port=8080) as url:
+        assert httpx.get(f"{url}/ping", trust_env=False).status_code == 200
+        [reply] = httpx.post(f"{url}/invocations", json=QUESTION, timeout=60, trust_env=False).json()
+        assert reply == {"generated_text": "The capital of France is Paris."}
+
+
+def test_the_health_check_fails_without_a_server(image):
+    _, program, *arguments = json.loads(docker("inspect", "--format={{json .Config.Healthcheck.Test}}", image))
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        docker("run", "--rm", "--network=none", f"--entrypoint={program}", image, *arguments, stderr=subprocess.STDOUT)
+    assert failure.value.stdout == "The router is not running\n"
 
 
 def test_only_the_cuda_variant_has_a_compiler(image):
