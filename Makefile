@@ -14,8 +14,10 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH):$(HOME)/.cargo/bin
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native)
 # It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
 TGI_CLIENT := text-generation==0.7.0
+EVALUATION := integration-tests/evaluation/.venv
+FUZZ_CASES ?= 300
 
-.PHONY: help install run lint format test bench test-cuda-offline test-install test-docker cargo
+.PHONY: help install run lint format test bench test-cuda-offline test-install test-docker test-evaluation fuzz cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -54,6 +56,17 @@ test-install: .venv/.dependencies ## Install from a wheel and from git into new 
 
 test-docker: install ## Build the image and serve from it; without an image registry this needs mmdebstrap
 	$(BIN)/pytest integration-tests/docker_check.py $(ARGS)
+
+test-evaluation: install $(EVALUATION)/.installed ## Run lm-eval and guidellm against the server
+	$(BIN)/pytest integration-tests/evaluation_check.py $(ARGS)
+
+fuzz: install ## Send the server many requests made from its OpenAPI document; FUZZ_SEED picks others
+	FUZZ_CASES=$(FUZZ_CASES) $(BIN)/pytest -s integration-tests/test_openapi.py -k generated $(ARGS)
+
+$(EVALUATION)/.installed: | .venv/.dependencies
+	uv venv --quiet --allow-existing --python $(BIN)/python $(EVALUATION)
+	uv pip install --python $(EVALUATION)/bin/python 'lm-eval[api,hf]==0.4.*' 'guidellm==0.8.*'
+	@touch $@
 
 cargo:
 	@command -v cargo >/dev/null || { echo "text-gen needs Rust's cargo to build. Get it from https://rustup.rs" >&2; exit 1; }
