@@ -99,6 +99,9 @@ impl Template {
             if !knows_tools {
                 history::describe_tools(&mut messages, &listed);
             }
+            if CallFormat::has_xml_arguments(&template.source) {
+                tools.callable.iter_mut().for_each(|tool| tool.strict = true);
+            }
             variables.insert("tools".to_owned(), listed.into());
             // Llama 3's template would refuse the conversation that follows several calls.
             tools.parallel &= !template.source.contains("single tool-call");
@@ -109,5 +112,31 @@ impl Template {
         let tags = Tags::ALL.into_iter().find(|tags| is_used(tags.open) || is_used(tags.close));
         let thinking = tags.and_then(|tags| Thinking::after(tags, &prompt, begun.as_deref().unwrap_or_default()));
         Ok((prompt, Shape { thinking, calls }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::{
+        answer::{Choice, Tool},
+        *,
+    };
+
+    #[test]
+    fn a_model_that_writes_xml_between_hermes_tags_is_held_to_json_and_the_schema() {
+        for (how, strict) in [("<tool_call>", false), ("<tool_call><function=", true), ("<tool_call><arg_key>", true)] {
+            let source = format!("{{{{ tools | length }}}} {how}");
+            let template = Template { default: Compiled::new("file", &source, Fields::new()), for_tools: None };
+            let callable = vec![Tool { name: "f".to_owned(), parameters: json!({}), strict: false }];
+            let tools = Tools { callable, choice: Choice::Auto, parallel: true };
+            let offer = Some(Offer { listed: vec![json!({})], prompt: None, tools });
+            let messages = vec![serde_json::from_value(json!({"role": "user", "content": "hi"})).unwrap()];
+            let chat = Conversation { messages, variables: Fields::new(), offer };
+            let (prompt, shape) = template.render(chat, |_| false).unwrap();
+            let (format, tools) = shape.calls.unwrap();
+            assert_eq!((prompt, format, tools.callable[0].strict), (format!("1 {how}"), CallFormat::Hermes, strict));
+        }
     }
 }

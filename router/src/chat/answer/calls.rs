@@ -49,13 +49,18 @@ impl CallFormat {
         let has = |text| source.contains(text);
         if has("[TOOL_CALLS]") {
             if has("[ARGS]") { Self::MistralArgs } else { Self::Mistral }
-        } else if has("<tool_call>") && !has("<function=") && !has("<arg_key>") {
+        } else if has("<tool_call>") {
             Self::Hermes
         } else if has("ipython") || has("<|python_tag|>") {
             Self::Llama3
         } else {
             Self::Plain
         }
+    }
+
+    /// Whether a template writes XML, not JSON, between Hermes' tags. The grammar still makes the model write JSON.
+    pub fn has_xml_arguments(source: &str) -> bool {
+        source.contains("<tool_call>") && (source.contains("<function=") || source.contains("<arg_key>"))
     }
 
     pub(super) fn markers(self) -> &'static [&'static str] {
