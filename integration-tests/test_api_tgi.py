@@ -173,7 +173,6 @@ def test_streamed_text_is_the_whole_text_also_when_cut_inside_a_character(server
         ({"best_of": 0}, "`best_of` must be from 1 to 2. Given: 0"),
         ({"best_of": 2}, "`best_of` above 1 needs sampling. Set `do_sample`, and no temperature of 0"),
         ({"best_of": 2, "top_k": 5, "seed": 1}, "`best_of` above 1 cannot go with `seed`. Leave one out"),
-        ({"adapter_id": "pirate"}, "`adapter_id` is not supported. Leave it out"),
     ],
 )
 def test_a_bad_parameter_is_refused_with_field_limit_and_value(server, parameters, problem):

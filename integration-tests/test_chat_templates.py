@@ -4,6 +4,7 @@ import json
 
 import pytest
 import transformers
+from checkpoints import save_tiny
 from harness import Server
 from tokenizers import Tokenizer, processors
 
@@ -131,3 +132,9 @@ def test_there_is_exactly_one_bos(templated, reference):
     plain = {"prompt": "one two", "max_tokens": 1, "echo": True, "logprobs": 0}
     scores = templated.client.post("/v1/completions", json=plain).json()["choices"][0]["logprobs"]
     assert (scores["tokens"][:3], scores["text_offset"]) == ([BOS, "one", " two"], [0, 0, 3, 7])
+
+
+def test_a_template_that_does_not_compile_is_reported_at_the_start(tmp_path):
+    (save_tiny(tmp_path) / "chat_template.jinja").write_text("{% for m in messages %}")
+    with Server(model=tmp_path) as server:
+        server.wait_for_log("Chat requests will be refused: the chat template in chat_template.jinja does not compile")

@@ -10,7 +10,7 @@ use axum::{
     response::IntoResponse,
 };
 
-use super::{ApiError, body::discard};
+use super::{ApiError, body::discard, openai::Refusal};
 
 /// For connections past the limit: probes and scrapers are answered, and work is refused.
 pub fn crowded(routes: Router, limit: u64) -> Router {
@@ -18,15 +18,17 @@ pub fn crowded(routes: Router, limit: u64) -> Router {
         if request.method().is_safe() {
             return next.run(request).await;
         }
+        let is_openai = request.uri().path().starts_with("/v1/");
         discard(request.into_body().into_data_stream()).await;
         let message = format!("Model is overloaded: the server holds {limit} connections already. Try again shortly");
-        ApiError::http(StatusCode::TOO_MANY_REQUESTS, "overloaded", message).into_response()
+        let error = ApiError::http(StatusCode::TOO_MANY_REQUESTS, "overloaded", message);
+        if is_openai { Refusal::from(error).into_response() } else { error.into_response() }
     }))
 }
 
 /// A whole HTTP reply, since there is no request to answer.
 pub fn late_head(timeout: Duration) -> String {
-    let body = ApiError::late("headers", timeout).body().to_string();
+    let body = serde_json::json!(ApiError::late("headers", timeout).body()).to_string();
     let fields = format!("connection: close\r\ncontent-type: application/json\r\ncontent-length: {}", body.len());
     format!("HTTP/1.1 408 Request Timeout\r\n{fields}\r\n\r\n{body}")
 }

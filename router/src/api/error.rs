@@ -7,7 +7,8 @@ use axum::{
     http::StatusCode,
     response::{IntoResponse, Response},
 };
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::{engine::Error, metrics::METRICS};
 
@@ -20,6 +21,15 @@ pub struct ApiError {
     pub field: Option<String>,
 }
 
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+pub struct ErrorReply {
+    /// What is wrong, and what to do.
+    error: String,
+    /// Such as `validation`, `template_error`, `tool_error`, `overloaded`, `generation` or `unavailable`.
+    error_type: &'static str,
+}
+
 impl ApiError {
     pub fn http(status: StatusCode, kind: &'static str, message: String) -> Self {
         Self { status, kind, message, field: None }
@@ -30,8 +40,8 @@ impl ApiError {
         Self::http(StatusCode::REQUEST_TIMEOUT, "validation", format!("Input validation error: {problem}"))
     }
 
-    pub fn body(&self) -> Value {
-        json!({"error": self.message, "error_type": self.kind})
+    pub fn body(&self) -> ErrorReply {
+        ErrorReply { error: self.message.clone(), error_type: self.kind }
     }
 }
 

@@ -8,10 +8,17 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::future::try_join_all;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use super::{ApiError, body::read_json, openai, tgi};
 use crate::engine::{Error, Gate};
+
+#[derive(Serialize, JsonSchema)]
+pub struct Predictions {
+    /// The text for each instance, in order.
+    predictions: Vec<String>,
+}
 
 pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
     let body = read_json(http, &gate).await?;
@@ -23,7 +30,7 @@ pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result
     }
 }
 
-pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Json<Value>, ApiError> {
+pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Json<Predictions>, ApiError> {
     let body = read_json(http, &gate).await?;
     let engine = gate.engine()?;
     let flags = &engine.profile.limits.flags;
@@ -37,5 +44,5 @@ pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Json
             tgi::text(&engine, instance).await
         }
     });
-    Ok(Json(json!({"predictions": try_join_all(predictions).await?})))
+    Ok(Json(Predictions { predictions: try_join_all(predictions).await? }))
 }

@@ -3,11 +3,15 @@
 mod access;
 mod body;
 mod crowd;
+mod docs;
 mod error;
 mod events;
 mod grammar;
 mod hosted;
 mod openai;
+mod openapi;
+mod routes;
+mod shapes;
 mod status;
 mod tgi;
 mod tokenize;
@@ -21,7 +25,6 @@ use axum::{
     http::{Method, StatusCode, Uri},
     middleware::from_fn_with_state,
     response::{IntoResponse, Response},
-    routing::{get, post},
 };
 pub use crowd::{crowded, late_head};
 use error::ApiError;
@@ -47,22 +50,9 @@ pub fn routes(gate: Arc<Gate>, http: &Http, body_timeout: Duration, tracer: Opti
 }
 
 fn handlers(http: Arc<Http>) -> Router<Arc<Gate>> {
-    Router::new()
-        .route("/", post(tgi::root).get(status::health))
-        .route("/generate", post(tgi::generate))
-        .route("/generate_stream", post(tgi::generate_stream))
-        .route("/invocations", post(hosted::invocations))
-        .route("/vertex", post(hosted::vertex))
-        .route("/tokenize", post(tokenize::text))
-        .route("/chat_tokenize", post(tokenize::chat))
-        .route("/v1/chat/completions", post(openai::chat_completions))
-        .route("/v1/completions", post(openai::completions))
-        .route("/v1/models", get(openai::models))
-        .route("/health", get(status::health))
-        .route("/ping", get(status::health))
-        .route("/live", get(status::live))
-        .route("/metrics", get(status::metrics))
-        .route("/info", get(status::info))
+    let (routes, document) = routes::all(http.api_key.is_some()).finish();
+    routes
+        .merge(docs::routes(&document))
         .fallback(move |gate: State<Arc<Gate>>, request: Request| other_path(http.clone(), gate, request))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             let message = format!("{} does not take {method}", uri.path());

@@ -8,17 +8,68 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 use text_gen_control::VERSION;
 
 use super::{ApiError, tgi};
 use crate::engine::Gate;
 
+#[derive(Serialize, JsonSchema)]
+pub struct Unhealthy {
+    #[schemars(extend("const" = "unhealthy"))]
+    error: &'static str,
+    #[schemars(extend("const" = "healthcheck"))]
+    error_type: &'static str,
+    /// What the server is doing.
+    stage: String,
+}
+
+/// The fields of TGI 1.x and 3.x together.
+#[derive(Serialize, JsonSchema)]
+pub struct Info {
+    model_id: String,
+    /// The commit, for a model from the Hub.
+    model_sha: Option<String>,
+    model_pipeline_tag: &'static str,
+    model_dtype: String,
+    model_device_type: Option<String>,
+    /// Queued and running sequences together.
+    max_concurrent_requests: u32,
+    /// The cap on TGI's routes.
+    max_best_of: u32,
+    /// The cap on TGI's routes.
+    max_stop_sequences: u32,
+    max_input_tokens: u32,
+    /// The older name of `max_input_tokens`.
+    max_input_length: u32,
+    /// Prompt and output together.
+    max_total_tokens: u32,
+    /// Prompt tokens in one step.
+    max_batch_prefill_tokens: u32,
+    /// The size of the KV cache.
+    max_batch_total_tokens: u32,
+    max_batch_size: Option<u32>,
+    /// Always 0: prompts join the running batch at once.
+    max_waiting_tokens: u32,
+    /// Always 0.
+    waiting_served_ratio: f32,
+    validation_workers: u32,
+    /// Prompts in one request.
+    max_client_batch_size: u32,
+    router: &'static str,
+    version: &'static str,
+    /// Always null.
+    sha: Option<String>,
+    /// Always null.
+    docker_label: Option<String>,
+}
+
 /// Takes no place in the queue and sends nothing to the shards, so it is quick under any load.
 pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
     match gate.ailment() {
         Some(stage) => {
-            let body = json!({"error": "unhealthy", "error_type": "healthcheck", "stage": stage});
+            let body = Unhealthy { error: "unhealthy", error_type: "healthcheck", stage };
             (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
         }
         None => StatusCode::OK.into_response(),
@@ -32,32 +83,31 @@ pub async fn metrics() -> impl IntoResponse {
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], crate::metrics::render())
 }
 
-pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Value>, ApiError> {
+pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Info>, ApiError> {
     let engine = gate.engine()?;
     let (limits, facts) = (&engine.profile.limits, &engine.profile.facts);
-    Ok(Json(json!({
-        "model_id": engine.model.id,
-        "model_sha": engine.model.sha,
-        "model_pipeline_tag": if facts.is_encoder_decoder { "text2text-generation" } else { "text-generation" },
-        "model_dtype": facts.dtype,
-        "model_device_type": facts.device.split(':').next(),
-        "max_concurrent_requests": limits.flags.max_concurrent_requests,
-        "max_best_of": tgi::DIALECT.max_copies(limits),
-        "max_stop_sequences": tgi::DIALECT.max_stops(limits),
-        "max_input_tokens": limits.max_input_tokens,
-        "max_input_length": limits.max_input_tokens,
-        "max_total_tokens": limits.max_total_tokens,
-        "max_batch_prefill_tokens": limits.prefill_tokens,
-        "max_batch_total_tokens": limits.cache_tokens,
-        "max_batch_size": limits.flags.max_batch_size,
-        // TGI 1.x clients require these two. Prompts join the running batch at once, which is what 0 says.
-        "max_waiting_tokens": 0,
-        "waiting_served_ratio": 0.0,
-        "validation_workers": limits.flags.validation_workers,
-        "max_client_batch_size": limits.flags.max_client_batch_size,
-        "router": env!("CARGO_PKG_NAME"),
-        "version": VERSION,
-        "sha": null,
-        "docker_label": null,
-    })))
+    Ok(Json(Info {
+        model_id: engine.model.id.clone(),
+        model_sha: engine.model.sha.clone(),
+        model_pipeline_tag: if facts.is_encoder_decoder { "text2text-generation" } else { "text-generation" },
+        model_dtype: facts.dtype.clone(),
+        model_device_type: facts.device.split(':').next().map(String::from),
+        max_concurrent_requests: limits.flags.max_concurrent_requests,
+        max_best_of: tgi::DIALECT.max_copies(limits),
+        max_stop_sequences: tgi::DIALECT.max_stops(limits),
+        max_input_tokens: limits.max_input_tokens,
+        max_input_length: limits.max_input_tokens,
+        max_total_tokens: limits.max_total_tokens,
+        max_batch_prefill_tokens: limits.prefill_tokens,
+        max_batch_total_tokens: limits.cache_tokens,
+        max_batch_size: limits.flags.max_batch_size,
+        max_waiting_tokens: 0,
+        waiting_served_ratio: 0.0,
+        validation_workers: limits.flags.validation_workers,
+        max_client_batch_size: limits.flags.max_client_batch_size,
+        router: env!("CARGO_PKG_NAME"),
+        version: VERSION,
+        sha: None,
+        docker_label: None,
+    }))
 }

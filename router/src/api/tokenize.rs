@@ -7,6 +7,7 @@ use axum::{
     extract::{Request, State},
     response::{IntoResponse, Response},
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -16,23 +17,28 @@ use super::{
 };
 use crate::engine::{Gate, Prompt, Tokenized};
 
-#[derive(Deserialize)]
-struct Body {
+#[derive(Deserialize, JsonSchema)]
+#[schemars(rename = "TokenizeRequest")]
+pub struct Body {
+    /// The tokenizer adds its special tokens.
     inputs: String,
 }
 
-/// `start` and `stop` count bytes.
-#[derive(Serialize)]
-struct Token<'a> {
+/// `start` and `stop` count bytes of UTF-8, and `text` is what lies between them.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "TokenSpan")]
+pub struct Token<'a> {
     id: u32,
     text: Cow<'a, str>,
     start: usize,
     stop: usize,
 }
 
-#[derive(Serialize)]
-struct ChatReply<'a> {
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ChatTokens")]
+pub struct ChatReply<'a> {
     tokenize_response: Vec<Token<'a>>,
+    /// The prompt, as the chat template wrote it.
     templated_text: &'a str,
 }
 

@@ -34,6 +34,12 @@ impl Error {
         }
     }
 
+    pub fn refuse_adapter(id: Option<&str>) -> Result<(), Self> {
+        let Some(id) = id else { return Ok(()) };
+        let id: String = id.chars().take(100).collect();
+        Err(Self::invalid("adapter_id", format!("is not supported, so there is no adapter {id:?}. Leave it out")))
+    }
+
     /// TGI's `error_type`, by which its clients choose an exception.
     pub fn kind(&self) -> &'static str {
         match self {

@@ -1,5 +1,6 @@
 //! `/v1/chat/completions`.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -18,10 +19,15 @@ use crate::{
 const DIALECT: Dialect = Dialect { prompt: "messages", top_n: "top_logprobs", ..options::DIALECT };
 const NEWER_DIALECT: Dialect = Dialect { max_new_tokens: "max_completion_tokens", ..DIALECT };
 
-#[derive(Deserialize)]
-struct OutputFields {
+#[derive(Deserialize, JsonSchema)]
+pub struct OutputFields {
+    /// Wins over `max_tokens`.
+    #[schemars(range(min = 1))]
     max_completion_tokens: Option<i64>,
+    /// Lists each token with its logprob.
     logprobs: Option<bool>,
+    /// Lists the likeliest tokens of each step; by default up to 20. Needs `logprobs`.
+    #[schemars(range(min = 0))]
     top_logprobs: Option<i64>,
 }
 
@@ -55,16 +61,34 @@ pub struct MessageWriter {
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Content {
-    Whole { message: Message, logprobs: Option<Logprobs> },
-    Chunk { delta: Message, logprobs: Option<Logprobs> },
+    Whole(Whole),
+    Chunk(Chunk),
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ChatCompletion")]
+pub struct Whole {
+    message: Message,
+    logprobs: Option<Logprobs>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ChatCompletionChunk")]
+pub struct Chunk {
+    delta: Message,
+    logprobs: Option<Logprobs>,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+#[schemars(rename = "Answer")]
 pub struct Message {
+    /// In a stream, only the first chunk has it.
+    #[schemars(example = &"assistant")]
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     /// Null beside calls or reasoning, if there is no text.
     content: Option<String>,
+    /// The model's thinking.
     #[serde(skip_serializing_if = "String::is_empty")]
     reasoning_content: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -72,7 +96,7 @@ pub struct Message {
 }
 
 /// In a stream, only the first piece of a call has its id, type and name.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 struct Call {
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
@@ -83,7 +107,8 @@ struct Call {
     function: Function,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
+#[schemars(inline)]
 struct Function {
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
@@ -91,22 +116,25 @@ struct Function {
     arguments: String,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "ChatLogprobs")]
 pub struct Logprobs {
     content: Vec<Position>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
 struct Position {
     #[serde(flatten)]
     chosen: Candidate,
     top_logprobs: Vec<Candidate>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct Candidate {
     token: String,
     logprob: f32,
+    /// In UTF-8, and perhaps only part of a character.
     bytes: Vec<u8>,
 }
 
@@ -128,7 +156,11 @@ impl Writer for MessageWriter {
         });
         let logprobs = self.wants_logprobs.then(|| Logprobs { content: positions.collect() });
         let message = self.message(outputs.iter().flat_map(|output| &output.parts), is_chunk);
-        if is_chunk { Content::Chunk { delta: message, logprobs } } else { Content::Whole { message, logprobs } }
+        if is_chunk {
+            Content::Chunk(Chunk { delta: message, logprobs })
+        } else {
+            Content::Whole(Whole { message, logprobs })
+        }
     }
 
     fn stop_reason(&self) -> &'static str {

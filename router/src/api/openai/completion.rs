@@ -1,5 +1,8 @@
 //! `/v1/completions`.
 
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 
@@ -13,16 +16,21 @@ use crate::{
     text::Token,
 };
 
-#[derive(Deserialize)]
-struct Body {
+#[derive(Deserialize, JsonSchema)]
+pub struct Body {
+    /// A text, a list of token ids, or by default up to 64 of either.
     prompt: Prompts,
+    /// Puts the prompt before the text, and with `logprobs` scores it.
     echo: Option<bool>,
+    /// Lists each token with its logprob, and so many of the likeliest; by default up to 20.
     logprobs: Option<LogprobsWish>,
+    #[schemars(skip)]
     suffix: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+#[schemars(inline)]
 enum Prompts {
     Text(String),
     Tokens(Vec<u32>),
@@ -30,9 +38,10 @@ enum Prompts {
     TokenLists(Vec<Vec<u32>>),
 }
 
-/// Some clients send the switch that chat has.
-#[derive(Deserialize)]
+// Some clients send the switch that chat has.
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a whole number")]
+#[schemars(inline)]
 enum LogprobsWish {
     Top(i64),
     Switch(bool),
@@ -79,17 +88,22 @@ enum Echo {
     Tokens,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Completion")]
 pub struct Content {
     text: String,
     logprobs: Option<Logprobs>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
+#[schemars(rename = "CompletionLogprobs")]
 struct Logprobs {
     tokens: Vec<String>,
+    /// Null for a prompt's first token.
     token_logprobs: Vec<Option<f32>>,
+    #[schemars(with = "Vec<Option<BTreeMap<String, f32>>>")]
     top_logprobs: Vec<Option<Top>>,
+    /// In characters.
     text_offset: Vec<usize>,
 }
 

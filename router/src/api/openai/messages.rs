@@ -1,11 +1,12 @@
 //! The part of a chat request that decides the prompt.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::tools::ToolFields;
 use crate::{
-    api::{ApiError, body::fields},
+    api::{ApiError, body::fields, shapes},
     chat::{Conversation, Fields},
     engine::Error,
 };
@@ -13,12 +14,18 @@ use crate::{
 /// What transformers takes as arguments of its own, and not as variables.
 const RESERVED: [&str; 5] = ["messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"];
 
-#[derive(Deserialize)]
-struct PromptFields {
+#[derive(Deserialize, JsonSchema)]
+pub struct PromptFields {
+    /// A last one from the assistant is continued.
+    #[schemars(with = "Vec<shapes::Message>", length(min = 1))]
     messages: Vec<Fields>,
+    /// Variables for the chat template, such as `enable_thinking`.
     chat_template_kwargs: Option<Fields>,
+    #[schemars(skip)]
     functions: Option<Vec<IgnoredAny>>,
+    #[schemars(skip)]
     chat_template: Option<IgnoredAny>,
+    #[schemars(skip)]
     reasoning_effort: Option<IgnoredAny>,
 }
 

@@ -1,10 +1,13 @@
 //! What both of OpenAI's requests have. `null` means unset, and unknown fields are ignored, `model` among them.
 
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use crate::{
-    api::grammar,
+    api::{grammar, shapes},
     engine::{Dialect, Error, Prompt, Request, Sampling},
     text::StopMode,
 };
@@ -21,55 +24,96 @@ pub const DIALECT: Dialect = Dialect {
     stop_mode: StopMode::Remove,
 };
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct Options {
+    /// Default: all the room left. It must fit beside the prompt; above 1024, only 1024 must.
+    #[schemars(range(min = 1))]
     max_tokens: Option<i64>,
+    /// The model may not end before so many.
+    #[schemars(range(min = 0))]
     min_tokens: Option<i64>,
+    /// Goes on past the end-of-sequence token.
     ignore_eos: Option<bool>,
+    /// By default up to 32. They are left out of the text.
     stop: Option<Stops>,
+    /// Sends an event for each token.
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
+    /// Default: 1. 0 is greedy.
+    #[schemars(range(min = 0))]
     temperature: Option<f64>,
+    /// Keeps the likeliest so many tokens. 0 and -1 keep all.
+    #[schemars(range(min = -1))]
     top_k: Option<i64>,
+    /// Keeps the likeliest tokens that make up this share.
+    #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 1))]
     top_p: Option<f64>,
+    /// Keeps the tokens that have this share of the likeliest one's probability.
+    #[schemars(range(min = 0, max = 1))]
     min_p: Option<f64>,
+    /// Keeps the most typical tokens that make up this share.
+    #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 1))]
     typical_p: Option<f64>,
+    /// Each further choice of a prompt uses the next one.
     seed: Option<Seed>,
+    /// transformers' rule, over the prompt and the output. 1 is off.
+    #[schemars(extend("exclusiveMinimum" = 0))]
     repetition_penalty: Option<f64>,
+    /// Is taken from a token's logit once for each time that the output has it.
+    #[schemars(range(min = -2, max = 2))]
     frequency_penalty: Option<f64>,
+    /// Is taken from the logit of each token that the output has.
+    #[schemars(range(min = -2, max = 2))]
     presence_penalty: Option<f64>,
+    /// By token id, a number from -100 to 100 that is added to its logit.
+    #[schemars(with = "Option<BTreeMap<u32, f64>>")]
     logit_bias: Option<Value>,
+    /// Choices for each prompt; by default up to 16.
+    #[schemars(range(min = 1))]
     n: Option<i64>,
+    #[schemars(skip)]
     best_of: Option<i64>,
+    #[schemars(with = "Option<shapes::Grammar>")]
     response_format: Option<Value>,
     // Other servers' names for a grammar.
+    #[schemars(skip)]
     grammar: Option<IgnoredAny>,
+    #[schemars(skip)]
     guided_json: Option<IgnoredAny>,
+    #[schemars(skip)]
     guided_regex: Option<IgnoredAny>,
+    #[schemars(skip)]
     guided_choice: Option<IgnoredAny>,
+    #[schemars(skip)]
     guided_grammar: Option<IgnoredAny>,
+    #[schemars(skip)]
     structured_outputs: Option<IgnoredAny>,
-    adapter_id: Option<IgnoredAny>,
+    #[schemars(skip)]
+    adapter_id: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
+#[schemars(inline)]
 enum Stops {
     One(String),
     Many(Vec<String>),
 }
 
-/// OpenAI's seed is signed, and TGI's is not.
-#[derive(Deserialize)]
+// OpenAI's seed is signed, and TGI's is not.
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a 64-bit integer")]
+#[schemars(inline)]
 enum Seed {
     Unsigned(u64),
     Signed(i64),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
+#[schemars(inline)]
 struct StreamOptions {
+    /// Adds a last chunk with the usage and no choices.
     include_usage: Option<bool>,
 }
 
@@ -135,7 +179,7 @@ impl Options {
         if let Some((field, _)) = grammars.into_iter().find(|(_, given)| given.is_some()) {
             return Err(Error::replaced(field, "response_format"));
         }
-        Error::refuse_any([("adapter_id", self.adapter_id.is_some())])
+        Error::refuse_adapter(self.adapter_id.as_deref())
     }
 }
 

@@ -4,16 +4,15 @@ use std::{slice, sync::Arc, time::SystemTime};
 
 use axum::{
     Json,
-    http::StatusCode,
     response::{IntoResponse, Response, sse::Event},
 };
 use futures_util::{StreamExt, future::try_join_all, stream};
+use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::{Value, json};
 
-use super::options::Delivery;
+use super::{Refusal, options::Delivery};
 use crate::{
-    api::{ApiError, error::count_refusal, events},
+    api::events,
     engine::{Engine, Error, FinishReason, Generation, Output, Request},
 };
 
@@ -130,11 +129,13 @@ impl<W: Writer> Part<W> {
     }
 }
 
-/// What all the chunks of a reply have in common.
-#[derive(Serialize)]
+// What all the chunks of a reply have in common.
+#[derive(Serialize, JsonSchema)]
 struct Head {
+    /// The same for all chunks of a stream.
     id: String,
     object: &'static str,
+    /// Seconds since 1970.
     created: u64,
     model: String,
     system_fingerprint: &'static str,
@@ -152,24 +153,30 @@ impl Head {
     }
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, Content> {
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{Content}")]
+pub struct Envelope<'a, Content> {
     #[serde(flatten)]
     head: &'a Head,
     choices: &'a [Choice<Content>],
+    /// In a stream, only the last chunk has it, and only if asked for.
     usage: Option<Usage>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{Content}Choice")]
 struct Choice<Content> {
     index: usize,
     #[serde(flatten)]
     content: Content,
+    /// Null until the last token.
+    #[schemars(extend("enum" = ["stop", "length", "tool_calls", null]))]
     finish_reason: Option<&'static str>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, JsonSchema)]
 struct Usage {
+    /// A prompt counts once, however many choices it has.
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
@@ -180,38 +187,5 @@ impl Usage {
         self.prompt_tokens += more.prompt_tokens;
         self.completion_tokens += more.completion_tokens;
         self.total_tokens += more.total_tokens;
-    }
-}
-
-/// An error in OpenAI's shape.
-pub struct Refusal {
-    status: StatusCode,
-    kind: &'static str,
-    body: Value,
-}
-
-impl From<ApiError> for Refusal {
-    fn from(error: ApiError) -> Self {
-        let (status, kind) = match error.status {
-            StatusCode::UNPROCESSABLE_ENTITY => (StatusCode::BAD_REQUEST, "invalid_request_error"),
-            StatusCode::TOO_MANY_REQUESTS => (error.status, "rate_limit_error"),
-            StatusCode::FAILED_DEPENDENCY | StatusCode::SERVICE_UNAVAILABLE => (error.status, "server_error"),
-            status => (status, "invalid_request_error"),
-        };
-        let details = json!({"message": error.message, "type": kind, "param": error.field, "code": error.kind});
-        Self { status, kind: error.kind, body: json!({"error": details, "error_type": error.kind}) }
-    }
-}
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        ApiError::from(error).into()
-    }
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        count_refusal(self.kind);
-        (self.status, Json(self.body)).into_response()
     }
 }

@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
+    api::shapes,
     chat::{
         Fields, Offer,
         answer::{Choice, Tool, Tools},
@@ -16,11 +18,17 @@ use crate::{
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 128;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct ToolFields {
+    /// Functions that the model may call. Not with `response_format`.
+    #[schemars(with = "Option<Vec<shapes::Tool>>")]
     tools: Option<Vec<Fields>>,
+    /// Default: `auto`.
+    #[schemars(with = "Option<shapes::ToolChoice>")]
     tool_choice: Option<Value>,
+    /// Is appended to the last message of the user.
     tool_prompt: Option<String>,
+    /// False allows one call at most.
     parallel_tool_calls: Option<bool>,
 }
 

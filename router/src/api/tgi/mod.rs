@@ -14,9 +14,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::future::try_join_all;
-use reply::{Details, Reply, Sequence, StreamDetails, StreamEvent, finish_reason};
-pub use request::DIALECT;
-use request::{Body, Wishes};
+use reply::{Details, Sequence, StreamDetails, finish_reason};
+pub use reply::{Reply, StreamEvent};
+use request::Wishes;
+pub use request::{Body, DIALECT};
 use serde::Serialize;
 use serde_json::Value;
 

@@ -1,5 +1,6 @@
 //! TGI's replies.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::{
@@ -7,20 +8,28 @@ use crate::{
     text,
 };
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "GenerateReply")]
 pub struct Reply {
+    /// Has no special tokens.
+    #[schemars(example = &" Paris.")]
     pub generated_text: String,
+    /// Only if asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub details: Option<Details>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Details {
+    #[schemars(extend("enum" = ["length", "eos_token", "stop_sequence"]))]
     pub finish_reason: &'static str,
     pub generated_tokens: u32,
+    /// Null if the output is greedy.
     pub seed: Option<u64>,
+    /// Empty without `decoder_input_details`.
     pub prefill: Vec<PrefillToken>,
     pub tokens: Vec<Token>,
+    /// For each step, the likeliest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub top_tokens: Vec<Vec<Token>>,
     /// The sequences that lost.
@@ -28,43 +37,51 @@ pub struct Details {
     pub best_of_sequences: Vec<Sequence>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Sequence {
     pub generated_text: String,
     #[serde(flatten)]
     pub details: Details,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct StreamEvent {
+    /// Counts from 1.
     pub index: u32,
     pub token: Token,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub top_tokens: Vec<Token>,
+    /// Null until the last token.
     pub generated_text: Option<String>,
+    /// Null until the last token, and unless asked for.
     pub details: Option<StreamDetails>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct StreamDetails {
+    #[schemars(extend("enum" = ["length", "eos_token", "stop_sequence"]))]
     pub finish_reason: &'static str,
     pub generated_tokens: u32,
     pub seed: Option<u64>,
+    /// Tokens in the prompt.
     pub input_length: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Token {
     id: u32,
+    /// What it adds to the output: nothing while a character is incomplete.
     text: String,
+    /// After the penalties, the temperature and the filters.
     logprob: f32,
     special: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct PrefillToken {
     id: u32,
     text: String,
+    /// Null for the first token.
     logprob: Option<f32>,
 }
 

@@ -1,10 +1,11 @@
 //! TGI's request. `null` means unset everywhere, and unknown fields are ignored.
 
-use serde::{Deserialize, de::IgnoredAny};
+use schemars::JsonSchema;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    api::grammar,
+    api::{grammar, shapes},
     engine::{Dialect, Error, Prompt, Request, Sampling},
     text::StopMode,
 };
@@ -21,37 +22,71 @@ pub static DIALECT: Dialect = Dialect {
     stop_mode: StopMode::Keep,
 };
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with `inputs`")]
+#[schemars(rename = "GenerateRequest")]
 pub struct Body {
+    /// The prompt. The tokenizer adds its special tokens.
+    #[schemars(length(min = 1))]
     inputs: String,
+    /// Left out, the output is sampled. Empty, it is greedy.
     parameters: Option<Parameters>,
-    /// Only `POST /` reads this.
+    /// Only `POST /` and `/invocations` read this.
     pub stream: Option<bool>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(expecting = "an object")]
 struct Parameters {
+    /// A temperature or a filter turns sampling on too.
     do_sample: Option<bool>,
+    /// 0 is greedy.
+    #[schemars(range(min = 0))]
     temperature: Option<f64>,
+    /// Keeps the likeliest so many tokens.
+    #[schemars(range(min = 1))]
     top_k: Option<i64>,
+    /// Keeps the likeliest tokens that make up this share.
+    #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 1))]
     top_p: Option<f64>,
+    /// Keeps the most typical tokens that make up this share.
+    #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 1))]
     typical_p: Option<f64>,
+    /// Default: a random one, which `details.seed` shows.
     seed: Option<u64>,
+    /// transformers' rule, over the prompt and the output. 1 is off.
+    #[schemars(extend("exclusiveMinimum" = 0))]
     repetition_penalty: Option<f64>,
+    /// Is taken from a token's logit once for each time that the output has it.
+    #[schemars(range(min = -2, max = 2))]
     frequency_penalty: Option<f64>,
+    /// Default: all the room left. It must fit beside the prompt; above 1024, only 1024 must.
+    #[schemars(range(min = 1))]
     max_new_tokens: Option<i64>,
+    /// By default up to 4. The token that completes one stays in the text.
+    #[schemars(inner(length(min = 1)))]
     stop: Option<Vec<String>>,
+    /// Keeps the last so many tokens of the prompt.
+    #[schemars(range(min = 1))]
     truncate: Option<i64>,
+    /// Puts `inputs` before the text.
     return_full_text: Option<bool>,
+    /// Lists each token with its logprob.
     details: Option<bool>,
+    /// Lists the prompt's tokens too. Not in a stream.
     decoder_input_details: Option<bool>,
+    /// Lists the likeliest tokens of each step; by default up to 5.
+    #[schemars(range(min = 0))]
     top_n_tokens: Option<i64>,
+    /// Of so many sequences, by default up to 2, the likeliest wins. Needs sampling, no `seed` and no stream.
+    #[schemars(range(min = 1))]
     best_of: Option<i64>,
+    /// Favours a part of the vocabulary that the previous token chooses.
     watermark: Option<bool>,
+    #[schemars(with = "Option<shapes::Grammar>")]
     grammar: Option<Value>,
-    adapter_id: Option<IgnoredAny>,
+    #[schemars(skip)]
+    adapter_id: Option<String>,
 }
 
 /// What the client wants to see in the reply.
@@ -126,6 +161,6 @@ impl Parameters {
                 return Err(Error::invalid("best_of", "above 1 cannot go with `seed`. Leave one out"));
             }
         }
-        Error::refuse_any([("adapter_id", self.adapter_id.is_some())])
+        Error::refuse_adapter(self.adapter_id.as_deref())
     }
 }

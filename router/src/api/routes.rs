@@ -1,0 +1,175 @@
+//! Every route, with what the OpenAPI document says of it.
+
+use schemars::JsonSchema;
+use serde_json::{Value, json};
+
+use super::{
+    error::ErrorReply,
+    hosted::{self, Predictions},
+    openai::{self, ChatChunk, ChatReply, ChatRequest, CompletionReply, CompletionRequest, OpenAiError},
+    openapi::{Api, Cause},
+    shapes::Either,
+    status, tgi, tokenize,
+};
+
+const UNAVAILABLE: Cause = (503, "The server is starting or stopping.");
+const ANY_POST: [Cause; 6] = [
+    (400, "The body is not JSON in UTF-8."),
+    (408, "The body did not arrive within `--client-timeout`."),
+    (413, "The body is larger than `--payload-limit`."),
+    (415, "The content type is not `application/json`."),
+    (429, "The server is full. Try again shortly."),
+    UNAVAILABLE,
+];
+const INVALID: Cause = (422, "A field is wrong, or the chat template refuses. The message says which and why.");
+const OPENAI_INVALID: Cause = (400, "The body is not JSON, a field is wrong, or the chat template refuses.");
+const FAILED: Cause = (424, "A shard failed the request.");
+const DONE: Option<&str> = Some("[DONE]");
+
+const HEADERS: [(&str, &str); 10] = [
+    ("x-compute-type", "The number of shards and their device."),
+    ("x-compute-characters", "Characters in `inputs`."),
+    ("x-compute-time", "Seconds in all. This and the rest are absent from a stream."),
+    ("x-prompt-tokens", "Tokens in the prompt."),
+    ("x-generated-tokens", "Tokens generated."),
+    ("x-total-time", "Milliseconds in all."),
+    ("x-validation-time", "Milliseconds of checking and tokenizing."),
+    ("x-queue-time", "Milliseconds in the queue."),
+    ("x-inference-time", "Milliseconds of generating."),
+    ("x-time-per-token", "Milliseconds for each token."),
+];
+
+type Invocation = Either<tgi::Body, Either<ChatRequest, CompletionRequest>>;
+type InvocationReply<'a> = Either<[tgi::Reply; 1], Either<ChatReply<'a>, CompletionReply<'a>>>;
+type InvocationEvent<'a> = Either<tgi::StreamEvent, Either<ChatChunk<'a>, CompletionReply<'a>>>;
+type InvocationError = Either<ErrorReply, OpenAiError>;
+
+#[derive(JsonSchema)]
+#[allow(dead_code, reason = "it is described, and never built")]
+struct Instances {
+    /// Up to `--max-client-batch-size` bodies, each for `/generate` or for chat.
+    #[schemars(length(min = 1))]
+    instances: Vec<Either<tgi::Body, ChatRequest>>,
+}
+
+pub fn all(has_key: bool) -> Api {
+    let mut api = Api::new(has_key);
+    openai_routes(&mut api);
+    tgi_routes(&mut api);
+    hosted_routes(&mut api);
+    status_routes(&mut api);
+    api
+}
+
+fn prompt() -> Value {
+    json!({"inputs": "The capital of France is", "parameters": {"max_new_tokens": 20}})
+}
+
+fn chat() -> Value {
+    json!({"messages": [{"role": "user", "content": "Name a city."}], "max_tokens": 40})
+}
+
+fn city() -> Value {
+    json!({"type": "object", "properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]})
+}
+
+fn with(mut body: Value, field: &str, value: Value) -> Value {
+    body[field] = value;
+    body
+}
+
+fn openai_routes(api: &mut Api) {
+    api.section("OpenAI", "For the `openai` client, with any model name.");
+    let format = json!({"type": "json_schema", "json_schema": {"name": "place", "schema": city()}});
+    let tool = json!({"type": "function", "function": {"name": "weather", "parameters": city()}});
+    api.post::<ChatRequest, _>("/v1/chat/completions", openai::chat_completions, "Answer a conversation")
+        .about("With `stream`, each token is an event that holds a ChatCompletionChunk, and `[DONE]` comes last.")
+        .example("A question", chat())
+        .example("A stream", with(chat(), "stream", true.into()))
+        .example("JSON that fits a schema", with(chat(), "response_format", format))
+        .example("A call of a tool", with(with(chat(), "tools", json!([tool])), "tool_choice", "required".into()))
+        .gives::<ChatReply>()
+        .streams::<ChatChunk, OpenAiError>(DONE)
+        .fails::<OpenAiError>(&ANY_POST)
+        .fails::<OpenAiError>(&[OPENAI_INVALID, FAILED]);
+    api.post::<CompletionRequest, _>("/v1/completions", openai::completions, "Continue a text")
+        .about("With `stream`, each token is an event that holds a Completion, and `[DONE]` comes last.")
+        .example("A text", json!({"prompt": "1, 2, 3,", "max_tokens": 20, "temperature": 0}))
+        .example("A prompt's scores", json!({"prompt": "1, 2, 3,", "max_tokens": 1, "echo": true, "logprobs": 1}))
+        .gives::<CompletionReply>()
+        .streams::<CompletionReply, OpenAiError>(DONE)
+        .fails::<OpenAiError>(&ANY_POST)
+        .fails::<OpenAiError>(&[OPENAI_INVALID, FAILED]);
+    api.get("/v1/models", openai::models, "List the one model")
+        .gives::<openai::Models>()
+        .fails::<OpenAiError>(&[UNAVAILABLE]);
+}
+
+fn tgi_routes(api: &mut Api) {
+    api.section("TGI", "For `huggingface_hub` and `text-generation`.");
+    let parameters = |parameters| with(prompt(), "parameters", parameters);
+    api.post::<tgi::Body, _>("/generate", tgi::generate, "Continue a text")
+        .example("Greedy", prompt())
+        .example("Sampled, with details", parameters(json!({"max_new_tokens": 20, "top_p": 0.9, "details": true})))
+        .example("A regex", parameters(json!({"grammar": {"type": "regex", "value": " [A-Z][a-z]{2,9}\\."}})))
+        .gives::<tgi::Reply>()
+        .headers(&HEADERS)
+        .fails::<ErrorReply>(&ANY_POST)
+        .fails::<ErrorReply>(&[INVALID, FAILED]);
+    api.post::<tgi::Body, _>("/generate_stream", tgi::generate_stream, "Continue a text, token by token")
+        .about("Each event holds a StreamEvent. The last has `generated_text`, or is an Error. There is no `[DONE]`.")
+        .example("Greedy", prompt())
+        .streams::<tgi::StreamEvent, ErrorReply>(None)
+        .headers(&HEADERS[..2])
+        .fails::<ErrorReply>(&ANY_POST)
+        .fails::<ErrorReply>(&[INVALID]);
+    api.post::<tgi::Body, _>("/", tgi::root, "Continue a text, as a pipeline of transformers does")
+        .about("Gives a list of one reply, or with `stream` events. `return_full_text` is on by default.")
+        .example("Greedy", prompt())
+        .example("A stream", with(prompt(), "stream", true.into()))
+        .gives::<[tgi::Reply; 1]>()
+        .streams::<tgi::StreamEvent, ErrorReply>(None)
+        .headers(&HEADERS)
+        .fails::<ErrorReply>(&ANY_POST)
+        .fails::<ErrorReply>(&[INVALID, FAILED]);
+    api.post::<tokenize::Body, _>("/tokenize", tokenize::text, "Show a text's tokens")
+        .example("A text", json!({"inputs": "Voilà a cat"}))
+        .gives::<Vec<tokenize::Token>>()
+        .fails::<ErrorReply>(&ANY_POST)
+        .fails::<ErrorReply>(&[INVALID]);
+    api.post::<ChatRequest, _>("/chat_tokenize", tokenize::chat, "Show a conversation's prompt and tokens")
+        .example("A question", chat())
+        .gives::<tokenize::ChatReply>()
+        .fails::<ErrorReply>(&ANY_POST)
+        .fails::<ErrorReply>(&[INVALID]);
+}
+
+fn hosted_routes(api: &mut Api) {
+    api.section("Hosts", "What SageMaker and Vertex AI call.");
+    api.post::<Invocation, _>("/invocations", hosted::invocations, "Answer a request of any kind")
+        .about("`inputs` sends a body to `/`, else `messages` to chat, else `prompt` to completions.")
+        .example("A text", prompt())
+        .example("A question", chat())
+        .gives::<InvocationReply>()
+        .streams::<InvocationEvent, InvocationError>(DONE)
+        .fails::<InvocationError>(&ANY_POST)
+        .fails::<InvocationError>(&[OPENAI_INVALID, INVALID, FAILED]);
+    api.post::<Instances, _>("/vertex", hosted::vertex, "Answer several requests with a text each")
+        .about("Also served at the path in `AIP_PREDICT_ROUTE`.")
+        .example("A text and a question", json!({"instances": [prompt(), chat()]}))
+        .gives::<Predictions>()
+        .fails::<ErrorReply>(&ANY_POST)
+        .fails::<ErrorReply>(&[INVALID, FAILED]);
+}
+
+fn status_routes(api: &mut Api) {
+    api.section("Status", "For probes and scrapers. These need no key, and take no place in the queue.");
+    for (path, summary) in [("/health", "Ask whether it is ready"), ("/ping", "As /health"), ("/", "As /health")] {
+        api.get(path, status::health, summary).fails::<status::Unhealthy>(&[(503, "It cannot generate now.")]);
+    }
+    api.get("/live", status::live, "Ask whether it is alive").about("Also succeeds while it starts or recovers.");
+    api.get("/info", status::info, "Show the model and the limits")
+        .gives::<status::Info>()
+        .fails::<ErrorReply>(&[UNAVAILABLE]);
+    api.get("/metrics", status::metrics, "Export metrics for Prometheus").gives_text("text/plain");
+}
