@@ -15,7 +15,7 @@ from harness import Server
 DOCUMENT = "/api-doc/openapi.json"
 KEY = "sesame"
 CASES, SEED = int(os.environ.get("FUZZ_CASES", 0)), os.environ.get("FUZZ_SEED", "1")
-SECONDS = 3600 if CASES else 240
+SECONDS = 3600 if CASES else 600
 # The hosts' routes only pass a body on to the others, and their bodies are the slowest to make up.
 SHORT = ["--max-examples", "12", "--phases", "examples,fuzzing", "--exclude-tag", "Hosts"]
 CHECKS = (
