@@ -17,7 +17,7 @@ TGI_CLIENT := text-generation==0.7.0
 EVALUATION := integration-tests/evaluation/.venv
 FUZZ_CASES ?= 300
 
-.PHONY: help install run lint format test bench test-cuda-offline test-install test-docker test-evaluation fuzz cargo
+.PHONY: help install run lint format test bench test-cuda-offline test-chart test-install test-docker test-evaluation fuzz cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -67,6 +67,9 @@ $(EVALUATION)/.installed: | .venv/.dependencies
 	uv venv --quiet --allow-existing --python $(BIN)/python $(EVALUATION)
 	uv pip install --python $(EVALUATION)/bin/python 'lm-eval[api,hf]==0.4.*' 'guidellm==0.8.*'
 	@touch $@
+
+test-chart: install ## Validate the Helm chart; needs helm, kube-apiserver and etcd
+	$(BIN)/pytest integration-tests/chart_check.py $(ARGS)
 
 cargo:
 	@command -v cargo >/dev/null || { echo "text-gen needs Rust's cargo to build. Get it from https://rustup.rs" >&2; exit 1; }

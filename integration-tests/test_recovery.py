@@ -7,6 +7,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from harness import Server, is_running, wait_until
 
@@ -75,6 +76,26 @@ def test_shards_that_die_again_while_they_load_are_started_once_more(sturdy, und
     os.kill(first, signal.SIGKILL)
     os.kill(wait_until(lambda: {sturdy.children().get("shard 0")} - {first, None}, "a new shard").pop(), signal.SIGKILL)
     assert finish(streams) == undisturbed
+
+
+def test_when_one_of_two_replicas_dies_its_streams_go_on_in_the_other(smol_folder):
+    with Server("--num-replicas", 2, model=smol_folder) as server:
+        expected = finish(open_streams(server))
+        shards = [child for child in psutil.Process(server.process.pid).children() if "--rank" in child.cmdline()]
+        streams = open_streams(server)
+        shards[1].kill()
+        # The new shard is held back, so only the other replica can take them.
+        family = psutil.Process(server.process.pid)
+        [new] = wait_until(
+            lambda: [one for one in family.children() if one not in shards and "--rank" in one.cmdline()], "a shard"
+        )
+        new.suspend()
+        wait_until(lambda: (m := server.metrics())["shard_groups"] == 1 and m["queue_size"] == 0, "the streams to move")
+        assert server.metrics()["request_replays"] > 0 and server.client.get("/health").status_code == 200
+        new.resume()
+        assert finish(streams) == expected
+        wait_until(lambda: server.metrics()["shard_groups"] == 2, "the replica to come back")
+        assert re.search(r"Shard 0 of replica \d was killed", server.log)
 
 
 def kill_when_serving(server, lives):

@@ -35,7 +35,8 @@ pub fn command(children: &Children, config: &Config, run_directory: Option<&Path
         Some(folder) => command.arg("--run-directory").arg(folder),
         None => command.arg("--check-only"),
     };
-    command.args(shards.gpu.arguments());
+    // Replicas are alike, so one of them is checked against its share of the machine.
+    command.args(shards.gpu.arguments()).envs(shards.share_of(*shards.group_ids().start()));
     command.args(config.log_environment.then_some("--env"));
     command.args(model.arguments());
     command

@@ -52,9 +52,14 @@ impl fmt::Display for Role {
         match self {
             Self::Router => write!(formatter, "router"),
             Self::Prepare => write!(formatter, "model"),
-            Self::Shard { rank, .. } => write!(formatter, "shard {rank}"),
+            Self::Shard { group, rank } => write!(formatter, "shard {rank}{}", of_replica(*group)),
         }
     }
+}
+
+/// Follows the name of a shard, where there are several groups.
+pub fn of_replica(group: u32) -> String {
+    if group == 0 { String::new() } else { format!(" of replica {group}") }
 }
 
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::{io, os::unix::process::ExitStatusExt, time::Duration};
 use text_gen_control::Failure;
 
 use crate::{
-    children::{Exit, Role},
+    children::{Exit, Role, of_replica},
     os,
 };
 
@@ -99,7 +99,7 @@ impl Fault {
         let who = |role| match role {
             Role::Router => "The router".into(),
             Role::Prepare => "The process that fetches the model".into(),
-            Role::Shard { rank, .. } => format!("Shard {rank}"),
+            Role::Shard { group, rank } => format!("Shard {rank}{}", of_replica(group)),
         };
         match self {
             Self::Reported(Role::Prepare, failure) | Self::Seen(failure) => failure.clone(),

@@ -10,7 +10,7 @@ use text_gen_control::{self as control, Failure, Loss, Verdict};
 
 use crate::{
     budget::Budget,
-    children::{Children, Role},
+    children::{Children, Role, of_replica},
     fault::{Fault, Faults},
     flags::Config,
     life::Life,
@@ -24,7 +24,7 @@ const LETTING_GO: Duration = Duration::from_secs(5);
 pub const REAPING: Duration = Duration::from_secs(30);
 
 pub struct Group<'a> {
-    id: u32,
+    pub id: u32,
     config: &'a Config,
     log: &'a Log,
     run_directory: &'a Path,
@@ -90,14 +90,23 @@ impl<'a> Group<'a> {
         life.rank_listens(rank).inspect(|_| self.is_with_router = true)
     }
 
-    pub fn serves(&mut self) {
-        self.has_served = true;
+    pub fn has_served(&self) -> bool {
+        self.has_served
+    }
+
+    /// Says whether this is the first time.
+    pub fn serves(&mut self) -> bool {
         if let State::Alive { serving_since, .. } = &mut self.state {
             *serving_since = Some(Instant::now());
             if let Some(since) = self.down_since.take() {
-                self.log.info(format!("The shards serve again after {:.1} s", since.elapsed().as_secs_f64()));
+                self.log.info(format!(
+                    "The shards{} serve again after {:.1} s",
+                    of_replica(self.id),
+                    since.elapsed().as_secs_f64()
+                ));
             }
         }
+        !std::mem::replace(&mut self.has_served, true)
     }
 
     pub fn is_let_go(&mut self, Loss { failure, verdict, .. }: Loss) {
@@ -172,7 +181,10 @@ impl<'a> Group<'a> {
         let when = if pause.is_zero() { String::new() } else { format!(" in {:.1} s", pause.as_secs_f64()) };
         let Failure { what, why, remedy } = cause;
         self.log.error(format!("{what}\nwhy: {why}\nfix: {remedy}"));
-        self.log.warn(format!("Starting the shards again{when}; open requests wait for them.{finding}"));
+        self.log.warn(format!(
+            "Starting the shards{} again{when}; open requests will go on.{finding}",
+            of_replica(self.id)
+        ));
         Ok(pause)
     }
 }

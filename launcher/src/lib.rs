@@ -16,6 +16,7 @@ mod listener;
 mod log;
 mod os;
 mod output;
+mod owner;
 mod progress;
 mod run_directory;
 mod snapshot;
@@ -23,7 +24,7 @@ mod supervisor;
 
 use std::{ffi::OsString, path::Path, sync::Arc};
 
-use crate::{fault::Failures, flags::Config, log::Log};
+use crate::{fault::Failures, flags::Config, log::Log, owner::Owner};
 
 /// Runs the launcher and returns its exit status. Children run on the interpreter `python`.
 pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
@@ -36,16 +37,25 @@ pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
     };
     let log = Arc::new(Log::new(&config));
     config.warnings.iter().for_each(|warning| log.warn(warning));
+    let owner = match config.owner_fd.map(Owner::new).transpose() {
+        Ok(owner) => owner,
+        Err(error) => {
+            log.failure(&fault::system("--owner-fd cannot be used", &error));
+            log.flush();
+            return 1;
+        }
+    };
     // One thread, which lasts as long as the launcher: a child is killed when the thread that started it ends.
     let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) if config.check_only => runtime.block_on(check::run_alone(python, &config, &log)),
-        Ok(runtime) => runtime.block_on(supervisor::run(python, &config, &log)),
+        Ok(runtime) => runtime.block_on(supervisor::run(python, &config, &log, owner.as_ref())),
         Err(error) => Err(fault::system("The launcher could not start", &error).into()),
     };
     log.flush();
     match outcome {
         Ok(()) => 0,
         Err(Failures(failures)) => {
+            owner.iter().for_each(|owner| owner.has_failed(&failures));
             failures.iter().for_each(|failure| log.failure(failure));
             log.flush();
             1

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use text_gen_control::{Failure, Group, Otlp};
 
 use crate::{
-    children::{Children, Role},
+    children::{Children, Role, of_replica},
     fault,
     flags::Shards,
     os,
@@ -53,7 +53,7 @@ impl Life {
             if let Some(dtype) = &shards.dtype {
                 command.args(["--dtype", dtype]);
             }
-            command.args(shards.gpu.arguments());
+            command.args(shards.gpu.arguments()).envs(shards.share_of(id));
             command.args(shards.trust_remote_code.then_some("--trust-remote-code"));
             if let Some(Otlp { endpoint, service_name }) = &shards.otlp {
                 command.args([format!("--otlp-endpoint={endpoint}"), format!("--otlp-service-name={service_name}")]);
@@ -98,7 +98,7 @@ impl Life {
             } else if last_running.elapsed() > LONGEST_PAUSE {
                 let stage = if patience.is_some() { self.stage_of(rank) } else { "while serving" };
                 return Err(Failure {
-                    what: format!("Shard {rank} is stuck {stage}"),
+                    what: format!("Shard {rank}{} is stuck {stage}", of_replica(self.group.id)),
                     why: format!("a signal such as SIGSTOP has kept it paused for {} s", LONGEST_PAUSE.as_secs()),
                     remedy: "Find what paused it".into(),
                 });

@@ -3,7 +3,7 @@
 use std::{
     ffi::CStr,
     fs, io,
-    os::fd::{OwnedFd, RawFd},
+    os::fd::{FromRawFd, OwnedFd, RawFd},
 };
 
 use tokio::process::Command;
@@ -16,6 +16,14 @@ pub fn inherit(command: &mut Command, fds: Vec<RawFd>) {
     };
     // SAFETY: the closure neither allocates nor locks, so it may run between fork and exec.
     unsafe { command.pre_exec(keep_open) };
+}
+
+/// Takes over a descriptor that the launcher was started with, and keeps it from the children.
+pub fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: F_SETFD touches no memory, and fails cleanly on a descriptor that is not open.
+    check(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    // SAFETY: it is open, and the parent passed it for the launcher alone to own.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 /// Has the kernel kill the child when the calling thread ends, however that happens.
@@ -39,7 +47,6 @@ pub fn die_with_parent(_command: &mut Command) {}
 /// An empty file with no name, which goes when its last user does and does not count against `/dev/shm`.
 #[cfg(target_os = "linux")]
 pub fn shared_memory() -> io::Result<OwnedFd> {
-    use std::os::fd::FromRawFd;
     // SAFETY: the name is a valid C string.
     let fd = check(unsafe { libc::memfd_create(c"text-gen".as_ptr(), libc::MFD_CLOEXEC) })?;
     // SAFETY: the descriptor is new, so nothing else owns it.

@@ -1,7 +1,7 @@
 //! The launcher's life: start everything in order, watch it, and stop it.
 
 use std::{
-    io, mem,
+    io,
     net::{SocketAddr, TcpListener},
     ops::ControlFlow,
     os::fd::AsRawFd,
@@ -21,13 +21,14 @@ use crate::{
     check,
     children::{Children, Event, Role},
     fault::{self, Failures, Fault, Faults},
-    flags::Config,
+    flags::{Config, Shards},
     group::{Group, REAPING},
     life::WATCH_INTERVAL,
     listener,
     log::Log,
     os,
     output::Prepared,
+    owner::Owner,
     run_directory,
     snapshot::Snapshot,
 };
@@ -38,7 +39,7 @@ const FAREWELL: Duration = Duration::from_secs(1);
 const QUICK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Serves until told to stop or until something fails. Either way no child is left when it returns.
-pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), Failures> {
+pub async fn run(python: &Path, config: &Config, log: &Arc<Log>, owner: Option<&Owner>) -> Result<(), Failures> {
     let started = Instant::now();
     let cannot_start = |error: io::Error| fault::system("The launcher could not start", &error);
     let stop_signals = [
@@ -54,6 +55,7 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), F
     let mut supervisor = Supervisor {
         config,
         log,
+        owner,
         started,
         address,
         run_directory: run_directory.path(),
@@ -62,11 +64,13 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), F
         reports: Some(reports),
         stop_signals,
         groups: Vec::new(),
-        is_ready: false,
         drain_deadline: None,
     };
     let outcome = match supervisor.start(listener, routers_end).await {
-        Ok(()) => supervisor.supervise().await,
+        Ok(()) => tokio::select! {
+            outcome = supervisor.supervise() => outcome,
+            Some(()) = async { owner?.leaves().await; Some(()) } => Ok(()),
+        },
         Err(failure) => Err(failure.into()),
     };
     let cause = outcome.as_ref().err().and_then(|Failures(failures)| failures.first());
@@ -77,6 +81,7 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), F
 struct Supervisor<'a> {
     config: &'a Config,
     log: &'a Log,
+    owner: Option<&'a Owner>,
     started: Instant,
     address: SocketAddr,
     run_directory: &'a Path,
@@ -87,7 +92,6 @@ struct Supervisor<'a> {
     stop_signals: [Signal; 2],
     /// Empty until the model is prepared.
     groups: Vec<Group<'a>>,
-    is_ready: bool,
     /// When a drain is cut short.
     drain_deadline: Option<Instant>,
 }
@@ -102,7 +106,7 @@ enum Happening {
     Fault(Fault),
 }
 
-impl Supervisor<'_> {
+impl<'a> Supervisor<'a> {
     async fn start(&mut self, listener: TcpListener, control: UnixStream) -> Result<(), Failure> {
         let settings = Settings {
             version: VERSION.into(),
@@ -150,19 +154,21 @@ impl Supervisor<'_> {
             Happening::Refused(failures) => return ControlFlow::Break(Err(failures)),
             Happening::Prepared(prepared) => self.load(prepared).await,
             Happening::Listening { group, rank } => {
-                if let Some(group) = self.groups[group as usize].rank_listens(rank) {
+                if let Some(group) = self.group(group).rank_listens(rank) {
                     self.send(Command::Stage("warming up".into())).await;
                     self.send(Command::Group(group)).await;
                 }
             }
             Happening::Ready(ready) => {
-                self.groups[ready.group as usize].serves();
-                if !mem::replace(&mut self.is_ready, true) {
+                let was_first = self.group(ready.group).serves();
+                if was_first && self.groups.iter().all(Group::has_served) {
                     self.announce(&ready);
                 }
             }
-            Happening::Lost(loss) => self.groups[loss.group as usize].is_let_go(loss),
-            Happening::StopSignal if self.is_ready && self.drain_deadline.is_none() => self.drain().await,
+            Happening::Lost(loss) => self.group(loss.group).is_let_go(loss),
+            Happening::StopSignal if self.groups.iter().any(Group::has_served) && self.drain_deadline.is_none() => {
+                self.drain().await
+            }
             Happening::StopSignal => return ControlFlow::Break(Ok(())),
             Happening::Fault(Fault::Exited(Role::Router, exit))
                 if exit.status.success() && self.drain_deadline.is_some() =>
@@ -170,7 +176,7 @@ impl Supervisor<'_> {
                 return ControlFlow::Break(Ok(()));
             }
             Happening::Fault(fault) => match fault.role() {
-                Some(Role::Shard { group, .. }) => self.groups[group as usize].suffers(fault),
+                Some(Role::Shard { group, .. }) => self.group(group).suffers(fault),
                 _ => return ControlFlow::Break(Err(self.diagnose(fault).await.into())),
             },
         }
@@ -178,11 +184,16 @@ impl Supervisor<'_> {
     }
 
     async fn load(&mut self, prepared: Prepared) {
-        self.log.info(format!("Loading {} on {}", prepared.model.id, count_shards(self.config.shards.count)));
+        self.log.info(format!("Loading {} on {}", prepared.model.id, count_shards(&self.config.shards)));
         self.send(Command::Model(prepared.model)).await;
         self.send(Command::Stage("loading the weights".into())).await;
         let snapshot = Arc::new(Snapshot::take(&prepared.folder));
-        self.groups = vec![Group::new(0, self.config, self.log, self.run_directory, snapshot)];
+        let group = |id| Group::new(id, self.config, self.log, self.run_directory, snapshot.clone());
+        self.groups = self.config.shards.group_ids().map(group).collect();
+    }
+
+    fn group(&mut self, id: u32) -> &mut Group<'a> {
+        self.groups.iter_mut().find(|group| group.id == id).expect("only the launcher makes up ids")
     }
 
     fn announce(&self, ready: &Ready) {
@@ -198,6 +209,7 @@ impl Supervisor<'_> {
         }
         let seconds = self.started.elapsed().as_secs_f64();
         self.log.info(format!("Ready at {} after {seconds:.1} s", listener::url(self.address)));
+        self.owner.inspect(|owner| owner.is_ready(&listener::url(self.address)));
     }
 
     /// Lets open requests finish, for as long as the grace period and the user's patience last.
@@ -273,6 +285,7 @@ impl Supervisor<'_> {
     }
 }
 
-fn count_shards(count: u32) -> String {
-    format!("{count} shard{}", if count == 1 { "" } else { "s" })
+fn count_shards(Shards { count, replicas, .. }: &Shards) -> String {
+    let shards = format!("{count} shard{}", if *count == 1 { "" } else { "s" });
+    if *replicas == 1 { shards } else { format!("{replicas} replicas of {shards}") }
 }

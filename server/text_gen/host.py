@@ -1,4 +1,4 @@
-"""What this process may really use of the machine: a container's share, not the host's totals."""
+"""What this process may really use of the machine: a replica's part of a container's share, not the host's totals."""
 
 import math
 import os
@@ -10,18 +10,23 @@ from pathlib import Path, PurePosixPath
 _ROOT = Path("/")
 
 
+def replicas() -> int:
+    """How many copies of the model divide the machine among them. The launcher sets it."""
+    return int(os.environ.get("TEXT_GEN_REPLICAS", 1))
+
+
 def available_cpus(root: Path = _ROOT) -> int:
     """How many threads can compute at once, given the affinity mask and the CPU quota of every enclosing cgroup."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [_cpu_quota(folder) for folder in _cgroups(root, "cpu")]
     # Rounded down: threads that move in lockstep all wait while one of them is throttled.
-    return max(1, math.floor(min([cpus, *quotas])))
+    return max(1, math.floor(min([cpus, *quotas]) / replicas()))
 
 
 def available_memory(root: Path = _ROOT) -> int:
     """How many more bytes can be used without swapping or meeting the limit of any enclosing cgroup."""
     rooms = [_memory_room(folder) for folder in _cgroups(root, "memory")]
-    return max(0, int(min([_host_memory(root), *rooms])))
+    return max(0, int(min([_host_memory(root), *rooms])) // replicas())
 
 
 def shared_memory(root: Path = _ROOT) -> int:

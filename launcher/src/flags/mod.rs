@@ -8,7 +8,7 @@ mod shards;
 mod unused;
 mod variables;
 
-use std::{ffi::OsString, net::SocketAddr, time::Duration};
+use std::{ffi::OsString, net::SocketAddr, os::fd::RawFd, time::Duration};
 
 use clap::{CommandFactory, FromArgMatches, Parser, builder::RangedI64ValueParser, error::ErrorKind};
 pub use shards::Shards;
@@ -32,6 +32,7 @@ pub struct Config {
     pub otlp: Option<Otlp>,
     pub grace_period: Duration,
     pub limits: Limits,
+    pub owner_fd: Option<RawFd>,
     pub check_only: bool,
     pub json_output: bool,
     pub log_environment: bool,
@@ -98,6 +99,7 @@ impl Flags {
             otlp,
             grace_period: Duration::from_secs(recovery.graceful_termination_timeout.into()),
             limits: limits::resolve(&request, &batching)?,
+            owner_fd: server.owner_fd,
             check_only: report.check,
             json_output: report.json_output,
             log_environment: report.env,

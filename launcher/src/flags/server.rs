@@ -27,6 +27,9 @@ pub struct ServerFlags {
     /// Origins whose web pages may call the server, or *. May be repeated [default: none on a loopback address, else *]
     #[arg(long, env, value_name = "ORIGIN,...", value_delimiter = ',', value_parser = origin)]
     cors_allow_origin: Vec<String>,
+    /// An inherited socket that leads to the program that started the launcher
+    #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(3..))]
+    pub owner_fd: Option<i32>,
 }
 
 #[derive(Debug, Args)]

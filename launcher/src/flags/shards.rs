@@ -1,6 +1,6 @@
 //! Where the model runs, and on how many processes.
 
-use std::{env, path::PathBuf};
+use std::{env, ops::RangeInclusive, path::PathBuf};
 
 use clap::{Args, builder::BoolishValueParser};
 use text_gen_control::Otlp;
@@ -10,7 +10,11 @@ use crate::os;
 
 #[derive(Debug)]
 pub struct Shards {
+    /// In each replica.
     pub count: u32,
+    pub replicas: u32,
+    /// As CUDA names them. Empty unless replicas share them out.
+    gpus: Vec<String>,
     pub device: String,
     pub dtype: Option<String>,
     pub uds_path: Option<PathBuf>,
@@ -30,6 +34,9 @@ pub struct ShardFlags {
     /// How many processes the model is split over [default: one for each visible GPU, else 1]
     #[arg(long, env, value_name = "N", value_parser = positive())]
     num_shard: Option<u32>,
+    /// How many copies of the model serve behind the one port. They divide the GPUs, the cores and the memory
+    #[arg(long, env, value_name = "N", default_value_t = 1, value_parser = positive())]
+    num_replicas: u32,
     /// true demands two or more shards; false makes the default 1
     #[arg(long, env, value_name = "BOOL", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     sharded: Option<bool>,
@@ -52,6 +59,20 @@ pub struct GpuFlags {
     cuda_graphs: Vec<u32>,
 }
 
+impl Shards {
+    /// A lone group is 0, and has no name in the log. Replicas count from 1.
+    pub fn group_ids(&self) -> RangeInclusive<u32> {
+        if self.replicas == 1 { 0..=0 } else { 1..=self.replicas }
+    }
+
+    /// The variables that hold a group's processes to its share of the machine.
+    pub fn share_of(&self, group: u32) -> Vec<(&'static str, String)> {
+        let gpus = self.gpus.chunks(self.count as usize).nth(group.saturating_sub(1) as usize);
+        let gpus = gpus.map(|gpus| ("CUDA_VISIBLE_DEVICES", gpus.join(",")));
+        gpus.into_iter().chain([("TEXT_GEN_REPLICAS", self.replicas.to_string())]).collect()
+    }
+}
+
 impl GpuFlags {
     /// As `text_gen.children` takes them.
     pub fn arguments(&self) -> [String; 3] {
@@ -70,15 +91,34 @@ impl ShardFlags {
             let list = env::var("CUDA_VISIBLE_DEVICES").or_else(|_| env::var("NVIDIA_VISIBLE_DEVICES"));
             list.map_or(0, |list| count_listed_gpus(&list))
         })?;
-        let Self { device, dtype, shard_uds_path: uds_path, .. } = self;
-        Ok(Shards { count, device, dtype, uds_path, trust_remote_code, gpu, otlp })
+        let gpus = self.gpus_to_share(count, env::var("CUDA_VISIBLE_DEVICES").ok(), os::count_gpus())?;
+        let Self { device, dtype, shard_uds_path: uds_path, num_replicas: replicas, .. } = self;
+        Ok(Shards { count, replicas, gpus, device, dtype, uds_path, trust_remote_code, gpu, otlp })
+    }
+
+    fn gpus_to_share(&self, count: u32, listed: Option<String>, present: u32) -> Result<Vec<String>, String> {
+        let replicas = self.num_replicas;
+        let gpus: Vec<_> = match listed.filter(|list| list.trim() != "all") {
+            _ if replicas == 1 || self.device == "cpu" => Vec::new(),
+            Some(list) => {
+                list.split(',').take(count_listed_gpus(&list) as usize).map(|gpu| gpu.trim().to_owned()).collect()
+            }
+            None => (0..present).map(|index| index.to_string()).collect(),
+        };
+        if !gpus.is_empty() && (gpus.len() as u64) < u64::from(count) * u64::from(replicas) {
+            return Err(format!(
+                "--num-replicas {replicas} with --num-shard {count} needs a GPU for each shard, and {} can be seen",
+                gpus.len()
+            ));
+        }
+        Ok(gpus)
     }
 
     fn count(&self, visible_gpus: impl FnOnce() -> u32) -> Result<u32, String> {
         let count = match self.num_shard {
             Some(count) => count,
             None if self.sharded == Some(false) || self.device == "cpu" => 1,
-            None => visible_gpus().max(1),
+            None => (visible_gpus() / self.num_replicas).max(1),
         };
         if self.sharded == Some(true) && count < 2 {
             return Err(
@@ -109,6 +149,7 @@ mod tests {
             ("", 4, Some(4)),
             ("--device cpu", 4, Some(1)),
             ("--num-shard 2", 4, Some(2)),
+            ("--num-replicas 2", 4, Some(2)),
             ("--sharded false", 4, Some(1)),
             ("--sharded false --num-shard 3", 4, Some(3)),
             ("--sharded true", 4, Some(4)),
@@ -117,6 +158,19 @@ mod tests {
         ] {
             assert_eq!(flags(line).shards.count(|| gpus).ok(), count, "{line} with {gpus} GPUs");
         }
+    }
+
+    #[test]
+    fn replicas_get_gpus_of_their_own() {
+        let share = |line, listed: Option<&str>| {
+            let gpus = flags(line).shards.gpus_to_share(2, listed.map(String::from), 4)?;
+            let shards =
+                Shards { gpus, count: 2, ..flags(&format!("{line} --device cpu")).resolve(Vec::new())?.shards };
+            Ok::<_, String>(shards.group_ids().map(|id| shards.share_of(id).remove(0).1).collect::<Vec<_>>())
+        };
+        assert_eq!(share("--num-replicas 2", None).unwrap(), ["0,1", "2,3"]);
+        assert_eq!(share("--num-replicas 2", Some("7, GPU-a,2,5,6")).unwrap(), ["7,GPU-a", "2,5"]);
+        assert!(share("--num-replicas 3", None).unwrap_err().ends_with("4 can be seen"));
     }
 
     #[test]

@@ -56,7 +56,7 @@ pub fn render(time: &str, source: &str, record: &Record, color: bool) -> String 
 pub fn render_json(time: &str, source: &str, record: &Record) -> String {
     let mut fields = Map::from_iter([("message".into(), json!(record.message))]);
     fields.extend(record.fields.clone());
-    let rank = source.strip_prefix("shard ").and_then(|rank| rank.parse::<u32>().ok());
+    let rank = source.strip_prefix("shard ").and_then(|rest| rest.split(' ').next()?.parse::<u32>().ok());
     let span = match (&record.span, rank) {
         (Some(span), _) => json!(span),
         (None, Some(rank)) => json!({"name": "shard-manager", "rank": rank}),

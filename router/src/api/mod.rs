@@ -8,6 +8,7 @@ mod error;
 mod events;
 mod grammar;
 mod hosted;
+mod mii;
 mod openai;
 mod openapi;
 mod routes;

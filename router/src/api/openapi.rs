@@ -77,7 +77,9 @@ impl Api {
     }
 
     fn describe(&mut self, method: &str, path: &str, summary: &str) -> Operation<'_> {
-        let name = if path == "/" { "_root".to_owned() } else { path.replace('/', "_") };
+        let (path, rest) =
+            (&path.replace("{*", "{"), path.split_once("{*").map(|(_, rest)| rest.trim_end_matches('}')));
+        let name = if path == "/" { "_root".to_owned() } else { path.replace('/', "_").replace(['{', '}'], "") };
         let fields = &mut self.paths[path][method];
         *fields = json!({
             "operationId": format!("{method}{name}"),
@@ -85,6 +87,9 @@ impl Api {
             "summary": summary,
             "responses": {"200": {"description": "Success."}},
         });
+        if let Some(name) = rest {
+            fields["parameters"] = json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string", "pattern": "^[a-z]+$"}}]);
+        }
         Operation { fields, replies: &mut self.replies }
     }
 

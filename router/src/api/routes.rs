@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{
     error::ErrorReply,
     hosted::{self, Predictions},
+    mii,
     openai::{self, ChatChunk, ChatReply, ChatRequest, CompletionReply, CompletionRequest, OpenAiError},
     openapi::{Api, Cause},
     shapes::Either,
@@ -57,6 +58,7 @@ pub fn all(has_key: bool) -> Api {
     openai_routes(&mut api);
     tgi_routes(&mut api);
     hosted_routes(&mut api);
+    mii_routes(&mut api);
     status_routes(&mut api);
     api
 }
@@ -160,6 +162,20 @@ fn hosted_routes(api: &mut Api) {
         .gives::<Predictions>()
         .fails::<ErrorReply>(&ANY_POST)
         .fails::<ErrorReply>(&[INVALID, FAILED]);
+}
+
+fn mii_routes(api: &mut Api) {
+    api.section("MII", "DeepSpeed-MII's REST gateway.");
+    api.post::<mii::Body, _>("/mii/{*deployment}", mii::generate, "Continue several texts")
+        .about("The deployment may have any name. With `stream`, each event holds a MiiResponse.")
+        .example("Two texts", json!({"prompts": ["A harbour is", "Tides are"], "max_new_tokens": 20}))
+        .gives::<Vec<mii::Reply>>()
+        .streams::<mii::Reply, ErrorReply>(None)
+        .fails::<ErrorReply>(&ANY_POST)
+        .fails::<ErrorReply>(&[INVALID, FAILED]);
+    api.get("/healthz", mii::health, "As /health, with the text `ok`")
+        .gives_text("text/plain")
+        .fails::<status::Unhealthy>(&[(503, "It cannot generate now.")]);
 }
 
 fn status_routes(api: &mut Api) {

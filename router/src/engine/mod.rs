@@ -81,7 +81,8 @@ impl Engine {
         let shape = shapes.swap_remove(0);
         let fit = |mut prompt| {
             dialect.fit_prompt(&mut prompt, request.truncate, limits, vocab_size)?;
-            Ok((dialect.fit_output(request.max_new_tokens, prompt.len(), limits)?, prompt))
+            let new_tokens = dialect.fit_output(request.max_new_tokens, prompt.len(), limits)?;
+            Ok((new_tokens.min(request.room_after(prompt.len())?), prompt))
         };
         let fitted: Vec<_> = prompts.into_iter().map(fit).collect::<Result<_, Error>>()?;
         let guide = match constraint {

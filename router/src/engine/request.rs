@@ -7,8 +7,6 @@ use text_gen_proto as proto;
 use super::Error;
 use crate::{chat::Conversation, grammar::Grammar, limits::Limits, text::StopMode};
 
-/// A `max_new_tokens` above this means "as many as fit", as in TGI. A smaller one has to fit.
-const ASSURED_NEW_TOKENS: u64 = 1024;
 // Each sequence of a request gets its own copy of these.
 const MAX_STOP_BYTES: usize = 4096;
 const MAX_BIASES: usize = 16_384;
@@ -19,6 +17,7 @@ pub struct Dialect {
     /// Its names for fields, so that an error speaks of what the client sent.
     pub prompt: &'static str,
     pub max_new_tokens: &'static str,
+    pub min_new_tokens: &'static str,
     pub top_n: &'static str,
     pub copies: &'static str,
     pub grammar: &'static str,
@@ -27,6 +26,8 @@ pub struct Dialect {
     pub default_max_stops: u32,
     pub default_max_top_n: u32,
     pub stop_mode: StopMode,
+    /// A `max_new_tokens` above this means "as many as fit". A smaller one has to fit.
+    pub assured_new_tokens: u64,
 }
 
 #[derive(Debug)]
@@ -47,6 +48,8 @@ pub struct Request {
     pub truncate: Option<i64>,
     /// Unset: all the room that is left.
     pub max_new_tokens: Option<i64>,
+    /// Caps the prompt and its output together.
+    pub max_length: Option<i64>,
     pub ignore_eos: bool,
     pub stop: Vec<String>,
     pub score_prompt: bool,
@@ -122,7 +125,7 @@ impl Dialect {
         let total = limits.max_total_tokens;
         let room = u64::from(total) - prompt_length as u64;
         match asked.map(i64::unsigned_abs) {
-            Some(asked) if asked.min(ASSURED_NEW_TOKENS) > room => Err(Error::invalid(
+            Some(asked) if asked.min(self.assured_new_tokens) > room => Err(Error::invalid(
                 self.max_new_tokens,
                 format!(
                     "must be at most {room}: `{}` has {prompt_length} tokens, and together they must be at most \
@@ -177,11 +180,18 @@ impl Request {
         let max_top_n = limits.flags.max_top_n_tokens.unwrap_or(dialect.default_max_top_n);
         let top_n = within(dialect.top_n, self.sampling.top_n, 0, max_top_n)?.unwrap_or(0).min(vocab_size);
         let most = self.max_new_tokens.unwrap_or(i64::MAX).min(limits.max_total_tokens.into()) as u32;
-        let min_new_tokens = within("min_tokens", self.sampling.min_new_tokens, 0, most)?.unwrap_or(0);
+        let min_new_tokens = within(dialect.min_new_tokens, self.sampling.min_new_tokens, 0, most)?.unwrap_or(0);
         self.check_constraint(limits, min_new_tokens)?;
         let (gamma, delta) = (limits.flags.watermark_gamma, limits.flags.watermark_delta);
         let watermark = self.sampling.watermark.then_some(proto::Watermark { gamma, delta });
         Ok(proto::Sampling { top_n, min_new_tokens, watermark, ..self.sampling.check(vocab_size)? })
+    }
+
+    /// How many tokens may follow a prompt under `max_length`.
+    pub(super) fn room_after(&self, prompt_length: usize) -> Result<usize, Error> {
+        let rule = format!("more than the prompt's {prompt_length} tokens");
+        let length = require("max_length", self.max_length, &rule, |length| length > prompt_length as i64)?;
+        Ok(length.map_or(usize::MAX, |length| length as usize - prompt_length))
     }
 
     /// The field that constrains the output, if any does.
@@ -195,7 +205,10 @@ impl Request {
         if !limits.flags.grammar_support {
             return Err(Error::invalid(field, "is not supported: the server runs with --disable-grammar-support"));
         }
-        match [("ignore_eos", self.ignore_eos), ("min_tokens", min_new_tokens > 0)].iter().find(|(_, is_on)| *is_on) {
+        match [("ignore_eos", self.ignore_eos), (self.dialect.min_new_tokens, min_new_tokens > 0)]
+            .iter()
+            .find(|(_, is_on)| *is_on)
+        {
             Some((other, _)) => Err(Error::invalid(other, format!("cannot go with `{field}`, which decides the end"))),
             None => Ok(()),
         }

@@ -15,6 +15,7 @@ use crate::{
 pub const DIALECT: Dialect = Dialect {
     prompt: "prompt",
     max_new_tokens: "max_tokens",
+    min_new_tokens: "min_tokens",
     top_n: "logprobs",
     copies: "n",
     grammar: "response_format",
@@ -22,6 +23,7 @@ pub const DIALECT: Dialect = Dialect {
     default_max_stops: 32,
     default_max_top_n: 20,
     stop_mode: StopMode::Remove,
+    assured_new_tokens: 1024,
 };
 
 #[derive(Deserialize, JsonSchema)]
@@ -134,6 +136,7 @@ impl Options {
             copies: self.n,
             truncate: None,
             max_new_tokens: self.max_tokens,
+            max_length: None,
             ignore_eos: self.ignore_eos == Some(true),
             stop: match self.stop {
                 None => Vec::new(),

@@ -13,6 +13,7 @@ use crate::{
 pub static DIALECT: Dialect = Dialect {
     prompt: "inputs",
     max_new_tokens: "max_new_tokens",
+    min_new_tokens: "min_tokens",
     top_n: "top_n_tokens",
     copies: "best_of",
     grammar: "grammar",
@@ -20,6 +21,7 @@ pub static DIALECT: Dialect = Dialect {
     default_max_stops: 4,
     default_max_top_n: 5,
     stop_mode: StopMode::Keep,
+    assured_new_tokens: 1024,
 };
 
 #[derive(Deserialize, JsonSchema)]
@@ -119,6 +121,7 @@ impl Body {
             copies: given.best_of,
             truncate: given.truncate,
             max_new_tokens: given.max_new_tokens,
+            max_length: None,
             ignore_eos: false,
             score_prompt: prefill,
             grammar: grammar::read(DIALECT.grammar, given.grammar.as_ref())?,

@@ -1,0 +1,94 @@
+"""`make test-chart`: the Helm chart against a real API server. Needs helm, kube-apiserver, etcd and openssl."""
+
+import contextlib
+import json
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from harness import LAUNCHER, wait_until
+
+CHART = Path(__file__).parents[1] / "deploy/chart"
+LEAST = {"image": "text-gen:cpu", "model": "a/b"}
+MOST = LEAST | {
+    "args": ["--max-batch-size", 8],
+    "secret": "keys",
+    "gpus": 2,
+    "resources": {"limits": {"memory": "64Gi"}},
+    "nodeSelector": {"pool": "gpu"},
+    "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+    "cacheClaim": "models",
+    "autoscaling": {"enabled": True},
+}
+
+
+def helm(command, values):
+    arguments = ["helm", *command, CHART, "--kube-version", "1.30.0", "--values", "-"]
+    return subprocess.run(arguments, input=json.dumps(values), capture_output=True, text=True, timeout=120)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("cluster"), free_port()
+    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    subprocess.run(["openssl", "genrsa", "-out", folder / "key", "2048"], check=True)
+    (folder / "tokens").write_text("sesame,test,0,system:masters\n")
+    etcd = (
+        f"etcd --data-dir etcd --listen-client-urls {clients} --advertise-client-urls {clients} --listen-peer-urls "
+        f"{peers} --initial-advertise-peer-urls {peers} --initial-cluster default={peers}"
+    )
+    api = (
+        f"kube-apiserver --etcd-servers {clients} --bind-address 127.0.0.1 --advertise-address 127.0.0.1 "
+        f"--endpoint-reconciler-type none --secure-port {port} --cert-dir . --token-auth-file tokens "
+        "--service-account-key-file key --service-account-signing-key-file key --service-account-issuer test "
+        "--service-cluster-ip-range 10.0.0.0/24"
+    )
+    with contextlib.ExitStack() as stack:
+        for command in (etcd, api):
+            stack.callback(stack.enter_context(subprocess.Popen(command.split(), cwd=folder)).kill)
+        options = {"headers": {"authorization": "Bearer sesame"}, "verify": False, "trust_env": False, "timeout": 60}
+        client = stack.enter_context(httpx.Client(base_url=f"https://127.0.0.1:{port}", **options))
+
+        def is_ready():
+            with contextlib.suppress(httpx.TransportError):
+                return client.get("/readyz").is_success
+
+        wait_until(is_ready, "the API server")
+        # The server then warns of anything that the strictest standard for pods forbids.
+        labels = {"pod-security.kubernetes.io/warn": "restricted"}
+        client.post("/api/v1/namespaces", json={"metadata": {"name": "test", "labels": labels}}).raise_for_status()
+        yield client
+
+
+def create(cluster, thing):
+    group = "/api/v1" if thing["apiVersion"] == "v1" else f"/apis/{thing['apiVersion']}"
+    path = f"{group}/namespaces/test/{thing['kind'].lower()}s"
+    return cluster.post(path, params={"dryRun": "All", "fieldValidation": "Strict"}, json=thing)
+
+
+@pytest.mark.parametrize(("values", "count"), [(LEAST, 2), (MOST, 3)], ids=["least", "most"])
+def test_the_api_server_and_the_launcher_take_what_is_rendered(cluster, values, count):
+    assert (lint := helm(["lint", "--strict"], values)).returncode == 0, lint.stdout
+    things = {thing["kind"]: thing for thing in yaml.safe_load_all(helm(["template", "llm"], values).stdout)}
+    assert len(things) == count
+    for thing in things.values():
+        reply = create(cluster, thing)
+        assert (reply.status_code, reply.headers.get("warning")) == (201, None), reply.text
+    [container] = things["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert container["resources"] == ({"limits": {"memory": "64Gi", "nvidia.com/gpu": 2}} if values is MOST else {})
+    assert subprocess.run([LAUNCHER, *container["args"], "--help"], capture_output=True).returncode == 0
+
+    container["livenesProbe"] = {}
+    assert create(cluster, things["Deployment"]).status_code == 400
+
+
+def test_a_missing_model_is_named():
+    assert "Set model" in helm(["template", "llm"], {"image": "a"}).stderr

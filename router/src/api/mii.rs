@@ -1,0 +1,204 @@
+//! DeepSpeed-MII's REST gateway. The Python API speaks it too, so MII's rules for arguments stand only here.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{self, State},
+    response::{IntoResponse, Response},
+};
+use futures_util::{StreamExt, future::try_join_all, stream};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    ApiError,
+    body::{fields, read_json},
+    events, openai, shapes, status,
+};
+use crate::{
+    chat::answer::Part,
+    engine::{Dialect, Error, FinishReason, Gate, Generation, Output, Prompt, Request, Sampling},
+    grammar::Grammar,
+    text::StopMode,
+};
+
+static DIALECT: Dialect = Dialect {
+    prompt: "prompts",
+    max_new_tokens: "max_new_tokens",
+    min_new_tokens: "min_new_tokens",
+    top_n: "",
+    copies: "",
+    grammar: "json_schema",
+    default_max_copies: 1,
+    default_max_stops: 32,
+    default_max_top_n: 0,
+    stop_mode: StopMode::Remove,
+    assured_new_tokens: 1,
+};
+const DEFAULT_TOP_P: f64 = 0.9;
+
+/// As in MII, an unknown field is an error.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "an object with `prompts`")]
+#[schemars(rename = "MiiRequest")]
+pub struct Body {
+    prompts: Option<Texts>,
+    /// A conversation to answer, in place of `prompts`.
+    #[schemars(with = "Option<Vec<shapes::Message>>")]
+    messages: Option<Value>,
+    /// Variables for the chat template.
+    chat_template_kwargs: Option<serde_json::Map<String, Value>>,
+    /// Tokens in a prompt and its output. The lowest of the limits wins.
+    max_length: Option<i64>,
+    max_new_tokens: Option<i64>,
+    min_new_tokens: Option<i64>,
+    /// True by default. False is greedy, whatever else is set.
+    do_sample: Option<bool>,
+    /// 0.9 by default.
+    top_p: Option<f64>,
+    top_k: Option<i64>,
+    temperature: Option<f64>,
+    seed: Option<u64>,
+    /// Left out of the text.
+    stop: Option<Texts>,
+    ignore_eos: Option<bool>,
+    return_full_text: Option<bool>,
+    /// What the output must fit.
+    json_schema: Option<serde_json::Map<String, Value>>,
+    /// For one prompt: an event for each piece of text, and then an empty one with the reason.
+    stream: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum Texts {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "MiiResponse")]
+pub struct Reply {
+    generated_text: String,
+    prompt_length: usize,
+    /// In a stream, the tokens so far.
+    generated_length: u32,
+    /// `stop` or `length`, and in a stream `none` until the end.
+    finish_reason: &'static str,
+}
+
+pub async fn generate(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, ApiError> {
+    let body: Body = fields(&read_json(http, &gate).await?)?;
+    let (streams, is_chat) = (body.stream == Some(true), body.messages.is_some());
+    let (request, mut preambles) = body.translate()?;
+    if streams && request.prompts.len() > 1 {
+        return Err(Error::invalid("stream", "takes only one prompt").into());
+    }
+    let mut generations = gate.engine()?.generate(request).await?;
+    if streams {
+        return Ok(stream(generations.remove(0), preambles.remove(0), is_chat));
+    }
+    let replies = generations.into_iter().zip(preambles).map(async |(mut generation, mut text)| {
+        let mut finish = None;
+        while let Some(output) = generation.next().await.transpose()? {
+            append(&mut text, &output, is_chat);
+            finish = output.finish;
+        }
+        Ok::<_, Error>(Reply::new(&generation, text, finish))
+    });
+    Ok(Json(try_join_all(replies).await?).into_response())
+}
+
+pub async fn health(gate: State<Arc<Gate>>) -> Response {
+    let response = status::health(gate).await;
+    if response.status().is_success() { "ok".into_response() } else { response }
+}
+
+fn stream(generation: Generation, mut text: String, is_chat: bool) -> Response {
+    let pieces = events::translated(generation, move |generation, output| {
+        let output = match output {
+            Ok(output) => output,
+            Err(error) => return vec![events::json(&ApiError::from(error).body())],
+        };
+        append(&mut text, &output, is_chat);
+        let piece = (!text.is_empty()).then(|| Reply::new(generation, std::mem::take(&mut text), None));
+        let end = output.finish.map(|reason| Reply::new(generation, String::new(), Some(reason)));
+        piece.iter().chain(&end).map(events::json).collect()
+    });
+    events::respond(pieces.flat_map(stream::iter))
+}
+
+/// The answer to a conversation is its words, without the thinking.
+fn append(text: &mut String, output: &Output, is_chat: bool) {
+    if is_chat {
+        text.extend(
+            output.parts.iter().filter_map(|part| if let Part::Content(words) = part { Some(&**words) } else { None }),
+        );
+    } else {
+        *text += &output.text;
+    }
+}
+
+impl Body {
+    /// Also returns what goes before each prompt's output.
+    fn translate(self) -> Result<(Request, Vec<String>), ApiError> {
+        let prompts: Vec<_> = match (self.prompts, self.messages) {
+            (Some(texts), None) => texts.into_list().into_iter().map(Prompt::Text).collect(),
+            (None, Some(messages)) => {
+                Error::refuse_any([("return_full_text", self.return_full_text == Some(true))])?;
+                let chat = json!({"messages": messages, "chat_template_kwargs": self.chat_template_kwargs});
+                vec![Prompt::Chat(openai::conversation(&chat)?)]
+            }
+            _ => return Err(Error::invalid("prompts", "or else `messages` must be given, and not both").into()),
+        };
+        let preambles = prompts.iter().map(|prompt| match prompt {
+            Prompt::Text(text) if self.return_full_text == Some(true) => text.clone(),
+            _ => String::new(),
+        });
+        let preambles = preambles.collect();
+        let request = Request {
+            dialect: &DIALECT,
+            prompts,
+            copies: None,
+            truncate: None,
+            max_new_tokens: self.max_new_tokens,
+            max_length: self.max_length,
+            ignore_eos: self.ignore_eos == Some(true),
+            stop: self.stop.map(Texts::into_list).unwrap_or_default(),
+            score_prompt: false,
+            grammar: self.json_schema.map(|schema| Grammar::Schema(schema.into())),
+            sampling: Sampling {
+                temperature: if self.do_sample == Some(false) { Some(0.0) } else { self.temperature },
+                top_k: self.top_k,
+                top_p: self.top_p.or(Some(DEFAULT_TOP_P)),
+                min_new_tokens: self.min_new_tokens,
+                seed: self.seed,
+                ..Sampling::default()
+            },
+        };
+        Ok((request, preambles))
+    }
+}
+
+impl Texts {
+    fn into_list(self) -> Vec<String> {
+        match self {
+            Self::One(text) => vec![text],
+            Self::Many(texts) => texts,
+        }
+    }
+}
+
+impl Reply {
+    fn new(generation: &Generation, generated_text: String, finish: Option<FinishReason>) -> Self {
+        let finish_reason = match finish {
+            None => "none",
+            Some(FinishReason::Length) => "length",
+            Some(FinishReason::EndOfSequence | FinishReason::StopSequence) => "stop",
+        };
+        let (prompt_length, generated_length) = (generation.prompt_length(), generation.generated_tokens());
+        Self { generated_text, prompt_length, generated_length, finish_reason }
+    }
+}

@@ -1,0 +1,184 @@
+"""Generates text on a server that is running."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
+from functools import partial
+from typing import Self, TypeVar, Unpack, overload
+
+import httpx
+from anyio.from_thread import start_blocking_portal
+from tqdm import tqdm
+
+from text_gen.sdk import wire
+from text_gen.sdk.errors import RequestError
+from text_gen.sdk.messages import Arguments, Message, Response, Responses, listed
+
+_T = TypeVar("_T")
+_Callback = Callable[[Responses], object]
+# A list that takes less time than this gets no progress bar.
+_QUIET_SECONDS = 2
+
+
+class Client:
+    """Safe to share between threads. As a context manager, it stops a server that `serve` started for it."""
+
+    def __init__(
+        self, url: str, *, api_key: str | None = None, stop: Callable[[], None] | None = None, owns: bool = False
+    ) -> None:
+        self.url = url.rstrip("/")
+        self._settings = wire.settings(self.url, api_key or os.environ.get("API_KEY"))
+        self._stop, self._owns = stop, owns
+
+    @overload
+    def generate(
+        self,
+        prompts: str | Iterable[str],
+        streaming_fn: None = None,
+        *,
+        progress: bool = True,
+        **arguments: Unpack[Arguments],
+    ) -> Responses: ...
+    @overload
+    def generate(
+        self, prompts: str | Iterable[str], streaming_fn: _Callback, **arguments: Unpack[Arguments]
+    ) -> None: ...
+    def generate(
+        self,
+        prompts: str | Iterable[str],
+        streaming_fn: _Callback | None = None,
+        *,
+        progress: bool = True,
+        **arguments: Unpack[Arguments],
+    ) -> Responses | None:
+        """One response for each prompt, in order. With `streaming_fn`, that gets each piece of one prompt's instead."""
+        if streaming_fn is None:
+            return _wait(partial(self.agenerate, listed(prompts), progress=progress, **arguments))
+        if len(texts := listed(prompts)) != 1:
+            raise ValueError(f"streaming_fn takes one prompt, and there are {len(texts)}")
+        for piece in self.stream(texts[0], **arguments):
+            streaming_fn(Responses([piece]))
+        return None
+
+    __call__ = generate
+
+    async def agenerate(
+        self, prompts: str | Iterable[str], *, progress: bool = True, **arguments: Unpack[Arguments]
+    ) -> Responses:
+        """As `generate`. However many prompts there are, no more are open than the server has places."""
+        texts, done = listed(prompts), dict[int, Response]()
+        jobs = enumerate(texts)
+
+        async def work(advance: Callable[[], object]) -> None:
+            # One connection each, since httpx's pool is slow to search.
+            async with httpx.AsyncClient(**self._settings) as http:
+                for index, text in jobs:
+                    try:
+                        done[index] = await self._ask(http, wire.body(arguments, prompts=text))
+                    except RequestError as error:
+                        error.add_note(f"This was prompt {index} of {len(texts)}.")
+                        raise
+                    advance()
+
+        places = min(len(texts), await self._count_places()) if len(texts) > 1 else len(texts)
+        with tqdm(total=len(texts), unit="prompt", delay=_QUIET_SECONDS, disable=not progress or len(texts) < 2) as bar:
+            try:
+                async with asyncio.TaskGroup() as workers:
+                    for _ in range(places):
+                        workers.create_task(work(bar.update))
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from group.exceptions[0].__cause__
+        return Responses(done[index] for index in range(len(texts)))
+
+    def chat(self, messages: str | Sequence[Message], **arguments: Unpack[Arguments]) -> Response:
+        """The answer to a conversation, or to one question, through the model's chat template."""
+        return _wait(partial(self.achat, messages, **arguments))
+
+    async def achat(self, messages: str | Sequence[Message], **arguments: Unpack[Arguments]) -> Response:
+        conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        async with httpx.AsyncClient(**self._settings) as http:
+            return await self._ask(http, wire.body(arguments, messages=conversation))
+
+    def stream(
+        self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
+    ) -> Generator[Response, None, None]:
+        """The pieces of the output, and then an empty one with the reason. Closing it cancels the request."""
+        content, events = _stream_body(prompt, arguments), wire.Events()
+        with wire.reaching(self.url), httpx.Client(**self._settings) as http:
+            while True:
+                with http.stream("POST", wire.ROUTE, content=content) as reply:
+                    if reply.is_success:
+                        for chunk in reply.iter_bytes():
+                            yield from events.feed(chunk)
+                        return events.close()
+                    reply.read()
+                if not wire.is_full(reply):
+                    wire.read(reply)
+                time.sleep(wire.RETRY_SECONDS)
+
+    async def astream(
+        self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
+    ) -> AsyncGenerator[Response, None]:
+        content, events = _stream_body(prompt, arguments), wire.Events()
+        with wire.reaching(self.url):
+            async with httpx.AsyncClient(**self._settings) as http:
+                reply = await _post(http, content)
+                async for chunk in reply.aiter_bytes():
+                    for piece in events.feed(chunk):
+                        yield piece
+        events.close()
+
+    def terminate_server(self) -> None:
+        """Lets open requests finish, and returns when the server has gone."""
+        if self._stop is None:
+            raise RuntimeError(f"The server at {self.url} was found by its address, so it cannot be stopped from here")
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._owns:
+            self.terminate_server()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.__exit__)
+
+    async def _count_places(self) -> int:
+        with wire.reaching(self.url):
+            async with httpx.AsyncClient(**self._settings) as http:
+                return int(wire.read(await http.get("/info"))["max_concurrent_requests"])
+
+    async def _ask(self, http: httpx.AsyncClient, content: bytes) -> Response:
+        with wire.reaching(self.url):
+            reply = await _post(http, content)
+            await reply.aread()
+        return Response.from_msg_dict(wire.read(reply)[0])
+
+
+async def _post(http: httpx.AsyncClient, content: bytes) -> httpx.Response:
+    """A reply that has begun well. Waits for a place if others have filled the server."""
+    while not (
+        reply := await http.send(http.build_request("POST", wire.ROUTE, content=content), stream=True)
+    ).is_success:
+        await reply.aread()
+        if not wire.is_full(reply):
+            wire.read(reply)
+        await asyncio.sleep(wire.RETRY_SECONDS)
+    return reply
+
+
+def _stream_body(prompt: str | Sequence[Message], arguments: Arguments) -> bytes:
+    if isinstance(prompt, str):
+        return wire.body(arguments, prompts=prompt, stream=True)
+    return wire.body(arguments, messages=list(prompt), stream=True)
+
+
+def _wait(work: Callable[[], Awaitable[_T]]) -> _T:
+    """On a thread of its own, since the caller's may be running a loop, as in a notebook. Ctrl-C cancels the work."""
+    with start_blocking_portal() as portal:
+        return portal.call(work)

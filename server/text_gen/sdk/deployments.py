@@ -1,0 +1,115 @@
+"""Servers that are started and found from Python."""
+
+import os
+import secrets
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from text_gen.sdk import records
+from text_gen.sdk.clients import Client
+from text_gen.sdk.errors import DeploymentNotFoundError, StartError, refusal
+from text_gen.sdk.launching import Launch
+from text_gen.sdk.messages import Arguments, Responses
+from text_gen.sdk.options import DEFAULT_PORT, Options, Plan, default_name, merged, plan
+
+_Model = str | os.PathLike[str]
+
+
+def serve(
+    model_name_or_path: _Model | None = None,
+    model_config: Mapping[str, Any] | None = None,
+    mii_config: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Client:
+    """Starts a server that outlives this script, and returns when it is ready."""
+    planned = plan(model_name_or_path, merged(mii_config, model_config, options))
+    with records.claim(planned.name):
+        log = records.path_of(planned.name, ".log")
+        launch = _launch_on_a_port(planned, log)
+        try:
+            records.write(records.Record(planned.name, planned.model, launch.url, str(log), launch.process))
+        except BaseException:
+            launch.stop()
+            raise
+        launch.set_free()
+    return Client(launch.url, api_key=planned.variables.get("API_KEY"), stop=launch.process.stop, owns=True)
+
+
+def client(model_or_deployment_name: _Model, *, api_key: str | None = None) -> Client:
+    """Finds a server that `serve` started, from any process of this user, or any server by its URL."""
+    name = os.fspath(model_or_deployment_name)
+    if name.startswith(("http://", "https://")):
+        return Client(name, api_key=api_key)
+    for one in (name, default_name(name)):
+        if record := records.read(one):
+            return Client(record.url, api_key=api_key, stop=record.process.stop)
+    logs = [log for one in (name, default_name(name)) if (log := records.path_of(one, ".log")).exists()]
+    hint = f"The log of the last one is {logs[0]}" if logs else "Start one with text_gen.serve"
+    raise DeploymentNotFoundError(f"No deployment of {name!r} is running. {hint}")
+
+
+class Pipeline(Client):
+    """A client with a private server, which ends with it or with this process."""
+
+    def __init__(self, planned: Plan) -> None:
+        key, folder = secrets.token_urlsafe(), tempfile.TemporaryDirectory(prefix="text-gen-")
+        self.log = Path(folder.name, "log")
+        try:
+            launch = Launch(replace(planned, variables=planned.variables | {"API_KEY": key}), 0, self.log)
+        except BaseException:
+            folder.cleanup()
+            raise
+        finalizer = weakref.finalize(self, _end, launch, folder, os.getpid())
+        super().__init__(launch.url, api_key=key, stop=lambda: finalizer(), owns=True)
+
+    def destroy(self) -> None:
+        self.terminate_server()
+
+
+class _Bystander(Pipeline):
+    """MII runs a script once for each rank, and gives results only to the first. Its server has all the shards."""
+
+    def __init__(self) -> None:
+        Client.__init__(self, "http://localhost", stop=lambda: None)
+
+    async def agenerate(
+        self, prompts: str | Iterable[str], *, progress: bool = True, **arguments: Unpack[Arguments]
+    ) -> Responses:
+        return Responses()
+
+
+def pipeline(
+    model_name_or_path: _Model | None = None,
+    model_config: Mapping[str, Any] | None = None,
+    all_rank_output: bool = False,
+    **options: Unpack[Options],
+) -> Pipeline:
+    """Starts a server for this process alone, and returns when it is ready."""
+    planned = plan(model_name_or_path, merged(model_config, options))
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if all_rank_output:
+            remedy = "Run the script once, with plain python, and pass tensor_parallel"
+            raise refusal("all_rank_output is not supported", "only the first rank talks to the shards", remedy)
+        if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) != "0":
+            return _Bystander()
+    return Pipeline(planned)
+
+
+def _launch_on_a_port(planned: Plan, log: Path) -> Launch:
+    try:
+        return Launch(planned, DEFAULT_PORT if planned.port is None else planned.port, log)
+    except StartError as error:
+        if planned.port is not None or not error.failures[0].what.startswith("Cannot listen"):
+            raise
+    return Launch(planned, 0, log)
+
+
+def _end(launch: Launch, folder: "tempfile.TemporaryDirectory[str]", owner: int) -> None:
+    # A forked process has a copy of the pipeline, but the server is not its to end.
+    if os.getpid() == owner:
+        launch.stop()
+        folder.cleanup()

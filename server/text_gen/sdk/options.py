@@ -1,0 +1,175 @@
+"""MII's options, as launcher flags."""
+
+import os
+import socket
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+from text_gen.sdk.errors import check_names, refusal
+
+DEFAULT_PORT = 50050
+_GATEWAY_PORT = 51080
+_HOSTFILE = "/job/hostfile"
+_FLAGS = {
+    "tensor_parallel": "--num-shard",
+    "replica_num": "--num-replicas",
+    "max_length": "--max-total-tokens",
+    "tokenizer": "--tokenizer-id",
+    "hostname": "--hostname",
+    "revision": "--revision",
+    "device": "--device",
+    "dtype": "--dtype",
+    "quantize": "--quantize",
+}
+_UNUSED = {
+    "inference_engine_config",
+    "instance_type",
+    "profile_model_time",
+    "replica_configs",
+    "restful_processes",
+    "sync_debug",
+    "task",
+    "torch_dist_port",
+    "version",
+    "zmq_port_number",
+}
+
+
+class Options(TypedDict, total=False):
+    tensor_parallel: int
+    replica_num: int
+    device_map: str | int | Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Sequence[Sequence[int]]]
+    hostfile: str | os.PathLike[str]
+    deployment_name: str
+    max_length: int | None
+    tokenizer: str | os.PathLike[str] | None
+    port_number: int
+    enable_restful_api: bool
+    restful_api_host: str
+    restful_api_port: int
+    quantization_mode: str | None
+    deployment_type: str
+    # The rest are text-gen's own.
+    hostname: str
+    api_key: str
+    revision: str
+    trust_remote_code: bool
+    device: str
+    dtype: str
+    quantize: str
+    # Any others of the launcher's.
+    flags: Sequence[str | int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    name: str
+    flags: list[str]
+    # None if the caller did not choose.
+    port: int | None
+    variables: dict[str, str] = field(repr=False)
+
+
+def default_name(model: str) -> str:
+    return f"{Path(model).resolve().name if Path(model).is_dir() else model}-mii-deployment"
+
+
+def merged(*sources: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Later ones win. MII's own config nests the model's."""
+    options: dict[str, Any] = {}
+    for source in filter(None, sources):
+        options |= {**source.get("model_config", {}), **source}
+    options.pop("model_config", None)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
+    given = dict(given)
+    configured = given.pop("model_name_or_path", None)
+    if not (model := os.fspath(model or configured or "")):
+        raise TypeError("Give a model: a Hub id or a folder")
+    check_names(given, {*Options.__annotations__, *_UNUSED})
+    if unused := sorted(_UNUSED & given.keys()):
+        warnings.warn(f"text-gen has no use for {', '.join(unused)}", stacklevel=3)
+    _refuse_unsupported(given)
+
+    given = {"tensor_parallel": int(os.environ.get("WORLD_SIZE", 1)), "replica_num": 1, **given}
+    given.setdefault("hostname", "127.0.0.1")
+    port = given.get("port_number")
+    if given.get("enable_restful_api"):
+        # There is one port, and clients learn it from the record.
+        port = given.get("restful_api_port", _GATEWAY_PORT)
+        given["hostname"] = _address(given.get("restful_api_host", given["hostname"]))
+    flags = [f"--model-id={model}", *(f"{flag}={given[name]}" for name, flag in _FLAGS.items() if name in given)]
+    flags += ["--trust-remote-code"] * bool(given.get("trust_remote_code")) + [
+        str(one) for one in given.get("flags", [])
+    ]
+    variables = {"API_KEY": given["api_key"]} if "api_key" in given else {}
+    if (devices := given.get("device_map", "auto")) != "auto":
+        variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(devices, given["replica_num"], given["tensor_parallel"])
+    return Plan(model, given.get("deployment_name") or default_name(model), flags, port, variables)
+
+
+def _refuse_unsupported(given: dict[str, Any]) -> None:
+    if mode := given.get("quantization_mode"):
+        raise refusal(
+            f"quantization_mode={mode!r} is not supported",
+            "text-gen has other formats",
+            "Pass quantize='int8' or 'int4'",
+        )
+    if not str(kind := given.get("deployment_type", "local")).lower().endswith("local"):
+        raise refusal(
+            f"deployment_type={kind!r} is not supported",
+            "text-gen writes no scripts for Azure",
+            "Deploy its Docker image",
+        )
+    if not isinstance(given.get("tokenizer", ""), str | os.PathLike):
+        raise refusal(
+            "The tokenizer cannot be an object",
+            "another process tokenizes",
+            "Save it with save_pretrained, and pass that folder",
+        )
+    hostfile = Path(given.get("hostfile", _HOSTFILE))
+    if hostfile.is_file():
+        lines = [line.partition("#")[0].split() for line in hostfile.read_text(encoding="utf-8-sig").splitlines()]
+        _refuse_other_hosts([words[0] for words in lines if words], str(hostfile))
+
+
+def _refuse_other_hosts(hosts: Sequence[str], source: str) -> None:
+    own = {"localhost", "127.0.0.1", "::1", socket.gethostname(), socket.gethostname().partition(".")[0]}
+    if others := [host for host in hosts if host not in own]:
+        remedy = "Run a server on each host, as the Helm chart does: see docs/scaling.md"
+        raise refusal("Replicas cannot be placed on other hosts", f"{source} names {', '.join(others)}", remedy)
+
+
+def _visible_devices(given: Any, replicas: int, shards: int) -> str:
+    """In the order in which the launcher deals them out: all of the first replica's, and then the next one's."""
+    groups = given
+    if isinstance(groups, Mapping):
+        _refuse_other_hosts(list(groups), "device_map")
+        groups = [group for host in groups.values() for group in host]
+    groups = [groups] if isinstance(groups, int) else groups
+    groups = [groups] if all(isinstance(one, int) for one in groups) else groups
+    if isinstance(given, str) or [len(group) for group in groups] != [shards] * replicas:
+        why = f"it is {given!r}, and there are to be {replicas} replicas of {shards} shards"
+        raise refusal("device_map does not fit", why, "Give a list of GPUs for each replica, or leave it out")
+    indexes = [index for group in groups for index in group]
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return ",".join(map(str, indexes))
+    visible = [entry for entry in listed.split(",") if entry]
+    if not all(0 <= index < len(visible) for index in indexes):
+        why = f"it is {given!r}, and CUDA_VISIBLE_DEVICES lists {len(visible)} GPUs"
+        raise refusal("device_map does not fit", why, "Count from 0 among those that are listed")
+    return ",".join(visible[index] for index in indexes)
+
+
+def _address(host: str) -> str:
+    """The launcher takes only addresses."""
+    try:
+        return host if ":" in host else socket.gethostbyname(host)
+    except OSError as error:
+        raise refusal(f"Cannot listen on {host}", str(error), "Pass an IP address as restful_api_host") from None
