@@ -65,13 +65,17 @@ def test_one_wrong_kernel_falls_back_alone(folder, monkeypatch, caplog):
     assert "Using plain torch, which is slower, for gate: Mismatch" in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["raises", "does nothing"])
+@pytest.mark.parametrize("fault", ["raises", "does nothing", "cannot replay"])
 def test_a_failed_capture_leaves_a_server_without_graphs(folder, without_triton, caplog, fault):
+    def replay():
+        if fault == "cannot replay":
+            raise RuntimeError("CUDA error: out of memory")
+
     class Card(StandInCard):
         def capture(self, work):
             if fault == "raises":
                 raise RuntimeError("operation not permitted when stream is capturing")
-            return lambda: None, super().capture(work)[1]
+            return replay, super().capture(work)[1]
 
     backend = load_cuda(folder, card=Card())
     backend.attention.can_capture = True
@@ -121,6 +125,21 @@ def test_the_cache_gets_what_the_largest_step_and_the_fraction_leave(folder, fla
         cache_bytes(folder, 450, cache_tokens=2**20)
     with pytest.raises(Failure, match=r"no room for a KV cache: 225.0 MiB .* need \d+.*raise --cuda-memory-fraction"):
         cache_bytes(folder, 450, memory_fraction=0.5)
+
+
+def test_a_restart_gets_the_first_cache_though_a_little_less_is_free(folder, flash_attn, without_triton):
+    first, backend = cache_bytes(folder, 450), load_cuda(folder, "float16")
+    tokens = first // backend.block_bytes * backend.facts.block_size
+    assert cache_bytes(folder, 446, cache_tokens=tokens) == first
+
+
+def test_room_is_kept_for_the_logits_of_every_graph(folder, flash_attn, without_triton):
+    def room(*graph_sizes):
+        backend = load_cuda(folder, "float16", graph_sizes=graph_sizes)
+        backend.prepare(Extent(8, 9, 16))
+        return backend.free_bytes()
+
+    assert room(1, 2, 8) - room(6, 7, 8) >= 10 * 211 * 2
 
 
 def test_running_out_of_memory_names_the_step_and_the_flags(folder, without_triton, monkeypatch):

@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 # For what torch does not count: kernels that load at their first use, and the driver's copy of each graph.
 _UNCOUNTED_BYTES, _BYTES_PER_GRAPH = 384 << 20, 16 << 20
+# A restart must fit the first start's cache, though what is free on a card is never quite the same twice.
+_DRIFT_BYTES = 256 << 20
 _SMALLER_STEPS = "Lower --max-batch-prefill-tokens, --max-batch-size or --max-total-tokens"
 
 
@@ -77,8 +79,10 @@ class CudaBackend:
             decodes = self._decodes(max(self._sizes_to_capture, default=1))
             graph = self._card.peak_bytes(lambda: self._runner.logits_of(decodes))
         attention = max(self.attention.spare_bytes(heads, extent.length) for heads in self._layers)
-        # Steps of many sizes leave gaps in torch's pool. Graphs have another, which keeps each one's output.
-        graphs = 2 * graph + _BYTES_PER_GRAPH * len(self._sizes_to_capture)
+        # Each graph keeps logits and a block table for each of its rows.
+        row = self.facts.vocab_size * self._weights.dtype.itemsize + 4 * -(-extent.length // self.facts.block_size)
+        # Steps of many sizes leave gaps in torch's pool, and so do graphs in theirs.
+        graphs = 2 * graph + sum(_BYTES_PER_GRAPH + rows * row for rows in self._sizes_to_capture)
         reserved = step * 5 // 4 + attention + graphs + _UNCOUNTED_BYTES
         free = self._card.free_bytes(self._options.memory_fraction)
         # The cache has a block more than requests can use.
@@ -97,7 +101,7 @@ class CudaBackend:
         return self._room
 
     def default_cache_bytes(self) -> int:
-        return self._room
+        return max(self._room - min(_DRIFT_BYTES, self._room // 8), self.block_bytes)
 
     def agree_on(self, blocks: int) -> int:
         return self._collectives.least(blocks)

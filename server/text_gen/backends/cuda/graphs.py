@@ -69,12 +69,15 @@ def capture_graphs(
             return bool(least(0))
         return bool(least(1))
 
+    def compare(graph: Graph, sample: Inputs, expected: torch.Tensor) -> None:
+        require_close(graph.replay(sample), expected)
+
     graphs: list[Graph] = []
     for sample in samples:
         graph = Graph(sample, table_width)
         # This also compiles and loads whatever the size needs, which a capture must not do.
         expected = logits_of(graph.inputs)
-        if not succeeds(graph.capture, card, logits_of) or not succeeds(require_close, graph.replay(sample), expected):
+        if not succeeds(graph.capture, card, logits_of) or not succeeds(compare, graph, sample, expected):
             return []
         graphs.insert(0, graph)
     return graphs
