@@ -89,6 +89,33 @@ def test_past_a_limit_comes_an_error_that_states_it(server, body, status, cause)
     assert (response.status_code, cause in response.text) == (status, True), response.text[:500]
 
 
+def properties(count, prefix="p"):
+    return {f"{prefix}{number}": {} for number in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": properties(1001)}, "at most 1000 properties. Given: 1001"),
+        ({"items": {"required": list(properties(100_000))}}, "at most 1000 properties. Given: 100000"),
+        ({"enum": [{"a": properties(1001)}]}, "at most 1000 properties. Given: 1001"),
+        ({"properties": properties(129), "minProperties": 1}, "at most 128 properties. Given: 129"),
+        ({"allOf": [{"properties": properties(900, name)} for name in "abcdef"]}, "at most 5000 properties in all"),
+    ],
+    ids=["declared", "required", "literal", "counted", "joined"],
+)
+def test_a_schema_that_would_take_long_to_compile_is_refused(server, schema, cause):
+    body = {"inputs": "a", "parameters": {"max_new_tokens": 1, "grammar": {"type": "json", "value": schema}}}
+    response = server.client.post("/generate", json=body)
+    assert (response.status_code, cause in response.text) == (422, True), response.text[:500]
+
+
+def test_the_widest_object_that_is_allowed_works(server):
+    schema = {"type": "object", "properties": properties(1000), "required": list(properties(1000))}
+    text = server.generate("a", max_new_tokens=8, grammar={"type": "json", "value": schema})["generated_text"]
+    assert '"p0"' in text
+
+
 def test_the_deepest_body_and_schema_that_are_allowed_work(server):
     schema = {"const": 1}
     for _ in range(123):
@@ -166,6 +193,17 @@ def test_with_a_full_queue_probes_pass_and_clients_that_leave_free_everything(sm
     after = small.metrics()
     assert after['batch_inference_count{method="decode"}'] == sent
     assert after['request_failure{err="dropped"}'] - before['request_failure{err="dropped"}'] == PLACES
+
+
+def test_a_request_that_waits_does_not_hold_its_parsed_body(small):
+    router = psutil.Process(small.children()["router"])
+    before, body = router.memory_info().rss, {"inputs": COUNTING, "parameters": {"max_new_tokens": 2000}}
+    with contextlib.ExitStack() as stack:
+        for _ in range(PLACES):
+            stack.enter_context(connect(small, request("/", body | {"unknown": [0] * 660_000})))
+        wait_for_load(small, 2, PLACES - 2)
+        assert router.memory_info().rss - before < 50 << 20
+    assert_all_is_free(small)
 
 
 def test_a_client_that_never_reads_loses_its_connection_and_its_place(small):

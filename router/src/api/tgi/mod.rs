@@ -49,8 +49,10 @@ pub async fn root(State(gate): State<Arc<Gate>>, http: Request) -> Result<Respon
 }
 
 /// As a pipeline of transformers answers: with a list, and with the prompt before a text that continues it.
-pub async fn answer_as_root(gate: &Gate, body: Value) -> Result<Response, ApiError> {
-    let (body, engine): (Body, _) = (fields(&body)?, gate.engine()?);
+pub async fn answer_as_root(gate: &Gate, json: Value) -> Result<Response, ApiError> {
+    let (body, engine): (Body, _) = (fields(&json)?, gate.engine()?);
+    // Parsed, a body can take many times its length.
+    drop(json);
     let full_text = !engine.profile.facts.is_encoder_decoder;
     if body.stream == Some(true) {
         return stream(&engine, body, full_text).await;
