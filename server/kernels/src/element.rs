@@ -102,6 +102,7 @@ impl Element for bf16 {
         simd.load_bf16_pairs(row)
     }
 
+    #[inline]
     fn widen(self) -> f32 {
         self.to_f32()
     }

@@ -1,8 +1,8 @@
 //! CPU kernels for transformer inference.
 //!
-//! Weights keep their stored type and are widened in registers; all arithmetic is float32. Every output element has
-//! one order of summation, whatever else the batch holds and however the work falls to threads, so a row's result
-//! depends on that row alone.
+//! Weights keep their stored type and are widened in registers, and arithmetic is float32, unless they are quantized.
+//! Every output element has one order of summation, whatever else the batch holds and however the work falls to
+//! threads, so a row's result depends on that row alone.
 
 mod attention;
 mod batch;
@@ -15,9 +15,12 @@ mod memory;
 mod norm;
 mod pool;
 mod program;
+mod quantized;
 pub mod sampling;
 mod signal;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 use std::io;
@@ -32,6 +35,7 @@ pub use math::Activation;
 pub use matmul::{Epilogue, Matrix};
 pub use norm::Norm;
 pub use program::{Index, Op, Program, Value};
+pub use quantized::Bits;
 pub use simd::Isa;
 
 /// The instruction set, threads and memory that kernels run on.

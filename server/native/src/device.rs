@@ -7,7 +7,7 @@ use std::{
 };
 
 use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
-use text_gen_kernels::{self as kernels, Activation, Dtype, Epilogue, Isa, bf16, f16};
+use text_gen_kernels::{self as kernels, Activation, Bits, Dtype, Epilogue, Isa, bf16, f16};
 
 use crate::arrays;
 
@@ -58,8 +58,9 @@ pub struct Matrix(pub Arc<kernels::Matrix>);
 
 #[pymethods]
 impl Matrix {
-    /// Packs the rows of `parts`, one after another. 16-bit weights come as their bits.
+    /// Packs the rows of `parts`, one after another. 16-bit weights come as their bits. With `bits` they are quantized.
     #[new]
+    #[pyo3(signature = (cpu, parts, inputs, dtype, bias, epilogue, bits=None))]
     fn new(
         cpu: &Bound<'_, Cpu>,
         parts: &Bound<'_, PyAny>,
@@ -67,7 +68,14 @@ impl Matrix {
         dtype: &str,
         bias: Option<Vec<f32>>,
         epilogue: EpilogueFields,
+        bits: Option<u32>,
     ) -> PyResult<Self> {
+        let bits = match bits {
+            None => None,
+            Some(4) => Some(Bits::Four),
+            Some(8) => Some(Bits::Eight),
+            Some(bits) => return Err(PyValueError::new_err(format!("no kernel for weights of {bits} bits"))),
+        };
         let activation = match (epilogue.activation.as_str(), epilogue.softcap) {
             ("identity", None) => Activation::Identity,
             ("identity", Some(cap)) => Activation::Softcap(cap),
@@ -79,25 +87,26 @@ impl Matrix {
         };
         let epilogue = Epilogue { bias, activation, gated: epilogue.gated };
         match parse_dtype(dtype)? {
-            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, epilogue),
-            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, epilogue),
-            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, epilogue),
+            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, bits, epilogue),
+            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, bits, epilogue),
+            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, bits, epilogue),
         }
     }
 }
 
-fn pack<Bits: pyo3::buffer::Element + bytemuck::Pod, E: kernels::Element>(
+fn pack<Raw: pyo3::buffer::Element + bytemuck::Pod, E: kernels::Element>(
     cpu: &Bound<'_, Cpu>,
     parts: &Bound<'_, PyAny>,
     inputs: usize,
+    bits: Option<Bits>,
     epilogue: Epilogue,
 ) -> PyResult<Matrix> {
-    let parts: Vec<PyBuffer<Bits>> = parts.extract()?;
+    let parts: Vec<PyBuffer<Raw>> = parts.extract()?;
     let mut rows: Vec<&[E]> = Vec::new();
     for part in &parts {
-        rows.extend(arrays::rows(part)?.into_iter().map(bytemuck::cast_slice::<Bits, E>));
+        rows.extend(arrays::rows(part)?.into_iter().map(bytemuck::cast_slice::<Raw, E>));
     }
-    let matrix = cpu.get().run(cpu.py(), |cpu| kernels::Matrix::pack(cpu, &rows, inputs, epilogue))?;
+    let matrix = cpu.get().run(cpu.py(), |cpu| kernels::Matrix::pack(cpu, &rows, inputs, bits, epilogue))?;
     Ok(Matrix(Arc::new(matrix)))
 }
 

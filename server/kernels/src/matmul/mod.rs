@@ -1,13 +1,18 @@
 //! Linear layers: weights packed once into panels, and their product with a batch of rows.
 
+mod integer_product;
+mod output;
 mod product;
 
 use std::io;
 
+use self::output::Output;
 use crate::{
-    Activation, Cpu, Dtype, Element,
+    Activation, Bits, Cpu, Dtype, Element,
     element::with_element,
-    memory::{LINE, Region},
+    memory::{Disjoint, LINE, Region},
+    quantized::{Block, GROUP, input_scales},
+    simd::dispatch,
     tile::Order,
 };
 
@@ -20,13 +25,19 @@ pub struct Epilogue {
     pub gated: bool,
 }
 
+enum Storage {
+    Floats(Dtype),
+    /// With a scale for each input.
+    Integers(Block, Vec<f32>),
+}
+
 /// The weights of a linear layer or an embedding.
 pub struct Matrix {
     /// End to end, and padded with zeros. When gated, panels of gates and of values alternate.
     panels: Region,
     /// In the order of the panels' columns.
     bias: Option<Vec<f32>>,
-    dtype: Dtype,
+    storage: Storage,
     panel_width: usize,
     activation: Activation,
     gated: bool,
@@ -35,8 +46,14 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// Packs `rows`, each of `inputs` weights, for `cpu`'s instruction set.
-    pub fn pack<E: Element>(cpu: &mut Cpu, rows: &[&[E]], inputs: usize, epilogue: Epilogue) -> io::Result<Self> {
+    /// Packs `rows`, each of `inputs` weights, for `cpu`'s instruction set, and with `bits` quantizes them.
+    pub fn pack<E: Element>(
+        cpu: &mut Cpu,
+        rows: &[&[E]],
+        inputs: usize,
+        bits: Option<Bits>,
+        epilogue: Epilogue,
+    ) -> io::Result<Self> {
         let Epilogue { bias, activation, gated } = epilogue;
         let halves = if gated { 2 } else { 1 };
         assert!(rows.len().is_multiple_of(halves) && rows.iter().all(|row| row.len() == inputs));
@@ -48,23 +65,19 @@ impl Matrix {
             (output < outputs).then_some(panel % halves * outputs + output)
         };
 
-        let lines = inputs.div_ceil(LINE);
-        let (panel_size, order) = (lines * LINE * width, Order::streams(width, lines));
-        let mut panels = cpu.weights.allocate(panel_count * panel_size * size_of::<E>())?;
-        cpu.pool.for_each_chunk(panels.get_mut::<E>(), panel_size, |index, panel, _| {
-            let columns: Vec<&[E]> = (0..width).map_while(|column| Some(rows[source_row(index, column)?])).collect();
-            for k in 0..inputs {
-                let to = &mut panel[order.offset(width, k / LINE, k % LINE)..][..width];
-                for (column, weights) in columns.iter().enumerate() {
-                    to[E::place(column, width)] = weights[k];
-                }
+        let columns = |panel| (0..width).map_while(|column| Some(rows[source_row(panel, column)?])).collect();
+        let (panels, storage) = match bits.map(|bits| Block { bits, width }) {
+            None => (pack_floats(cpu, panel_count, inputs, columns)?, Storage::Floats(E::DTYPE)),
+            Some(block) => {
+                let scales = if block.bits == Bits::Four { input_scales(cpu, rows, inputs) } else { vec![1.0; inputs] };
+                (pack_integers(cpu, block, panel_count, &scales, columns)?, Storage::Integers(block, scales))
             }
-        });
+        };
         let bias = bias.map(|bias| {
             let at = |index| source_row(index / width, index % width).map_or(0.0, |row| bias[row]);
             (0..panel_count * width).map(at).collect()
         });
-        Ok(Self { panels, bias, dtype: E::DTYPE, panel_width: width, activation, gated, inputs, outputs })
+        Ok(Self { panels, bias, storage, panel_width: width, activation, gated, inputs, outputs })
     }
 
     pub fn inputs(&self) -> usize {
@@ -73,6 +86,25 @@ impl Matrix {
 
     pub fn outputs(&self) -> usize {
         self.outputs
+    }
+
+    pub(crate) fn multiply(&self, cpu: &mut Cpu, rows: usize, x: &[f32], residual: Option<&[f32]>, out: &mut [f32]) {
+        assert!(x.len() == rows * self.inputs && out.len() == rows * self.outputs);
+        assert_eq!(self.panel_width, cpu.isa.panel(), "packed for another instruction set");
+        let output = Output { matrix: self, residual, out: Disjoint::new(out) };
+        match self.storage {
+            Storage::Floats(dtype) => product::multiply(cpu, dtype, rows, x, output),
+            Storage::Integers(block, ref scales) => integer_product::multiply(cpu, block, scales, rows, x, output),
+        }
+    }
+
+    /// The panels that make one panel's worth of outputs.
+    fn halves(&self) -> usize {
+        if self.gated { 2 } else { 1 }
+    }
+
+    fn panel_count(&self) -> usize {
+        self.outputs.div_ceil(self.panel_width) * self.halves()
     }
 
     /// The padded length of each sum.
@@ -88,12 +120,68 @@ impl Matrix {
     pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
         assert!(!self.gated && row < self.outputs);
         let width = self.panel_width;
-        with_element!(self.dtype, |E| {
-            let panel = &self.panels.get::<E>()[row / width * self.depth() * width..];
-            let place = E::place(row % width, width);
-            for (k, value) in out.iter_mut().enumerate() {
-                *value = panel[self.order().offset(width, k / LINE, k % LINE) + place].widen();
+        match self.storage {
+            Storage::Floats(dtype) => with_element!(dtype, |E| {
+                let panel = &self.panels.get::<E>()[row / width * self.depth() * width..];
+                let place = E::place(row % width, width);
+                for (k, value) in out.iter_mut().enumerate() {
+                    *value = panel[self.order().offset(width, k / LINE, k % LINE) + place].widen();
+                }
+            }),
+            Storage::Integers(block, ref scales) => {
+                let panel = &self.panels.get::<i16>()[row / width * self.inputs.div_ceil(GROUP) * block.words()..];
+                for (words, out) in panel.chunks(block.words()).zip(out.chunks_mut(GROUP)) {
+                    block.read(words, row % width, out);
+                }
+                out.iter_mut().zip(scales).for_each(|(value, scale)| *value *= scale);
             }
-        });
+        }
     }
+}
+
+/// `columns` gives the weight rows of a panel.
+fn pack_floats<'a, E: Element>(
+    cpu: &mut Cpu,
+    count: usize,
+    inputs: usize,
+    columns: impl Fn(usize) -> Vec<&'a [E]> + Sync,
+) -> io::Result<Region> {
+    let (width, lines) = (cpu.isa.panel(), inputs.div_ceil(LINE));
+    let (panel_size, order) = (lines * LINE * width, Order::streams(width, lines));
+    let mut panels = cpu.weights.allocate(count * panel_size * size_of::<E>())?;
+    cpu.pool.for_each_chunk(panels.get_mut::<E>(), panel_size, |index, panel, _| {
+        let columns = columns(index);
+        for k in 0..inputs {
+            let to = &mut panel[order.offset(width, k / LINE, k % LINE)..][..width];
+            for (column, weights) in columns.iter().enumerate() {
+                to[E::place(column, width)] = weights[k];
+            }
+        }
+    });
+    Ok(panels)
+}
+
+fn pack_integers<'a, E: Element>(
+    cpu: &mut Cpu,
+    block: Block,
+    count: usize,
+    scales: &[f32],
+    columns: impl Fn(usize) -> Vec<&'a [E]> + Sync,
+) -> io::Result<Region> {
+    let (isa, groups) = (cpu.isa, scales.len().div_ceil(GROUP));
+    let mut panels = cpu.weights.allocate(count * groups * block.words() * size_of::<i16>())?;
+    cpu.pool.for_each_chunk(panels.get_mut::<i16>(), groups * block.words(), |index, panel, scratch| {
+        let row = scratch.floats(groups * GROUP);
+        row[scales.len()..].fill(0.0);
+        for (column, weights) in columns(index).into_iter().enumerate() {
+            for ((value, weight), scale) in row.iter_mut().zip(weights).zip(scales) {
+                *value = weight.widen() / scale;
+            }
+            let groups = panel.chunks_exact_mut(block.words()).zip(row.as_chunks().0);
+            dispatch!(isa, |_simd| for (words, weights) in groups {
+                block.write(words, column, weights);
+            });
+        }
+    });
+    Ok(panels)
 }

@@ -1,10 +1,18 @@
 //! The few vector operations that the kernels are written in, and the choice of instruction set at run time.
 
+mod integers;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_integers;
 
 use half::{bf16, f16};
+pub(crate) use integers::{Integers, dispatch_integers};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
@@ -41,6 +49,8 @@ pub enum Isa {
     Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     Portable(Portable),
 }
 
@@ -52,6 +62,8 @@ impl Isa {
             Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Self::Neon),
             Some(Self::Portable(Portable)),
         ];
         candidates.into_iter().flatten().collect()
@@ -63,6 +75,8 @@ impl Isa {
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
             Self::Portable(_) => "portable",
         }
     }
@@ -90,6 +104,8 @@ macro_rules! dispatch {
             $crate::Isa::Avx512($simd) => $crate::simd::enter!($simd, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::Isa::Avx2($simd) => $crate::simd::enter!($simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon($simd) => $crate::simd::enter!($simd, $body),
             $crate::Isa::Portable($simd) => $crate::simd::enter!($simd, $body),
         }
     };
@@ -117,6 +133,11 @@ pub(crate) fn prefetch<T>(address: *const T) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that the program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
