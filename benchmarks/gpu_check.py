@@ -35,12 +35,13 @@ from text_gen.backends.cuda import choice
 from text_gen.backends.cuda.backend import CudaBackend
 from text_gen.backends.cuda.card import Card, CudaCard
 from text_gen.backends.cuda.parcel import Parcel
+from text_gen.backends.cuda.quantized import Quantized
 from text_gen.backends.cuda.rehearsal import DEMANDING
 from text_gen.backends.cuda.sampler.outcomes import unpack
 from text_gen.backends.cuda.sampler.sampler import BatchedSampler
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.trials import Mismatch, Trials
-from text_gen.backends.cuda.weights import Dense, ExpertWeights, NormWeights, Weights
+from text_gen.backends.cuda.weights import ExpertWeights, NormWeights, Weights
 from text_gen.backends.eager import gpu
 from text_gen.backends.eager.collectives import Alone
 from text_gen.backends.loading import Loader
@@ -164,6 +165,10 @@ class Session:
             ("waits", size),
             ("threshold", size),
         ]
+        for bits in (8, 4):
+            ups, downs = Quantized.of(up[:2], bits), Quantized.of(down[:2], bits)
+            cases += [("quantized_product", downs[0], bias)]
+            cases += [("mix_experts", ExpertWeights(ups, downs, "silu"), 2, tokens) for tokens in (1, 33)]
 
         def run(name: str, *arguments: object) -> None:
             getattr(trials, name)(choice.triton_kernels(self.card.specs), *arguments)
@@ -302,7 +307,7 @@ def _options(attention: Any, graph_sizes: Sequence[int]) -> GpuOptions:
 
 def _randomize(weights: Weights) -> None:
     for product in weights.products.values():
-        assert isinstance(product, Dense)
+        assert isinstance(product.weight, torch.Tensor)
         product.weight.normal_(std=0.02)
     for norm in weights.norms.values():
         norm.weight.fill_(1)

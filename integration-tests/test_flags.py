@@ -61,6 +61,13 @@ def test_an_old_command_line_starts_and_answers(smol_folder):
     assert server.log.count("Ignoring --max-waiting-tokens") == 1 and " Connected\n" in server.log
 
 
+def test_a_format_of_tgi_is_served_as_ours_and_says_so(smol_folder):
+    with Server("--quantize", "bitsandbytes", "--num-shard", 2, model=smol_folder) as server:
+        assert server.generate("The capital of France is", max_new_tokens=1) == {"generated_text": " Paris"}
+        assert server.client.get("/info").json()["model_dtype"] == "int8"
+    assert "--quantize bitsandbytes is served as int8" in server.log and "with weights in int8" in server.log
+
+
 def test_the_manual_has_the_flags_and_defaults_of_the_help():
     text = subprocess.run([LAUNCHER, "--help"], capture_output=True, text=True, timeout=60, check=True).stdout
     rows = re.findall(r"^\| (`--.*?) \|(.*)", MANUAL.read_text(), re.MULTILINE)
@@ -89,7 +96,7 @@ def test_switches_that_are_off_and_tgis_internals_pass_without_a_word(tiny):
 @pytest.mark.parametrize(
     ("flags", "env", "start"),
     [
-        ("--quantize", {}, "--quantize bitsandbytes"),
+        ("--quantize fp8", {}, "--quantize fp8"),
         ("--quantize gptq", {}, "--quantize gptq"),
         ("", {"HF_MODEL_QUANTIZE": "awq"}, "--quantize awq"),
         ("--kv-cache-dtype fp8_e5m2", {}, "--kv-cache-dtype"),

@@ -25,6 +25,7 @@ pub fn command(children: &Children, config: &Config, run_directory: Option<&Path
         ("--world-size", Some(shards.count.to_string())),
         ("--device", Some(shards.device.clone())),
         ("--dtype", shards.dtype.clone()),
+        ("--quantize", shards.quantize.map(Into::into)),
         ("--max-input-tokens", limits.max_input_tokens.map(|tokens| tokens.to_string())),
         ("--max-total-tokens", limits.max_total_tokens.map(|tokens| tokens.to_string())),
         ("--cache-tokens", limits.max_batch_total_tokens.map(|tokens| tokens.to_string())),

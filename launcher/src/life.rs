@@ -53,6 +53,7 @@ impl Life {
             if let Some(dtype) = &shards.dtype {
                 command.args(["--dtype", dtype]);
             }
+            command.args(shards.quantize.map(|format| format!("--quantize={format}")));
             command.args(shards.gpu.arguments()).envs(shards.share_of(id));
             command.args(shards.trust_remote_code.then_some("--trust-remote-code"));
             if let Some(Otlp { endpoint, service_name }) = &shards.otlp {

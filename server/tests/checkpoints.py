@@ -67,7 +67,7 @@ def reference_logprobs(model, ids):
     return model(torch.tensor([ids])).logits[0].log_softmax(-1)
 
 
-def assert_matches(folder, tokens, logprobs):
+def assert_matches(folder, tokens, logprobs, tolerance=2e-4):
     """`logprobs` are those of every token but the first."""
     expected = reference_logprobs(load_reference(folder), tokens)[:-1]
-    np.testing.assert_allclose(logprobs, expected[range(len(expected)), tokens[1:]], atol=2e-4)
+    np.testing.assert_allclose(logprobs, expected[range(len(expected)), tokens[1:]], atol=tolerance)

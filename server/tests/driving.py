@@ -31,26 +31,26 @@ GREEDY = Settings()
 SLOT_BLOCKS = 8
 
 
-def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32"):
+def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", quantize=None):
     """`group` is the native one for the CPU back end, and `Collectives` for the others."""
     if kind == "fallback":
         return load_fallback(
             Source.find(folder, trust_remote_code=False), Device(torch.device("cpu"), group or Alone()), dtype
         )
     model = models.describe(Config.read(folder), rank)
-    loader = Loader(model, read_tensors(folder))
+    loader = Loader(model, read_tensors(folder), quantize=quantize)
     if kind == "cpu":
         return CpuBackend(model, loader, dtype, rank, group)
     return EagerBackend(model, loader, dtype, Device(torch.device("cpu"), group or Alone()))
 
 
-def load_cuda(folder, dtype="float32", card=None, collectives=None, **options):
+def load_cuda(folder, dtype="float32", card=None, collectives=None, quantize=None, **options):
     """The CUDA back end, with the CPU as its card."""
     collectives = collectives or Alone()
     model = models.describe(Config.read(folder), collectives.rank)
     fill = partial(Weights.load, loader=Loader(model, read_tensors(folder)))
     options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
-    return CudaBackend(model, fill, dtype, card or StandInCard(), collectives, options)
+    return CudaBackend(model, fill, dtype, card or StandInCard(), collectives, options, quantize)
 
 
 def start_engine(backend, leads=True):
@@ -59,12 +59,12 @@ def start_engine(backend, leads=True):
     return Engine(backend, Limits(4, backend.facts.vocab_size, tokens, 4 * tokens, step_tokens=6), [], leads=leads)
 
 
-def on_ranks(folder, count, work):
+def on_ranks(folder, count, work, quantize=None):
     """Runs `work(engine)` on each rank of a group of threads, and returns what the first returns."""
     fd = os.memfd_create("test")
 
     def run(index):
-        backend = load_backend(folder, "cpu", Rank(index, count), _native.Group(fd, index, count))
+        backend = load_backend(folder, "cpu", Rank(index, count), _native.Group(fd, index, count), quantize=quantize)
         return work(start_engine(backend, leads=index == 0))
 
     with ThreadPoolExecutor(count) as pool:

@@ -1,8 +1,8 @@
 """Runs the CUDA back end on tensors that claim to be on a GPU and hold nothing, so a model of any size will do.
 
-`python fake_cuda.py MODEL DTYPE [CAPABILITY...]` exits with an error if a step mixes devices or waits for one, or
-if a kernel that it launches does not compile for, or fit, a card. It changes torch and Triton for good, so it is a
-program of its own.
+`python fake_cuda.py MODEL DTYPE[+FORMAT] [CAPABILITY...]` exits with an error if a step mixes devices or waits for
+one, or if a kernel that it launches does not compile for, or fit, a card. It changes torch and Triton for good, so it
+is a program of its own.
 """
 
 import sys
@@ -126,6 +126,7 @@ class Compiler:
 
 def start(name, dtype, specs, attention, kernels):
     """Trials need values, so the choices are made here."""
+    dtype, _, quantize = dtype.partition("+")
     fields = MODELS[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
     model = models.describe(Config(Path("config.json"), fields), Rank())
     with (
@@ -134,8 +135,8 @@ def start(name, dtype, specs, attention, kernels):
         patch.object(graphs, "require_close", lambda *_: None),
         patch("text_gen.backends.cuda.sampler.adjust.green_list", lambda *_: np.arange(9)),
     ):
-        options = GpuOptions(graph_sizes=(1, 8))
-        loaded = backend.CudaBackend(model, lambda _: None, dtype, FakeCard(specs, 60 << 30), Alone(), options)
+        card, options = FakeCard(specs, 60 << 30), GpuOptions(graph_sizes=(1, 8))
+        loaded = backend.CudaBackend(model, lambda _: None, dtype, card, Alone(), options, quantize or None)
         engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], leads=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
     return engine
@@ -186,7 +187,7 @@ def main(name, dtype, *capabilities):
         for kernel in compiler.kernels.values():
             print(specs.name, kernel.name, kernel.metadata.shared)
             assert kernel.asm["cubin"] and kernel.metadata.shared <= specs.shared_bytes
-            if kernel.name in ("_attend", "_grouped_product") and dtype != "float32":
+            if kernel.name in ("_attend", "_grouped_product", "_quantized_product") and "float32" not in dtype:
                 assert "mma" in kernel.asm["ptx"], "it does not use the tensor cores"
 
 

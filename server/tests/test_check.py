@@ -126,6 +126,7 @@ def test_a_model_for_transformers_is_checked_too(tmp_path):
     plan = run(folder).plan
     assert (plan.backend, plan.dtype) == ("transformers with paged attention", "float32")
     assert plan.shards[0].weight_bytes == 4 * (2 * 211 * 32 + 4 * 32 * 32 + 3 * 32 * 48)
+    assert refusal(folder, quantize="int8")[0].startswith("--quantize int8 cannot be used with this model: it runs")
     edit_json(folder / "config.json", num_hidden_layers=2)
     assert "`model.layers.1.mlp.down_proj.weight` is missing" in refusal(folder)[0]
 
@@ -142,15 +143,25 @@ def test_a_model_that_does_not_fit_is_refused_with_what_would(large):
 
 def test_a_narrower_type_is_offered_where_it_would_fit(tmp_path):
     folder = save_sparse(tmp_path, LLAMA_70B | {"num_hidden_layers": 2}, "F32")
-    assert "Pass --dtype bfloat16; or find" in refusal(folder, Machine(10 * GIB))[0]
+    assert "Pass --dtype bfloat16, or --quantize int8; or find" in refusal(folder, Machine(10 * GIB))[0]
     run(folder, Machine(10 * GIB), dtype="bfloat16")
+
+
+@pytest.mark.parametrize(("quantize", "memory", "weights"), [("int8", 80, "69.8 GiB"), ("int4", 48, "38.0 GiB")])
+def test_the_widest_quantized_format_that_fits_is_offered(large, quantize, memory, weights):
+    assert f"Pass --quantize {quantize}; or find" in refusal(large, Machine(memory * GIB))[0]
+    plan = str(run(large, Machine(memory * GIB), quantize=quantize).plan)
+    assert f"cpu, bfloat16, with weights in {quantize}" in plan and f"{weights} of weights" in plan
 
 
 def test_host_and_gpus_are_judged_apart(large):
     cards = [gpus.Gpu(78 * GIB, 80 * GIB, has_bfloat16=False)] * 4
     assert run(large, Machine(16 * GIB, cards), on_gpu=True, shards=2).plan.dtype == "float16"
     [fault] = refusal(large, Machine(16 * GIB, cards), on_gpu=True)
-    assert fault.startswith("The model does not fit in the memory of GPU 0") and "Pass --num-shard 2;" in fault
+    assert (
+        fault.startswith("The model does not fit in the memory of GPU 0")
+        and "Pass --num-shard 2, or --quantize int8;" in fault
+    )
     assert "memory of the host" in refusal(large, Machine(GIB // 2, cards), on_gpu=True, shards=2)[0]
     assert "Pass --num-shard 4" in refusal(large, Machine(16 * GIB, cards), on_gpu=True, shards=5)[0]
 

@@ -11,6 +11,7 @@ from text_gen.backends.cuda.attention.sdpa import SdpaAttention
 from text_gen.backends.cuda.cache import LayerCache
 from text_gen.backends.cuda.choice import make_attention, triton_kernels
 from text_gen.backends.cuda.inputs import Sequences
+from text_gen.backends.cuda.quantized import Quantized
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.trials import Mismatch, Trials, require_close
 from text_gen.backends.cuda.twins import Kernels
@@ -65,6 +66,19 @@ def test_rotate_and_cache(trials, kernels, pairs):
 def test_experts(trials, kernels, count, per_token, tokens):
     experts = ExpertWeights(trials.values(count, 140, 136) / 12, trials.values(count, 136, 70) / 8, "silu")
     trials.mix_experts(kernels, experts, per_token, tokens)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_product(trials, kernels, bits):
+    weight = Quantized.of(trials.values(140, 300), bits)
+    for bias in (None, 9 * trials.values(140)):
+        trials.quantized_product(kernels, weight, bias)
+
+
+@pytest.mark.parametrize(("bits", "tokens"), [(8, 1), (4, 1), (4, 60)])
+def test_quantized_experts(trials, kernels, bits, tokens):
+    up, down = Quantized.of(trials.values(3, 140, 136) / 12, bits), Quantized.of(trials.values(3, 136, 70) / 8, bits)
+    trials.mix_experts(kernels, ExpertWeights(up, down, "silu"), 2, tokens)
 
 
 def test_sampling_kernels(kernels):

@@ -35,6 +35,9 @@ def thorough(*values):
         thorough("mixtral", "bfloat16", "80 89"),
         thorough("llama-3-8b", "bfloat16", "80 89 90"),
         thorough("mixtral", "float32", "89"),
+        thorough("mixtral", "bfloat16+int4", "80 89 90"),
+        thorough("mixtral", "float32+int8", "89"),
+        thorough("bloom-3b", "float16+int8", "89"),
         thorough("gemma-2-9b", "bfloat16", "89 90"),
         thorough("qwen3-30b", "bfloat16", "89"),
         thorough("bloom-3b", "float16", "80"),
@@ -44,6 +47,7 @@ def test_on_fake_gpus_no_step_waits_and_every_kernel_compiles_and_fits(model, dt
     compiled = set(re.findall(r" (_\w+) ", run(HERE / "fake_cuda.py", model, dtype, *capabilities.split())))
     assert compiled >= KERNELS - ({"_gate"} if "bloom" in model else set())
     assert ("_grouped_product" in compiled) == (model in ("mixtral", "qwen3-30b"))
+    assert ("_quantized_product" in compiled) == ("+" in dtype)
 
 
 def test_the_script_for_a_card_runs_without_one_or_the_native_module():

@@ -12,6 +12,7 @@ from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu import instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
+from text_gen.backends.cuda.quantized import Quantized
 from text_gen.backends.eager import ops as eager
 from text_gen.backends.eager.attention import PagedCache
 from text_gen.backends.loading import MatrixValues, NormValues
@@ -91,6 +92,30 @@ def test_activation(twins, activation, gated):
     matrix = twins.matrix(90, 1, "float32", activation=activation, gated=gated)
     x = np.concatenate([np.linspace(-6, 6, 97), [-1e4, -100, 100, 1e4]], dtype=np.float32)[:, None]
     twins.check(lambda ops, x: ops.linear(x, matrix), x)
+
+
+@pytest.mark.parametrize("dtype", STORAGE)
+@pytest.mark.parametrize("bits", [8, 4])
+def test_weights_are_quantized_to_the_bit_as_torch_does_it(twins, dtype, bits):
+    table = twins.matrix(70, 150, dtype)
+    values = twins.matrices[table] = replace(twins.matrices[table], bits=bits)
+    values.parts[0][3, :40] = values.parts[0][:, 7] = 0
+    expected = Quantized.of(torch.from_numpy(convert(values.parts[0], dtype, "float32")), bits).to(torch.float32)
+    ops = twins.record(lambda ops: ops.embed(table, 0), [])
+    np.testing.assert_array_equal(ops.replay(Batch.of_prompt(np.arange(70, dtype=np.uint32), BLOCK)), expected)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(75, 53), (40, 0), (0, 40)])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_product_with_every_part_of_the_epilogue(twins, outputs, inputs, bits):
+    matrix = twins.matrix(2 * outputs, inputs, "float32", bias=True, activation="silu", gated=True)
+    values = twins.matrices[matrix] = replace(twins.matrices[matrix], bits=bits)
+    operands = twins.random(29, inputs), twins.random(29, outputs)
+    actual = twins.record(lambda ops, x, y: ops.linear(x, matrix, y), [inputs, outputs]).replay(None, *operands)
+    if matrix.size:
+        values.parts[0] = Quantized.of(torch.from_numpy(values.parts[0]), bits).to(torch.float32).numpy()
+    # Activations are rounded to one part in 32767 of their row's largest.
+    np.testing.assert_allclose(actual, twins.eager(lambda ops, x, y: ops.linear(x, matrix, y), operands), atol=1e-3)
 
 
 def test_softcap(twins):

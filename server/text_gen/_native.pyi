@@ -49,6 +49,7 @@ class Matrix:
         dtype: str,
         bias: Sequence[float] | None,
         epilogue: weights.Matrix,
+        bits: int | None = None,
     ) -> None: ...
 
 @final

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from text_gen import _native, events, host
 from text_gen.errors import Failure
-from text_gen.options import Attention, GpuOptions
+from text_gen.options import Attention, GpuOptions, Quantize
 
 
 def main() -> None:
@@ -33,6 +33,7 @@ def _parser() -> ArgumentParser:
     common.add_argument("--world-size", type=int, default=1)
     common.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     common.add_argument("--dtype", choices=["float32", "float16", "bfloat16"])
+    common.add_argument("--quantize", choices=get_args(Quantize))
     common.add_argument("--trust-remote-code", action="store_true")
     common.add_argument("--attention", choices=get_args(Attention), default=GpuOptions.attention)
     common.add_argument("--cuda-memory-fraction", type=float, default=GpuOptions.memory_fraction)
@@ -77,6 +78,7 @@ def _prepare(
     world_size: int,
     device: str,
     dtype: str | None,
+    quantize: Quantize | None,
     max_total_tokens: int | None,
     cache_tokens: int | None,
     slots: int,
@@ -96,8 +98,9 @@ def _prepare(
 
         events.emit("log", level="info", message=environment.describe())
     rope = RopeScaling(rope_scaling, rope_factor) if rope_scaling else None
+    on_gpu = host.uses_gpu(device)
     settings = Settings(
-        world_size, host.uses_gpu(device), dtype, max_total_tokens, cache_tokens, slots, max_input_tokens, gpu
+        world_size, on_gpu, dtype, max_total_tokens, cache_tokens, slots, max_input_tokens, gpu, quantize
     )
     prepare(settings=settings, rope=rope, **options)
 

@@ -88,11 +88,11 @@ impl Flags {
     fn resolve(self, mut warnings: Vec<String>) -> Result<Config, String> {
         let Self { model, shards, gpu, server, request, batching, recovery, report } = self;
         warnings.extend(variables::warnings());
-        model.check_quantize()?;
+        let quantize = model.quantize(&mut warnings)?;
         let address = server.address(&mut warnings);
         let otlp = report.otlp();
         Ok(Config {
-            shards: shards.resolve(gpu, model.trust_remote_code, otlp.clone())?,
+            shards: shards.resolve(gpu, quantize, model.trust_remote_code, otlp.clone())?,
             model,
             address,
             http: server.http(address.ip())?,

@@ -36,7 +36,7 @@ pub struct ModelFlags {
     /// How many times longer that makes the context [default: 1]
     #[arg(long, env, value_name = "FACTOR", value_parser = factor)]
     rope_factor: Option<f64>,
-    /// Only false is taken: weights are served in 16 or 32 bits
+    /// Round the weights to int8 or int4 as they load. TGI's bitsandbytes formats and eetq map onto these
     #[arg(long, env, value_name = "FORMAT", num_args = 0..=1, default_missing_value = "true")]
     quantize: Option<String>,
 }
@@ -65,24 +65,32 @@ impl ModelFlags {
     }
 
     /// The one place that knows TGI's names of formats.
-    pub(super) fn check_quantize(&self) -> Result<(), String> {
-        let Some(format) = &self.quantize else { return Ok(()) };
-        let (name, why) = match format.to_ascii_lowercase().as_str() {
-            "false" => return Ok(()),
-            // Up to v0.6 it was a switch for 8-bit bitsandbytes.
-            "true" => ("bitsandbytes", "text-gen cannot quantize weights as it loads them"),
-            "bitsandbytes" | "bitsandbytes-nf4" | "bitsandbytes-fp4" | "eetq" | "fp8" => {
-                (format.as_str(), "text-gen cannot quantize weights as it loads them")
-            }
-            "awq" | "gptq" | "marlin" | "exl2" | "compressed-tensors" => {
-                (format.as_str(), "text-gen cannot read quantized checkpoints")
-            }
-            _ => (format.as_str(), "there is no such format"),
+    pub(super) fn quantize(&self, warnings: &mut Vec<String>) -> Result<Option<&'static str>, String> {
+        let Some(name) = self.quantize.as_deref().map(str::to_ascii_lowercase) else { return Ok(None) };
+        // Up to v0.6 it was a switch for 8-bit bitsandbytes.
+        let name = if name == "true" { "bitsandbytes" } else { &name };
+        let refuse = |why| {
+            Err(format!(
+                "--quantize {name} (or QUANTIZE) is not supported: {why}. Give a model in float32, float16 or \
+                 bfloat16, and pass --quantize int8 or int4, or leave it out"
+            ))
         };
-        Err(format!(
-            "--quantize {name} (or QUANTIZE) is not supported: {why}. Leave it out, and give a model in float32, \
-             float16 or bfloat16"
-        ))
+        let format = match name {
+            "false" => return Ok(None),
+            "int8" | "bitsandbytes" | "eetq" => "int8",
+            "int4" | "bitsandbytes-nf4" | "bitsandbytes-fp4" => "int4",
+            "fp8" => return refuse("text-gen has no 8-bit floating-point format"),
+            "awq" | "gptq" | "marlin" | "exl2" | "compressed-tensors" => {
+                return refuse("text-gen cannot read quantized checkpoints");
+            }
+            _ => return refuse("there is no such format"),
+        };
+        if name != format {
+            warnings.push(format!(
+                "--quantize {name} is served as {format}, which has as many bits but rounds differently"
+            ));
+        }
+        Ok(Some(format))
     }
 }
 
@@ -99,11 +107,24 @@ mod tests {
     }
 
     #[test]
-    fn every_format_but_false_is_refused_by_name() {
-        assert_eq!(flags("--quantize false").model.check_quantize(), Ok(()));
-        for (line, name) in [("--quantize --port 1", "bitsandbytes"), ("--quantize awq", "awq"), ("--quantize=x", "x")]
-        {
-            assert!(flags(line).model.check_quantize().unwrap_err().starts_with(&format!("--quantize {name} ")));
+    fn formats_of_tgi_are_mapped_aloud_or_refused_by_name() {
+        for (line, format, notes) in [
+            ("", None, 0),
+            ("--quantize false", None, 0),
+            ("--quantize int8", Some("int8"), 0),
+            ("--quantize INT4", Some("int4"), 0),
+            ("--quantize --port 1", Some("int8"), 1),
+            ("--quantize bitsandbytes", Some("int8"), 1),
+            ("--quantize eetq", Some("int8"), 1),
+            ("--quantize bitsandbytes-nf4", Some("int4"), 1),
+            ("--quantize bitsandbytes-fp4", Some("int4"), 1),
+        ] {
+            let mut warnings = Vec::new();
+            assert_eq!((flags(line).model.quantize(&mut warnings), warnings.len()), (Ok(format), notes), "{line}");
+        }
+        for name in ["fp8", "awq", "x"] {
+            let refusal = flags(&format!("--quantize={name}")).model.quantize(&mut Vec::new()).unwrap_err();
+            assert!(refusal.starts_with(&format!("--quantize {name} ")));
         }
     }
 }

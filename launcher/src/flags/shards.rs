@@ -17,6 +17,7 @@ pub struct Shards {
     gpus: Vec<String>,
     pub device: String,
     pub dtype: Option<String>,
+    pub quantize: Option<&'static str>,
     pub uds_path: Option<PathBuf>,
     pub trust_remote_code: bool,
     pub gpu: GpuFlags,
@@ -86,14 +87,20 @@ impl GpuFlags {
 }
 
 impl ShardFlags {
-    pub fn resolve(self, gpu: GpuFlags, trust_remote_code: bool, otlp: Option<Otlp>) -> Result<Shards, String> {
+    pub fn resolve(
+        self,
+        gpu: GpuFlags,
+        quantize: Option<&'static str>,
+        trust_remote_code: bool,
+        otlp: Option<Otlp>,
+    ) -> Result<Shards, String> {
         let count = self.count(|| {
             let list = env::var("CUDA_VISIBLE_DEVICES").or_else(|_| env::var("NVIDIA_VISIBLE_DEVICES"));
             list.map_or(0, |list| count_listed_gpus(&list))
         })?;
         let gpus = self.gpus_to_share(count, env::var("CUDA_VISIBLE_DEVICES").ok(), os::count_gpus())?;
         let Self { device, dtype, shard_uds_path: uds_path, num_replicas: replicas, .. } = self;
-        Ok(Shards { count, replicas, gpus, device, dtype, uds_path, trust_remote_code, gpu, otlp })
+        Ok(Shards { count, replicas, gpus, device, dtype, quantize, uds_path, trust_remote_code, gpu, otlp })
     }
 
     fn gpus_to_share(&self, count: u32, listed: Option<String>, present: u32) -> Result<Vec<String>, String> {

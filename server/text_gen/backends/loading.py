@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from text_gen.checkpoint.tensors import STORAGE, Tensor, convert, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
+from text_gen.layers.quantization import bits_by_matrix
 from text_gen.layers.weights import Matrix, Norm, Piece, find_all
+from text_gen.options import Quantize
 
 Progress = Callable[[int, int], None]
 # The most of a matrix that is copied out of its file at once, on the way to a GPU.
@@ -23,6 +25,8 @@ class MatrixValues:
     parts: list[NDArray[Any]]
     dtype: str
     bias: NDArray[np.float32] | None
+    # What the back end is to quantize them to.
+    bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,19 @@ class NormValues:
 
 
 class Loader:
-    def __init__(self, model: Decoder, tensors: Mapping[str, Tensor], progress: Progress = lambda *_: None) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        tensors: Mapping[str, Tensor],
+        progress: Progress = lambda *_: None,
+        quantize: Quantize | None = None,
+    ) -> None:
         _check_tensors(model, tensors)
         self._model = model
         self._tensors = tensors
         self._progress = progress
+        self._bits = bits_by_matrix(model, quantize)
+        self.quantize = quantize
 
     @property
     def stored_dtype(self) -> str:
@@ -69,13 +81,13 @@ class Loader:
         views = {linear: tensor.view().T if linear.transposed else tensor.view() for linear, tensor in stored.items()}
         parts = [_cut(views[piece.linear], piece, stored[piece.linear].dtype, dtype) for piece in matrix.pieces]
         if not matrix.has_bias:
-            return MatrixValues(parts, dtype, None)
+            return MatrixValues(parts, dtype, None, self._bits.get(matrix))
         biases = {linear: self._vector(f"{linear.name}.bias") for linear in stored if linear.bias}
         bias = [
             biases[piece.linear][piece.outputs] if piece.adds_bias else np.zeros(len(piece.outputs), np.float32)
             for piece in matrix.pieces
         ]
-        return MatrixValues(parts, dtype, np.concatenate(bias))
+        return MatrixValues(parts, dtype, np.concatenate(bias), self._bits.get(matrix))
 
     def _vector(self, name: str) -> NDArray[np.float32]:
         tensor = self._tensors[name]

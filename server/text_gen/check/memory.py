@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 from text_gen import gpus, host
 from text_gen.check.needs import Needs
 from text_gen.checkpoint.tensors import item_bytes
 from text_gen.errors import Failure
 from text_gen.gpus import Gpu, Software
-from text_gen.options import GpuOptions
+from text_gen.options import GpuOptions, Quantize, cannot_quantize
 from text_gen.units import size
 
 # What a shard's process takes before it has any weights. These err on the low side, so as to refuse nothing that fits.
@@ -31,6 +32,7 @@ class Settings:
     slots: int = 128
     max_input_tokens: int | None = None
     gpu_options: GpuOptions = field(default_factory=GpuOptions)
+    quantize: Quantize | None = None
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,8 @@ class Footprint:
 
 def footprint(needs: Needs, settings: Settings, machine: Machine) -> Footprint:
     dtype, weight_item, cache_item = _types(needs, settings, machine)
-    shares = needs.shares(settings.shards)
-    weights = [share.parameters * weight_item for share in shares]
+    shares = needs.shares(settings.shards, settings.quantize)
+    weights = [share.parameters * weight_item + share.quantized_bytes for share in shares]
     per_token = [share.cache_per_token * cache_item for share in shares]
     runtime = settings.shards * (_RUNTIME if needs.is_native and not settings.on_gpu else _RUNTIME_WITH_TORCH)
     staged = settings.shards * needs.staged * weight_item
@@ -107,6 +109,8 @@ def footprint(needs: Needs, settings: Settings, machine: Machine) -> Footprint:
 
 
 def faults(needs: Needs, settings: Settings, machine: Machine) -> Iterator[Failure]:
+    if settings.quantize and not needs.is_native:
+        yield cannot_quantize(settings.quantize)
     total = settings.max_total_tokens
     if total and total > needs.context_length and not needs.can_exceed_context:
         why = f"it is {total}, but the model's context is {needs.context_length} tokens"
@@ -171,6 +175,9 @@ def _options(needs: Needs, settings: Settings, machine: Machine) -> Iterator[str
     counts = range(1, len(machine.gpus or []) + 1) if settings.on_gpu else [1]
     if count := next((count for count in counts if fits(replace(settings, shards=count))), None):
         yield f"--num-shard {count}"
+    formats = get_args(Quantize) if needs.is_native else ()
+    if quantize := next((quantize for quantize in formats if fits(replace(settings, quantize=quantize))), None):
+        yield f"--quantize {quantize}"
     if settings.on_gpu and fits(replace(settings, on_gpu=False, shards=1)):
         yield "--device cpu --num-shard 1"
 

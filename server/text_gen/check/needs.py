@@ -14,19 +14,23 @@ from text_gen.checkpoint.files import some
 from text_gen.checkpoint.tensors import STORAGE, Tensor, weights_mismatch
 from text_gen.errors import Failure
 from text_gen.layers import layout
+from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads
+from text_gen.layers.quantization import bits_by_matrix, quantized_bytes
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
+from text_gen.options import Quantize
 
 NATIVE = "native"
 
 
 @dataclass(frozen=True)
 class Share:
-    """What one rank holds, in values."""
+    """What one rank holds. The first two are in values, and leave out what is quantized."""
 
     parameters: int
     cache_per_token: int
+    quantized_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Needs:
     # The most values that a rank holds at once outside its device while it loads.
     staged: int
     # For a number of ranks.
-    shares: Callable[[int], list[Share]]
+    shares: Callable[[int, Quantize | None], list[Share]]
     faults: list[Failure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -67,15 +71,9 @@ def _native(config: Config, stored: Mapping[str, Tensor] | None) -> Needs:
             notes.append(f"config.json has no use for {some([f'`{name}`' for name in unused], 3)}")
 
     @cache
-    def shares(ranks: int) -> list[Share]:
+    def shares(ranks: int, quantize: Quantize | None) -> list[Share]:
         parts = [models.describe(config, Rank(index, ranks)) for index in range(ranks)] if ranks > 1 else [whole]
-        return [
-            Share(
-                sum(matrix.size for matrix in find_all(Matrix, part)),
-                sum(2 * heads.keys * heads.size for heads in find_all(Heads, part)),
-            )
-            for part in parts
-        ]
+        return [_share(part, quantize) for part in parts]
 
     return Needs(
         config.text("model_type"),
@@ -88,6 +86,15 @@ def _native(config: Config, stored: Mapping[str, Tensor] | None) -> Needs:
         shares,
         faults,
         notes,
+    )
+
+
+def _share(part: Decoder, quantize: Quantize | None) -> Share:
+    quantized = bits_by_matrix(part, quantize)
+    return Share(
+        sum(matrix.size for matrix in find_all(Matrix, part) if matrix not in quantized),
+        sum(2 * heads.keys * heads.size for heads in find_all(Heads, part)),
+        sum(quantized_bytes(matrix, bits) for matrix, bits in quantized.items()),
     )
 
 
@@ -104,7 +111,7 @@ def _through_transformers(
     def surveyed(ranks: int) -> Survey:
         return survey(source, shapes, ranks)
 
-    def shares(ranks: int) -> list[Share]:
+    def shares(ranks: int, _: Quantize | None) -> list[Share]:
         facts = surveyed(ranks)
         return [
             Share(own, facts.cache_values_per_token // (ranks if own < facts.parameters else 1))

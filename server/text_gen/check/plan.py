@@ -20,6 +20,7 @@ class Plan:
     backend: str
     device: str
     dtype: str
+    quantize: str | None
     shards: list[ShardPlan]
     cache_tokens: int
     context_length: int
@@ -31,7 +32,7 @@ class Plan:
     def __str__(self) -> str:
         rows = {
             "family": f"{self.family}, {self.backend}",
-            "device": f"{self.device}, {self.dtype}",
+            "device": f"{self.device}, {self.dtype}" + (f", with weights in {self.quantize}" if self.quantize else ""),
             **{
                 f"shard {rank}": f"{size(shard.weight_bytes)} of weights, up to {size(shard.cache_bytes)} of cache"
                 for rank, shard in enumerate(self.shards)

@@ -102,6 +102,7 @@ def check(
         backend=needs.route,
         device="cuda" if settings.on_gpu else "cpu",
         dtype=planned.dtype,
+        quantize=settings.quantize,
         shards=[ShardPlan(weight_bytes, per_token * planned.cache_tokens) for weight_bytes, per_token in shards],
         cache_tokens=planned.cache_tokens,
         context_length=needs.context_length,

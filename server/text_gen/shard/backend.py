@@ -13,7 +13,7 @@ from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.layers import layout
 from text_gen.layers.split import Rank
-from text_gen.options import GpuOptions
+from text_gen.options import GpuOptions, Quantize, cannot_quantize
 
 if TYPE_CHECKING:
     import torch
@@ -39,20 +39,28 @@ class Place:
 
 
 def load_backend(
-    config: Config, place: Place, dtype: str | None, progress: Progress, *, trust_remote_code: bool
+    config: Config,
+    place: Place,
+    dtype: str | None,
+    progress: Progress,
+    *,
+    quantize: Quantize | None = None,
+    trust_remote_code: bool,
 ) -> Backend:
     folder = config.path.parent
     try:
         model = models.describe(config, place.rank)
         tensors = layout.arrange(model, read_tensors(folder)).tensors
     except NotNative as reason:
+        if quantize:
+            raise cannot_quantize(quantize) from reason
         logger.info("%s: %s", reason.what, reason.why)
         return _through_transformers(folder, place, dtype, trust_remote_code=trust_remote_code)
     if untied := layout.untied_if_needed(config, model, tensors):
         if place.rank.index == 0:
             logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")
         model = models.describe(untied, place.rank)
-    loader = Loader(model, tensors, progress)
+    loader = Loader(model, tensors, progress, quantize)
     if place.on_gpu:
         from text_gen.backends.cuda.backend import CudaBackend
         from text_gen.backends.cuda.card import CudaCard
@@ -61,7 +69,7 @@ def load_backend(
         where, collectives = _claim_gpu(place)
         card = CudaCard(where)
         dtype = choose_dtype(card.specs.capability, loader.stored_dtype, dtype)
-        return CudaBackend(model, lambda weights: weights.load(loader), dtype, card, collectives, place.gpu)
+        return CudaBackend(model, lambda weights: weights.load(loader), dtype, card, collectives, place.gpu, quantize)
     return CpuBackend(model, loader, dtype, place.rank, place.cpu_group())
 
 

@@ -8,7 +8,7 @@ from text_gen import events, host
 from text_gen.backends.loading import Progress
 from text_gen.checkpoint.config import Config, end_of_sequence_ids
 from text_gen.layers.split import Rank
-from text_gen.options import GpuOptions
+from text_gen.options import GpuOptions, Quantize
 from text_gen.shard.backend import Place, load_backend
 from text_gen.shard.service import Service
 
@@ -23,13 +23,16 @@ def serve(
     dtype: str | None,
     shared_memory_fd: int | None,
     gpu: GpuOptions,
+    quantize: Quantize | None = None,
     trust_remote_code: bool = False,
 ) -> NoReturn:
     config = Config.read(folder)
     end_ids = end_of_sequence_ids(config)
     meeting_file = socket.with_name(f"{socket.name.rpartition('-')[0]}-meeting")
     place = Place(Rank(rank, world_size), host.uses_gpu(device), shared_memory_fd, meeting_file, gpu)
-    backend = load_backend(config, place, dtype, _progress_events(), trust_remote_code=trust_remote_code)
+    backend = load_backend(
+        config, place, dtype, _progress_events(), quantize=quantize, trust_remote_code=trust_remote_code
+    )
 
     service = Service(backend, end_ids, leads=rank == 0)
     service.listen(socket)

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class CpuBackend(Synchronous):
-    """Arithmetic is always float32; `dtype` says how weights and cache are kept.
+    """Arithmetic is float32, but for quantized products; `dtype` says how other weights and the cache are kept.
 
     Widening is exact, so float32 leaves the weights as stored and only changes the cache. The 16-bit cache is always
     float16, which moves logprobs several times less than bfloat16 does.
@@ -41,7 +41,7 @@ class CpuBackend(Synchronous):
         self.block_bytes = sum(
             _native.cache_block_bytes(self._cache_dtype, heads.keys, heads.size) for heads in find_all(Heads, model)
         )
-        self.facts = Facts.of(model, "cpu", dtype or loader.stored_dtype, _native.BLOCK_SIZE)
+        self.facts = Facts.of(model, "cpu", loader.quantize or dtype or loader.stored_dtype, _native.BLOCK_SIZE)
 
     def free_bytes(self) -> int:
         """In proportion to what a block takes on this rank, since every rank holds the same number of blocks."""

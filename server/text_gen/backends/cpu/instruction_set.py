@@ -33,9 +33,9 @@ def probe(instruction_set: str) -> NDArray[np.float32]:
     numbers = np.sin(np.arange(width * width, dtype=np.float32) ** 2).reshape(width, width)
     matrices = {
         Matrix((Linear(dtype, width, width).whole(),), "silu"): MatrixValues(
-            [convert(numbers / 4, "float32", dtype)], dtype, None
+            [convert(numbers / 4, "float32", dtype)], dtype, None, bits
         )
-        for dtype in STORAGE
+        for dtype, bits in [("float32", 8), ("float32", 4), *((dtype, None) for dtype in STORAGE)]
     }
     ops = Recorder(Weights.pack(_native.Cpu(instruction_set, 1), matrices.items(), ()), cache=("float16", 2))
     x = ops.input(width)

@@ -27,7 +27,7 @@ class Weights:
         packed = {}
         for matrix, values in matrices:
             bias = None if values.bias is None else values.bias.tolist()
-            packed[matrix] = _native.Matrix(cpu, values.parts, matrix.inputs, values.dtype, bias, matrix)
+            packed[matrix] = _native.Matrix(cpu, values.parts, matrix.inputs, values.dtype, bias, matrix, values.bits)
         return Weights(cpu, packed, dict(norms))
 
 

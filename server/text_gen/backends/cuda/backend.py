@@ -25,7 +25,7 @@ from text_gen.errors import Failure
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads
 from text_gen.layers.weights import find_all
-from text_gen.options import GpuOptions
+from text_gen.options import GpuOptions, Quantize
 from text_gen.sampling.types import Settings
 from text_gen.units import size
 
@@ -49,17 +49,18 @@ class CudaBackend:
         card: Card,
         collectives: Alone | Distributed,
         options: GpuOptions,
+        quantize: Quantize | None = None,
     ) -> None:
         card.bind()
         self._model, self._card, self._collectives, self._options = model, card, collectives, options
         self._layers, trials = find_all(Heads, model), Trials(card, getattr(torch, dtype))
         self.attention = choice.choose_attention(options.attention, self._layers, trials, collectives.least)
         with self._explaining("for the weights", "Free the GPU, raise --num-shard, or choose a smaller model"):
-            self._weights = Weights(model, trials.dtype, card.where)
+            self._weights = Weights(model, trials.dtype, card.where, quantize)
             fill(self._weights)
         self.kernels = choice.choose_kernels(model, self._weights, trials)
         self.block_bytes = sum(block_bytes(heads, self.attention.block_size, trials.dtype) for heads in self._layers)
-        self.facts = Facts.of(model, "cuda", dtype, self.attention.block_size)
+        self.facts = Facts.of(model, "cuda", quantize or dtype, self.attention.block_size)
         logger.info("Computing in %s on %s, with %s attention", dtype, card.specs.name, self.attention.name)
 
     @property

@@ -16,6 +16,7 @@ from text_gen.backends.cuda.attention import Attention
 from text_gen.backends.cuda.attention.flash import FlashAttention
 from text_gen.backends.cuda.attention.sdpa import SdpaAttention
 from text_gen.backends.cuda.card import Specs
+from text_gen.backends.cuda.quantized import Quantized
 from text_gen.backends.cuda.trials import Trials
 from text_gen.backends.cuda.twins import Kernels
 from text_gen.backends.cuda.weights import Weights
@@ -75,11 +76,16 @@ def make_attention(name: str, specs: Specs, dtype: torch.dtype, layers: list[Hea
 
 def triton_kernels(specs: Specs) -> Kernels:
     _prepare_triton(specs)
-    from text_gen.backends.cuda.kernels import experts, rotary, rowwise, sampling
+    from text_gen.backends.cuda.kernels import experts, quantized, rotary, rowwise, sampling
 
-    mix_experts = partial(experts.mix_experts, specs)
     return Kernels(
-        rowwise.add_norm, rowwise.gate, rotary.rotate_and_cache, mix_experts, sampling.waits, sampling.threshold
+        rowwise.add_norm,
+        rowwise.gate,
+        rotary.rotate_and_cache,
+        partial(experts.mix_experts, specs),
+        sampling.waits,
+        sampling.threshold,
+        quantized.quantized_product,
     )
 
 
@@ -116,6 +122,14 @@ def _cases(model: Decoder, weights: Weights) -> Iterator[tuple[str, tuple[object
         # Few rows an expert and many get different tiles.
         for tokens in (2, 32 * len(mixture.experts) // mixture.per_token + 1):
             yield "mix_experts", (weights.experts[mixture], mixture.per_token, tokens)
+    grouped = {matrix for mixture in weights.experts for pair in mixture.experts for matrix in pair}
+    products = {
+        (product.weight.shape, product.weight.bits, product.bias is None): (product.weight, product.bias)
+        for matrix, product in weights.products.items()
+        if isinstance(product.weight, Quantized) and matrix.size and matrix not in grouped
+    }
+    for operands in products.values():
+        yield "quantized_product", operands
     yield "waits", (model.vocabulary.size,)
     yield "threshold", (model.vocabulary.size,)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+from torch.nn import functional
 
 from text_gen.backends.cuda.attention import Attention
 from text_gen.backends.cuda.cache import LayerCache
@@ -45,7 +46,8 @@ class CudaOps:
         assert self.inputs
         indices = (self.inputs.positions if by_position else self.inputs.tokens) - first
         own = indices.clamp(0, table.outputs - 1)
-        return Rows(self.weights.products[table].rows(own).masked_fill_((own != indices)[:, None], 0))
+        rows = self.weights.products[table].weight.index_select(0, own).to(self.weights.dtype)
+        return Rows(rows.masked_fill_((own != indices)[:, None], 0))
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
         x.first, out = self.kernels.add_norm(x.first, x.addend, self.weights.norms[norm])
@@ -53,7 +55,11 @@ class CudaOps:
         return Rows(out)
 
     def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
-        out = self.weights.products[matrix].multiply(x.values)
+        product = self.weights.products[matrix]
+        if isinstance(product.weight, torch.Tensor):
+            out = functional.linear(x.values, product.weight, product.bias)
+        else:
+            out = self.kernels.quantized_product(x.values, product.weight, product.bias)
         out = self.kernels.gate(out, matrix.activation) if matrix.gated else ACTIVATIONS[matrix.activation](out)
         if matrix.softcap:
             out = matrix.softcap * torch.tanh(out / matrix.softcap)

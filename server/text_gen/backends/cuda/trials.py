@@ -12,6 +12,7 @@ from text_gen.backends.cuda.cache import LayerCache
 from text_gen.backends.cuda.card import Card
 from text_gen.backends.cuda.inputs import Sequences
 from text_gen.backends.cuda.parcel import Parcel
+from text_gen.backends.cuda.quantized import Quantized, multiply
 from text_gen.backends.cuda.twins import Kernels
 from text_gen.backends.cuda.weights import ExpertWeights, NormWeights
 from text_gen.backends.eager.attention import attend_plainly
@@ -74,6 +75,12 @@ class Trials:
         x, scores = self.values(tokens, experts.up.shape[2]), self.values(tokens, len(experts.up), dtype=torch.float32)
         shares, chosen = scores.softmax(1).topk(per_token)
         require_close(kernels.mix_experts(x, shares, chosen, experts), twins.mix_experts(x, shares, chosen, experts))
+
+    def quantized_product(self, kernels: Kernels, weight: Quantized, bias: torch.Tensor | None) -> None:
+        # Few rows and many get different tiles.
+        for rows in (2, 33):
+            x = self.values(rows, weight.inputs)
+            require_close(kernels.quantized_product(x, weight, bias), multiply(x, weight, bias))
 
     def waits(self, kernels: Kernels, size: int) -> None:
         keys = torch.tensor([5, -(2**63) + 2**31 + 7], device=self.card.where)

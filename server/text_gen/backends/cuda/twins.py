@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from text_gen.backends.cuda.cache import LayerCache
+from text_gen.backends.cuda.quantized import Quantized, multiply
 from text_gen.backends.cuda.weights import ExpertWeights, NormWeights
 from text_gen.backends.eager.attention import rotate
 from text_gen.backends.eager.ops import ACTIVATIONS
@@ -46,8 +47,8 @@ def mix_experts(x: Tensor, shares: Tensor, chosen: Tensor, experts: ExpertWeight
     """Every expert takes every token, since picking its own would need their number on the host."""
     out = torch.zeros_like(x, dtype=torch.float32)
     by_expert = shares.new_zeros(len(x), len(experts.up)).scatter_(1, chosen, shares)
-    for up, down, share in zip(experts.up, experts.down, by_expert.T[:, :, None], strict=True):
-        term = functional.linear(gate(functional.linear(x, up), experts.activation), down) * share
+    for index, share in enumerate(by_expert.T[:, :, None]):
+        term = multiply(gate(multiply(x, experts.up[index]), experts.activation), experts.down[index]) * share
         # An expert may overflow on a token that is not its own.
         out += term.masked_fill_(share == 0, 0)
     return out.to(x.dtype)
@@ -74,3 +75,4 @@ class Kernels:
     mix_experts: Callable[[Tensor, Tensor, Tensor, ExpertWeights], Tensor] = mix_experts
     waits: Callable[[Tensor, int], Tensor] = noise.waits
     threshold: Callable[[Tensor, Tensor | None, Tensor], Tensor] = threshold
+    quantized_product: Callable[[Tensor, Quantized, Tensor | None], Tensor] = multiply

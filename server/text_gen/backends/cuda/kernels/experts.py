@@ -6,7 +6,9 @@ import triton.language as tl
 
 from text_gen.backends.cuda.card import Specs
 from text_gen.backends.cuda.kernels.common import dot, power_of_two, tiles
+from text_gen.backends.cuda.kernels.quantized import widened_tile
 from text_gen.backends.cuda.kernels.rowwise import gate
+from text_gen.backends.cuda.quantized import Quantized
 from text_gen.backends.cuda.weights import ExpertWeights
 
 # This many tiles of rows go through all columns together, so that both operands stay in the L2 cache.
@@ -17,10 +19,13 @@ _BAND = 8
 def _grouped_product(
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
+    input_scales: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
     shares: tl.tensor,
+    BITS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -49,13 +54,20 @@ def _grouped_product(
     is_pair, is_column = ranks < tl.load(bounds + expert + 1), columns < OUTPUTS
     pairs, steps = tl.load(order + ranks, is_pair, 0).to(tl.int64), tl.arange(0, TILE_INPUTS)
     left = x + (pairs // PAIRS_PER_ROW * INPUTS)[:, None] + steps[None, :]
-    right = weights + ((expert.to(tl.int64) * OUTPUTS + columns) * INPUTS)[None, :] + steps[:, None]
+    weight_rows = expert.to(tl.int64) * OUTPUTS + columns
+    right = weights + (weight_rows * INPUTS)[None, :] + steps[:, None]
     total = tl.zeros([TILE_PAIRS, TILE_OUTPUTS], tl.float32)
     for done in range(0, INPUTS, TILE_INPUTS):
         is_input = steps < INPUTS - done
         a = tl.load(left + done, is_pair[:, None] & is_input[None, :], 0.0)
-        b = tl.load(right + done, is_input[:, None] & is_column[None, :], 0.0)
-        total = dot(a, b, total)
+        if scales is None:
+            b = tl.load(right + done, is_input[:, None] & is_column[None, :], 0.0)
+        else:
+            own = input_scales + expert * INPUTS
+            b = widened_tile(
+                weights, scales, own, weight_rows, is_column, done, BITS, INPUTS, TILE_OUTPUTS, TILE_INPUTS
+            )
+        total = dot(a, b.to(a.dtype), total)
     if shares is not None:
         total *= tl.load(shares + pairs, is_pair, 0.0)[:, None]
     written = is_pair[:, None] & is_column[None, :]
@@ -74,11 +86,17 @@ def mix_experts(
     # The most that any routing needs.
     bands = tiles(min(pairs // tile_pairs + count, pairs), _BAND)
 
-    def product(rows: torch.Tensor, weights: torch.Tensor, factors: torch.Tensor | None, repeats: int) -> torch.Tensor:
+    def product(
+        rows: torch.Tensor, weights: torch.Tensor | Quantized, factors: torch.Tensor | None, repeats: int
+    ) -> torch.Tensor:
         _, outputs, inputs = weights.shape
+        stored: tuple[object, ...] = (weights, None, None)
+        bits = None
+        if isinstance(weights, Quantized):
+            stored, bits = (weights.levels, weights.scales, weights.input_scales), weights.bits
         out = rows.new_empty(pairs, outputs)
         _grouped_product[(bands * _BAND * tiles(outputs, tile_outputs),)](
-            *(rows, weights, out, order, bounds, factors, repeats, count, outputs, inputs, _BAND),
+            *(rows, *stored, out, order, bounds, factors, bits, repeats, count, outputs, inputs, _BAND),
             *(power_of_two(count), tile_pairs, tile_outputs, input_bytes // rows.itemsize),
             num_warps=4 if is_thin else 8,
             num_stages=4 if specs.has_large_shared_memory else 3,

@@ -1,0 +1,113 @@
+"""Quantized models against transformers, which is given the same weights rounded and widened again."""
+
+import copy
+import shutil
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import assert_matches, random_ids, save_tiny
+from driving import complete, load_backend, load_cuda, on_ranks, start_engine
+from families import FAMILIES, fields_of
+from safetensors.torch import load_file, save_file
+
+from text_gen import models
+from text_gen.backends.cuda.quantized import Quantized
+from text_gen.backends.cuda.twins import Kernels
+from text_gen.backends.loading import Loader
+from text_gen.checkpoint.config import Config
+from text_gen.layers.quantization import bits_by_matrix
+from text_gen.layers.split import Rank
+from text_gen.layers.weights import Matrix, find_all
+
+PROMPT = random_ids(35)
+# The CPU also rounds activations to 16 bits. Rounding the weights moves these models' logprobs by 0.01 and more.
+CPU_TOLERANCE = 2e-3
+
+
+def save_case(folder, case):
+    model_type, fields = fields_of(case)
+    return save_tiny(folder / "model", model_type, **copy.deepcopy(fields))
+
+
+def rounded(folder, quantize):
+    """A copy of the checkpoint."""
+    tensors = load_file(folder / "model.safetensors")
+    for matrix, bits in bits_by_matrix(models.describe(Config.read(folder), Rank()), quantize).items():
+        parts = []
+        for piece in matrix.pieces:
+            stored = tensors[f"{piece.linear.name}.weight"]
+            parts.append((stored.T if piece.linear.transposed else stored)[piece.outputs.start : piece.outputs.stop])
+        widened = Quantized.of(torch.cat(parts), bits).to(torch.float32)
+        for part, values in zip(parts, widened.split([len(part) for part in parts]), strict=True):
+            part.copy_(values)
+    result = shutil.copytree(folder, folder.with_name(quantize))
+    save_file(tensors, result / "model.safetensors", {"format": "pt"})
+    return result
+
+
+def assert_shards_match_float_kernels(folder, quantize, ranks):
+    """Each rank rounds its own part, and may round a shared head differently, so no checkpoint holds their weights."""
+    matrices = Loader.matrices
+
+    def widened(loader, dtype):
+        for matrix, values in matrices(loader, dtype):
+            if values.bits and matrix.size:
+                weights = Quantized.of(torch.from_numpy(np.concatenate(values.parts)), values.bits).to(torch.float32)
+                values = replace(values, parts=[weights.numpy()], bits=None)
+            yield matrix, values
+
+    tokens, logprobs = on_ranks(folder, ranks, run, quantize)
+    with patch.object(Loader, "matrices", widened):
+        _, expected = on_ranks(folder, ranks, lambda engine: complete(engine, tokens, 1), quantize)
+    np.testing.assert_allclose(logprobs, expected[:-1], atol=CPU_TOLERANCE)
+    assert logprobs != expected[:-1]
+
+
+def run(engine):
+    return complete(engine, PROMPT, 3, chunk=30)
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_every_family_matches_transformers(tmp_path, without_triton, case):
+    folder = save_case(tmp_path, case)
+    reference = rounded(folder, "int4")
+    assert_matches(reference, *run(start_engine(load_backend(folder, quantize="int4"))), CPU_TOLERANCE)
+    assert_matches(reference, *run(start_engine(load_cuda(folder, quantize="int4"))))
+    assert_shards_match_float_kernels(folder, "int8", 2)
+
+
+def test_uneven_shards_of_which_one_has_no_head(tmp_path):
+    assert_shards_match_float_kernels(save_case(tmp_path, "mixtral"), "int4", 5)
+
+
+def test_chunks_change_no_bit(tmp_path):
+    engine = start_engine(load_backend(save_case(tmp_path, "mixtral"), quantize="int4"))
+    assert complete(engine, PROMPT, 3, chunk=1) == complete(engine, PROMPT, 3, chunk=35)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("case", "quantize"), [("mixtral", "int4"), ("gpt2", "int8")])
+def test_on_tritons_kernels(tmp_path, case, quantize):
+    folder = save_case(tmp_path, case)
+    backend = load_cuda(folder, quantize=quantize, graph_sizes=(2,))
+    assert_matches(rounded(folder, quantize), *run(start_engine(backend)))
+    assert not set(vars(backend.kernels).values()) & set(vars(Kernels()).values())
+
+
+def test_int4_keeps_the_vocabulary_in_8_bits_and_routers_as_stored(tmp_path):
+    model = models.describe(Config.read(save_case(tmp_path, "mixtral")), Rank())
+    bits = bits_by_matrix(model, "int4")
+    by_name = {matrix.pieces[0].linear.name.split(".")[-1]: bits.get(matrix) for matrix in find_all(Matrix, model)}
+    assert by_name == {"embed_tokens": 8, "lm_head": 8, "q_proj": 4, "o_proj": 4, "gate": None, "w1": 4, "w2": 4}
+
+
+def test_in_int4_small_weights_that_meet_large_activations_are_rounded_as_finely_as_the_rest():
+    """The bound is what Q4_0 loses on weights of one size."""
+    weights, x = torch.from_numpy(np.random.default_rng(0).standard_normal((2, 200, 320), np.float32))
+    weights[:, ::40] /= 100
+    x[:, ::40] *= 100
+    exact = x @ weights.T
+    assert (x @ Quantized.of(weights, 4).to(torch.float32).T - exact).norm() < 0.086 * exact.norm()
