@@ -17,7 +17,7 @@ TGI_CLIENT := text-generation==0.7.0
 EVALUATION := integration-tests/evaluation/.venv
 FUZZ_CASES ?= 300
 
-.PHONY: help install run lint format test bench test-cuda-offline test-chart test-install test-docker test-evaluation fuzz cargo
+.PHONY: help install run lint format test bench test-cuda-offline test-arm test-chart test-install test-docker test-evaluation fuzz cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -50,6 +50,11 @@ bench: install ## Compare speed with other servers; ARGS=--help lists the option
 
 test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
 	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_sampling.py integration-tests/test_cuda.py $(ARGS)
+
+test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linux-gnu and Rust's aarch64 target
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
+	cargo test --release --locked -p text-gen-kernels --lib --target aarch64-unknown-linux-gnu
 
 test-install: .venv/.dependencies ## Install from a wheel and from git into new environments, and serve from each
 	$(BIN)/pytest integration-tests/install_check.py $(ARGS)

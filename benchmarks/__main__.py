@@ -13,7 +13,7 @@ from statistics import median
 
 from benchmarks import peers, workloads
 from benchmarks.client import BenchmarkError, complete
-from benchmarks.contender import HOST, Contender, start
+from benchmarks.contender import Contender, start, text_gen
 from benchmarks.report import OURS, START, TWO_SHARDS, WORST_GAP, Figures
 from benchmarks.workloads import WORKLOADS, Prompts
 from text_gen.checkpoint.find import Found, find
@@ -28,31 +28,36 @@ def parse_options() -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     add("--workloads", nargs="+", choices=names, default=names, help="default: all")
     add("--peers", nargs="*", choices=["openvino", "llama.cpp"], help="default: OpenVINO, and llama.cpp if it is there")
+    add("--quantize", choices=peers.GGUF_TYPES, help="run text-gen so, beside llama.cpp with Q8_0 or Q4_0")
     add("--repeats", type=int, default=3, help="measured runs, after one to warm up (default: 3)")
     add("--flags", default="", help='more flags for text-gen-launcher, as in --flags="--dtype float32"')
     add("--peers-folder", type=Path, default=Path(__file__).with_name(".peers"), help="default: benchmarks/.peers")
     add("--llama-server", type=Path, help="default: llama-server in the peers' folder")
-    add("--gguf", type=Path, help="llama.cpp's copy of the model (default: OWNER--NAME.gguf in the peers' folder)")
+    add("--gguf", type=Path, help="llama.cpp's copy of the model (default: in the peers' folder)")
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
     return options
 
 
-def text_gen(name: str, options: argparse.Namespace, shards: int) -> Contender:
-    launcher = Path(sys.executable).with_name("text-gen-launcher")
-    flags = ["--model-id", options.model, "--hostname", HOST, *shlex.split(options.flags)]
-    return Contender(name, [launcher, *flags], {"NUM_SHARD": str(shards), "DEVICE": "cpu"})
+def ours(name: str, options: argparse.Namespace, shards: int) -> Contender:
+    quantize = ["--quantize", options.quantize] if options.quantize else []
+    return text_gen(name, options.model, [*quantize, *shlex.split(options.flags)], shards)
 
 
 def set_up_peers(options: argparse.Namespace, model: Found) -> list[Contender]:
     home = options.peers_folder.absolute()
-    server, gguf = peers.llama_cpp_files(home, model)
+    server, gguf = peers.llama_cpp_files(home, model, options.quantize)
     server, gguf = options.llama_server or server, options.gguf or gguf
     chosen = options.peers
-    if chosen is None:
+    if chosen is None and options.quantize:
+        chosen = ["llama.cpp"]
+    elif chosen is None:
         chosen = ["openvino", "llama.cpp"] if options.llama_server or options.gguf or gguf.exists() else ["openvino"]
-    return [peers.openvino(home, model) if name == "openvino" else peers.llama_cpp(server, gguf) for name in chosen]
+    return [
+        peers.openvino(home, model) if name == "openvino" else peers.llama_cpp(server, gguf, options.quantize)
+        for name in chosen
+    ]
 
 
 def measure_rates(contenders: list[Contender], options: argparse.Namespace, prompts: Prompts, figures: Figures) -> None:
@@ -107,15 +112,16 @@ def begin(workload: str, repeat: int, contender: str) -> None:
 def main() -> None:
     options = parse_options()
     model = find(options.model)
-    contenders = [text_gen(OURS, options, shards=1), *set_up_peers(options, model)]
+    contenders = [ours(OURS, options, shards=1), *set_up_peers(options, model)]
     prompts = Prompts(model.tokenizer)
     figures = Figures()
     if set(options.workloads) & set(WORKLOADS):
-        sharded = [text_gen(TWO_SHARDS, options, shards=2)] if "single" in options.workloads else []
+        sharded = [ours(TWO_SHARDS, options, shards=2)] if "single" in options.workloads else []
         measure_rates(contenders + sharded, options, prompts, figures)
     torch_seconds = measure_starts(contenders, options, prompts, figures) if "start" in options.workloads else None
 
-    print(f"\n{model.id} on {available_cpus()} cores: tokens a second, median of {options.repeats}\n")
+    weights = f" in {options.quantize} (llama.cpp: {peers.GGUF_TYPES[options.quantize]})" if options.quantize else ""
+    print(f"\n{model.id}{weights} on {available_cpus()} cores: tokens a second, median of {options.repeats}\n")
     print(figures.table())
     if torch_seconds is not None:
         print(f"\n`import torch` takes {torch_seconds:.2f} s.")

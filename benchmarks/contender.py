@@ -4,6 +4,7 @@ import http.client
 import os
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +26,12 @@ class Contender:
     command: Sequence[str | Path]
     """It must listen on `HOST`, take `--port`, and answer `/health` with 200 once it is ready."""
     env: Mapping[str, str] = field(default_factory=dict)
+
+
+def text_gen(name: str, model: str, flags: Sequence[str], shards: int = 1) -> Contender:
+    launcher = Path(sys.executable).with_name("text-gen-launcher")
+    command = [str(launcher), "--model-id", model, "--hostname", HOST, *flags]
+    return Contender(name, command, {"NUM_SHARD": str(shards), "DEVICE": "cpu"})
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The servers that text-gen is compared with, each at 16 bits and set up to do its best."""
+"""The servers that text-gen is compared with, each set up to do its best."""
 
 import os
 import shutil
@@ -14,6 +14,8 @@ from text_gen.host import available_cpus
 
 # The export traces the model with torch.jit.trace, which the newest torch no longer has.
 _OPENVINO_PACKAGES = ("openvino-genai", "optimum-intel", "nncf", "torch==2.11.*")
+# llama.cpp's formats of the same size as ours.
+GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def openvino(home: Path, model: Found) -> Contender:
@@ -42,17 +44,19 @@ def openvino(home: Path, model: Found) -> Contender:
     return Contender("OpenVINO", [python, "-P", server, exported, *options], env)
 
 
-def llama_cpp_files(home: Path, model: Found) -> tuple[Path, Path]:
+def llama_cpp_files(home: Path, model: Found, quantize: str | None) -> tuple[Path, Path]:
     """Where the server and the model are looked for by default."""
-    return home / "llama-server", home / f"{_name(model)}.gguf"
+    suffix = f".{GGUF_TYPES[quantize]}" if quantize else ""
+    return home / "llama-server", home / f"{_name(model)}{suffix}.gguf"
 
 
-def llama_cpp(server: Path, gguf: Path) -> Contender:
+def llama_cpp(server: Path, gguf: Path, quantize: str | None) -> Contender:
+    then = f" and then llama-quantize to {GGUF_TYPES[quantize]}" if quantize else ""
     for path, option in ((server, "--llama-server"), (gguf, "--gguf")):
         if not path.is_file():
             raise BenchmarkError(
                 f"{path} does not exist. Build llama.cpp's llama-server for this CPU, convert the model with its "
-                f"convert_hf_to_gguf.py --outtype f16, and put the file there or name it with {option}"
+                f"convert_hf_to_gguf.py --outtype f16{then}, and put the file there or name it with {option}"
             )
     options = ["-np", "16", "-c", "32768", "-fa", "on", "--cache-ram", "0", "--threads", str(available_cpus())]
     return Contender("llama.cpp", [server.resolve(), "--model", gguf, "--host", HOST, *options])
