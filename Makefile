@@ -2,6 +2,7 @@
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+FUZZ_SECONDS ?= 180
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
@@ -11,13 +12,15 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH):$(HOME)/.cargo/bin
 
 # Folders are listed too, so that removing a file counts as a change.
-RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native)
+RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native \
+	-path router/fuzz -prune -o -print)
 # It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
 TGI_CLIENT := text-generation==0.7.0
 EVALUATION := integration-tests/evaluation/.venv
 FUZZ_CASES ?= 300
 
-.PHONY: help install run lint format test bench test-cuda-offline test-arm test-chart test-install test-docker test-evaluation fuzz cargo
+.PHONY: help install run lint format test bench test-cuda-offline test-chart test-install test-docker test-evaluation
+.PHONY: test-arm soak fuzz fuzz-parsers cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -30,6 +33,7 @@ run: install ## Serve MODEL; ARGS passes flags, as in ARGS="--num-shard 2"
 
 lint: .venv/.dependencies ## Check formatting, lints and types
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check router/fuzz/src/*.rs
 	PYO3_PYTHON="$(VIRTUAL_ENV)/bin/python" cargo clippy --workspace --all-targets --locked -- -D warnings
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
@@ -49,7 +53,8 @@ bench: install ## Compare speed with other servers; ARGS=--help lists the option
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
-	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_sampling.py integration-tests/test_cuda.py $(ARGS)
+	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_quantize.py server/tests/test_sampling.py \
+		integration-tests/test_cuda.py $(ARGS)
 
 test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linux-gnu and Rust's aarch64 target
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
@@ -75,6 +80,15 @@ $(EVALUATION)/.installed: | .venv/.dependencies
 
 test-chart: install ## Validate the Helm chart; needs helm, kube-apiserver and etcd
 	$(BIN)/pytest integration-tests/chart_check.py $(ARGS)
+
+soak: install ## Run 10 minutes of mixed traffic while shards are killed, and then 1,280 connections
+	$(BIN)/pytest -s integration-tests/soak_check.py $(ARGS)
+
+# The parsers are safe Rust, so they need no sanitizer, and with none the stable toolchain will do.
+fuzz-parsers: cargo ## Fuzz each of the router's parsers for FUZZ_SECONDS; needs `cargo install cargo-fuzz`
+	cp Cargo.lock router/fuzz/
+	cd router && for target in $$(cargo fuzz list); do cargo fuzz run --sanitizer none --codegen-units 16 $$target \
+		-- -max_total_time=$(FUZZ_SECONDS) -max_len=300 -len_control=0 || exit; done
 
 cargo:
 	@command -v cargo >/dev/null || { echo "text-gen needs Rust's cargo to build. Get it from https://rustup.rs" >&2; exit 1; }

@@ -7,6 +7,8 @@ mod api;
 mod chat;
 mod connections;
 mod engine;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod grammar;
 mod lifecycle;
 mod limits;

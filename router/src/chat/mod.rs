@@ -12,7 +12,7 @@ use std::path::Path;
 use answer::{CallFormat, Shape, Tags, Thinking, Tools};
 pub use history::call_id;
 use serde_json::{Map, Value};
-use template::Compiled;
+pub use template::Compiled;
 
 pub type Fields = Map<String, Value>;
 

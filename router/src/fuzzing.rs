@@ -1,0 +1,229 @@
+//! What has to hold for any input to the parsers written here. `make fuzz-parsers` searches for inputs that break
+//! it, and the test below runs those that once did, among random ones.
+
+use std::sync::{Arc, LazyLock};
+
+use serde_json::{Map, Value, json};
+
+use crate::{
+    chat::{
+        Compiled,
+        answer::{CallFormat, Choice, MARKERS, Part, Shape, Tags, Thinking, Tool, Tools},
+    },
+    grammar::{Compiler, Grammar, Guide},
+    text::{Decoder, StopMatcher, StopMode, Tokenizer},
+};
+
+pub const EOS: u32 = 256;
+pub const FORMATS: [CallFormat; 5] =
+    [CallFormat::Hermes, CallFormat::Llama3, CallFormat::Mistral, CallFormat::MistralArgs, CallFormat::Plain];
+pub const THINKS: [Option<Thinking>; 3] =
+    [None, Some(Thinking { tags: Tags::ALL[0], is_open: false }), Some(Thinking { tags: Tags::ALL[0], is_open: true })];
+const SHAPES: usize = FORMATS.len() * THINKS.len() * 2;
+
+/// A token is a byte, the end, or a marker as a special token.
+pub static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| {
+    let vocab: Map<_, _> = (0..EOS).map(|byte| (format!("<0x{byte:02X}>"), json!(byte))).collect();
+    let added = ["<eos>"].iter().chain(&MARKERS).zip(EOS..).map(|(name, id)| {
+        json!({"id": id, "content": name, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+    });
+    let file = json!({
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+        "decoder": {"type": "ByteFallback"},
+        "added_tokens": added.collect::<Vec<_>>(),
+    });
+    Arc::new(Tokenizer::new(file.to_string().parse().unwrap()).unwrap())
+});
+
+/// Two stop strings and then the pieces of a text, against a plain search.
+pub fn stops(input: &[u8]) {
+    let fields = fields(input);
+    let Some((stops, pieces)) = fields.split_at_checked(2) else { return };
+    let stops: Vec<_> = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
+    let mut matcher = StopMatcher::new(stops.clone(), StopMode::Remove);
+    let (mut text, mut released) = (String::new(), String::new());
+    for piece in pieces {
+        text += piece;
+        let first = stops.iter().filter_map(|stop| text.find(stop).map(|at| (at + stop.len(), at))).min();
+        let (more, stopped) = matcher.push(piece);
+        released += &more;
+        assert_eq!(stopped, first.is_some());
+        if let Some((_, at)) = first {
+            return assert_eq!(released, text[..at]);
+        }
+    }
+    assert_eq!(released + &matcher.flush(), text);
+}
+
+/// Bytes decoded one at a time, against all at once.
+pub fn decoder(input: &[u8]) {
+    let mut decoder = Decoder::new(TOKENIZER.clone(), &[]);
+    let mut text: String = input.iter().map(|&byte| decoder.push(byte.into()).text).collect();
+    text.extend(decoder.is_mid_character().then_some(char::REPLACEMENT_CHARACTER));
+    assert_eq!(text, String::from_utf8_lossy(input));
+}
+
+/// Any text parses the same however it is cut. A byte that is no UTF-8 stands for a marker or the head of a call.
+pub fn answer(input: &[u8]) {
+    let Some((&number, input)) = input.split_first() else { return };
+    let heads = [r#"{"name":"time","arguments":"#, r#"{"name":"time","parameters":"#];
+    let word = |byte: &u8| MARKERS.iter().chain(&heads).cycle().nth(usize::from(*byte)).copied();
+    let chunks = input.utf8_chunks().flat_map(|chunk| [Some(chunk.valid()), chunk.invalid().first().and_then(word)]);
+    parse(&numbered_shape(number.into()), &chunks.flatten().collect::<String>());
+}
+
+/// The bytes steer a model through an answer's grammar. Whatever that allows parses into valid calls.
+pub fn walk(input: &[u8]) {
+    static GUIDES: LazyLock<Vec<Guide>> =
+        LazyLock::new(|| (0..SHAPES).map(|number| guide(&numbered_shape(number), None).unwrap()).collect());
+    let Some((&number, choices)) = input.split_first() else { return };
+    let (shape, mut guide) = (numbered_shape(number.into()), GUIDES[usize::from(number) % SHAPES].clone());
+    let mut bytes = Vec::new();
+    // Once the choices run out, it heads for the end.
+    for choice in choices.iter().map(Some).chain([None; 200]) {
+        let allowed = allowed(&mut guide);
+        let mut wishes = choice.map(|&byte| byte.into()).into_iter().chain([EOS, 34, 125, 93]);
+        let id = match choice.filter(|&&byte| !allowed.contains(&byte.into())) {
+            Some(&byte) => allowed[allowed.len() - 1 - usize::from(u8::MAX - byte) % allowed.len()],
+            None => wishes.find(|id| allowed.contains(id)).unwrap_or(allowed[allowed.len() - 1]),
+        };
+        if id == EOS {
+            check_calls(&shape, &String::from_utf8(bytes).unwrap());
+            return;
+        }
+        bytes.extend_from_slice(&TOKENIZER.piece(id).bytes);
+        guide.push(id);
+    }
+}
+
+/// Any pattern or schema is compiled or refused. One that spells out a text allows that text, and no longer one.
+pub fn grammar(input: &[u8]) {
+    let Ok(text) = str::from_utf8(input) else { return };
+    let compile = |grammar| guide(&Shape::default(), Some(&grammar));
+    let given = serde_json::from_str(text).map_or_else(|_| Grammar::Regex(text.to_owned()), Grammar::Schema);
+    assert!(compile(given).err().is_none_or(|error| !error.contains("gave up")), "the compiler panicked");
+
+    let escapes = |letter: char| r"\.+*?()|[]{}^$".contains(letter).then_some('\\').into_iter().chain([letter]);
+    if !text.is_empty() {
+        let guide = compile(Grammar::Regex(text.chars().flat_map(escapes).collect())).unwrap();
+        let mut ids: Vec<_> = input.iter().map(|&byte| u32::from(byte)).collect();
+        assert!(accepts_ids(guide.clone(), &ids));
+        ids.push(ids[0]);
+        assert!(!accepts_ids(guide, &ids));
+    }
+}
+
+/// Any source compiles or is refused, and the filters and methods written here take any text.
+pub fn template(input: &[u8]) {
+    const SOURCE: &str = "{{ [a.title(), a.strip(), a | trim(b), a.split(), a.rsplit(b, 1), a.removeprefix(b), \
+        a.partition(b) | join, a.rpartition(b) | join, value] | tojson(ensure_ascii=b < a, indent=b | length % 3) }}";
+    static TEMPLATE: LazyLock<Compiled> = LazyLock::new(|| Compiled::new("", SOURCE, Map::new()).unwrap());
+    let [a, b, ..] = &fields(input)[..] else { return };
+    drop(Compiled::new("", a, Map::new()));
+    let value: Value = serde_json::from_str(a).unwrap_or_default();
+    let variables = [("a", json!(a)), ("b", json!(b)), ("value", value.clone())];
+    let text =
+        TEMPLATE.render(Vec::new(), variables.map(|(name, value)| (name.into(), value)).into_iter().collect(), None);
+    // One more level of nesting may be one too many to read back.
+    if let Ok(read) =
+        serde_json::from_str::<Value>(&text.unwrap()).map_err(|e| assert!(e.to_string().contains("recursion")))
+    {
+        assert_eq!([&read[6], &read[7], &read[8]], [&json!(a), &json!(a), &value]);
+    }
+}
+
+fn fields(input: &[u8]) -> Vec<String> {
+    input.split(|&byte| byte == 0xFF).map(|field| String::from_utf8_lossy(field).into_owned()).collect()
+}
+
+pub fn guide(shape: &Shape, given: Option<&Grammar>) -> Result<Guide, String> {
+    static COMPILER: LazyLock<Arc<Compiler>> =
+        LazyLock::new(|| Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &MARKERS)));
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    runtime.block_on(COMPILER.compile(shape.grammar(given)?, &shape.markers()))
+}
+
+pub fn shape(format: CallFormat, choice: Choice, thinking: Option<Thinking>, parallel: bool) -> Shape {
+    let tool = |name: &str, parameters| Tool { name: name.to_owned(), parameters, strict: true };
+    let city = json!({"properties": {"city": {"type": "string", "maxLength": 12}}, "required": ["city"]});
+    let callable = vec![tool("get_time", json!({"properties": {}})), tool("time", city)];
+    Shape { thinking, calls: Some((format, Tools { callable, choice, parallel })) }
+}
+
+fn numbered_shape(number: usize) -> Shape {
+    // The three counts have no common factor, so every shape has a number.
+    shape(FORMATS[number % 5], [Choice::Auto, Choice::Required][number % 2], THINKS[number % 3], true)
+}
+
+pub fn allowed(guide: &mut Guide) -> Vec<u32> {
+    let mask = guide.mask().unwrap();
+    (0..mask.len() as u32 * 8).filter(|id| mask[*id as usize / 8] >> (id % 8) & 1 == 1).collect()
+}
+
+pub fn accepts_ids(mut guide: Guide, ids: &[u32]) -> bool {
+    ids.iter().chain(&[EOS]).all(|&id| {
+        let is_allowed = allowed(&mut guide).contains(&id);
+        guide.push(id);
+        is_allowed
+    })
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Answer {
+    pub reasoning: String,
+    pub content: String,
+    pub calls: Vec<(String, String)>,
+}
+
+/// Whole and a letter at a time, which have to agree.
+pub fn parse(shape: &Shape, text: &str) -> Answer {
+    let read = |pieces: Vec<String>| {
+        let (mut parser, mut answer) = (shape.parser(), Answer::default());
+        let parts: Vec<_> = pieces.iter().flat_map(|piece| parser.push(piece, false)).collect();
+        for part in parts.into_iter().chain(parser.push("", true)) {
+            match part {
+                Part::Reasoning(text) => answer.reasoning += &text,
+                Part::Content(text) => answer.content += &text,
+                Part::Call(name) => answer.calls.push((name, String::new())),
+                Part::Arguments(text) => answer.calls.last_mut().unwrap().1 += &text,
+            }
+        }
+        answer
+    };
+    let whole = read(vec![text.to_owned()]);
+    assert_eq!(whole, read(text.chars().map(String::from).collect()), "{text:?}");
+    whole
+}
+
+/// For a whole answer that the grammar of a `shape` has allowed. Returns the number of calls.
+pub fn check_calls(shape: &Shape, text: &str) -> usize {
+    let (answer, (_, tools)) = (parse(shape, text), shape.calls.as_ref().unwrap());
+    assert!(tools.choice == Choice::Auto || !answer.calls.is_empty() && answer.content.is_empty(), "{text:?}");
+    for (name, arguments) in &answer.calls {
+        let arguments: Value = serde_json::from_str(arguments).expect(text);
+        assert_eq!(arguments["city"].is_string(), name == "time", "{text:?}");
+    }
+    answer.calls.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
+    use super::*;
+
+    const FINDINGS: &[&[u8]] = &[];
+
+    #[test]
+    fn past_findings_and_random_inputs_break_nothing() {
+        let random = &mut StdRng::seed_from_u64(0);
+        let mut draw = || {
+            let length = random.random_range(0..30);
+            (0..length).map(|_| *b"ab \n{}\"\\/<\xC3\xA9\xF8\xFB\xFF\xFF".choose(random).unwrap()).collect::<Vec<_>>()
+        };
+        for input in FINDINGS.iter().map(|input| input.to_vec()).chain((0..300).map(|_| draw())) {
+            [stops, decoder, answer, walk, grammar, template].iter().for_each(|check| check(&input));
+        }
+    }
+}
