@@ -213,7 +213,10 @@ mod tests {
 
     use super::*;
 
-    const FINDINGS: &[&[u8]] = &[];
+    const FINDINGS: &[&[u8]] = &[
+        // A number that was read one bit off, and so reached the prompt with other digits.
+        b"3333333333333333333333333333333333333333333\xFF",
+    ];
 
     #[test]
     fn past_findings_and_random_inputs_break_nothing() {

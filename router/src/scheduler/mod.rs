@@ -30,6 +30,8 @@ pub struct Scheduler {
     /// A result is read against these records, never against the slot's present owner.
     in_flight: VecDeque<(u64, Vec<Row>)>,
     next_step_id: u64,
+    /// The most prompt tokens in a step that a stream waits for.
+    shared_budget: usize,
     stats: Stats,
 }
 
@@ -42,6 +44,7 @@ impl Scheduler {
             waiting: BTreeMap::new(),
             in_flight: VecDeque::new(),
             next_step_id: 0,
+            shared_budget: usize::MAX,
             stats: Stats::default(),
             config,
         }
@@ -61,6 +64,11 @@ impl Scheduler {
     pub fn remove(&mut self, id: RequestId) -> Option<Request> {
         let sequence = self.running_index(id).map(|index| self.unseat(index));
         sequence.or_else(|| self.waiting.remove(&id)).map(|sequence| sequence.request)
+    }
+
+    /// `tokens` is at least 1. A prompt that keeps no stream waiting still gets the whole budget.
+    pub fn limit_chunks_beside_decodes(&mut self, tokens: usize) {
+        self.shared_budget = tokens;
     }
 
     /// The rows of the step whose result comes next.

@@ -31,7 +31,7 @@ impl Scheduler {
         }
         let mut draft = Draft {
             step: Step { id: self.next_step_id, ..Step::default() },
-            budget: self.config.prefill_tokens,
+            budget: self.budget(),
             owed_blocks: 0,
             claimed: HashSet::new(),
         };
@@ -51,6 +51,16 @@ impl Scheduler {
         self.next_step_id += 1;
         self.in_flight.push_back((draft.step.id, draft.step.rows.clone()));
         Some(draft.step)
+    }
+
+    fn budget(&self) -> usize {
+        let decodes = |Running { sequence, seat }: &Running| {
+            seat.scheduled >= sequence.request.prompt_length
+                && seat.scheduled + 1 == sequence.known()
+                && !sequence.is_spent()
+        };
+        let is_shared = self.config.can_chunk && self.running.iter().any(decodes);
+        self.config.prefill_tokens.min(if is_shared { self.shared_budget } else { usize::MAX })
     }
 
     /// Gives a running request its row, if it can have one.

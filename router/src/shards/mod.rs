@@ -8,6 +8,7 @@ mod connection;
 mod dispatcher;
 mod masks;
 mod meter;
+mod pace;
 mod replica;
 mod start;
 mod watchdog;

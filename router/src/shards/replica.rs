@@ -12,6 +12,7 @@ use super::{
     connection::{Ranks, shard_failure},
     masks::Masker,
     meter::Meter,
+    pace::Pace,
     watchdog::Watchdog,
     wire,
 };
@@ -38,11 +39,13 @@ pub struct Replica {
     masker: Masker,
     meter: Meter,
     watchdog: Watchdog,
+    /// Unset where the user has chosen the size of chunks.
+    pace: Option<Pace>,
 }
 
 impl Replica {
-    pub fn new(id: u32, scheduler: Scheduler, ranks: Ranks, watchdog: Watchdog) -> Self {
-        Self { id, scheduler, trial: None, ranks, masker: Masker::default(), meter: Meter::default(), watchdog }
+    pub fn new(id: u32, scheduler: Scheduler, ranks: Ranks, watchdog: Watchdog, pace: Option<Pace>) -> Self {
+        Self { id, scheduler, trial: None, ranks, masker: Masker::default(), meter: Meter::default(), watchdog, pace }
     }
 
     pub fn add(&mut self, Work { request, guide }: Work) {
@@ -68,6 +71,8 @@ impl Replica {
 
     pub fn complete(&mut self, result: StepResult, events: &mut Events) -> Result<(), Failure> {
         let (began, device_time) = (Instant::now(), Duration::from_nanos(result.device_nanoseconds));
+        let rows = self.scheduler.awaited().unwrap_or_default().iter();
+        let prompt_tokens = rows.filter(|row| row.count > 1).map(|row| row.count).sum();
         let unasked = BadResult { step_id: result.step_id, fault: "came unasked" };
         let result = self.scheduler.awaited().ok_or(unasked).and_then(|rows| wire::decode_result(result, rows));
         let earlier = events.len();
@@ -78,6 +83,10 @@ impl Replica {
             shard_failure("Shard 0 broke the protocol".to_owned(), format!("Stopped because {error}."))
         })?;
         self.watchdog.answered(device_time);
+        if let Some(pace) = &mut self.pace {
+            pace.observe(prompt_tokens, device_time);
+            self.scheduler.limit_chunks_beside_decodes(pace.chunk());
+        }
         self.meter.answered(device_time, began.elapsed());
         Ok(())
     }

@@ -8,6 +8,7 @@ use tokio::sync::Mutex;
 
 use super::{
     connection::{Ranks, shard_failure},
+    pace::Pace,
     replica::{Replica, Work},
     watchdog::Watchdog,
 };
@@ -66,7 +67,8 @@ impl Starter {
             }
         };
         let scheduler = Scheduler::new(profile.limits.scheduler_config(&profile.facts));
-        let mut replica = Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout));
+        let pace = self.flags.max_batch_prefill_tokens.is_none().then(Pace::default);
+        let mut replica = Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout), pace);
         warm_up(&mut replica, &profile, vocabulary.sample).await?;
         Ok((replica, profile))
     }

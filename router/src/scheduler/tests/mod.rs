@@ -58,6 +58,7 @@ fn run_random_schedule(seed: u64) -> World {
         match rng.random_range(0..200) {
             _ if rng.random_bool(crash_rate) => world.crash(),
             0..15 => (0..rng.random_range(1..5)).for_each(|_| add_random_request(&mut world, &config, &stems, rng)),
+            27..30 => world.scheduler.limit_chunks_beside_decodes(rng.random_range(1..20)),
             15..27 => {
                 // Mostly the old ones, which others are waiting for.
                 let open = world.open();
@@ -178,6 +179,16 @@ fn decodes_run_in_every_step_of_a_long_prompt_whatever_the_budget() {
     steps.retain(|step| step.rows.iter().any(|row| row.request == long));
     assert_eq!(steps.len(), 50);
     assert!(steps.iter().all(|step| step.rows.len() == 7));
+}
+
+#[test]
+fn chunks_are_small_only_while_a_stream_waits_for_them() {
+    let mut world = World::new(Config { prefill_tokens: 100, ..roomy(1) });
+    world.scheduler.limit_chunks_beside_decodes(10);
+    world.add(prompt(0, 0, 1), 3, true, false);
+    let long = world.add(prompt(0, 1, 250), 1, true, false);
+    let rows = world.run_dry().into_iter().flat_map(|step| step.rows).filter(|row| row.request == long);
+    assert_eq!(rows.map(|row| row.count).collect::<Vec<_>>(), [99, 10, 10, 100, 31]);
 }
 
 #[test]
