@@ -150,11 +150,13 @@ def test_past_the_last_connection_work_gets_429_and_probes_an_answer(small):
     wait_until(lambda: small.client.post("/tokenize", json={"inputs": "a"}).status_code == 200, "room")
 
 
-def test_bodies_that_are_half_sent_share_a_bounded_room(server):
+def test_bodies_that_are_half_sent_or_unread_share_a_bounded_room(server):
     half = HEAD.format("/tokenize", 2_000_000) + " " * 1_900_000
     large = {"inputs": "a", "padding": " " * 1_990_000}
     with contextlib.ExitStack() as stack:
-        for _ in range(147):
+        # Its reply has some 15 MB, without which the others would leave room.
+        assert stack.enter_context(connect(server, request("/tokenize", {"inputs": "1" * 300_000}), 1024)).recv(1)
+        for _ in range(141):
             stack.enter_context(connect(server, half))
         wait_until(lambda: server.client.post("/tokenize", json=large).status_code == 429, "the room to fill")
         assert server.generate(COUNTING, max_new_tokens=4)["generated_text"] == " 13,"

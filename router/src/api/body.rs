@@ -3,14 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    body::BodyDataStream,
+    body::{BodyDataStream, Bytes},
     extract::Request,
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
 };
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
 
 use super::ApiError;
 use crate::engine::Gate;
@@ -34,6 +37,32 @@ impl Intake {
     pub fn new(timeout: Duration) -> Self {
         Self { timeout, room: Arc::new(Semaphore::new(SHARED_BYTES)) }
     }
+
+    /// Counts a reply against the room until it has been sent.
+    pub fn hold(&self, reply: Vec<u8>) -> Result<Bytes, ApiError> {
+        let share = self.room.clone().try_acquire_many_owned(share_of(reply.len()) as u32).map_err(|_| no_room())?;
+        Ok(Bytes::from_owner(Held { reply, _share: share }))
+    }
+}
+
+struct Held {
+    reply: Vec<u8>,
+    _share: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.reply
+    }
+}
+
+fn share_of(bytes: usize) -> usize {
+    bytes.saturating_sub(OWN_BYTES).min(SHARED_BYTES)
+}
+
+fn no_room() -> ApiError {
+    let message = "Model is overloaded: too many large bodies are on their way at once. Try again shortly";
+    ApiError::http(StatusCode::TOO_MANY_REQUESTS, "overloaded", message.to_owned())
 }
 
 pub async fn read_json(request: Request, gate: &Gate) -> Result<Value, ApiError> {
@@ -72,11 +101,8 @@ async fn read(
             let problem = format!("the body must be at most {limit} bytes. --payload-limit sets that");
             return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, problem));
         }
-        let more = length.saturating_sub(OWN_BYTES).min(SHARED_BYTES) - share.num_permits();
-        share.merge(room.try_acquire_many(more as u32).map_err(|_| {
-            let message = "Model is overloaded: too many large bodies are arriving at once. Try again shortly";
-            ApiError::http(StatusCode::TOO_MANY_REQUESTS, "overloaded", message.to_owned())
-        })?);
+        let more = share_of(length) - share.num_permits();
+        share.merge(room.try_acquire_many(more as u32).map_err(|_| no_room())?);
         bytes.extend_from_slice(&chunk);
     }
     Ok(bytes)

@@ -3,8 +3,9 @@
 use std::{borrow::Cow, sync::Arc};
 
 use axum::{
-    Json,
+    Extension,
     extract::{Request, State},
+    http::header::CONTENT_TYPE,
     response::{IntoResponse, Response},
 };
 use schemars::JsonSchema;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ApiError,
-    body::{fields, read_json},
+    body::{Intake, fields, read_json},
     openai,
 };
 use crate::engine::{Gate, Prompt, Tokenized};
@@ -42,16 +43,32 @@ pub struct ChatReply<'a> {
     templated_text: &'a str,
 }
 
-pub async fn text(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
+pub async fn text(
+    State(gate): State<Arc<Gate>>,
+    Extension(intake): Extension<Intake>,
+    http: Request,
+) -> Result<Response, ApiError> {
     let Body { inputs } = fields(&read_json(http, &gate).await?)?;
-    let tokenized = gate.engine()?.tokenize(Prompt::Text(inputs), "inputs").await?;
-    Ok(Json(tokens(&tokenized)).into_response())
+    respond(&intake, gate.engine()?.tokenize(Prompt::Text(inputs), "inputs", |read| json(tokens(read))).await?)
 }
 
-pub async fn chat(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
+pub async fn chat(
+    State(gate): State<Arc<Gate>>,
+    Extension(intake): Extension<Intake>,
+    http: Request,
+) -> Result<Response, ApiError> {
     let prompt = Prompt::Chat(openai::conversation(&read_json(http, &gate).await?)?);
-    let tokenized = gate.engine()?.tokenize(prompt, "messages").await?;
-    Ok(Json(ChatReply { tokenize_response: tokens(&tokenized), templated_text: &tokenized.text }).into_response())
+    let write = |read: &Tokenized| json(ChatReply { tokenize_response: tokens(read), templated_text: &read.text });
+    respond(&intake, gate.engine()?.tokenize(prompt, "messages", write).await?)
+}
+
+fn json(reply: impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(&reply).expect("replies have only string keys")
+}
+
+/// A reply can be fifty times the size of its request, and its client may never read it.
+fn respond(intake: &Intake, reply: Vec<u8>) -> Result<Response, ApiError> {
+    Ok(([(CONTENT_TYPE, "application/json")], intake.hold(reply)?).into_response())
 }
 
 fn tokens(Tokenized { text, spans }: &Tokenized) -> Vec<Token<'_>> {

@@ -141,8 +141,17 @@ impl Engine {
     }
 
     /// Shows the tokens of a text or a chat, however long it is. `field` names it in errors.
-    pub async fn tokenize(&self, prompt: Prompt, field: &'static str) -> Result<Tokenized, Error> {
-        let work = self.on_pool(self.take_places(1)?, prompt.size(), field, move |reader| reader.spans(prompt, field));
+    ///
+    /// `write` runs on the pool too, as it has as much to do.
+    pub async fn tokenize(
+        &self,
+        prompt: Prompt,
+        field: &'static str,
+        write: fn(&Tokenized) -> Vec<u8>,
+    ) -> Result<Vec<u8>, Error> {
+        let bytes = prompt.size();
+        let work =
+            self.on_pool(self.take_places(1)?, bytes, field, move |reader| Ok(write(&reader.spans(prompt, field)?)));
         Ok(work.await?.0)
     }
 
