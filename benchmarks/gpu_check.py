@@ -167,7 +167,7 @@ class Session:
         ]
         for bits in (8, 4):
             ups, downs = Quantized.of(up[:2], bits), Quantized.of(down[:2], bits)
-            cases += [("quantized_product", downs[0], bias)]
+            cases += [("quantized_product", downs[0], trials.values(width))]
             cases += [("mix_experts", ExpertWeights(ups, downs, "silu"), 2, tokens) for tokens in (1, 33)]
 
         def run(name: str, *arguments: object) -> None:
