@@ -28,6 +28,11 @@ impl Batch<'_> {
         self.sequences.iter().flat_map(|sequence| sequence.positions.clone().map(move |position| (sequence, position)))
     }
 
+    pub(crate) fn wants_any(&self, rows: Range<usize>) -> bool {
+        let next = self.wanted.partition_point(|&row| (row as usize) < rows.start);
+        self.wanted.get(next).is_some_and(|&row| (row as usize) < rows.end)
+    }
+
     /// Panics unless the batch is whole and no block is written twice, which would be a race between threads.
     pub(crate) fn check(&self) {
         assert_eq!(self.rows().count(), self.tokens.len());

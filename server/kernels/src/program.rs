@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::{Attention, Batch, Cpu, Experts, Group, KvCache, Matrix, Norm, memory::Buffer, simd::dispatch};
+use crate::{
+    Attention, Batch, Cpu, Experts, Group, KvCache, Matrix, Norm, attention::Inputs, memory::Buffer, simd::dispatch,
+};
 
 /// The result of an operation: a row of float32 for each token.
 pub type Value = usize;
@@ -213,7 +215,9 @@ impl Program {
                 }
             }),
             Op::Attention { qkv, rotation, attention, cache } => {
-                attention.run(cpu, cache, batch, get(*qkv), rotation.map_or(&[], get), out);
+                let only_wanted = self.last_on_all_rows == Some(value);
+                let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_wanted };
+                attention.run(cpu, cache, batch, inputs, out);
             }
             Op::Experts { x, scores, experts } => experts.run(cpu, get(*x), get(*scores), out, &mut self.scratch),
             Op::AllReduce { x, group } => group.lock().unwrap().all_reduce(get(*x), out),

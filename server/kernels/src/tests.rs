@@ -105,7 +105,8 @@ fn attention_matches_the_portable_kernels() {
     let attend = |isa| {
         let mut cache = KvCache::new(Dtype::F16, shape.kv_heads, shape.head_size, 2).unwrap();
         let (qkv, mut out) = (numbers(45 * shape.inputs(), 4), vec![0.0; 45 * shape.outputs()]);
-        attention.run(&mut Cpu::new(isa, 2).unwrap(), &mut cache, &batch, &qkv, &[], &mut out);
+        let inputs = crate::attention::Inputs { qkv: &qkv, rotation: &[], only_wanted: false };
+        attention.run(&mut Cpu::new(isa, 2).unwrap(), &mut cache, &batch, inputs, &mut out);
         out
     };
     let available = Isa::available();

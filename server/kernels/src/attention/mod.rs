@@ -47,17 +47,17 @@ pub struct Attention {
     pub key_norm: Option<Norm>,
 }
 
+pub(crate) struct Inputs<'a> {
+    pub qkv: &'a [f32],
+    /// Each row holds the cosines and then the sines for that token. It is empty if nothing rotates.
+    pub rotation: &'a [f32],
+    /// Rows that the batch does not want are cached, but their output may be left as it was.
+    pub only_wanted: bool,
+}
+
 impl Attention {
-    /// Each row of `rotation` holds the cosines and then the sines for that token; it is empty if nothing rotates.
-    pub(crate) fn run(
-        &self,
-        cpu: &mut Cpu,
-        cache: &mut KvCache,
-        batch: &Batch,
-        qkv: &[f32],
-        rotation: &[f32],
-        out: &mut [f32],
-    ) {
+    pub(crate) fn run(&self, cpu: &mut Cpu, cache: &mut KvCache, batch: &Batch, inputs: Inputs, out: &mut [f32]) {
+        let Inputs { qkv, rotation, only_wanted } = inputs;
         if out.is_empty() {
             return;
         }
@@ -66,7 +66,7 @@ impl Attention {
         let step = Step { attention: self, layout, qkv, rotation, rotated: rotation.len() / batch.tokens.len() };
         with_element!(cache.dtype, |E| {
             step.write_cache::<E>(cpu, batch, cache.elements());
-            step.attend::<E>(cpu, batch, cache.elements(), out);
+            step.attend::<E>(cpu, batch, only_wanted, cache.elements(), out);
         });
     }
 
@@ -143,14 +143,18 @@ impl Step<'_> {
         });
     }
 
-    fn attend<E: Element>(&self, cpu: &mut Cpu, batch: &Batch, elements: &[E], out: &mut [f32]) {
+    fn attend<E: Element>(&self, cpu: &mut Cpu, batch: &Batch, only_wanted: bool, elements: &[E], out: &mut [f32]) {
         let (isa, AttentionShape { heads, kv_heads, .. }) = (cpu.isa, self.attention.shape);
-        let mut tasks = Vec::new();
+        let (group, mut tasks) = (heads / kv_heads, Vec::new());
         let mut first_row = 0;
         for sequence in &batch.sequences {
-            let tiles = Pieces::new(sequence.positions.len() * (heads / kv_heads), isa.tile_rows());
+            let tiles = Pieces::new(sequence.positions.len() * group, isa.tile_rows());
+            let needed = |queries: &Range<usize>| {
+                !only_wanted
+                    || batch.wants_any(first_row + queries.start / group..first_row + queries.end.div_ceil(group))
+            };
             for kv_head in 0..kv_heads {
-                tasks.extend(tiles.iter().map(|queries| Task { sequence, first_row, kv_head, queries }));
+                tasks.extend(tiles.iter().filter(needed).map(|queries| Task { sequence, first_row, kv_head, queries }));
             }
             first_row += sequence.positions.len();
         }

@@ -112,14 +112,14 @@ fn sample_row<S: Simd>(
     if best == f32::NEG_INFINITY {
         return Err(Fault::NothingAllowed);
     }
-    let (odds, spare) = scratch.floats(2 * logits.len()).split_at_mut(logits.len());
+    let (odds, spare) = scratch.floats(4 * logits.len()).split_at_mut(logits.len());
     let token = if settings.temperature == 0.0 {
         exponentiate(simd, logits, best, 1.0, odds);
         first_zero(logits)
     } else {
         exponentiate(simd, logits, best, settings.temperature, odds);
         filter::apply(settings, logits, odds, spare);
-        noise::race(odds, settings.seed, draw.tokens.len(), spare)
+        noise::race(odds, settings.seed, draw.tokens.len())
     };
     Ok(describe(logits, odds, token, settings.top_n))
 }

@@ -1,30 +1,39 @@
 //! The random draw. Its noise is a function of seed, position and token id, so there is no generator state to lose
 //! in a preemption or a crash, and another device can draw the same. `text_gen.sampling.noise` is its twin.
 
-use crate::math::max;
-
 /// Draws an index in proportion to `odds`: each runs a race with an exponential waiting time, divided by its odds.
 #[inline(always)]
-pub(super) fn race(odds: &[f32], seed: u64, position: usize, bounds: &mut [f32]) -> usize {
+pub(super) fn race(odds: &[f32], seed: u64, position: usize) -> usize {
+    const STRETCH: usize = 64;
     let key = mix64(mix64(seed).wrapping_add(position as u64));
-    // The waiting time is at least the uniform number, which bounds a token's speed with no logarithm.
-    for (id, (bound, odds)) in bounds.iter_mut().zip(odds).enumerate() {
-        *bound = odds / uniform(key, id as u32);
-    }
     let speed = |id: usize| odds[id] / -(-uniform(key, id as u32)).ln_1p();
     let (mut winner, mut best) = (0, -1.0);
-    const STRETCH: usize = 64;
-    for (index, stretch) in bounds.chunks(STRETCH).enumerate() {
-        if max(stretch) <= best {
+    let mut bounds = [0.0; STRETCH];
+    for (first, stretch) in (0..).step_by(STRETCH).zip(odds.chunks(STRETCH)) {
+        if !exceeds(stretch, 0.0) {
             continue;
         }
-        for (id, &bound) in (index * STRETCH..).zip(stretch) {
+        // The waiting time is at least the uniform number, which bounds a token's speed with no logarithm.
+        let bounds = &mut bounds[..stretch.len()];
+        for (offset, (bound, odds)) in bounds.iter_mut().zip(stretch).enumerate() {
+            *bound = odds / uniform(key, (first + offset) as u32);
+        }
+        if !exceeds(bounds, best) {
+            continue;
+        }
+        for (id, &bound) in (first..).zip(&*bounds) {
             if bound > best && speed(id) > best {
                 (winner, best) = (id, speed(id));
             }
         }
     }
     winner
+}
+
+/// Unlike `any`, this vectorizes.
+#[inline(always)]
+fn exceeds(values: &[f32], limit: f32) -> bool {
+    values.iter().fold(false, |found, &value| found | (value > limit))
 }
 
 /// In (0, 1), and finest near 0, where it decides whether an unlikely token wins.
