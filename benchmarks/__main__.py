@@ -11,11 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import peers, workloads
-from benchmarks.client import BenchmarkError, complete
+from benchmarks import chart, peers, workloads
 from benchmarks.contender import Contender, start, text_gen
-from benchmarks.report import OURS, START, TWO_SHARDS, WORST_GAP, Figures
-from benchmarks.workloads import WORKLOADS, Prompts
+from benchmarks.limit import Costs, Machine, highest_rate
+from benchmarks.report import LIMIT, MEMORY, OURS, START, TWO_SHARDS, WORST_GAP, Figures
+from benchmarks.workloads import MODEL, WORKLOADS, Prompts
+from text_gen.bench.client import BenchmarkError, complete
 from text_gen.checkpoint.find import Found, find
 from text_gen.errors import Failure
 from text_gen.host import available_cpus
@@ -25,11 +26,14 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
     add = parser.add_argument
     names = [*WORKLOADS, "start"]
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
+    add("--model", default=MODEL, help="a Hub id or a folder")
     add("--workloads", nargs="+", choices=names, default=names, help="default: all")
     add("--peers", nargs="*", choices=["openvino", "llama.cpp"], help="default: OpenVINO, and llama.cpp if it is there")
     add("--quantize", choices=peers.GGUF_TYPES, help="run text-gen so, beside llama.cpp with Q8_0 or Q4_0")
-    add("--repeats", type=int, default=3, help="measured runs, after one to warm up (default: 3)")
+    add("--repeats", type=int, default=3, help="measured runs (default: 3)")
+    add("--no-warm-up", dest="warm_up", action="store_false", help="warm up with one short request, not a whole run")
+    add("--no-shards", dest="shards", action="store_false", help="leave out the run on two shards")
+    add("--chart", type=Path, help="draw the rates to this .svg or .png file")
     add("--flags", default="", help='more flags for text-gen-launcher, as in --flags="--dtype float32"')
     add("--peers-folder", type=Path, default=Path(__file__).with_name(".peers"), help="default: benchmarks/.peers")
     add("--llama-server", type=Path, help="default: llama-server in the peers' folder")
@@ -60,14 +64,19 @@ def set_up_peers(options: argparse.Namespace, model: Found) -> list[Contender]:
     ]
 
 
-def measure_rates(contenders: list[Contender], options: argparse.Namespace, prompts: Prompts, figures: Figures) -> None:
+def measure_rates(
+    contenders: list[Contender], options: argparse.Namespace, prompts: Prompts, costs: Costs | None, figures: Figures
+) -> list[Machine]:
+    """Given the model's costs, the machine takes a turn in every round too, since it drifts as the servers do."""
+    machines = []
     with ExitStack() as stack:
         servers = {}
         for contender in contenders:
-            servers[contender.name] = stack.enter_context(start(contender, options.model))
-            servers[contender.name].pause()
+            server = servers[contender.name] = stack.enter_context(start(contender, options.model))
+            asyncio.run(complete(server.endpoint, prompts.request(32, 4)))
+            server.pause()
         for workload in (name for name in options.workloads if name in WORKLOADS):
-            for repeat in range(options.repeats + 1):
+            for repeat in range(0 if options.warm_up else 1, options.repeats + 1):
                 trial = prompts.trial(WORKLOADS[workload])
                 for name, server in servers.items():
                     if name == TWO_SHARDS and workload != "single":
@@ -81,6 +90,12 @@ def measure_rates(contenders: list[Contender], options: argparse.Namespace, prom
                         figures.add(name, workload, result.rate)
                     if repeat and trial.late:
                         figures.add(name, WORST_GAP, result.worst_gap)
+                if repeat and costs:
+                    machines.append(Machine.measure())
+                    figures.add(LIMIT, workload, highest_rate(trial.workload, costs, machines[-1]))
+        for name in servers.keys() - {TWO_SHARDS}:
+            figures.add(name, MEMORY, servers[name].resident_bytes() / 2**20)
+    return machines
 
 
 def measure_starts(
@@ -95,7 +110,7 @@ def measure_starts(
             begin("start", repeat, contender.name)
             started = time.perf_counter()
             with start(contender, options.model) as server:
-                seconds = asyncio.run(complete(server.endpoint, request))[0] - started
+                seconds = asyncio.run(complete(server.endpoint, request)).arrivals[0] - started
             print(f"{seconds:.2f} s", file=sys.stderr)
             if repeat:
                 figures.add(contender.name, START, seconds)
@@ -115,14 +130,22 @@ def main() -> None:
     contenders = [ours(OURS, options, shards=1), *set_up_peers(options, model)]
     prompts = Prompts(model.tokenizer)
     figures = Figures()
-    if set(options.workloads) & set(WORKLOADS):
-        sharded = [ours(TWO_SHARDS, options, shards=2)] if "single" in options.workloads else []
-        measure_rates(contenders + sharded, options, prompts, figures)
+    has_rates, machines = bool(set(options.workloads) & set(WORKLOADS)), []
+    if has_rates:
+        sharded = [ours(TWO_SHARDS, options, shards=2)] if options.shards and "single" in options.workloads else []
+        costs = None if options.quantize else Costs.of(model.folder)
+        machines = measure_rates(contenders + sharded, options, prompts, costs, figures)
     torch_seconds = measure_starts(contenders, options, prompts, figures) if "start" in options.workloads else None
 
     weights = f" in {options.quantize} (llama.cpp: {peers.GGUF_TYPES[options.quantize]})" if options.quantize else ""
-    print(f"\n{model.id}{weights} on {available_cpus()} cores: tokens a second, median of {options.repeats}\n")
-    print(figures.table())
+    title = f"{model.id}{weights} on {available_cpus()} cores: tokens a second, median of {options.repeats}"
+    print(f"\n{title}\n\n{figures.table()}")
+    if machines:
+        reads = median(machine.bytes_a_second for machine in machines) / 1e9
+        arithmetic = median(machine.operations_a_second for machine in machines) / 1e9
+        print(f"\nThe machine reads {reads:.1f} GB/s, and does {arithmetic:.0f} GFLOP/s in float32.")
+    if options.chart and has_rates:
+        chart.draw(figures.medians(), title, options.chart)
     if torch_seconds is not None:
         print(f"\n`import torch` takes {torch_seconds:.2f} s.")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.client import BenchmarkError, Endpoint
+from text_gen.bench.client import BenchmarkError, Endpoint
 
 HOST = "127.0.0.1"
 _START_SECONDS = 600
@@ -47,6 +47,10 @@ class Running:
         for process in self.family():
             process.resume()
 
+    def resident_bytes(self) -> int:
+        """Pages that several of its processes share are counted once."""
+        return sum(process.memory_full_info().pss for process in self.family())
+
     def family(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
 
@@ -60,7 +64,7 @@ def start(contender: Contender, model: str) -> Iterator[Running]:
     env = {**os.environ, "DO_NOT_TRACK": "1", **contender.env}
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
-        running = Running(Endpoint(HOST, port, model), psutil.Process(process.pid))
+        running = Running(Endpoint(f"http://{HOST}:{port}", model), psutil.Process(process.pid))
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not _healthy(port):

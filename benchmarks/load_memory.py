@@ -1,4 +1,4 @@
-"""Peak private memory of each shard while it loads a generated checkpoint: `python -m benchmarks.load_memory`.
+"""Peak private memory of each shard while it loads a generated checkpoint: `python -m benchmarks.load_memory [FLAGS]`.
 
 Private memory is `RssAnon` in /proc, read every 2 ms until the server is ready. Pages of the mapped checkpoint are
 left out, since the kernel drops them when it needs the room. The runtime is the same peak for a tiny model.
@@ -14,37 +14,22 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
-from safetensors.torch import save_file
 
-from text_gen import models
-from text_gen.checkpoint.config import Config
-from text_gen.layers.split import Rank
+from benchmarks.random_model import save
 
 _LAUNCHER = Path(sys.executable).with_name("text-gen-launcher")
 _START_SECONDS = 600
 _MIB = 1 << 20
-_TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
+_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 4}
+_TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64, **_HEADS}
 # The shape of TinyLlama 1.1B.
-_LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "vocab_size": 32000}
-_TOKENIZER = {"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}
-
-
-def save(folder: Path, sizes: dict[str, int], file: str) -> None:
-    config = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 4, **sizes}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text(json.dumps(_TOKENIZER))
-    shapes = models.describe(Config.read(folder), Rank()).tensors()
-    tensors = {name: torch.full(shape, 0.01, dtype=torch.bfloat16) for name, shape in shapes.items()}
-    if file.endswith(".bin"):
-        torch.save(tensors, folder / file)
-    else:
-        save_file(tensors, folder / file)
+_LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "vocab_size": 32000, **_HEADS}
 
 
 def measure(folder: Path, shards: int) -> list[tuple[int, int]]:
     """Each rank's peak, and its share of the weights."""
     command = [str(_LAUNCHER), "--model-id", str(folder), "--device", "cpu", "--num-shard", str(shards)]
+    command += sys.argv[1:]
     plan = json.loads(subprocess.check_output([*command, "--check", "--json-output"]))["plan"]
     peaks, ready = [0] * shards, threading.Event()
     command += ["--port", "0", "--max-batch-total-tokens", "64"]

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.client import BenchmarkError
 from benchmarks.contender import HOST, Contender
+from text_gen.bench.client import BenchmarkError
 from text_gen.checkpoint.find import Found
 from text_gen.host import available_cpus
 

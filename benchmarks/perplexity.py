@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from benchmarks.client import BenchmarkError, Endpoint
 from benchmarks.contender import start, text_gen
 from text_gen import models
+from text_gen.bench.client import BenchmarkError, Endpoint
 from text_gen.checkpoint import files
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import find

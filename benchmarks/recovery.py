@@ -12,7 +12,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks.workloads import MODEL
+
 ROUNDS = 5
 BODY = {"prompt": list(range(1000, 1032)), "max_tokens": 64, "ignore_eos": True, "stream": True}
 

@@ -3,11 +3,16 @@
 from collections import defaultdict
 from statistics import median
 
+from text_gen.bench.report import markdown
+
 OURS = "text-gen"
 TWO_SHARDS = "text-gen, 2 shards"
+LIMIT = "the machine's limit"
 WORST_GAP = "mixed: worst gap"
 START = "start to first token"
-_SECONDS = (WORST_GAP, START)
+MEMORY = "memory"
+# In these columns the best peer is the lowest, and a ratio under 1 is a win.
+_COSTS = {WORST_GAP: "{:.2f} s", START: "{:.2f} s", MEMORY: "{:.0f} MiB"}
 
 
 class Figures:
@@ -17,28 +22,25 @@ class Figures:
     def add(self, contender: str, column: str, value: float) -> None:
         self._samples[contender][column].append(value)
 
+    def medians(self) -> dict[str, dict[str, float]]:
+        return {name: {column: median(values) for column, values in row.items()} for name, row in self._samples.items()}
+
     def table(self) -> str:
-        """Medians, then ratios. In a column of seconds the best peer is the lowest, and a ratio under 1 is a win."""
-        medians = {
-            name: {column: median(values) for column, values in row.items()} for name, row in self._samples.items()
-        }
+        """Medians, then ratios."""
+        medians = self.medians()
         ours = medians[OURS]
-        peers = [row for name, row in medians.items() if name not in (OURS, TWO_SHARDS)]
+        peers = [row for name, row in medians.items() if name not in (OURS, TWO_SHARDS, LIMIT)]
         rows = {
-            name: {column: _format(column, value) for column, value in row.items()} for name, row in medians.items()
+            name: {column: _COSTS.get(column, "{:.1f}").format(value) for column, value in row.items()}
+            for name, row in medians.items()
         }
         if peers:
-            best = {column: (min if column in _SECONDS else max)(peer[column] for peer in peers) for column in ours}
+            best = {column: (min if column in _COSTS else max)(peer[column] for peer in peers) for column in ours}
             rows["text-gen / best peer"] = {column: f"{ours[column] / best[column]:.2f}" for column in ours}
+        if limit := medians.get(LIMIT):
+            rows["text-gen / limit"] = {column: f"{ours[column] / limit[column]:.0%}" for column in limit}
         if two := medians.get(TWO_SHARDS):
             rows["2 shards / 1 shard"] = {column: f"{two[column] / ours[column]:.2f}" for column in two}
-
-        lines = [["", *ours], *([name, *(row.get(column, "") for column in ours)] for name, row in rows.items())]
-        widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-        padded = ([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])] for name, *cells in lines)
-        return "\n".join(f"| {' | '.join(cells)} |" for cells in padded)
-
-
-def _format(column: str, value: float) -> str:
-    return f"{value:.2f} s" if column in _SECONDS else f"{value:.1f}"
+        return markdown(
+            [["", *ours], *([name, *(row.get(column, "") for column in ours)] for name, row in rows.items())]
+        )

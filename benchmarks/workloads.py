@@ -4,13 +4,14 @@ import asyncio
 import random
 import time
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from benchmarks.client import BenchmarkError, Endpoint, Request, complete
+from text_gen.bench.client import BenchmarkError, Endpoint, Reply, Request, complete
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A late request is sent once every other stream has this many tokens.
 _HEAD_START = 8
 _VOCABULARY = 2000
@@ -27,6 +28,12 @@ class Workload:
     """The prompt of one more request, for a single token, which arrives while the others are decoding."""
     rate_counts_input: bool = False
 
+    @property
+    def counted_tokens(self) -> int:
+        if self.rate_counts_input:
+            return self.streams * (self.shared_tokens + self.tokens_in) + self.late_tokens_in
+        return self.streams * self.tokens_out + bool(self.late_tokens_in)
+
 
 WORKLOADS = {
     "single": Workload(streams=1, tokens_in=32, tokens_out=128),
@@ -41,9 +48,9 @@ WORKLOADS = {
 class Trial:
     """One run's requests, to be sent unchanged to each server."""
 
+    workload: Workload
     requests: list[Request]
     late: Request | None
-    counted_tokens: int
 
 
 @dataclass(frozen=True)
@@ -71,12 +78,10 @@ class Prompts:
         tokens_in = workload.shared_tokens + workload.tokens_in
         requests = [self.request(tokens_in, workload.tokens_out, shared) for _ in range(workload.streams)]
         late = self.request(workload.late_tokens_in, 1) if workload.late_tokens_in else None
-        everything = [*requests, late] if late else requests
-        counted = sum(each.tokens_in if workload.rate_counts_input else each.tokens_out for each in everything)
-        return Trial(requests, late, counted)
+        return Trial(workload, requests, late)
 
     def request(self, tokens_in: int, tokens_out: int, prefix: str = "") -> Request:
-        return Request(self._text(tokens_in, prefix), tokens_in, tokens_out)
+        return Request(self._text(tokens_in, prefix), tokens_out)
 
     def _text(self, tokens: int, prefix: str = "") -> str:
         # The first word has no space before it, so it may take several tokens.
@@ -91,20 +96,26 @@ class Prompts:
 
 
 async def run(endpoint: Endpoint, trial: Trial) -> Result:
-    under_way = [asyncio.Event() for _ in trial.requests]
+    workload, under_way = trial.workload, [asyncio.Event() for _ in trial.requests]
 
     async def stream(request: Request, event: asyncio.Event) -> list[float]:
-        arrivals = await complete(endpoint, request, lambda count: event.set() if count == _HEAD_START else None)
+        reply = await complete(endpoint, request, lambda count: event.set() if count == _HEAD_START else None)
         event.set()
-        return arrivals
+        return _checked(reply, workload.shared_tokens + workload.tokens_in, request.tokens_out).gaps
 
     async def interrupt() -> list[float]:
         for event in under_way:
             await event.wait()
-        return await complete(endpoint, trial.late) if trial.late else []
+        return _checked(await complete(endpoint, trial.late), workload.late_tokens_in, 1).gaps if trial.late else []
 
     start = time.perf_counter()
     streams = await asyncio.gather(*map(stream, trial.requests, under_way), interrupt())
     seconds = time.perf_counter() - start
-    gaps = (later - earlier for arrivals in streams for earlier, later in pairwise(arrivals))
-    return Result(trial.counted_tokens / seconds, max(gaps, default=0.0))
+    return Result(workload.counted_tokens / seconds, max((gap for gaps in streams for gap in gaps), default=0.0))
+
+
+def _checked(reply: Reply, tokens_in: int, tokens_out: int) -> Reply:
+    """A server that did other work than the rest cannot be compared with them."""
+    if (counted := (reply.tokens_in, reply.tokens_out)) != (tokens_in, tokens_out):
+        raise BenchmarkError(f"asked for {tokens_in} tokens in and {tokens_out} out, but got {counted}")
+    return reply

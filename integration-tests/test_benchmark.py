@@ -7,8 +7,8 @@ import pytest
 from harness import SMOL
 from tokenizers import Tokenizer
 
-from benchmarks import report, workloads
-from benchmarks.client import BenchmarkError, Endpoint, complete
+from benchmarks import limit, report, workloads
+from text_gen.bench.client import BenchmarkError, Endpoint, complete
 
 
 def common_tokens(one, other):
@@ -34,20 +34,20 @@ def test_prompts_have_exact_lengths_and_prefixes(prompts, smol_folder, name, len
     tokenizer = Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
     trials = [prompts.trial(workloads.WORKLOADS[name]) for _ in range(2)]
     ids, again = ([tokenizer.encode(each.prompt).ids for each in [*t.requests, t.late] if each] for t in trials)
-    assert [len(each) for each in ids] == lengths and trials[0].counted_tokens == counted
+    assert [len(each) for each in ids] == lengths and trials[0].workload.counted_tokens == counted
     assert common_tokens(ids[0], again[0]) < 4
     for other in ids[1:]:
         assert shared <= common_tokens(ids[0], other) < shared + 4
 
 
 def test_a_workload_runs_and_a_wrong_token_count_is_caught(server, prompts):
-    endpoint = Endpoint("127.0.0.1", server.client.base_url.port, SMOL)
+    endpoint = Endpoint(f"http://127.0.0.1:{server.client.base_url.port}", SMOL)
     trial = prompts.trial(workloads.Workload(streams=2, tokens_in=8, tokens_out=12, late_tokens_in=20))
     result = asyncio.run(workloads.run(endpoint, trial))
-    assert 0 < result.worst_gap < trial.counted_tokens / result.rate
-    assert len(asyncio.run(complete(endpoint, trial.requests[0]))) == 12
+    assert 0 < result.worst_gap < trial.workload.counted_tokens / result.rate
+    assert len(asyncio.run(complete(endpoint, trial.requests[0])).arrivals) == 12
     with pytest.raises(BenchmarkError, match=r"9 tokens in and 12 out, but got \(8, 12\)"):
-        asyncio.run(complete(endpoint, replace(trial.requests[0], tokens_in=9)))
+        asyncio.run(workloads.run(endpoint, replace(trial, workload=replace(trial.workload, tokens_in=9))))
 
 
 def test_ratios_are_of_medians_and_to_the_best_peer_in_each_column():
@@ -57,6 +57,18 @@ def test_ratios_are_of_medians_and_to_the_best_peer_in_each_column():
             figures.add(name, "single", rate)
         figures.add(name, report.START, seconds)
     figures.add(report.TWO_SHARDS, "single", 45)
+    figures.add(report.LIMIT, "single", 80)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in figures.table().splitlines()]
     assert rows[2] == ["text-gen", "60.0", "1.00 s"]
-    assert rows[-2:] == [["text-gen / best peer", "1.50", "0.25"], ["2 shards / 1 shard", "0.75", ""]]
+    assert rows[-3:] == [
+        ["text-gen / best peer", "1.50", "0.25"],
+        ["text-gen / limit", "75%", ""],
+        ["2 shards / 1 shard", "0.75", ""],
+    ]
+
+
+@pytest.mark.parametrize(("name", "by_hand"), [("single", 108), ("batch", 370), ("prefill", 727)])
+def test_the_limit_follows_from_the_model_and_the_machine(smol_folder, name, by_hand):
+    """SmolLM2 has 269 MB of weights, and takes 212 MFLOP a token in its layers and 57 in its head."""
+    rate = limit.highest_rate(workloads.WORKLOADS[name], limit.Costs.of(smol_folder), limit.Machine(30e9, 180e9))
+    assert rate == pytest.approx(by_hand, rel=0.02)

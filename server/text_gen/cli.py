@@ -86,6 +86,29 @@ def verify(
             raise Failure("text-gen and transformers disagree", f"the tolerance is {tolerance}", remedy)
 
 
+@app.command()
+def bench(
+    url: Annotated[str, typer.Argument(help="A server with OpenAI's API, such as http://localhost:3000.")],
+    concurrency: Annotated[str, typer.Option(help="The numbers of streams to try.")] = "1,2,4,8,16",
+    requests: Annotated[int, typer.Option(min=1, help="How many each stream sends, one after another.")] = 3,
+    prompt_words: Annotated[int, typer.Option(min=1, help="Random common words, of about a token each.")] = 64,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The length of an answer.")] = 64,
+    ignore_eos: Annotated[bool, typer.Option(help="Ask for answers of full length. Not all servers can.")] = True,
+    chat: Annotated[bool, typer.Option("--chat", help="Use /v1/chat/completions, not /v1/completions.")] = False,
+    model: Annotated[str | None, typer.Option(help="By default, the first that the server lists.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="API_KEY", help="Sent as a bearer token.")] = None,
+    json: Annotated[Path | None, typer.Option(help="Write the figures to this file.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Draw latency against throughput: .svg, .png or .pdf.")] = None,
+) -> None:
+    """Measure a server's throughput and latency at several numbers of streams."""
+    from text_gen.bench.client import Endpoint
+    from text_gen.bench.command import Load, parse_streams, parse_url, run
+
+    with _printing_failures():
+        load = Load(parse_streams(concurrency), requests, prompt_words, max_tokens, ignore_eos)
+        run(Endpoint(parse_url(url), model or "", api_key, chat), load, json, chart)
+
+
 @contextmanager
 def _printing_failures() -> Iterator[None]:
     try:
