@@ -20,7 +20,7 @@ EVALUATION := integration-tests/evaluation/.venv
 FUZZ_CASES ?= 300
 
 .PHONY: help install run lint format test bench test-cuda-offline test-chart test-install test-docker test-evaluation
-.PHONY: test-arm soak fuzz fuzz-parsers cargo
+.PHONY: test-arm test-cluster soak fuzz fuzz-parsers cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -80,6 +80,12 @@ $(EVALUATION)/.installed: | .venv/.dependencies
 
 test-chart: install ## Validate the Helm chart; needs helm, kube-apiserver and etcd
 	$(BIN)/pytest integration-tests/chart_check.py $(ARGS)
+
+# The hosts have no way out, so the model is fetched first.
+test-cluster: install ## Serve from a Ray cluster in network namespaces, and lose hosts; needs unshare, nsenter and ip
+	uv pip install --quiet --requirements pyproject.toml --extra ray
+	$(BIN)/text-gen-server download-weights HuggingFaceTB/SmolLM2-135M-Instruct
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/pytest -s integration-tests/cluster_check.py $(ARGS)
 
 soak: install ## Run 10 minutes of mixed traffic while shards are killed, and then 1,280 connections
 	$(BIN)/pytest -s integration-tests/soak_check.py $(ARGS)

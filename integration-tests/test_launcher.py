@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import signal
 import socket
 import stat
@@ -35,6 +36,16 @@ def test_a_hub_model_is_served_on_loopback_under_its_id(server, smol_folder):
     info = server.client.get("/info").json()
     assert (info["model_id"], info["model_sha"]) == (SMOL, smol_folder.name)
     assert server.url.startswith("http://127.0.0.1:")
+
+
+def test_the_summary_has_a_command_that_works(server):
+    summary = server.log.partition(f"Serving {SMOL}:\n")[2].partition("Ready at")[0]
+    rows = dict(re.findall(r"^ +(\w+) +(.*)", summary, re.MULTILINE))
+    assert rows["cache"] == f"{server.client.get('/info').json()['max_batch_total_tokens']} tokens"
+    assert server.client.get(rows["docs"]).status_code == 200
+    curl, url, _, header, _, body = shlex.split(rows["try"])
+    reply = server.client.post(url, headers=[header.split(": ")], content=body)
+    assert curl == "curl" and reply.json()["generated_text"]
 
 
 def test_a_taken_port_is_refused_before_anything_starts():

@@ -215,8 +215,11 @@ def test_miis_options_become_flags(tmp_path, monkeypatch):
     assert (plan.name, plan.port, plan.variables) == ("a/b-mii-deployment", 51080, {"CUDA_VISIBLE_DEVICES": "6,7,4,5"})
 
     hostfile.write_text("worker-7 slots=4\n")
-    with pytest.raises(mii.StartError, match="worker-7"):
+    with pytest.raises(mii.StartError, match=r"worker-7.*ray_address"):
         mii.serve(mii_config=config)
+    assert "--ray-address=auto" in options.plan("a/b", {"ray_address": "auto"}).flags
+    with pytest.raises(mii.StartError, match="Ray chooses the GPUs"):
+        mii.serve("a/b", ray_address="auto", device_map=0)
     with pytest.raises(mii.UnknownArgument, match="tensor_parallel"):
         mii.serve("a/b", tensor_paralel=2)
     for name, value in {"WORLD_SIZE": "2", "RANK": "1"}.items():

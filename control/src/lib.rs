@@ -130,8 +130,10 @@ pub struct Model {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub id: u32,
-    /// gRPC endpoints by rank, such as `unix:///tmp/text-gen-x/shard-0`.
+    /// gRPC endpoints by rank, such as `unix:///tmp/text-gen-x/shard-0` or `http://10.0.0.2:41263`.
     pub addresses: Vec<String>,
+    /// What shards that listen on TCP demand of every call.
+    pub secret: Option<Secret>,
 }
 
 /// What is being served, with every limit worked out.

@@ -7,10 +7,12 @@ use std::{
 };
 
 use serde_json::json;
+use text_gen_control::Failure;
 use tokio::process::Command;
 
 use crate::{
     children::{Children, Event, Role},
+    cluster,
     fault::{Failures, Fault, Faults},
     flags::Config,
     log::Log,
@@ -18,29 +20,19 @@ use crate::{
 };
 
 /// Files that the router needs in another form are written to `run_directory`. Without one, no weights are fetched.
-pub fn command(children: &Children, config: &Config, run_directory: Option<&Path>) -> Command {
-    let Config { model, shards, limits, .. } = config;
+pub fn command(children: &Children, config: &Config, run_directory: Option<&Path>) -> Result<Command, Failure> {
+    let shards = &config.shards;
+    if shards.ray.is_some() {
+        return cluster::check(children, config, run_directory);
+    }
     let mut command = children.subcommand("prepare");
-    let options = [
-        ("--world-size", Some(shards.count.to_string())),
-        ("--device", Some(shards.device.clone())),
-        ("--dtype", shards.dtype.clone()),
-        ("--quantize", shards.quantize.map(Into::into)),
-        ("--max-input-tokens", limits.max_input_tokens.map(|tokens| tokens.to_string())),
-        ("--max-total-tokens", limits.max_total_tokens.map(|tokens| tokens.to_string())),
-        ("--cache-tokens", limits.max_batch_total_tokens.map(|tokens| tokens.to_string())),
-        ("--slots", Some(limits.max_concurrent_requests.min(limits.max_batch_size.unwrap_or(u32::MAX)).to_string())),
-    ];
-    command.args(options.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value?))));
     match run_directory {
         Some(folder) => command.arg("--run-directory").arg(folder),
         None => command.arg("--check-only"),
     };
     // Replicas are alike, so one of them is checked against its share of the machine.
-    command.args(shards.gpu.arguments()).envs(shards.share_of(*shards.group_ids().start()));
-    command.args(config.log_environment.then_some("--env"));
-    command.args(model.arguments());
-    command
+    command.args(config.check_arguments()).envs(shards.share_of(*shards.group_ids().start()));
+    Ok(command)
 }
 
 /// Takes no port, so it can run beside a server.
@@ -59,7 +51,7 @@ pub async fn run_alone(python: &Path, config: &Config, log: &Arc<Log>) -> Result
 }
 
 async fn verdict(mut children: Children, config: &Config) -> Result<Plan, Failures> {
-    children.spawn(Role::Prepare, command(&children, config, None))?;
+    children.spawn(Role::Prepare, command(&children, config, None)?)?;
     let (mut verdict, mut faults) = (None, Faults::default());
     loop {
         match children.next().await {
@@ -70,7 +62,7 @@ async fn verdict(mut children: Children, config: &Config) -> Result<Plan, Failur
                 faults.add(Fault::Exited(role, exit));
                 return verdict.unwrap_or_else(|| Err(Failures(faults.explain().into_iter().collect())));
             }
-            (_, Event::Prepared(_) | Event::Listening) => {}
+            (_, Event::Prepared(_) | Event::Placed(_) | Event::Listening(_)) => {}
         }
     }
 }

@@ -100,9 +100,10 @@ impl Fault {
             Role::Router => "The router".into(),
             Role::Prepare => "The process that fetches the model".into(),
             Role::Shard { group, rank } => format!("Shard {rank}{}", of_replica(group)),
+            Role::Placement { group } => format!("The process that holds the placement{}", of_replica(group)),
         };
         match self {
-            Self::Reported(Role::Prepare, failure) | Self::Seen(failure) => failure.clone(),
+            Self::Reported(Role::Prepare | Role::Placement { .. }, failure) | Self::Seen(failure) => failure.clone(),
             Self::Reported(role, failure) => {
                 Failure { what: format!("{} failed: {}", who(*role), failure.what), ..failure.clone() }
             }

@@ -1,8 +1,7 @@
 //! Keeps one group of shards serving: when a life ends, it finds the cause, clears the rest away, and starts the next.
 
 use std::{
-    path::Path,
-    sync::Arc,
+    rc::Rc,
     time::{Duration, Instant},
 };
 
@@ -15,7 +14,7 @@ use crate::{
     flags::Config,
     life::Life,
     log::Log,
-    snapshot::Snapshot,
+    site::Site,
 };
 
 /// How long the router gets to say that it has let go of shards that are gone.
@@ -27,8 +26,9 @@ pub struct Group<'a> {
     pub id: u32,
     config: &'a Config,
     log: &'a Log,
-    run_directory: &'a Path,
-    snapshot: Arc<Snapshot>,
+    site: Rc<Site<'a>>,
+    /// Where Ray has placed the present life.
+    host: Option<String>,
     budget: Budget,
     /// Until then a failure is the user's to mend, and another try would only delay the message.
     has_served: bool,
@@ -62,13 +62,13 @@ enum State {
 
 impl<'a> Group<'a> {
     /// `advance` starts it.
-    pub fn new(id: u32, config: &'a Config, log: &'a Log, run_directory: &'a Path, snapshot: Arc<Snapshot>) -> Self {
+    pub fn new(id: u32, config: &'a Config, log: &'a Log, site: Rc<Site<'a>>) -> Self {
         Self {
             id,
             config,
             log,
-            run_directory,
-            snapshot,
+            site,
+            host: None,
             budget: Budget::new(config.max_restarts),
             has_served: false,
             is_with_router: false,
@@ -85,9 +85,24 @@ impl<'a> Group<'a> {
     }
 
     /// After the last rank, returns the group for the router.
-    pub fn rank_listens(&mut self, rank: u32) -> Option<control::Group> {
+    pub fn rank_listens(&mut self, rank: u32, address: String) -> Option<control::Group> {
         let State::Alive { life, .. } = &mut self.state else { return None };
-        life.rank_listens(rank).inspect(|_| self.is_with_router = true)
+        life.rank_listens(rank, address).inspect(|_| self.is_with_router = true)
+    }
+
+    pub fn host(&self) -> Option<&str> {
+        self.host.as_deref()
+    }
+
+    pub fn is_placed(&mut self, host: Option<String>) {
+        if let State::Alive { life, .. } = &mut self.state {
+            life.note_progress();
+            self.host = host;
+        }
+    }
+
+    pub fn is_serving(&self) -> bool {
+        matches!(self.state, State::Alive { serving_since: Some(_), .. })
     }
 
     pub fn has_served(&self) -> bool {
@@ -128,19 +143,27 @@ impl<'a> Group<'a> {
     }
 
     /// Does what is due. To be called after every event, and now and then. An error is the end of the launcher.
-    pub fn advance(&mut self, children: &mut Children) -> Result<(), Failure> {
+    pub fn advance(&mut self, children: &mut Children, any_serves: bool) -> Result<(), Failure> {
         let id = self.id;
-        let is_ours = |role| matches!(role, Role::Shard { group, .. } if group == id);
+        let is_ours = |role: Role| role.group() == Some(id);
         if let State::Alive { life, serving_since } = &mut self.state {
+            let lacks_host = self.config.shards.ray.is_some() && self.host.is_none();
+            // At the first start --ray-wait decides. Later, a host that stays away is no reason to stop the others.
+            if lacks_host && (any_serves || !self.has_served) {
+                life.note_progress();
+            }
             let patience = serving_since.is_none().then_some(self.config.startup_timeout);
             if let Err(failure) = life.watch(children, patience) {
-                self.suffers(Fault::Seen(failure));
+                self.suffers(Fault::Seen(if lacks_host { no_host(self.config.startup_timeout) } else { failure }));
             }
         }
         if let State::Failing { faults, since } = &self.state
             && since.elapsed() >= faults.patience()
         {
-            let cause = faults.explain().expect("a group fails with a fault");
+            let mut cause = faults.explain().expect("a group fails with a fault");
+            if let Some(host) = self.host.take() {
+                cause.what = format!("On {host}: {}", cause.what);
+            }
             if !self.has_served {
                 return Err(cause);
             }
@@ -158,8 +181,7 @@ impl<'a> Group<'a> {
             }
         }
         if matches!(self.state, State::Resting { until } if until <= Instant::now()) {
-            self.snapshot.check()?;
-            let life = Life::start(children, &self.config.shards, &self.snapshot.folder, self.run_directory, id)?;
+            let life = self.site.start(children, self.config, id, self.has_served)?;
             (self.is_with_router, self.verdict) = (false, Verdict::Unexplained);
             self.state = State::Alive { life, serving_since: None };
         }
@@ -186,6 +208,14 @@ impl<'a> Group<'a> {
             of_replica(self.id)
         ));
         Ok(pause)
+    }
+}
+
+fn no_host(waited: Duration) -> Failure {
+    Failure {
+        what: "The Ray cluster has no host for the shards".into(),
+        why: format!("none has had room for {} s, and no replica is serving", waited.as_secs()),
+        remedy: "Bring a host back or add one. To wait longer, raise --startup-timeout".into(),
     }
 }
 

@@ -1,13 +1,14 @@
 //! Starts and supervises the router and the shards.
 //!
 //! `flags` turns the command line into a `Config`. `supervisor` holds the start-up sequence and reacts to what
-//! `children` report; `group` keeps the shards serving from one `life` to the next. When something goes wrong,
-//! `fault` picks the one cause to show.
+//! `children` report; `group` keeps the shards serving from one `life` to the next, at a `site`: here, or on
+//! a `cluster`. When something goes wrong, `fault` picks the one cause to show.
 
 mod budget;
 mod cgroup;
 mod check;
 mod children;
+mod cluster;
 mod fault;
 mod flags;
 mod group;
@@ -19,7 +20,9 @@ mod output;
 mod owner;
 mod progress;
 mod run_directory;
+mod site;
 mod snapshot;
+mod summary;
 mod supervisor;
 
 use std::{ffi::OsString, path::Path, sync::Arc};

@@ -1,20 +1,11 @@
 //! One life of a group: the processes that together hold one copy of the model.
 
-use std::{
-    os::fd::AsRawFd,
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
-use text_gen_control::{Failure, Group, Otlp};
+use text_gen_control::{Failure, Group, Secret};
 
-use crate::{
-    children::{Children, Role, of_replica},
-    fault,
-    flags::Shards,
-    os,
-};
+use crate::children::{Children, Role, of_replica};
 
 pub const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a shard may stay paused. A profiler's pauses are far shorter.
@@ -28,60 +19,33 @@ pub struct Life {
     /// When each rank was last seen not to be paused.
     last_running: Vec<Instant>,
     last_watched: Instant,
-    /// Holds the sockets, and goes with the life.
-    _folder: TempDir,
+    /// Holds the sockets of shards on this machine, and goes with the life.
+    _folder: Option<TempDir>,
 }
 
 impl Life {
-    pub fn start(
-        children: &mut Children,
-        shards: &Shards,
-        model: &Path,
-        run_directory: &Path,
-        id: u32,
-    ) -> Result<Self, Failure> {
-        let memory = (shards.count > 1).then(os::shared_memory).transpose();
-        let memory = memory.map_err(|error| fault::system("Cannot make the shards' shared memory", &error))?;
-        let folder = tempfile::Builder::new().prefix("").tempdir_in(run_directory);
-        let folder = folder.map_err(|error| fault::system("Cannot make a folder for the shards' sockets", &error))?;
-        let mut addresses = Vec::new();
-        for rank in 0..shards.count {
-            let socket = folder.path().join(format!("shard-{rank}"));
-            let mut command = children.subcommand("serve");
-            command.arg(model).arg("--socket").arg(&socket).args(["--device", &shards.device]);
-            command.args(["--rank", &rank.to_string(), "--world-size", &shards.count.to_string()]);
-            if let Some(dtype) = &shards.dtype {
-                command.args(["--dtype", dtype]);
-            }
-            command.args(shards.quantize.map(|format| format!("--quantize={format}")));
-            command.args(shards.gpu.arguments()).envs(shards.share_of(id));
-            command.args(shards.trust_remote_code.then_some("--trust-remote-code"));
-            if let Some(Otlp { endpoint, service_name }) = &shards.otlp {
-                command.args([format!("--otlp-endpoint={endpoint}"), format!("--otlp-service-name={service_name}")]);
-            }
-            if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
-                command.args(["--shared-memory-fd", &fd.to_string()]);
-                os::inherit(&mut command, vec![fd]);
-            }
-            children.spawn(Role::Shard { group: id, rank }, command)?;
-            addresses.push(format!("unix://{}", socket.display()));
-        }
+    pub fn new(id: u32, ranks: u32, secret: Option<Secret>, folder: Option<TempDir>) -> Self {
         let now = Instant::now();
-        Ok(Self {
-            group: Group { id, addresses },
-            loading: (0..shards.count).collect(),
+        Self {
+            group: Group { id, addresses: vec![String::new(); ranks as usize], secret },
+            loading: (0..ranks).collect(),
             last_progress: now,
-            last_running: vec![now; shards.count as usize],
+            last_running: vec![now; ranks as usize],
             last_watched: now,
             _folder: folder,
-        })
+        }
     }
 
     /// Notes that a rank listens. After the last one, returns the group for the router.
-    pub fn rank_listens(&mut self, rank: u32) -> Option<Group> {
+    pub fn rank_listens(&mut self, rank: u32, address: String) -> Option<Group> {
         self.loading.remove(self.loading.iter().position(|other| *other == rank)?);
-        self.last_progress = Instant::now();
+        self.group.addresses[rank as usize] = address;
+        self.note_progress();
         self.loading.is_empty().then(|| self.group.clone())
+    }
+
+    pub fn note_progress(&mut self) {
+        self.last_progress = Instant::now();
     }
 
     /// To be called now and then. Fails once a rank is paused, or none has made progress, for too long.
@@ -106,8 +70,8 @@ impl Life {
             }
         }
         let Some(patience) = patience else { return Ok(()) };
-        if children.take_progress() {
-            self.last_progress = Instant::now();
+        if children.take_progress(self.group.id) {
+            self.note_progress();
         }
         if self.last_progress.elapsed() <= patience {
             return Ok(());

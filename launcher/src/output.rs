@@ -1,6 +1,6 @@
 //! Reads what children print: Python's events (`text_gen.events`), the router's JSON logs, and plain text.
 
-use std::path::PathBuf;
+use std::{collections::VecDeque, path::PathBuf};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -25,7 +25,24 @@ pub enum Output {
     },
     Plan(Plan),
     Prepared(Prepared),
-    Listening,
+    Listening {
+        address: String,
+    },
+    /// The host that Ray has given a group. `None` while the group waits for another.
+    Placed {
+        host: Option<String>,
+    },
+    /// A line that a shard on another host has printed.
+    Relayed {
+        rank: u32,
+        line: String,
+    },
+    /// The end of such a shard. A negative `code` is a signal.
+    Exited {
+        rank: u32,
+        code: i32,
+        last_lines: VecDeque<String>,
+    },
 }
 
 /// How a model that has passed the check will be served, for people and for programs.
@@ -35,12 +52,21 @@ pub struct Plan {
     pub facts: Value,
 }
 
-/// A model whose files are all on this machine.
+/// A model that shards can load, and whose tokenizer is on this machine.
 #[derive(Debug, PartialEq, Deserialize)]
 pub struct Prepared {
-    pub folder: PathBuf,
+    #[serde(flatten)]
+    pub location: Location,
     #[serde(flatten)]
     pub model: Model,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Location {
+    Folder(PathBuf),
+    /// The terms that every life is to keep to. Only `text_gen.cluster` reads them.
+    Cluster(Value),
 }
 
 impl Output {

@@ -6,6 +6,7 @@ use std::{
     ops::ControlFlow,
     os::fd::AsRawFd,
     path::Path,
+    rc::Rc,
     sync::Arc,
     time::Duration,
 };
@@ -21,7 +22,7 @@ use crate::{
     check,
     children::{Children, Event, Role},
     fault::{self, Failures, Fault, Faults},
-    flags::{Config, Shards},
+    flags::Config,
     group::{Group, REAPING},
     life::WATCH_INTERVAL,
     listener,
@@ -30,7 +31,8 @@ use crate::{
     output::Prepared,
     owner::Owner,
     run_directory,
-    snapshot::Snapshot,
+    site::Site,
+    summary,
 };
 
 /// How long the router gets to tell its clients that the shards have gone.
@@ -63,6 +65,7 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>, owner: Option<&
         commands,
         reports: Some(reports),
         stop_signals,
+        model: String::new(),
         groups: Vec::new(),
         drain_deadline: None,
     };
@@ -90,7 +93,8 @@ struct Supervisor<'a> {
     /// `None` once the router has closed its end.
     reports: Option<Receiver<Report>>,
     stop_signals: [Signal; 2],
-    /// Empty until the model is prepared.
+    /// These two are empty until the model is prepared.
+    model: String,
     groups: Vec<Group<'a>>,
     /// When a drain is cut short.
     drain_deadline: Option<Instant>,
@@ -100,7 +104,8 @@ enum Happening {
     StopSignal,
     Prepared(Prepared),
     Refused(Failures),
-    Listening { group: u32, rank: u32 },
+    Placed { group: u32, host: Option<String> },
+    Listening { group: u32, rank: u32, address: String },
     Lost(Loss),
     Ready(Ready),
     Fault(Fault),
@@ -127,7 +132,7 @@ impl<'a> Supervisor<'a> {
         os::inherit(&mut router, fds.into());
         self.children.spawn(Role::Router, router)?;
 
-        let prepare = check::command(&self.children, self.config, Some(self.run_directory));
+        let prepare = check::command(&self.children, self.config, Some(self.run_directory))?;
         self.children.spawn(Role::Prepare, prepare)
     }
 
@@ -145,16 +150,22 @@ impl<'a> Supervisor<'a> {
                 self.log.warn(format!("Ending the requests that are still open after {seconds} s"));
                 return Ok(());
             }
-            self.groups.iter_mut().try_for_each(|group| group.advance(&mut self.children))?;
+            let any_serves = self.groups.iter().any(Group::is_serving);
+            self.groups.iter_mut().try_for_each(|group| group.advance(&mut self.children, any_serves))?;
         }
     }
 
     async fn react(&mut self, happening: Happening) -> ControlFlow<Result<(), Failures>> {
         match happening {
             Happening::Refused(failures) => return ControlFlow::Break(Err(failures)),
-            Happening::Prepared(prepared) => self.load(prepared).await,
-            Happening::Listening { group, rank } => {
-                if let Some(group) = self.group(group).rank_listens(rank) {
+            Happening::Prepared(prepared) => {
+                if let Err(failure) = self.load(prepared).await {
+                    return ControlFlow::Break(Err(failure.into()));
+                }
+            }
+            Happening::Placed { group, host } => self.group(group).is_placed(host),
+            Happening::Listening { group, rank, address } => {
+                if let Some(group) = self.group(group).rank_listens(rank, address) {
                     self.send(Command::Stage("warming up".into())).await;
                     self.send(Command::Group(group)).await;
                 }
@@ -175,21 +186,23 @@ impl<'a> Supervisor<'a> {
             {
                 return ControlFlow::Break(Ok(()));
             }
-            Happening::Fault(fault) => match fault.role() {
-                Some(Role::Shard { group, .. }) => self.group(group).suffers(fault),
-                _ => return ControlFlow::Break(Err(self.diagnose(fault).await.into())),
+            Happening::Fault(fault) => match fault.role().and_then(Role::group) {
+                Some(group) => self.group(group).suffers(fault),
+                None => return ControlFlow::Break(Err(self.diagnose(fault).await.into())),
             },
         }
         ControlFlow::Continue(())
     }
 
-    async fn load(&mut self, prepared: Prepared) {
-        self.log.info(format!("Loading {} on {}", prepared.model.id, count_shards(&self.config.shards)));
-        self.send(Command::Model(prepared.model)).await;
+    async fn load(&mut self, Prepared { location, model }: Prepared) -> Result<(), Failure> {
+        self.model.clone_from(&model.id);
+        self.log.info(format!("Loading {} on {}", model.id, summary::count_shards(&self.config.shards)));
+        self.send(Command::Model(model)).await;
         self.send(Command::Stage("loading the weights".into())).await;
-        let snapshot = Arc::new(Snapshot::take(&prepared.folder));
-        let group = |id| Group::new(id, self.config, self.log, self.run_directory, snapshot.clone());
+        let site = Rc::new(Site::new(location, self.run_directory)?);
+        let group = |id| Group::new(id, self.config, self.log, site.clone());
         self.groups = self.config.shards.group_ids().map(group).collect();
+        Ok(())
     }
 
     fn group(&mut self, id: u32) -> &mut Group<'a> {
@@ -197,16 +210,10 @@ impl<'a> Supervisor<'a> {
     }
 
     fn announce(&self, ready: &Ready) {
-        let Ready { device, dtype, max_input_tokens, max_total_tokens, cache_tokens, .. } = ready;
         // Scripts written for TGI wait for this word.
         self.log.info("Connected");
-        self.log.info(format!(
-            "Running on {device} in {dtype}, with a cache of {cache_tokens} tokens; a request may have \
-             {max_total_tokens}, {max_input_tokens} of them in its prompt"
-        ));
-        if self.address.ip().is_loopback() {
-            self.log.info("Only this machine can connect; --hostname 0.0.0.0 admits others");
-        }
+        let hosts: Vec<_> = self.groups.iter().filter_map(Group::host).collect();
+        self.log.info(summary::text(self.config, &self.model, ready, self.address, &hosts));
         let seconds = self.started.elapsed().as_secs_f64();
         self.log.info(format!("Ready at {} after {seconds:.1} s", listener::url(self.address)));
         self.owner.inspect(|owner| owner.is_ready(&listener::url(self.address)));
@@ -272,8 +279,12 @@ impl<'a> Supervisor<'a> {
                         continue;
                     }
                     Event::Refused(failures) => Happening::Refused(failures),
-                    Event::Listening => match role {
-                        Role::Shard { group, rank } => Happening::Listening { group, rank },
+                    Event::Placed(host) => match role {
+                        Role::Placement { group } => Happening::Placed { group, host },
+                        _ => continue,
+                    },
+                    Event::Listening(address) => match role {
+                        Role::Shard { group, rank } => Happening::Listening { group, rank, address },
                         _ => continue,
                     },
                     Event::Failed(failure) => Happening::Fault(Fault::Reported(role, failure)),
@@ -283,9 +294,4 @@ impl<'a> Supervisor<'a> {
             };
         }
     }
-}
-
-fn count_shards(Shards { count, replicas, .. }: &Shards) -> String {
-    let shards = format!("{count} shard{}", if *count == 1 { "" } else { "s" });
-    if *replicas == 1 { shards } else { format!("{replicas} replicas of {shards}") }
 }

@@ -1,6 +1,8 @@
-"""The launcher's two Python commands. Every start waits for both in turn, so they do without typer's slow import."""
+"""The launcher's Python commands. Every start waits for two in turn, so they do without typer's slow import."""
 
 import os
+import signal
+import sys
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any, get_args
@@ -14,9 +16,23 @@ def main() -> None:
     with events.reporting():
         # Before the flags are read, since those of another release may differ.
         _check_version()
+        if parent := os.environ.pop("TEXT_GEN_PARENT", None):
+            _die_with(int(parent))
         options = vars(_parser().parse_args())
-        gpu = GpuOptions(options.pop("attention"), options.pop("cuda_memory_fraction"), options.pop("cuda_graphs"))
-        options.pop("run")(gpu=gpu, **options)
+        if "attention" in options:
+            options["gpu"] = GpuOptions(*map(options.pop, ("attention", "cuda_memory_fraction", "cuda_graphs")))
+        options.pop("run")(**options)
+
+
+def _die_with(parent: int) -> None:
+    """For the children of a Ray worker, whose many threads make it unsafe to arrange this between fork and exec."""
+    import ctypes
+
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL))
+    # No signal comes if the parent had died already.
+    if os.getppid() != parent:
+        sys.exit(1)
 
 
 def _check_version() -> None:
@@ -62,11 +78,16 @@ def _parser() -> ArgumentParser:
     serve = commands.add_parser("serve", parents=[common], help="run one shard")
     serve.set_defaults(run=_serve)
     serve.add_argument("folder", type=Path)
-    serve.add_argument("--socket", type=Path, required=True)
+    where = serve.add_mutually_exclusive_group(required=True)
+    where.add_argument("--socket", type=Path)
+    where.add_argument("--host", dest="ip", help="listen on TCP, and read the secret from standard input")
+    serve.add_argument("--meeting-file", type=Path, required=True)
     serve.add_argument("--rank", type=int, default=0)
     serve.add_argument("--shared-memory-fd", type=int)
     serve.add_argument("--otlp-endpoint")
     serve.add_argument("--otlp-service-name", default="text-gen")
+
+    commands.add_parser("cluster", help="do either of these on a Ray cluster").set_defaults(run=_cluster)
     return parser
 
 
@@ -111,3 +132,9 @@ def _serve(otlp_endpoint: str | None, otlp_service_name: str, **options: Any) ->
     if otlp_endpoint:
         tracing.export_to(otlp_endpoint, otlp_service_name, options["rank"])
     serve(**options)
+
+
+def _cluster() -> None:
+    from text_gen.cluster import command
+
+    command.run()

@@ -20,6 +20,10 @@ def progress(task: str, done: int, total: int) -> None:
     emit("progress", task=task, done=done, total=total)
 
 
+def fail(failure: Failure) -> None:
+    emit("failure", what=failure.what, why=failure.why, remedy=failure.remedy)
+
+
 class _LogEvents(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         emit("log", level=record.levelname.lower(), message=self.format(record))
@@ -34,7 +38,7 @@ def reporting() -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        emit("failure", what=failure.what, why=failure.why, remedy=failure.remedy)
+        fail(failure)
         sys.exit(1)
     except Exception as error:
         emit("log", level="error", message=traceback.format_exc())

@@ -2,6 +2,7 @@
 
 mod limits;
 mod model;
+mod ray;
 mod recovery;
 mod server;
 mod shards;
@@ -17,6 +18,7 @@ use text_gen_control::{Http, Limits, Otlp, Timeouts};
 use self::{
     limits::{BatchingFlags, RequestFlags},
     model::ModelFlags,
+    ray::RayFlags,
     recovery::RecoveryFlags,
     server::{ReportFlags, ServerFlags},
     shards::{GpuFlags, ShardFlags},
@@ -53,6 +55,8 @@ struct Flags {
     shards: ShardFlags,
     #[command(flatten, next_help_heading = "GPUs")]
     gpu: GpuFlags,
+    #[command(flatten, next_help_heading = "Several machines")]
+    ray: RayFlags,
     #[command(flatten, next_help_heading = "Server")]
     server: ServerFlags,
     #[command(flatten, next_help_heading = "Limits on a request")]
@@ -82,17 +86,31 @@ impl Config {
         let config = unused::judge(&matches).and_then(|warnings| flags.resolve(warnings));
         config.map_err(|message| command.error(ErrorKind::ArgumentConflict, message))
     }
+
+    /// As `text_gen.children prepare` takes them, with the model last.
+    pub fn check_arguments(&self) -> Vec<OsString> {
+        let limits = &self.limits;
+        let options = [
+            ("--max-input-tokens", limits.max_input_tokens),
+            ("--max-total-tokens", limits.max_total_tokens),
+            ("--cache-tokens", limits.max_batch_total_tokens),
+            ("--slots", Some(limits.max_concurrent_requests.min(limits.max_batch_size.unwrap_or(u32::MAX)))),
+        ];
+        let options = options.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value?)));
+        let options = options.chain(self.shards.common_arguments()).chain(self.log_environment.then(|| "--env".into()));
+        options.map(OsString::from).chain(self.model.arguments()).collect()
+    }
 }
 
 impl Flags {
     fn resolve(self, mut warnings: Vec<String>) -> Result<Config, String> {
-        let Self { model, shards, gpu, server, request, batching, recovery, report } = self;
+        let Self { model, shards, gpu, ray, server, request, batching, recovery, report } = self;
         warnings.extend(variables::warnings());
         let quantize = model.quantize(&mut warnings)?;
         let address = server.address(&mut warnings);
         let otlp = report.otlp();
         Ok(Config {
-            shards: shards.resolve(gpu, quantize, model.trust_remote_code, otlp.clone())?,
+            shards: shards.resolve(gpu, ray.resolve(), quantize, model.trust_remote_code, otlp.clone())?,
             model,
             address,
             http: server.http(address.ip())?,

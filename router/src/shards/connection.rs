@@ -7,20 +7,43 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
-use text_gen_control::{Failure, VERSION};
+use text_gen_control::{Failure, Group, Secret, VERSION};
 use text_gen_proto::{
     Masks, RunRequest, StartRequest, StartResponse, Step, StepResult, run_request::Message, shard_client::ShardClient,
 };
 use tokio::{sync::mpsc, task::JoinSet};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{
-    Code, Status,
+    Code, Request, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, Endpoint},
 };
 
 /// Large enough that no result waits for a window update.
 const WINDOW_BYTES: u32 = 1 << 28;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A host that is cut off closes no connection, so pings find it. gRPC answers them on threads that need no Python.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Client = ShardClient<InterceptedService<Channel, Credentials>>;
+
+#[derive(Clone)]
+struct Credentials(Option<Secret>);
+
+impl Interceptor for Credentials {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(secret) = &self.0 {
+            let value = AsciiMetadataValue::try_from(secret.reveal());
+            let mut value = value.map_err(|_| Status::internal("The secret is not fit for a header."))?;
+            // Keeps it out of the debug logs of the libraries below.
+            value.set_sensitive(true);
+            request.metadata_mut().insert("text-gen-secret", value);
+        }
+        Ok(request)
+    }
+}
 
 pub struct Ranks {
     /// The pipeline's depth bounds what these hold.
@@ -32,8 +55,8 @@ pub struct Ranks {
 
 impl Ranks {
     /// Starts every rank and opens its stream of steps. The response holds for the whole group.
-    pub async fn start(addresses: &[String], request: StartRequest) -> Result<(Self, StartResponse), Failure> {
-        let starts = addresses.iter().enumerate().map(|(rank, address)| start_rank(rank, address, request.clone()));
+    pub async fn start(group: &Group, request: StartRequest) -> Result<(Self, StartResponse), Failure> {
+        let starts = (0..group.addresses.len()).map(|rank| start_rank(group, rank, request.clone()));
         let (clients, responses): (Vec<_>, Vec<_>) = try_join_all(starts).await?.into_iter().unzip();
         let facts = responses
             .into_iter()
@@ -47,11 +70,12 @@ impl Ranks {
             steps.push(sender);
             let inbox = inbox.clone();
             relays.spawn(async move {
-                let why = match relay(client, receiver, &inbox).await {
-                    Ok(()) => "It closed its stream of steps.".to_owned(),
-                    Err(status) => describe(&status),
+                let what = format!("The router lost shard {rank}");
+                let failure = match relay(client, receiver, &inbox).await {
+                    Ok(()) => shard_failure(what, "It closed its stream of steps.".to_owned()),
+                    Err(status) => explain(what, &status),
                 };
-                drop(inbox.send(Err(shard_failure(format!("The router lost shard {rank}"), why))));
+                drop(inbox.send(Err(failure)));
             });
         }
         Ok((Self { steps, results, _relays: relays }, facts))
@@ -75,15 +99,15 @@ impl Ranks {
     }
 }
 
-async fn start_rank(
-    rank: usize,
-    address: &str,
-    request: StartRequest,
-) -> Result<(ShardClient<Channel>, StartResponse), Failure> {
+async fn start_rank(group: &Group, rank: usize, request: StartRequest) -> Result<(Client, StartResponse), Failure> {
+    let address = &group.addresses[rank];
     let channel = connect(address).await.map_err(|error| {
-        shard_failure(format!("The router cannot reach shard {rank}"), format!("{address}: {}", root_cause(&error)))
+        let (what, why) =
+            (format!("The router cannot reach shard {rank}"), format!("{address}: {}", root_cause(&error)));
+        if is_remote(address) { network_failure(what, why) } else { shard_failure(what, why) }
     })?;
-    let mut client = ShardClient::new(channel).max_decoding_message_size(usize::MAX);
+    let client = ShardClient::with_interceptor(channel, Credentials(group.secret.clone()));
+    let mut client = client.max_decoding_message_size(usize::MAX);
     let response = match client.start(request).await {
         Ok(response) => response.into_inner(),
         Err(status) if status.code() == Code::FailedPrecondition => {
@@ -93,7 +117,7 @@ async fn start_rank(
                 remedy: "Change what it names, and start again.".to_owned(),
             });
         }
-        Err(status) => return Err(shard_failure(format!("Shard {rank} failed to start"), describe(&status))),
+        Err(status) => return Err(explain(format!("Shard {rank} failed to start"), &status)),
     };
     if response.version != VERSION {
         return Err(Failure {
@@ -106,17 +130,23 @@ async fn start_rank(
 }
 
 async fn connect(address: &str) -> Result<Channel, tonic::transport::Error> {
-    Endpoint::from_shared(address.to_owned())?
+    let mut endpoint = Endpoint::from_shared(address.to_owned())?
         .connect_timeout(CONNECT_TIMEOUT)
         .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .connect()
-        .await
+        .initial_connection_window_size(WINDOW_BYTES);
+    if is_remote(address) {
+        endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+    }
+    endpoint.connect().await
+}
+
+fn is_remote(address: &str) -> bool {
+    !address.starts_with("unix:")
 }
 
 /// Runs as a task, because a rank that has nothing to say may never even send its response headers.
 async fn relay(
-    mut client: ShardClient<Channel>,
+    mut client: Client,
     steps: mpsc::UnboundedReceiver<RunRequest>,
     inbox: &mpsc::UnboundedSender<Result<StepResult, Failure>>,
 ) -> Result<(), Status> {
@@ -129,6 +159,19 @@ async fn relay(
 
 pub fn shard_failure(what: String, why: String) -> Failure {
     Failure { what, why, remedy: "Look for the cause in the shard's log lines; LOG_LEVEL=debug shows more.".to_owned() }
+}
+
+fn network_failure(what: String, why: String) -> Failure {
+    let remedy = "Check that its host is up, and that this one can reach it on any TCP port.".to_owned();
+    Failure { what, why, remedy }
+}
+
+fn explain(what: String, status: &Status) -> Failure {
+    let mut causes = std::iter::successors(status.source(), |&error| error.source());
+    if causes.any(|error| error.downcast_ref().is_some_and(hyper::Error::is_timeout)) {
+        return network_failure(what, format!("It has answered no ping for {} s.", PING_TIMEOUT.as_secs()));
+    }
+    shard_failure(what, describe(status))
 }
 
 fn describe(status: &Status) -> String {

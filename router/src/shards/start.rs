@@ -52,7 +52,7 @@ impl Starter {
         let mut first = self.profile.lock().await;
         let (ranks, profile) = match first.clone() {
             None => {
-                let (ranks, facts) = Ranks::start(&group.addresses, request).await?;
+                let (ranks, facts) = Ranks::start(&group, request).await?;
                 let limits = Limits::resolve(&self.flags, &facts)?;
                 let profile = first.insert(Arc::new(Profile { ranks: group.addresses.len(), facts, limits })).clone();
                 drop(first);
@@ -61,7 +61,7 @@ impl Starter {
             Some(profile) => {
                 drop(first);
                 let request = StartRequest { cache_tokens: Some(profile.limits.cache_tokens), ..request };
-                let (ranks, facts) = Ranks::start(&group.addresses, request).await?;
+                let (ranks, facts) = Ranks::start(&group, request).await?;
                 check_likeness(&profile.facts, facts)?;
                 (ranks, profile)
             }

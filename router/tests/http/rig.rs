@@ -152,7 +152,7 @@ impl Rig {
             self.shards.push(shard);
             addresses.push(format!("unix://{}", path.display()));
         }
-        self.command(Command::Group(Group { id, addresses })).await;
+        self.command(Command::Group(Group { id, addresses, secret: None })).await;
     }
 
     pub async fn get(&self, path: &str) -> (u16, Value) {

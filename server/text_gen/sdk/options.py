@@ -23,6 +23,7 @@ _FLAGS = {
     "device": "--device",
     "dtype": "--dtype",
     "quantize": "--quantize",
+    "ray_address": "--ray-address",
 }
 _UNUSED = {
     "inference_engine_config",
@@ -60,6 +61,7 @@ class Options(TypedDict, total=False):
     device: str
     dtype: str
     quantize: str
+    ray_address: str
     # Any others of the launcher's.
     flags: Sequence[str | int]
 
@@ -110,6 +112,8 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
     ]
     variables = {"API_KEY": given["api_key"]} if "api_key" in given else {}
     if (devices := given.get("device_map", "auto")) != "auto":
+        if "ray_address" in given:
+            raise refusal("device_map cannot be used with ray_address", "Ray chooses the GPUs", "Leave it out")
         variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(devices, given["replica_num"], given["tensor_parallel"])
     return Plan(model, given.get("deployment_name") or default_name(model), flags, port, variables)
 
@@ -134,7 +138,8 @@ def _refuse_unsupported(given: dict[str, Any]) -> None:
             "Save it with save_pretrained, and pass that folder",
         )
     hostfile = Path(given.get("hostfile", _HOSTFILE))
-    if hostfile.is_file():
+    # One that merely lies at MII's default path must not bar the way that its refusal points to.
+    if hostfile.is_file() and ("hostfile" in given or "ray_address" not in given):
         lines = [line.partition("#")[0].split() for line in hostfile.read_text(encoding="utf-8-sig").splitlines()]
         _refuse_other_hosts([words[0] for words in lines if words], str(hostfile))
 
@@ -142,8 +147,8 @@ def _refuse_unsupported(given: dict[str, Any]) -> None:
 def _refuse_other_hosts(hosts: Sequence[str], source: str) -> None:
     own = {"localhost", "127.0.0.1", "::1", socket.gethostname(), socket.gethostname().partition(".")[0]}
     if others := [host for host in hosts if host not in own]:
-        remedy = "Run a server on each host, as the Helm chart does: see docs/scaling.md"
-        raise refusal("Replicas cannot be placed on other hosts", f"{source} names {', '.join(others)}", remedy)
+        remedy = "Start Ray on those hosts, and pass ray_address and replica_num in its place: see docs/ray.md"
+        raise refusal("text-gen does not log in to other hosts", f"{source} names {', '.join(others)}", remedy)
 
 
 def _visible_devices(given: Any, replicas: int, shards: int) -> str:

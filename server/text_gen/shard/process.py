@@ -1,5 +1,6 @@
 """From a model's folder to a listening shard."""
 
+import sys
 import time
 from pathlib import Path
 from typing import NoReturn
@@ -18,7 +19,9 @@ def serve(
     *,
     rank: int,
     world_size: int,
-    socket: Path,
+    socket: Path | None,
+    ip: str | None,
+    meeting_file: Path,
     device: str,
     dtype: str | None,
     shared_memory_fd: int | None,
@@ -26,17 +29,17 @@ def serve(
     quantize: Quantize | None = None,
     trust_remote_code: bool = False,
 ) -> NoReturn:
+    """Listens on `ip` if there is no `socket`, for callers with the secret that comes on standard input."""
     config = Config.read(folder)
     end_ids = end_of_sequence_ids(config)
-    meeting_file = socket.with_name(f"{socket.name.rpartition('-')[0]}-meeting")
     place = Place(Rank(rank, world_size), host.uses_gpu(device), shared_memory_fd, meeting_file, gpu)
     backend = load_backend(
         config, place, dtype, _progress_events(), quantize=quantize, trust_remote_code=trust_remote_code
     )
 
     service = Service(backend, end_ids, leads=rank == 0)
-    service.listen(socket)
-    events.emit("listening")
+    address = service.listen(socket) if socket else service.listen_on_tcp(str(ip), sys.stdin.read().strip())
+    events.emit("listening", address=address)
     service.wait()
 
 

@@ -17,6 +17,7 @@ from text_gen.engine.engine import Engine
 from text_gen.engine.messages import StepResult
 from text_gen.errors import Failure
 from text_gen.shard import tracing, wire
+from text_gen.shard.access import Guard
 
 # A `Step` message, when its launch began, and what waits for its result.
 _InFlight = tuple[Any, int, Callable[[], StepResult]]
@@ -27,7 +28,16 @@ class Service:
         self._backend, self._end_ids, self._leads = backend, end_ids, leads
         self._faults: SimpleQueue[BaseException] = SimpleQueue()
 
-    def listen(self, socket: Path) -> None:
+    def listen(self, socket: Path) -> str:
+        """In a folder that only the user can enter. Returns the address as the router takes it."""
+        self._listen(f"unix:{socket}", [])
+        return f"unix://{socket}"
+
+    def listen_on_tcp(self, ip: str, secret: str) -> str:
+        host = f"[{ip}]" if ":" in ip else ip
+        return f"http://{host}:{self._listen(f'{host}:0', [Guard(secret)])}"
+
+    def _listen(self, address: str, guards: list[grpc.ServerInterceptor]) -> int:
         start, run = wire.MESSAGES["StartRequest"], wire.MESSAGES["RunRequest"]
         methods = {
             "Start": grpc.unary_unary_rpc_method_handler(self._start, start.FromString, _serialize),
@@ -38,11 +48,20 @@ class Service:
             # Bandwidth probes would wake both sides once more at every step.
             ("grpc.http2.bdp_probe", 0),
             ("grpc.http2.lookahead_bytes", 16 << 20),
+            # Otherwise another process could share the port, and be sent the secret.
+            ("grpc.so_reuseport", 0),
+            # The router pings shards on other hosts every second, also while they have nothing to say.
+            ("grpc.http2.max_ping_strikes", 0),
         ]
-        self._server = grpc.server(ThreadPoolExecutor(1), options=options)
+        self._server = grpc.server(ThreadPoolExecutor(1), interceptors=guards, options=options)
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
-        self._server.add_insecure_port(f"unix:{socket}")
+        try:
+            port = self._server.add_insecure_port(address)
+        except RuntimeError as error:
+            remedy = "Check that the address is one of this machine's"
+            raise Failure(f"Cannot listen on {address}", str(error), remedy) from None
         self._server.start()
+        return port
 
     def wait(self) -> NoReturn:
         """Serves until the launcher ends the process, or until a call fails, whose exception is raised here."""

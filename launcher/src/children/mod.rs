@@ -1,40 +1,27 @@
 //! Starts child processes, logs what they print, and turns the rest into one stream of events.
 
+mod watch;
+
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     fmt,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use text_gen_control::{Failure, VERSION};
-use tokio::{
-    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader},
-    process::{Child, Command},
-    sync::mpsc,
-    time::timeout,
-};
+use tokio::{process::Command, sync::mpsc, time::timeout};
 use tracing::Level;
 
+use self::watch::{Inbox, watch};
 use crate::{
-    cgroup::OomKills,
     fault::{self, Failures},
     log::{Log, Record},
     os,
-    output::{Output, Plan, Prepared},
+    output::{Plan, Prepared},
 };
-
-/// How many lines of standard error are quoted when a child dies without saying why.
-const LAST_LINES: usize = 10;
-/// Longer lines are cut up, so that memory stays bounded.
-const LONGEST_LINE: u64 = 1 << 20;
-/// How long output is awaited after a child has gone, in case a stray process holds its pipes open.
-const LAST_OUTPUT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Role {
@@ -45,6 +32,24 @@ pub enum Role {
         group: u32,
         rank: u32,
     },
+    /// Holds a group's place on a cluster, and speaks for its shards there. They end when it does.
+    Placement {
+        group: u32,
+    },
+}
+
+impl Role {
+    pub fn group(self) -> Option<u32> {
+        match self {
+            Self::Shard { group, .. } | Self::Placement { group } => Some(group),
+            Self::Router | Self::Prepare => None,
+        }
+    }
+
+    /// The shard that this role speaks for.
+    fn shard(self, rank: u32) -> Self {
+        self.group().map_or(self, |group| Self::Shard { group, rank })
+    }
 }
 
 impl fmt::Display for Role {
@@ -53,6 +58,7 @@ impl fmt::Display for Role {
             Self::Router => write!(formatter, "router"),
             Self::Prepare => write!(formatter, "model"),
             Self::Shard { group, rank } => write!(formatter, "shard {rank}{}", of_replica(*group)),
+            Self::Placement { group } => write!(formatter, "placement{}", of_replica(*group)),
         }
     }
 }
@@ -68,7 +74,9 @@ pub enum Event {
     /// All that the check has found wrong.
     Refused(Failures),
     Prepared(Prepared),
-    Listening,
+    Placed(Option<String>),
+    /// At this address.
+    Listening(String),
     Failed(Failure),
     /// Always a child's last event.
     Exited(Exit),
@@ -87,8 +95,8 @@ pub struct Children {
     log: Arc<Log>,
     /// Process ids of the children whose `Exited` has not been taken yet.
     running: HashMap<Role, u32>,
-    /// Set whenever a child reports progress.
-    progressed: Arc<AtomicBool>,
+    /// The groups that have reported progress.
+    progressed: Arc<Mutex<HashSet<u32>>>,
     sender: mpsc::UnboundedSender<(Role, Event)>,
     receiver: mpsc::UnboundedReceiver<(Role, Event)>,
 }
@@ -132,7 +140,8 @@ impl Children {
         let pid = child.id().expect("a child has an id until it is waited for");
         self.log.write("launcher", &Record::new(Level::DEBUG, format!("Started the {role} process, pid {pid}")));
         self.running.insert(role, pid);
-        tokio::spawn(watch(child, pid, role, self.log.clone(), self.sender.clone(), self.progressed.clone()));
+        let inbox = Inbox { log: self.log.clone(), events: self.sender.clone(), progressed: self.progressed.clone() };
+        tokio::spawn(watch(child, pid, role, inbox));
         Ok(())
     }
 
@@ -149,9 +158,9 @@ impl Children {
         self.running.get(&role).is_some_and(|pid| os::is_paused(*pid))
     }
 
-    /// Whether any child has reported progress since the last call.
-    pub fn take_progress(&self) -> bool {
-        self.progressed.swap(false, Ordering::Relaxed)
+    /// Whether the group has reported progress since the last call.
+    pub fn take_progress(&self, group: u32) -> bool {
+        self.progressed.lock().expect("nothing panics under this lock").remove(&group)
     }
 
     pub fn any(&self, which: impl Fn(Role) -> bool) -> bool {
@@ -170,67 +179,5 @@ impl Children {
             }
         };
         let _ = timeout(limit, all_gone).await;
-    }
-}
-
-async fn watch(
-    mut child: Child,
-    pid: u32,
-    role: Role,
-    log: Arc<Log>,
-    events: mpsc::UnboundedSender<(Role, Event)>,
-    progressed: Arc<AtomicBool>,
-) {
-    let oom_kills = OomKills::now(Path::new("/"));
-    let source = role.to_string();
-    let send = |event| drop(events.send((role, event)));
-    let mut last_lines = VecDeque::new();
-
-    let stdout = for_each_line(child.stdout.take(), |line| match Output::parse(line) {
-        Output::Log(record) => log.write(&source, &record),
-        Output::Progress { task, done, total } => {
-            progressed.store(true, Ordering::Relaxed);
-            log.progress(&source, &task, done, total);
-        }
-        Output::Plan(plan) => send(Event::Plan(plan)),
-        Output::Refused { faults } => send(Event::Refused(Failures(faults))),
-        Output::Failure(failure) => send(Event::Failed(failure)),
-        Output::Prepared(prepared) => send(Event::Prepared(prepared)),
-        Output::Listening => send(Event::Listening),
-    });
-    let stderr = for_each_line(child.stderr.take(), |line| {
-        log.write(&source, &Record::new(Level::WARN, line));
-        if last_lines.len() == LAST_LINES {
-            last_lines.pop_front();
-        }
-        last_lines.push_back(line.to_owned());
-    });
-    let status = {
-        let mut output = std::pin::pin!(async { tokio::join!(stdout, stderr) });
-        let (status, all_read) = tokio::select! {
-            status = child.wait() => (status, false),
-            _ = &mut output => (child.wait().await, true),
-        };
-        os::kill_process_group(pid);
-        if !all_read {
-            let _ = timeout(LAST_OUTPUT, output).await;
-        }
-        status
-    };
-    log.end_progress(&source);
-    let oom_evidence = oom_kills.and_then(|before| before.since());
-    // Waiting fails only if something else has reaped the child, and then its status is lost.
-    send(Event::Exited(Exit { status: status.unwrap_or_default(), last_lines, oom_evidence }));
-}
-
-async fn for_each_line(pipe: Option<impl AsyncRead + Unpin>, mut handle: impl FnMut(&str)) {
-    let mut reader = BufReader::new(pipe.expect("`Children::python` pipes both streams"));
-    let mut bytes = Vec::new();
-    while let Ok(1..) = (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut bytes).await {
-        let line = String::from_utf8_lossy(&bytes);
-        if !line.trim().is_empty() {
-            handle(line.trim_end());
-        }
-        bytes.clear();
     }
 }

@@ -1,0 +1,122 @@
+"""What serving from other hosts needs, as far as that takes no Ray. `cluster_check.py` has the rest."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from queue import SimpleQueue
+
+import grpc
+import pytest
+from checkpoints import save_tiny
+from harness import DEADLINE_SECONDS, Server
+
+from text_gen._native import VERSION
+from text_gen.cluster.fingerprint import fingerprints, require_same
+from text_gen.cluster.job import Request, Share
+from text_gen.cluster.sizing import Host, choose_share
+from text_gen.errors import Failure
+from text_gen.shard.wire import MESSAGES, SERVICE
+
+SECRET = "5e" * 32
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def channel(tiny, tmp_path):
+    """To a shard that listens on TCP."""
+    command = [sys.executable, "-m", "text_gen", "serve", tiny, "--device=cpu", "--host=127.0.0.1"]
+    command.append(f"--meeting-file={tmp_path / 'meeting'}")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as shard:
+        try:
+            with shard.stdin:
+                shard.stdin.write(SECRET)
+            address = next(event["address"] for event in map(json.loads, shard.stdout) if "address" in event)
+            assert address.startswith("http://127.0.0.1:")
+            with grpc.insecure_channel(address.removeprefix("http://"), [("grpc.enable_http_proxy", 0)]) as channel:
+                yield channel
+        finally:
+            shard.kill()
+
+
+def test_a_shard_on_tcp_takes_only_calls_with_the_secret(channel):
+    request = MESSAGES["StartRequest"](version=VERSION, max_step_tokens=8, slots=2, tokenizer_size=211)
+    start, run = channel.unary_unary(f"/{SERVICE}/Start"), channel.stream_stream(f"/{SERVICE}/Run")
+
+    def options(secret):
+        return {"metadata": [] if secret is None else [("text-gen-secret", secret)], "timeout": DEADLINE_SECONDS / 4}
+
+    def refuses_strangers():
+        for secret in [None, "", SECRET[:-1], SECRET + "0", SECRET.upper()]:
+            starting = start.future(request.SerializeToString(), **options(secret))
+            assert {starting.code(), run(iter([]), **options(secret)).code()} == {grpc.StatusCode.UNAUTHENTICATED}
+
+    refuses_strangers()
+    assert MESSAGES["StartResponse"].FromString(start(request.SerializeToString(), **options(SECRET))).blocks > 0
+    steps = SimpleQueue()
+    stream = run(iter(steps.get, None), **options(SECRET))
+    stream.initial_metadata()
+    refuses_strangers()
+    steps.put(None)
+    assert stream.code() == grpc.StatusCode.OK
+
+
+def refusal(*flags, status, env=None):
+    with Server(*flags, model="/absent", env=env, wait=False) as server:
+        assert server.wait_for_exit() == status
+    assert "Traceback" not in server.log
+    return server.log
+
+
+def test_addresses_that_are_no_head_of_a_cluster_are_refused():
+    assert "on a node of the cluster" in refusal("--ray-address", "ray://127.0.0.1:10001", status=2)
+    assert "HOST:PORT" in refusal(status=2, env={"TEXT_GEN_RAY_ADDRESS": "local"})
+    assert "--ray-address" in refusal("--ray-cpus", 2, status=2)
+    assert "Cannot open the folder" in refusal("--check", status=1, env={"RAY_ADDRESS": "local"})
+
+
+@pytest.mark.parametrize(("ray", "cause"), [("import no_ray", "its ray extra"), ("", "connection refused")])
+def test_a_missing_ray_and_a_missing_head_are_named(tmp_path, ray, cause):
+    (tmp_path / "ray.py").write_text(ray)
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert cause in refusal("--ray-address", f"127.0.0.1:{closed.getsockname()[1]}", status=1, env=env)
+
+
+def test_replicas_divide_a_cluster():
+    def share(sizes, **flags):
+        request = replace(Request("auto", None, None, 1, 1, "auto", [], "/"), **flags)
+        return choose_share(request, [Host("", f"host{index}", *size) for index, size in enumerate(sizes)])
+
+    cpus, gpus = [(0, 0), (64, 0), (32, 0)], [(8, 0), (96, 3), (96, 3)]
+    assert [share(cpus, replicas=count).cpus for count in (1, 2, 3, 4, 96)] == [64, 32, 32, 21, 1]
+    assert share(cpus, cpus=8) == Share(8, 0)
+    assert share(gpus, replicas=2, shards=2) == Share(2, 2)
+    assert share(gpus, device="cpu") == Share(96, 0)
+    assert share([(0, 0)], device="cuda", shards=4, wait=60) == Share(4, 4)
+    with pytest.raises(Failure, match="2 CPUs and 2 GPUs on one host, so there is room for 2: host0 has 8 CPUs"):
+        share(gpus, replicas=3, shards=2)
+
+
+def test_a_replica_computes_on_no_more_cores_than_it_reserved():
+    for counted, reserved, threads in [(64, 64, 64), (64, 21, 21), (64, 48, 32), (8, 8, 8), (128, 64, 32)]:
+        assert 64 // Host("", "", counted, 0).divisor(Share(reserved, 0), 64) == threads
+    assert Host("", "", 96, 8).divisor(Share(2, 2), 96) == 4
+
+
+def test_a_copy_of_a_model_is_the_same_and_other_weights_are_not(tiny, tmp_path):
+    copy = shutil.copytree(tiny, tmp_path / "copy", copy_function=shutil.copy)
+    require_same(copy, fingerprints(tiny))
+    weights = bytearray((copy / "model.safetensors").read_bytes())
+    weights[-1] ^= 1
+    (copy / "model.safetensors").write_bytes(weights)
+    with pytest.raises(Failure, match=r"differs in model\.safetensors,"):
+        require_same(copy, fingerprints(tiny))

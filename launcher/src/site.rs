@@ -1,0 +1,72 @@
+//! Where shards run. Only starting them differs: from then on, every life reports the same events.
+
+use std::{os::fd::AsRawFd, path::Path};
+
+use serde_json::Value;
+use tempfile::TempDir;
+use text_gen_control::{Failure, Secret};
+
+use crate::{
+    children::{Children, Role},
+    cluster, fault,
+    flags::{Config, Shards},
+    life::Life,
+    os,
+    output::Location,
+    snapshot::Snapshot,
+};
+
+pub enum Site<'a> {
+    Here { snapshot: Snapshot, run_directory: &'a Path },
+    Cluster { terms: Value, secret: Secret },
+}
+
+impl<'a> Site<'a> {
+    pub fn new(location: Location, run_directory: &'a Path) -> Result<Self, Failure> {
+        Ok(match location {
+            Location::Folder(folder) => Self::Here { snapshot: Snapshot::take(&folder), run_directory },
+            Location::Cluster(terms) => Self::Cluster { terms, secret: cluster::new_secret()? },
+        })
+    }
+
+    pub fn start(&self, children: &mut Children, config: &Config, id: u32, is_restart: bool) -> Result<Life, Failure> {
+        match self {
+            Self::Here { snapshot, run_directory } => {
+                snapshot.check()?;
+                let sockets = start_here(children, &config.shards, &snapshot.folder, run_directory, id)?;
+                Ok(Life::new(id, config.shards.count, None, Some(sockets)))
+            }
+            Self::Cluster { terms, secret } => {
+                let command = cluster::life(children, config, terms, secret, is_restart)?;
+                children.spawn(Role::Placement { group: id }, command)?;
+                Ok(Life::new(id, config.shards.count, Some(secret.clone()), None))
+            }
+        }
+    }
+}
+
+/// Returns the folder of the sockets.
+fn start_here(
+    children: &mut Children,
+    shards: &Shards,
+    model: &Path,
+    run_directory: &Path,
+    id: u32,
+) -> Result<TempDir, Failure> {
+    let memory = (shards.count > 1).then(os::shared_memory).transpose();
+    let memory = memory.map_err(|error| fault::system("Cannot make the shards' shared memory", &error))?;
+    let folder = tempfile::Builder::new().prefix("").tempdir_in(run_directory);
+    let folder = folder.map_err(|error| fault::system("Cannot make a folder for the shards' sockets", &error))?;
+    for rank in 0..shards.count {
+        let mut command = children.subcommand("serve");
+        command.arg(model).arg("--socket").arg(folder.path().join(format!("shard-{rank}")));
+        command.arg("--meeting-file").arg(folder.path().join("meeting"));
+        command.args(["--rank", &rank.to_string()]).args(shards.arguments()).envs(shards.share_of(id));
+        if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
+            command.args(["--shared-memory-fd", &fd.to_string()]);
+            os::inherit(&mut command, vec![fd]);
+        }
+        children.spawn(Role::Shard { group: id, rank }, command)?;
+    }
+    Ok(folder)
+}

@@ -1,0 +1,143 @@
+"""The actor on a replica's host. It does there what the launcher does on its own machine, and queues the events."""
+
+import json
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, Queue
+from typing import Any
+
+from text_gen import host
+from text_gen.checkpoint import files
+from text_gen.cluster.fingerprint import fingerprints, require_same
+from text_gen.cluster.job import Life, Request, Share
+from text_gen.cluster.processes import Child, scratch_folder
+from text_gen.cluster.sizing import Host
+from text_gen.errors import Failure
+
+Event = dict[str, Any]
+
+# An agent that nobody has polled for this long has lost its launcher, whatever Ray believes.
+LEASE_SECONDS = 15
+_POLL_SECONDS = 1
+_MOST_EVENTS = 1000
+_FOR_THE_ROUTER = (files.TOKENIZER, *files.TOKENIZER_SETTINGS, "additional_chat_templates/tool_use.jinja")
+
+
+class Agent:
+    """Its methods return at once, so that silence means a lost host. Each does one job, and ends with its placement."""
+
+    def __init__(self, request: Request, share: Share, where: Host) -> None:
+        self._request, self._share, self._host = request, share, where
+        self._events: Queue[Event] = Queue(_MOST_EVENTS)
+        self._polled = threading.Event()
+        threading.Thread(target=self._keep_lease, daemon=True).start()
+
+    def check(self, *, is_start: bool) -> None:
+        """Ends with `checked`, `refused` or `failure`."""
+        self._in_background(lambda: self._check(is_start=is_start))
+
+    def serve(self, life: Life) -> None:
+        """Says `accepted` and starts the shards, or else ends with `refused` or `failure`."""
+        self._in_background(lambda: self._serve(life))
+
+    def poll(self) -> list[Event]:
+        self._polled.set()
+        events: list[Event] = []
+        with suppress(Empty):
+            while len(events) < _MOST_EVENTS:
+                events.append(self._events.get(block=not events, timeout=_POLL_SECONDS))
+        return events
+
+    def _keep_lease(self) -> None:
+        while self._polled.wait(LEASE_SECONDS):
+            self._polled.clear()
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    def _emit(self, event: str, **fields: object) -> None:
+        self._events.put({"event": event, **fields})
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except Failure as failure:
+                self._emit("failure", what=failure.what, why=failure.why, remedy=failure.remedy)
+            except Exception as error:
+                self._emit("log", level="error", message=traceback.format_exc())
+                why, remedy = f"{type(error).__name__}: {error}", "Check the host's disk and limits, or report it"
+                self._emit("failure", what="The work could not be started", why=why, remedy=remedy)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _check(self, *, is_start: bool) -> None:
+        prepared = self._prepare(f"--run-directory={scratch_folder()}" if is_start else "--check-only")
+        if not is_start:
+            return self._emit("checked")
+        beside, config = Path(prepared["tokenizer"]).parent, prepared["tokenizer_config"]
+        self._emit(
+            "checked",
+            id=prepared["id"],
+            sha=prepared["sha"],
+            fingerprints=fingerprints(Path(prepared["folder"])),
+            files={name: (beside / name).read_bytes() for name in _FOR_THE_ROUTER if (beside / name).is_file()},
+            tokenizer_config=config and Path(config).read_bytes(),
+        )
+
+    def _serve(self, life: Life) -> None:
+        scratch, ranks = scratch_folder(), range(self._request.shards)
+        pin = [f"--revision={life.terms.sha}"] if life.terms.sha else []
+        folder = Path(self._prepare(f"--run-directory={scratch}", *pin)["folder"]).resolve()
+        require_same(folder, life.terms.fingerprints)
+        self._emit("accepted")
+
+        fds = [os.memfd_create("text-gen")] if len(ranks) > 1 else []
+        arguments = [
+            *("serve", str(folder), *life.arguments, f"--device={self._share.device}"),
+            *(f"--host={self._host.address}", f"--meeting-file={scratch / 'meeting'}"),
+            *(f"--shared-memory-fd={fd}" for fd in fds),
+        ]
+        shards = [self._start([*arguments, "--rank", str(rank)], fds, life.secret) for rank in ranks]
+        with ThreadPoolExecutor(len(ranks)) as pool:
+            list(pool.map(self._follow_shard, ranks, shards))
+
+    def _follow_shard(self, rank: int, shard: Child) -> None:
+        def relay(line: str) -> None:
+            self._emit("relayed", rank=rank, line=line)
+
+        code = shard.follow(relay, lambda line: relay(json.dumps({"level": "warning", "message": line})))
+        self._emit("exited", rank=rank, code=code, last_lines=list(shard.last_lines))
+
+    def _prepare(self, *more: str) -> Event:
+        """Checks this host, and fetches the model if it lacks it. Of two like flags, the later counts."""
+        *options, dashes, model = self._request.arguments
+        child = self._start(["prepare", *options, f"--device={self._share.device}", *more, dashes, model], [], "")
+        prepared: Event = {}
+
+        def sort(line: str) -> None:
+            event = (
+                json.loads(line)
+                if line.startswith('{"event": ')
+                else {"event": "log", "level": "info", "message": line}
+            )
+            if event["event"] == "prepared":
+                prepared.update(event)
+            else:
+                self._events.put(event)
+
+        # The relay stops at the first failure, so this one counts only if the child has named none.
+        if code := child.follow(sort, lambda line: self._emit("log", level="warning", message=line)):
+            why = f"it was killed by signal {-code}" if code < 0 else f"it exited with status {code}"
+            remedy = "Check the host's memory, and run text-gen-launcher --check there"
+            raise Failure("The process that fetches the model failed", "\n".join([why, *child.last_lines]), remedy)
+        return prepared
+
+    def _start(self, arguments: list[str], fds: list[int], given: str) -> Child:
+        divisor = self._host.divisor(self._share, host.available_cpus())
+        return Child(arguments, {"TEXT_GEN_REPLICAS": str(divisor)}, self._request.working_folder, fds, given)

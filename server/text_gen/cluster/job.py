@@ -1,0 +1,58 @@
+"""What the launcher asks of a relay, as `launcher/src/cluster.rs` writes it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Request:
+    """The launcher's flags."""
+
+    address: str
+    cpus: int | None
+    wait: int | None
+    replicas: int
+    shards: int
+    device: str
+    # For `children prepare`, with `--` and the model last.
+    arguments: list[str]
+    # Relative paths start here, on the hosts that have it.
+    working_folder: str
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one replica reserves."""
+
+    cpus: int
+    gpus: int
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    def __str__(self) -> str:
+        counts = {"CPU": self.cpus, "GPU": self.gpus}
+        return " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the check settles for every life of every replica."""
+
+    share: Share
+    sha: str | None
+    fingerprints: dict[str, str]
+
+    @staticmethod
+    def read(fields: dict[str, Any]) -> "Terms":
+        return Terms(Share(**fields["share"]), fields["sha"], fields["fingerprints"])
+
+
+@dataclass(frozen=True)
+class Life:
+    terms: Terms
+    secret: str = field(repr=False)
+    # For `children serve`.
+    arguments: list[str]
+    is_restart: bool

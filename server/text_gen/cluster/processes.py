@@ -1,0 +1,86 @@
+"""An agent's children and its folder, none of which outlasts it, however it ends."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+# As in the launcher.
+_LAST_LINES = 10
+_LONGEST_LINE = 100_000
+_LAST_OUTPUT_SECONDS = 0.5
+_VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"}
+# In the background, so that Ray does not take it for a child of its worker and kill it.
+_SWEEPER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0") &'
+
+
+def scratch_folder() -> Path:
+    """A private folder. It goes when a pipe closes that only this process holds, since Ray ends workers abruptly."""
+    folder, (watched, _kept_open) = tempfile.mkdtemp(prefix="text-gen-"), os.pipe()
+    quiet = subprocess.DEVNULL
+    subprocess.run(
+        ["sh", "-c", _SWEEPER, folder], stdin=watched, stdout=quiet, stderr=quiet, start_new_session=True, check=True
+    )
+    os.close(watched)
+    return Path(folder)
+
+
+class Child:
+    """A command of `text_gen.children`. The kernel kills it when the thread that made this object ends."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        variables: Mapping[str, str],
+        folder: str,
+        fds: Sequence[int] = (),
+        given: str = "",
+    ) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "text_gen", *arguments],
+            env={**os.environ, **_VARIABLES, **variables, "TEXT_GEN_PARENT": str(os.getpid())},
+            cwd=folder if os.access(folder, os.X_OK) else None,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=fds,
+            encoding="utf-8",
+            errors="replace",
+        )
+        assert self._process.stdin
+        with suppress(BrokenPipeError), self._process.stdin as stdin:
+            stdin.write(given)
+        self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+
+    def follow(self, on_output: Callable[[str], None], on_error: Callable[[str], None]) -> int:
+        """Passes on each line, and returns the exit status, or minus a signal."""
+
+        def read_output() -> None:
+            for line in _lines(self._process.stdout):
+                on_output(line)
+
+        def read_errors() -> None:
+            for line in _lines(self._process.stderr):
+                self.last_lines.append(line[:1000])
+                on_error(line)
+
+        readers = [threading.Thread(target=read, daemon=True) for read in (read_output, read_errors)]
+        for reader in readers:
+            reader.start()
+        code = self._process.wait()
+        for reader in readers:
+            reader.join(_LAST_OUTPUT_SECONDS)
+        return code
+
+
+def _lines(stream: IO[str] | None) -> Iterator[str]:
+    assert stream
+    while line := stream.readline(_LONGEST_LINE):
+        if line.strip():
+            yield line.rstrip()

@@ -1,0 +1,120 @@
+"""The launcher's child for work on a cluster. It prints the agent's events as its own."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from text_gen import events
+from text_gen.checkpoint import files
+from text_gen.cluster.agent import Event
+from text_gen.cluster.job import Life, Request, Share, Terms
+from text_gen.cluster.placement import Placement, hosts
+from text_gen.cluster.sizing import Host, choose_share
+from text_gen.errors import Failure
+
+logger = logging.getLogger(__name__)
+
+# For room that the cluster has, but that another job holds or is just giving back.
+_ROOM_SECONDS = 15
+# How long a host that could not serve is passed over. It may have been mended by then.
+_AVOID_SECONDS = 60
+
+
+def check(request: Request, run_directory: Path | None) -> None:
+    """Checks on a host that could serve, since this machine need have neither the model nor the means to run it."""
+    share = choose_share(request, hosts())
+    placement = Placement(share)
+    host = _first_host(placement, request, share)
+    logger.info("Checking on %s. Each replica reserves %s", host.address, share)
+    try:
+        agent = placement.start_agent(request, host)
+        for event in placement.events(agent.check.remote(is_start=run_directory is not None)):
+            if event["event"] in ("checked", "refused", "failure"):
+                break
+            events.emit(**event)
+    except Failure as failure:
+        raise _on(host, failure) from None
+    placement.release()
+    if faults := [_on(host, fault) for fault in _faults(event)]:
+        events.emit("refused", faults=[vars(fault) for fault in faults])
+    elif run_directory:
+        terms = asdict(Terms(share, event["sha"], event["fingerprints"]))
+        events.emit("prepared", id=event["id"], sha=event["sha"], cluster=terms, **_store(event, run_directory))
+
+
+def live(request: Request, life: Life) -> None:
+    """Goes on until the launcher ends it, or the host is lost."""
+    share, avoided = life.terms.share, set[str]()
+    while True:
+        placement = Placement(share, avoided)
+        host = placement.wait(_AVOID_SECONDS) if life.is_restart else _first_host(placement, request, share)
+        # Only to forgive a host is it worth losing the place in Ray's queue.
+        while host is None and not avoided:
+            host = placement.wait(_AVOID_SECONDS)
+        if host is None:
+            avoided.clear()
+            placement.release()
+            continue
+        events.emit("placed", host=host.address)
+        try:
+            stream = _start_shards(placement, request, life, host)
+            break
+        except Failure as failure:
+            avoided.add(host.id)
+            if not life.is_restart or all(one.id in avoided for one in hosts() if one.holds(share)):
+                raise
+            logger.error("%s\nwhy: %s\nfix: %s", *_on(host, failure).args)
+            events.emit("placed", host=None)
+            placement.release()
+    logger.info("Starting the shards on %s", host.address)
+    for event in stream:
+        events.emit(**event)
+
+
+def _start_shards(placement: Placement, request: Request, life: Life, host: Host) -> Iterator[Event]:
+    """Returns the events that follow."""
+    stream = placement.events(placement.start_agent(request, host).serve.remote(life))
+    while (event := next(stream))["event"] != "accepted":
+        if faults := _faults(event):
+            raise faults[0]
+        if event["event"] != "plan":
+            events.emit(**event)
+    return stream
+
+
+def _first_host(placement: Placement, request: Request, share: Share) -> Host:
+    seconds = request.wait or _ROOM_SECONDS
+    if host := placement.wait(seconds):
+        return host
+    raise Failure(
+        "The Ray cluster has no room for a replica",
+        f"no host has had {share} free for {seconds} s",
+        "See with `ray status` what is using them, lower --ray-cpus, or wait longer with --ray-wait",
+    )
+
+
+def _faults(event: Event) -> list[Failure]:
+    faults = [event] if event["event"] == "failure" else event.get("faults", [])
+    return [Failure(fault["what"], fault["why"], fault["remedy"]) for fault in faults]
+
+
+def _on(host: Host, failure: Failure) -> Failure:
+    """The launcher does the same for a group that it has heard is placed."""
+    return Failure(f"On {host.address}: {failure.what}", failure.why, failure.remedy)
+
+
+def _store(checked: Event, run_directory: Path) -> dict[str, str | None]:
+    """Writes the files that the router reads."""
+    folder, config = run_directory / "tokenizer", run_directory / "tokenizer_config.json"
+    contents = {folder / name: content for name, content in checked["files"].items()}
+    if checked["tokenizer_config"]:
+        contents[config] = checked["tokenizer_config"]
+    try:
+        for path, content in contents.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    except OSError as error:
+        remedy = "Make room there, or set TMPDIR to another folder"
+        raise Failure(f"Cannot copy the tokenizer to {folder}", error.strerror or str(error), remedy) from None
+    return {"tokenizer": str(folder / files.TOKENIZER), "tokenizer_config": str(config) if config in contents else None}
