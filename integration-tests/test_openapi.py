@@ -44,7 +44,7 @@ def test_the_manual_and_the_document_have_the_same_routes(document):
     rows = re.findall(r"^\| `(GET|POST) (.*?) \|", manual, re.MULTILINE)
     listed = {(method.lower(), path) for method, paths in rows for path in re.findall(r"/[^`]*", paths)}
     described = {(method, path) for path, methods in document["paths"].items() for method in methods}
-    assert listed == described | {("get", "/docs"), ("get", DOCUMENT)}
+    assert listed == described | {("get", "/docs"), ("get", DOCUMENT), ("get", "/playground")}
 
 
 def test_each_example_fits_its_schema_and_is_answered(quick, document):
@@ -64,6 +64,19 @@ def test_the_page_needs_no_key_and_nothing_from_elsewhere(quick):
     links = [link for link in re.findall(r'(?:src|href)="(.*?)"', page.text) if link != "data:,"]
     assert [link.partition("/")[0] for link in links] == ["docs"] * 3
     assert all(quick.client.get(f"/{link}").raise_for_status().content for link in links)
+
+
+def test_the_playground_needs_no_key_and_nothing_from_elsewhere(quick):
+    page = quick.client.get("/playground/", follow_redirects=True)
+    assert (page.url.path, page.headers["content-type"]) == ("/playground", "text/html; charset=utf-8")
+    policy = dict(rule.split(" ", 1) for rule in page.headers["content-security-policy"].split("; "))
+    assert policy.items() >= {"default-src": "'none'", "script-src": "'self'", "connect-src": "'self'"}.items()
+    links = re.findall(r'(?:src|href)="(.*?)"', page.text)
+    assert links == ["data:,", "playground/style.css", "playground/main.js", "docs"]
+    imports = re.findall(r'from "\./(.*?)"', quick.client.get("/playground/main.js").text)
+    types = [quick.client.get(f"/playground/{name}").headers["content-type"] for name in ["style.css", *imports]]
+    assert [one.partition(";")[0] for one in types] == ["text/css", "text/javascript", "text/javascript"]
+    assert quick.client.get("/info").json()["supports_chat"] is True
 
 
 @pytest.mark.timeout(SECONDS + 60)

@@ -11,6 +11,7 @@ mod hosted;
 mod mii;
 mod openai;
 mod openapi;
+mod playground;
 mod routes;
 mod shapes;
 mod status;
@@ -54,6 +55,7 @@ fn handlers(http: Arc<Http>) -> Router<Arc<Gate>> {
     let (routes, document) = routes::all(http.api_key.is_some()).finish();
     routes
         .merge(docs::routes(&document))
+        .merge(playground::routes())
         .fallback(move |gate: State<Arc<Gate>>, request: Request| other_path(http.clone(), gate, request))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             let message = format!("{} does not take {method}", uri.path());

@@ -34,6 +34,8 @@ pub struct Info {
     model_pipeline_tag: &'static str,
     model_dtype: String,
     model_device_type: Option<String>,
+    /// Whether the model has a chat template that compiles. TGI has no such field.
+    supports_chat: bool,
     /// Queued and running sequences together.
     max_concurrent_requests: u32,
     /// The cap on TGI's routes.
@@ -92,6 +94,7 @@ pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Info>, ApiError>
         model_pipeline_tag: if facts.is_encoder_decoder { "text2text-generation" } else { "text-generation" },
         model_dtype: facts.dtype.clone(),
         model_device_type: facts.device.split(':').next().map(String::from),
+        supports_chat: engine.supports_chat(),
         max_concurrent_requests: limits.flags.max_concurrent_requests,
         max_best_of: tgi::DIALECT.max_copies(limits),
         max_stop_sequences: tgi::DIALECT.max_stops(limits),

@@ -59,6 +59,10 @@ impl Engine {
         Self { model, profile, fleet, reader, pool, compiler, places, next_id: AtomicU64::new(0), lengths }
     }
 
+    pub fn supports_chat(&self) -> bool {
+        self.reader.template.fault().is_none()
+    }
+
     /// Checks, tokenizes and queues a request: all of it or none. All that is wrong with it is known when this returns.
     ///
     /// The first prompt's copies come first. There is at least one sequence.

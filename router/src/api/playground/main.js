@@ -1,0 +1,181 @@
+// The controls: what they make of a request, and what happens when it is sent.
+
+import { Answer, element } from "./answer.js";
+import { curl, generate, info } from "./server.js";
+
+const RETRY_MS = 1000;
+const ALTERNATIVES = 3;
+const MODES = {
+  chat: { label: "Message", placeholder: "Write a message", keys: "Enter sends · Shift+Enter breaks the line" },
+  completion: { label: "Prompt", placeholder: "Once upon a time", keys: "Ctrl+Enter sends" },
+};
+
+const byId = (id) => document.getElementById(id);
+const [form, prompt, scroller] = ["form", "prompt", "scroller"].map(byId);
+const mode = () => form.elements.mode.value;
+
+/** The chat so far. */
+let messages = [];
+/** The request of the last turn of the chat. */
+let lastTurn = null;
+/** Stops the answer that is coming, if one is. */
+let running = null;
+
+function request() {
+  const body = {};
+  if (mode() === "chat") {
+    const system = byId("system").value.trim() ? [{ role: "system", content: byId("system").value }] : [];
+    body.messages = [...system, ...messages, { role: "user", content: prompt.value }];
+    if (byId("tint").checked) Object.assign(body, { logprobs: true, top_logprobs: ALTERNATIVES });
+  } else {
+    body.prompt = prompt.value;
+    if (byId("tint").checked) body.logprobs = ALTERNATIVES;
+  }
+  for (const { name, value, valueAsNumber } of form.querySelectorAll("input[type=number]")) {
+    if (value) body[name] = valueAsNumber;
+  }
+  const stops = byId("stops").value.split("\n").filter(Boolean);
+  if (stops.length) body.stop = stops.map((stop) => stop.replaceAll("\\n", "\n"));
+  body.stream = true;
+  return { path: body.messages ? "v1/chat/completions" : "v1/completions", body, key: byId("key").value.trim() };
+}
+
+async function send() {
+  if (running || !prompt.value.trim()) return prompt.focus();
+  const [asked, text, log, isChat] = [request(), prompt.value, byId(mode()), mode() === "chat"];
+  const [question, answer] = [element("p", "question", text), new Answer(isChat ? "" : text)];
+  question.dir = "auto";
+  log.querySelector(".unanswered")?.remove();
+  log.append(...(isChat ? [question] : []), answer.node);
+  if (isChat) [prompt.value, lastTurn] = ["", asked];
+  setRunning(new AbortController());
+  scroller.scrollTop = scroller.scrollHeight;
+
+  const { signal } = running;
+  try {
+    for await (const choice of generate(asked, signal)) follow(() => answer.add(choice));
+  } catch (error) {
+    if (!signal.aborted) follow(() => answer.fail(error.message));
+    if (error.status === 401) reveal(byId("key"));
+  }
+  follow(() => answer.end(signal.aborted));
+  setRunning(null);
+
+  // The log may have been cleared meanwhile.
+  if (!answer.node.isConnected) return;
+  if (answer.tokens) {
+    if (isChat) messages.push({ role: "user", content: text }, { role: "assistant", content: answer.text });
+    return;
+  }
+  // The turn did not happen, so the message goes back to be sent again.
+  question.remove();
+  answer.node.classList.add("unanswered");
+  if (signal.aborted) answer.node.remove();
+  if (isChat) prompt.value = [text, prompt.value].filter(Boolean).join("\n");
+}
+
+function setRunning(controller) {
+  running = controller;
+  // A hidden button would lose the focus to nothing.
+  if ([byId("send"), byId("stop")].includes(document.activeElement)) prompt.focus();
+  [byId("send").hidden, byId("stop").hidden] = [Boolean(running), !running];
+}
+
+/** Keeps the end of the log in view through a change, unless the reader has scrolled away from it. */
+let isFollowing = false;
+function follow(change) {
+  // Looking once a frame spares a layout for each token.
+  if (!isFollowing) {
+    isFollowing = true;
+    const top = scroller.scrollTop;
+    const wasAtEnd = scroller.scrollHeight - top - scroller.clientHeight < 8;
+    requestAnimationFrame(() => {
+      isFollowing = false;
+      if (wasAtEnd && scroller.scrollTop >= top) scroller.scrollTop = scroller.scrollHeight;
+    });
+  }
+  change();
+}
+
+function reveal(field) {
+  byId("settings").open = true;
+  field.focus();
+}
+
+function showMode() {
+  const { label, placeholder, keys } = MODES[mode()];
+  Object.assign(prompt, { ariaLabel: label, placeholder });
+  byId("keys").textContent = `${keys} · Esc stops`;
+  for (const name in MODES) byId(name).hidden = name !== mode();
+  byId("system-field").hidden = mode() !== "chat";
+}
+
+function clear() {
+  if (byId(mode()).querySelector("[aria-busy=true]")) running.abort();
+  byId(mode()).replaceChildren(byId(mode()).querySelector(".welcome"));
+  if (mode() === "chat") [messages, lastTurn] = [[], null];
+  prompt.focus();
+}
+
+async function copy() {
+  if (!form.reportValidity()) return;
+  const asked = request();
+  // With no new message, the last turn is what there is to repeat.
+  if (mode() === "chat" && lastTurn && !prompt.value) asked.body.messages = lastTurn.body.messages;
+  byId("command").value = curl(asked);
+  byId("key-note").hidden = !asked.key;
+  byId("dialog").showModal();
+  byId("command").select();
+  // Only secure origins have `navigator.clipboard`. The older call copies the selection.
+  const written = await navigator.clipboard?.writeText(byId("command").value).then(() => true, () => false);
+  byId("copied").textContent = written || document.execCommand("copy") ? "Copied" : "Copy this command";
+}
+
+/** The page is served while the model loads. */
+async function showModel() {
+  try {
+    const model = await info();
+    byId("model").textContent = `${model.model_id} · ${model.model_device_type} · ${model.model_dtype}`;
+    byId("model").className = "ready";
+    const limit = form.elements.max_tokens;
+    // It would leave a small context no room for the prompt.
+    if (limit.value === limit.defaultValue && model.max_total_tokens < 4 * limit.valueAsNumber) limit.value = "";
+    if (!model.supports_chat) {
+      form.elements.mode.value = "completion";
+      form.querySelector("[value=chat]").disabled = true;
+      byId("no-chat").hidden = false;
+      showMode();
+    }
+  } catch (error) {
+    byId("model").textContent = error.message;
+    setTimeout(showModel, RETRY_MS);
+  }
+}
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  send();
+});
+// A browser cannot point at a field that is folded away.
+form.addEventListener("invalid", () => (byId("settings").open = true), true);
+form.addEventListener("change", showMode);
+prompt.addEventListener("keydown", (event) => {
+  const sends = event.ctrlKey || event.metaKey || (mode() === "chat" && !event.shiftKey);
+  if (event.key !== "Enter" || event.isComposing || !sends) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !event.isComposing && !byId("dialog").open) running?.abort();
+});
+byId("stop").addEventListener("click", () => running?.abort());
+byId("clear").addEventListener("click", clear);
+byId("copy").addEventListener("click", copy);
+
+// The width at which the style sheet moves the settings.
+const narrow = matchMedia("(max-width: 48rem)");
+const fold = () => (byId("settings").open = !narrow.matches);
+narrow.addEventListener("change", fold);
+fold();
+showMode();
+showModel();
