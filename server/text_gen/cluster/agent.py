@@ -121,11 +121,7 @@ class Agent:
         prepared: Event = {}
 
         def sort(line: str) -> None:
-            event = (
-                json.loads(line)
-                if line.startswith('{"event": ')
-                else {"event": "log", "level": "info", "message": line}
-            )
+            event = _parse(line)
             if event["event"] == "prepared":
                 prepared.update(event)
             else:
@@ -141,3 +137,11 @@ class Agent:
     def _start(self, arguments: list[str], fds: list[int], given: str) -> Child:
         divisor = self._host.divisor(self._share, host.available_cpus())
         return Child(arguments, {"TEXT_GEN_REPLICAS": str(divisor)}, self._request.working_folder, fds, given)
+
+
+def _parse(line: str) -> Event:
+    """Libraries print what they like, and all of it belongs in the log."""
+    with suppress(ValueError):
+        if isinstance(event := json.loads(line), dict) and "event" in event:
+            return event
+    return {"event": "log", "level": "info", "message": line}
