@@ -26,6 +26,8 @@ pub struct Scheduler {
     free_slots: Vec<u32>,
     /// Oldest first.
     running: Vec<Running>,
+    /// Summed as they come and go, since every replica's load is read after any replica's step.
+    running_max_tokens: usize,
     waiting: BTreeMap<RequestId, Sequence>,
     /// A result is read against these records, never against the slot's present owner.
     in_flight: VecDeque<(u64, Vec<Row>)>,
@@ -35,12 +37,22 @@ pub struct Scheduler {
     stats: Stats,
 }
 
+/// One copy of a request, which any number of schedulers can look up in their caches.
+pub struct Probe(Sequence);
+
+impl Probe {
+    pub fn new(request: &Request) -> Self {
+        Self(Sequence::new(request.clone()))
+    }
+}
+
 impl Scheduler {
     pub fn new(config: Config) -> Self {
         Self {
             pool: BlockPool::new(config.blocks),
             free_slots: (0..config.slots).rev().collect(),
             running: Vec::new(),
+            running_max_tokens: 0,
             waiting: BTreeMap::new(),
             in_flight: VecDeque::new(),
             next_step_id: 0,
@@ -81,8 +93,8 @@ impl Scheduler {
     }
 
     /// How many of a request's tokens the prefix cache would spare it.
-    pub fn cached_tokens(&self, request: &Request) -> usize {
-        self.cached_blocks(&Sequence::new(request.clone())).count() * self.config.block_size
+    pub fn cached_tokens(&self, Probe(sequence): &Probe) -> usize {
+        self.cached_blocks(sequence).count() * self.config.block_size
     }
 
     pub fn steps_in_flight(&self) -> usize {
@@ -109,11 +121,10 @@ impl Scheduler {
     }
 
     pub fn load(&self) -> Load {
-        let requests = self.running.iter().map(|running| &running.sequence.request);
         Load {
             waiting: self.waiting.len(),
             running: self.running.len(),
-            running_max_tokens: requests.map(|request| request.prompt_length + request.max_new_tokens).sum(),
+            running_max_tokens: self.running_max_tokens,
             cache_usage: 1.0 - self.pool.available() as f64 / f64::from(self.config.blocks),
         }
     }
@@ -172,6 +183,7 @@ impl Scheduler {
         let Running { sequence, seat } = self.running.remove(index);
         self.pool.release(&seat.blocks);
         self.free_slots.push(seat.slot);
+        self.running_max_tokens -= sequence.max_tokens();
         sequence
     }
 }

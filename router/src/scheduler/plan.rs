@@ -176,6 +176,7 @@ impl Scheduler {
         let (id, sequence) = self.waiting.pop_first()?;
         let seat = Seat::new(slot, sequence.scale(&self.config));
         let index = self.running.partition_point(|running| running.sequence.request.id < id);
+        self.running_max_tokens += sequence.max_tokens();
         self.running.insert(index, Running { sequence, seat });
         Some(index)
     }

@@ -22,6 +22,10 @@ impl Sequence {
         self.request.tokens.len() + self.unseen_tokens
     }
 
+    pub fn max_tokens(&self) -> usize {
+        self.request.prompt_length + self.request.max_new_tokens
+    }
+
     /// Whether every token that the request may have is sampled, or about to be.
     pub fn is_spent(&self) -> bool {
         self.known() - self.request.prompt_length >= self.request.max_new_tokens

@@ -17,6 +17,7 @@ use tokio::{sync::mpsc, time::MissedTickBehavior};
 use super::{
     Job, News, Update,
     blame::{self, Culprits, Record},
+    courier::Courier,
     meter,
     replica::{Events, Replica, Work},
     start::{Starter, Vocabulary},
@@ -24,11 +25,14 @@ use super::{
 };
 use crate::{
     metrics::METRICS,
-    scheduler::{Event, Request, RequestId},
+    scheduler::{Event, Probe, Request, RequestId},
 };
 
 /// A replica with this many more requests than the least busy one, and half as many again, is clearly busier.
 const CLEARLY_MORE: usize = 4;
+
+/// With the index of each one's replica, in order.
+type Results = Vec<(usize, Result<StepResult, Failure>)>;
 
 pub enum Command {
     Submit(Box<Job>, mpsc::UnboundedSender<Update>),
@@ -50,6 +54,7 @@ pub struct Dispatcher {
     starter: Arc<Starter>,
     culprits: Arc<Culprits>,
     news: mpsc::UnboundedSender<News>,
+    courier: Courier,
     replicas: Vec<Replica>,
     clients: HashMap<RequestId, Client>,
     /// The work that no replica has.
@@ -60,9 +65,9 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(starter: Starter, culprits: Arc<Culprits>, news: mpsc::UnboundedSender<News>) -> Self {
+    pub fn new(starter: Starter, culprits: Arc<Culprits>, news: mpsc::UnboundedSender<News>, courier: Courier) -> Self {
         let (replicas, clients, parked, events) = Default::default();
-        Self { starter: Arc::new(starter), culprits, news, replicas, clients, parked, events, abandoned: None }
+        Self { starter: Arc::new(starter), culprits, news, courier, replicas, clients, parked, events, abandoned: None }
     }
 
     /// Serves until nobody can submit any more.
@@ -83,11 +88,7 @@ impl Dispatcher {
                     }
                     Err(failure) => self.tell(News::Lost(Loss { group: id, failure, verdict: Verdict::Unexplained })),
                 },
-                (index, result) = poll_fn(|context| poll_results(&mut self.replicas, context)) => {
-                    if let Err(failure) = result.and_then(|result| self.replicas[index].complete(result, &mut self.events)) {
-                        self.lose(index, failure);
-                    }
-                }
+                results = poll_fn(|context| poll_results(&mut self.replicas, context)) => self.complete(results),
                 first = commands.recv() => match first {
                     None => return,
                     first => command = first,
@@ -144,6 +145,15 @@ impl Dispatcher {
     fn withdraw(&mut self, id: RequestId) {
         self.parked.remove(&id);
         self.replicas.iter_mut().for_each(|replica| drop(replica.remove(id)));
+    }
+
+    fn complete(&mut self, results: Results) {
+        // Backwards, since a loss moves the replicas after it.
+        for (index, result) in results.into_iter().rev() {
+            if let Err(failure) = result.and_then(|result| self.replicas[index].complete(result, &mut self.events)) {
+                self.lose(index, failure);
+            }
+        }
     }
 
     fn watch(&mut self) {
@@ -221,18 +231,19 @@ impl Dispatcher {
     }
 
     fn deliver(&mut self) {
+        let (mut batch, at) = (Vec::with_capacity(self.events.len()), Instant::now());
         for (id, event) in self.events.drain(..) {
             let Some(client) = self.clients.get_mut(&id) else { continue };
             let is_last = event.is_last();
             if matches!(event, Event::Token { .. }) {
                 client.record.note_token();
             }
-            // If the reader has gone, its cancel is on the way.
-            drop(client.updates.send(Update { event, started: client.started, at: Instant::now() }));
+            batch.push((client.updates.clone(), Update { event, started: client.started, at }));
             if is_last {
                 self.clients.remove(&id);
             }
         }
+        self.courier.carry(batch);
     }
 
     fn tell(&self, news: News) {
@@ -240,9 +251,14 @@ impl Dispatcher {
     }
 }
 
-fn poll_results(replicas: &mut [Replica], context: &mut Context) -> Poll<(usize, Result<StepResult, Failure>)> {
-    let mut polls = replicas.iter_mut().map(|replica| replica.poll_result(context)).enumerate();
-    polls.find(|(_, poll)| poll.is_ready()).map_or(Poll::Pending, |(index, poll)| poll.map(|result| (index, result)))
+/// One from every replica that has one, so that under load none starves, and they share the work of a turn.
+fn poll_results(replicas: &mut [Replica], context: &mut Context) -> Poll<Results> {
+    let ready = replicas.iter_mut().enumerate().filter_map(|(index, replica)| match replica.poll_result(context) {
+        Poll::Ready(result) => Some((index, result)),
+        Poll::Pending => None,
+    });
+    let results: Results = ready.collect();
+    if results.is_empty() { Poll::Pending } else { Poll::Ready(results) }
 }
 
 /// The replica that has the most of the request's prefix, among those that are not clearly busier than the rest.
@@ -253,7 +269,8 @@ fn choose<'a>(replicas: &'a mut [Replica], request: &Request) -> Option<&'a mut 
     if open.len() == 1 {
         return open.pop();
     }
+    let probe = Probe::new(request);
     open.into_iter().min_by_key(|replica| {
-        (request.tokens.len() - replica.scheduler.cached_tokens(request), replica.scheduler.open_requests())
+        (request.tokens.len() - replica.scheduler.cached_tokens(&probe), replica.scheduler.open_requests())
     })
 }

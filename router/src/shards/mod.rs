@@ -5,6 +5,7 @@
 
 mod blame;
 mod connection;
+mod courier;
 mod dispatcher;
 mod masks;
 mod meter;
@@ -22,6 +23,7 @@ use std::{
 };
 
 use blame::Culprits;
+use courier::Courier;
 use dispatcher::{Command, Dispatcher};
 pub use start::{Profile, Vocabulary};
 use text_gen_control::{self as control, Loss};
@@ -64,14 +66,16 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// Starts with no group, on a thread of its own, so that no HTTP work delays a step.
+    /// Starts with no group, on a thread of its own, so that no HTTP work delays a step. Call it on the runtime
+    /// that will read the tickets.
     pub fn new(
         flags: control::Limits,
         step_timeout: Option<Duration>,
     ) -> io::Result<(Self, mpsc::UnboundedReceiver<News>)> {
         let ((commands, inbox), (outbox, news)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let culprits = Arc::new(Culprits::default());
-        let dispatcher = Dispatcher::new(start::Starter::new(flags, step_timeout), culprits.clone(), outbox);
+        let dispatcher =
+            Dispatcher::new(start::Starter::new(flags, step_timeout), culprits.clone(), outbox, Courier::spawn());
         thread::Builder::new().name("dispatcher".to_owned()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => runtime.block_on(dispatcher.run(inbox)),

@@ -157,5 +157,7 @@ impl World {
         pool.audit(running.iter().map(|running| running.seat.blocks.as_slice()));
         assert_eq!(running.len() + free_slots.len(), self.config.slots as usize, "a slot has leaked");
         assert_eq!(running.len() + waiting.len(), self.open.len(), "a request is kept after its end, or lost");
+        let max_tokens: usize = running.iter().map(|running| running.sequence.max_tokens()).sum();
+        assert_eq!(self.scheduler.load().running_max_tokens, max_tokens);
     }
 }

@@ -1,0 +1,31 @@
+//! Carries updates from the dispatcher's thread to the one that reads them.
+//!
+//! Waking a task from another thread takes a system call. So a step's updates cross together, and are handed out there.
+
+use tokio::sync::mpsc;
+
+use super::Update;
+
+type Batch = Vec<(mpsc::UnboundedSender<Update>, Update)>;
+
+pub struct Courier(mpsc::UnboundedSender<Batch>);
+
+impl Courier {
+    /// Hands out on the caller's runtime, until it is dropped.
+    pub fn spawn() -> Self {
+        let (sender, mut batches) = mpsc::unbounded_channel::<Batch>();
+        tokio::spawn(async move {
+            while let Some(batch) = batches.recv().await {
+                // If a reader has gone, its cancel is on the way.
+                batch.into_iter().for_each(|(reader, update)| drop(reader.send(update)));
+            }
+        });
+        Self(sender)
+    }
+
+    pub fn carry(&self, batch: Batch) {
+        if !batch.is_empty() {
+            drop(self.0.send(batch));
+        }
+    }
+}
