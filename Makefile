@@ -3,6 +3,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 FUZZ_SECONDS ?= 180
+TEST_WORKERS ?= 2
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
@@ -20,7 +21,7 @@ EVALUATION := integration-tests/evaluation/.venv
 FUZZ_CASES ?= 300
 
 .PHONY: help install run lint format test bench test-cuda-offline test-chart test-install test-docker test-evaluation
-.PHONY: test-arm test-cluster soak fuzz fuzz-parsers cargo
+.PHONY: test-arm test-cluster test-playground bench-router soak fuzz fuzz-parsers cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -31,10 +32,11 @@ install: .venv/.installed ## Build text-gen and install it into .venv
 run: install ## Serve MODEL; ARGS passes flags, as in ARGS="--num-shard 2"
 	exec $(BIN)/text-gen-launcher --model-id "$(MODEL)" $(ARGS)
 
+# With --release, the install reuses the build scripts and macros that clippy compiles.
 lint: .venv/.dependencies ## Check formatting, lints and types
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check router/fuzz/src/*.rs
-	PYO3_PYTHON="$(VIRTUAL_ENV)/bin/python" cargo clippy --workspace --all-targets --locked -- -D warnings
+	PYO3_PYTHON="$(VIRTUAL_ENV)/bin/python" cargo clippy --workspace --release --all-targets --locked -- -D warnings
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
@@ -47,10 +49,13 @@ format: .venv/.dependencies ## Format the Rust and the Python
 # With --release and --workspace, cargo picks the profile and the features that the install did, and reuses its work.
 test: install ## Run the Rust, Python and integration tests; ARGS goes to pytest
 	cargo test --workspace --release --locked
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_WORKERS) --dist loadfile $(ARGS)
 
 bench: install ## Compare speed with other servers; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-router: cargo ## Measure the router against simulated shards; ARGS names parts
+	cargo bench --workspace --locked --bench scale -- $(ARGS)
 
 test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
 	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_quantize.py server/tests/test_sampling.py \
@@ -86,6 +91,10 @@ test-cluster: install ## Serve from a Ray cluster in network namespaces, and los
 	uv pip install --quiet --requirements pyproject.toml --extra ray
 	$(BIN)/text-gen-server download-weights HuggingFaceTB/SmolLM2-135M-Instruct
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/pytest -s integration-tests/cluster_check.py $(ARGS)
+
+test-playground: install ## Drive the playground in a browser; needs chromium
+	uv pip install --quiet playwright
+	$(BIN)/pytest integration-tests/playground_check.py $(ARGS)
 
 soak: install ## Run 10 minutes of mixed traffic while shards are killed, and then 1,280 connections
 	$(BIN)/pytest -s integration-tests/soak_check.py $(ARGS)
