@@ -4,6 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 FUZZ_SECONDS ?= 180
 TEST_WORKERS ?= 2
+NEWEST_PYTHON ?= 3.14
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
@@ -21,7 +22,7 @@ EVALUATION := integration-tests/evaluation/.venv
 FUZZ_CASES ?= 300
 
 .PHONY: help install run lint format test bench test-cuda-offline test-chart test-install test-docker test-evaluation
-.PHONY: test-arm test-cluster test-playground bench-router soak fuzz fuzz-parsers cargo
+.PHONY: test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -66,8 +67,25 @@ test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linu
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
 	cargo test --release --locked -p text-gen-kernels --lib --target aarch64-unknown-linux-gnu
 
-test-install: .venv/.dependencies ## Install from a wheel and from git into new environments, and serve from each
+test-install: .venv/.dependencies ## Install from a wheel, an sdist and git into new environments, and serve from each
 	$(BIN)/pytest integration-tests/install_check.py $(ARGS)
+
+test-oldest: install ## Run the Python tests on Python 3.11, with the oldest dependencies that pyproject.toml admits
+	$(call test_in,.venv/oldest,3.11,lowest-direct)
+
+test-newest: install ## Run them on NEWEST_PYTHON, with the newest
+	$(call test_in,.venv/newest,$(NEWEST_PYTHON),highest)
+
+# One wheel serves every Python. The test tools have no lower bounds, so they come second and may not move the rest.
+define test_in
+uv venv --quiet --clear --python $(2) $(1)
+$(BIN)/maturin build --release --locked --out $(1)
+uv pip install --python $(1) --compile-bytecode --only-binary :all: --resolution $(3) --requirements pyproject.toml $(1)/*.whl
+uv pip freeze --python $(1) | grep == > $(1)/versions.txt
+uv pip install --python $(1) --constraints $(1)/versions.txt --group dev
+uv pip install --python $(1) --no-deps $(TGI_CLIENT)
+$(1)/bin/pytest --numprocesses $(TEST_WORKERS) --dist loadfile $(ARGS)
+endef
 
 test-docker: install ## Build the image and serve from it; without an image registry this needs mmdebstrap
 	$(BIN)/pytest integration-tests/docker_check.py $(ARGS)

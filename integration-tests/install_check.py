@@ -1,6 +1,7 @@
 """`make test-install`: text-gen as users install it, in new environments outside the checkout.
 
-Each case builds from nothing and installs torch, so the file's name keeps it out of `make test`.
+Each case builds and installs torch, so the file's name keeps it out of `make test`. CARGO_TARGET_DIR, if set, lets the
+builds share their work.
 """
 
 import os
@@ -28,12 +29,18 @@ def wheel(folder):
     return built
 
 
+def sdist(folder):
+    run(Path(sys.executable).with_name("maturin"), "sdist", "--out", folder, cwd=CHECKOUT)
+    [built] = folder.glob("*.tar.gz")
+    return built
+
+
 def git_url(_):
     """The commit that is checked out: changes that are not committed play no part."""
     return f"git+{CHECKOUT.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=CHECKOUT).stdout.strip()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, sdist, git_url])
 def test_a_new_environment_serves_the_model(source, tmp_path):
     programs = tmp_path / "environment/bin"
     run(sys.executable, "-m", "venv", programs.parent, cwd=tmp_path)
