@@ -4,8 +4,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 FUZZ_SECONDS ?= 180
 TEST_WORKERS ?= 2
-NEWEST_PYTHON ?= 3.14
-PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+NEWEST_PYTHON ?= 3.15
+PYTHON ?= $(shell for python in python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 
 BIN := .venv/bin
