@@ -19,7 +19,7 @@ from checkpoints import save_tiny
 from harness import DEADLINE_SECONDS, SMOL, Server, wait_until
 from playwright.sync_api import expect, sync_playwright
 
-KEY = "sesame-é"
+KEY = "open $esame"
 # The browser takes it for this machine, but unlike localhost it is not a secure origin.
 HOST = "playground.test"
 PREFIX = "/team/llm"
@@ -241,7 +241,10 @@ def test_a_model_with_no_template_opens_on_completions_and_the_key_is_asked_for(
     shoot("no-template")
     expect(ask(page, "w1 w2")[1].get_by_role("alert")).to_contain_text("API key")
     expect(page.get_by_label("API key")).to_be_focused()
-    page.keyboard.insert_text(KEY)
+    # No header can hold this one, which must not pass for a server that is down.
+    page.keyboard.insert_text("€")
+    expect(ask(page, "w1 w2")[1].get_by_role("alert")).to_contain_text("API key")
+    page.get_by_label("API key").fill(KEY)
     expect(ask(page, "w1 w2")[1].locator(".figures")).to_contain_text("62 tokens")
     assert page.context.storage_state() == {"cookies": [], "origins": []}
 
@@ -328,4 +331,5 @@ def test_it_fits_wide_and_narrow_screens(page, smol, scheme, shoot):
             "all => all.every(one => one.scrollWidth <= 320)"
         )
         expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+        expect(page.locator(".odds").last).to_be_in_viewport()
         page.get_by_text("Settings", exact=True).click()

@@ -13,6 +13,7 @@ const MODES = {
 const byId = (id) => document.getElementById(id);
 const [form, prompt, scroller] = ["form", "prompt", "scroller"].map(byId);
 const mode = () => form.elements.mode.value;
+const isAtEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
 
 /** The chat so far. */
 let messages = [];
@@ -88,7 +89,7 @@ function follow(change) {
   if (!isFollowing) {
     isFollowing = true;
     const top = scroller.scrollTop;
-    const wasAtEnd = scroller.scrollHeight - top - scroller.clientHeight < 8;
+    const wasAtEnd = isAtEnd();
     requestAnimationFrame(() => {
       isFollowing = false;
       if (wasAtEnd && scroller.scrollTop >= top) scroller.scrollTop = scroller.scrollHeight;
@@ -171,6 +172,13 @@ document.addEventListener("keydown", (event) => {
 byId("stop").addEventListener("click", () => running?.abort());
 byId("clear").addEventListener("click", clear);
 byId("copy").addEventListener("click", copy);
+
+// A phone's keyboard, the settings and a long message all take room from the log, whose end should stay in view.
+let wasLeftAtEnd = true;
+scroller.addEventListener("scroll", () => (wasLeftAtEnd = isAtEnd()));
+new ResizeObserver(() => {
+  if (wasLeftAtEnd) scroller.scrollTop = scroller.scrollHeight;
+}).observe(scroller);
 
 // The width at which the style sheet moves the settings.
 const narrow = matchMedia("(max-width: 48rem)");
