@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -95,18 +96,21 @@ class Hub(ThreadingHTTPServer):
         self.sizes = {}
         self.downloaded = []
         self.refusals = {}
+        self.before_reply = lambda request: None
         self.requests = []
         self.authorizations = set()
 
-    def run(self, *arguments, **variables):
+    def command(self, *arguments, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home), "HF_TOKEN": TOKEN}
         is_child = arguments[0] == "prepare"
         program = (
             [sys.executable, "-m", "text_gen"] if is_child else [Path(sys.executable).with_name("text-gen-server")]
         )
-        command = [*program, *arguments]
-        return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=120)
+        return {"args": [*program, *arguments], "env": env | variables}
+
+    def run(self, *arguments, **variables):
+        return subprocess.run(**self.command(*arguments, **variables), capture_output=True, text=True, timeout=120)
 
     def prepare(self, *arguments, **variables):
         with tempfile.TemporaryDirectory() as scratch:
@@ -119,6 +123,7 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, name = self.server, None
         hub.requests.append(self.path)
+        hub.before_reply(self)
         hub.authorizations.add(self.headers["Authorization"])
         status, code = next((refusal for part, refusal in hub.refusals.items() if part in self.path), (200, ""))
         if self.path.startswith(f"/{MODEL}/resolve/"):
@@ -138,6 +143,7 @@ class HubHandler(BaseHTTPRequestHandler):
             body = body[start : end + 1]
         else:
             self.send_response(status)
+            body = body if status == 200 else b'{"error": "refused"}'
         self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", hub.sha)
         self.send_header("ETag", etag)
@@ -208,6 +214,8 @@ def test_a_new_commit_replaces_the_old_only_once_it_is_complete(hub):
         ("/api/", 401, "RepoNotFound", "needs a valid token"),
         ("/resolve/", 403, "GatedRepo", "access has not been granted"),
         ("/api/", 404, "RepoNotFound", "it is not a folder, and the Hub has no such model"),
+        ("/api/", 429, "", "too many requests"),
+        ("/api/", 502, "", "status 502"),
         ("/api/", 404, "RevisionNotFound", "no branch, tag or commit main"),
     ],
 )
@@ -302,3 +310,52 @@ def test_weights_from_elsewhere_are_not_downloaded_and_then_no_hub_is_needed(hub
     for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
         assert hub.prepare("--weights-cache-override", str(tiny), **variables)[-1]["sha"] == hub.sha
     assert hub.downloaded and not any(name.endswith(".safetensors") for name in hub.downloaded)
+
+
+def test_the_template_for_tools_is_downloaded_and_stays_beside_a_rewritten_tokenizer(hub, tmp_path):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files |= {name: b"tools", "chat_template.jinja": b"plain\r\n"}
+    prepared = json.loads(hub.run("prepare", MODEL, "--run-directory", str(tmp_path)).stdout.splitlines()[-1])
+    assert (prepared["sha"], prepared["tokenizer"]) == (hub.sha, str(tmp_path / "tokenizer/tokenizer.json"))
+    assert (tmp_path / "tokenizer" / name).read_bytes() == b"tools"
+
+
+def test_one_error_of_the_hubs_own_does_not_end_a_first_start(hub):
+    pending = ["/api/", LAST]
+
+    def fail_once(request):
+        is_due = pending and pending[0] in request.path and request.command == "GET"
+        hub.refusals = {pending.pop(0): (503, "")} if is_due else {}
+
+    hub.before_reply = fail_once
+    assert hub.run("download-weights", MODEL).returncode == 0 and not pending
+
+
+def test_a_commit_during_the_download_leaves_the_branch_at_the_one_that_is_whole(hub):
+    def commit(request):
+        if (request.command, request.path.rpartition("/")[2]) == ("GET", LAST):
+            hub.sha = "b" * 40
+
+    hub.before_reply = commit
+    folder = hub.run("download-weights", MODEL).stdout
+    assert Path(folder).parent.name == "snapshots" and hub.sha not in folder
+    assert hub.run("download-weights", MODEL, HF_HUB_OFFLINE="1").stdout == folder
+
+
+def test_what_a_killed_download_left_is_removed_once_it_is_old(hub):
+    held, release = threading.Event(), threading.Event()
+
+    def hold(request):
+        if request.command == "GET" and request.path.endswith(LAST) and not held.is_set():
+            held.set()
+            release.wait(120)
+
+    hub.before_reply = hold
+    with subprocess.Popen(**hub.command("download-weights", MODEL)) as killed:
+        held.wait(120)
+        killed.kill()
+    release.set()
+    [part] = hub.home.rglob("*.incomplete")
+    assert hub.run("download-weights", MODEL).returncode == 0 and part.exists()
+    os.utime(part, (time.time() - 3600,) * 2)
+    assert hub.run("download-weights", MODEL).returncode == 0 and not part.exists()

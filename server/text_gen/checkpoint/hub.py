@@ -3,11 +3,13 @@
 import io
 import logging
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import (
     HfApi,
@@ -20,15 +22,18 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils.tqdm import tqdm
 
-from text_gen.checkpoint import files, ranges
+from text_gen.checkpoint import files, hub_cache, ranges
 from text_gen.checkpoint.tensors import Tensor, parse_header, read_header
 from text_gen.errors import Failure
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 # Seconds to wait for the Hub's first answer. With a copy in the cache, it only says whether there is a newer one.
 _PATIENCE = 15
 _PATIENCE_WITH_COPY = 3
+# Seconds before each further try.
+_PAUSES = (1, 2)
 
 
 @dataclass(frozen=True)
@@ -67,17 +72,22 @@ class Download:
             if missing := [name for name in names if not (self.snapshot / name).exists()]:
                 logger.info("Downloading %s to %s", self.model, self.cache)
             for name in missing:
-                self.fetch(name, self.snapshot.name)
-            if self.cached != self.snapshot:
-                # Points the branch at the commit. It comes last, so a broken-off update leaves the old copy in use.
-                self.fetch(files.small_files(self.sizes)[0], self.revision)
+                self.fetch(name)
         except Exception as error:
             return _fall_back(self.cached, _explain(error, self.model, self.revision, self.cache), self.model)
+        # It comes last, so a broken-off update leaves the old copy in use.
+        if not self.cached or self.cached.name != self.snapshot.name:
+            hub_cache.point(self.revision, self.snapshot)
         return self.snapshot
 
-    def fetch(self, name: str, revision: str) -> Path:
+    def fetch(self, name: str) -> Path:
+        """Returns the snapshot that has the file."""
         bar = _reporter(f"Downloading {name}", self.progress) if self.progress else None
-        return Path(hf_hub_download(self.model, name, revision=revision, cache_dir=self.cache, tqdm_class=bar))
+        commit = self.snapshot.name
+        path = _retried(
+            lambda: hf_hub_download(self.model, name, revision=commit, cache_dir=self.cache, tqdm_class=bar)
+        )
+        return Path(path).parents[name.count("/")]
 
     def _url(self, name: str) -> str:
         return hf_hub_url(self.model, name, revision=self.snapshot.name)
@@ -118,15 +128,29 @@ def begin(
         is_pinned = cached and cached.name == revision and files.has_tokenizer(files.list_folder(cached))
         if cached and (constants.HF_HUB_OFFLINE or is_pinned):
             return cached
-        patience = _PATIENCE_WITH_COPY if cached else _PATIENCE
-        info = HfApi().model_info(model, revision=revision, timeout=patience, files_metadata=True)
+        ask = partial(HfApi().model_info, model, revision=revision, files_metadata=True)
+        info = ask(timeout=_PATIENCE_WITH_COPY) if cached else _retried(lambda: ask(timeout=_PATIENCE))
         sizes, commit = {file.rfilename: file.size or 0 for file in info.siblings or []}, str(info.sha)
         download = Download(model, revision, cache, progress, cache / commit, sizes, cached)
         for name in files.small_files(sizes):
-            download = replace(download, snapshot=download.fetch(name, commit).parent)
+            download = replace(download, snapshot=download.fetch(name))
+        if files.small_files(sizes):
+            hub_cache.remove_abandoned(download.snapshot)
     except Exception as error:
         return _fall_back(cached, _explain(error, model, revision, cache), model)
     return download.finish([]) if tokenizer_only and files.has_tokenizer(sizes) else download
+
+
+def _retried(request: Callable[[], Result]) -> Result:
+    """The client tries only once for a model's list of files, and for a file's content after a server's error."""
+    for pause in _PAUSES:
+        try:
+            return request()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code < 500:
+                raise
+        time.sleep(pause)
+    return request()
 
 
 def _fall_back(cached: Path | None, failure: Failure, model: str) -> Path:
@@ -172,6 +196,9 @@ def _explain(error: BaseException, model: str, revision: str, cache: Path) -> Fa
         why, remedy = "it is not a folder, and the Hub has not granted access", "Check the name and HF_TOKEN's rights"
     elif status == 404:
         why, remedy = "it is not a folder, and the Hub has no such model", "Check the spelling"
+    elif status == 429:
+        why = "the Hub has had too many requests from this account or address"
+        remedy = "Try again later. With HF_TOKEN set, its limits are higher"
     elif status is not None:
         why, remedy = f"the Hub answered with status {status}", "Try again later"
     elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):

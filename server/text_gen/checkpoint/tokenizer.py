@@ -27,9 +27,10 @@ def clean_tokenizer(found: Found, scratch: Path, *, trust_remote_code: bool) -> 
         return found.tokenizer
     copy = scratch / "tokenizer"
     try:
-        copy.mkdir(exist_ok=True)
         for source, content in contents.items():
-            (copy / source.name).write_bytes(content)
+            target = copy / source.relative_to(found.folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
         if needs_export:
             for source in found.folder.glob("*.py") if trust_remote_code else ():
                 (copy / source.name).write_bytes(source.read_bytes())
