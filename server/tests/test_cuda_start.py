@@ -2,6 +2,9 @@
 
 import logging
 import os
+import subprocess
+import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,11 +87,24 @@ def test_a_failed_capture_leaves_a_server_without_graphs(folder, without_triton,
     assert "Decoding without CUDA graphs" in caplog.text
 
 
-def test_kernels_get_a_temporary_cache_if_theirs_cannot_be_made(tmp_path, monkeypatch):
+KILLED_SHARD = """
+import os, signal
+from text_gen.backends.cuda import choice, stand_in
+choice.triton_kernels(stand_in.StandInCard().specs)
+print(os.environ["TRITON_CACHE_DIR"], os.listdir(os.environ["TRITON_CACHE_DIR"]), flush=True)
+os.killpg(0, signal.SIGKILL)
+"""
+
+
+def test_kernels_whose_cache_cannot_be_made_get_one_that_goes_with_a_killed_shard(tmp_path):
     (tmp_path / "file").touch()
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file/cache"))
-    choice.triton_kernels(StandInCard().specs)
-    assert Path(os.environ["TRITON_CACHE_DIR"]).is_dir()
+    variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "file/cache"), "TMPDIR": str(tmp_path)}
+    command = [sys.executable, "-c", KILLED_SHARD]
+    shard = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    cache, deadline = Path(shard.stdout.split()[0]), time.monotonic() + 30
+    while cache.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert cache.parent == tmp_path and not cache.exists()
 
 
 @pytest.mark.parametrize(

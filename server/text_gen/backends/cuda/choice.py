@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import torch
@@ -24,11 +23,13 @@ from text_gen.errors import Failure
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads
 from text_gen.layers.weights import find_all
+from text_gen.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
 ATTENTIONS = ("flash", "triton", "sdpa")
+_temporary_cache = cache(scratch_folder)
 
 
 class Unsuited(Exception):
@@ -169,14 +170,9 @@ def _prepare_triton(specs: Specs) -> None:
         is_usable = os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0)
     except OSError:
         is_usable = False
-    if not is_usable and folder != Path(_temporary_cache().name):
+    if not is_usable and folder != _temporary_cache():
         logger.info("Triton cannot keep its kernels in %s, so every start compiles them; set TRITON_CACHE_DIR", folder)
-        os.environ["TRITON_CACHE_DIR"] = _temporary_cache().name
-
-
-@cache
-def _temporary_cache() -> TemporaryDirectory[str]:
-    return TemporaryDirectory(prefix="text-gen-kernels-")
+        os.environ["TRITON_CACHE_DIR"] = str(_temporary_cache())
 
 
 def _describe(error: Exception) -> str:
