@@ -77,6 +77,8 @@ class Distributed:
         self.rank, self._device = rank, device
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        # NCCL's status service would listen on port 28028.
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")
         on_gpu = device.type == "cuda"
         with explaining_links():
             dist.init_process_group(
