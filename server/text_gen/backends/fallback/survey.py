@@ -38,9 +38,8 @@ def survey(source: Source, shapes: Mapping[str, tuple[int, ...]], ranks: int) ->
         dropped = 0
         for cut in [] if reason else splitting.plan_cuts(model, rank):
             spread, summed = [getattr(cut.module, name) for name in cut.outputs], getattr(cut.module, cut.summed)
-            dropped += (sum(linear.out_features for linear in spread) - sum(map(len, cut.outputs.values()))) * spread[
-                0
-            ].in_features
+            rows = sum(linear.out_features for linear in spread) - sum(map(len, cut.outputs.values()))
+            dropped += rows * spread[0].in_features
             dropped += (summed.in_features - len(cut.inputs)) * summed.out_features
         return int(parameters - dropped)
 
