@@ -104,6 +104,7 @@ impl Fault {
         };
         match self {
             Self::Reported(Role::Prepare | Role::Placement { .. }, failure) | Self::Seen(failure) => failure.clone(),
+            Self::Reported(Role::Router, failure) if failure.what.starts_with("The router ") => failure.clone(),
             Self::Reported(role, failure) => {
                 Failure { what: format!("{} failed: {}", who(*role), failure.what), ..failure.clone() }
             }
@@ -209,5 +210,6 @@ mod tests {
     fn the_routers_report_explains_its_exit_and_the_shards_that_follow() {
         let arrivals = [exited(Role::Router, 1), exited(SHARDS[0], 0), reported(Role::Router, "Bad tokenizer")];
         assert_eq!(explain(arrivals).what, "The router failed: Bad tokenizer");
+        assert_eq!(explain([reported(Role::Router, "The router lost shard 0")]).what, "The router lost shard 0");
     }
 }

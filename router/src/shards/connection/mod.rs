@@ -1,5 +1,7 @@
 //! gRPC to the ranks of one group.
 
+mod tcp;
+
 use std::{
     error::Error,
     task::{Context, Poll},
@@ -11,7 +13,7 @@ use text_gen_control::{Failure, Group, Secret, VERSION};
 use text_gen_proto::{
     Masks, RunRequest, StartRequest, StartResponse, Step, StepResult, run_request::Message, shard_client::ShardClient,
 };
-use tokio::{sync::mpsc, task::JoinSet};
+use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{
     Code, Request, Status,
@@ -19,6 +21,8 @@ use tonic::{
     service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, Endpoint},
 };
+
+use self::tcp::Witness;
 
 /// Large enough that no result waits for a window update.
 const WINDOW_BYTES: u32 = 1 << 28;
@@ -28,6 +32,12 @@ const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Client = ShardClient<InterceptedService<Channel, Credentials>>;
+
+struct Rank {
+    client: Client,
+    /// For a rank on another host.
+    witness: Option<Witness>,
+}
 
 #[derive(Clone)]
 struct Credentials(Option<Secret>);
@@ -57,7 +67,7 @@ impl Ranks {
     /// Starts every rank and opens its stream of steps. The response holds for the whole group.
     pub async fn start(group: &Group, request: StartRequest) -> Result<(Self, StartResponse), Failure> {
         let starts = (0..group.addresses.len()).map(|rank| start_rank(group, rank, request.clone()));
-        let (clients, responses): (Vec<_>, Vec<_>) = try_join_all(starts).await?.into_iter().unzip();
+        let (ranks, responses): (Vec<_>, Vec<_>) = try_join_all(starts).await?.into_iter().unzip();
         let facts = responses
             .into_iter()
             .reduce(|first, other| StartResponse { blocks: first.blocks.min(other.blocks), ..first })
@@ -65,7 +75,7 @@ impl Ranks {
 
         let (inbox, results) = mpsc::unbounded_channel();
         let (mut steps, mut relays) = (Vec::new(), JoinSet::new());
-        for (rank, client) in clients.into_iter().enumerate() {
+        for (rank, Rank { client, witness }) in ranks.into_iter().enumerate() {
             let (sender, receiver) = mpsc::unbounded_channel();
             steps.push(sender);
             let inbox = inbox.clone();
@@ -73,7 +83,7 @@ impl Ranks {
                 let what = format!("The router lost shard {rank}");
                 let failure = match relay(client, receiver, &inbox).await {
                     Ok(()) => shard_failure(what, "It closed its stream of steps.".to_owned()),
-                    Err(status) => explain(what, &status),
+                    Err(status) => explain(what, &status, witness.as_ref()),
                 };
                 drop(inbox.send(Err(failure)));
             });
@@ -99,11 +109,11 @@ impl Ranks {
     }
 }
 
-async fn start_rank(group: &Group, rank: usize, request: StartRequest) -> Result<(Client, StartResponse), Failure> {
+async fn start_rank(group: &Group, rank: usize, request: StartRequest) -> Result<(Rank, StartResponse), Failure> {
     let address = &group.addresses[rank];
-    let channel = connect(address).await.map_err(|error| {
+    let (channel, witness) = connect(address).await.map_err(|error| {
         let (what, why) =
-            (format!("The router cannot reach shard {rank}"), format!("{address}: {}", root_cause(&error)));
+            (format!("The router cannot reach shard {rank}"), format!("{address}: {}", root_cause(&*error)));
         if is_remote(address) { network_failure(what, why) } else { shard_failure(what, why) }
     })?;
     let client = ShardClient::with_interceptor(channel, Credentials(group.secret.clone()));
@@ -117,7 +127,7 @@ async fn start_rank(group: &Group, rank: usize, request: StartRequest) -> Result
                 remedy: "Change what it names, and start again.".to_owned(),
             });
         }
-        Err(status) => return Err(explain(format!("Shard {rank} failed to start"), &status)),
+        Err(status) => return Err(explain(format!("Shard {rank} failed to start"), &status, witness.as_ref())),
     };
     if response.version != VERSION {
         return Err(Failure {
@@ -126,18 +136,21 @@ async fn start_rank(group: &Group, rank: usize, request: StartRequest) -> Result
             remedy: "Install the same release of text-gen for both.".to_owned(),
         });
     }
-    Ok((client, response))
+    Ok((Rank { client, witness }, response))
 }
 
-async fn connect(address: &str) -> Result<Channel, tonic::transport::Error> {
-    let mut endpoint = Endpoint::from_shared(address.to_owned())?
+async fn connect(address: &str) -> Result<(Channel, Option<Witness>), Box<dyn Error + Send + Sync>> {
+    let endpoint = Endpoint::from_shared(address.to_owned())?
         .connect_timeout(CONNECT_TIMEOUT)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES);
-    if is_remote(address) {
-        endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+    if !is_remote(address) {
+        return Ok((endpoint.connect().await?, None));
     }
-    endpoint.connect().await
+    let connecting = timeout(CONNECT_TIMEOUT, tcp::connect(address)).await;
+    let (connector, witness) = connecting.map_err(|_| format!("no answer for {} s", CONNECT_TIMEOUT.as_secs()))??;
+    let endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
+    Ok((endpoint.connect_with_connector(connector).await?, Some(witness)))
 }
 
 fn is_remote(address: &str) -> bool {
@@ -166,12 +179,13 @@ fn network_failure(what: String, why: String) -> Failure {
     Failure { what, why, remedy }
 }
 
-fn explain(what: String, status: &Status) -> Failure {
-    let mut causes = std::iter::successors(status.source(), |&error| error.source());
-    if causes.any(|error| error.downcast_ref().is_some_and(hyper::Error::is_timeout)) {
-        return network_failure(what, format!("It has answered no ping for {} s.", PING_TIMEOUT.as_secs()));
+fn explain(what: String, status: &Status, witness: Option<&Witness>) -> Failure {
+    // A status with no source is the shard's own.
+    match witness.filter(|_| status.source().is_some()) {
+        Some(witness) if witness.peer_has_closed() => network_failure(what, "It closed the connection.".to_owned()),
+        Some(_) => network_failure(what, format!("It has answered no ping for {} s.", PING_TIMEOUT.as_secs())),
+        None => shard_failure(what, describe(status)),
     }
-    shard_failure(what, describe(status))
 }
 
 fn describe(status: &Status) -> String {
