@@ -48,6 +48,9 @@ def cluster(machines):
     while len(machines.workers) < 3:
         machines.add_worker()
     yield machines
+    # One that a failed test has left would fail all the others.
+    for host in [host for host in machines.workers if host.is_cut_off]:
+        machines.remove(host)
     machines.wait_until_idle()
     assert [host.tries_to_leave() for host in machines.hosts] == [0] * len(machines.hosts)
 
@@ -199,6 +202,21 @@ def test_a_remote_shards_log_and_death_reach_the_launcher_and_a_restart_keeps_to
                 good.shards()[0].kill()
                 assert server.wait_for_exit() == 1
     assert re.search(r"error: On [\d.]+: The model is not the one .*\n.*differs in config.json", server.log)
+
+
+def test_a_restart_passes_over_the_hosts_on_which_the_shards_cannot_start(cluster):
+    crash = "import os, sys; 'serve' in sys.orig_argv and os._exit(3)"
+    with cluster.serve("--max-restarts", 3) as server:
+        [first] = cluster.busy_workers()
+        with replaced(cluster.workers, "site/sitecustomize.py", crash):
+            first.shards()[0].kill()
+            # Ray chooses the order, so the host that it has left for last is the one to be mended.
+            wait_until(lambda: server.log.count("Starting the shards on") == 3, "a second host")
+            tried = re.findall(r"Starting the shards on (\S+)", server.log)[1:]
+            [good] = [host for host in cluster.workers if host.address not in tried]
+            (good.files / "site/sitecustomize.py").unlink()
+            assert answers(server) and cluster.busy_workers() == [good]
+            assert re.findall(r"On (\S+): Shard 0 exited with status 3", server.log) == tried
 
 
 def test_from_python_with_a_hub_model(cluster, smol_folder):

@@ -5,6 +5,7 @@ They are joined by a bridge in the network namespace that the test was started i
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -51,6 +52,7 @@ class Host:
 
     def __init__(self, number, disk, model=None):
         self.address, self._port = f"10.77.0.{number}", f"port{number}"
+        self.is_cut_off = False
         flags = ["--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
         self._holder = subprocess.Popen(
             ["unshare", *flags, sys.executable, "-c", _INIT], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -117,6 +119,7 @@ class Host:
     def cut_off(self):
         """Its packets vanish, and nothing tells either side."""
         ip(f"link set {self._port} nomaster")
+        self.is_cut_off = True
 
     def stop(self):
         """All its processes are killed at once."""
@@ -188,9 +191,11 @@ class Cluster:
             import ray
             ray.init("{HEAD}")
             groups = ray.util.placement_group_table().values()
-            print(sum(node["Alive"] for node in ray.nodes()), sum(group["state"] != "REMOVED" for group in groups))
+            nodes, kept = sum(node["Alive"] for node in ray.nodes()), sum(one["state"] != "REMOVED" for one in groups)
+            print(f"state {{nodes}} {{kept}}")
         """
-        return tuple(map(int, self.head.run(sys.executable, "-c", program).split()[-2:]))
+        # Ray prints its notices, such as that of a dead node, on the same stream.
+        return tuple(map(int, re.search(r"state (\d+) (\d+)", self.head.run(sys.executable, "-c", program)).groups()))
 
     def wait_until_idle(self):
         """No host has a process or a file of text-gen's, and Ray has no placement group and no host that is gone."""

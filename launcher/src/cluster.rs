@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use text_gen_control::{Failure, Secret};
 use tokio::process::Command;
 
-use crate::{children::Children, fault, flags::Config, os};
+use crate::{children::Children, fault, flags::Config, life::Past, os};
 
 /// Runs the check on a host of the cluster, and brings the tokenizer to `run_directory`.
 pub fn check(children: &Children, config: &Config, run_directory: Option<&Path>) -> Result<Command, Failure> {
@@ -24,10 +24,15 @@ pub fn life(
     config: &Config,
     terms: &Value,
     secret: &Secret,
-    is_restart: bool,
+    past: &Past,
 ) -> Result<Command, Failure> {
-    let arguments = config.shards.arguments();
-    let life = json!({"terms": terms, "secret": secret, "arguments": arguments, "is_restart": is_restart});
+    let life = json!({
+        "terms": terms,
+        "secret": secret,
+        "arguments": config.shards.arguments(),
+        "is_restart": past.has_served,
+        "failed_hosts": past.failed_hosts,
+    });
     command(children, config, json!({"life": life}))
 }
 

@@ -12,7 +12,7 @@ use crate::{
     children::{Children, Role, of_replica},
     fault::{Fault, Faults},
     flags::Config,
-    life::Life,
+    life::{Life, Past},
     log::Log,
     site::Site,
 };
@@ -30,8 +30,7 @@ pub struct Group<'a> {
     /// Where Ray has placed the present life.
     host: Option<String>,
     budget: Budget,
-    /// Until then a failure is the user's to mend, and another try would only delay the message.
-    has_served: bool,
+    past: Past,
     /// Set from when the router is given the shards until it has let go of them.
     is_with_router: bool,
     verdict: Verdict,
@@ -70,7 +69,7 @@ impl<'a> Group<'a> {
             site,
             host: None,
             budget: Budget::new(config.max_restarts),
-            has_served: false,
+            past: Past::default(),
             is_with_router: false,
             verdict: Verdict::Unexplained,
             served: Duration::ZERO,
@@ -106,13 +105,14 @@ impl<'a> Group<'a> {
     }
 
     pub fn has_served(&self) -> bool {
-        self.has_served
+        self.past.has_served
     }
 
     /// Says whether this is the first time.
     pub fn serves(&mut self) -> bool {
         if let State::Alive { serving_since, .. } = &mut self.state {
             *serving_since = Some(Instant::now());
+            self.past.failed_hosts.clear();
             if let Some(since) = self.down_since.take() {
                 self.log.info(format!(
                     "The shards{} serve again after {:.1} s",
@@ -121,7 +121,7 @@ impl<'a> Group<'a> {
                 ));
             }
         }
-        !std::mem::replace(&mut self.has_served, true)
+        !std::mem::replace(&mut self.past.has_served, true)
     }
 
     pub fn is_let_go(&mut self, Loss { failure, verdict, .. }: Loss) {
@@ -149,7 +149,7 @@ impl<'a> Group<'a> {
         if let State::Alive { life, serving_since } = &mut self.state {
             let lacks_host = self.config.shards.ray.is_some() && self.host.is_none();
             // At the first start --ray-wait decides. Later, a host that stays away is no reason to stop the others.
-            if lacks_host && (any_serves || !self.has_served) {
+            if lacks_host && (any_serves || !self.past.has_served) {
                 life.note_progress();
             }
             let patience = serving_since.is_none().then_some(self.config.startup_timeout);
@@ -163,8 +163,9 @@ impl<'a> Group<'a> {
             let mut cause = faults.explain().expect("a group fails with a fault");
             if let Some(host) = self.host.take() {
                 cause.what = format!("On {host}: {}", cause.what);
+                self.past.failed_hosts.extend(self.served.is_zero().then_some(host));
             }
-            if !self.has_served {
+            if !self.past.has_served {
                 return Err(cause);
             }
             children.kill(is_ours);
@@ -181,7 +182,7 @@ impl<'a> Group<'a> {
             }
         }
         if matches!(self.state, State::Resting { until } if until <= Instant::now()) {
-            let life = self.site.start(children, self.config, id, self.has_served)?;
+            let life = self.site.start(children, self.config, id, &self.past)?;
             (self.is_with_router, self.verdict) = (false, Verdict::Unexplained);
             self.state = State::Alive { life, serving_since: None };
         }

@@ -11,6 +11,15 @@ pub const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a shard may stay paused. A profiler's pauses are far shorter.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
+/// What a group's earlier lives mean for the next.
+#[derive(Default)]
+pub struct Past {
+    /// Until then a failure is the user's to mend, and another try would only delay the message.
+    pub has_served: bool,
+    /// Those on which the shards have failed to start since they last served. Ray would pick them again.
+    pub failed_hosts: Vec<String>,
+}
+
 pub struct Life {
     group: Group,
     /// The ranks that do not listen yet.
@@ -76,10 +85,11 @@ impl Life {
         if self.last_progress.elapsed() <= patience {
             return Ok(());
         }
+        let replica = of_replica(self.group.id);
         Err(Failure {
             what: match self.loading.first() {
-                Some(&rank) => format!("Shard {rank} is stuck {}", self.stage_of(rank)),
-                None => "The shards are stuck warming up".into(),
+                Some(&rank) => format!("Shard {rank}{replica} is stuck {}", self.stage_of(rank)),
+                None => format!("The shards{replica} are stuck warming up"),
             },
             why: format!("there has been no progress for {} s", patience.as_secs()),
             remedy: "Check the disk that holds the model. If it is only slow, raise --startup-timeout".into(),

@@ -10,7 +10,7 @@ use crate::{
     children::{Children, Role},
     cluster, fault,
     flags::{Config, Shards},
-    life::Life,
+    life::{Life, Past},
     os,
     output::Location,
     snapshot::Snapshot,
@@ -29,7 +29,7 @@ impl<'a> Site<'a> {
         })
     }
 
-    pub fn start(&self, children: &mut Children, config: &Config, id: u32, is_restart: bool) -> Result<Life, Failure> {
+    pub fn start(&self, children: &mut Children, config: &Config, id: u32, past: &Past) -> Result<Life, Failure> {
         match self {
             Self::Here { snapshot, run_directory } => {
                 snapshot.check()?;
@@ -37,7 +37,7 @@ impl<'a> Site<'a> {
                 Ok(Life::new(id, config.shards.count, None, Some(sockets)))
             }
             Self::Cluster { terms, secret } => {
-                let command = cluster::life(children, config, terms, secret, is_restart)?;
+                let command = cluster::life(children, config, terms, secret, past)?;
                 children.spawn(Role::Placement { group: id }, command)?;
                 Ok(Life::new(id, config.shards.count, Some(secret.clone()), None))
             }

@@ -18,6 +18,8 @@ _VARIABLES = {
     "RAY_gcs_server_request_timeout_seconds": "5",
     # Under `uv run`, Ray would otherwise upload the working folder and build an environment on each host.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Ray's notices, such as that of a dead node, go into the launcher's log.
+    "RAY_COLOR_PREFIX": "0",
 }
 
 
@@ -33,7 +35,9 @@ def join(address: str) -> None:
     if address != "auto":
         _knock(what, address)
     elif re.search("://|^local$", os.environ.get("RAY_ADDRESS", "")):
-        raise Failure(what, "RAY_ADDRESS names Ray's client, its job server or a new cluster", "Pass the head's HOST:PORT")
+        raise Failure(
+            what, "RAY_ADDRESS names Ray's client, its job server or a new cluster", "Pass the head's HOST:PORT"
+        )
     why = f"Ray has had no usable answer for {_JOIN_SECONDS} s"
     remedy = "Give the port of `ray start --head --port`, by default 6379, and check `ray status`"
     deadline = threading.Timer(_JOIN_SECONDS, _give_up, [Failure(what, why, remedy)])
@@ -64,6 +68,9 @@ def _explain(what: str, address: str, error: BaseException) -> Failure:
             f"Run `ray start --address {address} --num-cpus 0 --num-gpus 0` here, or start the launcher on the head"
         )
         return Failure(what, "this machine is not one of its nodes", remedy)
+    if why.startswith("Could not find any running Ray"):
+        # The rest names flags of Ray's own.
+        return Failure(what, why.partition(". ")[0], "Run `ray start` on this machine, as the head or with --address")
     return Failure(what, why, "Check `ray status`, Ray's token, and that every node has the same Ray and Python")
 
 

@@ -56,3 +56,5 @@ class Life:
     # For `children serve`.
     arguments: list[str]
     is_restart: bool
+    # The addresses of those on which the shards have failed to start since they last served.
+    failed_hosts: list[str]

@@ -45,7 +45,10 @@ def check(request: Request, run_directory: Path | None) -> None:
 
 def live(request: Request, life: Life) -> None:
     """Goes on until the launcher ends it, or the host is lost."""
-    share, avoided = life.terms.share, set[str]()
+    share = life.terms.share
+    avoided = {host.id for host in hosts() if host.address in life.failed_hosts}
+    if not _leaves_a_host(avoided, share):
+        avoided.clear()
     while True:
         placement = Placement(share, avoided)
         host = placement.wait(_AVOID_SECONDS) if life.is_restart else _first_host(placement, request, share)
@@ -62,7 +65,7 @@ def live(request: Request, life: Life) -> None:
             break
         except Failure as failure:
             avoided.add(host.id)
-            if not life.is_restart or all(one.id in avoided for one in hosts() if one.holds(share)):
+            if not life.is_restart or not _leaves_a_host(avoided, share):
                 raise
             logger.error("%s\nwhy: %s\nfix: %s", *_on(host, failure).args)
             events.emit("placed", host=None)
@@ -70,6 +73,10 @@ def live(request: Request, life: Life) -> None:
     logger.info("Starting the shards on %s", host.address)
     for event in stream:
         events.emit(**event)
+
+
+def _leaves_a_host(avoided: set[str], share: Share) -> bool:
+    return any(host.holds(share) for host in hosts() if host.id not in avoided)
 
 
 def _start_shards(placement: Placement, request: Request, life: Life, host: Host) -> Iterator[Event]:
