@@ -99,6 +99,14 @@ fn truncation_and_padding_in_the_file_are_ignored() {
 }
 
 #[test]
+fn dropout_in_the_file_is_ignored() {
+    let model = json!({"type": "BPE", "vocab": {"a": 0, "aa": 1}, "merges": ["a a"], "dropout": 1.0});
+    let library: tokenizers::Tokenizer = json!({"model": model}).to_string().parse().unwrap();
+    assert_eq!(library.encode("aa", true).unwrap().get_ids(), [0, 0]);
+    assert_eq!(Tokenizer::new(library).unwrap().encode("aa", true).unwrap(), [1]);
+}
+
+#[test]
 fn stop_strings_are_found_however_the_text_is_cut() {
     let rng = &mut StdRng::seed_from_u64(0);
     let mut word = |lengths| -> String {

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, path::Path, sync::OnceLock};
 
-use tokenizers::Result;
+use tokenizers::{ModelWrapper, Result};
 
 /// What a token adds to a text. It may begin or end inside a character.
 #[derive(Default)]
@@ -40,6 +40,13 @@ impl Tokenizer {
     pub fn new(mut inner: tokenizers::Tokenizer) -> Result<Self> {
         // Training leaves these in the file, and they would change prompts without a word.
         inner.with_truncation(None)?.with_padding(None);
+        if let ModelWrapper::BPE(model) = inner.get_model()
+            && model.dropout.is_some()
+        {
+            let mut model = model.clone();
+            model.dropout = None;
+            inner.with_model(model);
+        }
         let size = inner.get_vocab(true).into_values().max().ok_or("it has no tokens")? + 1;
         let frame = inner.token_to_id("a").into_iter().chain(0..size).find_map(|id| Frame::new(&inner, id));
         Ok(Self { inner, pieces: (0..size).map(|_| OnceLock::new()).collect(), no_piece: Piece::default(), frame })
