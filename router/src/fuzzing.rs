@@ -1,7 +1,10 @@
 //! What has to hold for any input to the parsers written here. `make fuzz-parsers` searches for inputs that break
 //! it, and the test below runs those that once did, among random ones.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use serde_json::{Map, Value, json};
 
@@ -10,7 +13,7 @@ use crate::{
         Compiled,
         answer::{CallFormat, Choice, MARKERS, Part, Shape, Tags, Thinking, Tool, Tools},
     },
-    grammar::{Compiler, Grammar, Guide},
+    grammar::{Compiler, Grammar, Guide, NotCompiled},
     text::{Decoder, StopMatcher, StopMode, Tokenizer},
 };
 
@@ -140,8 +143,13 @@ fn fields(input: &[u8]) -> Vec<String> {
 pub fn guide(shape: &Shape, given: Option<&Grammar>) -> Result<Guide, String> {
     static COMPILER: LazyLock<Arc<Compiler>> =
         LazyLock::new(|| Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &MARKERS)));
-    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    runtime.block_on(COMPILER.compile(shape.grammar(given)?, &shape.markers()))
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(COMPILER.compile(shape.grammar(given)?, &shape.markers(), Duration::MAX)).map_err(|error| {
+        match error {
+            NotCompiled::Unusable(why) => why,
+            NotCompiled::Busy => panic!("no thread could be started"),
+        }
+    })
 }
 
 pub fn shape(format: CallFormat, choice: Choice, thinking: Option<Thinking>, parallel: bool) -> Shape {

@@ -1,7 +1,8 @@
 //! The HTTP front end and the scheduler.
 //!
-//! Imports run one way: `lifecycle` → `connections` → `api` → `engine` → `shards` → `scheduler`, with `chat`, `text`, `limits` and
-//! `metrics` at the side. HTTP has one thread and the shard groups another; prompts are read on a small pool.
+//! Imports run one way: `lifecycle` → `connections` → `api` → `engine` → `shards` → `scheduler`, with `chat`,
+//! `grammar`, `text`, `limits` and `metrics` at the side. HTTP has one thread and the shard groups another; prompts
+//! are read on a small pool, and grammars compiled on another.
 
 mod api;
 mod chat;

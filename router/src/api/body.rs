@@ -8,7 +8,8 @@ use axum::{
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
 };
 use futures_util::StreamExt;
-use serde::de::DeserializeOwned;
+use schemars::JsonSchema;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -16,7 +17,7 @@ use tokio::{
 };
 
 use super::ApiError;
-use crate::engine::Gate;
+use crate::engine::{Error, Gate};
 
 /// How long a refused body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(2);
@@ -61,8 +62,7 @@ fn share_of(bytes: usize) -> usize {
 }
 
 fn no_room() -> ApiError {
-    let message = "Model is overloaded: too many large bodies are on their way at once. Try again shortly";
-    ApiError::http(StatusCode::TOO_MANY_REQUESTS, "overloaded", message.to_owned())
+    Error::Overloaded("too many large bodies are on their way at once".to_owned()).into()
 }
 
 pub async fn read_json(request: Request, gate: &Gate) -> Result<Value, ApiError> {
@@ -156,6 +156,23 @@ pub fn fields<T: DeserializeOwned>(body: &Value) -> Result<T, ApiError> {
         let problem = field.as_ref().map_or_else(|| error.to_string(), |field| format!("`{field}`: {error}"));
         ApiError { field, ..refuse(StatusCode::UNPROCESSABLE_ENTITY, problem) }
     })
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+#[schemars(inline)]
+pub enum Texts {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Texts {
+    pub fn into_list(self) -> Vec<String> {
+        match self {
+            Self::One(text) => vec![text],
+            Self::Many(texts) => texts,
+        }
+    }
 }
 
 fn refuse(status: StatusCode, problem: String) -> ApiError {

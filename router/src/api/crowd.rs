@@ -5,12 +5,12 @@ use std::time::Duration;
 use axum::{
     Router,
     extract::Request,
-    http::StatusCode,
     middleware::{Next, from_fn},
     response::IntoResponse,
 };
 
 use super::{ApiError, body::discard, openai::Refusal};
+use crate::engine::Error;
 
 /// For connections past the limit: probes and scrapers are answered, and work is refused.
 pub fn crowded(routes: Router, limit: u64) -> Router {
@@ -20,8 +20,7 @@ pub fn crowded(routes: Router, limit: u64) -> Router {
         }
         let is_openai = request.uri().path().starts_with("/v1/");
         discard(request.into_body().into_data_stream()).await;
-        let message = format!("Model is overloaded: the server holds {limit} connections already. Try again shortly");
-        let error = ApiError::http(StatusCode::TOO_MANY_REQUESTS, "overloaded", message);
+        let error = ApiError::from(Error::Overloaded(format!("the server holds {limit} connections already")));
         if is_openai { Refusal::from(error).into_response() } else { error.into_response() }
     }))
 }

@@ -62,7 +62,7 @@ impl From<Error> for ApiError {
         let (status, field) = match &error {
             Error::Validation { field, .. } => (StatusCode::UNPROCESSABLE_ENTITY, Some((*field).to_owned())),
             Error::Template(_) | Error::Tool(_) => (StatusCode::UNPROCESSABLE_ENTITY, None),
-            Error::Overloaded { .. } => (StatusCode::TOO_MANY_REQUESTS, None),
+            Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, None),
             Error::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, None),
             Error::Generation(_) => (StatusCode::FAILED_DEPENDENCY, None),
         };

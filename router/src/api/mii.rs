@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     ApiError,
-    body::{fields, read_json},
+    body::{Texts, fields, read_json},
     events, openai, shapes, status,
 };
 use crate::{
@@ -69,13 +69,6 @@ pub struct Body {
     json_schema: Option<serde_json::Map<String, Value>>,
     /// For one prompt: an event for each piece of text, and then an empty one with the reason.
     stream: Option<bool>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-enum Texts {
-    One(String),
-    Many(Vec<String>),
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -179,15 +172,6 @@ impl Body {
             },
         };
         Ok((request, preambles))
-    }
-}
-
-impl Texts {
-    fn into_list(self) -> Vec<String> {
-        match self {
-            Self::One(text) => vec![text],
-            Self::Many(texts) => texts,
-        }
     }
 }
 

@@ -15,7 +15,8 @@ use crate::engine::Gate;
 
 const JSON: &str = "application/json";
 const ABOUT: &str = "TGI's routes and OpenAI's, for one model. A body is JSON in UTF-8, `null` means unset, and \
-    unknown fields are ignored. A client that disconnects cancels its request. `GET /info` has this server's limits.";
+    unknown fields are ignored, except by MII's route. A client that disconnects cancels its request. `GET /info` has \
+    this server's limits.";
 
 pub struct Api {
     router: Router<Arc<Gate>>,

@@ -8,8 +8,8 @@ pub enum Error {
     Template(String),
     #[error("Tool error: {0}")]
     Tool(String),
-    #[error("Model is overloaded: --max-concurrent-requests allows {limit} open requests. Try again shortly")]
-    Overloaded { limit: u32 },
+    #[error("Model is overloaded: {0}. Try again shortly")]
+    Overloaded(String),
     #[error("Model is not available: {stage}")]
     Unavailable { stage: String },
     #[error("Request failed during generation: {0}")]
@@ -46,7 +46,7 @@ impl Error {
             Self::Validation { .. } => "validation",
             Self::Template(_) => "template_error",
             Self::Tool(_) => "tool_error",
-            Self::Overloaded { .. } => "overloaded",
+            Self::Overloaded(_) => "overloaded",
             Self::Unavailable { .. } => "unavailable",
             Self::Generation(_) => "generation",
         }

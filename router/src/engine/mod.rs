@@ -14,7 +14,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub use error::Error;
@@ -29,13 +29,16 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     chat::answer::{MARKERS, Shape},
-    grammar::{Compiler, Grammar, Guide},
+    grammar::{Compiler, Grammar, Guide, NotCompiled},
     metrics::{Lengths, METRICS},
     scheduler,
     shards::{Fleet, Job, Profile},
     telemetry,
     text::{Decoder, StopMatcher},
 };
+
+/// Large grammars take tenths of a second, and the first one a few seconds more.
+const GRAMMAR_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Engine {
     pub model: Model,
@@ -163,12 +166,17 @@ impl Engine {
         let unusable = |why| Error::invalid(field, format!("cannot be enforced: {why}"));
         let plain = Shape::default();
         let shape = shape.unwrap_or(&plain);
-        self.compiler.compile(shape.grammar(given).map_err(unusable)?, &shape.markers()).await.map_err(unusable)
+        let source = shape.grammar(given).map_err(unusable)?;
+        self.compiler.compile(source, &shape.markers(), GRAMMAR_PATIENCE).await.map_err(|error| match error {
+            NotCompiled::Unusable(why) => unusable(why),
+            NotCompiled::Busy => Error::Overloaded("other requests' grammars are still being compiled".to_owned()),
+        })
     }
 
     fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let overloaded = Error::Overloaded { limit: self.profile.limits.flags.max_concurrent_requests };
-        self.places.clone().try_acquire_many_owned(count as u32).map_err(|_| overloaded)
+        let limit = self.profile.limits.flags.max_concurrent_requests;
+        let overloaded = |_| Error::Overloaded(format!("--max-concurrent-requests allows {limit} open requests"));
+        self.places.clone().try_acquire_many_owned(count as u32).map_err(overloaded)
     }
 
     /// The work keeps the places, so clients that leave cannot pile up prompts to tokenize.

@@ -3,6 +3,7 @@
 use std::{
     sync::{Arc, OnceLock},
     thread,
+    time::Duration,
 };
 
 use llguidance::{
@@ -10,9 +11,12 @@ use llguidance::{
     api::TopLevelGrammar,
     toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie},
 };
-use tokio::sync::{Semaphore, oneshot};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    time::timeout,
+};
 
-use super::{Guide, brief};
+use super::{Guide, brief, size::MAX_ITEMS_IN_ROW};
 use crate::text::Tokenizer;
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -20,6 +24,14 @@ const MAX_SOURCE_BYTES: usize = 1 << 20;
 const THREADS: usize = 2;
 /// The compiler recurses as deep as a schema is nested.
 const STACK_BYTES: usize = 32 << 20;
+
+#[derive(Debug, PartialEq)]
+pub enum NotCompiled {
+    /// The grammar's own fault.
+    Unusable(String),
+    /// Other grammars have kept every thread.
+    Busy,
+}
 
 pub struct Compiler {
     tokenizer: Arc<Tokenizer>,
@@ -41,19 +53,36 @@ impl Compiler {
     }
 
     /// Of the markers, only those `shown` in the text may be generated.
-    pub async fn compile(self: &Arc<Self>, source: String, shown: &[&str]) -> Result<Guide, String> {
+    ///
+    /// Waits for `patience` to get a thread, and as long for the outcome. llguidance cannot be interrupted while it
+    /// compiles, so a grammar that was given up on keeps its thread until it is done.
+    pub async fn compile(
+        self: &Arc<Self>,
+        source: String,
+        shown: &[&str],
+        patience: Duration,
+    ) -> Result<Guide, NotCompiled> {
         if source.len() > MAX_SOURCE_BYTES {
-            return Err(format!("it must be at most {MAX_SOURCE_BYTES} bytes long"));
+            return Err(NotCompiled::Unusable(format!("it must be at most {MAX_SOURCE_BYTES} bytes long")));
         }
         let hidden = self.markers.iter().filter(|(name, _)| !shown.contains(name)).map(|&(_, id)| id).collect();
-        let turn = self.turns.clone().acquire_owned().await.map_err(brief)?;
+        let turn = timeout(patience, self.turns.clone().acquire_owned()).await.map_err(|_| NotCompiled::Busy)?;
         let (compiler, (sender, outcome)) = (self.clone(), oneshot::channel());
         let work = move || {
             drop(sender.send(compiler.start(source, hidden)));
             drop(turn);
         };
-        thread::Builder::new().name("grammar".to_owned()).stack_size(STACK_BYTES).spawn(work).map_err(brief)?;
-        outcome.await.map_err(|_| "the compiler gave up on it".to_owned())?
+        thread::Builder::new()
+            .name("grammar".to_owned())
+            .stack_size(STACK_BYTES)
+            .spawn(work)
+            .map_err(|_| NotCompiled::Busy)?;
+        let outcome = match timeout(patience, outcome).await {
+            Ok(Ok(outcome)) => outcome,
+            Ok(Err(_)) => Err("the compiler gave up on it".to_owned()),
+            Err(_) => Err(format!("it takes more than {patience:?} to compile. Make it smaller")),
+        };
+        outcome.map_err(NotCompiled::Unusable)
     }
 
     fn start(&self, source: String, hidden: Vec<u32>) -> Result<Guide, String> {
@@ -80,6 +109,7 @@ impl Compiler {
         let mut factory = ParserFactory::new_simple(&environment).map_err(brief)?;
         // Otherwise errors, and so the log, would quote the output.
         factory.quiet().limits_mut().verbose_errors = false;
+        factory.limits_mut().max_items_in_row = MAX_ITEMS_IN_ROW;
         Ok(factory)
     }
 }

@@ -2,8 +2,11 @@
 
 mod compiler;
 pub mod lark;
+mod size;
+#[cfg(test)]
+mod tests;
 
-pub use compiler::Compiler;
+pub use compiler::{Compiler, NotCompiled};
 use llguidance::Matcher;
 use serde_json::Value;
 

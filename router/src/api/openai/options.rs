@@ -7,7 +7,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
 
 use crate::{
-    api::{grammar, shapes},
+    api::{body::Texts, grammar, shapes},
     engine::{Dialect, Error, Prompt, Request, Sampling},
     text::StopMode,
 };
@@ -37,7 +37,7 @@ pub struct Options {
     /// Goes on past the end-of-sequence token.
     ignore_eos: Option<bool>,
     /// By default up to 32. They are left out of the text.
-    stop: Option<Stops>,
+    stop: Option<Texts>,
     /// Sends an event for each token.
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
@@ -94,14 +94,6 @@ pub struct Options {
     adapter_id: Option<String>,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-#[schemars(inline)]
-enum Stops {
-    One(String),
-    Many(Vec<String>),
-}
-
 // OpenAI's seed is signed, and TGI's is not.
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a 64-bit integer")]
@@ -138,11 +130,7 @@ impl Options {
             max_new_tokens: self.max_tokens,
             max_length: None,
             ignore_eos: self.ignore_eos == Some(true),
-            stop: match self.stop {
-                None => Vec::new(),
-                Some(Stops::One(stop)) => vec![stop],
-                Some(Stops::Many(stops)) => stops,
-            },
+            stop: self.stop.map(Texts::into_list).unwrap_or_default(),
             score_prompt: false,
             grammar: grammar::read(dialect.grammar, self.response_format.as_ref())?,
             sampling: Sampling {
