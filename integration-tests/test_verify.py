@@ -31,7 +31,10 @@ def verify(folder, *flags):
     return done.returncode, float(largest[1])
 
 
-def test_rounded_weights_show_and_fail_a_tight_tolerance(tmp_path):
+def test_rounded_weights_show_and_fail_a_tight_tolerance(tmp_path, monkeypatch):
+    # A deployment's variables: one hides the line that says "Ready", and the other locks the server.
+    monkeypatch.setenv("LOG_LEVEL", "warn")
+    monkeypatch.setenv("API_KEY", "sesame")
     status, largest = verify(save_tiny(tmp_path), "--dtype", "bfloat16", "--num-shard", "2", "--tolerance", "0.002")
     assert status == 1
     assert 0.002 < largest < 0.2

@@ -1,16 +1,18 @@
 """Serves a model with the user's own flags, and compares its logprobs with those of transformers in float32."""
 
 import json
-import re
+import os
+import secrets
+import socket
 import subprocess
 import sys
-import threading
-import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import httpx
 import torch
 import transformers
 
@@ -38,12 +40,12 @@ class Comparison:
 
 def compare(source: Source, launcher_flags: Sequence[str], prompts: Sequence[str]) -> list[Comparison]:
     # One after the other, so that the model is in memory only once.
-    with _serving(launcher_flags) as url:
-        info = _call(f"{url}/info")
+    with _serving(launcher_flags) as call:
+        info = call("/info")
         new_tokens = min(_NEW_TOKENS, info["max_total_tokens"] // 2)
         longest = min(info["max_input_tokens"], info["max_total_tokens"] - new_tokens)
         parameters = {"max_new_tokens": new_tokens, "truncate": longest, "decoder_input_details": True}
-        replies = [_call(f"{url}/generate", {"inputs": prompt, "parameters": parameters}) for prompt in prompts]
+        replies = [call("/generate", {"inputs": prompt, "parameters": parameters}) for prompt in prompts]
     reference = source.load(torch.float32)
     # Other implementations leave out what they do not support, such as Gemma's cap on attention scores.
     reference.set_attn_implementation("eager")
@@ -76,32 +78,27 @@ def _compare_reply(reference: Any, details: dict[str, Any]) -> Comparison:
 
 
 @contextmanager
-def _serving(flags: Sequence[str]) -> Iterator[str]:
-    """Yields the address of a private server, whose log goes to standard error until it is ready."""
+def _serving(flags: Sequence[str]) -> Iterator[Callable[..., Any]]:
+    """Yields what calls a private server, whose log goes to standard error. It stops when `link` closes."""
+    (link, theirs), key = socket.socketpair(), secrets.token_hex()
     launcher = [sys.executable, "-P", "-c", "from text_gen.entry import launcher; launcher()"]
-    command = [*launcher, *flags, "--hostname", "127.0.0.1", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        assert process.stdout
-        try:
-            for line in process.stdout:
-                if ready := re.search(r"Ready at (http://[\d.:]+)", line):
-                    threading.Thread(target=process.stdout.read, daemon=True).start()
-                    yield ready[1]
-                    return
-                sys.stderr.write(line)
+    command = [*launcher, *flags, "--hostname", "127.0.0.1", "--port", "0", f"--owner-fd={theirs.fileno()}"]
+    with theirs:
+        variables = os.environ | {"API_KEY": key}
+        process = subprocess.Popen(command, env=variables, stdout=sys.stderr, pass_fds=[theirs.fileno()])
+    with process, link, link.makefile("rb") as messages:
+        if not (url := json.loads(messages.readline() or "{}").get("url")):
             raise Failure("Nothing was compared", "the server did not start", "Mend the fault that it reports above")
-        finally:
-            process.terminate()
-            process.wait()
+        headers = {"Authorization": f"Bearer {key}"}
+        with httpx.Client(base_url=url, headers=headers, timeout=_REPLY_SECONDS, trust_env=False) as client:
+            yield partial(_call, client)
 
 
-def _call(url: str, body: object = None) -> Any:
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"content-type": "application/json"})
+def _call(client: httpx.Client, path: str, body: object = None) -> Any:
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=_REPLY_SECONDS
-        ) as reply:
-            return json.load(reply)
-    except urllib.error.HTTPError as error:
-        raise Failure("A request failed", error.read().decode(), "Try other flags or prompts") from None
+        reply = client.get(path) if body is None else client.post(path, json=body)
+    except httpx.TransportError as error:
+        raise Failure("A request failed", str(error), "Look for the cause in the server's log above") from None
+    if not reply.is_success:
+        raise Failure("A request failed", reply.text or reply.reason_phrase, "Try other flags or prompts")
+    return reply.json()
