@@ -114,11 +114,24 @@ def test_a_pipeline_takes_a_long_list_in_order_without_overrunning_the_queue(tin
         responses = pipe(("w1 " * length for length in lengths), max_new_tokens=1)
         assert [response.prompt_length for response in responses] == lengths
         assert 'tgi_request_failure{err="overloaded"} 0' in httpx.get(f"{pipe.url}/metrics", trust_env=False).text
-        with pytest.raises(mii.RequestError, match="another key"):
-            mii.client(pipe.url)("w1")
+        for key in [None, "é"]:
+            with pytest.raises(mii.RequestError, match="another key"):
+                mii.client(pipe.url, api_key=key)("w1")
     with pytest.raises(mii.RequestError, match="has gone"):
         pipe("w1")
     assert not pipe.log.exists()
+
+
+def test_a_pipeline_keeps_to_the_port_and_key_it_is_given_and_to_the_limit_on_files(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with mii.pipeline(tiny, port_number=port, api_key="sesame", flags="--max-concurrent-requests 200"):
+        script = f"""if True:
+            import resource, text_gen
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            print(len(text_gen.client("http://127.0.0.1:{port}", api_key="sesame")(["w1"] * 200, max_new_tokens=1)))
+        """
+        assert run(script) == "200\n"
 
 
 def test_a_pipelines_server_ends_with_a_process_that_is_killed(tiny):
@@ -215,7 +228,7 @@ def test_miis_options_become_flags(tmp_path, monkeypatch):
     assert (plan.name, plan.port, plan.variables) == ("a/b-mii-deployment", 51080, {"CUDA_VISIBLE_DEVICES": "6,7,4,5"})
 
     hostfile.write_text("worker-7 slots=4\n")
-    with pytest.raises(mii.StartError, match=r"worker-7.*ray_address"):
+    with pytest.raises(mii.StartError, match=r"worker-7\n  fix: .*ray_address"):
         mii.serve(mii_config=config)
     assert "--ray-address=auto" in options.plan("a/b", {"ray_address": "auto"}).flags
     with pytest.raises(mii.StartError, match="Ray chooses the GPUs"):
@@ -224,4 +237,5 @@ def test_miis_options_become_flags(tmp_path, monkeypatch):
         mii.serve("a/b", tensor_paralel=2)
     for name, value in {"WORLD_SIZE": "2", "RANK": "1"}.items():
         monkeypatch.setenv(name, value)
-    assert mii.pipeline("a/b")(["a"]) == []
+    other_rank = mii.pipeline("a/b")
+    assert other_rank(["a"]) == list(other_rank.stream("a")) == [] and str(other_rank.chat("a")) == ""

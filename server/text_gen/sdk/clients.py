@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
 from functools import partial
@@ -151,7 +152,10 @@ class Client:
     async def _count_places(self) -> int:
         with wire.reaching(self.url):
             async with httpx.AsyncClient(**self._settings) as http:
-                return int(wire.read(await http.get("/info"))["max_concurrent_requests"])
+                places = int(wire.read(await http.get("/info"))["max_concurrent_requests"])
+        # Each takes a socket, and the program needs files of its own.
+        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return places if files == resource.RLIM_INFINITY else min(places, files // 2)
 
     async def _ask(self, http: httpx.AsyncClient, content: bytes) -> Response:
         with wire.reaching(self.url):

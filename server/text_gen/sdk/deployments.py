@@ -4,7 +4,7 @@ import os
 import secrets
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,7 +13,7 @@ from text_gen.sdk import records
 from text_gen.sdk.clients import Client
 from text_gen.sdk.errors import DeploymentNotFoundError, StartError, refusal
 from text_gen.sdk.launching import Launch
-from text_gen.sdk.messages import Arguments, Responses
+from text_gen.sdk.messages import Arguments, FinishReason, Message, Response, Responses
 from text_gen.sdk.options import DEFAULT_PORT, Options, Plan, default_name, merged, plan
 
 _Model = str | os.PathLike[str]
@@ -56,10 +56,12 @@ class Pipeline(Client):
     """A client with a private server, which ends with it or with this process."""
 
     def __init__(self, planned: Plan) -> None:
-        key, folder = secrets.token_urlsafe(), tempfile.TemporaryDirectory(prefix="text-gen-")
+        key = planned.variables.get("API_KEY") or secrets.token_urlsafe()
+        folder = tempfile.TemporaryDirectory(prefix="text-gen-")
         self.log = Path(folder.name, "log")
         try:
-            launch = Launch(replace(planned, variables=planned.variables | {"API_KEY": key}), 0, self.log)
+            keyed = replace(planned, variables=planned.variables | {"API_KEY": key})
+            launch = Launch(keyed, planned.port or 0, self.log)
         except BaseException:
             folder.cleanup()
             raise
@@ -74,12 +76,26 @@ class _Bystander(Pipeline):
     """MII runs a script once for each rank, and gives results only to the first. Its server has all the shards."""
 
     def __init__(self) -> None:
-        Client.__init__(self, "http://localhost", stop=lambda: None)
+        Client.__init__(self, "", stop=lambda: None)
 
     async def agenerate(
         self, prompts: str | Iterable[str], *, progress: bool = True, **arguments: Unpack[Arguments]
     ) -> Responses:
         return Responses()
+
+    async def achat(self, messages: str | Sequence[Message], **arguments: Unpack[Arguments]) -> Response:
+        return Response("", 0, 0, FinishReason.NONE)
+
+    def stream(
+        self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
+    ) -> Generator[Response, None, None]:
+        yield from ()
+
+    async def astream(
+        self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
+    ) -> AsyncGenerator[Response, None]:
+        for piece in self.stream(prompt):
+            yield piece
 
 
 def pipeline(

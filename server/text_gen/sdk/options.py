@@ -1,6 +1,7 @@
 """MII's options, as launcher flags."""
 
 import os
+import shlex
 import socket
 import warnings
 from collections.abc import Mapping, Sequence
@@ -63,7 +64,7 @@ class Options(TypedDict, total=False):
     quantize: str
     ray_address: str
     # Any others of the launcher's.
-    flags: Sequence[str | int]
+    flags: str | Sequence[str | int | float]
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,13 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
     given.setdefault("hostname", "127.0.0.1")
     port = given.get("port_number")
     if given.get("enable_restful_api"):
-        # There is one port, and clients learn it from the record.
+        # There is one port, and clients learn it from the record. Callers of the gateway do not, so it cannot move.
         port = given.get("restful_api_port", _GATEWAY_PORT)
         given["hostname"] = _address(given.get("restful_api_host", given["hostname"]))
     flags = [f"--model-id={model}", *(f"{flag}={given[name]}" for name, flag in _FLAGS.items() if name in given)]
-    flags += ["--trust-remote-code"] * bool(given.get("trust_remote_code")) + [
-        str(one) for one in given.get("flags", [])
-    ]
+    flags += ["--trust-remote-code"] * bool(given.get("trust_remote_code"))
+    others = given.get("flags", [])
+    flags += shlex.split(others) if isinstance(others, str) else map(str, others)
     variables = {"API_KEY": given["api_key"]} if "api_key" in given else {}
     if (devices := given.get("device_map", "auto")) != "auto":
         if "ray_address" in given:

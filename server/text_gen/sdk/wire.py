@@ -17,9 +17,11 @@ RETRY_SECONDS = 0.25
 
 def settings(url: str, api_key: str | None) -> dict[str, Any]:
     """For either of httpx's clients."""
+    # As bytes, since httpx takes only ASCII in a text.
+    key = {b"authorization": f"Bearer {api_key}".encode()} if api_key else {}
     return {
         "base_url": url,
-        "headers": {"content-type": "application/json"} | ({"authorization": f"Bearer {api_key}"} if api_key else {}),
+        "headers": {b"content-type": b"application/json"} | key,
         # A reply can take any time. The server ends a request that it cannot finish.
         "timeout": httpx.Timeout(None, connect=30),
         # Loading certificates is slow, and a proxy cannot reach this machine's own address.
