@@ -28,7 +28,7 @@ pub enum Output {
     Listening {
         address: String,
     },
-    /// The host that Ray has given a group. `None` while the group waits for another.
+    /// The host that Ray has given a group. `None` while the group waits for another. Each counts as progress.
     Placed {
         host: Option<String>,
     },

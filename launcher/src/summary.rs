@@ -12,7 +12,6 @@ use crate::{
 pub fn text(config: &Config, model: &str, ready: &Ready, address: SocketAddr, hosts: &[&str]) -> String {
     let Ready { device, dtype, max_input_tokens, max_total_tokens, cache_tokens, .. } = ready;
     let url = listener::url(address);
-    let quantized = config.shards.quantize.map(|format| format!(", with {format} weights")).unwrap_or_default();
     // Replicas may share a host.
     let hosts = Vec::from_iter(BTreeSet::from_iter(hosts.iter().copied()));
     let hosts = if hosts.is_empty() { String::new() } else { format!(", on {}", hosts.join(", ")) };
@@ -24,7 +23,7 @@ pub fn text(config: &Config, model: &str, ready: &Ready, address: SocketAddr, ho
     let new_tokens = (max_total_tokens / 2).min(20);
     let body = format!(r#"{{"inputs": "The sea is", "parameters": {{"max_new_tokens": {new_tokens}}}}}"#);
     let rows = [
-        ("device", format!("{device}, {dtype}{quantized}")),
+        ("device", format!("{device}, {dtype}")),
         ("shards", format!("{}{hosts}", count_shards(&config.shards))),
         ("cache", format!("{cache_tokens} tokens{each}")),
         ("context", format!("{max_total_tokens} tokens a request, {max_input_tokens} of them in its prompt")),
