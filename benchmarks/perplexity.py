@@ -1,17 +1,16 @@
 """Measures what quantization costs in perplexity, through a running server, beside llama.cpp's formats."""
 
 import argparse
-import http.client
-import json
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
 import gguf
+import httpx
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
@@ -38,12 +37,10 @@ _TYPES = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
 def score(endpoint: Endpoint, passage: str) -> list[float]:
     """The logprob of every token but the first."""
     body = {"inputs": passage, "parameters": {"max_new_tokens": 1, "details": True, "decoder_input_details": True}}
-    with closing(http.client.HTTPConnection(endpoint.host, endpoint.port, timeout=1800)) as connection:
-        connection.request("POST", "/generate", json.dumps(body), {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        if response.status != 200:
-            raise BenchmarkError(f"the server answered {response.status}: {response.read().decode(errors='replace')}")
-        return [token["logprob"] for token in json.load(response)["details"]["prefill"][1:]]
+    response = httpx.post(f"{endpoint.url}/generate", json=body, timeout=1800, trust_env=False)
+    if response.status_code != 200:
+        raise BenchmarkError(f"the server answered {response.status_code}: {response.text}")
+    return [token["logprob"] for token in response.json()["details"]["prefill"][1:]]
 
 
 @contextmanager
