@@ -43,7 +43,8 @@ class Agent:
         self._in_background(lambda: self._check(is_start=is_start))
 
     def serve(self, life: Life) -> None:
-        """Says `accepted` and starts the shards, or else ends with `refused` or `failure`."""
+        """Says `began`, then `accepted` and starts the shards, or else ends with `refused` or `failure`."""
+        self._emit("began")
         self._in_background(lambda: self._serve(life))
 
     def poll(self) -> list[Event]:

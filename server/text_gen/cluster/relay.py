@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from text_gen import events
@@ -81,12 +82,18 @@ def _leaves_a_host(avoided: set[str], share: Share) -> bool:
 
 def _start_shards(placement: Placement, request: Request, life: Life, host: Host) -> Iterator[Event]:
     """Returns the events that follow."""
+    # Each stage starts a Python, on a disk that may be cold. Saying this again restarts --startup-timeout.
+    note_progress = partial(events.emit, "placed", host=host.address)
     stream = placement.events(placement.start_agent(request, host).serve.remote(life))
+    note_progress()
     while (event := next(stream))["event"] != "accepted":
         if faults := _faults(event):
             raise faults[0]
-        if event["event"] != "plan":
+        if event["event"] in ("began", "plan"):
+            note_progress()
+        else:
             events.emit(**event)
+    note_progress()
     return stream
 
 
