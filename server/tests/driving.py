@@ -22,6 +22,7 @@ from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SAMPLE, SCORE, Admit, Limits, Step
+from text_gen.host import memory_file
 from text_gen.layers.split import Rank
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import Settings
@@ -61,7 +62,7 @@ def start_engine(backend, leads=True):
 
 def on_ranks(folder, count, work, quantize=None):
     """Runs `work(engine)` on each rank of a group of threads, and returns what the first returns."""
-    fd = os.memfd_create("test")
+    fd = memory_file()
 
     def run(index):
         backend = load_backend(folder, "cpu", Rank(index, count), _native.Group(fd, index, count), quantize=quantize)

@@ -17,6 +17,7 @@ from text_gen.backends.eager.collectives import Distributed
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits
 from text_gen.errors import Failure
+from text_gen.host import memory_file
 from text_gen.layers.split import Rank
 from text_gen.sampling.types import Settings
 
@@ -87,7 +88,7 @@ def test_a_mixed_step_gives_each_row_what_it_gets_alone(folder):
 
 def test_the_default_cache_is_a_quarter_of_free_memory_over_all_ranks(folder, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 4_000_000)
-    fd = os.memfd_create("test")
+    fd = memory_file()
 
     def run(index):
         backend = load_backend(folder, "cpu", Rank(index, 2), _native.Group(fd, index, 2))

@@ -21,6 +21,7 @@ from text_gen.backends.fallback.source import Source
 from text_gen.backends.fallback.survey import survey
 from text_gen.engine.messages import SAMPLE
 from text_gen.errors import Failure
+from text_gen.host import memory_file
 from text_gen.layers.split import Rank
 
 PROMPT = random_ids(70)
@@ -36,7 +37,7 @@ def run(backend, leads=True):
 
 def run_on_two_ranks(folder, monkeypatch):
     # Loading changes torch's global state, so ranks that are threads take turns at it.
-    load, turn, fd = Source.load, Lock(), os.memfd_create("test")
+    load, turn, fd = Source.load, Lock(), memory_file()
 
     def load_in_turn(*arguments):
         with turn:

@@ -17,6 +17,7 @@ from text_gen.backends.eager import ops as eager
 from text_gen.backends.eager.attention import PagedCache
 from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.checkpoint.tensors import STORAGE, convert
+from text_gen.host import memory_file
 from text_gen.layers.ops import Heads, Mixture
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Linear, Matrix, Norm
@@ -219,7 +220,7 @@ def test_only_wanted_rows_come_out(twins):
 def test_collectives_add_in_rank_order_and_agree_on_every_rank(widths):
     rng = np.random.default_rng(0)
     terms = rng.standard_normal((len(widths), 3, max(widths)), np.float32)
-    fd = os.memfd_create("test")
+    fd = memory_file()
 
     def run(rank):
         group, weights = _native.Group(fd, rank, len(widths)), Weights(_native.Cpu("portable", 1), {}, {})

@@ -1,5 +1,6 @@
 """What this process may really use of the machine: a replica's part of a container's share, not the host's totals."""
 
+import ctypes
 import math
 import os
 import re
@@ -13,6 +14,15 @@ _ROOT = Path("/")
 def replicas() -> int:
     """How many copies of the model divide the machine among them. The launcher sets it."""
     return int(os.environ.get("TEXT_GEN_REPLICAS", 1))
+
+
+def memory_file() -> int:
+    """The descriptor of an empty file in memory that has no path. conda's Python lacks `os.memfd_create`."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"text-gen", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def available_cpus(root: Path = _ROOT) -> int:

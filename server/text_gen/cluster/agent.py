@@ -16,9 +16,10 @@ from text_gen import host
 from text_gen.checkpoint import files
 from text_gen.cluster.fingerprint import fingerprints, require_same
 from text_gen.cluster.job import Life, Request, Share
-from text_gen.cluster.processes import Child, scratch_folder
+from text_gen.cluster.processes import Child
 from text_gen.cluster.sizing import Host
 from text_gen.errors import Failure
+from text_gen.scratch import scratch_folder
 
 Event = dict[str, Any]
 
@@ -26,7 +27,7 @@ Event = dict[str, Any]
 LEASE_SECONDS = 15
 _POLL_SECONDS = 1
 _MOST_EVENTS = 1000
-_FOR_THE_ROUTER = (files.TOKENIZER, *files.TOKENIZER_SETTINGS, "additional_chat_templates/tool_use.jinja")
+_FOR_THE_ROUTER = (files.TOKENIZER, *files.TOKENIZER_SETTINGS)
 
 
 class Agent:
@@ -98,7 +99,7 @@ class Agent:
         require_same(folder, life.terms.fingerprints)
         self._emit("accepted")
 
-        fds = [os.memfd_create("text-gen")] if len(ranks) > 1 else []
+        fds = [host.memory_file()] if len(ranks) > 1 else []
         arguments = [
             *("serve", str(folder), *life.arguments, f"--device={self._share.device}"),
             *(f"--host={self._host.address}", f"--meeting-file={scratch / 'meeting'}"),

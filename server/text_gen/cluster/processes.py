@@ -1,14 +1,12 @@
-"""An agent's children and its folder, none of which outlasts it, however it ends."""
+"""An agent's children, none of which outlasts it, however it ends."""
 
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 # As in the launcher.
@@ -16,19 +14,6 @@ _LAST_LINES = 10
 _LONGEST_LINE = 100_000
 _LAST_OUTPUT_SECONDS = 0.5
 _VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"}
-# In the background, so that Ray does not take it for a child of its worker and kill it.
-_SWEEPER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0") &'
-
-
-def scratch_folder() -> Path:
-    """A private folder. It goes when a pipe closes that only this process holds, since Ray ends workers abruptly."""
-    folder, (watched, _kept_open) = tempfile.mkdtemp(prefix="text-gen-"), os.pipe()
-    quiet = subprocess.DEVNULL
-    subprocess.run(
-        ["sh", "-c", _SWEEPER, folder], stdin=watched, stdout=quiet, stderr=quiet, start_new_session=True, check=True
-    )
-    os.close(watched)
-    return Path(folder)
 
 
 class Child:
