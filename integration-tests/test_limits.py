@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import signal
 import socket
 import stat
@@ -156,9 +157,17 @@ def test_bodies_that_are_half_sent_or_unread_share_a_bounded_room(server):
     with contextlib.ExitStack() as stack:
         # Its reply has some 15 MB, without which the others would leave room.
         assert stack.enter_context(connect(server, request("/tokenize", {"inputs": "1" * 300_000}), 1024)).recv(1)
-        for _ in range(141):
-            stack.enter_context(connect(server, half))
-        wait_until(lambda: server.client.post("/tokenize", json=large).status_code == 429, "the room to fill")
+        senders = [stack.enter_context(connect(server, half)) for _ in range(141)]
+
+        def is_full():
+            # Bodies that overflow it together are all refused, which can leave room. So those are sent again.
+            for index, sender in enumerate(senders):
+                if select.select([sender], [], [], 0)[0]:
+                    senders[index] = stack.enter_context(connect(server, half))
+                    sender.close()
+            return server.client.post("/tokenize", json=large).status_code == 429
+
+        wait_until(is_full, "the room to fill")
         assert server.generate(COUNTING, max_new_tokens=4)["generated_text"] == " 13,"
     wait_until(lambda: server.client.post("/tokenize", json=large).status_code == 200, "the room to empty")
 
