@@ -51,9 +51,11 @@ impl<S: Simd, const ROWS: usize> Sums<S, ROWS> {
         for (line, lines) in tile[..whole].iter().enumerate() {
             let (mut start, mut next) =
                 (line * order.line_stride, ahead.start.wrapping_add(line * ahead.order.line_stride));
-            for pair in 0..LINE / 2 {
+            for pair in 0..STREAMS {
                 prefetch(next);
-                prefetch(next.wrapping_add(S::PANEL));
+                if const { 2 * S::PANEL * size_of::<E>() > size_of::<Line>() } {
+                    prefetch(next.wrapping_add(S::PANEL));
+                }
                 // SAFETY: `start` grows with `line` and with `pair`, and the end of the last pair was checked.
                 let rows = unsafe { elements.get_unchecked(start..start + 2 * S::PANEL) };
                 self.add_step(simd, lines, 2 * pair, rows);
@@ -76,6 +78,17 @@ impl<S: Simd, const ROWS: usize> Sums<S, ROWS> {
     }
 }
 
+/// How many streams a matrix is kept in.
+pub const STREAMS: usize = LINE / 2;
+
+/// At least `length`, and such that the streams start evenly spread over the sets of the first-level cache.
+#[inline(always)]
+pub fn stream_stride<E>(length: usize) -> usize {
+    let all_sets = 4096 / size_of::<E>();
+    let offset = all_sets / STREAMS;
+    length.saturating_sub(offset).next_multiple_of(all_sets) + offset
+}
+
 /// Where a panel keeps its rows. They lie in pairs, and a line's worth of steps takes eight pairs.
 #[derive(Clone, Copy)]
 pub struct Order {
@@ -91,11 +104,13 @@ impl Order {
         Self { pair_stride: 2 * width, line_stride: LINE * width }
     }
 
-    /// Eight streams, read by turns. One core then keeps more reads in flight than on a single stream, and gets about
-    /// a quarter more bandwidth (measured on an Ice Lake Xeon).
+    /// A stream for each pair of a line, running through all the `lines` of a matrix, panel after panel.
+    ///
+    /// Reading them by turns keeps more reads in flight than one stream does. They have to be long: on a Zen 3, streams
+    /// that began anew in each panel gave half the bandwidth.
     #[inline(always)]
-    pub fn streams(width: usize, lines: usize) -> Self {
-        Self { pair_stride: lines * 2 * width, line_stride: 2 * width }
+    pub fn streams<E>(width: usize, lines: usize) -> Self {
+        Self { pair_stride: stream_stride::<E>(lines * 2 * width), line_stride: 2 * width }
     }
 
     /// The row for step `line * LINE + k`.

@@ -6,7 +6,7 @@ use super::{Matrix, output::Output};
 use crate::{
     Bits, Cpu,
     memory::{Buffer, Disjoint, Line},
-    quantized::{Ahead, Block, GROUP, multiply_tile, put_row},
+    quantized::{Ahead, Blocks, GROUP, Panel, multiply_tile, put_row},
     simd::{Integers, Simd, dispatch, dispatch_integers},
     tile::{Pieces, with_rows},
 };
@@ -16,10 +16,10 @@ const TASK_LINES: usize = 4096;
 const TASK_ROWS: usize = 96;
 /// Even, so that a gate stays with its values.
 const TASK_PANELS: usize = 2;
-/// A lone tile waits on memory, and fetches this many words ahead.
-const LONE_TILE_LOOKAHEAD: usize = 2048;
+/// A lone tile waits on memory, and fetches this many blocks ahead.
+const LONE_TILE_LOOKAHEAD: usize = 8;
 
-pub fn multiply(cpu: &mut Cpu, block: Block, input_scales: &[f32], rows: usize, x: &[f32], output: Output) {
+pub fn multiply(cpu: &mut Cpu, blocks: Blocks, input_scales: &[f32], rows: usize, x: &[f32], output: Output) {
     let (isa, matrix) = (cpu.isa, output.matrix);
     let groups = matrix.inputs.div_ceil(GROUP);
     let tiles = Pieces::new(rows, isa.tile_rows());
@@ -44,7 +44,7 @@ pub fn multiply(cpu: &mut Cpu, block: Block, input_scales: &[f32], rows: usize, 
     let column_tasks = panel_count.div_ceil(TASK_PANELS);
     let task_rows = (TASK_LINES / groups.max(1)).clamp(isa.tile_rows(), TASK_ROWS);
     let row_tasks = Pieces::new(tiles.count, task_rows / isa.tile_rows());
-    let product = Product { matrix, block, groups, packed, scales, tiles, output };
+    let product = Product { matrix, blocks, groups, packed, scales, tiles, output };
     cpu.pool.run(row_tasks.count * column_tasks, |task, scratch| {
         let first_panel = task % column_tasks * TASK_PANELS;
         let panels = first_panel..panel_count.min(first_panel + TASK_PANELS);
@@ -55,7 +55,7 @@ pub fn multiply(cpu: &mut Cpu, block: Block, input_scales: &[f32], rows: usize, 
 
 struct Product<'a> {
     matrix: &'a Matrix,
-    block: Block,
+    blocks: Blocks,
     groups: usize,
     /// The tiles of `x`, end to end.
     packed: &'a [Line],
@@ -70,21 +70,22 @@ impl Product<'_> {
     fn task<I: Integers>(&self, integers: I, tiles: Range<usize>, panels: Range<usize>, scratch: &mut Buffer) {
         let (simd, width) = (integers.simd(), I::Simd::PANEL);
         let rows = self.tiles.get(tiles.start).start..self.tiles.get(tiles.end - 1).end;
-        let (panel_words, stride) = (self.groups * self.block.words(), panels.len() * width);
+        let stride = panels.len() * width;
         let sums = scratch.floats(rows.len() * stride);
-        let lead = if tiles.len() == 1 { LONE_TILE_LOOKAHEAD } else { panel_words };
-        let share = self.block.words().div_ceil(tiles.len());
+        let lead = if tiles.len() == 1 { LONE_TILE_LOOKAHEAD } else { self.groups };
+        let share = (2 * width).div_ceil(tiles.len());
         for panel in panels.clone() {
-            let weights = &self.matrix.panels.get::<i16>()[panel * panel_words..][..panel_words];
+            let weights =
+                Panel { words: self.matrix.panels.get(), blocks: self.blocks, first_block: panel * self.groups };
             for (turn, tile) in tiles.clone().enumerate() {
                 // The tiles take turns at fetching the next panel.
-                let start = weights.as_ptr().wrapping_add(lead + turn * self.groups * share);
+                let start = (weights.first_block + lead) * 2 * width + turn * self.groups * share;
                 let ahead = Ahead { start, stride: share };
                 let tile = self.tiles.get(tile);
                 self.output.prefetch(tile.clone(), panel / self.matrix.halves() * width, width);
                 let x = &self.packed[tile.start * self.groups..tile.end * self.groups];
                 let out = (&mut sums[(tile.start - rows.start) * stride + (panel - panels.start) * width..], stride);
-                match self.block.bits {
+                match self.blocks.bits {
                     Bits::Four => with_rows!(simd: I::Simd, tile.len(), |ROWS| {
                         multiply_tile::<I, 4, ROWS>(integers, x, weights, ahead, out);
                     }),

@@ -11,9 +11,9 @@ use crate::{
     Activation, Bits, Cpu, Dtype, Element,
     element::with_element,
     memory::{Disjoint, LINE, Region},
-    quantized::{Block, GROUP, input_scales},
+    quantized::{Blocks, GROUP, input_scales},
     simd::dispatch,
-    tile::Order,
+    tile::{Order, STREAMS},
 };
 
 /// What happens to a product's sums before they are written, in this order.
@@ -28,12 +28,12 @@ pub struct Epilogue {
 enum Storage {
     Floats(Dtype),
     /// With a scale for each input.
-    Integers(Block, Vec<f32>),
+    Integers(Blocks, Vec<f32>),
 }
 
 /// The weights of a linear layer or an embedding.
 pub struct Matrix {
-    /// End to end, and padded with zeros. When gated, panels of gates and of values alternate.
+    /// Spread over streams, and padded with zeros. When gated, panels of gates and of values alternate.
     panels: Region,
     /// In the order of the panels' columns.
     bias: Option<Vec<f32>>,
@@ -66,11 +66,12 @@ impl Matrix {
         };
 
         let columns = |panel| (0..width).map_while(|column| Some(rows[source_row(panel, column)?])).collect();
-        let (panels, storage) = match bits.map(|bits| Block { bits, width }) {
+        let (panels, storage) = match bits {
             None => (pack_floats(cpu, panel_count, inputs, columns)?, Storage::Floats(E::DTYPE)),
-            Some(block) => {
-                let scales = if block.bits == Bits::Four { input_scales(cpu, rows, inputs) } else { vec![1.0; inputs] };
-                (pack_integers(cpu, block, panel_count, &scales, columns)?, Storage::Integers(block, scales))
+            Some(bits) => {
+                let blocks = Blocks::new(bits, width, panel_count * inputs.div_ceil(GROUP));
+                let scales = if bits == Bits::Four { input_scales(cpu, rows, inputs) } else { vec![1.0; inputs] };
+                (pack_integers(cpu, blocks, panel_count, &scales, columns)?, Storage::Integers(blocks, scales))
             }
         };
         let bias = bias.map(|bias| {
@@ -94,7 +95,7 @@ impl Matrix {
         let output = Output { matrix: self, residual, out: Disjoint::new(out) };
         match self.storage {
             Storage::Floats(dtype) => product::multiply(cpu, dtype, rows, x, output),
-            Storage::Integers(block, ref scales) => integer_product::multiply(cpu, block, scales, rows, x, output),
+            Storage::Integers(blocks, ref scales) => integer_product::multiply(cpu, blocks, scales, rows, x, output),
         }
     }
 
@@ -112,8 +113,8 @@ impl Matrix {
         self.inputs.next_multiple_of(LINE)
     }
 
-    fn order(&self) -> Order {
-        Order::streams(self.panel_width, self.depth() / LINE)
+    fn order<E>(&self) -> Order {
+        Order::streams::<E>(self.panel_width, self.panel_count() * self.depth() / LINE)
     }
 
     /// Reads back one weight row. Embeddings are looked up so, which lets a tied output head share their memory.
@@ -122,16 +123,15 @@ impl Matrix {
         let width = self.panel_width;
         match self.storage {
             Storage::Floats(dtype) => with_element!(dtype, |E| {
-                let panel = &self.panels.get::<E>()[row / width * self.depth() * width..];
-                let place = E::place(row % width, width);
+                let (weights, order) = (self.panels.get::<E>(), self.order::<E>());
+                let (first_line, place) = (row / width * self.depth() / LINE, E::place(row % width, width));
                 for (k, value) in out.iter_mut().enumerate() {
-                    *value = panel[self.order().offset(width, k / LINE, k % LINE) + place].widen();
+                    *value = weights[order.offset(width, first_line + k / LINE, k % LINE) + place].widen();
                 }
             }),
-            Storage::Integers(block, ref scales) => {
-                let panel = &self.panels.get::<i16>()[row / width * self.inputs.div_ceil(GROUP) * block.words()..];
-                for (words, out) in panel.chunks(block.words()).zip(out.chunks_mut(GROUP)) {
-                    block.read(words, row % width, out);
+            Storage::Integers(blocks, ref scales) => {
+                for (block, out) in (row / width * self.inputs.div_ceil(GROUP)..).zip(out.chunks_mut(GROUP)) {
+                    blocks.read(self.panels.get(), block, row % width, out);
                 }
                 out.iter_mut().zip(scales).for_each(|(value, scale)| *value *= scale);
             }
@@ -147,12 +147,15 @@ fn pack_floats<'a, E: Element>(
     columns: impl Fn(usize) -> Vec<&'a [E]> + Sync,
 ) -> io::Result<Region> {
     let (width, lines) = (cpu.isa.panel(), inputs.div_ceil(LINE));
-    let (panel_size, order) = (lines * LINE * width, Order::streams(width, lines));
-    let mut panels = cpu.weights.allocate(count * panel_size * size_of::<E>())?;
-    cpu.pool.for_each_chunk(panels.get_mut::<E>(), panel_size, |index, panel, _| {
-        let columns = columns(index);
+    let order = Order::streams::<E>(width, count * lines);
+    let mut panels = cpu.weights.allocate(STREAMS * order.pair_stride * size_of::<E>())?;
+    let elements = Disjoint::new(panels.get_mut::<E>());
+    cpu.pool.run(count, |panel, _| {
+        let columns = columns(panel);
         for k in 0..inputs {
-            let to = &mut panel[order.offset(width, k / LINE, k % LINE)..][..width];
+            let start = order.offset(width, panel * lines + k / LINE, k % LINE);
+            // SAFETY: each step of each panel has a row of its own.
+            let to = unsafe { elements.part(start..start + width) };
             for (column, weights) in columns.iter().enumerate() {
                 to[E::place(column, width)] = weights[k];
             }
@@ -163,23 +166,25 @@ fn pack_floats<'a, E: Element>(
 
 fn pack_integers<'a, E: Element>(
     cpu: &mut Cpu,
-    block: Block,
+    blocks: Blocks,
     count: usize,
     scales: &[f32],
     columns: impl Fn(usize) -> Vec<&'a [E]> + Sync,
 ) -> io::Result<Region> {
     let (isa, groups) = (cpu.isa, scales.len().div_ceil(GROUP));
-    let mut panels = cpu.weights.allocate(count * groups * block.words() * size_of::<i16>())?;
-    cpu.pool.for_each_chunk(panels.get_mut::<i16>(), groups * block.words(), |index, panel, scratch| {
+    let mut panels = cpu.weights.allocate(blocks.words() * size_of::<i16>())?;
+    let words = Disjoint::new(panels.get_mut::<i16>());
+    cpu.pool.run(count, |panel, scratch| {
+        // SAFETY: a word belongs to one block, and a block to one panel.
+        let set = |word: usize, bits: i16| unsafe { words.part(word..word + 1)[0] |= bits };
         let row = scratch.floats(groups * GROUP);
         row[scales.len()..].fill(0.0);
-        for (column, weights) in columns(index).into_iter().enumerate() {
+        for (column, weights) in columns(panel).into_iter().enumerate() {
             for ((value, weight), scale) in row.iter_mut().zip(weights).zip(scales) {
                 *value = weight.widen() / scale;
             }
-            let groups = panel.chunks_exact_mut(block.words()).zip(row.as_chunks().0);
-            dispatch!(isa, |_simd| for (words, weights) in groups {
-                block.write(words, column, weights);
+            dispatch!(isa, |_simd| for (block, weights) in (panel * groups..).zip(row.as_chunks().0) {
+                blocks.write(block, column, weights, set);
             });
         }
     });

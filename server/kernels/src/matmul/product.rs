@@ -67,11 +67,11 @@ impl Product<'_> {
         let sums = scratch.floats(rows.len() * stride);
         sums.fill(0.0);
         let weights = self.matrix.panels.get::<E>();
-        let order = self.matrix.order();
+        let order = self.matrix.order::<E>();
         let first_column = panels.start * S::PANEL / self.matrix.halves();
         for pass in self.passes.iter() {
             for panel in panels.clone() {
-                let start = |panel: usize, line: usize| panel * depth * S::PANEL + line * order.line_stride;
+                let start = |panel: usize, line: usize| (panel * depth / LINE + line) * order.line_stride;
                 let part = Panel { elements: &weights[start(panel, pass.start)..], steps: pass.len() * LINE, order };
                 let next = match (panel + 1 < panels.end, pass.end * LINE < depth) {
                     _ if tiles.len() == 1 => start(panel, pass.start + LONE_TILE_LOOKAHEAD),

@@ -20,6 +20,7 @@ use crate::{
     Element,
     memory::Line,
     simd::{Integers, Simd, prefetch},
+    tile::stream_stride,
 };
 
 /// The weights that share a scale. As many 16-bit inputs fill a [`Line`].
@@ -31,54 +32,81 @@ pub enum Bits {
     Eight = 8,
 }
 
-/// The 16-bit words that hold one group of each of a panel's columns.
-///
-/// First come the scales, as a panel's row of bfloat16. Then come rows with a pair of words for each column. The two
-/// words hold an even step's weight and the next one's in their lowest bits, then the next two steps', and so on.
-#[derive(Clone, Copy)]
-pub struct Block {
-    pub bits: Bits,
-    pub width: usize,
+impl Bits {
+    /// The rows of words in a block.
+    #[inline(always)]
+    const fn rows(self) -> usize {
+        GROUP * self as usize / 32
+    }
 }
 
-impl Block {
-    #[inline(always)]
+/// Where a matrix keeps its 16-bit words. A *block* is one group of each of a panel's columns.
+///
+/// A block's rows have a pair of words for each column. The two words hold an even step's weight and the next one's in
+/// their lowest bits, then the next two steps', and so on. As with floats, each row lies in a stream of its own that runs
+/// through all blocks. The last stream has the scales, as panels' rows of bfloat16.
+#[derive(Clone, Copy)]
+pub struct Blocks {
+    pub bits: Bits,
+    width: usize,
+    count: usize,
+    stream_stride: usize,
+}
+
+impl Blocks {
+    pub fn new(bits: Bits, width: usize, count: usize) -> Self {
+        Self { bits, width, count, stream_stride: stream_stride::<i16>(count * 2 * width) }
+    }
+
     pub fn words(self) -> usize {
-        self.width * (1 + GROUP * self.bits as usize / 16)
+        self.scales(self.count)
+    }
+
+    #[inline(always)]
+    fn scales(self, block: usize) -> usize {
+        self.bits.rows() * self.stream_stride + block * self.width
     }
 
     /// The word and the first bit of a weight.
     #[inline(always)]
-    fn place(self, column: usize, k: usize) -> (usize, usize) {
-        let (bits, pair) = (self.bits as usize, k / 2);
-        (self.width + (pair * bits / 16 * self.width + column) * 2 + k % 2, pair * bits % 16)
+    fn place(self, block: usize, column: usize, k: usize) -> (usize, usize) {
+        let bit = k / 2 * self.bits as usize;
+        (bit / 16 * self.stream_stride + (block * self.width + column) * 2 + k % 2, bit % 16)
     }
 
-    /// Rounds a column's weights into a block that has zeros there.
+    /// Rounds a column's weights, and calls `set(word, bits)` for the bits to set in words that start as zeros.
     #[inline(always)]
-    pub fn write(self, block: &mut [i16], column: usize, weights: &[f32; GROUP]) {
+    pub fn write(self, block: usize, column: usize, weights: &[f32; GROUP], mut set: impl FnMut(usize, i16)) {
         let (scale, levels) = round_group(weights, self.bits);
-        block[bf16::place(column, self.width)] = scale.to_bits() as i16;
+        set(self.scales(block) + bf16::place(column, self.width), scale.to_bits() as i16);
         for (k, level) in levels.into_iter().enumerate() {
-            let (word, bit) = self.place(column, k);
-            block[word] |= (level & ((1 << self.bits as usize) - 1)) << bit;
+            let (word, bit) = self.place(block, column, k);
+            set(word, (level & ((1 << self.bits as usize) - 1)) << bit);
         }
     }
 
-    pub fn read(self, block: &[i16], column: usize, out: &mut [f32]) {
-        let scale = bf16::from_bits(block[bf16::place(column, self.width)] as u16).to_f32();
+    pub fn read(self, words: &[i16], block: usize, column: usize, out: &mut [f32]) {
+        let scale = bf16::from_bits(words[self.scales(block) + bf16::place(column, self.width)] as u16).to_f32();
         let spare = 16 - self.bits as usize;
         for (k, value) in out.iter_mut().enumerate() {
-            let (word, bit) = self.place(column, k);
-            *value = scale * f32::from(block[word] << (spare - bit) >> spare);
+            let (word, bit) = self.place(block, column, k);
+            *value = scale * f32::from(words[word] << (spare - bit) >> spare);
         }
     }
 }
 
-/// Words that will be needed soon, `stride` further on at each group. They are never read, so they may lie anywhere.
+#[derive(Clone, Copy)]
+pub struct Panel<'a> {
+    pub words: &'a [i16],
+    pub blocks: Blocks,
+    pub first_block: usize,
+}
+
+/// Words of the first stream that will be needed soon, `stride` further on at each group. They are never read, so they
+/// may lie anywhere.
 #[derive(Clone, Copy)]
 pub struct Ahead {
-    pub start: *const i16,
+    pub start: usize,
     pub stride: usize,
 }
 
@@ -87,22 +115,28 @@ pub struct Ahead {
 pub fn multiply_tile<I: Integers, const BITS: usize, const ROWS: usize>(
     integers: I,
     tile: &[Line],
-    panel: &[i16],
+    panel: Panel,
     ahead: Ahead,
     (out, stride): (&mut [f32], usize),
 ) {
     let (simd, width, lanes) = (integers.simd(), I::Simd::PANEL, I::Simd::LANES);
-    let block_words = Block { bits: if BITS == 4 { Bits::Four } else { Bits::Eight }, width }.words();
+    let Panel { words: all, blocks, first_block } = panel;
+    let (tile, rows) = (tile.as_chunks::<ROWS>().0, const { if BITS == 4 { Bits::Four } else { Bits::Eight }.rows() });
+    assert!(blocks.width == width && blocks.bits as usize == BITS);
+    assert!(first_block + tile.len() <= blocks.count && blocks.words() <= all.len());
     let mut totals = [[simd.splat(0.0); 2]; ROWS];
     let mut next = ahead.start;
-    for (lines, block) in tile.as_chunks::<ROWS>().0.iter().zip(panel.chunks_exact(block_words)) {
-        let (scales, words) = block.split_at(width);
+    for (block, lines) in (first_block..).zip(tile) {
         let mut sums = [[integers.zero(); 2]; ROWS];
-        for (index, words) in words.chunks_exact(2 * width).enumerate() {
-            prefetch(next.wrapping_add(index * 2 * width));
+        for index in 0..rows {
+            let stream = index * blocks.stream_stride;
+            prefetch(all.as_ptr().wrapping_add(stream + next));
             if width > 16 {
-                prefetch(next.wrapping_add(index * 2 * width + width));
+                prefetch(all.as_ptr().wrapping_add(stream + next + width));
             }
+            let start = stream + block * 2 * width;
+            // SAFETY: a stream has room for every block, and `all` was seen to hold every stream.
+            let words = unsafe { all.get_unchecked(start..start + 2 * width) };
             add_step::<I, BITS, ROWS>(integers, &mut sums, lines, words, index, 0);
             add_step::<I, BITS, ROWS>(integers, &mut sums, lines, words, index, 1);
             if BITS == 4 {
@@ -110,8 +144,9 @@ pub fn multiply_tile<I: Integers, const BITS: usize, const ROWS: usize>(
                 add_step::<I, BITS, ROWS>(integers, &mut sums, lines, words, index, 3);
             }
         }
-        prefetch(next.wrapping_add(words.len()));
-        next = next.wrapping_add(ahead.stride);
+        prefetch(all.as_ptr().wrapping_add(blocks.scales(0) + next / 2));
+        next += ahead.stride;
+        let scales = &all[blocks.scales(block)..][..width];
         let scales = bf16::load_row(simd, cast_slice(scales));
         for (totals, sums) in totals.iter_mut().zip(sums) {
             totals[0] = simd.mul_add(integers.to_floats(sums[0]), scales[0], totals[0]);
