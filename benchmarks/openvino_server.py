@@ -2,6 +2,9 @@
 
 It runs in the peer's environment. One thread takes all waiting requests between steps and writes tokens straight to
 the sockets, so the engine never waits for a lock or another thread.
+
+The engine looks in its prefix cache only as a request is added. So a request that begins like one whose prompt is still
+being computed is held back until that is done; otherwise each would compute the prefix anew.
 """
 
 import argparse
@@ -18,12 +21,15 @@ import openvino
 import openvino_genai
 from tokenizers import Tokenizer
 
+_BLOCK_TOKENS = 32
+
 
 @dataclass
 class Stream:
     connection: socket.socket
-    handle: Any
-    prompt_tokens: int
+    prompt: list[int]
+    config: Any
+    handle: Any = None
     completion_tokens: int = 0
 
     def send(self, event: dict[str, Any]) -> None:
@@ -42,16 +48,18 @@ class Server:
         self.pipeline = openvino_genai.ContinuousBatchingPipeline(model, scheduler, "CPU", properties)
         self.tokenizer = Tokenizer.from_file(tokenizer)
         self.ids = itertools.count()
+        self.waiting: list[Stream] = []
         self.streams: list[Stream] = []
 
     def serve(self, listener: socket.socket) -> None:
         while True:
-            while select.select([listener], [], [], 0 if self.streams else None)[0]:
-                self.admit(listener.accept()[0])
+            while select.select([listener], [], [], 0 if self.streams or self.waiting else None)[0]:
+                self.read(listener.accept()[0])
+            self.waiting = [stream for stream in self.waiting if not self.admit(stream)]
             self.pipeline.step()
             self.streams = [stream for stream in self.streams if self.deliver(stream)]
 
-    def admit(self, connection: socket.socket) -> None:
+    def read(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with connection.makefile("rb") as reader:
             reader.readline()
@@ -63,8 +71,16 @@ class Server:
         request = json.loads(body)
         ids = self.tokenizer.encode(request["prompt"]).ids
         config = openvino_genai.GenerationConfig(max_new_tokens=request["max_tokens"], ignore_eos=request["ignore_eos"])
-        handle = self.pipeline.add_request(next(self.ids), openvino.Tensor(np.array([ids], dtype=np.int64)), config)
-        self.streams.append(Stream(connection, handle, len(ids)))
+        self.waiting.append(Stream(connection, ids, config))
+
+    def admit(self, stream: Stream) -> bool:
+        being_computed = [other.prompt[:_BLOCK_TOKENS] for other in self.streams if not other.completion_tokens]
+        if stream.prompt[:_BLOCK_TOKENS] in being_computed:
+            return False
+        prompt = openvino.Tensor(np.array([stream.prompt], dtype=np.int64))
+        stream.handle = self.pipeline.add_request(next(self.ids), prompt, stream.config)
+        self.streams.append(stream)
+        return True
 
     def deliver(self, stream: Stream) -> bool:
         """Sends a stream's new tokens, and returns whether more will come."""
@@ -75,7 +91,7 @@ class Server:
                     stream.send({"choices": [{"index": 0, "text": self.tokenizer.decode([token])}]})
         if stream.handle.get_status() == openvino_genai.GenerationStatus.RUNNING:
             return True
-        usage = {"prompt_tokens": stream.prompt_tokens, "completion_tokens": stream.completion_tokens}
+        usage = {"prompt_tokens": len(stream.prompt), "completion_tokens": stream.completion_tokens}
         stream.send({"choices": [], "usage": usage})
         stream.connection.close()
         return False
