@@ -78,9 +78,11 @@ def measure_rates(
         for workload in (name for name in options.workloads if name in WORKLOADS):
             for repeat in range(0 if options.warm_up else 1, options.repeats + 1):
                 trial = prompts.trial(WORKLOADS[workload])
-                for name, server in servers.items():
-                    if name == TWO_SHARDS and workload != "single":
-                        continue
+                names = [name for name in servers if name != TWO_SHARDS or workload == "single"]
+                # Each round starts with another, since whoever follows the machine's turn meets its after-effects.
+                first = repeat % len(names)
+                for name in names[first:] + names[:first]:
+                    server = servers[name]
                     begin(workload, repeat, name)
                     server.resume()
                     result = asyncio.run(workloads.run(server.endpoint, trial))

@@ -23,7 +23,8 @@ class Figures:
         self._samples[contender][column].append(value)
 
     def medians(self) -> dict[str, dict[str, float]]:
-        return {name: {column: median(values) for column, values in row.items()} for name, row in self._samples.items()}
+        rows = sorted(self._samples.items(), key=lambda row: (row[0] != OURS, row[0] == LIMIT, row[0] == TWO_SHARDS))
+        return {name: {column: median(values) for column, values in row.items()} for name, row in rows}
 
     def table(self) -> str:
         """Medians, then ratios."""
