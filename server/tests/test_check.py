@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 from tokenizers.implementations import ByteLevelBPETokenizer
 
 from text_gen import gpus
-from text_gen.check.memory import Machine, Settings
+from text_gen.check.memory import Machine
 from text_gen.check.run import Refusal, check
 from text_gen.checkpoint.find import locate
-from text_gen.options import GpuOptions
+from text_gen.options import CheckOptions, GpuOptions
 
 GIB = 1 << 30
 ROOMY = Machine(16 * GIB)
@@ -42,7 +42,7 @@ def large(tmp_path_factory):
 
 
 def run(folder, machine=ROOMY, **settings):
-    return check(locate(str(folder)), Settings(**settings), machine, folder.parent)
+    return check(locate(str(folder)), CheckOptions(model=str(folder), **settings), machine, folder.parent)
 
 
 def refusal(folder, *arguments, **settings):
@@ -168,7 +168,7 @@ def test_host_and_gpus_are_judged_apart(large):
 
 def test_the_memory_fraction_bounds_a_gpu(large):
     machine, half = Machine(16 * GIB, [gpus.Gpu(78 * GIB, 80 * GIB, True)] * 2), GpuOptions(memory_fraction=0.5)
-    [fault] = refusal(large, machine, on_gpu=True, shards=2, gpu_options=half)
+    [fault] = refusal(large, machine, on_gpu=True, shards=2, gpu=half)
     assert "40.0 GiB is available" in fault and "Pass --cuda-memory-fraction 1" in fault
 
 

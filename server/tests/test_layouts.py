@@ -9,23 +9,23 @@ from checkpoints import assert_matches, edit_json, random_ids, save_tiny
 from driving import complete, start_engine
 from safetensors.torch import load_file, save_file
 
-from text_gen.check.memory import Machine, Settings
+from text_gen.check.memory import Machine
 from text_gen.check.run import check
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import find
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
-from text_gen.layers.split import Rank
-from text_gen.shard.backend import Place, load_backend
+from text_gen.options import CheckOptions, ShardOptions
+from text_gen.shard.backend import load_backend
 
 GPT2 = {"n_embd": 48, "n_head": 4, "n_layer": 2}
 EMBEDDING = "model.embed_tokens.weight"
 
 
 def assert_serves(folder, reference):
-    check(find(str(folder)), Settings(), Machine(1 << 34), folder)
-    place = Place(Rank(), False, None, folder / "meeting")
-    backend = load_backend(Config.read(folder), place, "float32", lambda *_: None, trust_remote_code=False)
+    check(find(str(folder)), CheckOptions(model=str(folder)), Machine(1 << 34), folder)
+    options = ShardOptions(folder=folder, meeting_file=folder / "meeting", dtype="float32")
+    backend = load_backend(Config.read(folder), options, lambda *_: None)
     assert_matches(reference, *complete(start_engine(backend), random_ids(20), 3))
 
 

@@ -1,6 +1,7 @@
-"""The launcher's flags that both the check and the shards read."""
+"""The flags that the launcher passes on. `children.py` fills these by name, and the code that acts on one reads it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from text_gen.errors import Failure
@@ -16,6 +17,50 @@ class GpuOptions:
     """The share of each GPU's memory that its shard may use: above 0, and at most 1."""
     graph_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
     """The batch sizes to capture as CUDA graphs, in rising order. Empty turns capture off."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """How the model is run. The check plans by the same values as the shards load by."""
+
+    shards: int = 1
+    on_gpu: bool = False
+    dtype: str | None = None
+    quantize: Quantize | None = None
+    trust_remote_code: bool = False
+    gpu: GpuOptions = GpuOptions()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(ModelOptions):
+    model: str
+    revision: str | None = None
+    hub_cache: Path | None = None
+    weights_folder: Path | None = None
+    tokenizer_id: str | None = None
+    tokenizer_config: Path | None = None
+    rope_scaling: str | None = None
+    rope_factor: float = 1.0
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    cache_tokens: int | None = None
+    slots: int = 128
+    log_environment: bool = False
+    run_directory: Path | None = None
+    """None if no start follows the check."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardOptions(ModelOptions):
+    folder: Path
+    meeting_file: Path
+    rank: int = 0
+    shared_memory_fd: int | None = None
+    socket: Path | None = None
+    ip: str | None = None
+    """To listen on if there is no `socket`, for callers with the secret that comes on standard input."""
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = "text-gen"
 
 
 def cannot_quantize(quantize: Quantize) -> Failure:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from text_gen import events
-from text_gen.check.memory import Machine, Settings
+from text_gen.check.memory import Machine
 from text_gen.check.needs import NATIVE
 from text_gen.check.rope import RopeScaling
 from text_gen.check.run import Checked, Refusal, check
@@ -16,39 +16,24 @@ from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import Found, locate
 from text_gen.checkpoint.overlay import overlay, with_weights_from
 from text_gen.checkpoint.text import read_json
+from text_gen.options import CheckOptions
 
 
-def prepare(
-    model: str,
-    revision: str | None,
-    cache: Path | None,
-    settings: Settings,
-    *,
-    tokenizer_id: str | None,
-    tokenizer_config: Path | None,
-    weights_folder: Path | None,
-    rope: RopeScaling | None,
-    trust_remote_code: bool,
-    run_directory: Path | None,
-) -> None:
-    """Without a `run_directory` it stops after the check."""
-    found = locate(model, revision, cache, events.progress, tokenizer_only=weights_folder is not None)
-    tokenizer_source = locate(tokenizer_id, None, cache, events.progress, tokenizer_only=True) if tokenizer_id else None
-    machine = Machine.here(on_gpu=settings.on_gpu)
+def prepare(options: CheckOptions) -> None:
+    if options.log_environment:
+        from text_gen.check import environment
+
+        events.emit("log", level="info", message=environment.describe())
+    cache, weights_folder, run_directory = options.hub_cache, options.weights_folder, options.run_directory
+    found = locate(options.model, options.revision, cache, events.progress, tokenizer_only=weights_folder is not None)
+    tokenizer_source = None
+    if options.tokenizer_id:
+        tokenizer_source = locate(options.tokenizer_id, None, cache, events.progress, tokenizer_only=True)
+    machine = Machine.here(on_gpu=options.on_gpu)
 
     def run_check(found: Found, scratch: Path) -> Checked:
         try:
-            checked = check(
-                found,
-                settings,
-                machine,
-                scratch,
-                tokenizer_source=tokenizer_source,
-                tokenizer_config=tokenizer_config,
-                rope=rope,
-                trust_remote_code=trust_remote_code,
-                starting=run_directory is not None,
-            )
+            checked = check(found, options, machine, scratch, tokenizer_source)
         except Refusal as refusal:
             faults = [{"what": fault.what, "why": fault.why, "remedy": fault.remedy} for fault in refusal.faults]
             events.emit("refused", faults=faults)
@@ -67,7 +52,7 @@ def prepare(
     if whole.folder != found.folder or not checked.plan.tensors_checked:
         checked = run_check(whole, run_directory)
     changes = {} if checked.plan.backend == NATIVE else _in_strict_json(whole)
-    if rope:
+    if rope := RopeScaling.of(options):
         changes[files.CONFIG] = rope.config_file(Config.read(whole.folder))
     events.emit(
         "prepared",

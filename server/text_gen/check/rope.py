@@ -12,6 +12,7 @@ from text_gen.errors import Failure
 from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import find_all
+from text_gen.options import CheckOptions
 
 # The older spelling first, as it wins where both are set.
 _SECTIONS = ("rope_scaling", "rope_parameters")
@@ -23,6 +24,10 @@ _KEPT = ("rope_theta", "partial_rotary_factor")
 class RopeScaling:
     kind: str
     factor: float
+
+    @staticmethod
+    def of(options: CheckOptions) -> "RopeScaling | None":
+        return RopeScaling(options.rope_scaling, options.rope_factor) if options.rope_scaling else None
 
     def config_file(self, config: Config) -> bytes:
         section = next((name for name in _SECTIONS if config.fields.get(name)), _SECTIONS[0])

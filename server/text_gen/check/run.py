@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from text_gen.check import memory, weights
-from text_gen.check.memory import Machine, Settings
+from text_gen.check.memory import Machine
 from text_gen.check.needs import measure
 from text_gen.check.plan import Plan, ShardPlan
 from text_gen.check.rope import RopeScaling
@@ -20,6 +20,7 @@ from text_gen.checkpoint.find import Found
 from text_gen.checkpoint.tensors import Tensor, read_header
 from text_gen.checkpoint.tokenizer import clean_tokenizer, clean_tokenizer_config, count_tokens
 from text_gen.errors import Failure
+from text_gen.options import CheckOptions
 from text_gen.units import size
 
 logger = logging.getLogger(__name__)
@@ -39,16 +40,7 @@ class Checked:
 
 
 def check(
-    found: Found,
-    settings: Settings,
-    machine: Machine,
-    scratch: Path,
-    *,
-    tokenizer_source: Found | None = None,
-    tokenizer_config: Path | None = None,
-    rope: RopeScaling | None = None,
-    trust_remote_code: bool = False,
-    starting: bool = False,
+    found: Found, options: CheckOptions, machine: Machine, scratch: Path, tokenizer_source: Found | None = None
 ) -> Checked:
     """Raises `Refusal`. A tokenizer that has to be rewritten goes into `scratch`."""
     faults: list[Failure] = []
@@ -70,39 +62,40 @@ def check(
         with _noting(faults):
             end_of_sequence_ids(config)
         weights.refuse_quantized(config)
-        if rope:
-            config = rope.apply(config, scratch, trust_remote_code=trust_remote_code)
-        needs = measure(config, stored, settings.shards, trust_remote_code=trust_remote_code)
-        faults += [*needs.faults, *memory.faults(needs, settings, machine)]
+        if rope := RopeScaling.of(options):
+            config = rope.apply(config, scratch, trust_remote_code=options.trust_remote_code)
+        needs = measure(config, stored, options.shards, trust_remote_code=options.trust_remote_code)
+        faults += [*needs.faults, *memory.faults(needs, options, machine)]
 
     tokenizer, tokens, source = None, 0, tokenizer_source or found
     with _noting(faults):
-        tokenizer = clean_tokenizer(source, scratch, trust_remote_code=trust_remote_code)
+        tokenizer = clean_tokenizer(source, scratch, trust_remote_code=options.trust_remote_code)
         # At a start that nothing else delays, the router is about to do the same while the weights load.
-        if not starting or faults or download_bytes or tokenizer_source:
+        if not options.run_directory or faults or download_bytes or tokenizer_source:
             tokens = count_tokens(source, tokenizer)
 
+    tokenizer_config = None
     with _noting(faults):
-        tokenizer_config = tokenizer_config and clean_tokenizer_config(tokenizer_config, scratch)
+        tokenizer_config = options.tokenizer_config and clean_tokenizer_config(options.tokenizer_config, scratch)
 
     if faults or needs is None or tokenizer is None:
         # A damaged config.json stops the model and the tokenizer's conversion alike.
         raise Refusal(list({fault.args: fault for fault in faults}.values()))
-    for note in [*needs.notes, *memory.warnings(settings, machine)]:
+    for note in [*needs.notes, *memory.warnings(options, machine)]:
         logger.warning("%s", note)
     if tokens > needs.vocab_size:
         logger.warning(
             "The tokenizer has %d tokens and the model only %d; is it the right one?", tokens, needs.vocab_size
         )
-    planned = memory.footprint(needs, settings, machine)
+    planned = memory.footprint(needs, options, machine)
     shards = zip(planned.weight_bytes, planned.bytes_per_token, strict=True)
     plan = Plan(
         model=found.id,
         family=needs.family,
         backend=needs.route,
-        device="cuda" if settings.on_gpu else "cpu",
+        device="cuda" if options.on_gpu else "cpu",
         dtype=planned.dtype,
-        quantize=settings.quantize,
+        quantize=options.quantize,
         shards=[ShardPlan(weight_bytes, per_token * planned.cache_tokens) for weight_bytes, per_token in shards],
         cache_tokens=planned.cache_tokens,
         context_length=needs.context_length,

@@ -1,8 +1,7 @@
 """Chooses and loads a shard's back end. torch takes seconds to import, so only the paths that need it do."""
 
 import logging
-from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
 from text_gen import _native, host, models
@@ -13,7 +12,7 @@ from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.layers import layout
 from text_gen.layers.split import Rank
-from text_gen.options import GpuOptions, Quantize, cannot_quantize
+from text_gen.options import ShardOptions, cannot_quantize
 
 if TYPE_CHECKING:
     import torch
@@ -23,57 +22,36 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where a shard runs, and how it reaches the other ranks."""
-
-    rank: Rank
-    on_gpu: bool
-    shared_memory_fd: int | None
-    meeting_file: Path
-    gpu: GpuOptions = field(default_factory=GpuOptions)
-
-    def cpu_group(self) -> _native.Group | None:
-        fd = self.shared_memory_fd
-        return None if fd is None else _native.Group(fd, self.rank.index, self.rank.count)
-
-
-def load_backend(
-    config: Config,
-    place: Place,
-    dtype: str | None,
-    progress: Progress,
-    *,
-    quantize: Quantize | None = None,
-    trust_remote_code: bool,
-) -> Backend:
-    folder = config.path.parent
+def load_backend(config: Config, options: ShardOptions, progress: Progress) -> Backend:
+    rank, quantize = Rank(options.rank, options.shards), options.quantize
     try:
-        model = models.describe(config, place.rank)
-        tensors = layout.arrange(model, read_tensors(folder)).tensors
+        model = models.describe(config, rank)
+        tensors = layout.arrange(model, read_tensors(options.folder)).tensors
     except NotNative as reason:
         if quantize:
             raise cannot_quantize(quantize) from reason
         logger.info("%s: %s", reason.what, reason.why)
-        return _through_transformers(folder, place, dtype, trust_remote_code=trust_remote_code)
+        return _through_transformers(options, rank)
     if untied := layout.untied_if_needed(config, model, tensors):
-        if place.rank.index == 0:
+        if rank.index == 0:
             logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")
-        model = models.describe(untied, place.rank)
+        model = models.describe(untied, rank)
     loader = Loader(model, tensors, progress, quantize)
-    if place.on_gpu:
+    if options.on_gpu:
         from text_gen.backends.cuda.backend import CudaBackend
         from text_gen.backends.cuda.card import CudaCard
+        from text_gen.backends.cuda.weights import Weights
         from text_gen.backends.eager.gpu import choose_dtype
 
-        where, collectives = _claim_gpu(place)
+        where, collectives = _claim_gpu(options, rank)
         card = CudaCard(where)
-        dtype = choose_dtype(card.specs.capability, loader.stored_dtype, dtype)
-        return CudaBackend(model, lambda weights: weights.load(loader), dtype, card, collectives, place.gpu, quantize)
-    return CpuBackend(model, loader, dtype, place.rank, place.cpu_group())
+        dtype = choose_dtype(card.specs.capability, loader.stored_dtype, options.dtype)
+        fill = partial(Weights.load, loader=loader)
+        return CudaBackend(model, fill, dtype, card, collectives, options.gpu, quantize)
+    return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options))
 
 
-def _through_transformers(folder: Path, place: Place, dtype: str | None, *, trust_remote_code: bool) -> Backend:
+def _through_transformers(options: ShardOptions, rank: Rank) -> Backend:
     import torch
 
     from text_gen.backends.cuda.card import CudaCard
@@ -84,30 +62,35 @@ def _through_transformers(folder: Path, place: Place, dtype: str | None, *, trus
     from text_gen.backends.fallback.paged import PagedBackend
     from text_gen.backends.fallback.source import Source
 
-    source = Source.find(folder, trust_remote_code=trust_remote_code)
-    if place.on_gpu:
-        where, ranks = _claim_gpu(place)
+    source = Source.find(options.folder, trust_remote_code=options.trust_remote_code)
+    if options.on_gpu:
+        where, ranks = _claim_gpu(options, rank)
         with explaining_memory(where, "for the weights", "Free the GPU, or raise --num-shard"):
-            backend = load_fallback(source, Device(where, ranks, place.gpu.memory_fraction), dtype)
+            backend = load_fallback(source, Device(where, ranks, options.gpu.memory_fraction), options.dtype)
         if isinstance(backend, PagedBackend):
-            backend.use_gpu_attention(CudaCard(where), place.gpu.attention, ranks.least)
-        elif place.gpu.attention != "auto":
+            backend.use_gpu_attention(CudaCard(where), options.gpu.attention, ranks.least)
+        elif options.gpu.attention != "auto":
             logger.warning("--attention does nothing for a model that keeps transformers' own cache")
         return backend
-    threads = _set_torch_threads(place.rank)
+    threads = _set_torch_threads(rank)
     logger.info("Computing with torch on %d thread%s", threads, "s" * (threads > 1))
-    group = place.cpu_group()
-    collectives = SharedMemory(place.rank, group) if group else Alone()
-    return load_fallback(source, Device(torch.device("cpu"), collectives), dtype)
+    group = _cpu_group(options)
+    collectives = SharedMemory(rank, group) if group else Alone()
+    return load_fallback(source, Device(torch.device("cpu"), collectives), options.dtype)
 
 
-def _claim_gpu(place: Place) -> tuple["torch.device", "Alone | Distributed"]:
+def _cpu_group(options: ShardOptions) -> _native.Group | None:
+    fd = options.shared_memory_fd
+    return None if fd is None else _native.Group(fd, options.rank, options.shards)
+
+
+def _claim_gpu(options: ShardOptions, rank: Rank) -> tuple["torch.device", "Alone | Distributed"]:
     from text_gen.backends.eager.collectives import Alone, Distributed
     from text_gen.backends.eager.gpu import claim
 
-    _set_torch_threads(place.rank)
-    where = claim(place.rank)
-    return where, Distributed(place.rank, where, place.meeting_file) if place.rank.count > 1 else Alone()
+    _set_torch_threads(rank)
+    where = claim(rank)
+    return where, Distributed(rank, where, options.meeting_file) if rank.count > 1 else Alone()
 
 
 def _set_torch_threads(rank: Rank) -> int:
