@@ -9,7 +9,7 @@ import torch
 import transformers
 from checkpoints import LLAMA, VOCABULARY, as_text, edit_json, load_reference, random_ids, save_tiny
 from comparing import largest_difference
-from families import FAMILIES, FOREIGN
+from families import FAMILIES, save_case
 from harness import Server
 
 PROMPTS = [as_text(random_ids(length, seed=length)) for length in (3, 70, 45)]
@@ -29,16 +29,16 @@ def check_tiny(folder, shards):
 
 @pytest.mark.parametrize(("family", "shards"), [*((name, n) for name in FAMILIES for n in (1, 2)), ("mixtral", 4)])
 def test_native_family(tmp_path, family, shards):
-    check_tiny(save_tiny(tmp_path, family, **copy.deepcopy(FAMILIES[family])), shards)
+    check_tiny(save_case(tmp_path, family), shards)
 
 
 @pytest.mark.parametrize(("family", "shards"), [("starcoder2", 2), ("mamba", 1)])
 def test_through_transformers(tmp_path, family, shards):
-    check_tiny(save_tiny(tmp_path, family, **copy.deepcopy(FOREIGN[family].fields)), shards)
+    check_tiny(save_case(tmp_path, family), shards)
 
 
 def test_experts_stored_as_one_tensor_go_to_transformers(tmp_path):
-    model = load_reference(save_tiny(tmp_path, "mixtral", **copy.deepcopy(FAMILIES["mixtral"])))
+    model = load_reference(save_case(tmp_path, "mixtral"))
     model.save_pretrained(tmp_path, save_original_format=False)
     check_tiny(tmp_path, 1)
 
@@ -152,7 +152,7 @@ def test_an_overflow_of_float16_is_an_error_and_not_junk(tmp_path):
 
 
 def test_alibi_lets_the_context_grow_on_request(tmp_path):
-    edit_json(save_tiny(tmp_path, "bloom", **FAMILIES["bloom"]) / "config.json", seq_length=32)
+    edit_json(save_case(tmp_path, "bloom") / "config.json", seq_length=32)
     with Server("--max-total-tokens", 100, "--dtype", "float32", model=tmp_path) as server:
         details = server.generate(PROMPTS[1], max_new_tokens=8, decoder_input_details=True)["details"]
     largest_difference(load_reference(tmp_path), details, 0.002)

@@ -1,8 +1,9 @@
 """Drives an engine without a router."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ from text_gen.sampling.types import Settings
 ALONE = Rank()
 GREEDY = Settings()
 SLOT_BLOCKS = 8
+RANK_SECONDS = 120
 
 
 def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", quantize=None):
@@ -60,18 +62,38 @@ def start_engine(backend, leads=True):
     return Engine(backend, Limits(4, backend.facts.vocab_size, tokens, 4 * tokens, step_tokens=6), [], leads=leads)
 
 
-def on_ranks(folder, count, work, quantize=None):
-    """Runs `work(engine)` on each rank of a group of threads, and returns what the first returns."""
-    fd = memory_file()
+def in_group(count, work):
+    """What `work(rank, group)` returns for each rank, on threads that share a native group.
+
+    A rank that raises leaves the others in a collective for good. So nothing joins them, as a pool would.
+    """
+    fd, ended, results = memory_file(), SimpleQueue(), [None] * count
+    groups = [_native.Group(fd, index, count) for index in range(count)]
+    os.close(fd)
 
     def run(index):
-        backend = load_backend(folder, "cpu", Rank(index, count), _native.Group(fd, index, count), quantize=quantize)
-        return work(start_engine(backend, leads=index == 0))
+        try:
+            results[index] = work(Rank(index, count), groups[index])
+        except BaseException as error:
+            ended.put(error)
+        else:
+            ended.put(None)
 
-    with ThreadPoolExecutor(count) as pool:
-        first, *_ = pool.map(run, range(count))
-    os.close(fd)
-    return first
+    for index in range(count):
+        Thread(target=run, args=[index], daemon=True).start()
+    for _ in range(count):
+        if error := ended.get(timeout=RANK_SECONDS):
+            raise error
+    return results
+
+
+def on_ranks(folder, count, work, quantize=None):
+    """Runs `work(engine)` on each rank, and returns what the first returns."""
+
+    def run(rank, group):
+        return work(start_engine(load_backend(folder, "cpu", rank, group, quantize=quantize), leads=rank.index == 0))
+
+    return in_group(count, run)[0]
 
 
 def admit(slot, ids, settings=GREEDY, prompt_length=None):

@@ -1,8 +1,9 @@
 """A tiny config for each native family, and for each variant that takes another branch of its file."""
 
+import copy
 from typing import NamedTuple
 
-from checkpoints import LLAMA
+from checkpoints import LLAMA, save_tiny
 
 WINDOW = {"sliding_window": 20}
 EXPERTS = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
@@ -87,7 +88,9 @@ FOREIGN = {
 }
 
 
-def fields_of(case):
-    """The model type and config of a family or a variant."""
+def save_case(folder, case):
+    """A tiny checkpoint of a family, a variant or a foreign model."""
     model_type = case.split()[0]
-    return model_type, FAMILIES[model_type] | VARIANTS.get(case, {})
+    fields = FOREIGN[case].fields if case in FOREIGN else FAMILIES[model_type] | VARIANTS.get(case, {})
+    # transformers changes the parts of a config in place.
+    return save_tiny(folder, model_type, **copy.deepcopy(fields))

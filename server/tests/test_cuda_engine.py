@@ -1,32 +1,27 @@
 """Whole steps of the CUDA back end through the real engine, with the CPU as its card."""
 
-import copy
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from datetime import timedelta
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import assert_matches, load_reference, random_ids, reference_logprobs, save_tiny
-from driving import admit, complete, launch, load_backend, load_cuda, start_engine, step
-from families import FAMILIES, FOREIGN, VARIANTS, fields_of
+from driving import RANK_SECONDS, admit, complete, launch, load_backend, load_cuda, start_engine, step
+from families import FAMILIES, VARIANTS, save_case
 
 from text_gen.backends.cuda.attention.sdpa import SdpaAttention
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.twins import Kernels
 from text_gen.backends.eager.collectives import Alone, Distributed
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE
+from text_gen.errors import Failure
 from text_gen.layers.split import Rank
 from text_gen.sampling.types import Settings
 
 PROMPT = random_ids(35)
 thorough = pytest.mark.thorough
-
-
-def save_case(folder, case):
-    model_type, fields = fields_of(case)
-    return save_tiny(folder, model_type, **copy.deepcopy(fields))
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +58,7 @@ def test_through_the_flash_adapter_a_model_matches_transformers(folder, flash_at
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
 @pytest.mark.parametrize("family", ["granite", "gemma3_text"])
 def test_a_model_from_transformers_gets_the_same_attention(tmp_path, family, attention):
-    backend = load_backend(save_tiny(tmp_path, family, **copy.deepcopy(FOREIGN[family].fields)), "fallback")
+    backend = load_backend(save_case(tmp_path, family), "fallback")
     expected = busy_steps(start_engine(backend), ahead=False)
     backend.use_gpu_attention(card := CountingCard(), attention, Alone().least)
     card.calls.clear()
@@ -166,21 +161,78 @@ def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, with
     assert [first().tokens[0], second().tokens[0]] == complete(engine, PROMPT, 2)[0][-2:]
 
 
-def run_rank(folder, index, attention):
-    group = Distributed(Rank(index, 2), torch.device("cpu"), folder / f"meeting-{attention}")
+def join(meeting, index, seconds=RANK_SECONDS):
+    return Distributed(Rank(index, 2), torch.device("cpu"), meeting, timedelta(seconds=seconds))
+
+
+def leave():
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def other_process():
+    """One for all tests, since it takes seconds to import torch."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        yield pool
+
+
+@pytest.fixture
+def on_two_ranks(other_process, tmp_path):
+    """Gives what `work(group, *arguments)` returns on each."""
+
+    def run(work, *arguments):
+        follower = other_process.apply_async(as_rank, (tmp_path / "meeting", 1, work, *arguments))
+        return as_rank(tmp_path / "meeting", 0, work, *arguments), follower.get(RANK_SECONDS)
+
+    return run
+
+
+def as_rank(meeting, index, work, *arguments):
+    try:
+        return work(join(meeting, index), *arguments)
+    finally:
+        leave()
+
+
+def run_cuda(group, folder, attention):
     backend = load_cuda(folder, collectives=group, attention=attention, graph_sizes=(4,))
     if attention == "sdpa":
         backend.attention, backend.kernels = CapturableSdpa(), Kernels()
-    results = busy_steps(start_engine(backend, leads=index == 0), ahead=True)
-    blocks = backend.agree_on(100 - index)
-    torch.distributed.destroy_process_group()
-    return blocks, results
+    results = busy_steps(start_engine(backend, leads=group.rank.index == 0), ahead=True)
+    return backend.agree_on(100 - group.rank.index), results
 
 
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
-def test_two_ranks_agree_on_the_cache_and_the_answer(folder, on_cpu, attention):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        follower = pool.submit(run_rank, folder, 1, attention)
-        blocks, results = run_rank(folder, 0, attention)
-        assert blocks == follower.result(120)[0] == 99
+def test_two_ranks_agree_on_the_cache_and_the_answer(folder, on_cpu, on_two_ranks, attention):
+    (blocks, results), (other_blocks, _) = on_two_ranks(run_cuda, folder, attention)
+    assert blocks == other_blocks == 99
     assert_same_results(results, on_cpu)
+
+
+def run_eager(group, folder):
+    backend = load_backend(folder, "eager", group.rank, group)
+    return complete(start_engine(backend, leads=group.rank.index == 0), random_ids(130), 6)
+
+
+def test_eager_ranks_join_through_torch_distributed(tmp_path, on_two_ranks):
+    (tokens, logprobs), _ = on_two_ranks(run_eager, save_tiny(tmp_path / "model", attention_bias=True, mlp_bias=True))
+    assert_matches(tmp_path / "model", tokens, logprobs, 1e-4)
+    assert tokens[130:] == reference_logprobs(load_reference(tmp_path / "model"), tokens)[129:-1].argmax(1).tolist()
+
+
+def go_on_alone(group):
+    if group.rank.index == 0:
+        x = torch.zeros(1, 1)
+        for use in (group.all_reduce, group.share, lambda x: group.all_gather(x, (1, 1)), lambda _: group.least(1)):
+            with pytest.raises(Failure, match=r"The shards cannot reach each other.*another shard has ended"):
+                use(x)
+
+
+def test_a_rank_that_has_gone_is_no_bug_of_the_others(on_two_ranks):
+    on_two_ranks(go_on_alone)
+
+
+def test_a_rank_that_never_comes_is_given_up_at_our_timeout(tmp_path):
+    with pytest.raises(Failure, match=r"The shards cannot reach each other.*(?i:timeout)"):
+        join(tmp_path / "meeting", 0, seconds=0.2)

@@ -100,7 +100,9 @@ def test_kernels_whose_cache_cannot_be_made_get_one_that_goes_with_a_killed_shar
     (tmp_path / "file").touch()
     variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "file/cache"), "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", KILLED_SHARD]
-    shard = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    shard = subprocess.run(
+        command, env=variables, stdout=subprocess.PIPE, text=True, start_new_session=True, timeout=120
+    )
     cache, deadline = Path(shard.stdout.split()[0]), time.monotonic() + 30
     while cache.exists() and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -1,23 +1,18 @@
 """Whole steps on tiny models, without a router."""
 
-import multiprocessing
-import os
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import load_reference, random_ids, reference_logprobs, save_tiny
-from driving import admit, complete, load_backend, on_ranks, start_engine, step
+from driving import admit, complete, in_group, load_backend, on_ranks, start_engine, step
 
-from text_gen import _native, host
-from text_gen.backends.eager.collectives import Distributed
+from text_gen import host
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits
 from text_gen.errors import Failure
-from text_gen.host import memory_file
 from text_gen.layers.split import Rank
 from text_gen.sampling.types import Settings
 
@@ -48,21 +43,6 @@ def test_any_number_of_ranks_gives_the_same_answer(folder, ranks):
     assert_matches_transformers(folder, *on_ranks(folder, ranks, lambda engine: complete(engine, PROMPT, 6)))
 
 
-def run_eager_rank(folder, index):
-    rank = Rank(index, 2)
-    group = Distributed(rank, torch.device("cpu"), folder / "meeting")
-    return complete(start_engine(load_backend(folder, "eager", rank, group), leads=index == 0), PROMPT, 6)
-
-
-def test_eager_ranks_join_through_torch_distributed(folder):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        follower = pool.submit(run_eager_rank, folder, 1)
-        result = run_eager_rank(folder, 0)
-        follower.result(60)
-    torch.distributed.destroy_process_group()
-    assert_matches_transformers(folder, *result)
-
-
 def test_every_head_has_exactly_one_rank():
     for queries, keys in [(9, 3), (32, 8), (4, 4), (71, 1), (8, 2)]:
         for count in range(1, 13):
@@ -88,15 +68,12 @@ def test_a_mixed_step_gives_each_row_what_it_gets_alone(folder):
 
 def test_the_default_cache_is_a_quarter_of_free_memory_over_all_ranks(folder, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 4_000_000)
-    fd = memory_file()
 
-    def run(index):
-        backend = load_backend(folder, "cpu", Rank(index, 2), _native.Group(fd, index, 2))
-        return Engine(backend, Limits(128, 211), [], leads=index == 0).blocks, backend.block_bytes
+    def run(rank, group):
+        backend = load_backend(folder, "cpu", rank, group)
+        return Engine(backend, Limits(128, 211), [], leads=rank.index == 0).blocks, backend.block_bytes
 
-    with ThreadPoolExecutor(2) as pool:
-        (blocks, first), (other_blocks, second) = pool.map(run, range(2))
-    os.close(fd)
+    (blocks, first), (other_blocks, second) = in_group(2, run)
     assert first == 2 * second
     assert blocks == other_blocks == 1_000_000 // (first + second)
 

@@ -1,8 +1,5 @@
 """Models with no native family, on the engine itself, against transformers."""
 
-import copy
-import os
-from concurrent.futures import ThreadPoolExecutor
 from threading import Lock
 
 import numpy as np
@@ -10,25 +7,18 @@ import pytest
 import torch
 import transformers
 from checkpoints import LLAMA, assert_matches, edit_json, load_reference, random_ids, save_tiny
-from driving import admit, complete, load_backend, start_engine, step
-from families import FOREIGN
+from driving import admit, complete, in_group, load_backend, start_engine, step
+from families import FOREIGN, save_case
 from safetensors.torch import load_file, save_file
 
-from text_gen import _native
 from text_gen.backends.eager.collectives import SharedMemory
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.source import Source
 from text_gen.backends.fallback.survey import survey
 from text_gen.engine.messages import SAMPLE
 from text_gen.errors import Failure
-from text_gen.host import memory_file
-from text_gen.layers.split import Rank
 
 PROMPT = random_ids(70)
-
-
-def save_case(folder, case):
-    return save_tiny(folder, case.split()[0], **copy.deepcopy(FOREIGN[case].fields))
 
 
 def run(backend, leads=True):
@@ -37,21 +27,17 @@ def run(backend, leads=True):
 
 def run_on_two_ranks(folder, monkeypatch):
     # Loading changes torch's global state, so ranks that are threads take turns at it.
-    load, turn, fd = Source.load, Lock(), memory_file()
+    load, turn = Source.load, Lock()
 
     def load_in_turn(*arguments):
         with turn:
             return load(*arguments)
 
-    def run_rank(index):
-        group = SharedMemory(Rank(index, 2), _native.Group(fd, index, 2))
-        return run(load_backend(folder, "fallback", group=group), leads=index == 0)
+    def run_rank(rank, group):
+        return run(load_backend(folder, "fallback", group=SharedMemory(rank, group)), leads=rank.index == 0)
 
     monkeypatch.setattr(Source, "load", load_in_turn)
-    with ThreadPoolExecutor(2) as pool:
-        first, _ = pool.map(run_rank, range(2))
-    os.close(fd)
-    return first
+    return in_group(2, run_rank)[0]
 
 
 @pytest.mark.parametrize("case", FOREIGN)

@@ -1,12 +1,11 @@
 """Every native family and variant against transformers, on the engine itself."""
 
-import copy
 import json
 
 import pytest
 from checkpoints import assert_matches, edit_json, load_reference, random_ids, save_tiny
 from driving import complete, load_backend, on_ranks, start_engine
-from families import FAMILIES, LINEAR, VARIANTS, fields_of
+from families import FAMILIES, LINEAR, VARIANTS, save_case
 
 from text_gen import models
 from text_gen.checkpoint.config import Config, NotNative, end_of_sequence_ids
@@ -15,11 +14,6 @@ from text_gen.errors import Failure
 from text_gen.layers.split import Rank
 
 PROMPT = random_ids(70)
-
-
-def save_case(folder, case):
-    model_type, fields = fields_of(case)
-    return save_tiny(folder, model_type, **copy.deepcopy(fields))
 
 
 def run_alone(folder, kind="cpu"):

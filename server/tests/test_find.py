@@ -352,9 +352,10 @@ def test_what_a_killed_download_left_is_removed_once_it_is_old(hub):
 
     hub.before_reply = hold
     with subprocess.Popen(**hub.command("download-weights", MODEL)) as killed:
-        held.wait(120)
+        has_begun = held.wait(120)
         killed.kill()
     release.set()
+    assert has_begun
     [part] = hub.home.rglob("*.incomplete")
     assert hub.run("download-weights", MODEL).returncode == 0 and part.exists()
     os.utime(part, (time.time() - 3600,) * 2)

@@ -1,12 +1,11 @@
 """Each Rust operation against its torch twin, on every instruction set that this processor has."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from driving import in_group
 
 from text_gen import _native
 from text_gen.backends.base import Batch
@@ -17,7 +16,6 @@ from text_gen.backends.eager import ops as eager
 from text_gen.backends.eager.attention import PagedCache
 from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.checkpoint.tensors import STORAGE, convert
-from text_gen.host import memory_file
 from text_gen.layers.ops import Heads, Mixture
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Linear, Matrix, Norm
@@ -220,10 +218,9 @@ def test_only_wanted_rows_come_out(twins):
 def test_collectives_add_in_rank_order_and_agree_on_every_rank(widths):
     rng = np.random.default_rng(0)
     terms = rng.standard_normal((len(widths), 3, max(widths)), np.float32)
-    fd = memory_file()
 
-    def run(rank):
-        group, weights = _native.Group(fd, rank, len(widths)), Weights(_native.Cpu("portable", 1), {}, {})
+    def run(place, group):
+        rank, weights = place.index, Weights(_native.Cpu("portable", 1), {}, {})
         reduce, gather = Recorder(weights, group), Recorder(weights, group)
         reduce.all_reduce(reduce.input(max(widths)))
         gather.all_gather(gather.input(widths[rank]), widths)
@@ -231,10 +228,7 @@ def test_collectives_add_in_rank_order_and_agree_on_every_rank(widths):
         group.broadcast(ids)
         return reduce.replay(None, terms[rank]), gather.replay(None, terms[rank, :, : widths[rank]].copy()), ids
 
-    with ThreadPoolExecutor(len(widths)) as pool:
-        results = list(pool.map(run, range(len(widths))))
-    os.close(fd)
-    for reduced, gathered, ids in results:
+    for reduced, gathered, ids in in_group(len(widths), run):
         np.testing.assert_array_equal(reduced, sum(terms))
         np.testing.assert_array_equal(gathered, np.hstack([terms[r, :, :width] for r, width in enumerate(widths)]))
         assert ids.tolist() == [0, 1, 2, 3, 4]

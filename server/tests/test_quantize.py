@@ -1,6 +1,5 @@
 """Quantized models against transformers, which is given the same weights rounded and widened again."""
 
-import copy
 import shutil
 from dataclasses import replace
 from unittest.mock import patch
@@ -8,9 +7,9 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from checkpoints import assert_matches, random_ids, save_tiny
+from checkpoints import assert_matches, random_ids
 from driving import complete, load_backend, load_cuda, on_ranks, start_engine
-from families import FAMILIES, fields_of
+from families import FAMILIES, save_case
 from safetensors.torch import load_file, save_file
 
 from text_gen import models
@@ -25,11 +24,6 @@ from text_gen.layers.weights import Matrix, find_all
 PROMPT = random_ids(35)
 # The CPU also rounds activations to 16 bits. Rounding the weights moves these models' logprobs by 0.01 and more.
 CPU_TOLERANCE = 2e-3
-
-
-def save_case(folder, case):
-    model_type, fields = fields_of(case)
-    return save_tiny(folder / "model", model_type, **copy.deepcopy(fields))
 
 
 def rounded(folder, quantize):
@@ -72,7 +66,7 @@ def run(engine):
 
 @pytest.mark.parametrize("case", FAMILIES)
 def test_every_family_matches_transformers(tmp_path, without_triton, case):
-    folder = save_case(tmp_path, case)
+    folder = save_case(tmp_path / "model", case)
     reference = rounded(folder, "int4")
     assert_matches(reference, *run(start_engine(load_backend(folder, quantize="int4"))), CPU_TOLERANCE)
     assert_matches(reference, *run(start_engine(load_cuda(folder, quantize="int4"))))
@@ -80,25 +74,25 @@ def test_every_family_matches_transformers(tmp_path, without_triton, case):
 
 
 def test_uneven_shards_of_which_one_has_no_head(tmp_path):
-    assert_shards_match_float_kernels(save_case(tmp_path, "mixtral"), "int4", 5)
+    assert_shards_match_float_kernels(save_case(tmp_path / "model", "mixtral"), "int4", 5)
 
 
 def test_chunks_change_no_bit(tmp_path):
-    engine = start_engine(load_backend(save_case(tmp_path, "mixtral"), quantize="int4"))
+    engine = start_engine(load_backend(save_case(tmp_path / "model", "mixtral"), quantize="int4"))
     assert complete(engine, PROMPT, 3, chunk=1) == complete(engine, PROMPT, 3, chunk=35)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("case", "quantize"), [("mixtral", "int4"), ("gpt2", "int8")])
 def test_on_tritons_kernels(tmp_path, case, quantize):
-    folder = save_case(tmp_path, case)
+    folder = save_case(tmp_path / "model", case)
     backend = load_cuda(folder, quantize=quantize, graph_sizes=(2,))
     assert_matches(rounded(folder, quantize), *run(start_engine(backend)))
     assert not set(vars(backend.kernels).values()) & set(vars(Kernels()).values())
 
 
 def test_int4_keeps_the_vocabulary_in_8_bits_and_routers_as_stored(tmp_path):
-    model = models.describe(Config.read(save_case(tmp_path, "mixtral")), Rank())
+    model = models.describe(Config.read(save_case(tmp_path / "model", "mixtral")), Rank())
     bits = bits_by_matrix(model, "int4")
     by_name = {matrix.pieces[0].linear.name.split(".")[-1]: bits.get(matrix) for matrix in find_all(Matrix, model)}
     assert by_name == {"embed_tokens": 8, "lm_head": 8, "q_proj": 4, "o_proj": 4, "gate": None, "w1": 4, "w2": 4}

@@ -19,7 +19,7 @@ from text_gen.backends.cuda.sampler.sampler import BatchedSampler
 from text_gen.backends.cuda.trials import Trials
 from text_gen.backends.cuda.weights import Weights
 from text_gen.backends.eager.attention import block_bytes
-from text_gen.backends.eager.collectives import Alone, Distributed, explaining_links
+from text_gen.backends.eager.collectives import Alone, Distributed
 from text_gen.backends.eager.gpu import explaining_memory
 from text_gen.errors import Failure
 from text_gen.layers.decoder import Decoder
@@ -72,7 +72,7 @@ class CudaBackend:
         self._extent, counts = extent, rehearsal.largest_step(extent)
         wanted = self._options.graph_sizes if self.attention.can_capture else ()
         self._sizes_to_capture = sorted({min(rows, extent.slots) for rows in wanted}, reverse=True)
-        with explaining_links(), self._explaining(f"in a trial step of {sum(counts)} tokens", _SMALLER_STEPS):
+        with self._explaining(f"in a trial step of {sum(counts)} tokens", _SMALLER_STEPS):
             self._sampler = BatchedSampler(self._card, self.kernels, extent.slots, self.facts.vocab_size)
             self._runner = self._make_runner(blocks=1)
             self._rehearse([1])

@@ -13,12 +13,16 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
+from text_gen.backends.eager.gpu import explaining_memory, is_out_of_memory
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
 from text_gen.sampling.types import Ids
 
 if TYPE_CHECKING:
     from text_gen import _native
+
+# The launcher's timeouts decide when a rank is stuck, and it ends them all. torch's own must never come first.
+_PATIENCE = timedelta(days=7)
 
 
 class Collectives(Protocol):
@@ -68,25 +72,28 @@ class SharedMemory:
 
 
 class Distributed:
-    """Through torch.distributed. The ranks meet in a file and talk over loopback, so no port is fixed or open."""
+    """Through torch.distributed. The ranks meet in a file and talk over loopback, so no port is fixed or open.
 
-    # A collective may wait for the slowest rank to load its weights.
-    _TIMEOUT = timedelta(minutes=30)
+    The group is never destroyed: that may wait for a rank that has died, and the launcher kills a shard to end it.
+    """
 
-    def __init__(self, rank: Rank, device: torch.device, meeting_file: Path) -> None:
+    def __init__(self, rank: Rank, device: torch.device, meeting_file: Path, timeout: timedelta = _PATIENCE) -> None:
         self.rank, self._device = rank, device
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         # NCCL's status service would listen on port 28028.
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")
         on_gpu = device.type == "cuda"
-        with explaining_links():
+        with explaining_memory(device, "for the links between the shards", "Free the GPU"), _explaining_links():
+            store = dist.FileStore(str(meeting_file), rank.count)  # type: ignore[attr-defined]
+            # torch passes the timeout on only to a store that it makes itself. This one would keep its 5 minutes.
+            store.set_timeout(timeout)
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo",
-                store=dist.FileStore(str(meeting_file), rank.count),  # type: ignore[attr-defined]
+                store=store,
                 rank=rank.index,
                 world_size=rank.count,
-                timeout=self._TIMEOUT,
+                timeout=timeout,
                 device_id=device if on_gpu else None,
             )
             # NCCL makes a link when a size first needs it. So its faults show, and its memory is taken, before loading.
@@ -95,7 +102,8 @@ class Distributed:
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         x = x.contiguous()
-        dist.all_reduce(x)
+        with _explaining_links():
+            dist.all_reduce(x)
         return x
 
     def broadcast(self, tokens: Ids) -> None:
@@ -106,26 +114,32 @@ class Distributed:
     def all_gather(self, x: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
         """Joins the ranks' rows side by side."""
         parts = x.new_empty(len(widths), len(x), max(widths)).unbind()
-        dist.all_gather(list(parts), functional.pad(x, (0, max(widths) - x.shape[1])))
+        with _explaining_links():
+            dist.all_gather(list(parts), functional.pad(x, (0, max(widths) - x.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def share(self, x: torch.Tensor) -> None:
         """Overwrites `x` with that of rank 0, with no wait on a GPU's host."""
-        dist.broadcast(x, src=0)
+        with _explaining_links():
+            dist.broadcast(x, src=0)
 
     def least(self, value: int) -> int:
         values = torch.tensor([value], device=self._device)
-        dist.all_reduce(values, dist.ReduceOp.MIN)
+        with _explaining_links():
+            dist.all_reduce(values, dist.ReduceOp.MIN)
         return int(values)
 
 
 @contextmanager
-def explaining_links() -> Iterator[None]:
+def _explaining_links() -> Iterator[None]:
     try:
         yield
-    except dist.DistError as error:
+    # Not `DistError`: gloo, and the NCCL back end of newer releases, raise a plain `RuntimeError`.
+    except RuntimeError as error:
+        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+            raise
         remedy = (
-            "In a container, give /dev/shm 1 GiB (docker run --shm-size 1g), or set NCCL_SHM_DISABLE=1. "
-            "NCCL_DEBUG=WARN makes NCCL say more"
+            "If another shard has ended, see its log. Else give a container's /dev/shm 1 GiB (docker run --shm-size "
+            "1g), or set NCCL_SHM_DISABLE=1. NCCL_DEBUG=WARN makes NCCL say more"
         )
         raise Failure("The shards cannot reach each other", " ".join(str(error).split())[:600], remedy) from error

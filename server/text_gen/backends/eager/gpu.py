@@ -54,15 +54,18 @@ def free_bytes(where: torch.device, fraction: float) -> int:
     return max(min(free, int(fraction * total) - torch.cuda.memory_reserved(where) - _CONTEXT_BYTES), 0)
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # What CUDA, cuBLAS and NCCL allocate themselves fails with no type of its own.
+    text = str(error)
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in text or "ALLOC_FAILED" in text
+
+
 @contextmanager
 def explaining_memory(where: torch.device, doing: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # What CUDA and cuBLAS allocate themselves fails with no type of its own.
-        if not isinstance(error, torch.OutOfMemoryError) and not any(
-            words in str(error) for words in ("out of memory", "ALLOC_FAILED")
-        ):
+        if not is_out_of_memory(error):
             raise
         asked = str(error).partition("Tried to allocate ")[2].partition(". ")[0]
         why = f"it needed {asked or 'some'} more{_memory_state(where)}"
