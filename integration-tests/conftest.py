@@ -14,6 +14,15 @@ def smol_folder():
 
 
 @pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random model whose words are w0, w1 and so on. Copy it to change it."""
+    # Here, so that tests which need no torch do not wait for its import.
+    from checkpoints import save_tiny
+
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
 def server():
     """The real model with default flags, shared by all tests. Leave it healthy and idle."""
     with Server() as server:

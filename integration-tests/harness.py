@@ -33,7 +33,7 @@ class Server:
         flags = [str(flag) for flag in flags]
         port = [] if "--port" in flags else ["--port", "0"]
         self.command = [str(launcher), *(["--model-id", str(model)] if model else []), *port, *flags]
-        env = {**os.environ, "HOSTNAME": None, "LOG_LEVEL": None, **(env or {})}
+        env = {**os.environ, "HOSTNAME": None, "LOG_LEVEL": None, "API_KEY": None, **(env or {})}
         self.env = {name: str(value) for name, value in env.items() if value is not None}
         self._wait = wait
         self._cwd = cwd

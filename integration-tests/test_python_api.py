@@ -14,7 +14,6 @@ import httpx
 import psutil
 import pydantic
 import pytest
-from checkpoints import save_tiny
 from harness import is_running, wait_until
 
 import text_gen as mii
@@ -32,11 +31,6 @@ def private_records(tmp_path, monkeypatch):
     for path in tmp_path.glob("text-gen-*/*/*.json"):
         with contextlib.suppress(mii.DeploymentNotFoundError, mii.StartError, ValueError):
             mii.client(json.loads(path.read_text())["name"]).terminate_server()
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture
@@ -125,7 +119,8 @@ def test_a_pipeline_takes_a_long_list_in_order_without_overrunning_the_queue(tin
 def test_a_pipeline_keeps_to_the_port_and_key_it_is_given_and_to_the_limit_on_files(tiny):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with mii.pipeline(tiny, port_number=port, api_key="sesame", flags="--max-concurrent-requests 200"):
+    with mii.pipeline(tiny, port_number=port, flags="--api-key sesame --max-concurrent-requests 200") as pipe:
+        assert len(pipe("w1", max_new_tokens=1)) == 1
         script = f"""if True:
             import resource, text_gen
             resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -134,14 +129,16 @@ def test_a_pipeline_keeps_to_the_port_and_key_it_is_given_and_to_the_limit_on_fi
         assert run(script) == "200\n"
 
 
-def test_a_pipelines_server_ends_with_a_process_that_is_killed(tiny):
-    script = f"import text_gen; pipe = text_gen.pipeline({str(tiny)!r}); print('ready', flush=True); input()"
+def test_a_pipelines_server_and_log_go_with_a_process_that_is_killed(tiny):
+    script = f"import text_gen; pipe = text_gen.pipeline({str(tiny)!r}); print(pipe.log, flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
-        assert owner.stdout.readline() == b"ready\n"
+        log = Path(owner.stdout.readline().decode().strip())
+        assert log.is_file()
         family = [process.pid for process in psutil.Process(owner.pid).children(recursive=True)]
         owner.kill()
     assert len(family) == 3
     wait_until(lambda: not any(map(is_running, family)), "the server to go")
+    wait_until(lambda: not log.parent.exists(), "the log's folder to go")
 
 
 def test_a_deployment_outlives_its_script_and_is_found_by_name(tiny):
@@ -169,7 +166,7 @@ def test_a_deployment_outlives_its_script_and_is_found_by_name(tiny):
 
 
 def test_a_record_of_version_1_is_read_and_a_stale_one_signals_nobody():
-    with subprocess.Popen(["sleep", "600"]) as stranger:
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
         fields = {
             "version": 1,
             "name": "n",
@@ -206,6 +203,7 @@ def test_records_that_others_could_write_are_not_trusted():
         ({"max_length": 9999}, "--max-total-tokens is too high\n  why: it is 9999"),
         ({"dtype": "int3"}, "invalid value 'int3'"),
         ({"quantization_mode": "wf6af16"}, "int8"),
+        ({"flags": "--api-key --env"}, "--api-key has no value"),
         ({"deployment_type": "aml"}, "Docker"),
         ({"device_map": {"worker-7": [[0]]}}, "worker-7"),
         ({"device_map": [0, 1]}, "1 replicas of 1 shards"),
@@ -215,6 +213,15 @@ def test_records_that_others_could_write_are_not_trusted():
 def test_a_failed_start_raises_the_diagnosis(tiny, given, cause):
     with pytest.raises(mii.StartError, match=cause):
         mii.serve(tiny, **given)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"api_key": "-k"}, {"flags": "--api-key=-k"}, {"api_key": "other", "flags": ["--api-key=x", "--api-key=-k"]}],
+)
+def test_a_key_is_in_no_command_line_however_it_is_given(given):
+    plan = options.plan("a/b", given)
+    assert (plan.variables, plan.flags) == ({"API_KEY": "-k"}, options.plan("a/b", {}).flags)
 
 
 def test_miis_options_become_flags(tmp_path, monkeypatch):

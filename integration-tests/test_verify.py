@@ -31,11 +31,11 @@ def verify(folder, *flags):
     return done.returncode, float(largest[1])
 
 
-def test_rounded_weights_show_and_fail_a_tight_tolerance(tmp_path, monkeypatch):
+def test_rounded_weights_show_and_fail_a_tight_tolerance(tiny, monkeypatch):
     # A deployment's variables: one hides the line that says "Ready", and the other locks the server.
     monkeypatch.setenv("LOG_LEVEL", "warn")
     monkeypatch.setenv("API_KEY", "sesame")
-    status, largest = verify(save_tiny(tmp_path), "--dtype", "bfloat16", "--num-shard", "2", "--tolerance", "0.002")
+    status, largest = verify(tiny, "--dtype", "bfloat16", "--num-shard", "2", "--tolerance", "0.002")
     assert status == 1
     assert 0.002 < largest < 0.2
 
@@ -52,7 +52,8 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert "--trust-remote-code" in server.log
     assert not marker.exists()
 
-    status, largest = verify(folder, "--trust-remote-code")
+    # A deployment's flags.
+    status, largest = verify(folder, "--trust-remote-code", "--api-key", "sesame", "-p", "1", "--hostname=127.0.0.2")
     assert marker.exists()
     assert status == 0
     assert largest < 0.002

@@ -1,6 +1,6 @@
 """`text-gen-server`. Each command imports what it needs, so that none pays for another's libraries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -47,8 +47,7 @@ def download_weights(
         "json-output": json_output,
         "trust-remote-code": trust_remote_code,
     }
-    if given := [f"--{name}" for name, value in unused.items() if value is not None]:
-        typer.echo(f"Ignoring {', '.join(given)}: the files are the same either way", err=True)
+    _ignore(unused, "the files are the same either way")
     with _printing_failures():
         if merge_lora:
             raise Failure("--merge-lora is not supported", "text-gen loads no adapters", "Merge it with peft")
@@ -64,10 +63,15 @@ def verify(
     revision: Revision = None,
     huggingface_hub_cache: Cache = None,
     trust_remote_code: Trust = False,
+    # A deployment's flags may have these, but the server here is private.
+    hostname: Annotated[str | None, typer.Option(hidden=True)] = None,
+    port: Annotated[str | None, typer.Option("--port", "-p", hidden=True)] = None,
+    api_key: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve a model and compare its logprobs with transformers'. Other flags after MODEL go to the launcher."""
     from text_gen.checkpoint.find import find
 
+    _ignore({"hostname": hostname, "port": port, "api-key": api_key}, "the server is private to this command")
     with _printing_failures():
         folder = find(model, revision, huggingface_hub_cache).folder
         from text_gen.backends.fallback.source import Source
@@ -107,6 +111,11 @@ def bench(
     with _printing_failures():
         load = Load(parse_streams(concurrency), requests, prompt_words, max_tokens, ignore_eos)
         run(Endpoint(parse_url(url), model or "", api_key, chat), load, json, chart)
+
+
+def _ignore(options: Mapping[str, object], reason: str) -> None:
+    if given := [f"--{name}" for name, value in options.items() if value is not None]:
+        typer.echo(f"Ignoring {', '.join(given)}: {reason}", err=True)
 
 
 @contextmanager

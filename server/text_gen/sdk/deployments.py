@@ -2,13 +2,13 @@
 
 import os
 import secrets
-import tempfile
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
+from text_gen.scratch import Scratch
 from text_gen.sdk import records
 from text_gen.sdk.clients import Client
 from text_gen.sdk.errors import DeploymentNotFoundError, StartError, refusal
@@ -57,13 +57,13 @@ class Pipeline(Client):
 
     def __init__(self, planned: Plan) -> None:
         key = planned.variables.get("API_KEY") or secrets.token_urlsafe()
-        folder = tempfile.TemporaryDirectory(prefix="text-gen-")
-        self.log = Path(folder.name, "log")
+        folder = Scratch()
+        self.log = folder.path / "log"
         try:
             keyed = replace(planned, variables=planned.variables | {"API_KEY": key})
             launch = Launch(keyed, planned.port or 0, self.log)
         except BaseException:
-            folder.cleanup()
+            folder.remove()
             raise
         finalizer = weakref.finalize(self, _end, launch, folder, os.getpid())
         super().__init__(launch.url, api_key=key, stop=lambda: finalizer(), owns=True)
@@ -124,8 +124,8 @@ def _launch_on_a_port(planned: Plan, log: Path) -> Launch:
     return Launch(planned, 0, log)
 
 
-def _end(launch: Launch, folder: "tempfile.TemporaryDirectory[str]", owner: int) -> None:
+def _end(launch: Launch, folder: Scratch, owner: int) -> None:
     # A forked process has a copy of the pipeline, but the server is not its to end.
     if os.getpid() == owner:
         launch.stop()
-        folder.cleanup()
+        folder.remove()

@@ -4,7 +4,7 @@ import os
 import shlex
 import socket
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -110,13 +110,30 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
     flags = [f"--model-id={model}", *(f"{flag}={given[name]}" for name, flag in _FLAGS.items() if name in given)]
     flags += ["--trust-remote-code"] * bool(given.get("trust_remote_code"))
     others = given.get("flags", [])
-    flags += shlex.split(others) if isinstance(others, str) else map(str, others)
-    variables = {"API_KEY": given["api_key"]} if "api_key" in given else {}
+    others, key = _without_key(shlex.split(others) if isinstance(others, str) else map(str, others))
+    flags += others
+    # As in the launcher, the flag wins.
+    key = given.get("api_key") if key is None else key
+    variables = {} if key is None else {"API_KEY": key}
     if (devices := given.get("device_map", "auto")) != "auto":
         if "ray_address" in given:
             raise refusal("device_map cannot be used with ray_address", "Ray chooses the GPUs", "Leave it out")
         variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(devices, given["replica_num"], given["tensor_parallel"])
     return Plan(model, given.get("deployment_name") or default_name(model), flags, port, variables)
+
+
+def _without_key(flags: Iterable[str]) -> tuple[list[str], str | None]:
+    """The client has to know the key, and other users can read a command line."""
+    rest, key, words = [], None, iter(flags)
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name != "--api-key":
+            rest.append(word)
+            continue
+        key = value if equals else next(words, "")
+        if not key or (key.startswith("-") and not equals):
+            raise refusal("--api-key has no value", "flags names it without a key", "Give it one, or leave it out")
+    return rest, key
 
 
 def _refuse_unsupported(given: dict[str, Any]) -> None:
