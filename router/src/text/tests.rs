@@ -89,6 +89,16 @@ fn output_completes_a_character_that_the_prompt_began() {
 }
 
 #[test]
+fn a_special_token_stays_special_though_it_is_normalized() {
+    let end = json!({"id": 1, "content": "</s>", "special": true, "normalized": true,
+        "single_word": false, "lstrip": false, "rstrip": false});
+    let file = json!({"added_tokens": [end], "normalizer": {"type": "Prepend", "prepend": "▁"}});
+    let (library, tokenizer) = load(vec!["a".into(), "</s>".into()], file);
+    assert_eq!(library.id_to_token(1).unwrap(), "▁</s>");
+    assert_eq!(Decoder::new(tokenizer, &[0]).push(1), Token { id: 1, text: "</s>".into(), special: true });
+}
+
+#[test]
 fn truncation_and_padding_in_the_file_are_ignored() {
     let (library, tokenizer) = byte_level(json!({
         "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},

@@ -91,10 +91,12 @@ impl Tokenizer {
     }
 
     fn find_piece(&self, id: u32) -> Option<Piece> {
-        let name = self.inner.id_to_token(id)?;
-        if self.inner.get_added_vocabulary().is_special_token(&name) {
-            return Some(Piece { bytes: name.into_bytes().into(), special: true });
+        // By id, since the library names a `normalized` token as normalized, `▁</s>`, and takes that for an ordinary one.
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id);
+        if let Some(token) = added.filter(|token| token.special) {
+            return Some(Piece { bytes: token.content.as_bytes().into(), special: true });
         }
+        let name = self.inner.id_to_token(id)?;
         let framed = self.frame.as_ref().and_then(|frame| frame.decode(&self.inner, id));
         let text = framed.or_else(|| self.inner.decode(&[id], false).ok())?;
         // The library decodes only to whole characters, so a part of one has to be read from the token's name.
