@@ -1,8 +1,12 @@
 //! Starting, refusing to start, breaking and stopping.
 
 use serde_json::json;
-use text_gen_control::{Command, Limits, Model, Ready, Report};
+use text_gen_control::{Command, Group, Limits, Model, Ready, Report, VERSION};
 use text_gen_proto::StartResponse;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
+};
 use tonic::Status;
 
 use crate::{
@@ -96,6 +100,27 @@ async fn a_shard_that_refuses_is_quoted() {
     rig.send_group(vec![Ok(facts()), Err(Status::failed_precondition("The cache needs 9 GiB."))]).await;
     let failure = rig.failure().await;
     assert_eq!((&*failure.what, &*failure.why), ("Shard 1 refused to start", "The cache needs 9 GiB."));
+}
+
+#[tokio::test]
+async fn a_remote_shard_that_resets_the_call_is_not_said_to_be_silent() {
+    const SETTINGS: [u8; 9] = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+    const CANCEL_STREAM_1: [u8; 13] = [0, 0, 4, 3, 0, 0, 0, 0, 1, 0, 0, 0, 8];
+    let mut rig = Rig::new(flags()).await;
+    rig.send_model().await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let addresses = vec![format!("http://{}", listener.local_addr().unwrap())];
+    rig.command(Command::Group(Group { id: 0, addresses, secret: None })).await;
+    let (mut socket, _) = in_time(listener.accept()).await.unwrap();
+    socket.write_all(&SETTINGS).await.unwrap();
+    // The body of the call holds the release.
+    let mut received = Vec::new();
+    while !String::from_utf8_lossy(&received).contains(VERSION) {
+        assert_ne!(in_time(socket.read_buf(&mut received)).await.unwrap(), 0);
+    }
+    socket.write_all(&CANCEL_STREAM_1).await.unwrap();
+    let why = rig.failure().await.why;
+    assert!(why.starts_with("The connection broke: stream error received"), "{why}");
 }
 
 #[tokio::test]

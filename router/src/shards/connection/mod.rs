@@ -183,8 +183,11 @@ fn explain(what: String, status: &Status, witness: Option<&Witness>) -> Failure 
     // A status with no source is the shard's own.
     match witness.filter(|_| status.source().is_some()) {
         Some(witness) if witness.peer_has_closed() => network_failure(what, "It closed the connection.".to_owned()),
-        Some(_) => network_failure(what, format!("It has answered no ping for {} s.", PING_TIMEOUT.as_secs())),
-        None => shard_failure(what, describe(status)),
+        // tonic has other codes for a reset stream and for a breach of HTTP/2, which show that the peer is there.
+        Some(_) if matches!(status.code(), Code::Unknown | Code::Unavailable) => {
+            network_failure(what, format!("It has answered no ping for {} s.", PING_TIMEOUT.as_secs()))
+        }
+        _ => shard_failure(what, describe(status)),
     }
 }
 
