@@ -144,12 +144,11 @@ pub fn guide(shape: &Shape, given: Option<&Grammar>) -> Result<Guide, String> {
     static COMPILER: LazyLock<Arc<Compiler>> =
         LazyLock::new(|| Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &MARKERS)));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    runtime.block_on(COMPILER.compile(shape.grammar(given)?, &shape.markers(), Duration::MAX)).map_err(|error| {
-        match error {
-            NotCompiled::Unusable(why) => why,
-            NotCompiled::Busy => panic!("no thread could be started"),
-        }
-    })
+    match runtime.block_on(COMPILER.compile(shape.grammar(given)?, &shape.markers(), 1, Duration::MAX)) {
+        Ok(mut guides) => Ok(guides.remove(0)),
+        Err(NotCompiled::Unusable(why)) => Err(why),
+        Err(NotCompiled::Busy) => panic!("no thread could be started"),
+    }
 }
 
 pub fn shape(format: CallFormat, choice: Choice, thinking: Option<Thinking>, parallel: bool) -> Shape {

@@ -29,7 +29,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     chat::answer::{MARKERS, Shape},
-    grammar::{Compiler, Grammar, Guide, NotCompiled},
+    grammar::{Compiler, Guide, NotCompiled},
     metrics::{Lengths, METRICS},
     scheduler,
     shards::{Fleet, Job, Profile},
@@ -79,22 +79,25 @@ impl Engine {
         let (constraint, prompts) = (request.constraint(), mem::take(&mut request.prompts));
         let bytes = prompts.iter().map(Prompt::size).sum();
         let most = request.truncate.is_none().then_some(limits.max_input_tokens as usize);
-        let read = move |reader: &Reader| -> Result<Vec<_>, Error> {
-            prompts.into_iter().map(|prompt| reader.ids(prompt, dialect.prompt, most)).collect()
+        let grammar = request.grammar.take();
+        let read = move |reader: &Reader| -> Result<_, Error> {
+            let prompts = prompts.into_iter().map(|prompt| reader.ids(prompt, dialect.prompt, most));
+            let (prompts, mut shapes): (Vec<_>, Vec<_>) = prompts.collect::<Result<_, _>>()?;
+            // Only a chat has one, and a chat comes alone.
+            let shape = shapes.swap_remove(0);
+            let source = constraint.map(|_| shape.as_ref().unwrap_or(&Shape::default()).grammar(grammar.as_ref()));
+            Ok((prompts, shape, source))
         };
-        let (prompts, mut permits) = self.on_pool(permits, bytes, dialect.prompt, read).await?;
-        let (prompts, mut shapes): (Vec<_>, Vec<_>) = prompts.into_iter().unzip();
-        // Only a chat has one, and a chat comes alone.
-        let shape = shapes.swap_remove(0);
+        let ((prompts, shape, source), mut permits) = self.on_pool(permits, bytes, dialect.prompt, read).await?;
         let fit = |mut prompt| {
             dialect.fit_prompt(&mut prompt, request.truncate, limits, vocab_size)?;
             let new_tokens = dialect.fit_output(request.max_new_tokens, prompt.len(), limits)?;
             Ok((new_tokens.min(request.room_after(prompt.len())?), prompt))
         };
         let fitted: Vec<_> = prompts.into_iter().map(fit).collect::<Result<_, Error>>()?;
-        let guide = match constraint {
-            Some(field) => Some(self.guide(field, shape.as_ref(), request.grammar.as_ref()).await?),
-            None => None,
+        let mut guides = match constraint.zip(source) {
+            Some((field, source)) => self.guides(field, source, shape.as_ref(), fitted.len() * copies).await?,
+            None => Vec::new(),
         };
 
         let traceparent = telemetry::traceparent();
@@ -111,7 +114,7 @@ impl Engine {
                     scored: request.score_prompt.then_some(0),
                 },
                 sampling: text_gen_proto::Sampling { seed: first_seed.wrapping_add(copy), ..sampling.clone() },
-                guide: guide.clone(),
+                guide: guides.pop(),
                 traceparent: traceparent.clone(),
             }));
         }
@@ -132,7 +135,7 @@ impl Engine {
                     &sampling,
                     job.request.max_new_tokens,
                     request.stop.len(),
-                    guide.is_some(),
+                    constraint.is_some(),
                 ),
                 stops: StopMatcher::new(request.stop.clone(), dialect.stop_mode),
                 parser: shape.as_ref().map(Shape::parser),
@@ -162,12 +165,16 @@ impl Engine {
         Ok(work.await?.0)
     }
 
-    async fn guide(&self, field: &'static str, shape: Option<&Shape>, given: Option<&Grammar>) -> Result<Guide, Error> {
+    async fn guides(
+        &self,
+        field: &'static str,
+        source: Result<String, String>,
+        shape: Option<&Shape>,
+        sequences: usize,
+    ) -> Result<Vec<Guide>, Error> {
         let unusable = |why| Error::invalid(field, format!("cannot be enforced: {why}"));
-        let plain = Shape::default();
-        let shape = shape.unwrap_or(&plain);
-        let source = shape.grammar(given).map_err(unusable)?;
-        self.compiler.compile(source, &shape.markers(), GRAMMAR_PATIENCE).await.map_err(|error| match error {
+        let (source, shown) = (source.map_err(unusable)?, shape.map(Shape::markers).unwrap_or_default());
+        self.compiler.compile(source, &shown, sequences, GRAMMAR_PATIENCE).await.map_err(|error| match error {
             NotCompiled::Unusable(why) => unusable(why),
             NotCompiled::Busy => Error::Overloaded("other requests' grammars are still being compiled".to_owned()),
         })

@@ -1,4 +1,4 @@
-//! The threads on which prompts are read.
+//! The threads on which prompts are read, and grammars written out.
 
 use std::sync::Arc;
 

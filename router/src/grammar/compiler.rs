@@ -52,16 +52,18 @@ impl Compiler {
         Self { tokenizer, end_ids, markers, factory: OnceLock::new(), turns: Arc::new(Semaphore::new(THREADS)) }
     }
 
-    /// Of the markers, only those `shown` in the text may be generated.
+    /// Returns a guide for each of `sequences`. Of the markers, only those `shown` in the text may be generated.
     ///
-    /// Waits for `patience` to get a thread, and as long for the outcome. llguidance cannot be interrupted while it
-    /// compiles, so a grammar that was given up on keeps its thread until it is done.
+    /// Waits for `patience` to get a thread, and as long for the outcome. llguidance can cancel a mask but not a
+    /// compile, and checks its limits only between objects. So a grammar that was given up on keeps its thread until it
+    /// is done.
     pub async fn compile(
         self: &Arc<Self>,
         source: String,
         shown: &[&str],
+        sequences: usize,
         patience: Duration,
-    ) -> Result<Guide, NotCompiled> {
+    ) -> Result<Vec<Guide>, NotCompiled> {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(NotCompiled::Unusable(format!("it must be at most {MAX_SOURCE_BYTES} bytes long")));
         }
@@ -69,7 +71,8 @@ impl Compiler {
         let turn = timeout(patience, self.turns.clone().acquire_owned()).await.map_err(|_| NotCompiled::Busy)?;
         let (compiler, (sender, outcome)) = (self.clone(), oneshot::channel());
         let work = move || {
-            drop(sender.send(compiler.start(source, hidden)));
+            // Each copy has a lexer of its own, which can be megabytes.
+            drop(sender.send(compiler.start(source, hidden).map(|guide| vec![guide; sequences])));
             drop(turn);
         };
         thread::Builder::new()

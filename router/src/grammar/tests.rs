@@ -51,8 +51,8 @@ async fn a_slow_grammar_is_refused_and_one_behind_it_is_told_to_try_again() {
     let wide = json!({"properties": properties("p", 300), "additionalProperties": false});
     let schema = json!({"$defs": {"wide": wide}, "$ref": "#/$defs/wide", "minProperties": 1});
     let slow = format!("start: {}", lark::schema(&schema).unwrap());
-    let outcomes = join_all([(); 3].map(|()| compiler.compile(slow.clone(), &[], Duration::from_millis(1)))).await;
+    let outcomes = join_all([(); 3].map(|()| compiler.compile(slow.clone(), &[], 1, Duration::from_millis(1)))).await;
     let late = || Some(NotCompiled::Unusable("it takes more than 1ms to compile. Make it smaller".to_owned()));
     assert_eq!(Vec::from_iter(outcomes.into_iter().map(Result::err)), [late(), late(), Some(NotCompiled::Busy)]);
-    assert!(compiler.compile(r#"start: "a""#.to_owned(), &[], Duration::MAX).await.is_ok());
+    assert!(compiler.compile(r#"start: "a""#.to_owned(), &[], 1, Duration::MAX).await.is_ok());
 }
