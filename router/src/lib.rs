@@ -2,7 +2,7 @@
 //!
 //! Imports run one way: `lifecycle` → `connections` → `api` → `engine` → `shards` → `scheduler`, with `chat`,
 //! `grammar`, `text`, `limits` and `metrics` at the side. HTTP has one thread and the shard groups another; prompts
-//! are read on a small pool, and grammars compiled on another.
+//! are read, grammars compiled and masks worked out on pools of their own.
 
 mod api;
 mod chat;

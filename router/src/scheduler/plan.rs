@@ -1,14 +1,15 @@
 //! Choosing the next step.
 //!
 //! One pass goes over the running requests, oldest first, and then admits from the head of the queue. A request takes
-//! blocks only from younger ones, which have no row in the step yet. So the oldest always advances, and none starves.
+//! blocks only from younger ones, which have no row in the step yet. So the oldest always advances, unless
+//! the caller holds it back, and none starves.
 
 use std::collections::HashSet;
 
 use super::{
     Scheduler,
     blocks::{Key, Prefix},
-    messages::{Admission, BlockEdit, Row, Step},
+    messages::{Admission, BlockEdit, RequestId, Row, Step},
     sequence::{Running, Seat, Sequence},
 };
 
@@ -25,7 +26,9 @@ struct Draft {
 
 impl Scheduler {
     /// The next step to send, if there is work and the pipeline has room. Call it until it returns `None`.
-    pub fn plan(&mut self) -> Option<Step> {
+    ///
+    /// A request that `is_held` gets no row, but keeps its place and its blocks.
+    pub fn plan(&mut self, is_held: impl Fn(RequestId) -> bool) -> Option<Step> {
         if self.in_flight.len() >= self.config.pipeline_depth {
             return None;
         }
@@ -37,13 +40,13 @@ impl Scheduler {
         };
         let mut index = 0;
         while index < self.running.len() {
-            self.advance(index, &mut draft);
+            self.advance(index, &mut draft, &is_held);
             index += 1;
         }
         while draft.budget > 0
             && let Some(index) = self.admit(draft.owed_blocks)
         {
-            self.advance(index, &mut draft);
+            self.advance(index, &mut draft, &is_held);
         }
         if draft.step.rows.is_empty() {
             return None;
@@ -64,10 +67,10 @@ impl Scheduler {
     }
 
     /// Gives a running request its row, if it can have one.
-    fn advance(&mut self, index: usize, draft: &mut Draft) {
+    fn advance(&mut self, index: usize, draft: &mut Draft, is_held: impl Fn(RequestId) -> bool) {
         let sequence = &self.running[index].sequence;
         let (known, is_spent) = (sequence.known(), sequence.is_spent());
-        let wants_row = !is_spent && self.settle_scale(index);
+        let wants_row = !is_spent && !is_held(sequence.request.id) && self.settle_scale(index);
         // Also without a row: the blocks that its steps in flight compute are worth waiting for.
         let is_unblocked = self.catch_up(index, draft);
         if wants_row

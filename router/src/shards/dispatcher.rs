@@ -18,6 +18,7 @@ use super::{
     Job, News, Update,
     blame::{self, Culprits, Record},
     courier::Courier,
+    lookahead::Lookahead,
     meter,
     replica::{Events, Replica, Work},
     start::{Starter, Vocabulary},
@@ -88,7 +89,7 @@ impl Dispatcher {
                     }
                     Err(failure) => self.tell(News::Lost(Loss { group: id, failure, verdict: Verdict::Unexplained })),
                 },
-                results = poll_fn(|context| poll_results(&mut self.replicas, context)) => self.complete(results),
+                results = poll_fn(|context| poll_replicas(&mut self.replicas, context)) => self.complete(results),
                 first = commands.recv() => match first {
                     None => return,
                     first => command = first,
@@ -134,7 +135,7 @@ impl Dispatcher {
         let Job { request, sampling, guide, traceparent } = job;
         let client = Client { sampling, traceparent, updates, started: None, record: Record::default() };
         self.clients.insert(request.id, client);
-        self.parked.insert(request.id, Work { request, guide });
+        self.parked.insert(request.id, Work { request, lookahead: guide.map(Lookahead::new) });
     }
 
     fn forget(&mut self, id: RequestId) {
@@ -251,14 +252,16 @@ impl Dispatcher {
     }
 }
 
-/// One from every replica that has one, so that under load none starves, and they share the work of a turn.
-fn poll_results(replicas: &mut [Replica], context: &mut Context) -> Poll<Results> {
+/// A result from every replica that has one, so that under load none starves, and they share the work of a turn.
+/// Ready with none if only masks have come.
+fn poll_replicas(replicas: &mut [Replica], context: &mut Context) -> Poll<Results> {
     let ready = replicas.iter_mut().enumerate().filter_map(|(index, replica)| match replica.poll_result(context) {
         Poll::Ready(result) => Some((index, result)),
         Poll::Pending => None,
     });
     let results: Results = ready.collect();
-    if results.is_empty() { Poll::Pending } else { Poll::Ready(results) }
+    let has_news = !results.is_empty() || replicas.iter_mut().any(|replica| replica.poll_masks(context).is_ready());
+    if has_news { Poll::Ready(results) } else { Poll::Pending }
 }
 
 /// The replica that has the most of the request's prefix, among those that are not clearly busier than the rest.

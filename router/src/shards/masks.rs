@@ -1,43 +1,67 @@
 //! The masks of a step's constrained rows.
+//!
+//! A row is usually sent before its mask is known, and the mask follows during the forward pass. The shards would
+//! wait for a slow one, so a sequence that has those sits out steps until its mask is ready.
 
-use std::collections::HashMap;
-
-use rayon::prelude::*;
-use text_gen_proto::Masks;
-
-use crate::{
-    grammar::Guide,
-    scheduler::{Event, RequestId, Step},
+use std::{
+    collections::HashMap,
+    task::{Context, Poll},
+    time::Duration,
 };
 
-/// Waking other threads costs about as much as this many masks.
-const ROWS_FOR_ONE_THREAD: usize = 4;
+use text_gen_proto::Masks;
+
+use super::lookahead::Lookahead;
+use crate::scheduler::{Event, RequestId, Step};
+
+/// For a row whose token nobody will read.
+const ANY_MASK: &[u8] = &[u8::MAX];
 
 #[derive(Default)]
 pub struct Masker {
-    guides: HashMap<RequestId, Guide>,
+    sequences: HashMap<RequestId, Constrained>,
     /// A step that has been sent without its masks, and the request of each masked row.
     owed: Option<(u64, Vec<RequestId>)>,
+    /// The shortest that a step has taken.
+    forward_pass: Option<Duration>,
+}
+
+struct Constrained {
+    lookahead: Lookahead,
+    /// Its mask has been sent, and the token has not come back.
+    is_sampling: bool,
+}
+
+impl Constrained {
+    fn next_mask(&self) -> Option<Result<&[u8], &str>> {
+        self.lookahead.mask().filter(|_| !self.is_sampling)
+    }
 }
 
 impl Masker {
-    pub fn insert(&mut self, id: RequestId, guide: Guide) {
-        self.guides.insert(id, guide);
+    pub fn insert(&mut self, id: RequestId, lookahead: Lookahead) {
+        self.sequences.insert(id, Constrained { lookahead, is_sampling: false });
     }
 
-    pub fn remove(&mut self, id: RequestId) -> Option<Guide> {
-        self.guides.remove(&id)
+    pub fn remove(&mut self, id: RequestId) -> Option<Lookahead> {
+        self.sequences.remove(&id).map(|sequence| sequence.lookahead)
     }
 
     pub fn constrains(&self, id: RequestId) -> bool {
-        self.guides.contains_key(&id)
+        self.sequences.contains_key(&id)
+    }
+
+    /// Whether the request must have no row in the next step.
+    pub fn holds_back(&self, id: RequestId) -> bool {
+        self.sequences.get(&id).is_some_and(|sequence| sequence.lookahead.is_slow() && sequence.next_mask().is_none())
     }
 
     pub fn observe(&mut self, id: RequestId, event: &Event) {
         if event.is_last() {
             self.remove(id);
-        } else if let (Event::Token { sampled, .. }, Some(guide)) = (event, self.guides.get_mut(&id)) {
-            guide.push(sampled.id);
+        } else if let (Event::Token { sampled, .. }, Some(sequence)) = (event, self.sequences.get_mut(&id)) {
+            sequence.is_sampling = false;
+            sequence.lookahead.push(sampled.id);
         }
     }
 
@@ -47,37 +71,48 @@ impl Masker {
         self.owed = (!requests.is_empty()).then_some((step.id, requests));
     }
 
+    pub fn answered(&mut self, took: Duration) {
+        self.forward_pass = Some(self.forward_pass.map_or(took, |shortest| shortest.min(took)));
+    }
+
     /// No later step may be sent while this holds.
     pub fn owes(&self) -> bool {
         self.owed.is_some()
     }
 
-    /// The masks that are owed, once every earlier step's tokens have been observed, and the requests at a dead end.
-    pub fn settle(&mut self) -> Option<(Masks, Vec<(RequestId, String)>)> {
-        let (step_id, requests) = self.owed.take()?;
-        let mut guides: Vec<_> = requests.iter().map(|id| self.guides.remove(id)).collect();
-        let masks: Vec<_> = if guides.len() <= ROWS_FOR_ONE_THREAD {
-            guides.iter_mut().map(mask).collect()
-        } else {
-            guides.par_iter_mut().map(mask).collect()
-        };
-        self.guides.extend(requests.iter().zip(guides).filter_map(|(&id, guide)| Some((id, guide?))));
-        let mut dead_ends = Vec::new();
-        let allowed = requests.into_iter().zip(masks).map(|(id, mask)| {
-            mask.unwrap_or_else(|why| {
-                dead_ends.push((id, format!("the grammar cannot go on: {why}")));
-                any_mask()
+    /// Takes in the masks that are done. Ready if those that are owed can be sent, or a request is no longer held back.
+    pub fn poll(&mut self, context: &mut Context) -> Poll<()> {
+        let forward_pass = self.forward_pass.unwrap_or_default();
+        let mut is_released = false;
+        for Constrained { lookahead, .. } in self.sequences.values_mut() {
+            if lookahead.is_slow() && lookahead.mask().is_none() {
+                is_released |= lookahead.poll(context, forward_pass).is_ready();
+            }
+        }
+        // The last was begun last. Waiting for it first saves being woken by each of the others.
+        let is_complete = self.owed.as_ref().is_some_and(|(_, requests)| {
+            requests.iter().rev().all(|id| {
+                self.sequences.get_mut(id).is_none_or(|sequence| {
+                    !sequence.is_sampling && sequence.lookahead.poll(context, forward_pass).is_ready()
+                })
             })
+        });
+        if is_released || is_complete { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    /// The masks that are owed, once `poll` has taken in all of them, and the requests at a dead end.
+    pub fn settle(&mut self) -> Option<(Masks, Vec<(RequestId, String)>)> {
+        let is_known = |id| self.sequences.get(&id).is_none_or(|sequence| sequence.next_mask().is_some());
+        let (step_id, requests) = self.owed.take_if(|(_, requests)| requests.iter().copied().all(is_known))?;
+        let mut dead_ends = Vec::new();
+        let allowed = requests.into_iter().map(|id| {
+            let mask = self.sequences.get_mut(&id).and_then(|sequence| {
+                sequence.is_sampling = true;
+                let mask = sequence.lookahead.mask()?;
+                mask.map_err(|why| dead_ends.push((id, format!("the grammar cannot go on: {why}")))).ok()
+            });
+            mask.unwrap_or(ANY_MASK).to_vec()
         });
         Some((Masks { step_id, allowed: allowed.collect() }, dead_ends))
     }
-}
-
-fn mask(guide: &mut Option<Guide>) -> Result<Vec<u8>, String> {
-    guide.as_mut().map_or_else(|| Ok(any_mask()), Guide::mask)
-}
-
-/// For a row whose token nobody will read.
-fn any_mask() -> Vec<u8> {
-    vec![u8::MAX]
 }

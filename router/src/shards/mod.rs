@@ -1,12 +1,13 @@
 //! The shard groups, as one place to submit work to. Groups come and go; a submitted job outlives them.
 //!
 //! `dispatcher` keeps the jobs and hands them to groups. `replica` is one life of one group, and `start` begins it.
-//! `blame` finds the request that crashes shards.
+//! `blame` finds the request that crashes shards. `masks` pairs steps with the masks that `lookahead` works out.
 
 mod blame;
 mod connection;
 mod courier;
 mod dispatcher;
+mod lookahead;
 mod masks;
 mod meter;
 mod pace;

@@ -1,7 +1,7 @@
 //! One life of a shard group: feeds its scheduler, and carries out what that decides.
 
 use std::{
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
@@ -10,23 +10,21 @@ use text_gen_proto::{Sampling, StepResult};
 
 use super::{
     connection::{Ranks, shard_failure},
+    lookahead::Lookahead,
     masks::Masker,
     meter::Meter,
     pace::Pace,
     watchdog::Watchdog,
     wire,
 };
-use crate::{
-    grammar::Guide,
-    scheduler::{BadResult, Event, Request, RequestId, Scheduler},
-};
+use crate::scheduler::{BadResult, Event, Request, RequestId, Scheduler};
 
 pub type Events = Vec<(RequestId, Event)>;
 
 /// All the progress of a sequence. Any replica can go on from it.
 pub struct Work {
     pub request: Request,
-    pub guide: Option<Guide>,
+    pub lookahead: Option<Lookahead>,
 }
 
 pub struct Replica {
@@ -48,17 +46,17 @@ impl Replica {
         Self { id, scheduler, trial: None, ranks, masker: Masker::default(), meter: Meter::default(), watchdog, pace }
     }
 
-    pub fn add(&mut self, Work { request, guide }: Work) {
-        if let Some(guide) = guide {
-            self.masker.insert(request.id, guide);
+    pub fn add(&mut self, Work { request, lookahead }: Work) {
+        if let Some(lookahead) = lookahead {
+            self.masker.insert(request.id, lookahead);
         }
         self.scheduler.add(request);
     }
 
     /// It may come back to this replica only once its steps in flight have returned.
     pub fn remove(&mut self, id: RequestId) -> Option<Work> {
-        let guide = self.masker.remove(id);
-        Some(Work { request: self.scheduler.remove(id)?, guide })
+        let lookahead = self.masker.remove(id);
+        Some(Work { request: self.scheduler.remove(id)?, lookahead })
     }
 
     pub fn is_idle(&self) -> bool {
@@ -67,6 +65,11 @@ impl Replica {
 
     pub fn poll_result(&mut self, context: &mut Context) -> Poll<Result<StepResult, Failure>> {
         self.ranks.poll_receive(context)
+    }
+
+    /// Ready when masks have given `feed` something to do.
+    pub fn poll_masks(&mut self, context: &mut Context) -> Poll<()> {
+        self.masker.poll(context)
     }
 
     pub fn complete(&mut self, result: StepResult, events: &mut Events) -> Result<(), Failure> {
@@ -83,6 +86,7 @@ impl Replica {
             shard_failure("Shard 0 broke the protocol".to_owned(), format!("Stopped because {error}."))
         })?;
         self.watchdog.answered(device_time);
+        self.masker.answered(device_time);
         if let Some(pace) = &mut self.pace {
             pace.observe(prompt_tokens, device_time);
             self.scheduler.limit_chunks_beside_decodes(pace.chunk());
@@ -91,25 +95,25 @@ impl Replica {
         Ok(())
     }
 
-    /// Fills the pipeline. A step's masks depend on the tokens of the step before, and no later step overtakes them.
+    /// Fills the pipeline. No step overtakes the masks of the one before.
     pub async fn feed(&mut self, mut settings_of: impl FnMut(RequestId) -> (Sampling, String), events: &mut Events) {
         loop {
-            if self.scheduler.steps_in_flight() == 1
-                && let Some((masks, dead_ends)) = self.masker.settle()
-            {
+            // A busy dispatcher may never get to `poll_masks`. It does before it sleeps, so this needs no waker.
+            let _ = self.masker.poll(&mut Context::from_waker(Waker::noop()));
+            if let Some((masks, dead_ends)) = self.masker.settle() {
                 self.ranks.send_masks(masks);
                 for (id, why) in dead_ends {
                     self.remove(id);
                     events.push((id, Event::Failed(why)));
                 }
             }
-            let step = if self.masker.owes() { None } else { self.scheduler.plan() };
+            let step = if self.masker.owes() { None } else { self.scheduler.plan(|id| self.masker.holds_back(id)) };
             let Some(step) = step else { return self.meter.count(self.scheduler.stats()) };
             self.meter.sent(&step);
             self.masker.sent(&step);
             self.watchdog.sent(step.rows.iter().map(|row| row.count).sum());
             self.ranks.send(wire::encode_step(step, &mut settings_of, |id| self.masker.constrains(id)));
-            // Lets the connection write the step, so that the shards compute while masks and text are worked out.
+            // Lets the connection write the step, so that the shards compute while the rest is done.
             tokio::task::yield_now().await;
         }
     }
@@ -127,8 +131,8 @@ impl Replica {
     pub fn dissolve(self) -> impl Iterator<Item = (Work, bool)> {
         let Self { scheduler, mut masker, meter, .. } = self;
         meter.close();
-        scheduler
-            .into_requests()
-            .map(move |(request, was_in_flight)| (Work { guide: masker.remove(request.id), request }, was_in_flight))
+        scheduler.into_requests().map(move |(request, was_in_flight)| {
+            (Work { lookahead: masker.remove(request.id), request }, was_in_flight)
+        })
     }
 }

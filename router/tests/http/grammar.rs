@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use text_gen_control::Limits;
+use text_gen_proto::RowFlag;
 
 use crate::{
     rig::{Rig, ask, flags},
@@ -42,6 +43,37 @@ async fn each_row_gets_its_own_mask_with_two_steps_in_flight() {
     for (call, text) in calls {
         assert_eq!(call.remaining_events().await.pop().unwrap()["generated_text"], text);
     }
+}
+
+/// Each mask of a counted run of letters has to go through all of these, which takes some milliseconds.
+async fn with_long_words() -> Rig {
+    let mut rig = Rig::new(flags()).await;
+    let word = |number: u32| number.to_string().bytes().map(|digit| char::from(digit + 49)).cycle().take(200).collect();
+    rig.send_model_with((10_000..25_000).map(word).collect()).await;
+    rig.revive().await;
+    rig
+}
+
+#[tokio::test]
+async fn slow_masks_hold_up_only_their_own_request_and_outlive_the_shards() {
+    let mut rig = with_long_words().await;
+    let brake = rig.shards[0].brake.clone().write_owned().await;
+    let mut slow = rig.open("/generate_stream", constrained("xyz", "[a-z]{2000}")).await;
+    let plain = rig.open("/generate_stream", ask("plain", 500)).await;
+    drop(brake);
+    assert_eq!(plain.remaining_events().await.pop().unwrap()["generated_text"], "plain".repeat(100));
+    let steps = rig.shards[0].steps.lock().unwrap().clone();
+    let masked = steps.iter().filter(|step| step.flags.iter().any(|flags| flags & RowFlag::Masked as u8 != 0)).count();
+    assert!(masked < 250, "{masked} of the plain request's 500 steps waited for a mask");
+
+    // Alone, it is nearly always waiting for a mask.
+    rig.shards[0].crash.notify_one();
+    rig.loss().await;
+    rig.revive().await;
+    for letter in "xyz".chars().cycle().take(masked + 10) {
+        assert_eq!(slow.event().await.unwrap()["token"]["text"], letter.to_string());
+    }
+    assert_eq!(rig.shards[0].admissions().len(), 2, "it did not go on with the new shards");
 }
 
 #[tokio::test]

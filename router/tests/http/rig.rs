@@ -115,9 +115,15 @@ impl Rig {
     }
 
     pub async fn send_model(&mut self) {
+        self.send_model_with(Vec::new()).await;
+    }
+
+    /// `words` are further tokens, which the fake shards never sample.
+    pub async fn send_model_with(&mut self, words: Vec<String>) {
         // No token spells the byte 7F, so that a grammar can come to a dead end.
         let name = |byte| if byte == 0x7f { "unused".to_owned() } else { format!("<0x{byte:02X}>") };
-        let vocab: Map<_, _> = (0..EOS).map(|byte| (name(byte), json!(byte))).collect();
+        let names = (0..EOS).map(name).chain(["<eos>".to_owned()]).chain(words);
+        let vocab: Map<_, _> = names.zip(0..).map(|(name, id)| (name, json!(id))).collect();
         let file = json!({
             "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
             "decoder": {"type": "ByteFallback"},

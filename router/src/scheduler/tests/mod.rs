@@ -53,12 +53,17 @@ fn run_random_schedule(seed: u64) -> World {
     let stems = [random_tokens(rng, 12), random_tokens(rng, 25), random_tokens(rng, 40)];
     let error_rate = *[0.0, 0.01, 0.05].choose(rng).unwrap();
     let crash_rate = *[0.0, 0.005, 0.1].choose(rng).unwrap();
+    let holds = rng.random_bool(0.3);
     let mut world = World::new(config.clone());
     for _ in 0..150 {
         match rng.random_range(0..200) {
             _ if rng.random_bool(crash_rate) => world.crash(),
             0..15 => (0..rng.random_range(1..5)).for_each(|_| add_random_request(&mut world, &config, &stems, rng)),
             27..30 => world.scheduler.limit_chunks_beside_decodes(rng.random_range(1..20)),
+            30..38 if holds => {
+                let open = world.open().into_iter();
+                world.held = open.filter(|_| rng.random_bool(0.3)).collect();
+            }
             15..27 => {
                 // Mostly the old ones, which others are waiting for.
                 let open = world.open();
@@ -71,6 +76,7 @@ fn run_random_schedule(seed: u64) -> World {
             world.plan();
         }
     }
+    world.held.clear();
     world.run_dry();
     world
 }
@@ -189,6 +195,21 @@ fn chunks_are_small_only_while_a_stream_waits_for_them() {
     let long = world.add(prompt(0, 1, 250), 1, true, false);
     let rows = world.run_dry().into_iter().flat_map(|step| step.rows).filter(|row| row.request == long);
     assert_eq!(rows.map(|row| row.count).collect::<Vec<_>>(), [99, 10, 10, 100, 31]);
+}
+
+#[test]
+fn a_request_that_is_held_back_delays_nobody_and_loses_no_work() {
+    let mut world = World::new(roomy(2));
+    let held = world.add(prompt(0, 0, 20), 5, true, false);
+    let other = world.add(prompt(0, 1, 20), 10, true, false);
+    world.plan();
+    world.held.insert(held);
+    while world.finish_step(|| false).is_some() {
+        world.plan();
+    }
+    assert_eq!(world.finished, [other]);
+    world.held.clear();
+    assert_eq!(computed(&world.run_dry()), 3);
 }
 
 #[test]

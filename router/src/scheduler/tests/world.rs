@@ -1,6 +1,6 @@
 //! A scheduler between simulated clients and a simulated shard, with every invariant checked at every move.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::shard::{Model, Shard};
 use crate::scheduler::*;
@@ -19,6 +19,8 @@ pub struct World {
     pub finished: Vec<RequestId>,
     /// Steps that were in flight at a crash.
     pub steps_lost: usize,
+    /// Requests that must get no row.
+    pub held: BTreeSet<RequestId>,
     config: Config,
     shard: Shard,
     open: BTreeMap<RequestId, Client>,
@@ -32,6 +34,7 @@ impl World {
             in_flight: VecDeque::new(),
             finished: Vec::new(),
             steps_lost: 0,
+            held: BTreeSet::new(),
             shard: Shard::new(&config),
             open: BTreeMap::new(),
             next_id: 0,
@@ -76,12 +79,12 @@ impl World {
     /// Fills the pipeline.
     pub fn plan(&mut self) {
         while self.in_flight.len() < self.config.pipeline_depth {
-            let step = self.scheduler.plan();
+            let step = self.scheduler.plan(|id| self.held.contains(&id));
             let is_idle = step.is_none();
             step.iter().flat_map(|step| &step.rows).for_each(|row| self.check_row(row));
             self.in_flight.extend(step);
             self.audit();
-            if let Some(oldest) = self.open.keys().next() {
+            if let Some(oldest) = self.open.keys().next().filter(|id| !self.held.contains(id)) {
                 let mut rows = self.in_flight.iter().flat_map(|step| &step.rows);
                 assert!(rows.any(|row| row.request == *oldest), "the oldest request, {oldest}, is starved");
             }
@@ -89,7 +92,7 @@ impl World {
                 return;
             }
         }
-        assert!(self.scheduler.plan().is_none(), "the pipeline is overfull");
+        assert!(self.scheduler.plan(|_| false).is_none(), "the pipeline is overfull");
     }
 
     /// Runs the oldest step in flight, if there is one, and returns it.
@@ -125,6 +128,7 @@ impl World {
     fn check_row(&self, row: &Row) {
         let request = &self.open.get(&row.request).expect("a row for a request that has ended").request;
         assert!(row.start + row.count < request.prompt_length + request.max_new_tokens, "a row past max_new_tokens");
+        assert!(!self.held.contains(&row.request), "a row for a request that is held back");
         assert!(!row.score || request.scored.is_some(), "a prompt is scored unasked");
     }
 
