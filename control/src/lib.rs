@@ -88,7 +88,7 @@ pub struct Otlp {
     pub service_name: String,
 }
 
-/// An unset limit is worked out from the model and the cache.
+/// The launcher has checked them against each other. An unset limit is worked out from the model and the cache.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub max_concurrent_requests: u32,
@@ -112,6 +112,13 @@ pub struct Limits {
     pub watermark_gamma: f32,
     /// What it adds to their logits.
     pub watermark_delta: f32,
+}
+
+impl Limits {
+    /// How many requests a group runs at once.
+    pub fn slots(&self) -> u32 {
+        self.max_concurrent_requests.min(self.max_batch_size.unwrap_or(u32::MAX))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -11,12 +11,14 @@ use text_gen_control::Failure;
 use tokio::process::Command;
 
 use crate::{
-    children::{Children, Event, Role},
+    children::{Children, Event},
     cluster,
-    fault::{Failures, Fault, Faults},
+    failure::Failures,
+    fault::Fault,
     flags::Config,
-    log::Log,
+    log::{Log, printable},
     output::Plan,
+    role::Role,
 };
 
 /// Files that the router needs in another form are written to `run_directory`. Without one, no weights are fetched.
@@ -42,7 +44,7 @@ pub async fn run_alone(python: &Path, config: &Config, log: &Arc<Log>) -> Result
     let report = match (&verdict, config.json_output) {
         (Ok(plan), true) => json!({"ok": true, "plan": plan.facts, "faults": []}).to_string(),
         (Err(Failures(faults)), true) => json!({"ok": false, "plan": null, "faults": faults}).to_string(),
-        (Ok(plan), false) => crate::log::printable(&plan.text),
+        (Ok(plan), false) => printable(&plan.text),
         (Err(_), false) => return verdict.map(drop),
     };
     // The exit status still tells a reader that has closed the pipe.
@@ -52,15 +54,14 @@ pub async fn run_alone(python: &Path, config: &Config, log: &Arc<Log>) -> Result
 
 async fn verdict(mut children: Children, config: &Config) -> Result<Plan, Failures> {
     children.spawn(Role::Prepare, command(&children, config, None)?)?;
-    let (mut verdict, mut faults) = (None, Faults::default());
+    let mut verdict = None;
     loop {
         match children.next().await {
             (_, Event::Plan(plan)) => verdict = Some(Ok(plan)),
             (_, Event::Refused(failures)) => verdict = Some(Err(failures)),
             (_, Event::Failed(failure)) => verdict = Some(Err(failure.into())),
             (role, Event::Exited(exit)) => {
-                faults.add(Fault::Exited(role, exit));
-                return verdict.unwrap_or_else(|| Err(Failures(faults.explain().into_iter().collect())));
+                return verdict.unwrap_or_else(|| Err(Fault::Exited(role, exit).explain().into()));
             }
             (_, Event::Prepared(_) | Event::Placed(_) | Event::Listening(_)) => {}
         }

@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, Read, Seek},
+    io::{self, Seek},
     path::Path,
 };
 
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use text_gen_control::{Failure, Secret};
 use tokio::process::Command;
 
-use crate::{children::Children, fault, flags::Config, life::Past, os};
+use crate::{children::Children, failure, flags::Config, life::Past, os};
 
 /// Runs the check on a host of the cluster, and brings the tokenizer to `run_directory`.
 pub fn check(children: &Children, config: &Config, run_directory: Option<&Path>) -> Result<Command, Failure> {
@@ -29,7 +29,7 @@ pub fn life(
     let life = json!({
         "terms": terms,
         "secret": secret,
-        "arguments": config.shards.arguments(),
+        "arguments": config.shard_arguments(),
         "is_restart": past.has_served,
         "failed_hosts": past.failed_hosts,
     });
@@ -37,11 +37,8 @@ pub fn life(
 }
 
 /// 256 random bits, in hexadecimal.
-pub fn new_secret() -> Result<Secret, Failure> {
-    let mut bytes = [0; 32];
-    let read = File::open("/dev/urandom").and_then(|mut source| source.read_exact(&mut bytes));
-    read.map_err(|error| fault::system("Cannot make a secret for the shards", &error))?;
-    Ok(bytes.map(|byte| format!("{byte:02x}")).concat().into())
+pub fn new_secret() -> Secret {
+    rand::random::<[u8; 32]>().map(|byte| format!("{byte:02x}")).concat().into()
 }
 
 /// The job goes in on standard input, since anyone can read a command line.
@@ -54,7 +51,7 @@ fn command(children: &Children, config: &Config, mut job: Value) -> Result<Comma
         "device": config.shards.device,
         "arguments": texts(config.check_arguments()),
     });
-    let input = in_memory(&job).map_err(|error| fault::system("Cannot hand the job to Ray", &error))?;
+    let input = in_memory(&job).map_err(|error| failure::system("Cannot hand the job to Ray", &error))?;
     let mut command = children.subcommand("cluster");
     command.stdin(input);
     Ok(command)
@@ -73,7 +70,7 @@ mod tests {
 
     #[test]
     fn each_secret_is_new() {
-        let secrets = [new_secret().unwrap(), new_secret().unwrap()];
+        let secrets = [new_secret(), new_secret()];
         assert_ne!(secrets[0], secrets[1]);
         assert_eq!(secrets[0].reveal().len(), 64);
     }

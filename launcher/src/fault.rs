@@ -1,23 +1,14 @@
 //! One process's death brings down the others. This picks the cause from among the consequences, and words it.
 
-use std::{io, os::unix::process::ExitStatusExt, time::Duration};
+use std::{os::unix::process::ExitStatusExt, time::Duration};
 
 use text_gen_control::Failure;
 
 use crate::{
-    children::{Exit, Role, of_replica},
+    children::Exit,
     os,
+    role::{Role, of_replica},
 };
-
-/// What the launcher ends with. Only the check finds more than one.
-#[derive(Debug)]
-pub struct Failures(pub Vec<Failure>);
-
-impl From<Failure> for Failures {
-    fn from(failure: Failure) -> Self {
-        Self(vec![failure])
-    }
-}
 
 #[derive(Debug)]
 pub enum Fault {
@@ -95,7 +86,7 @@ impl Fault {
         }
     }
 
-    fn explain(&self) -> Failure {
+    pub fn explain(&self) -> Failure {
         let who = |role| match role {
             Role::Router => "The router".into(),
             Role::Prepare => "The process that fetches the model".into(),
@@ -140,12 +131,6 @@ fn explain_exit(who: &str, exit: &Exit) -> Failure {
         why.extend(exit.last_lines.iter().map(|line| format!("\n  {line}")));
     }
     Failure { what, why, remedy: remedy.into() }
-}
-
-/// The system refused something ordinary, such as a process or a pipe.
-pub fn system(what: &str, error: &io::Error) -> Failure {
-    let remedy = "Check the limits on processes, open files and memory (ulimit -a)".into();
-    Failure { what: what.into(), why: error.to_string(), remedy }
 }
 
 #[cfg(test)]

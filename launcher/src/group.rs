@@ -9,11 +9,12 @@ use text_gen_control::{self as control, Failure, Loss, Verdict};
 
 use crate::{
     budget::Budget,
-    children::{Children, Role, of_replica},
+    children::Children,
     fault::{Fault, Faults},
     flags::Config,
     life::{Life, Past},
     log::Log,
+    role::{Role, of_replica},
     site::Site,
 };
 

@@ -5,10 +5,10 @@
 //! a `cluster`. When something goes wrong, `fault` picks the one cause to show.
 
 mod budget;
-mod cgroup;
 mod check;
 mod children;
 mod cluster;
+mod failure;
 mod fault;
 mod flags;
 mod group;
@@ -18,7 +18,7 @@ mod log;
 mod os;
 mod output;
 mod owner;
-mod progress;
+mod role;
 mod run_directory;
 mod site;
 mod snapshot;
@@ -27,7 +27,7 @@ mod supervisor;
 
 use std::{ffi::OsString, path::Path, sync::Arc};
 
-use crate::{fault::Failures, flags::Config, log::Log, owner::Owner};
+use crate::{failure::Failures, flags::Config, log::Log, owner::Owner};
 
 /// Runs the launcher and returns its exit status. Children run on the interpreter `python`.
 pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
@@ -43,7 +43,7 @@ pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
     let owner = match config.owner_fd.map(Owner::new).transpose() {
         Ok(owner) => owner,
         Err(error) => {
-            log.failure(&fault::system("--owner-fd cannot be used", &error));
+            log.failure(&failure::system("--owner-fd cannot be used", &error));
             log.flush();
             return 1;
         }
@@ -52,7 +52,7 @@ pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
     let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) if config.check_only => runtime.block_on(check::run_alone(python, &config, &log)),
         Ok(runtime) => runtime.block_on(supervisor::run(python, &config, &log, owner.as_ref())),
-        Err(error) => Err(fault::system("The launcher could not start", &error).into()),
+        Err(error) => Err(failure::system("The launcher could not start", &error).into()),
     };
     log.flush();
     match outcome {

@@ -5,7 +5,10 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use text_gen_control::{Failure, Group, Secret};
 
-use crate::children::{Children, Role, of_replica};
+use crate::{
+    children::Children,
+    role::{Role, of_replica},
+};
 
 pub const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a shard may stay paused. A profiler's pauses are far shorter.

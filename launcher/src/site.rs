@@ -7,12 +7,13 @@ use tempfile::TempDir;
 use text_gen_control::{Failure, Secret};
 
 use crate::{
-    children::{Children, Role},
-    cluster, fault,
-    flags::{Config, Shards},
+    children::Children,
+    cluster, failure,
+    flags::Config,
     life::{Life, Past},
     os,
     output::Location,
+    role::Role,
     snapshot::Snapshot,
 };
 
@@ -22,18 +23,18 @@ pub enum Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    pub fn new(location: Location, run_directory: &'a Path) -> Result<Self, Failure> {
-        Ok(match location {
+    pub fn new(location: Location, run_directory: &'a Path) -> Self {
+        match location {
             Location::Folder(folder) => Self::Here { snapshot: Snapshot::take(&folder), run_directory },
-            Location::Cluster(terms) => Self::Cluster { terms, secret: cluster::new_secret()? },
-        })
+            Location::Cluster(terms) => Self::Cluster { terms, secret: cluster::new_secret() },
+        }
     }
 
     pub fn start(&self, children: &mut Children, config: &Config, id: u32, past: &Past) -> Result<Life, Failure> {
         match self {
             Self::Here { snapshot, run_directory } => {
                 snapshot.check()?;
-                let sockets = start_here(children, &config.shards, &snapshot.folder, run_directory, id)?;
+                let sockets = start_here(children, config, &snapshot.folder, run_directory, id)?;
                 Ok(Life::new(id, config.shards.count, None, Some(sockets)))
             }
             Self::Cluster { terms, secret } => {
@@ -48,20 +49,21 @@ impl<'a> Site<'a> {
 /// Returns the folder of the sockets.
 fn start_here(
     children: &mut Children,
-    shards: &Shards,
+    config: &Config,
     model: &Path,
     run_directory: &Path,
     id: u32,
 ) -> Result<TempDir, Failure> {
+    let shards = &config.shards;
     let memory = (shards.count > 1).then(os::shared_memory).transpose();
-    let memory = memory.map_err(|error| fault::system("Cannot make the shards' shared memory", &error))?;
+    let memory = memory.map_err(|error| failure::system("Cannot make the shards' shared memory", &error))?;
     let folder = tempfile::Builder::new().prefix("").tempdir_in(run_directory);
-    let folder = folder.map_err(|error| fault::system("Cannot make a folder for the shards' sockets", &error))?;
+    let folder = folder.map_err(|error| failure::system("Cannot make a folder for the shards' sockets", &error))?;
     for rank in 0..shards.count {
         let mut command = children.subcommand("serve");
         command.arg(model).arg("--socket").arg(folder.path().join(format!("shard-{rank}")));
         command.arg("--meeting-file").arg(folder.path().join("meeting"));
-        command.args(["--rank", &rank.to_string()]).args(shards.arguments()).envs(shards.share_of(id));
+        command.args(["--rank", &rank.to_string()]).args(config.shard_arguments()).envs(shards.share_of(id));
         if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
             command.args(["--shared-memory-fd", &fd.to_string()]);
             os::inherit(&mut command, vec![fd]);

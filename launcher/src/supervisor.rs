@@ -20,8 +20,9 @@ use tokio::{
 
 use crate::{
     check,
-    children::{Children, Event, Role},
-    fault::{self, Failures, Fault, Faults},
+    children::{Children, Event},
+    failure::{self, Failures},
+    fault::{Fault, Faults},
     flags::Config,
     group::{Group, REAPING},
     life::WATCH_INTERVAL,
@@ -30,6 +31,7 @@ use crate::{
     os,
     output::Prepared,
     owner::Owner,
+    role::Role,
     run_directory,
     site::Site,
     summary,
@@ -43,7 +45,7 @@ const QUICK_INTERVAL: Duration = Duration::from_millis(20);
 /// Serves until told to stop or until something fails. Either way no child is left when it returns.
 pub async fn run(python: &Path, config: &Config, log: &Arc<Log>, owner: Option<&Owner>) -> Result<(), Failures> {
     let started = Instant::now();
-    let cannot_start = |error: io::Error| fault::system("The launcher could not start", &error);
+    let cannot_start = |error: io::Error| failure::system("The launcher could not start", &error);
     let stop_signals = [
         signal(SignalKind::interrupt()).map_err(cannot_start)?,
         signal(SignalKind::terminate()).map_err(cannot_start)?,
@@ -158,11 +160,7 @@ impl<'a> Supervisor<'a> {
     async fn react(&mut self, happening: Happening) -> ControlFlow<Result<(), Failures>> {
         match happening {
             Happening::Refused(failures) => return ControlFlow::Break(Err(failures)),
-            Happening::Prepared(prepared) => {
-                if let Err(failure) = self.load(prepared).await {
-                    return ControlFlow::Break(Err(failure.into()));
-                }
-            }
+            Happening::Prepared(prepared) => self.load(prepared).await,
             Happening::Placed { group, host } => self.group(group).is_placed(host),
             Happening::Listening { group, rank, address } => {
                 if let Some(group) = self.group(group).rank_listens(rank, address) {
@@ -194,15 +192,14 @@ impl<'a> Supervisor<'a> {
         ControlFlow::Continue(())
     }
 
-    async fn load(&mut self, Prepared { location, model }: Prepared) -> Result<(), Failure> {
+    async fn load(&mut self, Prepared { location, model }: Prepared) {
         self.model.clone_from(&model.id);
         self.log.info(format!("Loading {} on {}", model.id, summary::count_shards(&self.config.shards)));
         self.send(Command::Model(model)).await;
         self.send(Command::Stage("loading the weights".into())).await;
-        let site = Rc::new(Site::new(location, self.run_directory)?);
+        let site = Rc::new(Site::new(location, self.run_directory));
         let group = |id| Group::new(id, self.config, self.log, site.clone());
         self.groups = self.config.shards.group_ids().map(group).collect();
-        Ok(())
     }
 
     fn group(&mut self, id: u32) -> &mut Group<'a> {

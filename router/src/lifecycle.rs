@@ -11,7 +11,6 @@ use tokio::{
 use crate::{
     api, connections,
     engine::{Engine, Gate, Reader},
-    limits,
     metrics::METRICS,
     shards::{Fleet, News, Profile, Vocabulary},
     telemetry::Exporter,
@@ -81,7 +80,7 @@ impl Lifecycle {
         mut commands: control::Receiver<Command>,
         mut news: mpsc::UnboundedReceiver<News>,
     ) -> io::Result<Ending> {
-        if let Err(failure) = check_settings(&self.settings) {
+        if let Err(failure) = check_release(&self.settings) {
             self.fail(failure).await;
         }
         loop {
@@ -118,8 +117,8 @@ impl Lifecycle {
                 self.model = Some((model, Arc::new(reader)));
             }
             Command::Group(group) => {
-                // Bad settings and a bad tokenizer have been reported already.
-                if let (Ok(()), Some((_, reader))) = (check_settings(&self.settings), &self.model) {
+                // Another release and a bad tokenizer have been reported already.
+                if let (Ok(()), Some((_, reader))) = (check_release(&self.settings), &self.model) {
                     let sample = reader.tokenizer.encode("Is the model ready?", true).unwrap_or_default();
                     self.fleet.join(group, Vocabulary { size: reader.tokenizer.size(), sample });
                 }
@@ -184,7 +183,7 @@ impl Lifecycle {
     }
 }
 
-fn check_settings(settings: &Settings) -> Result<(), Failure> {
+fn check_release(settings: &Settings) -> Result<(), Failure> {
     if settings.version != VERSION {
         return Err(Failure {
             what: "The router is of another release than the launcher".to_owned(),
@@ -192,7 +191,7 @@ fn check_settings(settings: &Settings) -> Result<(), Failure> {
             remedy: "Install text-gen again.".to_owned(),
         });
     }
-    limits::check_flags(&settings.limits)
+    Ok(())
 }
 
 async fn load_reader(model: &Model) -> Result<Reader, Failure> {

@@ -1,4 +1,5 @@
 //! Works out every limit from the flags and from what the shards can do, and refuses those that cannot hold.
+//! The launcher has checked the flags against each other.
 
 use text_gen_control::{self as control, Failure, VERSION};
 use text_gen_proto::{StartRequest, StartResponse, length_scaling::Kind};
@@ -23,35 +24,8 @@ pub struct Limits {
     pub body_bytes: usize,
 }
 
-/// Refuses flags that no model could satisfy.
-pub fn check_flags(flags: &control::Limits) -> Result<(), Failure> {
-    let minimums = [
-        ("--max-concurrent-requests", Some(flags.max_concurrent_requests), 1),
-        ("--max-batch-size", flags.max_batch_size, 1),
-        ("--max-batch-prefill-tokens", flags.max_batch_prefill_tokens, 1),
-        ("--max-input-tokens", flags.max_input_tokens, 1),
-        ("--max-total-tokens", flags.max_total_tokens, 2),
-        ("--max-batch-total-tokens", flags.max_batch_total_tokens, 2),
-    ];
-    for (flag, value, minimum) in minimums {
-        if let Some(value) = value.filter(|&value| value < minimum) {
-            let why = format!("{flag} is {value}, which leaves no room for a request.");
-            return Err(impossible(why, format!("Set {flag} to {minimum} or more, or leave it out.")));
-        }
-    }
-    if let (Some(total), Some(cache)) = (flags.max_total_tokens, flags.max_batch_total_tokens)
-        && total > cache
-    {
-        return Err(impossible(
-            format!("--max-total-tokens is {total}, but --max-batch-total-tokens makes the KV cache only {cache}."),
-            format!("Lower --max-total-tokens to {cache}, or raise --max-batch-total-tokens to {total}."),
-        ));
-    }
-    Ok(())
-}
-
 pub fn start_request(flags: &control::Limits, tokenizer_size: u32) -> StartRequest {
-    let slots = slots(flags);
+    let slots = flags.slots();
     StartRequest {
         version: VERSION.to_owned(),
         // The device is not known yet, so this allows for the larger default.
@@ -109,7 +83,7 @@ impl Limits {
         Config {
             block_size: shard.block_size as usize,
             blocks: shard.blocks,
-            slots: slots(&self.flags),
+            slots: self.flags.slots(),
             prefill_tokens: self.prefill_tokens as usize,
             pipeline_depth: shard.pipeline_depth.max(1) as usize,
             can_chunk: shard.can_chunk,
@@ -140,10 +114,6 @@ fn max_total_tokens(flags: &control::Limits, shard: &StartResponse, cache: u32) 
         )),
         total => Ok(total),
     }
-}
-
-fn slots(flags: &control::Limits) -> u32 {
-    flags.max_concurrent_requests.min(flags.max_batch_size.unwrap_or(u32::MAX))
 }
 
 fn impossible(why: String, remedy: String) -> Failure {

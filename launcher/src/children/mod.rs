@@ -1,10 +1,10 @@
 //! Starts child processes, logs what they print, and turns the rest into one stream of events.
 
+mod cgroup;
 mod watch;
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
-    fmt,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     sync::{Arc, Mutex},
@@ -17,56 +17,12 @@ use tracing::Level;
 
 use self::watch::{Inbox, watch};
 use crate::{
-    fault::{self, Failures},
+    failure::{self, Failures},
     log::{Log, Record},
     os,
     output::{Plan, Prepared},
+    role::Role,
 };
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Role {
-    Router,
-    /// Finds, checks and downloads the model, and exits.
-    Prepare,
-    Shard {
-        group: u32,
-        rank: u32,
-    },
-    /// Holds a group's place on a cluster, and speaks for its shards there. They end when it does.
-    Placement {
-        group: u32,
-    },
-}
-
-impl Role {
-    pub fn group(self) -> Option<u32> {
-        match self {
-            Self::Shard { group, .. } | Self::Placement { group } => Some(group),
-            Self::Router | Self::Prepare => None,
-        }
-    }
-
-    /// The shard that this role speaks for.
-    fn shard(self, rank: u32) -> Self {
-        self.group().map_or(self, |group| Self::Shard { group, rank })
-    }
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Router => write!(formatter, "router"),
-            Self::Prepare => write!(formatter, "model"),
-            Self::Shard { group, rank } => write!(formatter, "shard {rank}{}", of_replica(*group)),
-            Self::Placement { group } => write!(formatter, "placement{}", of_replica(*group)),
-        }
-    }
-}
-
-/// Follows the name of a shard, where there are several groups.
-pub fn of_replica(group: u32) -> String {
-    if group == 0 { String::new() } else { format!(" of replica {group}") }
-}
 
 #[derive(Debug)]
 pub enum Event {
@@ -135,8 +91,9 @@ impl Children {
     }
 
     pub fn spawn(&mut self, role: Role, mut command: Command) -> Result<(), Failure> {
-        let child =
-            command.spawn().map_err(|error| fault::system(&format!("Cannot run {}", self.python.display()), &error))?;
+        let child = command
+            .spawn()
+            .map_err(|error| failure::system(&format!("Cannot run {}", self.python.display()), &error))?;
         let pid = child.id().expect("a child has an id until it is waited for");
         self.log.write("launcher", &Record::new(Level::DEBUG, format!("Started the {role} process, pid {pid}")));
         self.running.insert(role, pid);

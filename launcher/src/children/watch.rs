@@ -17,13 +17,13 @@ use tokio::{
 };
 use tracing::Level;
 
-use super::{Event, Exit, Role};
+use super::{Event, Exit, cgroup::OomKills};
 use crate::{
-    cgroup::OomKills,
-    fault::Failures,
+    failure::Failures,
     log::{Log, Record},
     os,
     output::Output,
+    role::Role,
 };
 
 /// How many lines of standard error are quoted when a child dies without saying why.

@@ -1,6 +1,9 @@
 //! What one request may ask for, and how requests share the shards.
 
-use clap::{Args, builder::BoolishValueParser};
+use clap::{
+    Args,
+    builder::{BoolishValueParser, RangedI64ValueParser},
+};
 use text_gen_control::Limits;
 
 use super::{positive, share};
@@ -14,7 +17,7 @@ pub struct RequestFlags {
     #[arg(long, env, value_name = "N", value_parser = positive())]
     max_input_length: Option<u32>,
     /// Tokens in a prompt and its output together [default: the model's context, or what fits in memory]
-    #[arg(long, env, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
+    #[arg(long, env, value_name = "N", value_parser = room_for_a_request())]
     max_total_tokens: Option<u32>,
     /// Stop strings [default: 4, and 32 under /v1]
     #[arg(long, env, value_name = "N")]
@@ -57,12 +60,17 @@ pub struct BatchingFlags {
     #[arg(long, env, value_name = "N", value_parser = positive())]
     max_batch_prefill_tokens: Option<u32>,
     /// The size of the KV cache in tokens [default: chosen from the available memory]
-    #[arg(long, env, value_name = "N", value_parser = positive())]
+    #[arg(long, env, value_name = "N", value_parser = room_for_a_request())]
     max_batch_total_tokens: Option<u32>,
     /// Reuse the work done on prompts that begin alike
     #[arg(long, env, value_name = "BOOL", default_value = "true", action = clap::ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     prefix_caching: bool,
+}
+
+/// A token of the prompt, and one of output.
+fn room_for_a_request() -> RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(2..)
 }
 
 fn finite(text: &str) -> Result<f32, &'static str> {
@@ -111,7 +119,25 @@ pub fn resolve(request: &RequestFlags, batching: &BatchingFlags) -> Result<Limit
 
 #[cfg(test)]
 mod tests {
-    use crate::flags::flags;
+    use clap::error::ErrorKind;
+
+    use crate::flags::{flags, try_flags};
+
+    #[test]
+    fn a_limit_that_leaves_no_room_for_a_request_is_refused() {
+        for (flag, least) in [
+            ("--max-concurrent-requests", 1),
+            ("--max-batch-size", 1),
+            ("--max-batch-prefill-tokens", 1),
+            ("--max-input-tokens", 1),
+            ("--max-total-tokens", 2),
+            ("--max-batch-total-tokens", 2),
+        ] {
+            assert!(try_flags(&format!("{flag} {least}")).is_ok(), "{flag}");
+            let refusal = try_flags(&format!("{flag} {}", least - 1)).unwrap_err();
+            assert!(refusal.kind() == ErrorKind::ValueValidation && refusal.to_string().contains(flag), "{refusal}");
+        }
+    }
 
     #[test]
     fn limits_may_touch_but_not_cross() {

@@ -1,5 +1,6 @@
 //! The command line. Flags and their variables have TGI's names, and each module holds the flags of one job.
 
+mod arguments;
 mod limits;
 mod model;
 mod ray;
@@ -27,7 +28,9 @@ use self::{
 /// The flags, checked against each other and with their defaults worked out.
 #[derive(Debug)]
 pub struct Config {
-    pub model: ModelFlags,
+    model: ModelFlags,
+    quantize: Option<&'static str>,
+    gpu: GpuFlags,
     pub shards: Shards,
     pub address: SocketAddr,
     pub http: Http,
@@ -37,7 +40,7 @@ pub struct Config {
     pub owner_fd: Option<RawFd>,
     pub check_only: bool,
     pub json_output: bool,
-    pub log_environment: bool,
+    log_environment: bool,
     pub startup_timeout: Duration,
     pub timeouts: Timeouts,
     pub max_restarts: u32,
@@ -86,20 +89,6 @@ impl Config {
         let config = unused::judge(&matches).and_then(|warnings| flags.resolve(warnings));
         config.map_err(|message| command.error(ErrorKind::ArgumentConflict, message))
     }
-
-    /// As `text_gen.children prepare` takes them, with the model last.
-    pub fn check_arguments(&self) -> Vec<OsString> {
-        let limits = &self.limits;
-        let options = [
-            ("--max-input-tokens", limits.max_input_tokens),
-            ("--max-total-tokens", limits.max_total_tokens),
-            ("--cache-tokens", limits.max_batch_total_tokens),
-            ("--slots", Some(limits.max_concurrent_requests.min(limits.max_batch_size.unwrap_or(u32::MAX)))),
-        ];
-        let options = options.into_iter().filter_map(|(flag, value)| Some(format!("{flag}={}", value?)));
-        let options = options.chain(self.shards.common_arguments()).chain(self.log_environment.then(|| "--env".into()));
-        options.map(OsString::from).chain(self.model.arguments()).collect()
-    }
 }
 
 impl Flags {
@@ -108,13 +97,14 @@ impl Flags {
         warnings.extend(variables::warnings());
         let quantize = model.quantize(&mut warnings)?;
         let address = server.address(&mut warnings);
-        let otlp = report.otlp();
         Ok(Config {
-            shards: shards.resolve(gpu, ray.resolve(), quantize, model.trust_remote_code, otlp.clone())?,
+            shards: shards.resolve(ray.resolve())?,
             model,
+            quantize,
+            gpu,
             address,
             http: server.http(address.ip())?,
-            otlp,
+            otlp: report.otlp(),
             grace_period: Duration::from_secs(recovery.graceful_termination_timeout.into()),
             limits: limits::resolve(&request, &batching)?,
             owner_fd: server.owner_fd,
@@ -139,8 +129,12 @@ fn share(text: &str) -> Result<f32, &'static str> {
 
 /// Reads `line` alone, whatever variables are set.
 #[cfg(test)]
-fn flags(line: &str) -> Flags {
+fn try_flags(line: &str) -> Result<Flags, clap::Error> {
     let command = Flags::command().mut_args(|arg| arg.env(None));
-    let matches = command.try_get_matches_from(format!("launcher --model-id m {line}").split_whitespace());
-    Flags::from_arg_matches(&matches.unwrap()).unwrap()
+    Flags::from_arg_matches(&command.try_get_matches_from(format!("launcher --model-id m {line}").split_whitespace())?)
+}
+
+#[cfg(test)]
+fn flags(line: &str) -> Flags {
+    try_flags(line).unwrap()
 }

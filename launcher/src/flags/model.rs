@@ -11,7 +11,7 @@ use clap::{
 pub struct ModelFlags {
     /// A model on the Hugging Face Hub, or a folder
     #[arg(long, env, value_name = "MODEL", value_parser = NonEmptyStringValueParser::new())]
-    pub model_id: String,
+    model_id: String,
     /// A branch, tag or commit of a Hub model [default: main]
     #[arg(long, env)]
     revision: Option<String>,
@@ -46,8 +46,8 @@ fn factor(text: &str) -> Result<f64, &'static str> {
 }
 
 impl ModelFlags {
-    /// As `text_gen.children prepare` takes them, with the model last.
-    pub fn arguments(&self) -> Vec<OsString> {
+    /// Those that only the check takes, with the model last.
+    pub(super) fn arguments(&self) -> Vec<OsString> {
         let has_rope = self.rope_scaling.is_some() || self.rope_factor.is_some();
         let rope_scaling = has_rope.then(|| self.rope_scaling.as_deref().unwrap_or("linear").to_ascii_lowercase());
         let options: [(&str, Option<OsString>); 7] = [
@@ -60,8 +60,7 @@ impl ModelFlags {
             ("--rope-factor=", self.rope_factor.map(|factor| factor.to_string().into())),
         ];
         let options = options.into_iter().filter_map(|(flag, value)| Some(OsString::from_iter([flag.into(), value?])));
-        let trust = self.trust_remote_code.then(|| "--trust-remote-code".into());
-        options.chain(trust).chain(["--".into(), self.model_id.clone().into()]).collect()
+        options.chain(["--".into(), self.model_id.clone().into()]).collect()
     }
 
     /// The one place that knows TGI's names of formats.

@@ -3,7 +3,6 @@
 use std::{env, ops::RangeInclusive, path::PathBuf};
 
 use clap::{Args, builder::BoolishValueParser};
-use text_gen_control::Otlp;
 
 use super::{positive, ray::Ray, share};
 use crate::os;
@@ -17,11 +16,7 @@ pub struct Shards {
     gpus: Vec<String>,
     pub device: String,
     pub dtype: Option<String>,
-    pub quantize: Option<&'static str>,
     pub uds_path: Option<PathBuf>,
-    pub trust_remote_code: bool,
-    pub gpu: GpuFlags,
-    pub otlp: Option<Otlp>,
     pub ray: Option<Ray>,
 }
 
@@ -67,25 +62,6 @@ impl Shards {
         if self.replicas == 1 { 0..=0 } else { 1..=self.replicas }
     }
 
-    /// Those that the check and the shards both take.
-    pub(super) fn common_arguments(&self) -> Vec<String> {
-        let mut arguments = vec![format!("--world-size={}", self.count), format!("--device={}", self.device)];
-        arguments.extend(self.dtype.as_ref().map(|dtype| format!("--dtype={dtype}")));
-        arguments.extend(self.quantize.map(|format| format!("--quantize={format}")));
-        arguments.extend(self.gpu.arguments());
-        arguments
-    }
-
-    /// As `text_gen.children serve` takes them, but for those that differ by rank or by host.
-    pub fn arguments(&self) -> Vec<String> {
-        let mut arguments = self.common_arguments();
-        arguments.extend(self.trust_remote_code.then(|| "--trust-remote-code".into()));
-        if let Some(Otlp { endpoint, service_name }) = &self.otlp {
-            arguments.extend([format!("--otlp-endpoint={endpoint}"), format!("--otlp-service-name={service_name}")]);
-        }
-        arguments
-    }
-
     /// The variables that hold a group's processes to its share of the machine.
     pub fn share_of(&self, group: u32) -> Vec<(&'static str, String)> {
         let gpus = self.gpus.chunks(self.count as usize).nth(group.saturating_sub(1) as usize);
@@ -95,7 +71,7 @@ impl Shards {
 }
 
 impl GpuFlags {
-    fn arguments(&self) -> [String; 3] {
+    pub(super) fn arguments(&self) -> [String; 3] {
         let sizes: Vec<_> = self.cuda_graphs.iter().map(u32::to_string).collect();
         [
             format!("--attention={}", self.attention),
@@ -106,14 +82,7 @@ impl GpuFlags {
 }
 
 impl ShardFlags {
-    pub fn resolve(
-        self,
-        gpu: GpuFlags,
-        ray: Option<Ray>,
-        quantize: Option<&'static str>,
-        trust_remote_code: bool,
-        otlp: Option<Otlp>,
-    ) -> Result<Shards, String> {
+    pub fn resolve(self, ray: Option<Ray>) -> Result<Shards, String> {
         // This machine's GPUs say nothing about a cluster's, which Ray deals out.
         let count = self.count(|| {
             let list = env::var("CUDA_VISIBLE_DEVICES").or_else(|_| env::var("NVIDIA_VISIBLE_DEVICES"));
@@ -124,7 +93,7 @@ impl ShardFlags {
             None => self.gpus_to_share(count, env::var("CUDA_VISIBLE_DEVICES").ok(), os::count_gpus())?,
         };
         let Self { device, dtype, shard_uds_path: uds_path, num_replicas: replicas, .. } = self;
-        Ok(Shards { count, replicas, gpus, device, dtype, quantize, uds_path, trust_remote_code, gpu, otlp, ray })
+        Ok(Shards { count, replicas, gpus, device, dtype, uds_path, ray })
     }
 
     fn gpus_to_share(&self, count: u32, listed: Option<String>, present: u32) -> Result<Vec<String>, String> {

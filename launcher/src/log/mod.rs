@@ -1,5 +1,6 @@
 //! The one log into which every process's lines are merged.
 
+mod progress;
 mod record;
 mod sink;
 
@@ -24,10 +25,11 @@ use tracing_subscriber::{
 
 pub use self::record::{Record, printable};
 use self::{
+    progress::Progress,
     record::{OWN_TARGET, render, render_json},
     sink::Sink,
 };
-use crate::{flags::Config, progress::Progress};
+use crate::flags::Config;
 
 pub struct Log {
     filter: Targets,

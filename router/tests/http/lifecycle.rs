@@ -62,11 +62,6 @@ async fn impossible_limits_are_refused_with_flags_and_numbers() {
             "--max-total-tokens is 200, but the KV cache holds only 160 tokens.",
         ),
         (
-            Limits { max_batch_total_tokens: Some(100), ..total(200) },
-            facts(),
-            "--max-total-tokens is 200, but --max-batch-total-tokens makes the KV cache only 100.",
-        ),
-        (
             Limits { max_input_tokens: Some(200), ..total(200) },
             facts(),
             "--max-input-tokens is 200, but prompt and output must fit 200 (--max-total-tokens).",
@@ -75,11 +70,6 @@ async fn impossible_limits_are_refused_with_flags_and_numbers() {
             Limits { max_input_tokens: Some(200), max_batch_prefill_tokens: Some(100), ..flags() },
             StartResponse { can_chunk: false, ..facts() },
             "This model computes a prompt in one step. --max-input-tokens is 200, but a step holds only 100.",
-        ),
-        (
-            Limits { max_batch_size: Some(0), ..flags() },
-            facts(),
-            "--max-batch-size is 0, which leaves no room for a request.",
         ),
     ];
     for (limits, facts, why) in cases {
