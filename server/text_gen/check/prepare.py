@@ -16,9 +16,11 @@ from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import Found, locate
 from text_gen.checkpoint.overlay import overlay, with_weights_from
 from text_gen.checkpoint.text import read_json
+from text_gen.garbage import seldom_collected
 from text_gen.options import CheckOptions
 
 
+@seldom_collected()
 def prepare(options: CheckOptions) -> None:
     if options.log_environment:
         from text_gen.check import environment

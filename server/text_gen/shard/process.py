@@ -1,5 +1,6 @@
 """From a model's folder to a listening shard."""
 
+import gc
 import sys
 import time
 from typing import NoReturn
@@ -7,6 +8,7 @@ from typing import NoReturn
 from text_gen import events
 from text_gen.backends.loading import Progress
 from text_gen.checkpoint.config import Config, end_of_sequence_ids
+from text_gen.garbage import seldom_collected
 from text_gen.options import ShardOptions
 from text_gen.shard import tracing
 from text_gen.shard.backend import load_backend
@@ -18,7 +20,11 @@ def serve(options: ShardOptions) -> NoReturn:
         tracing.export_to(options.otlp_endpoint, options.otlp_service_name, options.rank)
     config = Config.read(options.folder)
     end_ids = end_of_sequence_ids(config)
-    service = Service(load_backend(config, options, _progress_events()), end_ids, leads=options.rank == 0)
+    with seldom_collected():
+        backend = load_backend(config, options, _progress_events())
+    # What loading left behind must not count against the cache, nor be searched for during a step.
+    gc.collect()
+    service = Service(backend, end_ids, leads=options.rank == 0)
     if options.socket:
         address = service.listen(options.socket)
     else:

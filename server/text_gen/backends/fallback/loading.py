@@ -1,5 +1,6 @@
 """Loads a transformers model the best way that works: split and paged, paged, or on its own cache."""
 
+import gc
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -29,6 +30,8 @@ def load_fallback(source: Source, device: Device, dtype: str | None) -> Backend:
         except Unfit as unfit:
             logger.info("The model's plan for splitting it cannot be used, because %s", unfit)
         del model, cuts
+        # Cycles may hold its weights, and two copies need not fit.
+        gc.collect()
         model = source.load(target)
     if rank.count > 1:
         logger.warning("This model cannot be split, so every shard holds all of it; --num-shard 1 would be faster")
