@@ -141,4 +141,5 @@ cargo:
 # The install is editable, so a change to the Python needs nothing.
 .venv/.installed: .venv/.dependencies $(RUST_SOURCES) | cargo
 	$(BIN)/maturin develop --release --locked --uv
+	$(BIN)/python -m compileall -q server/text_gen
 	@touch $@

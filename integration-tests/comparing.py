@@ -1,13 +1,21 @@
 """Compares what the server reports with transformers, fed the same ids."""
 
+from functools import lru_cache
+
 from checkpoints import reference_logprobs
+
+
+# Servers with other flags mostly give the same tokens, and a real model takes seconds over them.
+@lru_cache(maxsize=8)
+def _logprobs(reference, ids):
+    return reference_logprobs(reference, list(ids))
 
 
 def largest_difference(reference, details, tolerance):
     """Over all of a greedy reply's prompt and output logprobs, which must be within `tolerance`."""
     tokens = details["prefill"] + details["tokens"]
     assert tokens[0]["logprob"] is None
-    expected = reference_logprobs(reference, [token["id"] for token in tokens])[:-1]
+    expected = _logprobs(reference, tuple(token["id"] for token in tokens))[:-1]
     differences = [
         abs(token["logprob"] - float(row[token["id"]])) for token, row in zip(tokens[1:], expected, strict=True)
     ]

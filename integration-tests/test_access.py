@@ -5,7 +5,6 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
-from checkpoints import save_tiny
 from harness import Server
 
 KEY = "Open-sesame"
@@ -14,11 +13,6 @@ BODY = {"inputs": "w1", "parameters": {"max_new_tokens": 2}}
 POSTS = (
     "/ /generate /generate_stream /invocations /vertex /tokenize /chat_tokenize /v1/chat/completions /v1/completions"
 )
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from checkpoints import save_tiny
 from harness import Server
 
 PROMPT = "The capital of France is"
@@ -23,8 +22,8 @@ def test_a_tiny_temperature_is_greedy(server):
     assert_tiny_temperatures_are_greedy(server, PROMPT)
 
 
-def test_a_tiny_temperature_is_greedy_in_float16(tmp_path):
-    with Server("--dtype", "float16", model=save_tiny(tmp_path)) as server:
+def test_a_tiny_temperature_is_greedy_in_float16(tiny):
+    with Server("--dtype", "float16", model=tiny) as server:
         assert_tiny_temperatures_are_greedy(server, "w1 w2 w3")
 
 

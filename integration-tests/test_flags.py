@@ -30,11 +30,6 @@ IGNORED = {
 }
 
 
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("tiny"))
-
-
 def check(model, *flags, env=None):
     """The status and the log of `--check`."""
     with Server("--check", *flags, model=model, env=env, wait=False) as server:

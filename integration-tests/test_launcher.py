@@ -1,6 +1,5 @@
 """The launcher's start: flags, the port, and what it says when it cannot serve."""
 
-import json
 import re
 import shlex
 import signal
@@ -78,11 +77,17 @@ def test_a_socket_path_that_is_too_long_is_refused(tmp_path):
     assert "too long for a socket" in log and "--shard-uds-path" in log
 
 
-def test_a_fault_that_every_shard_meets_is_reported_once(smol_folder, tmp_path):
-    config = json.loads((smol_folder / "config.json").read_text()) | {"model_type": "made_up", "architectures": []}
-    log = refusal("--num-shard", 3, model=variant(smol_folder, tmp_path / "model", {"config.json": json.dumps(config)}))
-    before, report = log.split("error:")
-    assert report.startswith(" The model type `made_up` is unknown") and "made_up" not in before
+def test_a_fault_that_every_shard_meets_is_reported_once(tiny, tmp_path):
+    # The check would find any fault of the files, and so no shard would start.
+    hook = """if "serve" in __import__("sys").orig_argv:
+        from text_gen.checkpoint.config import Config
+        from text_gen.errors import Failure
+        def fail(_): raise Failure("The disk is made up", "of a test", "Do nothing")
+        Config.read = fail
+    """
+    (tmp_path / "sitecustomize.py").write_text(hook)
+    log = refusal("--num-shard", 3, model=tiny, env={"PYTHONPATH": tmp_path})
+    assert re.search(r"error: Shard \d failed: The disk is made up\n", log) and log.count("made up") == 1
 
 
 def test_a_fault_in_the_router_is_reported_as_the_routers(smol_folder, tmp_path):
@@ -136,10 +141,10 @@ def test_it_starts_from_variables_alone_in_awkward_surroundings(smol_folder, tmp
 
 
 @pytest.mark.parametrize("level", ["warn", "debug"])
-def test_log_level_decides_what_is_shown(smol_folder, level):
+def test_log_level_decides_what_is_shown(tiny, level):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with Server("--port", port, "--revision", "v1", model=smol_folder, env={"LOG_LEVEL": level}, wait=False) as server:
+    with Server("--port", port, "--revision", "v1", model=tiny, env={"LOG_LEVEL": level}, wait=False) as server:
         server.wait_for_log(r"WARN model +Ignoring --revision")
         url = f"http://127.0.0.1:{port}/health"
         wait_until(lambda: httpx.get(url, timeout=60, trust_env=False).status_code == 200, "health")

@@ -14,7 +14,6 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from checkpoints import save_tiny
 from harness import LAUNCHER, Server, wait_until
 
 COUNTING = "Counting: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
@@ -227,9 +226,7 @@ def test_a_client_that_never_reads_loses_its_connection_and_its_place(small):
     assert_all_is_free(small)
 
 
-def test_thousands_of_different_requests_leave_memory_and_open_files_flat(tmp_path):
-    save_tiny(tmp_path)
-
+def test_thousands_of_different_requests_leave_memory_and_open_files_flat(tiny):
     def ask(number):
         prompt = [3 + number // 10**place % 10 for place in range(4)] * 10
         body = {"prompt": prompt, "max_tokens": 2, "stream": number % 2 == 0}
@@ -242,15 +239,15 @@ def test_thousands_of_different_requests_leave_memory_and_open_files_flat(tmp_pa
         processes = map(psutil.Process, [server.process.pid, *server.children().values()])
         return [(process.memory_info().rss, process.num_fds()) for process in processes]
 
-    with Server("--max-batch-total-tokens", 1024, model=tmp_path) as server:
+    with Server("--max-batch-total-tokens", 1024, model=tiny) as server:
         uses = zip(use_after(range(1500)), use_after(range(1500, 4500)), strict=True)
     for (memory, files), (later_memory, later_files) in uses:
         # Less than a prompt and its settings would take, for each request.
         assert later_memory - memory < 3000 * 400 and later_files == files
 
 
-def test_a_log_that_nobody_reads_stops_nothing(smol_folder):
-    command = [LAUNCHER, "--model-id", smol_folder, "--port", "0", "--max-total-tokens", "64"]
+def test_a_log_that_nobody_reads_stops_nothing(tiny):
+    command = [LAUNCHER, "--model-id", tiny, "--port", "0", "--max-total-tokens", "64"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**os.environ, "HOSTNAME": ""}) as launcher:
         try:
             url = next(line for line in launcher.stdout if "Ready at" in line).split()[-4]
@@ -264,8 +261,8 @@ def test_a_log_that_nobody_reads_stops_nothing(smol_folder):
             launcher.kill()
 
 
-def test_sockets_and_shared_memory_are_private(smol_folder):
-    with Server("--num-shard", 2, model=smol_folder) as server:
+def test_sockets_and_shared_memory_are_private(tiny):
+    with Server("--num-shard", 2, model=tiny) as server:
         for pid in server.children().values():
             process = psutil.Process(pid)
             listening = [one.laddr for one in process.net_connections("all") if one.status == "LISTEN"]
@@ -286,6 +283,9 @@ def test_a_requests_text_reaches_no_log_header_or_metric(server):
     responses = [server.client.post("/v1/completions", json=body) for body in bodies]
     responses.append(server.client.post("/zq%0D%0Ax-zq:1", json={}))
     assert [response.status_code for response in responses] == [200, 400, 400, 404]
+    # The log is in order, so with this line it has all that the others caused.
+    server.generate("a", max_new_tokens=1, do_sample=True, seed=975_318_642)
+    server.wait_for_log("975318642")
     assert (
         "zq" not in str([response.headers for response in responses]) + server.client.get("/metrics").text + server.log
     )
@@ -307,15 +307,14 @@ def test_prompts_at_and_past_the_edges_of_the_context_harm_no_stream():
         ]
 
 
-def test_sixteen_requests_that_each_grow_to_300_tokens_share_a_cache_of_512(tmp_path):
+def test_sixteen_requests_that_each_grow_to_300_tokens_share_a_cache_of_512(tiny):
     body = {"prompt": [[number] * 10 for number in range(16)], "max_tokens": 290, "seed": 1}
 
     def ask(cache_tokens):
-        with Server("--max-batch-total-tokens", cache_tokens, model=tmp_path) as server:
+        with Server("--max-batch-total-tokens", cache_tokens, model=tiny) as server:
             reply = server.client.post("/v1/completions", json=body).json()
             assert reply["usage"]["total_tokens"] == 16 * 300
             return reply["choices"], server.metrics()["request_preemptions"] > 0
 
-    save_tiny(tmp_path)
     choices, is_preempted = ask(8192)
     assert not is_preempted and ask(512) == (choices, True)

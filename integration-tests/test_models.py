@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,11 +21,11 @@ def ask_together(server, prompts, **parameters):
         return [reply["details"] for reply in pool.map(lambda text: server.generate(text, **parameters), prompts)]
 
 
-def check_tiny(folder, shards):
-    with Server("--num-shard", shards, "--dtype", "float32", model=folder) as server:
+def check_tiny(folder, shards, served=None, tolerance=0.002):
+    with Server("--num-shard", shards, "--dtype", "float32", model=served or folder) as server:
         replies = ask_together(server, PROMPTS, max_new_tokens=8, decoder_input_details=True)
     reference = load_reference(folder)
-    assert max(largest_difference(reference, details, 0.002) for details in replies) > 0
+    assert max(largest_difference(reference, details, tolerance) for details in replies) > 0
 
 
 @pytest.mark.parametrize(("family", "shards"), [*((name, n) for name in FAMILIES for n in (1, 2)), ("mixtral", 4)])
@@ -32,9 +33,16 @@ def test_native_family(tmp_path, family, shards):
     check_tiny(save_case(tmp_path, family), shards)
 
 
-@pytest.mark.parametrize(("family", "shards"), [("starcoder2", 2), ("mamba", 1)])
-def test_through_transformers(tmp_path, family, shards):
-    check_tiny(save_case(tmp_path, family), shards)
+def test_through_transformers_on_two_shards(tmp_path):
+    check_tiny(save_case(tmp_path, "starcoder2"), 2)
+
+
+def test_through_transformers_own_cache_from_files_in_utf_16(tmp_path):
+    original = save_case(tmp_path / "original", "mamba")
+    served = shutil.copytree(original, tmp_path / "served")
+    for path in served.glob("*.json"):
+        path.write_text(path.read_text(), "utf-16")
+    check_tiny(original, 1, served, tolerance=2e-4)
 
 
 def test_experts_stored_as_one_tensor_go_to_transformers(tmp_path):

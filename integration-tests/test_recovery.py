@@ -61,8 +61,12 @@ def test_streams_go_on_with_the_very_same_tokens(sturdy, undisturbed, role, numb
     os.kill(children[role], number)
     with ThreadPoolExecutor(1) as pool:
         late = pool.submit(sturdy.generate, COUNTING, max_new_tokens=4)
-        while sturdy.metrics()["shard_restarts"] == before["shard_restarts"]:
+
+        def has_restarted():
             assert [sturdy.client.get(path).status_code for path in ["/health", "/live"]] == [200, 200]
+            return sturdy.metrics()["shard_restarts"] > before["shard_restarts"]
+
+        wait_until(has_restarted, "the restart")
         assert late.result()["generated_text"] == " 13,"
     assert finish(streams) == undisturbed
     assert sturdy.metrics()["request_replays"] - before["request_replays"] >= len(REQUESTS)

@@ -11,7 +11,6 @@ from queue import SimpleQueue
 
 import grpc
 import pytest
-from checkpoints import save_tiny
 from harness import DEADLINE_SECONDS, Server
 
 from text_gen._native import VERSION
@@ -22,11 +21,6 @@ from text_gen.errors import Failure
 from text_gen.shard.wire import MESSAGES, SERVICE
 
 SECRET = "5e" * 32
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture

@@ -11,16 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import as_text, assert_matches, edit_json, random_ids, save_tiny
+from checkpoints import as_text, assert_matches, edit_json, random_ids
 from harness import LAUNCHER, SMOL, Server, is_running, wait_until
 from safetensors.torch import load_file
 
 from text_gen._native import VERSION
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
 def check(folder, *flags):
@@ -128,15 +123,3 @@ def test_a_shard_that_is_killed_while_it_loads_is_reported_as_such(tiny, tmp_pat
         os.kill(wait_until(lambda: server.children().get("shard 0"), "the shard"), signal.SIGKILL)
         assert server.wait_for_exit() == 1
     assert "error: Shard 0 was killed by signal 9" in server.log and "memory" in server.log
-
-
-def test_files_in_utf_16_also_serve_through_transformers(tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_hidden_layers": 1}
-    original = save_tiny(tmp_path / "original", "olmo", **sizes)
-    folder = shutil.copytree(original, tmp_path / "copy")
-    for path in folder.glob("*.json"):
-        path.write_text(path.read_text(), "utf-16")
-    with Server(model=folder) as server:
-        details = server.generate(as_text(random_ids(9)), max_new_tokens=2, decoder_input_details=True)["details"]
-    tokens = details["prefill"] + details["tokens"]
-    assert_matches(original, [token["id"] for token in tokens], [token["logprob"] for token in tokens[1:]])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import grpc
 import pytest
-from checkpoints import as_text, random_ids, save_tiny
+from checkpoints import as_text, random_ids
 from harness import Server, wait_until
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
@@ -38,11 +38,6 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 
 def attributes(holder):
     return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in holder.attributes}
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="module")
