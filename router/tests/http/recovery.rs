@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use text_gen_control::{Command, Limits, Report, Timeouts, Verdict};
+use text_gen_control::{Command, Group, Limits, Report, Timeouts, Verdict};
 use text_gen_proto::StartResponse;
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, UnixStream},
+};
 
 use crate::{
-    client::{Call, until},
+    client::{Call, in_time, until},
     rig::{Rig, TIMEOUTS, ask, flags},
     shard::{FATAL, facts, words},
 };
@@ -109,6 +113,27 @@ async fn a_step_that_hangs_loses_its_group_and_health_fails_after_the_grace() {
     rig.revive().await;
     assert_eq!(rig.get("/health").await.0, 200);
     assert_eq!(last_event(stream).await["generated_text"], "abab");
+}
+
+#[tokio::test]
+async fn a_remote_shard_that_falls_silent_is_told_from_one_that_closes() {
+    let mut rig = Rig::new(flags()).await;
+    rig.send_model().await;
+    rig.send_group(vec![Ok(facts())]).await;
+    rig.report().await;
+    for (closes, why) in [(true, "It closed the connection."), (false, "It has answered no ping for 5 s.")] {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let addresses = vec![format!("http://{}", listener.local_addr().unwrap())];
+        rig.command(Command::Group(Group { id: 1, addresses, secret: None })).await;
+        let (mut network, _) = in_time(listener.accept()).await.unwrap();
+        let mut shard = UnixStream::connect(rig.directory.join("shard-1-0")).await.unwrap();
+        tokio::select! {
+            report = rig.report() => assert!(matches!(report, Report::Ready(_)), "{report:?}"),
+            ended = copy_bidirectional(&mut network, &mut shard) => panic!("{ended:?}"),
+        }
+        let _kept = (!closes).then_some(network);
+        assert_eq!(rig.loss().await.failure.why, why);
+    }
 }
 
 #[tokio::test]
