@@ -5,8 +5,9 @@ ARGS ?=
 FUZZ_SECONDS ?= 180
 TEST_WORKERS ?= 2
 NEWEST_PYTHON ?= 3.15
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.15 python3.14 python3.13 python3.12 python3.11; do \
-	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
 
 BIN := .venv/bin
 # Recipes run as if .venv were activated. The last entry finds a rustup that was installed a minute ago.
@@ -125,9 +126,11 @@ fuzz-parsers: cargo ## Fuzz each of the router's parsers for FUZZ_SECONDS; needs
 
 cargo:
 	@command -v cargo >/dev/null || { echo "text-gen needs Rust's cargo to build. Get it from https://rustup.rs" >&2; exit 1; }
+	@command -v cc >/dev/null || { echo "text-gen needs a C compiler, cc, to build. Install gcc or clang" >&2; exit 1; }
 
 .venv/pyvenv.cfg: | cargo
-	@test -n "$(PYTHON)" || { echo "text-gen needs Python 3.11 or later. Install it, or name it with PYTHON=..." >&2; exit 1; }
+	@"$(PYTHON)" -c '$(NEW_ENOUGH)' 2>/dev/null || \
+		{ echo "text-gen needs Python 3.11 or later. Install it, or name it with PYTHON=..." >&2; exit 1; }
 	if command -v uv >/dev/null; then uv venv --quiet --python "$(PYTHON)" .venv; \
 	else "$(PYTHON)" -m venv .venv || { rm -f $@; exit 1; }; fi
 
