@@ -86,7 +86,7 @@ def verify(
             )
         typer.echo(f"Largest difference: {max(item.largest_difference for item in comparisons):.6f}")
         if not all(item.largest_difference <= tolerance and item.largest_regret <= tolerance for item in comparisons):
-            remedy = "Try --dtype float32, which rules rounding out; if they still differ, please report it"
+            remedy = "Rule rounding out with --dtype float32 and no --quantize; if they still differ, please report it"
             raise Failure("text-gen and transformers disagree", f"the tolerance is {tolerance}", remedy)
 
 
