@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Cpu, Matrix, memory::Buffer};
+use crate::{Cpu, Matrix, matmul::Input, memory::Buffer};
 
 pub struct Expert {
     pub up: Arc<Matrix>,
@@ -26,8 +26,8 @@ impl Experts {
             for (to, &(row, _)) in outer.chunks_exact_mut(width).zip(&chosen_by) {
                 to.copy_from_slice(&x[row * width..][..width]);
             }
-            up.multiply(cpu, rows, outer, None, inner);
-            down.multiply(cpu, rows, inner, None, outer);
+            up.multiply(cpu, Input::plain(rows, outer), None, inner);
+            down.multiply(cpu, Input::plain(rows, inner), None, outer);
             for (from, &(row, weight)) in outer.chunks_exact(width).zip(&chosen_by) {
                 out[row * width..].iter_mut().zip(from).for_each(|(sum, value)| *sum += weight * value);
             }

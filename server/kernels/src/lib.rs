@@ -43,7 +43,7 @@ pub struct Cpu {
     isa: Isa,
     pool: pool::Pool,
     weights: memory::Arena,
-    /// The left side of the current matrix product.
+    /// The left side of the current matrix product, if it is too large for each thread to have its own.
     packed_input: memory::Buffer,
 }
 

@@ -35,21 +35,47 @@ impl Buffer {
     }
 }
 
-/// Zeroed memory that costs nothing until it is written.
-pub fn reserve(bytes: usize, huge_pages: bool) -> io::Result<MmapMut> {
+/// One thread's space for its tasks.
+#[derive(Default)]
+pub struct Scratch {
+    buffer: Buffer,
+    label: Option<usize>,
+}
+
+impl Scratch {
+    pub fn lines(&mut self, count: usize) -> &mut [Line] {
+        self.forget();
+        self.buffer.lines(count)
+    }
+
+    pub fn floats(&mut self, count: usize) -> &mut [f32] {
+        self.forget();
+        self.buffer.floats(count)
+    }
+
+    /// As `lines`, and whether they are as this thread's last task of the same loop left them, under the same label.
+    pub fn labelled(&mut self, label: usize, count: usize) -> (&mut [Line], bool) {
+        (self.buffer.lines(count), self.label.replace(label) == Some(label))
+    }
+
+    pub fn forget(&mut self) {
+        self.label = None;
+    }
+}
+
+/// Zeroed memory that costs nothing until it is written. It is on huge pages, since a decode step reads all weights and
+/// cached keys once, and would otherwise miss the TLB every 4 KiB.
+pub fn reserve(bytes: usize) -> io::Result<MmapMut> {
     let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?;
     #[cfg(target_os = "linux")]
     {
         // Only advice: a kernel without transparent huge pages refuses it, and works all the same.
-        let _ = map.advise(if huge_pages { memmap2::Advice::HugePage } else { memmap2::Advice::NoHugePage });
+        let _ = map.advise(memmap2::Advice::HugePage);
     }
-    #[cfg(not(target_os = "linux"))]
-    let _ = huge_pages;
     Ok(map)
 }
 
-/// Lays weights end to end on huge pages. A decode step reads them all once, and would otherwise miss the TLB
-/// every 4 KiB.
+/// Lays weights end to end, so that small ones share huge pages.
 #[derive(Default)]
 pub struct Arena {
     current: Option<Arc<MmapRaw>>,
@@ -64,7 +90,7 @@ impl Arena {
         let chunk = match &self.current {
             Some(chunk) if self.used + bytes <= chunk.len() => Arc::clone(chunk),
             _ => {
-                let chunk = Arc::new(MmapRaw::from(reserve(bytes.max(Self::CHUNK_BYTES), true)?));
+                let chunk = Arc::new(MmapRaw::from(reserve(bytes.max(Self::CHUNK_BYTES))?));
                 self.used = 0;
                 Arc::clone(self.current.insert(chunk))
             }

@@ -16,16 +16,16 @@ use std::{
 };
 
 use crate::{
-    memory::{Buffer, Disjoint},
+    memory::{Disjoint, Scratch},
     signal::Signal,
 };
 
-type Work<'a> = &'a (dyn Fn(usize, &mut Buffer) + Sync);
+type Work<'a> = &'a (dyn Fn(usize, &mut Scratch) + Sync);
 
 pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    scratch: Buffer,
+    scratch: Scratch,
     tasks_started: u32,
 }
 
@@ -70,7 +70,7 @@ impl Pool {
             panicked: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new(), scratch: Buffer::default(), tasks_started: 0 };
+        let mut pool = Self { shared, workers: Vec::new(), scratch: Scratch::default(), tasks_started: 0 };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.workers
@@ -80,8 +80,9 @@ impl Pool {
     }
 
     /// Calls `work(task, scratch)` once for each task, and returns when all are done.
-    pub fn run(&mut self, tasks: usize, work: impl Fn(usize, &mut Buffer) + Sync) {
+    pub fn run(&mut self, tasks: usize, work: impl Fn(usize, &mut Scratch) + Sync) {
         if tasks <= 1 || self.workers.is_empty() {
+            self.scratch.forget();
             return (0..tasks).for_each(|task| work(task, &mut self.scratch));
         }
         self.tasks_started = self.tasks_started.wrapping_add(tasks.try_into().expect("tasks are counted in 32 bits"));
@@ -103,7 +104,7 @@ impl Pool {
         &mut self,
         values: &mut [T],
         size: usize,
-        work: impl Fn(usize, &mut [T], &mut Buffer) + Sync,
+        work: impl Fn(usize, &mut [T], &mut Scratch) + Sync,
     ) {
         let (len, size) = (values.len(), size.max(1));
         let values = Disjoint::new(values);
@@ -126,7 +127,7 @@ impl Drop for Pool {
 
 impl Shared {
     fn serve(&self, index: usize) {
-        let mut scratch = Buffer::default();
+        let mut scratch = Scratch::default();
         let mut seen = 0;
         while !self.closed.load(Ordering::Relaxed) {
             seen = self.loops_started.wait(|started| started != seen);
@@ -134,7 +135,9 @@ impl Shared {
         }
     }
 
-    fn work_on_loop(&self, index: usize, scratch: &mut Buffer) {
+    fn work_on_loop(&self, index: usize, scratch: &mut Scratch) {
+        // A loop does not end until the tasks done here are counted, so they all belong to one loop.
+        scratch.forget();
         let mut done = 0;
         for offset in 0..self.shares.len() {
             let share = &self.shares[(index + offset) % self.shares.len()];
@@ -165,6 +168,23 @@ mod tests {
             let mut runs = vec![0; round % 37];
             pool.for_each_chunk(&mut runs, 1, |index, chunk, _| chunk[0] += index + 1);
             assert!(runs.iter().copied().eq(1..=runs.len()));
+        }
+    }
+
+    #[test]
+    fn a_label_lasts_for_one_loop() {
+        for threads in [1, 3] {
+            let mut pool = Pool::new(threads).unwrap();
+            for round in 0..3000 {
+                let mut kept = [false; 8];
+                pool.for_each_chunk(&mut kept, 1, |task, kept, scratch| {
+                    let (lines, is_kept) = scratch.labelled(task / 4, 1);
+                    let mark = (2 * round + task / 4) as f32;
+                    assert!(!is_kept || lines[0].0[0] == mark);
+                    (lines[0].0[0], kept[0]) = (mark, is_kept);
+                });
+                assert!(threads > 1 || kept == [false, true, true, true, false, true, true, true]);
+            }
         }
     }
 

@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Attention, Batch, Cpu, Experts, Group, KvCache, Matrix, Norm, attention::Inputs, memory::Buffer, simd::dispatch,
+    Attention, Batch, Cpu, Experts, Group, KvCache, Matrix, Norm, attention::Inputs, matmul::Input, memory::Buffer,
+    simd::dispatch,
 };
 
 /// The result of an operation: a row of float32 for each token.
@@ -30,7 +31,7 @@ pub enum Op {
     },
     Norm {
         x: Value,
-        norm: Norm,
+        norm: Arc<Norm>,
     },
     Linear {
         x: Value,
@@ -95,21 +96,29 @@ pub struct Program {
 struct Stored {
     width: usize,
     last_use: Value,
+    /// For a product: a norm that it applies to its operand, in place of reading that norm's value.
+    own_norm: Option<Arc<Norm>>,
     buffer: Option<Buffer>,
 }
 
 impl Program {
     /// Appends an operation, or says which widths do not fit.
-    pub fn push(&mut self, op: Op) -> Result<Value, String> {
+    pub fn push(&mut self, mut op: Op) -> Result<Value, String> {
         let value = self.ops.len();
         let width = self.width_of(&op)?;
+        let mut own_norm = None;
+        if let Op::Linear { x, .. } = &mut op
+            && let Op::Norm { x: source, norm } = &self.ops[*x]
+        {
+            (*x, own_norm) = (*source, Some(Arc::clone(norm)));
+        }
         for operand in op.operands() {
             self.values[operand].last_use = value;
         }
         if matches!(op, Op::Embed { .. } | Op::Attention { .. }) {
             self.last_on_all_rows = Some(value);
         }
-        self.values.push(Stored { width, last_use: value, buffer: None });
+        self.values.push(Stored { width, last_use: value, own_norm, buffer: None });
         self.ops.push(op);
         Ok(value)
     }
@@ -150,10 +159,11 @@ impl Program {
         let last = self.ops.len() - 1;
         for value in 0..=last {
             let narrows = self.last_on_all_rows == Some(value);
+            let is_unread_norm = matches!(self.ops[value], Op::Norm { .. }) && self.values[value].last_use == value;
             if value == last && !narrows {
                 assert_eq!(out.len(), rows * self.width(last));
                 self.compute(cpu, value, rows, batch, inputs, out);
-            } else {
+            } else if !is_unread_norm {
                 let mut buffer = self.spare.pop().unwrap_or_default();
                 self.compute(cpu, value, rows, batch, inputs, buffer.floats(rows * self.width(value)));
                 self.values[value].buffer = Some(buffer);
@@ -207,7 +217,10 @@ impl Program {
                 out.copy_from_slice(row_of(*x, row));
                 dispatch!(isa, |simd| norm.apply(simd, out));
             }),
-            Op::Linear { x, matrix, residual } => matrix.multiply(cpu, rows, get(*x), residual.map(get), out),
+            Op::Linear { x, matrix, residual } => {
+                let x = Input { rows, values: get(*x), norm: values[value].own_norm.as_deref() };
+                matrix.multiply(cpu, x, residual.map(get), out);
+            }
             Op::AddScaled { a, b, factor } => cpu.for_each_row(out, width, |row, out| {
                 out.iter_mut().zip(row_of(*b, row)).for_each(|(out, b)| *out = *factor * b);
                 if let Some(a) = *a {

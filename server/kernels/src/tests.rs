@@ -7,6 +7,7 @@ use half::bf16;
 use crate::{
     Activation, Attention, AttentionShape, Batch, Bits, Cpu, Dtype, Element, Epilogue, Isa, KvCache, Matrix, Sequence,
     f16,
+    matmul::Input,
     memory::Buffer,
     quantized::{GROUP, put_row, round_group},
     simd::{Simd, dispatch},
@@ -24,7 +25,7 @@ fn product<E: Element>(isa: Isa, weights: &[E], inputs: usize, bits: Option<Bits
     let epilogue = Epilogue { bias: None, activation: Activation::Identity, gated: false };
     let matrix = Matrix::pack(&mut cpu, &rows, inputs, bits, epilogue).unwrap();
     let mut out = vec![0.0; x.len() / inputs * rows.len()];
-    matrix.multiply(&mut cpu, x.len() / inputs, x, None, &mut out);
+    matrix.multiply(&mut cpu, Input::plain(x.len() / inputs, x), None, &mut out);
     out
 }
 

@@ -172,6 +172,12 @@ impl Pieces {
         index * self.total / self.count..(index + 1) * self.total / self.count
     }
 
+    /// What some pieces cover together.
+    #[inline(always)]
+    pub fn span(self, pieces: Range<usize>) -> Range<usize> {
+        self.get(pieces.start).start..self.get(pieces.end - 1).end
+    }
+
     pub fn iter(self) -> impl Iterator<Item = Range<usize>> {
         (0..self.count).map(move |index| self.get(index))
     }

@@ -99,7 +99,7 @@ impl Program {
     }
 
     fn norm(&mut self, x: Value, norm: NormFields) -> PyResult<Value> {
-        self.push(Op::Norm { x, norm: norm.into_norm()? })
+        self.push(Op::Norm { x, norm: Arc::new(norm.into_norm()?) })
     }
 
     fn linear(&mut self, x: Value, matrix: &Matrix, residual: Option<Value>) -> PyResult<Value> {

@@ -17,8 +17,7 @@ pub struct KvCache {
 
 impl KvCache {
     pub fn new(dtype: Dtype, kv_heads: usize, head_size: usize, blocks: usize) -> io::Result<Self> {
-        // Small pages, so that memory is taken block by block as the cache fills.
-        let memory = reserve(blocks * Self::block_bytes(dtype, kv_heads, head_size), false)?;
+        let memory = reserve(blocks * Self::block_bytes(dtype, kv_heads, head_size))?;
         Ok(Self { memory, dtype, layout: Layout { kv_heads, head_size, blocks } })
     }
 
@@ -31,7 +30,7 @@ impl KvCache {
     }
 }
 
-/// `[head][block]`, and in each the keys as `[position / PANEL][dimension][position % PANEL]`, followed by the values
+/// `[block][head]`, so that memory is taken from one end as the cache fills, and in each the keys as `[position / PANEL][dimension][position % PANEL]`, followed by the values
 /// as `[dimension / PANEL][position][dimension % PANEL]`.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
@@ -49,7 +48,7 @@ impl Layout {
     fn block_start(self, head: usize, table: &[u32], position: usize) -> usize {
         let block = table[position / BLOCK_SIZE] as usize;
         assert!(block < self.blocks);
-        (head * self.blocks + block) * self.block_len()
+        (block * self.kv_heads + head) * self.block_len()
     }
 
     /// The panel of keys that holds `position`.

@@ -11,7 +11,7 @@ use cache::{Layout, Writer};
 use crate::{
     BLOCK_SIZE, Batch, Cpu, Element, Norm, Sequence,
     element::with_element,
-    memory::{Buffer, Disjoint, LINE, Line},
+    memory::{Disjoint, LINE, Line, Scratch},
     simd::{Simd, dispatch},
     tile::{Ahead, Order, Panel, Pieces, Sums, put_row, with_rows},
 };
@@ -173,7 +173,7 @@ impl Step<'_> {
         task: &Task,
         cache: &[E],
         out: &Disjoint<f32>,
-        scratch: &mut Buffer,
+        scratch: &mut Scratch,
     ) {
         let attention = self.attention;
         let AttentionShape { heads, kv_heads, head_size } = attention.shape;

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Matrix, output::Output};
+use super::{Input, Matrix, output::Output};
 use crate::{
     Bits, Cpu,
-    memory::{Buffer, Disjoint, Line},
+    memory::{LINE, Line},
     quantized::{Ahead, Blocks, GROUP, Panel, multiply_tile, put_row},
     simd::{Integers, Simd, dispatch, dispatch_integers},
     tile::{Pieces, with_rows},
@@ -19,37 +19,30 @@ const TASK_PANELS: usize = 2;
 /// A lone tile waits on memory, and fetches this many blocks ahead.
 const LONE_TILE_LOOKAHEAD: usize = 8;
 
-pub fn multiply(cpu: &mut Cpu, blocks: Blocks, input_scales: &[f32], rows: usize, x: &[f32], output: Output) {
+pub fn multiply(cpu: &mut Cpu, blocks: Blocks, input_scales: &[f32], x: Input, output: Output) {
     let (isa, matrix) = (cpu.isa, output.matrix);
     let groups = matrix.inputs.div_ceil(GROUP);
-    let tiles = Pieces::new(rows, isa.tile_rows());
-
-    let (packed, scales) = cpu.packed_input.lines(rows * groups + rows).split_at_mut(rows * groups);
-    let scales = &mut bytemuck::cast_slice_mut::<_, f32>(scales)[..rows];
-    let parts = (Disjoint::new(packed), Disjoint::new(scales));
-    cpu.pool.run(tiles.count, |tile, scratch| {
-        let rows = tiles.get(tile);
-        // SAFETY: tiles have no row in common.
-        let (tile, scales) =
-            unsafe { (parts.0.part(rows.start * groups..rows.end * groups), parts.1.part(rows.clone())) };
-        let scaled = scratch.floats(matrix.inputs);
-        dispatch!(isa, |_simd| for (row, scale) in scales.iter_mut().enumerate() {
-            let x = &x[(rows.start + row) * matrix.inputs..];
-            scaled.iter_mut().zip(x).zip(input_scales).for_each(|((scaled, x), factor)| *scaled = x * factor);
-            *scale = put_row(tile, rows.len(), row, scaled);
-        });
-    });
-
+    let tiles = Pieces::new(x.rows, isa.tile_rows());
     let panel_count = matrix.panel_count();
     let column_tasks = panel_count.div_ceil(TASK_PANELS);
     let task_rows = (TASK_LINES / groups.max(1)).clamp(isa.tile_rows(), TASK_ROWS);
     let row_tasks = Pieces::new(tiles.count, task_rows / isa.tile_rows());
-    let product = Product { matrix, blocks, groups, packed, scales, tiles, output };
+    let product = Product { matrix, blocks, groups, x, input_scales, tiles, output };
     cpu.pool.run(row_tasks.count * column_tasks, |task, scratch| {
-        let first_panel = task % column_tasks * TASK_PANELS;
+        let (row_task, first_panel) = (task / column_tasks, task % column_tasks * TASK_PANELS);
         let panels = first_panel..panel_count.min(first_panel + TASK_PANELS);
-        let tiles = row_tasks.get(task / column_tasks);
-        dispatch_integers!(isa, |integers| product.task(integers, tiles, panels, scratch));
+        let own_tiles = row_tasks.get(row_task);
+        let rows = tiles.span(own_tiles.clone()).len();
+        let spare_len = (2 * matrix.inputs).max(rows * TASK_PANELS * isa.panel());
+        // Each thread packs the rows that it works on, which spares them a wait and a trip between cores.
+        let (space, is_packed) = scratch.labelled(row_task, rows * groups + (spare_len + rows).div_ceil(LINE));
+        let (lines, floats) = space.split_at_mut(rows * groups);
+        let (spare, scales) = bytemuck::cast_slice_mut(floats).split_at_mut(spare_len);
+        let mut packed = Packed { lines, scales };
+        if !is_packed {
+            dispatch!(isa, |simd| product.pack(simd, own_tiles.clone(), &mut packed, spare));
+        }
+        dispatch_integers!(isa, |integers| product.task(integers, &packed, own_tiles, panels, spare));
     });
 }
 
@@ -57,21 +50,46 @@ struct Product<'a> {
     matrix: &'a Matrix,
     blocks: Blocks,
     groups: usize,
-    /// The tiles of `x`, end to end.
-    packed: &'a [Line],
-    /// One for each row of `x`.
-    scales: &'a [f32],
+    x: Input<'a>,
+    input_scales: &'a [f32],
     tiles: Pieces,
     output: Output<'a>,
 }
 
+/// Some tiles of `x`, end to end, and a scale for each of their rows.
+struct Packed<'a> {
+    lines: &'a mut [Line],
+    scales: &'a mut [f32],
+}
+
 impl Product<'_> {
     #[inline(always)]
-    fn task<I: Integers>(&self, integers: I, tiles: Range<usize>, panels: Range<usize>, scratch: &mut Buffer) {
+    fn pack<S: Simd>(&self, simd: S, tiles: Range<usize>, packed: &mut Packed, spare: &mut [f32]) {
+        let first = self.tiles.get(tiles.start).start;
+        let (spare, scaled) = spare[..2 * self.matrix.inputs].split_at_mut(self.matrix.inputs);
+        for rows in tiles.map(|tile| self.tiles.get(tile)) {
+            let tile = &mut packed.lines[(rows.start - first) * self.groups..];
+            for row in rows.clone() {
+                let factors = self.x.row(simd, row, spare).iter().zip(self.input_scales);
+                scaled.iter_mut().zip(factors).for_each(|(scaled, (x, factor))| *scaled = x * factor);
+                packed.scales[row - first] = put_row(tile, rows.len(), row - rows.start, scaled);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn task<I: Integers>(
+        &self,
+        integers: I,
+        packed: &Packed,
+        tiles: Range<usize>,
+        panels: Range<usize>,
+        spare: &mut [f32],
+    ) {
         let (simd, width) = (integers.simd(), I::Simd::PANEL);
-        let rows = self.tiles.get(tiles.start).start..self.tiles.get(tiles.end - 1).end;
+        let rows = self.tiles.span(tiles.clone());
         let stride = panels.len() * width;
-        let sums = scratch.floats(rows.len() * stride);
+        let sums = &mut spare[..rows.len() * stride];
         let lead = if tiles.len() == 1 { LONE_TILE_LOOKAHEAD } else { self.groups };
         let share = (2 * width).div_ceil(tiles.len());
         for panel in panels.clone() {
@@ -83,7 +101,7 @@ impl Product<'_> {
                 let ahead = Ahead { start, stride: share };
                 let tile = self.tiles.get(tile);
                 self.output.prefetch(tile.clone(), panel / self.matrix.halves() * width, width);
-                let x = &self.packed[tile.start * self.groups..tile.end * self.groups];
+                let x = &packed.lines[(tile.start - rows.start) * self.groups..][..tile.len() * self.groups];
                 let out = (&mut sums[(tile.start - rows.start) * stride + (panel - panels.start) * width..], stride);
                 match self.blocks.bits {
                     Bits::Four => with_rows!(simd: I::Simd, tile.len(), |ROWS| {
@@ -95,8 +113,8 @@ impl Product<'_> {
                 }
             }
         }
-        for (row, sums) in rows.zip(sums.chunks_exact_mut(stride)) {
-            sums.iter_mut().for_each(|sum| *sum *= self.scales[row]);
+        for ((row, sums), scale) in rows.zip(sums.chunks_exact_mut(stride)).zip(&*packed.scales) {
+            sums.iter_mut().for_each(|sum| *sum *= scale);
             self.output.finish_row(simd, row, panels.start, sums);
         }
     }

@@ -1,11 +1,13 @@
 //! Linear layers: weights packed once into panels, and their product with a batch of rows.
 
+mod input;
 mod integer_product;
 mod output;
 mod product;
 
 use std::io;
 
+pub(crate) use self::input::Input;
 use self::output::Output;
 use crate::{
     Activation, Bits, Cpu, Dtype, Element,
@@ -89,13 +91,13 @@ impl Matrix {
         self.outputs
     }
 
-    pub(crate) fn multiply(&self, cpu: &mut Cpu, rows: usize, x: &[f32], residual: Option<&[f32]>, out: &mut [f32]) {
-        assert!(x.len() == rows * self.inputs && out.len() == rows * self.outputs);
+    pub(crate) fn multiply(&self, cpu: &mut Cpu, x: Input, residual: Option<&[f32]>, out: &mut [f32]) {
+        assert!(x.values.len() == x.rows * self.inputs && out.len() == x.rows * self.outputs);
         assert_eq!(self.panel_width, cpu.isa.panel(), "packed for another instruction set");
         let output = Output { matrix: self, residual, out: Disjoint::new(out) };
         match self.storage {
-            Storage::Floats(dtype) => product::multiply(cpu, dtype, rows, x, output),
-            Storage::Integers(blocks, ref scales) => integer_product::multiply(cpu, blocks, scales, rows, x, output),
+            Storage::Floats(dtype) => product::multiply(cpu, dtype, x, output),
+            Storage::Integers(blocks, ref scales) => integer_product::multiply(cpu, blocks, scales, x, output),
         }
     }
 

@@ -9,7 +9,7 @@ pub use adjust::Watermark;
 use crate::{
     Cpu,
     math::{exp, max, sum, sum_pairs},
-    memory::{Buffer, Disjoint},
+    memory::{Disjoint, Scratch},
     simd::{Simd, dispatch},
 };
 
@@ -85,7 +85,7 @@ fn map_rows(
     cpu: &mut Cpu,
     logits: &mut [f32],
     rows: usize,
-    work: impl Fn(usize, &mut [f32], &mut Buffer) -> Outcome + Sync,
+    work: impl Fn(usize, &mut [f32], &mut Scratch) -> Outcome + Sync,
 ) -> Vec<Outcome> {
     let width = logits.len() / rows.max(1);
     let logits = Disjoint::new(logits);
@@ -103,7 +103,7 @@ fn sample_row<S: Simd>(
     logits: &mut [f32],
     vocabulary: &Vocabulary,
     draw: &Draw,
-    scratch: &mut Buffer,
+    scratch: &mut Scratch,
 ) -> Outcome {
     let settings = draw.settings;
     check_finite(logits)?;
