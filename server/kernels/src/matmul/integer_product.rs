@@ -17,7 +17,7 @@ const TASK_ROWS: usize = 96;
 /// Even, so that a gate stays with its values.
 const TASK_PANELS: usize = 2;
 /// A lone tile waits on memory, and fetches this many blocks ahead.
-const LONE_TILE_LOOKAHEAD: usize = 8;
+const LONE_TILE_LOOKAHEAD: usize = 16;
 
 pub fn multiply(cpu: &mut Cpu, blocks: Blocks, input_scales: &[f32], x: Input, output: Output) {
     let (isa, matrix) = (cpu.isa, output.matrix);

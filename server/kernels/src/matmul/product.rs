@@ -17,7 +17,7 @@ const DEPTH_LINES: usize = 96;
 /// When the depth takes several passes, `x` is read anew by every task, so each takes this many panels.
 const DEEP_TASK_PANELS: usize = 4;
 /// A lone tile waits on memory, and fetches this many lines ahead in each of its own streams.
-const LONE_TILE_LOOKAHEAD: usize = 4;
+const LONE_TILE_LOOKAHEAD: usize = 16;
 
 pub fn multiply(cpu: &mut Cpu, dtype: Dtype, x: Input, output: Output) {
     let matrix = output.matrix;
