@@ -57,6 +57,13 @@ def test_gate(trials, kernels, activation):
     trials.gate(kernels, 1100, activation)
 
 
+def test_a_kernel_rounds_to_the_nearest_as_a_card_does(trials, kernels):
+    x = trials.values(2, 2200)
+    x[0, :2] = torch.tensor([torch.nan, torch.inf])
+    expected = Kernels().gate(x, "identity")
+    torch.testing.assert_close(kernels.gate(x, "identity"), expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("pairs", [0, 5, 12])
 def test_rotate_and_cache(trials, kernels, pairs):
     trials.rotate_and_cache(kernels, Heads(18, 9, 24, 1, Rope(np.ones(pairs), 100) if pairs else None))

@@ -11,7 +11,7 @@ import triton.language as tl
 from text_gen.backends.cuda.cache import LayerCache
 from text_gen.backends.cuda.card import Specs
 from text_gen.backends.cuda.inputs import Sequences
-from text_gen.backends.cuda.kernels.common import dot, power_of_two, tanh, tiles
+from text_gen.backends.cuda.kernels.common import dot, narrow, power_of_two, tanh, tiles
 from text_gen.layers.ops import Heads
 
 # Even a large batch is split, so that one long sequence does not hold up the rest.
@@ -92,7 +92,7 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         value = tl.load(values + cached, is_key[:, None] & is_dimension, 0.0)
-        mixed = dot(weights.to(value.dtype), value, mixed * fade[:, None])
+        mixed = dot(narrow(weights, value.dtype), value, mixed * fade[:, None])
         peak, total = new_peak, total * fade + tl.sum(weights, 1)
 
     if peaks is not None:
@@ -102,7 +102,7 @@ def _attend(
     else:
         mixed /= tl.where(is_pair, total, 1.0)[:, None]
     written = is_pair[:, None] & is_dimension
-    tl.store(out + own[:, None] * SIZE + dimensions[None, :], mixed.to(out.dtype.element_ty), written)
+    tl.store(out + own[:, None] * SIZE + dimensions[None, :], narrow(mixed, out.dtype.element_ty), written)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -123,7 +123,7 @@ def _join_splits(
     inside = is_split[:, None] & (dimensions[None, :] < SIZE)
     mixed = tl.sum(tl.load(parts + own[:, None] * SIZE + dimensions[None, :], inside, 0.0) * fade[:, None], 0)
     mixed /= tl.sum(tl.load(totals + own, is_split, 0.0) * fade)
-    tl.store(out + head * SIZE + dimensions, mixed.to(out.dtype.element_ty), dimensions < SIZE)
+    tl.store(out + head * SIZE + dimensions, narrow(mixed, out.dtype.element_ty), dimensions < SIZE)
 
 
 class TritonAttention:

@@ -16,6 +16,17 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """To the nearest value of `dtype`, and to the even one of two."""
+    if INTERPRETED:  # noqa: SIM102
+        # The interpreter would cut a bfloat16 off, and such errors all add up the same way.
+        if dtype == tl.bfloat16 and x.dtype == tl.float32:
+            bits = x.to(tl.uint32, bitcast=True)
+            x = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)).to(tl.float32, bitcast=True), x)
+    return x.to(dtype)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return 1 - 2 / (tl.exp(2 * x) + 1)
 

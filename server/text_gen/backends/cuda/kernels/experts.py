@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from text_gen.backends.cuda.card import Specs
-from text_gen.backends.cuda.kernels.common import dot, power_of_two, tiles
+from text_gen.backends.cuda.kernels.common import dot, narrow, power_of_two, tiles
 from text_gen.backends.cuda.kernels.quantized import widened_tile
 from text_gen.backends.cuda.kernels.rowwise import gate
 from text_gen.backends.cuda.quantized import Quantized
@@ -67,11 +67,11 @@ def _grouped_product(
             b = widened_tile(
                 weights, scales, own, weight_rows, is_column, done, BITS, INPUTS, TILE_OUTPUTS, TILE_INPUTS
             )
-        total = dot(a, b.to(a.dtype), total)
+        total = dot(a, narrow(b, a.dtype), total)
     if shares is not None:
         total *= tl.load(shares + pairs, is_pair, 0.0)[:, None]
     written = is_pair[:, None] & is_column[None, :]
-    tl.store(out + pairs[:, None] * OUTPUTS + columns[None, :], total.to(out.dtype.element_ty), written)
+    tl.store(out + pairs[:, None] * OUTPUTS + columns[None, :], narrow(total, out.dtype.element_ty), written)
 
 
 def mix_experts(

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from text_gen.backends.cuda.kernels.common import dot, tiles
+from text_gen.backends.cuda.kernels.common import dot, narrow, tiles
 from text_gen.backends.cuda.quantized import Quantized
 from text_gen.layers import quantization
 
@@ -70,11 +70,11 @@ def _quantized_product(
         b = widened_tile(
             levels, scales, input_scales, columns, is_column, done, BITS, INPUTS, TILE_OUTPUTS, TILE_INPUTS
         )
-        total = dot(a, b.to(a.dtype), total)
+        total = dot(a, narrow(b, a.dtype), total)
     if bias is not None:
         total += tl.load(bias + columns, is_column, 0.0).to(tl.float32)[None, :]
     written = is_row[:, None] & is_column[None, :]
-    tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], total.to(out.dtype.element_ty), written)
+    tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], narrow(total, out.dtype.element_ty), written)
 
 
 def quantized_product(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None) -> torch.Tensor:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from text_gen.backends.cuda.cache import LayerCache
-from text_gen.backends.cuda.kernels.common import power_of_two, tiles
+from text_gen.backends.cuda.kernels.common import narrow, power_of_two, tiles
 
 _HEADS_AT_ONCE = 8
 
@@ -28,8 +28,8 @@ def _move(
         turned = present & (pairs < HALF)
         a = tl.load(source + pairs, turned, 0.0).to(tl.float32)
         b = tl.load(source + HALF + pairs, turned, 0.0).to(tl.float32)
-        tl.store(target + pairs, (a * cosines - b * sines).to(target.dtype.element_ty), turned)
-        tl.store(target + HALF + pairs, (b * cosines + a * sines).to(target.dtype.element_ty), turned)
+        tl.store(target + pairs, narrow(a * cosines - b * sines, target.dtype.element_ty), turned)
+        tl.store(target + HALF + pairs, narrow(b * cosines + a * sines, target.dtype.element_ty), turned)
     if 2 * HALF < SIZE:
         rest = 2 * HALF + tl.arange(0, TILE)[None, :]
         copied = present & (rest < SIZE)

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from text_gen.backends.cuda.kernels.common import power_of_two, tanh, tiles
+from text_gen.backends.cuda.kernels.common import narrow, power_of_two, tanh, tiles
 from text_gen.backends.cuda.weights import NormWeights
 from text_gen.layers.weights import Activation
 
@@ -31,7 +31,7 @@ def _add_norm(
     values = tl.load(x + token * STRIDE + part * WIDTH + columns, inside, 0.0).to(tl.float32)
     if addend is not None:
         # The norm sees the sum as it is stored.
-        rounded = (values + tl.load(addend + places, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        rounded = narrow(values + tl.load(addend + places, inside, 0.0).to(tl.float32), total.dtype.element_ty)
         tl.store(total + places, rounded, inside)
         values = rounded.to(tl.float32)
     if CENTERED:
@@ -39,7 +39,7 @@ def _add_norm(
     values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * tl.load(weight + columns, inside, 0.0)
     if bias is not None:
         values += tl.load(bias + columns, inside, 0.0)
-    tl.store(out + places, values.to(out.dtype.element_ty), inside)
+    tl.store(out + places, narrow(values, out.dtype.element_ty), inside)
 
 
 def add_norm(x: torch.Tensor, addend: torch.Tensor | None, norm: NormWeights) -> tuple[torch.Tensor, torch.Tensor]:
@@ -71,7 +71,7 @@ def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.cons
         gates = tl.where(gates < 0, 0.0, gates)
     else:
         tl.static_assert(ACTIVATION == "identity")
-    tl.store(out + token * WIDTH + columns, (gates * values).to(out.dtype.element_ty), inside)
+    tl.store(out + token * WIDTH + columns, narrow(gates * values, out.dtype.element_ty), inside)
 
 
 def gate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
