@@ -44,7 +44,7 @@ class Launch:
         self.process = Process.of(child.pid)
         threading.Thread(target=child.wait, name="text-gen reaper", daemon=True).start()
         try:
-            self.url = self._await_url(log)
+            self.url = self._await_url(log, plan.port_option)
         except BaseException:
             self.stop()
             raise
@@ -60,7 +60,7 @@ class Launch:
         self._link.close()
         self.process.stop()
 
-    def _await_url(self, log: Path) -> str:
+    def _await_url(self, log: Path, port_option: str) -> str:
         began, waiting = time.monotonic(), select.poll()
         waiting.register(self._link, select.POLLIN)
         with log.open(errors="replace") as lines:
@@ -72,7 +72,8 @@ class Launch:
         if "url" in message:
             return str(message["url"])
         if "failures" in message:
-            raise StartError([Failure(**failure) for failure in message["failures"]])
+            failures = [one | {"remedy": one["remedy"].replace("--port", port_option)} for one in message["failures"]]
+            raise StartError([Failure(**failure) for failure in failures])
         # A bad flag is refused before the link is known.
         text = log.read_text(errors="replace").partition("\nUsage:")[0].partition("\nFor more information")[0]
         why = "\n".join(text.strip().splitlines()[-10:]).removeprefix("error: ") or "it was killed"

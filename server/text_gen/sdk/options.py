@@ -74,6 +74,8 @@ class Plan:
     flags: list[str]
     # None if the caller did not choose.
     port: int | None
+    # The option that stands for `--port`, which the caller cannot pass as a flag.
+    port_option: str
     variables: dict[str, str] = field(repr=False)
 
 
@@ -102,10 +104,11 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
 
     given = {"tensor_parallel": int(os.environ.get("WORLD_SIZE", 1)), "replica_num": 1, **given}
     given.setdefault("hostname", "127.0.0.1")
-    port = given.get("port_number")
+    port_option = "port_number"
     if given.get("enable_restful_api"):
         # There is one port, and clients learn it from the record. Callers of the gateway do not, so it cannot move.
-        port = given.get("restful_api_port", _GATEWAY_PORT)
+        port_option = "restful_api_port"
+        given.setdefault(port_option, _GATEWAY_PORT)
         given["hostname"] = _address(given.get("restful_api_host", given["hostname"]))
     flags = [f"--model-id={model}", *(f"{flag}={given[name]}" for name, flag in _FLAGS.items() if name in given)]
     flags += ["--trust-remote-code"] * bool(given.get("trust_remote_code"))
@@ -119,7 +122,8 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
         if "ray_address" in given:
             raise refusal("device_map cannot be used with ray_address", "Ray chooses the GPUs", "Leave it out")
         variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(devices, given["replica_num"], given["tensor_parallel"])
-    return Plan(model, given.get("deployment_name") or default_name(model), flags, port, variables)
+    name = given.get("deployment_name") or default_name(model)
+    return Plan(model, name, flags, given.get(port_option), port_option, variables)
 
 
 def _without_key(flags: Iterable[str]) -> tuple[list[str], str | None]:
