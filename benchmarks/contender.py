@@ -62,6 +62,7 @@ def start(contender: Contender, model: str) -> Iterator[Running]:
         port = free.getsockname()[1]
     command = [*contender.command, "--port", str(port)]
     env = {**os.environ, "DO_NOT_TRACK": "1", **contender.env}
+    env.pop("API_KEY", None)
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
         running = Running(Endpoint(f"http://{HOST}:{port}", model), psutil.Process(process.pid))

@@ -1,6 +1,7 @@
 """How long a stream pauses when its shard is killed, beside a warm start: `python -m benchmarks.recovery [FLAGS]`."""
 
 import itertools
+import os
 import re
 import statistics
 import subprocess
@@ -43,5 +44,6 @@ def measure(flags: list[str]) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
+    os.environ.pop("API_KEY", None)
     starts, pauses = zip(*(measure(sys.argv[1:]) for _ in range(ROUNDS)), strict=True)
     print(f"start to first token: {statistics.median(starts):.2f} s; pause: {statistics.median(pauses):.2f} s")

@@ -4,7 +4,8 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from itertools import islice
@@ -95,22 +96,28 @@ async def _warm_up(endpoint: Endpoint, request: Request) -> Endpoint:
         if not (models := await served_models(endpoint)):
             raise BenchmarkError("/v1/models lists no model")
         endpoint = replace(endpoint, model=models[0])
-    await complete(endpoint, request)
+    with _progress("Warming up", request.tokens_out) as count:
+        await complete(endpoint, request, count)
     return endpoint
 
 
 def _measure(endpoint: Endpoint, requests: Iterator[Request], load: Load, streams: int) -> Level:
     own = list(islice(requests, streams * load.requests_a_stream))
-    with tqdm(
-        total=len(own) * load.max_tokens, desc=f"{streams} at once", unit=" tokens", leave=False, disable=None
-    ) as bar:
+    with _progress(f"{streams} at once", len(own) * load.max_tokens) as count:
+        level = asyncio.run(measure(endpoint, own, streams, count))
+    tqdm.write(f"{streams} at once: {level.tokens_a_second:.1f} tokens/s", file=sys.stderr)
+    return level
+
+
+@contextmanager
+def _progress(title: str, tokens: int) -> Iterator[Callable[[int], None]]:
+    """Yields what to call at each token."""
+    with tqdm(total=tokens, desc=title, unit=" tokens", leave=False, disable=None) as bar:
 
         def count(_: int) -> None:
             bar.update()
 
-        level = asyncio.run(measure(endpoint, own, streams, count))
-    tqdm.write(f"{streams} at once: {level.tokens_a_second:.1f} tokens/s", file=sys.stderr)
-    return level
+        yield count
 
 
 def _report(
