@@ -42,8 +42,8 @@ from text_gen.backends.cuda.sampler.sampler import BatchedSampler
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.trials import Mismatch, Trials
 from text_gen.backends.cuda.weights import ExpertWeights, NormWeights, Weights
-from text_gen.backends.eager import gpu
-from text_gen.backends.eager.collectives import Alone
+from text_gen.backends.devices import gpu
+from text_gen.backends.devices.collectives import Alone
 from text_gen.backends.loading import Loader
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import read_tensors

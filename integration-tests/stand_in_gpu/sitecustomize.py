@@ -12,6 +12,6 @@ elif "serve" in sys.orig_argv:
     import torch
 
     from text_gen.backends.cuda import card, stand_in
-    from text_gen.backends.eager import gpu
+    from text_gen.backends.devices import gpu
 
     gpu.claim, card.CudaCard = lambda rank: torch.device("cpu"), lambda where: stand_in.StandInCard()

@@ -13,9 +13,9 @@ from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.cuda.backend import CudaBackend
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.weights import Weights
+from text_gen.backends.devices.collectives import Alone
+from text_gen.backends.devices.device import Device
 from text_gen.backends.eager.backend import EagerBackend
-from text_gen.backends.eager.collectives import Alone
-from text_gen.backends.eager.device import Device
 from text_gen.backends.fallback.loading import load_fallback
 from text_gen.backends.fallback.source import Source
 from text_gen.backends.loading import Loader

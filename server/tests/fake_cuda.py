@@ -23,7 +23,7 @@ from text_gen.backends.cuda import backend, choice, graphs, rehearsal
 from text_gen.backends.cuda.card import Specs
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.twins import Kernels
-from text_gen.backends.eager.collectives import Alone
+from text_gen.backends.devices.collectives import Alone
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step

@@ -14,7 +14,7 @@ from families import FAMILIES, VARIANTS, save_case
 from text_gen.backends.cuda.attention.sdpa import SdpaAttention
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.twins import Kernels
-from text_gen.backends.eager.collectives import Alone, Distributed
+from text_gen.backends.devices.collectives import Alone, Distributed
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank

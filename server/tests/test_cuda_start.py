@@ -19,7 +19,7 @@ from text_gen.backends.cuda import choice, rehearsal, twins
 from text_gen.backends.cuda.card import Specs
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.twins import Kernels
-from text_gen.backends.eager import gpu
+from text_gen.backends.devices import gpu
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SAMPLE, Limits
 from text_gen.errors import Failure

@@ -11,7 +11,7 @@ from driving import admit, complete, in_group, load_backend, start_engine, step
 from families import FOREIGN, save_case
 from safetensors.torch import load_file, save_file
 
-from text_gen.backends.eager.collectives import SharedMemory
+from text_gen.backends.devices.collectives import SharedMemory
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.source import Source
 from text_gen.backends.fallback.survey import survey

@@ -17,7 +17,7 @@ from text_gen.options import ShardOptions, cannot_quantize
 if TYPE_CHECKING:
     import torch
 
-    from text_gen.backends.eager.collectives import Alone, Distributed
+    from text_gen.backends.devices.collectives import Alone, Distributed
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
         from text_gen.backends.cuda.backend import CudaBackend
         from text_gen.backends.cuda.card import CudaCard
         from text_gen.backends.cuda.weights import Weights
-        from text_gen.backends.eager.gpu import choose_dtype
+        from text_gen.backends.devices.gpu import choose_dtype
 
         where, collectives = _claim_gpu(options, rank)
         card = CudaCard(where)
@@ -55,9 +55,9 @@ def _through_transformers(options: ShardOptions, rank: Rank) -> Backend:
     import torch
 
     from text_gen.backends.cuda.card import CudaCard
-    from text_gen.backends.eager.collectives import Alone, SharedMemory
-    from text_gen.backends.eager.device import Device
-    from text_gen.backends.eager.gpu import explaining_memory
+    from text_gen.backends.devices.collectives import Alone, SharedMemory
+    from text_gen.backends.devices.device import Device
+    from text_gen.backends.devices.gpu import explaining_memory
     from text_gen.backends.fallback.loading import load_fallback
     from text_gen.backends.fallback.paged import PagedBackend
     from text_gen.backends.fallback.source import Source
@@ -85,8 +85,8 @@ def _cpu_group(options: ShardOptions) -> _native.Group | None:
 
 
 def _claim_gpu(options: ShardOptions, rank: Rank) -> tuple["torch.device", "Alone | Distributed"]:
-    from text_gen.backends.eager.collectives import Alone, Distributed
-    from text_gen.backends.eager.gpu import claim
+    from text_gen.backends.devices.collectives import Alone, Distributed
+    from text_gen.backends.devices.gpu import claim
 
     _set_torch_threads(rank)
     where = claim(rank)

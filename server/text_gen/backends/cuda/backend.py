@@ -18,9 +18,9 @@ from text_gen.backends.cuda.runner import Runner
 from text_gen.backends.cuda.sampler.sampler import BatchedSampler
 from text_gen.backends.cuda.trials import Trials
 from text_gen.backends.cuda.weights import Weights
+from text_gen.backends.devices.collectives import Alone, Distributed
+from text_gen.backends.devices.gpu import explaining_memory
 from text_gen.backends.eager.attention import block_bytes
-from text_gen.backends.eager.collectives import Alone, Distributed
-from text_gen.backends.eager.gpu import explaining_memory
 from text_gen.errors import Failure
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_gen.backends.eager import gpu
+from text_gen.backends.devices import gpu
 
 
 class Specs(NamedTuple):

@@ -10,7 +10,7 @@ from text_gen.backends.cuda.cache import LayerCache
 from text_gen.backends.cuda.inputs import Inputs
 from text_gen.backends.cuda.twins import Kernels
 from text_gen.backends.cuda.weights import Weights
-from text_gen.backends.eager.collectives import Alone, Distributed
+from text_gen.backends.devices.collectives import Alone, Distributed
 from text_gen.backends.eager.ops import ACTIVATIONS
 from text_gen.layers.ops import Heads, Mixture
 from text_gen.layers.rope import Rope

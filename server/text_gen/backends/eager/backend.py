@@ -3,8 +3,8 @@
 import torch
 
 from text_gen.backends.base import Batch, Facts
+from text_gen.backends.devices.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.eager.attention import PagedCache, block_bytes
-from text_gen.backends.eager.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.eager.ops import EagerOps, Weights
 from text_gen.backends.loading import Loader
 from text_gen.layers.decoder import Decoder

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from text_gen.backends.base import Batch
+from text_gen.backends.devices.collectives import Alone, Collectives
 from text_gen.backends.eager.attention import PagedCache, rotate
-from text_gen.backends.eager.collectives import Alone, Collectives
 from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.layers.ops import Heads, Mixture
 from text_gen.layers.rope import Rope

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from text_gen.backends.base import Backend
-from text_gen.backends.eager.device import Device
+from text_gen.backends.devices.device import Device
 from text_gen.backends.fallback import splitting, traits
 from text_gen.backends.fallback.own_cache import OwnCacheBackend
 from text_gen.backends.fallback.paged import PagedBackend, Unfit, trial_logits

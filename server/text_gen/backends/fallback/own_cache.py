@@ -13,7 +13,7 @@ import transformers
 from greenlet import getcurrent, greenlet
 
 from text_gen.backends.base import Batch
-from text_gen.backends.eager.device import BLOCK_SIZE, Device, OnDevice
+from text_gen.backends.devices.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.source import explained
 

@@ -12,8 +12,8 @@ import transformers
 
 from text_gen.backends.base import Batch
 from text_gen.backends.cuda.card import Card
+from text_gen.backends.devices.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.eager.attention import PagedCache, block_bytes
-from text_gen.backends.eager.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.gpu_attention import GpuAttention, GpuCache
 from text_gen.layers.ops import Heads

@@ -3,7 +3,7 @@
 from typing import Any
 
 from text_gen.backends.base import Facts
-from text_gen.backends.eager.device import BLOCK_SIZE
+from text_gen.backends.devices.device import BLOCK_SIZE
 
 _DEFAULT_CONTEXT = 2048
 

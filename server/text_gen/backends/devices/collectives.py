@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from text_gen.backends.eager.gpu import explaining_memory, is_out_of_memory
+from text_gen.backends.devices.gpu import explaining_memory, is_out_of_memory
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
 from text_gen.sampling.types import Ids

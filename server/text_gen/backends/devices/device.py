@@ -6,8 +6,8 @@ import torch
 
 from text_gen import host
 from text_gen.backends.base import Launched, Work
-from text_gen.backends.eager import gpu
-from text_gen.backends.eager.collectives import Collectives
+from text_gen.backends.devices import gpu
+from text_gen.backends.devices.collectives import Collectives
 from text_gen.backends.synchronous import Synchronous
 from text_gen.sampling.eager import EagerSampler
 from text_gen.sampling.types import Ids
