@@ -37,10 +37,7 @@ def main() -> None:
 
 def _die_with(parent: int) -> None:
     """For the children of a Ray worker, whose many threads make it unsafe to arrange this between fork and exec."""
-    import ctypes
-
-    set_parent_death_signal = 1
-    ctypes.CDLL(None).prctl(set_parent_death_signal, ctypes.c_ulong(signal.SIGKILL))
+    host.signal_at_parent_death(signal.SIGKILL)
     # No signal comes if the parent had died already.
     if os.getppid() != parent:
         sys.exit(1)

@@ -25,6 +25,11 @@ def memory_file() -> int:
     return descriptor
 
 
+def signal_at_parent_death(number: int) -> None:
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, ctypes.c_ulong(number))
+
+
 def available_cpus(root: Path = _ROOT) -> int:
     """How many threads can compute at once, given the affinity mask and the CPU quota of every enclosing cgroup."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
