@@ -81,7 +81,7 @@ def test_product_at_every_tile_height(twins, dtype):
 @pytest.mark.parametrize("gated", [False, True])
 def test_product_of_deep_tiny_and_empty_matrices(twins, outputs, inputs, gated):
     matrix = twins.matrix(outputs * (1 + gated), inputs, bias=True, gated=gated)
-    for rows in (1, 2, 29):
+    for rows in (1, 2, 29, 101):
         twins.check(lambda ops, x: ops.linear(x, matrix), twins.random(rows, inputs))
 
 
@@ -127,6 +127,24 @@ def test_softcap(twins):
 def test_norm(twins, width, centered):
     norm = twins.norm(width, centered)
     twins.check(lambda ops, x: ops.norm(x, norm), twins.random(40, width) * 3 + 1)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 53), (205, 53), (101, 1601)])
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_product_that_applies_its_own_norm_equals_the_two_apart(twins, rows, width, bits):
+    norm, matrix, x = twins.norm(width, centered=True), twins.matrix(width, width), twins.random(rows, width)
+    twins.matrices[matrix] = replace(twins.matrices[matrix], bits=bits)
+
+    def run(function):
+        return twins.record(function, [width]).replay(None, x)
+
+    def as_residual_too(ops, x):
+        normed = ops.norm(x, norm)
+        return ops.linear(normed, matrix, normed)
+
+    apart = run(lambda ops, x: ops.linear(ops.scale(ops.norm(x, norm), 1.0), matrix))
+    np.testing.assert_array_equal(run(lambda ops, x: ops.linear(ops.norm(x, norm), matrix)), apart)
+    np.testing.assert_array_equal(run(as_residual_too), apart + run(lambda ops, x: ops.norm(x, norm)))
 
 
 def test_add_and_scale(twins):
@@ -203,6 +221,15 @@ def test_attention_over_scattered_blocks(twins, kind, dtype, tolerance):
         np.testing.assert_allclose(actual, twins.eager(attend, [x], batch, caches), atol=tolerance, equal_nan=False)
         chunks.append(actual[batch.slots.repeat(batch.counts) == 0])
     np.testing.assert_array_equal(np.concatenate(chunks), ops.replay(ragged(tables, {1: range(101)}), qkv[0, :101]))
+
+
+@pytest.mark.parametrize(("dtype", "bad"), [("float16", 1e5), ("float16", np.nan), ("float32", -np.inf)])
+def test_a_value_that_is_not_finite_in_the_cache_spoils_only_the_queries_that_see_it(twins, dtype, bad):
+    ops = twins.record(lambda ops, x: ops.attend(x, Heads(1, 1, 8, 0.3, window=4)), [24], (dtype, 1))
+    batch, x = Batch.of_prompt(np.zeros(24, np.uint32), BLOCK), twins.random(24, 24)
+    expected = ops.replay(batch, x)
+    x[13, -1], expected[13:17] = bad, np.nan
+    np.testing.assert_array_equal(ops.replay(batch, x), expected)
 
 
 def test_only_wanted_rows_come_out(twins):

@@ -63,8 +63,8 @@ impl Scratch {
     }
 }
 
-/// Zeroed memory that costs nothing until it is written. It is on huge pages, since a decode step reads all weights and
-/// cached keys once, and would otherwise miss the TLB every 4 KiB.
+/// Zeroed memory that is taken as it is written, a huge page at a time: a decode step reads all weights and cached keys
+/// once, and would otherwise miss the TLB every 4 KiB.
 pub fn reserve(bytes: usize) -> io::Result<MmapMut> {
     let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?;
     #[cfg(target_os = "linux")]

@@ -5,8 +5,8 @@ use std::array::from_fn;
 use half::bf16;
 
 use crate::{
-    Activation, Attention, AttentionShape, Batch, Bits, Cpu, Dtype, Element, Epilogue, Isa, KvCache, Matrix, Sequence,
-    f16,
+    Activation, Attention, AttentionShape, Batch, Bits, Cpu, Dtype, Element, Epilogue, Isa, KvCache, Matrix, Norm,
+    Sequence, f16,
     matmul::Input,
     memory::Buffer,
     quantized::{GROUP, put_row, round_group},
@@ -87,6 +87,29 @@ fn float_products_match_plain_sums() {
     check::<f32>();
     check::<f16>();
     check::<bf16>();
+}
+
+#[test]
+fn a_row_of_a_deep_gated_product_is_the_same_in_any_batch_and_on_any_threads() {
+    let (rows, inputs, outputs) = (101, 1601, 70);
+    let (weights, x) = (numbers(2 * outputs * inputs, 1), numbers(rows * inputs, 2));
+    let norm = Norm { weight: numbers(inputs, 3), bias: None, epsilon: 1e-5, centered: false };
+    for isa in Isa::available() {
+        let multiply = |threads, batch_rows| {
+            let mut cpu = Cpu::new(isa, threads).unwrap();
+            let epilogue = Epilogue { bias: None, activation: Activation::Silu, gated: true };
+            let weights: Vec<&[f32]> = weights.chunks(inputs).collect();
+            let matrix = Matrix::pack(&mut cpu, &weights, inputs, None, epilogue).unwrap();
+            let mut out = vec![0.0; rows * outputs];
+            for (values, out) in x.chunks(batch_rows * inputs).zip(out.chunks_mut(batch_rows * outputs)) {
+                matrix.multiply(&mut cpu, Input { rows: values.len() / inputs, values, norm: Some(&norm) }, None, out);
+            }
+            out
+        };
+        let one_by_one = multiply(1, 1);
+        assert!(one_by_one.iter().any(|&value| value > 1.0));
+        assert!(multiply(3, rows) == one_by_one && multiply(2, 29) == one_by_one, "{isa:?}");
+    }
 }
 
 /// The Python tests hold attention to torch, but an emulated processor runs only these.

@@ -30,8 +30,9 @@ impl KvCache {
     }
 }
 
-/// `[block][head]`, so that memory is taken from one end as the cache fills, and in each the keys as `[position / PANEL][dimension][position % PANEL]`, followed by the values
-/// as `[dimension / PANEL][position][dimension % PANEL]`.
+/// `[block][head]`, so that memory is taken from one end as the cache fills. Each holds the keys as
+/// `[position / PANEL][dimension][position % PANEL]`, followed by the values as
+/// `[dimension / PANEL][position][dimension % PANEL]`.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     pub kv_heads: usize,

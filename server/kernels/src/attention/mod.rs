@@ -134,8 +134,16 @@ impl Step<'_> {
                 for head in 0..kv_heads {
                     let norm = self.attention.key_norm.as_ref();
                     dispatch!(isa, |simd| self.rotated_head(simd, row, heads + head, norm, wide));
+                    let wide_value = self.head(row, heads + kv_heads + head);
+                    if wide_value.iter().fold(true, |fits, value| fits & (value.abs() <= E::LARGEST)) {
+                        E::narrow(wide_value, value);
+                    } else {
+                        // Even at weight zero, an infinity would spoil the earlier queries of its tile, and with them a
+                        // prefix that others share. A key spoils only the queries that see it.
+                        value.fill(E::zeroed());
+                        wide.fill(f32::NAN);
+                    }
                     E::narrow(wide, key);
-                    E::narrow(self.head(row, heads + kv_heads + head), value);
                     // SAFETY: `Batch::check` has seen that no two rows have the same place in the cache.
                     unsafe { writer.write(head, sequence.blocks, position, key, value) };
                 }

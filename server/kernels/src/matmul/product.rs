@@ -98,7 +98,6 @@ impl Product<'_> {
         sums.fill(0.0);
         let weights = self.matrix.panels.get::<E>();
         let order = self.matrix.order::<E>();
-        let first_column = panels.start * S::PANEL / self.matrix.halves();
         for pass in self.passes.iter() {
             for panel in panels.clone() {
                 let start = |panel: usize, line: usize| (panel * depth / LINE + line) * order.line_stride;
@@ -115,7 +114,7 @@ impl Product<'_> {
                     let start = weights.as_ptr().wrapping_add(next + turn * pass.len() * line_stride);
                     let ahead = Ahead { start, order: Order { line_stride, ..order } };
                     let tile = self.tiles.get(tile);
-                    self.output.prefetch(tile.clone(), first_column, S::PANEL);
+                    self.output.prefetch(tile.clone(), panel / self.matrix.halves() * S::PANEL, S::PANEL);
                     let x = &packed[(tile.start - rows.start) * depth / LINE + pass.start * tile.len()..];
                     let sums = &mut sums[(tile.start - rows.start) * stride + (panel - panels.start) * S::PANEL..];
                     with_rows!(simd: S, tile.len(), |ROWS| {

@@ -27,7 +27,7 @@ def choose_instruction_set() -> str:
 
 
 def probe(instruction_set: str) -> NDArray[np.float32]:
-    """Runs products of every weight type, and attention over two blocks."""
+    """Runs products of every weight type, and attention over two blocks: as a prompt, and as a decode's one row."""
     tokens, heads = 37, Heads(queries=2, keys=1, size=16, scale=0.25)
     width = 4 * heads.size
     numbers = np.sin(np.arange(width * width, dtype=np.float32) ** 2).reshape(width, width)
@@ -42,4 +42,5 @@ def probe(instruction_set: str) -> NDArray[np.float32]:
     for matrix in matrices:
         x = ops.linear(x, matrix, x)
     ops.attend(x, heads)
-    return ops.replay(Batch.of_prompt(np.zeros(tokens, np.uint32), _native.BLOCK_SIZE), numbers[:tokens])
+    batches = (Batch.of_prompt(np.zeros(rows, np.uint32), _native.BLOCK_SIZE) for rows in (tokens, 1))
+    return np.concatenate([ops.replay(batch, numbers[: len(batch.tokens)]) for batch in batches])
