@@ -88,11 +88,10 @@ impl Product<'_> {
     ) {
         let (simd, width) = (integers.simd(), I::Simd::PANEL);
         let rows = self.tiles.span(tiles.clone());
-        let stride = panels.len() * width;
-        let sums = &mut spare[..rows.len() * stride];
+        let sums = &mut spare[..panels.len() * rows.len() * width];
         let lead = if tiles.len() == 1 { LONE_TILE_LOOKAHEAD } else { self.groups };
         let share = (2 * width).div_ceil(tiles.len());
-        for panel in panels.clone() {
+        for (panel, sums) in panels.clone().zip(sums.chunks_mut(rows.len() * width)) {
             let weights =
                 Panel { words: self.matrix.panels.get(), blocks: self.blocks, first_block: panel * self.groups };
             for (turn, tile) in tiles.clone().enumerate() {
@@ -102,7 +101,7 @@ impl Product<'_> {
                 let tile = self.tiles.get(tile);
                 self.output.prefetch(tile.clone(), panel / self.matrix.halves() * width, width);
                 let x = &packed.lines[(tile.start - rows.start) * self.groups..][..tile.len() * self.groups];
-                let out = (&mut sums[(tile.start - rows.start) * stride + (panel - panels.start) * width..], stride);
+                let out = &mut sums[(tile.start - rows.start) * width..];
                 match self.blocks.bits {
                     Bits::Four => with_rows!(simd: I::Simd, tile.len(), |ROWS| {
                         multiply_tile::<I, 4, ROWS>(integers, x, weights, ahead, out);
@@ -112,10 +111,10 @@ impl Product<'_> {
                     }),
                 }
             }
+            for (row, scale) in sums.chunks_exact_mut(width).zip(&*packed.scales) {
+                row.iter_mut().for_each(|sum| *sum *= scale);
+            }
         }
-        for ((row, sums), scale) in rows.zip(sums.chunks_exact_mut(stride)).zip(&*packed.scales) {
-            sums.iter_mut().for_each(|sum| *sum *= scale);
-            self.output.finish_row(simd, row, panels.start, sums);
-        }
+        self.output.finish(simd, rows, panels.start, sums);
     }
 }

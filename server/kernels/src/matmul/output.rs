@@ -29,27 +29,44 @@ impl Output<'_> {
         }
     }
 
+    /// `sums` is `[panel][row][column]`, so that the activation runs over one long stretch.
     #[inline(always)]
-    pub fn finish_row<S: Simd>(&self, simd: S, row: usize, first_panel: usize, sums: &mut [f32]) {
-        let Matrix { bias, activation, gated, outputs, .. } = self.matrix;
-        if let Some(bias) = bias {
-            sums.iter_mut().zip(&bias[first_panel * S::PANEL..]).for_each(|(sum, bias)| *sum += bias);
+    pub fn finish<S: Simd>(&self, simd: S, rows: Range<usize>, first_panel: usize, sums: &mut [f32]) {
+        let (matrix, panel_len) = (self.matrix, rows.len() * S::PANEL);
+        if let Some(bias) = &matrix.bias {
+            for (sums, bias) in sums.chunks_mut(panel_len).zip(bias[first_panel * S::PANEL..].chunks_exact(S::PANEL)) {
+                for row in sums.chunks_exact_mut(S::PANEL) {
+                    row.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+                }
+            }
         }
-        let halves = if *gated { 2 } else { 1 };
-        for (index, sums) in sums.chunks_exact_mut(halves * S::PANEL).enumerate() {
-            let (values, gated_values) = sums.split_at_mut(S::PANEL);
-            activation.apply(simd, values);
+        for (panel, sums) in (first_panel / matrix.halves()..).zip(sums.chunks_mut(matrix.halves() * panel_len)) {
+            let (values, gated_values) = sums.split_at_mut(panel_len);
+            matrix.activation.apply(simd, values);
             values.iter_mut().zip(gated_values).for_each(|(gate, value)| *gate *= *value);
 
-            let column = (first_panel / halves + index) * S::PANEL;
-            let place = row * outputs + column..row * outputs + (column + S::PANEL).min(*outputs);
-            if let Some(residual) = self.residual {
-                values.iter_mut().zip(&residual[place.clone()]).for_each(|(value, residual)| *value += residual);
+            let columns = S::PANEL.min(matrix.outputs - panel * S::PANEL);
+            for (row, values) in rows.clone().zip(values.chunks_exact(S::PANEL)) {
+                let start = row * matrix.outputs + panel * S::PANEL;
+                // The usual length is a constant, which makes the write two stores and not a loop.
+                if columns == S::PANEL { self.write(start, values) } else { self.write(start, &values[..columns]) }
             }
-            // SAFETY: each task has its own rectangle of rows and panels.
-            let out = unsafe { self.out.part(place) };
-            // The usual length is a constant, which makes the copy two stores and not a call.
-            if out.len() == S::PANEL { out.copy_from_slice(values) } else { out.copy_from_slice(&values[..out.len()]) }
         }
     }
+
+    #[inline(always)]
+    fn write(&self, start: usize, values: &[f32]) {
+        let place = start..start + values.len();
+        // SAFETY: each task has its own rectangle of rows and panels.
+        let out = unsafe { self.out.part(place.clone()) };
+        match self.residual {
+            Some(residual) => add(values, &residual[place], out),
+            None => out.copy_from_slice(values),
+        }
+    }
+}
+
+#[inline(always)]
+fn add(a: &[f32], b: &[f32], out: &mut [f32]) {
+    out.iter_mut().zip(a.iter().zip(b)).for_each(|(out, (a, b))| *out = a + b);
 }

@@ -93,9 +93,11 @@ impl Product<'_> {
         spare: &mut [f32],
     ) {
         let rows = self.tiles.span(tiles.clone());
-        let (depth, stride) = (self.matrix.depth(), panels.len() * S::PANEL);
-        let sums = &mut spare[..rows.len() * stride];
-        sums.fill(0.0);
+        let depth = self.matrix.depth();
+        let sums = &mut spare[..panels.len() * rows.len() * S::PANEL];
+        if depth == 0 {
+            sums.fill(0.0);
+        }
         let weights = self.matrix.panels.get::<E>();
         let order = self.matrix.order::<E>();
         for pass in self.passes.iter() {
@@ -116,17 +118,15 @@ impl Product<'_> {
                     let tile = self.tiles.get(tile);
                     self.output.prefetch(tile.clone(), panel / self.matrix.halves() * S::PANEL, S::PANEL);
                     let x = &packed[(tile.start - rows.start) * depth / LINE + pass.start * tile.len()..];
-                    let sums = &mut sums[(tile.start - rows.start) * stride + (panel - panels.start) * S::PANEL..];
+                    let sums = &mut sums[((panel - panels.start) * rows.len() + tile.start - rows.start) * S::PANEL..];
                     with_rows!(simd: S, tile.len(), |ROWS| {
-                        let mut registers = Sums::<S, ROWS>::load(simd, sums, stride);
+                        let mut registers = if pass.start == 0 { Sums::<S, ROWS>::zero(simd) } else { Sums::load(simd, sums, S::PANEL) };
                         registers.add_product(simd, x, part, ahead);
-                        registers.store(simd, sums, stride);
+                        registers.store(simd, sums, S::PANEL);
                     });
                 }
             }
         }
-        for (row, sums) in rows.zip(sums.chunks_exact_mut(stride)) {
-            self.output.finish_row(simd, row, panels.start, sums);
-        }
+        self.output.finish(simd, rows, panels.start, sums);
     }
 }

@@ -110,14 +110,14 @@ pub struct Ahead {
     pub stride: usize,
 }
 
-/// Writes `tile * panel` to `out`, whose rows are `stride` apart. The tile is kept as `[group][row]`.
+/// Writes `tile * panel` to `out`, row after row. The tile is kept as `[group][row]`.
 #[inline(always)]
 pub fn multiply_tile<I: Integers, const BITS: usize, const ROWS: usize>(
     integers: I,
     tile: &[Line],
     panel: Panel,
     ahead: Ahead,
-    (out, stride): (&mut [f32], usize),
+    out: &mut [f32],
 ) {
     let (simd, width, lanes) = (integers.simd(), I::Simd::PANEL, I::Simd::LANES);
     let Panel { words: all, blocks, first_block } = panel;
@@ -154,8 +154,8 @@ pub fn multiply_tile<I: Integers, const BITS: usize, const ROWS: usize>(
         }
     }
     for (row, [low, high]) in totals.into_iter().enumerate() {
-        simd.store(low, &mut out[row * stride..]);
-        simd.store(high, &mut out[row * stride + lanes..]);
+        simd.store(low, &mut out[row * width..]);
+        simd.store(high, &mut out[row * width + lanes..]);
     }
 }
 
