@@ -11,7 +11,7 @@ use crate::{
     tile::{Ahead, Order, Panel, Pieces, Sums, put_row, with_rows},
 };
 
-/// A task's share of `x`, this many rows by `DEPTH_LINES` at a time, stays in the second-level cache.
+/// A task's share of `x`, this many rows by `DEPTH_LINES` at a time, is at most about a second-level cache in size.
 const TASK_ROWS: usize = 96;
 const DEPTH_LINES: usize = 96;
 /// When the depth takes several passes, `x` is read anew by every task, so each takes this many panels.
