@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -80,6 +81,20 @@ def test_shards_that_die_again_while_they_load_are_started_once_more(sturdy, und
     os.kill(first, signal.SIGKILL)
     os.kill(wait_until(lambda: {sturdy.children().get("shard 0")} - {first, None}, "a new shard").pop(), signal.SIGKILL)
     assert finish(streams) == undisturbed
+
+
+def test_freezing_the_whole_server_past_every_timeout_restarts_nothing(sturdy, undisturbed):
+    children, streams = sturdy.children(), open_streams(sturdy)
+    processes = [sturdy.process.pid, *children.values()]
+    for pid in processes:
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(11)
+    # The launcher wakes first, and finds its shards still paused.
+    for pid in processes:
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.2)
+    assert finish(streams) == undisturbed
+    assert sturdy.children() == children
 
 
 def test_when_one_of_two_replicas_dies_its_streams_go_on_in_the_other(smol_folder):

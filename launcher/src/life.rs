@@ -27,9 +27,9 @@ pub struct Life {
     group: Group,
     /// The ranks that do not listen yet.
     loading: Vec<u32>,
-    last_progress: Instant,
-    /// When each rank was last seen not to be paused.
-    last_running: Vec<Instant>,
+    without_progress: Duration,
+    /// By rank.
+    paused_for: Vec<Duration>,
     last_watched: Instant,
     /// Holds the sockets of shards on this machine, and goes with the life.
     _folder: Option<TempDir>,
@@ -37,13 +37,12 @@ pub struct Life {
 
 impl Life {
     pub fn new(id: u32, ranks: u32, secret: Option<Secret>, folder: Option<TempDir>) -> Self {
-        let now = Instant::now();
         Self {
             group: Group { id, addresses: vec![String::new(); ranks as usize], secret },
             loading: (0..ranks).collect(),
-            last_progress: now,
-            last_running: vec![now; ranks as usize],
-            last_watched: now,
+            without_progress: Duration::ZERO,
+            paused_for: vec![Duration::ZERO; ranks as usize],
+            last_watched: Instant::now(),
             _folder: folder,
         }
     }
@@ -57,22 +56,24 @@ impl Life {
     }
 
     pub fn note_progress(&mut self) {
-        self.last_progress = Instant::now();
+        self.without_progress = Duration::ZERO;
     }
 
     /// To be called now and then. Fails once a rank is paused, or none has made progress, for too long.
     ///
     /// Shards that serve report no progress, and so get no `patience`.
     pub fn watch(&mut self, children: &Children, patience: Option<Duration>) -> Result<(), Failure> {
-        if self.last_watched.elapsed() < WATCH_INTERVAL {
+        // A longer gap means that the launcher was frozen too, as by `docker pause`, which is no fault of the shards.
+        let passed = self.last_watched.elapsed().min(2 * WATCH_INTERVAL);
+        if passed < WATCH_INTERVAL {
             return Ok(());
         }
         self.last_watched = Instant::now();
-        for rank in 0..self.last_running.len() as u32 {
-            let last_running = &mut self.last_running[rank as usize];
-            if !children.is_paused(Role::Shard { group: self.group.id, rank }) {
-                *last_running = Instant::now();
-            } else if last_running.elapsed() > LONGEST_PAUSE {
+        for rank in 0..self.paused_for.len() as u32 {
+            let paused_for = &mut self.paused_for[rank as usize];
+            let is_paused = children.is_paused(Role::Shard { group: self.group.id, rank });
+            *paused_for = if is_paused { *paused_for + passed } else { Duration::ZERO };
+            if *paused_for > LONGEST_PAUSE {
                 let stage = if patience.is_some() { self.stage_of(rank) } else { "while serving" };
                 return Err(Failure {
                     what: format!("Shard {rank}{} is stuck {stage}", of_replica(self.group.id)),
@@ -82,10 +83,11 @@ impl Life {
             }
         }
         let Some(patience) = patience else { return Ok(()) };
+        self.without_progress += passed;
         if children.take_progress(self.group.id) {
             self.note_progress();
         }
-        if self.last_progress.elapsed() <= patience {
+        if self.without_progress <= patience {
             return Ok(());
         }
         let replica = of_replica(self.group.id);
