@@ -84,9 +84,8 @@ def measure_rates(
                 for name in names[first:] + names[:first]:
                     server = servers[name]
                     begin(workload, repeat, name)
-                    server.resume()
-                    result = asyncio.run(workloads.run(server.endpoint, trial))
-                    server.pause()
+                    with server.turn():
+                        result = asyncio.run(workloads.run(server.endpoint, trial))
                     print(f"{result.rate:.1f} tokens/s", file=sys.stderr)
                     if repeat:
                         figures.add(name, workload, result.rate)
@@ -94,7 +93,10 @@ def measure_rates(
                         figures.add(name, WORST_GAP, result.worst_gap)
                 if repeat and costs:
                     machines.append(Machine.measure())
-                    figures.add(LIMIT, workload, highest_rate(trial.workload, costs, machines[-1]))
+            if costs:
+                # The best, since a disturbed measurement would flatter the servers.
+                limits = (highest_rate(WORKLOADS[workload], costs, one) for one in machines[-options.repeats :])
+                figures.add(LIMIT, workload, max(limits))
         for name in servers.keys() - {TWO_SHARDS}:
             figures.add(name, MEMORY, servers[name].resident_bytes() / 2**20)
     return machines

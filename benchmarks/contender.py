@@ -47,6 +47,16 @@ class Running:
         for process in self.family():
             process.resume()
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Lets a paused server run."""
+        before = set(self.family())
+        self.resume()
+        yield
+        self.pause()
+        if before - set(self.family()):
+            raise BenchmarkError("a process of the server ended during its turn, so the figures would be wrong")
+
     def resident_bytes(self) -> int:
         """Pages that several of its processes share are counted once."""
         return sum(process.memory_full_info().pss for process in self.family())
