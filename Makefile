@@ -35,10 +35,14 @@ run: install ## Serve MODEL; ARGS passes flags, as in ARGS="--num-shard 2"
 	exec $(BIN)/text-gen-launcher --model-id "$(MODEL)" $(ARGS)
 
 # With --release, the install reuses the build scripts and macros that clippy compiles.
+# The fuzz targets are checked at the workspace's level of optimization, to reuse its work, and without building libFuzzer.
 lint: .venv/.dependencies ## Check formatting, lints and types
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check router/fuzz/src/*.rs
 	PYO3_PYTHON="$(VIRTUAL_ENV)/bin/python" cargo clippy --workspace --release --all-targets --locked -- -D warnings
+	cp Cargo.lock router/fuzz/
+	CUSTOM_LIBFUZZER_PATH=target/libunused.a cargo clippy --release --config profile.release.opt-level=3 \
+		--manifest-path router/fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
