@@ -96,6 +96,7 @@ impl Product<'_> {
         let depth = self.matrix.depth();
         let sums = &mut spare[..panels.len() * rows.len() * S::PANEL];
         if depth == 0 {
+            // A rank with no share of the inputs makes no pass, which would have written the sums.
             sums.fill(0.0);
         }
         let weights = self.matrix.panels.get::<E>();
@@ -120,7 +121,8 @@ impl Product<'_> {
                     let x = &packed[(tile.start - rows.start) * depth / LINE + pass.start * tile.len()..];
                     let sums = &mut sums[((panel - panels.start) * rows.len() + tile.start - rows.start) * S::PANEL..];
                     with_rows!(simd: S, tile.len(), |ROWS| {
-                        let mut registers = if pass.start == 0 { Sums::<S, ROWS>::zero(simd) } else { Sums::load(simd, sums, S::PANEL) };
+                        let mut registers =
+                            if pass.start == 0 { Sums::<S, ROWS>::zero(simd) } else { Sums::load(simd, sums, S::PANEL) };
                         registers.add_product(simd, x, part, ahead);
                         registers.store(simd, sums, S::PANEL);
                     });
