@@ -136,10 +136,23 @@ class Server:
         """The events of `/generate_stream`, as they arrive."""
         return self.stream("/generate_stream", {"inputs": inputs, "parameters": parameters})
 
+    def accepted_stream(self, inputs, **parameters):
+        """As `generate_stream`, but returns only when the router has the request. That needs no running shard."""
+        events = self._events("/generate_stream", {"inputs": inputs, "parameters": parameters})
+        next(events)
+        return events
+
     def stream(self, path, body):
         """Posts `body` and yields each event's JSON, or the text "[DONE]". Closing the iterator disconnects."""
+        events = self._events(path, body)
+        next(events)
+        yield from events
+
+    def _events(self, path, body):
+        """Yields None first, at the headers."""
         with self.client.stream("POST", path, json=body) as response:
             assert response.status_code == 200, response.read()
+            yield None
             # Not iter_lines, which also splits at separators that JSON leaves unescaped, such as U+2028.
             pending = b""
             for chunk in response.iter_bytes():

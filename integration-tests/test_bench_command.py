@@ -1,5 +1,6 @@
 """`text-gen-server bench`, against the real server and against others that answer in their own ways."""
 
+import contextlib
 import json
 import socket
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -29,6 +30,11 @@ def other_server():
             self.send_response(status)
             self.end_headers()
             self.wfile.write("".join(f"data:{json.dumps(event)}\r\n\r\n" for event in events).encode())
+
+        def handle(self):
+            # When one stream fails, the client drops the others.
+            with contextlib.suppress(ConnectionError):
+                super().handle()
 
         def log_message(self, *_):
             pass

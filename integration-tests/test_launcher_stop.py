@@ -44,15 +44,16 @@ def test_a_signal_lets_open_streams_finish(launch, stop):
     server = launch("--num-shard", 2)
     children = server.children()
     assert set(children) == {"router", "shard 0", "shard 1"}
-    stream = open_stream(server, 60)
-    # Paused, the stream cannot end before the signal arrives.
+    begun = open_stream(server, 60)
+    # With the shard paused, the second cannot end before the signal arrives, however slow this test is.
     os.kill(children["shard 0"], signal.SIGSTOP)
+    waiting = server.accepted_stream(PROMPT, max_new_tokens=60)
     stop(server)
     wait_until(lambda: server.client.get("/health").status_code == 503, "health to fail")
     os.kill(children["shard 0"], signal.SIGCONT)
 
-    events = list(stream)
-    assert len(events) == 59 and events[-1]["generated_text"].startswith(" 13, 14,")
+    for events, count in [(list(begun), 59), (list(waiting), 60)]:
+        assert len(events) == count and events[-1]["generated_text"].startswith(" 13, 14,")
     assert server.wait_for_exit() == 0
     assert "ERROR" not in server.log and "WARN" not in server.log
     assert_nothing_left(children, launch.sockets)
@@ -93,8 +94,11 @@ def test_the_last_lines_name_the_child_that_died(launch, tmp_path, role, number,
 
 
 @pytest.mark.parametrize("stage", ["preparing", "loading", "serving", "restarting"])
-def test_nothing_outlives_a_killed_launcher_and_the_same_command_starts_again(launch, stage):
-    server = launch("--num-shard", 2, wait=stage in ("serving", "restarting"))
+def test_nothing_outlives_a_killed_launcher_and_the_same_command_starts_again(launch, tmp_path, stage):
+    # Left to itself, that child could be done before it is seen.
+    (tmp_path / "sitecustomize.py").write_text("import signal, sys\nif 'prepare' in sys.orig_argv: signal.pause()")
+    env = {"PYTHONPATH": tmp_path} if stage == "preparing" else {}
+    server = launch("--num-shard", 2, wait=stage in ("serving", "restarting"), env=env)
     port = server.wait_for_log(r"starting on \S+:(\d+)")[1]
     role, dead = "prepare" if stage == "preparing" else "shard 1", None
     if stage == "restarting":

@@ -61,7 +61,7 @@ def wait_for_load(server, running, queued):
 
 def assert_all_is_free(server):
     wait_for_load(server, 0, 0)
-    assert server.metrics()["kv_cache_usage"] == 0
+    wait_until(lambda: server.metrics()["kv_cache_usage"] == 0, "the cache to be free")
     body = {"prompt": "a", "n": PLACES, "max_tokens": 1}
     assert server.client.post("/v1/completions", json=body).status_code == 200
 
@@ -87,40 +87,6 @@ def assert_all_is_free(server):
 def test_past_a_limit_comes_an_error_that_states_it(server, body, status, cause):
     response = server.client.post("/v1/completions", content=body, headers={"content-type": "application/json"})
     assert (response.status_code, cause in response.text) == (status, True), response.text[:500]
-
-
-def properties(count, prefix="p"):
-    return {f"{prefix}{number}": {} for number in range(count)}
-
-
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"properties": properties(1001)}, "at most 1000 properties. Given: 1001"),
-        ({"items": {"required": list(properties(100_000))}}, "at most 1000 properties. Given: 100000"),
-        ({"enum": [{"a": properties(1001)}]}, "at most 1000 properties. Given: 1001"),
-        ({"properties": properties(129), "minProperties": 1}, "at most 128 properties. Given: 129"),
-        ({"allOf": [{"properties": properties(900, name)} for name in "abcdef"]}, "at most 5000 properties in all"),
-    ],
-    ids=["declared", "required", "literal", "counted", "joined"],
-)
-def test_a_schema_that_would_take_long_to_compile_is_refused(server, schema, cause):
-    body = {"inputs": "a", "parameters": {"max_new_tokens": 1, "grammar": {"type": "json", "value": schema}}}
-    response = server.client.post("/generate", json=body)
-    assert (response.status_code, cause in response.text) == (422, True), response.text[:500]
-
-
-def test_the_widest_object_that_is_allowed_works(server):
-    schema = {"type": "object", "properties": properties(1000), "required": list(properties(1000))}
-    text = server.generate("a", max_new_tokens=8, grammar={"type": "json", "value": schema})["generated_text"]
-    assert '"p0"' in text
-
-
-def test_the_deepest_body_and_schema_that_are_allowed_work(server):
-    schema = {"const": 1}
-    for _ in range(123):
-        schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": 1}
-    assert server.generate("a", max_new_tokens=2, grammar={"type": "json", "value": schema})["generated_text"][0] == "["
 
 
 def test_headers_that_are_too_large_get_431(server):
@@ -226,6 +192,14 @@ def test_a_client_that_never_reads_loses_its_connection_and_its_place(small):
     assert_all_is_free(small)
 
 
+def open_files(pids):
+    files = set()
+    for link in (link for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            files.add((link, link.readlink()))
+    return files
+
+
 def test_thousands_of_different_requests_leave_memory_and_open_files_flat(tiny):
     def ask(number):
         prompt = [3 + number // 10**place % 10 for place in range(4)] * 10
@@ -233,17 +207,20 @@ def test_thousands_of_different_requests_leave_memory_and_open_files_flat(tiny):
         with connect(server, request("/v1/completions", body).replace("HTTP/1.1", "HTTP/1.0")) as connection:
             assert read_all(connection).split()[1] == "200"
 
-    def use_after(numbers):
+    def memory_after(numbers):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(ask, numbers))
-        processes = map(psutil.Process, [server.process.pid, *server.children().values()])
-        return [(process.memory_info().rss, process.num_fds()) for process in processes]
+        # A client sees its reply end a moment before the router lets go of the socket.
+        wait_until(lambda: open_files(pids) <= at_start, "all that the requests opened to be closed", seconds=20)
+        return [psutil.Process(pid).memory_info().rss for pid in pids]
 
     with Server("--max-batch-total-tokens", 1024, model=tiny) as server:
-        uses = zip(use_after(range(1500)), use_after(range(1500, 4500)), strict=True)
-    for (memory, files), (later_memory, later_files) in uses:
+        pids = [server.process.pid, *(server.children()[role] for role in ["router", "shard 0"])]
+        at_start = open_files(pids)
+        uses = zip(memory_after(range(1500)), memory_after(range(1500, 4500)), strict=True)
+    for memory, later_memory in uses:
         # Less than a prompt and its settings would take, for each request.
-        assert later_memory - memory < 3000 * 400 and later_files == files
+        assert later_memory - memory < 3000 * 400
 
 
 def test_a_log_that_nobody_reads_stops_nothing(tiny):

@@ -143,14 +143,13 @@ def test_a_pipelines_server_and_log_go_with_a_process_that_is_killed(tiny):
 
 def test_a_deployment_outlives_its_script_and_is_found_by_name(tiny):
     name = "../team/my model"
-    with socket.socket() as default_port:
-        with contextlib.suppress(OSError):
-            default_port.bind(("127.0.0.1", options.DEFAULT_PORT))
-            default_port.listen()
-        run(f"import text_gen as mii; mii.serve({str(tiny)!r}, deployment_name={name!r})")
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        taken = holder.getsockname()[1]
+        default = f"from text_gen.sdk import deployments; deployments.DEFAULT_PORT = {taken}"
+        run(f"{default}; import text_gen as mii; mii.serve({str(tiny)!r}, deployment_name={name!r})")
     client, record = mii.client(name), records.read(name)
-    assert httpx.URL(client.url).port != options.DEFAULT_PORT
-    assert "Ready at" in Path(record.log).read_text() and Path(record.log).name == "..%2Fteam%2Fmy%20model.log"
+    assert httpx.URL(client.url).port != taken and Path(record.log).name == "..%2Fteam%2Fmy%20model.log"
+    wait_until(lambda: "Ready at" in Path(record.log).read_text(), "the log")
     with pytest.raises(mii.StartError, match="is in use"):
         mii.serve(tiny, deployment_name=name)
 

@@ -133,8 +133,10 @@ def test_a_request_that_the_shards_never_survive_is_blamed_and_spends_no_restart
         repeat = server.client.post("/generate_stream", json=long)
         assert repeat.status_code == 424 and "crashed the shards before" in repeat.text
 
-        stream = server.generate_stream(COUNTING, max_new_tokens=100)
-        assert "token" in next(stream)
+        wait_until(lambda: server.metrics()["shard_restarts"] == 4, "new shards")
+        # Paused, they cannot finish it before they are killed.
+        os.kill(server.children()["shard 0"], signal.SIGSTOP)
+        stream = server.accepted_stream(COUNTING, max_new_tokens=100)
         kill_when_serving(server, 4)
         assert list(stream)[-1]["generated_text"].startswith(" 13, 14,")
         assert server.metrics()["request_blamed"] == 1
@@ -182,10 +184,12 @@ def test_a_drain_outlasts_a_crash(smol_folder):
         with ThreadPoolExecutor(4) as pool:
             assert all("token" in event for event in pool.map(next, streams))
         os.kill(shard, signal.SIGSTOP)
+        # It keeps the drain going, even if the others were done before the pause.
+        streams.append(server.accepted_stream(COUNTING, max_new_tokens=100))
         server.process.terminate()
         wait_until(lambda: server.client.get("/health").status_code == 503, "readiness to drop")
         assert server.client.post("/generate", json={"inputs": "a"}).status_code == 503
         assert server.client.get("/live").status_code == 200
         os.kill(shard, signal.SIGKILL)
-        assert [list(stream)[-1]["index"] for stream in streams] == [100] * 4
+        assert [list(stream)[-1]["index"] for stream in streams] == [100] * 5
         assert server.wait_for_exit() == 0

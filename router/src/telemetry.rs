@@ -13,10 +13,9 @@ use opentelemetry_sdk::{
 };
 use text_gen_control::{Otlp, VERSION};
 
-/// How long an exit waits for a collector that does not answer.
+/// How long an exit waits for the last spans. It waits all of it, since the shards are ended as soon as the router has
+/// gone; `text_gen.shard.spans` sends theirs in a quarter of this.
 const LAST_EXPORT: Duration = Duration::from_secs(2);
-/// The shards are ended as soon as the router has gone. `text_gen.shard.spans` sends their last spans well within this.
-const SHARDS_LAST_EXPORT: Duration = Duration::from_secs(1);
 
 /// Sends spans in batches, from a thread of its own. A collector that is down costs only spans.
 pub struct Exporter(SdkTracerProvider);
@@ -37,7 +36,7 @@ impl Exporter {
     pub async fn finish(self) {
         // It blocks, and the connection that it waits for is driven by this thread.
         let flush = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(LAST_EXPORT));
-        drop(tokio::join!(tokio::time::timeout(LAST_EXPORT, flush), tokio::time::sleep(SHARDS_LAST_EXPORT)));
+        drop(tokio::join!(tokio::time::timeout(LAST_EXPORT, flush), tokio::time::sleep(LAST_EXPORT)));
     }
 }
 
