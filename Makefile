@@ -16,7 +16,7 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH):$(HOME)/.cargo/bin
 
 # Folders are listed too, so that removing a file counts as a change.
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native \
-	-path router/fuzz -prune -o -print)
+	server/transport -path router/fuzz -prune -o -print)
 # It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
 TGI_CLIENT := text-generation==0.7.0
 EVALUATION := integration-tests/evaluation/.venv
@@ -65,7 +65,7 @@ bench-router: cargo ## Measure the router against simulated shards; ARGS names p
 
 test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
 	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_quantize.py server/tests/test_sampling.py \
-		integration-tests/test_cuda.py $(ARGS)
+		server/tests/test_service.py integration-tests/test_cuda.py $(ARGS)
 
 test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linux-gnu and Rust's aarch64 target
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \

@@ -1,9 +1,10 @@
-//! `text_gen._native`: the kernels, and the entry points of launcher and router.
+//! `text_gen._native`: the kernels, the shard's transport, and the entry points of launcher and router.
 
 mod arrays;
 mod device;
 mod program;
 mod sampling;
+mod transport;
 
 use std::{ffi::OsString, path::PathBuf};
 
@@ -29,6 +30,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<device::Matrix>()?;
     module.add_class::<program::Program>()?;
     module.add_class::<sampling::SamplingSettings>()?;
+    module.add_class::<transport::Listener>()?;
+    module.add_class::<transport::Requests>()?;
+    module.add_class::<transport::Results>()?;
+    module.add_class::<transport::Start>()?;
     module.add_function(wrap_pyfunction!(device::instruction_sets, module)?)?;
     module.add_function(wrap_pyfunction!(program::cache_block_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::sample, module)?)?;

@@ -11,7 +11,8 @@ use std::{
 use futures_util::future::try_join_all;
 use text_gen_control::{Failure, Group, Secret, VERSION};
 use text_gen_proto::{
-    Masks, RunRequest, StartRequest, StartResponse, Step, StepResult, run_request::Message, shard_client::ShardClient,
+    Masks, RunRequest, SECRET_KEY, StartRequest, StartResponse, Step, StepResult, run_request::Message,
+    shard_client::ShardClient,
 };
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -27,7 +28,7 @@ use self::tcp::Witness;
 /// Large enough that no result waits for a window update.
 const WINDOW_BYTES: u32 = 1 << 28;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A host that is cut off closes no connection, so pings find it. gRPC answers them on threads that need no Python.
+/// A host that is cut off closes no connection, so pings find it. A shard answers them on a thread that needs no Python.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -49,7 +50,7 @@ impl Interceptor for Credentials {
             let mut value = value.map_err(|_| Status::internal("The secret is not fit for a header."))?;
             // Keeps it out of the debug logs of the libraries below.
             value.set_sensitive(true);
-            request.metadata_mut().insert("text-gen-secret", value);
+            request.metadata_mut().insert(SECRET_KEY, value);
         }
         Ok(request)
     }

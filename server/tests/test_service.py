@@ -1,0 +1,175 @@
+"""The shard's service, called through grpcio, which shares no code with it."""
+
+import threading
+from queue import SimpleQueue
+
+import grpc
+import numpy as np
+import pytest
+from checkpoints import random_ids, save_tiny
+from driving import complete, load_backend, load_cuda, start_engine
+
+from text_gen import _native
+from text_gen.backends.cuda.stand_in import StandInCard
+from text_gen.engine.messages import MASKED, SAMPLE
+from text_gen.errors import Failure
+from text_gen.shard.service import Service
+from text_gen.shard.wire import MESSAGES, SERVICE
+
+PROMPT = random_ids(5)
+SECONDS = 60
+
+
+class SlowCard(StandInCard):
+    """Its results arrive only while `running` is set."""
+
+    def __init__(self):
+        super().__init__()
+        self.running, self.launches = threading.Event(), threading.Semaphore(0)
+        self.running.set()
+
+    def download(self, values):
+        download = super().download(values)
+        self.launches.release()
+        return lambda: self.running.wait(SECONDS) and download()
+
+
+class Caller:
+    """Plays the router."""
+
+    def __init__(self, service, channel):
+        self.service, self._channel, self.requests = service, channel, SimpleQueue()
+
+    def start(self, version=_native.VERSION):
+        request = MESSAGES["StartRequest"](version=version, max_step_tokens=8, slots=2, tokenizer_size=211)
+        self._channel.unary_unary(f"/{SERVICE}/Start")(request.SerializeToString(), timeout=SECONDS)
+
+    def run(self):
+        self.start()
+        run = self._channel.stream_stream(f"/{SERVICE}/Run", response_deserializer=MESSAGES["StepResult"].FromString)
+        return run(iter(self.requests.get, None), timeout=SECONDS)
+
+    def send(self, **message):
+        self.requests.put(MESSAGES["RunRequest"](**message).SerializeToString())
+
+    def finish(self):
+        self.requests.put(None)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def call(tmp_path_factory, request):
+    def call(backend, leads=True):
+        service = Service(backend, [], leads=leads)
+        # grpcio would send the socket's path as the authority, which HTTP/2 does not allow.
+        options = [("grpc.default_authority", "localhost")]
+        channel = grpc.insecure_channel(service.listen(tmp_path_factory.mktemp("s") / "shard"), options)
+        caller = Caller(service, channel)
+        request.addfinalizer(channel.close)
+        request.addfinalizer(caller.finish)
+        return caller
+
+    return call
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def backend(request, folder, without_triton):
+    """One whose steps are done when their launch returns, and one that runs behind the host."""
+    return load_backend(folder) if request.param == "cpu" else load_cuda(folder, card=SlowCard())
+
+
+def step(number, flags=SAMPLE, slot=0):
+    def column(*values):
+        return np.array(values, "<u4").tobytes()
+
+    rows = {"id": number, "slots": column(slot), "flags": bytes([flags])}
+    if number:
+        return rows | {"starts": column(4 + number), "counts": column(1)}
+    sampling = {"repetition_penalty": 1, "top_p": 1, "typical_p": 1}
+    admissions = [{"tokens": column(*PROMPT), "prompt_length": 5, "sampling": sampling}]
+    return rows | {"admissions": admissions, "block_edits": column(0, 0, 0), "starts": column(0), "counts": column(5)}
+
+
+def token(result):
+    assert result.device_nanoseconds > 0
+    return int.from_bytes(result.tokens, "little")
+
+
+def test_a_step_is_launched_while_the_last_is_running(folder, call, without_triton):
+    card = SlowCard()
+    caller = call(load_cuda(folder, card=card))
+    results = caller.run()
+    card.launches = threading.Semaphore(0)
+    card.running.clear()
+    for number in range(2):
+        caller.send(step=step(number))
+        assert card.launches.acquire(timeout=SECONDS)
+    card.running.set()
+    caller.finish()
+    expected, _ = complete(start_engine(load_backend(folder)), PROMPT, 2)
+    assert list(map(token, results)) == expected[-2:]
+
+
+def test_a_result_comes_before_the_next_steps_masks_which_may_be_huge(call, backend):
+    caller = call(backend)
+    results = caller.run()
+    caller.send(step=step(0))
+    caller.send(step=step(1, SAMPLE | MASKED))
+    assert next(results).step_id == 0
+    # Past gRPC's usual limit of 4 MiB, and past the window.
+    caller.send(masks={"step_id": 1, "allowed": [bytes([0, 0b100]) + bytes(20 << 20)]})
+    caller.finish()
+    assert list(map(token, results)) == [10]
+
+
+def test_the_call_ends_when_the_router_leaves_without_sending_the_masks(call, backend):
+    caller = call(backend)
+    results = caller.run()
+    caller.send(step=step(0, SAMPLE | MASKED))
+    caller.finish()
+    assert list(results) == [] and results.code() == grpc.StatusCode.OK
+
+
+def test_the_other_ranks_send_no_result(call, backend):
+    caller = call(backend, leads=False)
+    results = caller.run()
+    caller.send(step=step(0))
+    caller.finish()
+    assert list(results) == [] and results.code() == grpc.StatusCode.OK
+
+
+def test_a_fault_in_a_step_reaches_the_thread_that_waits(call, backend):
+    caller = call(backend)
+    results = caller.run()
+    caller.send(step=step(0, slot=99))
+    with pytest.raises(IndexError):
+        caller.service.wait()
+    results.cancel()
+
+
+def test_a_refusal_says_why_and_the_shard_goes_on(folder, call):
+    caller = call(load_backend(folder))
+    with pytest.raises(grpc.RpcError) as refusal:
+        caller.start("0.0.0 é\n")
+    assert refusal.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+    assert f"the router is version 0.0.0 é\n and the shard is version {_native.VERSION}" in refusal.value.details()
+    caller.start()
+
+
+def test_a_shard_that_cannot_listen_says_why(folder, tmp_path_factory):
+    service = Service(load_backend(folder), [], leads=True)
+    with pytest.raises(Failure, match="No such file or directory"):
+        service.listen(tmp_path_factory.mktemp("s") / "absent/shard")
+    with pytest.raises(Failure, match="needs a secret"):
+        service.listen_on_tcp("127.0.0.1", "")
+
+
+def test_a_message_that_cannot_be_read_ends_the_call_with_the_reason(folder, call):
+    caller = call(load_backend(folder))
+    results = caller.run()
+    caller.requests.put(b"\xff")
+    assert results.code() == grpc.StatusCode.INTERNAL and "failed to decode" in results.details()
