@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 
 
-def router_socket() -> str | None:
+def router_socket(pids: str = "[0-9]*") -> str | None:
     """The inode of the listening socket that the launcher gave to this container's router."""
     mounts = Path("/proc/self/ns/mnt").readlink()
-    for process in Path("/proc").glob("[0-9]*"):
+    for process in Path("/proc").glob(pids):
         with contextlib.suppress(OSError):
             words = (process / "cmdline").read_bytes().split(b"\0")
             if b"--listener-fd" in words and (process / "ns/mnt").readlink() == mounts:

@@ -11,6 +11,8 @@ import httpx
 import pytest
 from harness import SMOL, Server, wait_until
 
+from deploy import healthcheck
+
 
 def refusal(*flags, status=1, **options):
     """The log of a launcher that must not start."""
@@ -152,3 +154,8 @@ def test_log_level_decides_what_is_shown(tiny, level):
         assert server.wait_for_exit() == 0
         levels = set(re.findall(r"^\S+Z +(\w+) ", server.log, re.MULTILINE))
         assert levels == ({"WARN"} if level == "warn" else {"WARN", "INFO", "DEBUG"})
+
+
+def test_the_images_health_check_finds_the_routers_port(server):
+    inode = healthcheck.router_socket(str(server.children()["router"]))
+    assert healthcheck.address_of(inode) == ("127.0.0.1", httpx.URL(server.url).port)

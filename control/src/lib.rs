@@ -6,7 +6,7 @@
 mod secret;
 mod stream;
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
@@ -52,6 +52,8 @@ pub struct Settings {
     pub version: String,
     /// Holds the shards' sockets. The router removes it when the stream closes, in case the launcher was killed.
     pub run_directory: PathBuf,
+    /// The program and first arguments that start a router, which it uses to try grammars in another process.
+    pub router_command: Option<Vec<OsString>>,
     pub limits: Limits,
     pub http: Http,
     pub otlp: Option<Otlp>,

@@ -1,7 +1,7 @@
 //! The launcher's life: start everything in order, watch it, and stop it.
 
 use std::{
-    io,
+    io, iter,
     net::{SocketAddr, TcpListener},
     ops::ControlFlow,
     os::fd::AsRawFd,
@@ -115,9 +115,14 @@ enum Happening {
 
 impl<'a> Supervisor<'a> {
     async fn start(&mut self, listener: TcpListener, control: UnixStream) -> Result<(), Failure> {
+        // The router alone is not killed with the launcher. It sees the control stream close, tidies up, and exits.
+        let mut router = self.children.python();
+        router.args(["-c", "from text_gen.entry import router; router()"]);
+        let words = iter::once(router.as_std().get_program()).chain(router.as_std().get_args());
         let settings = Settings {
             version: VERSION.into(),
             run_directory: self.run_directory.into(),
+            router_command: Some(words.map(Into::into).collect()),
             limits: self.config.limits.clone(),
             http: self.config.http.clone(),
             otlp: self.config.otlp.clone(),
@@ -126,9 +131,6 @@ impl<'a> Supervisor<'a> {
         self.send(Command::Configure(Box::new(settings))).await;
         self.send(Command::Stage("fetching the model".into())).await;
 
-        // The router alone is not killed with the launcher. It sees the control stream close, tidies up, and exits.
-        let mut router = self.children.python();
-        router.args(["-c", "from text_gen.entry import router; router()"]);
         let fds = [listener.as_raw_fd(), control.as_raw_fd()];
         router.args(["--listener-fd", &fds[0].to_string(), "--control-fd", &fds[1].to_string()]);
         os::inherit(&mut router, fds.into());

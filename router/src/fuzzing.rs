@@ -142,12 +142,12 @@ fn fields(input: &[u8]) -> Vec<String> {
 
 pub fn guide(shape: &Shape, given: Option<&Grammar>) -> Result<Guide, String> {
     static COMPILER: LazyLock<Arc<Compiler>> =
-        LazyLock::new(|| Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &MARKERS)));
+        LazyLock::new(|| Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &MARKERS, None)));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     match runtime.block_on(COMPILER.compile(shape.grammar(given)?, &shape.markers(), 1, Duration::MAX)) {
         Ok(mut guides) => Ok(guides.remove(0)),
         Err(NotCompiled::Unusable(why)) => Err(why),
-        Err(NotCompiled::Busy) => panic!("no thread could be started"),
+        Err(fault) => panic!("{fault:?}"),
     }
 }
 

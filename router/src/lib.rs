@@ -27,7 +27,9 @@ use std::{
 };
 
 use clap::Parser;
+use grammar::trial;
 pub use lifecycle::serve;
+use socket2::SockRef;
 
 /// The HTTP front end of text-gen. text-gen-launcher starts it; run that instead.
 #[derive(Parser)]
@@ -43,6 +45,9 @@ struct Args {
 
 /// Runs the router and returns its exit status. `args` starts with the program's name.
 pub fn main(args: Vec<OsString>) -> i32 {
+    if args.get(1).is_some_and(|first| first == trial::FLAG) {
+        return trial::serve().is_err().into();
+    }
     let args = match Args::try_parse_from(args) {
         Ok(args) => args,
         Err(error) => {
@@ -76,10 +81,13 @@ fn run(args: &Args) -> io::Result<()> {
     outcome
 }
 
+/// Keeps the socket from children, and under its number, by which the image's health check finds the port.
 fn inherit(flag: &str, fd: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: it is not -1, and is only duplicated, which fails cleanly if it is not open.
     let probe = unsafe { BorrowedFd::borrow_raw(fd) }.try_clone_to_owned();
     probe.map_err(|error| io::Error::other(format!("{flag} {fd}: {error}")))?;
     // SAFETY: it is open, and the parent passed it for the router alone to own.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    let socket = unsafe { OwnedFd::from_raw_fd(fd) };
+    SockRef::from(&socket).set_cloexec(true)?;
+    Ok(socket)
 }

@@ -11,6 +11,7 @@ use tokio::{
 use crate::{
     api, connections,
     engine::{Engine, Gate, Reader},
+    grammar::trial::Trials,
     metrics::METRICS,
     shards::{Fleet, News, Profile, Vocabulary},
     telemetry::Exporter,
@@ -152,7 +153,8 @@ impl Lifecycle {
     fn welcome(&mut self, group: u32, profile: Arc<Profile>) -> Ready {
         if self.known.is_empty() && !self.is_draining {
             let (model, reader) = self.model.clone().expect("no group is started without a model");
-            let engine = Engine::new(model, reader, profile.clone(), self.fleet.clone(), self.places.clone());
+            let trials = self.settings.router_command.clone().map(Trials::new);
+            let engine = Engine::new(model, reader, profile.clone(), self.fleet.clone(), self.places.clone(), trials);
             self.gate.open(Arc::new(engine));
         }
         if !self.known.insert(group) {

@@ -84,6 +84,7 @@ impl Rig {
             limits: from_value(limits).unwrap(),
             http: Http::default(),
             otlp: None,
+            router_command: None,
             timeouts: Timeouts { step: None, recovery: Duration::from_secs(300), client: Duration::from_secs(75) },
         }
     }

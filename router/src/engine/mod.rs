@@ -29,7 +29,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     chat::answer::{MARKERS, Shape},
-    grammar::{Compiler, Guide, NotCompiled},
+    grammar::{Compiler, Guide, NotCompiled, trial::Trials},
     metrics::{Lengths, METRICS},
     scheduler,
     shards::{Fleet, Job, Profile},
@@ -54,11 +54,19 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(model: Model, reader: Arc<Reader>, profile: Arc<Profile>, fleet: Fleet, places: Arc<Semaphore>) -> Self {
+    pub fn new(
+        model: Model,
+        reader: Arc<Reader>,
+        profile: Arc<Profile>,
+        fleet: Fleet,
+        places: Arc<Semaphore>,
+        trials: Option<Trials>,
+    ) -> Self {
         METRICS.cache_tokens.set(profile.limits.cache_tokens.into());
         let lengths = METRICS.lengths(&profile.limits);
         let pool = Pool::new(profile.limits.flags.validation_workers);
-        let compiler = Arc::new(Compiler::new(reader.tokenizer.clone(), &profile.facts.eos_token_ids, &MARKERS));
+        let compiler =
+            Arc::new(Compiler::new(reader.tokenizer.clone(), &profile.facts.eos_token_ids, &MARKERS, trials));
         Self { model, profile, fleet, reader, pool, compiler, places, next_id: AtomicU64::new(0), lengths }
     }
 
@@ -177,6 +185,7 @@ impl Engine {
         self.compiler.compile(source, &shown, sequences, GRAMMAR_PATIENCE).await.map_err(|error| match error {
             NotCompiled::Unusable(why) => unusable(why),
             NotCompiled::Busy => Error::Overloaded("other requests' grammars are still being compiled".to_owned()),
+            NotCompiled::Interrupted => Error::Overloaded("the process that tried the grammar was killed".to_owned()),
         })
     }
 

@@ -2,11 +2,13 @@
 
 mod compiler;
 pub mod lark;
+mod parser;
 mod size;
 #[cfg(test)]
 mod tests;
+pub mod trial;
 
-pub use compiler::{Compiler, NotCompiled};
+pub use compiler::Compiler;
 use llguidance::Matcher;
 use serde_json::Value;
 
@@ -24,6 +26,22 @@ impl Grammar {
             Self::Regex(pattern) => lark::regex(pattern),
             Self::Schema(schema) => lark::schema(schema),
         }
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub enum NotCompiled {
+    /// The grammar's own fault.
+    Unusable(String),
+    /// Other grammars have kept every turn.
+    Busy,
+    /// Something else has killed the process that tried it.
+    Interrupted,
+}
+
+impl NotCompiled {
+    fn too_much(limit: String) -> Self {
+        Self::Unusable(format!("it takes more than {limit} to compile. Make it smaller"))
     }
 }
 
@@ -64,6 +82,9 @@ impl Clone for Guide {
 fn brief(error: impl ToString) -> String {
     const MAX_CHARACTERS: usize = 400;
     let error = error.to_string();
+    if ["too many expressions constructed", "symbols.len() < u16::MAX"].iter().any(|sign| error.contains(sign)) {
+        return "it is too large for the grammar engine. Make it smaller".to_owned();
+    }
     let is_excerpt =
         |line: &str| line.trim_start().trim_start_matches(|c: char| c.is_ascii_digit()).trim_start().starts_with('|');
     let lines = error.lines().take_while(|line| !line.starts_with("<") && !line.contains("stack backtrace"));

@@ -1,7 +1,7 @@
 //! Refuses the schemas that llguidance would take too long to compile, or would compile and then fail to follow.
 //!
 //! It recurses once for each property of an object, and its work grows with their square, or their cube if their
-//! number is limited. What only a `$ref` or an `anyOf` joins is not seen here; the deadline for compiling covers that.
+//! number is limited. What only a `$ref` or an `anyOf` joins is not seen here; the trial covers that.
 
 use std::collections::HashSet;
 

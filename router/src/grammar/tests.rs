@@ -46,7 +46,7 @@ fn the_members_of_all_of_count_as_one_object() {
 
 #[tokio::test]
 async fn a_slow_grammar_is_refused_and_one_behind_it_is_told_to_try_again() {
-    let compiler = Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &[]));
+    let compiler = Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &[], None));
     // The `$ref` hides from the check of sizes that the count applies to all these. It takes about a second.
     let wide = json!({"properties": properties("p", 300), "additionalProperties": false});
     let schema = json!({"$defs": {"wide": wide}, "$ref": "#/$defs/wide", "minProperties": 1});
@@ -55,4 +55,35 @@ async fn a_slow_grammar_is_refused_and_one_behind_it_is_told_to_try_again() {
     let late = || Some(NotCompiled::Unusable("it takes more than 1ms to compile. Make it smaller".to_owned()));
     assert_eq!(Vec::from_iter(outcomes.into_iter().map(Result::err)), [late(), late(), Some(NotCompiled::Busy)]);
     assert!(compiler.compile(r#"start: "a""#.to_owned(), &[], 1, Duration::MAX).await.is_ok());
+}
+
+fn trying_with(command: &[&str]) -> Arc<Compiler> {
+    let trials = trial::Trials::new(command.iter().map(Into::into).collect());
+    Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &[], Some(trials)))
+}
+
+#[tokio::test]
+async fn trials_that_never_end_give_up_their_turns() {
+    // It answers the greeting, and nothing after it.
+    let compiler = trying_with(&["sh", "-c", r"printf '\377'; exec sleep 600"]);
+    for _ in 0..3 {
+        let outcome = compiler.compile(r#"start: "a""#.to_owned(), &[], 1, Duration::from_millis(30)).await;
+        let late = NotCompiled::Unusable("it takes more than 10ms to compile. Make it smaller".to_owned());
+        assert_eq!(outcome.err(), Some(late));
+    }
+}
+
+#[tokio::test]
+async fn a_grammar_is_not_blamed_when_no_process_can_try_it() {
+    for command in ["/absent", "false"] {
+        assert!(trying_with(&[command]).compile(r#"start: "a""#.to_owned(), &[], 1, Duration::MAX).await.is_ok());
+    }
+}
+
+#[test]
+fn a_grammar_past_the_engines_own_bounds_is_said_to_be_too_large() {
+    // The `$ref` hides from the check of sizes that the count applies to all these.
+    let wide = json!({"properties": properties("p", 300), "additionalProperties": false});
+    let problem = compile(json!({"$defs": {"wide": wide}, "$ref": "#/$defs/wide", "minProperties": 1})).err();
+    assert_eq!(problem.unwrap(), "it is too large for the grammar engine. Make it smaller");
 }

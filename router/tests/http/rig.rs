@@ -73,6 +73,7 @@ impl Rig {
             limits,
             http: Http::default(),
             otlp: None,
+            router_command: None,
         };
         commands.send(&Command::Configure(Box::new(settings))).await.unwrap();
         Self { address, directory, shards: Vec::new(), router, commands: Some(commands), reports, generation: 0 }
