@@ -11,7 +11,7 @@ import transformers
 from checkpoints import LLAMA, VOCABULARY, as_text, edit_json, load_reference, random_ids, save_tiny
 from comparing import largest_difference
 from families import FAMILIES, save_case
-from harness import Server
+from harness import STAND_IN_GPU, Server
 
 PROMPTS = [as_text(random_ids(length, seed=length)) for length in (3, 70, 45)]
 
@@ -142,7 +142,8 @@ def test_any_end_of_sequence_id_ends_the_output(smol_folder, tmp_path):
     assert details["finish_reason"] == "eos_token"
 
 
-def test_an_overflow_of_float16_is_an_error_and_not_junk(tmp_path):
+@pytest.fixture
+def overflowing(tmp_path):
     reference = load_reference(save_tiny(tmp_path))
     with torch.no_grad():
         reference.model.embed_tokens.weight[7, 0] = 1e4
@@ -150,13 +151,26 @@ def test_an_overflow_of_float16_is_an_error_and_not_junk(tmp_path):
         reference.model.embed_tokens.weight[torch.arange(VOCABULARY) != 7, 0] = 0
         reference.model.layers[0].self_attn.v_proj.weight[:, 0] = 5e4
     reference.save_pretrained(tmp_path)
-    with Server(model=tmp_path) as server:
+    return tmp_path
+
+
+def test_an_overflow_of_float16_is_an_error_and_not_junk(overflowing):
+    with Server(model=overflowing) as server:
         failed = server.client.post("/generate", json={"inputs": "w1 w7", "parameters": {"max_new_tokens": 1}})
         assert server.generate("w1", max_new_tokens=1)["generated_text"]
     assert failed.status_code == 424
     assert re.search("non-finite.*--dtype", failed.json()["error"])
-    with Server("--dtype", "float32", model=tmp_path) as server:
+    with Server("--dtype", "float32", model=overflowing) as server:
         assert server.generate("w1 w7", max_new_tokens=1)["generated_text"]
+
+
+def test_an_overflow_spoils_no_prefix_for_later_requests(overflowing):
+    # Attention in torch lets it reach the earlier tokens of its chunk, which is cached before the request fails.
+    flags = ["--device", "cuda", "--dtype", "float16", "--max-batch-prefill-tokens", 64]
+    with Server(*flags, model=overflowing, env=STAND_IN_GPU) as server:
+        body = {"inputs": "w1 " * 40 + "w7 " + "w1 " * 40, "parameters": {"max_new_tokens": 1}}
+        assert server.client.post("/generate", json=body).status_code == 424
+        assert server.generate("w1 " * 40, max_new_tokens=1)["generated_text"]
 
 
 def test_alibi_lets_the_context_grow_on_request(tmp_path):

@@ -157,7 +157,8 @@ def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, with
     engine, admissions = start_engine(load_cuda(folder)), [admit(0, PROMPT), admit(1, PROMPT, Settings(temperature=1))]
     first = launch(engine, [(0, 0, 35, SAMPLE), (1, 0, 35, SAMPLE | MASKED)], admissions, [b""])
     second = launch(engine, [(0, 35, 1, SAMPLE), (1, 35, 1, SAMPLE)])
-    assert first().errors == {1: "the request's constraints allow no next token"}
+    result = first()
+    assert (result.errors, result.spoiled) == ({1: "the request's constraints allow no next token"}, set())
     assert [first().tokens[0], second().tokens[0]] == complete(engine, PROMPT, 2)[0][-2:]
 
 

@@ -111,6 +111,14 @@ impl BlockPool {
         prefix
     }
 
+    /// Takes a block out of the cache. Those who hold it keep it.
+    pub fn forget(&mut self, key: &Key) {
+        let Some(Cached { block, .. }) = self.cache.remove(key) else { return };
+        self.hold(block);
+        self.blocks[block as usize].key = None;
+        self.release(&[block]);
+    }
+
     fn untouched(&mut self) -> Option<u32> {
         let block = self.blocks.len();
         (block < self.capacity).then(|| {

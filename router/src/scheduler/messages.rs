@@ -78,7 +78,14 @@ pub struct Row {
 pub struct StepResult {
     pub step_id: u64,
     /// One for each row of the step.
-    pub rows: Vec<Result<RowOutput, String>>,
+    pub rows: Vec<Result<RowOutput, RowError>>,
+}
+
+#[derive(Debug)]
+pub struct RowError {
+    pub message: String,
+    /// Whether the request's cached blocks may be the cause.
+    pub spoils_cache: bool,
 }
 
 #[derive(Debug, Default)]

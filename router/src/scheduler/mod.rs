@@ -16,7 +16,7 @@ mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use blocks::BlockPool;
+use blocks::{BlockPool, Prefix};
 pub use messages::*;
 use sequence::{Running, Sequence};
 
@@ -139,7 +139,7 @@ impl Scheduler {
     fn complete_row(
         &mut self,
         row: &Row,
-        output: Result<RowOutput, String>,
+        output: Result<RowOutput, RowError>,
         events: &mut Vec<(RequestId, Event)>,
     ) -> Result<(), &'static str> {
         let index = self.running_index(row.request);
@@ -153,7 +153,14 @@ impl Scheduler {
         };
         sequence.rows_in_flight -= 1;
         let event = match output {
-            Err(message) => Some(Event::Failed(message)),
+            Err(RowError { message, spoils_cache }) => {
+                // Every later block is found by way of the first.
+                let start = Prefix::Empty { scale: sequence.scale(&self.config) };
+                if spoils_cache && let Some(first) = sequence.key(start, 0, &self.config) {
+                    self.pool.forget(&first);
+                }
+                Some(Event::Failed(message))
+            }
             Ok(output) => {
                 let computed = row.start + row.count;
                 let scores = if row.score { computed.min(sequence.request.prompt_length - 1) - row.start } else { 0 };

@@ -2,7 +2,7 @@
 
 use text_gen_proto::{self as proto, RowFlag};
 
-use crate::scheduler::{BadResult, RequestId, Row, RowOutput, Sampled, Score, Step, StepResult};
+use crate::scheduler::{BadResult, RequestId, Row, RowError, RowOutput, Sampled, Score, Step, StepResult};
 
 /// `settings_of` gives a request's sampling and its trace context.
 pub fn encode_step(
@@ -66,8 +66,9 @@ pub fn decode_result(result: proto::StepResult, rows: &[Row]) -> Result<StepResu
         output.scores = scores.collect();
     }
     let mut rows: Vec<_> = outputs.into_iter().map(Ok).collect();
-    for error in result.errors {
-        *rows.get_mut(error.row as usize).ok_or(bad("fails a row that was not sent"))? = Err(error.message);
+    for proto::RowError { row, message, spoils_cache } in result.errors {
+        let output = rows.get_mut(row as usize).ok_or(bad("fails a row that was not sent"))?;
+        *output = Err(RowError { message, spoils_cache });
     }
     Ok(StepResult { step_id, rows })
 }

@@ -164,7 +164,11 @@ fn compute(step: Step, masks: Vec<Vec<u8>>, script: Option<&str>, slots: &mut Ha
             let logprobs = top.clone().map(|place| -((end + place) as f32)).collect();
             details.top = Some(TopTokens { ids: top.map(|place| token + place).collect(), logprobs });
             if token == POISON as u32 {
-                result.errors.push(RowError { row: row as u32, message: "the logits are not finite".to_owned() });
+                result.errors.push(RowError {
+                    row: row as u32,
+                    message: "the logits are not finite".to_owned(),
+                    spoils_cache: true,
+                });
             }
         }
         result.details.push(details);

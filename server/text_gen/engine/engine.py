@@ -94,12 +94,18 @@ class Engine:
                 if top_n:
                     details.prompt_top.append(top)
                 if fault:
-                    result.errors[row] = _FAULTS[fault]
+                    _fail_row(result, row, fault)
         for row, (token, logprob, top, fault) in zip(plan.draws, answers.draws, strict=True):
             result.tokens.append(token)
             result.logprobs.append(logprob)
             if top:
                 result.details.setdefault(row, RowDetails()).top = top
             if fault:
-                result.errors[row] = _FAULTS[fault]
+                _fail_row(result, row, fault)
         return result
+
+
+def _fail_row(result: StepResult, row: int, fault: Fault) -> None:
+    result.errors[row] = _FAULTS[fault]
+    if fault == "not_finite":
+        result.spoiled.add(row)

@@ -52,5 +52,7 @@ class StepResult:
     # Both by row.
     details: dict[int, RowDetails] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    # The failed rows whose blocks may hold NaN.
+    spoiled: set[int] = field(default_factory=set)
     # Only from a device that runs behind the host.
     device_nanoseconds: int | None = None

@@ -61,7 +61,7 @@ def write_result(step_id: int, result: StepResult, nanoseconds: int) -> Any:
             prompt_top=[_write_top(top) for top in details.prompt_top],
         )
     for row, error in sorted(result.errors.items()):
-        message.errors.add(row=row, message=error)
+        message.errors.add(row=row, message=error, spoils_cache=row in result.spoiled)
     return message
 
 

@@ -164,6 +164,28 @@ fn a_scored_prompt_fills_the_cache_but_does_not_use_it() {
 }
 
 #[test]
+fn an_error_that_may_have_spoiled_earlier_chunks_takes_them_out_of_the_cache() {
+    let mut world = World::new(Config { prefill_tokens: 32, ..roomy(1) });
+    // Only the errors of even ids spoil.
+    for (name, cost_afterwards) in [(0, 40), (1, 8), (2, 40)] {
+        world.add(prompt(0, name, 40), 1, true, false);
+        for fails in [false, true] {
+            world.plan();
+            world.finish_step(|| fails);
+        }
+        let again = Request {
+            id: 0,
+            tokens: prompt(0, name, 40),
+            prompt_length: 40,
+            max_new_tokens: 1,
+            ignore_eos: true,
+            scored: None,
+        };
+        assert_eq!(40 - world.scheduler.cached_tokens(&Probe::new(&again)), cost_afterwards);
+    }
+}
+
+#[test]
 fn the_cache_forgets_the_least_recently_used_prefix_from_its_end() {
     let mut world = World::new(Config { blocks: 8, ..roomy(1) });
     let mut cost = |name, length| {

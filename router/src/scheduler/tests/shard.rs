@@ -114,7 +114,7 @@ impl Shard {
         assert!(prefill <= self.config.prefill_tokens, "a step has {prefill} prompt tokens");
     }
 
-    fn run_row(&mut self, row: &Row, fails: bool) -> Result<RowOutput, String> {
+    fn run_row(&mut self, row: &Row, fails: bool) -> Result<RowOutput, RowError> {
         let slot = self.slots.get_mut(&row.slot).expect("a row for an empty slot");
         let (size, end) = (self.config.block_size, row.start + row.count);
         assert_eq!(slot.request, row.request, "a row runs in another request's slot");
@@ -139,6 +139,7 @@ impl Shard {
         slot.tokens.extend(sampled.as_ref().map(|sampled| sampled.id));
         let scored = (row.start..end).filter(|position| row.score && position + 1 < slot.prompt_length);
         let scores = scored.map(|position| score(expected[position + 1])).collect();
-        if fails { Err("not finite".to_owned()) } else { Ok(RowOutput { sampled, scores }) }
+        let error = RowError { message: "failed".to_owned(), spoils_cache: row.request.is_multiple_of(2) };
+        if fails { Err(error) } else { Ok(RowOutput { sampled, scores }) }
     }
 }
