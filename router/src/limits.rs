@@ -2,7 +2,7 @@
 //! The launcher has checked the flags against each other.
 
 use text_gen_control::{self as control, Failure, VERSION};
-use text_gen_proto::{StartRequest, StartResponse, length_scaling::Kind};
+use text_gen_proto::{SamplingDefaults, StartRequest, StartResponse, length_scaling::Kind};
 
 use crate::scheduler::{Config, LengthScaling};
 
@@ -22,6 +22,8 @@ pub struct Limits {
     pub prefill_tokens: u32,
     pub cache_tokens: u32,
     pub body_bytes: usize,
+    /// From the model's generation config.
+    pub sampling_defaults: SamplingDefaults,
 }
 
 pub fn start_request(flags: &control::Limits, tokenizer_size: u32) -> StartRequest {
@@ -76,6 +78,7 @@ impl Limits {
             prefill_tokens,
             cache_tokens,
             body_bytes: body_bytes as usize,
+            sampling_defaults: shard.sampling_defaults.clone().unwrap_or_default(),
         })
     }
 

@@ -36,6 +36,8 @@ pub struct Info {
     model_device_type: Option<String>,
     /// Whether the model has a chat template that compiles. TGI has no such field.
     supports_chat: bool,
+    /// The tokens that end a generation. TGI has no such field.
+    eos_token_ids: Vec<u32>,
     /// Queued and running sequences together.
     max_concurrent_requests: u32,
     /// The cap on TGI's routes.
@@ -95,6 +97,7 @@ pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Info>, ApiError>
         model_dtype: facts.dtype.clone(),
         model_device_type: facts.device.split(':').next().map(String::from),
         supports_chat: engine.supports_chat(),
+        eos_token_ids: facts.eos_token_ids.clone(),
         max_concurrent_requests: limits.flags.max_concurrent_requests,
         max_best_of: tgi::DIALECT.max_copies(limits),
         max_stop_sequences: tgi::DIALECT.max_stops(limits),
