@@ -120,6 +120,7 @@ impl Engine {
                     max_new_tokens,
                     ignore_eos: request.ignore_eos,
                     scored: request.score_prompt.then_some(0),
+                    salt: None,
                 },
                 sampling: text_gen_proto::Sampling { seed: first_seed.wrapping_add(copy), ..sampling.clone() },
                 guide: guides.pop(),

@@ -1,22 +1,29 @@
 //! The KV blocks: who holds them, and which prefix each finished one stands for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 /// Names all the tokens before a block. An entry's number is never used again, so it cannot come to mean other tokens.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Prefix {
-    Empty { scale: usize },
+    /// Every later block is found by way of the first, so the salt keeps those apart too.
+    Empty {
+        scale: usize,
+        salt: Option<Arc<str>>,
+    },
     Entry(u64),
 }
 
-/// What a full block holds. Keys are compared token by token, so a hash collision cannot cause a false hit.
+/// What a full block holds. Tokens and salts are compared in full, so a hash collision cannot cause a false hit.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Key {
     pub prefix: Prefix,
     pub tokens: Box<[u32]>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Cached {
     pub block: u32,
     /// The prefix that ends with this block.
@@ -66,7 +73,7 @@ impl BlockPool {
     }
 
     pub fn find(&self, key: &Key) -> Option<Cached> {
-        self.cache.get(key).copied()
+        self.cache.get(key).cloned()
     }
 
     pub fn is_held(&self, block: u32) -> bool {
@@ -107,7 +114,7 @@ impl BlockPool {
         }
         let prefix = Prefix::Entry(self.tick());
         self.blocks[block as usize].key = Some(key.clone());
-        self.cache.insert(key, Cached { block, prefix });
+        self.cache.insert(key, Cached { block, prefix: prefix.clone() });
         prefix
     }
 

@@ -1,5 +1,7 @@
 //! What goes into the scheduler, and what comes out.
 
+use std::sync::Arc;
+
 /// Also the priority: a lower id is older, is served first and is preempted last.
 pub type RequestId = u64;
 
@@ -38,6 +40,8 @@ pub struct Request {
     pub ignore_eos: bool,
     /// How many prompt positions have been scored, if the request wants that.
     pub scored: Option<usize>,
+    /// Requests share cached blocks only if their salts are equal.
+    pub salt: Option<Arc<str>>,
 }
 
 /// One ragged batch.

@@ -16,7 +16,7 @@ mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 
-use blocks::{BlockPool, Prefix};
+use blocks::BlockPool;
 pub use messages::*;
 use sequence::{Running, Sequence};
 
@@ -155,8 +155,8 @@ impl Scheduler {
         let event = match output {
             Err(RowError { message, spoils_cache }) => {
                 // Every later block is found by way of the first.
-                let start = Prefix::Empty { scale: sequence.scale(&self.config) };
-                if spoils_cache && let Some(first) = sequence.key(start, 0, &self.config) {
+                let start = sequence.empty_prefix(&self.config);
+                if spoils_cache && let Some(first) = sequence.key(&start, 0, &self.config) {
                     self.pool.forget(&first);
                 }
                 Some(Event::Failed(message))

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use super::{
     Scheduler,
-    blocks::{Key, Prefix},
+    blocks::Key,
     messages::{Admission, BlockEdit, RequestId, Row, Step},
     sequence::{Running, Seat, Sequence},
 };
@@ -92,7 +92,7 @@ impl Scheduler {
         let scale = sequence.scale(&self.config);
         if scale != seat.scale && sequence.rows_in_flight == 0 {
             self.pool.release(&seat.blocks);
-            *seat = Seat::new(seat.slot, scale);
+            *seat = Seat::new(seat.slot, sequence, &self.config);
             self.stats.rescales += 1;
         }
         scale == seat.scale
@@ -177,7 +177,7 @@ impl Scheduler {
         }
         self.free_slots.pop();
         let (id, sequence) = self.waiting.pop_first()?;
-        let seat = Seat::new(slot, sequence.scale(&self.config));
+        let seat = Seat::new(slot, &sequence, &self.config);
         let index = self.running.partition_point(|running| running.sequence.request.id < id);
         self.running_max_tokens += sequence.max_tokens();
         self.running.insert(index, Running { sequence, seat });
@@ -191,9 +191,9 @@ impl Scheduler {
     }
 
     pub(super) fn cached_blocks(&self, sequence: &Sequence) -> impl Iterator<Item = u32> {
-        let empty = Prefix::Empty { scale: sequence.scale(&self.config) };
+        let empty = sequence.empty_prefix(&self.config);
         (0..sequence.reusable_blocks(&self.config)).scan(empty, |prefix, index| {
-            let cached = self.pool.find(&sequence.key(*prefix, index, &self.config)?)?;
+            let cached = self.pool.find(&sequence.key(prefix, index, &self.config)?)?;
             *prefix = cached.prefix;
             Some(cached.block)
         })

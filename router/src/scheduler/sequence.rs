@@ -46,6 +46,11 @@ impl Sequence {
         }
     }
 
+    /// What comes before its first block.
+    pub fn empty_prefix(&self, config: &Config) -> Prefix {
+        Prefix::Empty { scale: self.scale(config), salt: self.request.salt.clone() }
+    }
+
     /// How many leading blocks may come from the cache, which holds no logits: not the last token, nor one to score.
     pub fn reusable_blocks(&self, config: &Config) -> usize {
         if !config.share_blocks {
@@ -55,9 +60,9 @@ impl Sequence {
     }
 
     /// The cache key of a block, once all its tokens have been seen.
-    pub fn key(&self, prefix: Prefix, index: usize, config: &Config) -> Option<Key> {
+    pub fn key(&self, prefix: &Prefix, index: usize, config: &Config) -> Option<Key> {
         let tokens = self.request.tokens.get(index * config.block_size..(index + 1) * config.block_size)?;
-        Some(Key { prefix, tokens: tokens.into() })
+        Some(Key { prefix: prefix.clone(), tokens: tokens.into() })
     }
 
     /// Keeps the scores that are news. A resumed row can start before the last position that was reported.
@@ -100,16 +105,15 @@ pub struct Seat {
 }
 
 impl Seat {
-    pub fn new(slot: u32, scale: usize) -> Self {
-        let prefix = Prefix::Empty { scale };
+    pub fn new(slot: u32, sequence: &Sequence, config: &Config) -> Self {
         Self {
             slot,
-            scale,
+            scale: sequence.scale(config),
             blocks: Vec::new(),
             scheduled: 0,
             announced: None,
             published: 0,
-            prefix,
+            prefix: sequence.empty_prefix(config),
             is_following: false,
         }
     }
@@ -123,7 +127,7 @@ pub struct Running {
 impl Running {
     /// The key of the first block that the cache has not had from, or given to, this sequence.
     pub fn next_key(&self, config: &Config) -> Option<Key> {
-        config.share_blocks.then(|| self.sequence.key(self.seat.prefix, self.seat.published, config))?
+        config.share_blocks.then(|| self.sequence.key(&self.seat.prefix, self.seat.published, config))?
     }
 
     /// Whether that block is untouched, and another request's copy of it would do.

@@ -93,7 +93,15 @@ async fn warm_up(replica: &mut Replica, profile: &Profile, mut tokens: Vec<u32>)
     tokens.resize(tokens.len().clamp(1, profile.limits.max_input_tokens as usize), 0);
     let prompt_length = tokens.len();
     let max_new_tokens = (profile.limits.max_total_tokens as usize - prompt_length).min(2);
-    let request = Request { id: RequestId::MAX, tokens, prompt_length, max_new_tokens, ignore_eos: true, scored: None };
+    let request = Request {
+        id: RequestId::MAX,
+        tokens,
+        prompt_length,
+        max_new_tokens,
+        ignore_eos: true,
+        scored: None,
+        salt: None,
+    };
     replica.add(Work { request, lookahead: None });
 
     let greedy = Sampling { repetition_penalty: 1.0, top_p: 1.0, typical_p: 1.0, ..Sampling::default() };

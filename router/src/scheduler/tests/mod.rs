@@ -44,6 +44,7 @@ fn add_random_request(world: &mut World, config: &Config, stems: &[Vec<u32>], rn
     }
     prompt.truncate(if config.can_chunk { capacity - 1 } else { config.prefill_tokens.min(capacity - 1) });
     let max_new_tokens = rng.random_range(1..40).min(capacity - prompt.len());
+    world.salt = *[None, None, None, Some(""), Some("a")].choose(rng).unwrap();
     world.add(prompt, max_new_tokens, rng.random_bool(0.6), rng.random_bool(0.25));
 }
 
@@ -139,6 +140,22 @@ fn requests_that_arrive_together_compute_their_common_prefix_once() {
 }
 
 #[test]
+fn only_requests_with_equal_salts_share_blocks_or_wait_for_them() {
+    let mut world = World::new(roomy(1));
+    let add = |world: &mut World, salt| {
+        world.salt = salt;
+        world.add(prompt(64, 0, 1), 1, true, false);
+    };
+    [None, Some(""), Some("a"), Some("a")].into_iter().for_each(|salt| add(&mut world, salt));
+    assert_eq!(computed(&world.run_dry()), 3 * 65 + 1);
+    assert_eq!(world.scheduler.stats().waits, 1);
+    for (salt, cost) in [(None, 1), (Some(""), 1), (Some("a"), 1), (Some("b"), 65)] {
+        add(&mut world, salt);
+        assert_eq!(computed(&world.run_dry()), cost, "{salt:?}");
+    }
+}
+
+#[test]
 fn a_follower_takes_over_when_the_owner_leaves() {
     let mut world = World::new(roomy(1));
     let owner = world.add(prompt(64, 0, 1), 1, true, false);
@@ -180,6 +197,7 @@ fn an_error_that_may_have_spoiled_earlier_chunks_takes_them_out_of_the_cache() {
             max_new_tokens: 1,
             ignore_eos: true,
             scored: None,
+            salt: None,
         };
         assert_eq!(40 - world.scheduler.cached_tokens(&Probe::new(&again)), cost_afterwards);
     }

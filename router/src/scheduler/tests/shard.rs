@@ -1,6 +1,9 @@
 //! A suspicious shard. It knows only what the steps told it, and tracks what each position of each block holds.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use crate::scheduler::*;
 
@@ -8,6 +11,9 @@ pub const VOCABULARY: u32 = 12;
 
 /// Stands for the keys and values of a position, which depend on the scale and on every token up to it.
 type Contents = u64;
+
+/// No step holds one, so the shard is told each request's on the side.
+pub type Salts = HashMap<RequestId, Option<Arc<str>>>;
 
 pub fn mix(a: u64, b: u64) -> u64 {
     let x = (a.rotate_left(23) ^ b).wrapping_add(0x9E37_79B9_7F4A_7C15).wrapping_mul(0xBF58_476D_1CE4_E5B9);
@@ -69,6 +75,8 @@ pub struct Shard {
     model: Model,
     slots: HashMap<u32, Slot>,
     memory: Vec<Option<Contents>>,
+    /// The request that last wrote each block.
+    writers: HashMap<u32, RequestId>,
 }
 
 impl Shard {
@@ -78,10 +86,11 @@ impl Shard {
             model: Model(config.length_scaling),
             slots: HashMap::new(),
             memory: vec![None; config.blocks as usize * config.block_size],
+            writers: HashMap::new(),
         }
     }
 
-    pub fn run(&mut self, step: &Step, mut fails: impl FnMut(&Row) -> bool) -> StepResult {
+    pub fn run(&mut self, step: &Step, salts: &Salts, mut fails: impl FnMut(&Row) -> bool) -> StepResult {
         for Admission { request, slot, tokens, prompt_length } in &step.admissions {
             assert!(*slot < self.config.slots, "slot {slot} does not exist");
             let (request, tokens, prompt_length) = (*request, tokens.clone(), *prompt_length);
@@ -95,6 +104,7 @@ impl Shard {
             table.push(edit.block);
         }
         self.check_batch(&step.rows);
+        step.rows.iter().for_each(|row| self.check_salt(row, salts));
         StepResult { step_id: step.id, rows: step.rows.iter().map(|row| self.run_row(row, fails(row))).collect() }
     }
 
@@ -112,6 +122,15 @@ impl Shard {
         let is_decode = |row: &&Row| row.count == 1 && row.start >= self.slots[&row.slot].prompt_length;
         let prefill: usize = rows.iter().filter(|row| !is_decode(row)).map(|row| row.count).sum();
         assert!(prefill <= self.config.prefill_tokens, "a step has {prefill} prompt tokens");
+    }
+
+    fn check_salt(&mut self, row: &Row, salts: &Salts) {
+        let (size, table) = (self.config.block_size, &self.slots[&row.slot].table);
+        for block in &table[..row.start.div_ceil(size)] {
+            assert_eq!(salts[&self.writers[block]], salts[&row.request], "block {block} is read under another salt");
+        }
+        let written = &table[row.start / size..(row.start + row.count).div_ceil(size)];
+        self.writers.extend(written.iter().map(|&block| (block, row.request)));
     }
 
     fn run_row(&mut self, row: &Row, fails: bool) -> Result<RowOutput, RowError> {

@@ -1,8 +1,11 @@
 //! A scheduler between simulated clients and a simulated shard, with every invariant checked at every move.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+};
 
-use super::shard::{Model, Shard};
+use super::shard::{Model, Salts, Shard};
 use crate::scheduler::*;
 
 struct Client {
@@ -21,6 +24,9 @@ pub struct World {
     pub steps_lost: usize,
     /// Requests that must get no row.
     pub held: BTreeSet<RequestId>,
+    /// For the requests that are added from here on.
+    pub salt: Option<&'static str>,
+    salts: Salts,
     config: Config,
     shard: Shard,
     open: BTreeMap<RequestId, Client>,
@@ -35,6 +41,8 @@ impl World {
             finished: Vec::new(),
             steps_lost: 0,
             held: BTreeSet::new(),
+            salt: None,
+            salts: Salts::new(),
             shard: Shard::new(&config),
             open: BTreeMap::new(),
             next_id: 0,
@@ -49,7 +57,9 @@ impl World {
     pub fn add(&mut self, tokens: Vec<u32>, max_new_tokens: usize, ignore_eos: bool, score: bool) -> RequestId {
         let (id, prompt_length) = (self.next_id, tokens.len());
         self.next_id += 1;
-        let request = Request { id, tokens, prompt_length, max_new_tokens, ignore_eos, scored: score.then_some(0) };
+        let (scored, salt) = (score.then_some(0), self.salt.map(Arc::from));
+        self.salts.insert(id, salt.clone());
+        let request = Request { id, tokens, prompt_length, max_new_tokens, ignore_eos, scored, salt };
         self.scheduler.add(request.clone());
         self.open.insert(id, Client { request, scores: Vec::new(), was_failed: false });
         id
@@ -98,7 +108,7 @@ impl World {
     /// Runs the oldest step in flight, if there is one, and returns it.
     pub fn finish_step(&mut self, mut fails: impl FnMut() -> bool) -> Option<Step> {
         let step = self.in_flight.pop_front()?;
-        let result = self.shard.run(&step, |row| {
+        let result = self.shard.run(&step, &self.salts, |row| {
             let fails = fails();
             self.open.entry(row.request).and_modify(|client| client.was_failed |= fails);
             fails
