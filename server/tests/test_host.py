@@ -78,6 +78,15 @@ def test_cpus_follow_affinity_and_the_tightest_quota(tmp_path, monkeypatch, file
             },
             3,
         ),
+        (
+            V1_IN_DOCKER
+            | {
+                "cg/memory/memory.limit_in_bytes": 9223372036854771712,
+                "cg/memory/memory.usage_in_bytes": GIB,
+                "cg/memory/memory.stat": f"hierarchical_memory_limit {6 * GIB}\nhierarchical_memsw_limit {9 * GIB}",
+            },
+            5,
+        ),
     ],
 )
 def test_memory_is_the_least_room_left_at_any_level(tmp_path, files, gibibytes):

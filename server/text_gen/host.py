@@ -72,9 +72,11 @@ def _cpu_quota(folder: Path) -> float:
 def _memory_room(folder: Path) -> float:
     # Past memory.high a process is not killed, but it is slowed to a crawl.
     limits = [_read(folder / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes")]
-    limit = min((int(text) for text in limits if text.isdigit()), default=math.inf)
-    used = int(_read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes") or 0)
     stat = _table(folder / "memory.stat")
+    # In v1 this is the least limit of all ancestors, also of those above the top that a container has mounted.
+    inherited = stat.get("hierarchical_memory_limit", math.inf)
+    limit = min([inherited, *(int(text) for text in limits if text.isdigit())])
+    used = int(_read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes") or 0)
     # Usage includes cached files, which the kernel drops on demand. In v1 only the totals include child groups.
     cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
     return limit - max(0, used - cached - stat.get("slab_reclaimable", 0))
