@@ -65,6 +65,9 @@ class Agent:
     def _emit(self, event: str, **fields: object) -> None:
         self._events.put({"event": event, **fields})
 
+    def _report(self, task: str, done: int, total: int) -> None:
+        self._emit("progress", task=task, done=done, total=total)
+
     def _in_background(self, work: Callable[[], None]) -> None:
         def run() -> None:
             try:
@@ -87,7 +90,7 @@ class Agent:
             "checked",
             id=prepared["id"],
             sha=prepared["sha"],
-            fingerprints=fingerprints(Path(prepared["folder"])),
+            fingerprints=fingerprints(Path(prepared["folder"]), self._report),
             files={name: (beside / name).read_bytes() for name in _FOR_THE_ROUTER if (beside / name).is_file()},
             tokenizer_config=config and Path(config).read_bytes(),
         )
@@ -96,7 +99,7 @@ class Agent:
         scratch, ranks = scratch_folder(), range(self._request.shards)
         pin = [f"--revision={life.terms.sha}"] if life.terms.sha else []
         folder = Path(self._prepare(f"--run-directory={scratch}", *pin)["folder"]).resolve()
-        require_same(folder, life.terms.fingerprints)
+        require_same(folder, life.terms.fingerprints, self._report)
         self._emit("accepted")
 
         fds = [host.memory_file()] if len(ranks) > 1 else []
