@@ -42,7 +42,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> tuple[dict[str, Any], str]:
-    """The object in a file, and its text as strict JSON. Trailing commas are forgiven."""
+    """The object in a file, and its text as Python's own parser takes it. Trailing commas are forgiven."""
     text = read_text(path)
     try:
         try:
@@ -61,3 +61,13 @@ def read_json(path: Path) -> tuple[dict[str, Any], str]:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     return read_json(path)[0]
+
+
+def read_finite_json(path: Path) -> str:
+    """The text with null for each `Infinity` and `NaN`. Python writes those, but they are not JSON."""
+    value, text = read_json(path)
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    return text

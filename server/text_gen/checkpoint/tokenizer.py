@@ -1,13 +1,21 @@
 """Gives the router a folder with a `tokenizer.json` and its settings, all in strict JSON and UTF-8."""
 
-import json
 import logging
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from text_gen.checkpoint import files
 from text_gen.checkpoint.find import Found
-from text_gen.checkpoint.text import cannot_read, read_json, read_text, refuse_pointer
+from text_gen.checkpoint.text import (
+    cannot_read,
+    read_finite_json,
+    read_json,
+    read_json_object,
+    read_text,
+    refuse_pointer,
+)
+from text_gen.checkpoint.tokenizer_export import export
 from text_gen.checkpoint.tokenizer_settings import with_settings
 from text_gen.errors import Failure
 
@@ -17,34 +25,47 @@ logger = logging.getLogger(__name__)
 def clean_tokenizer(found: Found, scratch: Path, *, trust_remote_code: bool) -> Path:
     """The model's own file if it and its settings are clean, else a copy in `scratch`."""
     files.require_tokenizer(found.id, found.present)
-    needs_export = files.TOKENIZER not in found.present
-    names = (*files.OLDER_TOKENIZER, files.CONFIG) if needs_export else (files.TOKENIZER,)
-    sources = [found.folder / name for name in (*names, *files.TOKENIZER_SETTINGS) if name in found.present]
-    contents = {source: _clean(source) for source in sources}
-    if not needs_export:
-        contents[found.tokenizer] = with_settings(found.tokenizer, contents)
-    if not needs_export and all(source.read_bytes() == content for source, content in contents.items()):
-        return found.tokenizer
     copy = scratch / "tokenizer"
+    if files.TOKENIZER not in found.present:
+        logger.info("Converting the tokenizer with transformers, since %s has no %s", found.id, files.TOKENIZER)
+        copy_for_transformers(found, copy, trust_remote_code=trust_remote_code)
+        export(found.id, copy, trust_remote_code=trust_remote_code)
+        return copy / files.TOKENIZER
+    contents = _read(found, (files.TOKENIZER, *files.TOKENIZER_SETTINGS))
+    config = read_json_object(found.folder / files.CONFIG) if files.CONFIG in found.present else {}
+    contents |= with_settings(found.folder, contents, config)
+    if all(name in found.present and (found.folder / name).read_bytes() == clean for name, clean in contents.items()):
+        return found.tokenizer
+    _write(copy, contents)
+    return copy / files.TOKENIZER
+
+
+def copy_for_transformers(found: Found, copy: Path, *, trust_remote_code: bool) -> None:
+    """The tokenizer's files with the same meaning, in the only encoding that transformers reads."""
+    code = [name for name in files.small_files(found.present) if name.endswith(".py") and trust_remote_code]
+    names = (files.TOKENIZER, *files.OLDER_TOKENIZER, *files.TOKENIZER_SETTINGS, files.CONFIG, *code)
+    _write(copy, _read(found, names))
+
+
+def _read(found: Found, names: tuple[str, ...]) -> dict[str, bytes]:
+    return {name: _clean(found.folder / name) for name in names if name in found.present}
+
+
+def _write(copy: Path, contents: Mapping[str, bytes]) -> None:
+    # A check that is run again must not find the files of the first.
+    shutil.rmtree(copy, ignore_errors=True)
     try:
-        for source, content in contents.items():
-            target = copy / source.relative_to(found.folder)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(content)
-        if needs_export:
-            for source in found.folder.glob("*.py") if trust_remote_code else ():
-                (copy / source.name).write_bytes(source.read_bytes())
+        for name, content in contents.items():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(content)
     except OSError as error:
         raise _cannot_copy(copy, error) from None
-    if needs_export:
-        _export(found, copy, trust_remote_code=trust_remote_code)
-    return copy / files.TOKENIZER
 
 
 def clean_tokenizer_config(path: Path, scratch: Path) -> Path:
     """A copy of the file that `--tokenizer-config-path` names."""
     try:
-        content = read_json(path)[1]
+        content = read_finite_json(path)
     except Failure as failure:
         raise Failure(failure.what, failure.why, "Give --tokenizer-config-path a tokenizer_config.json") from None
     copy = scratch / "tokenizer_config.json"
@@ -73,8 +94,8 @@ def _cannot_copy(target: Path, error: OSError) -> Failure:
 
 def _clean(source: Path) -> bytes:
     if source.suffix == ".json":
-        return read_json(source)[1].encode()
-    if source.suffix != ".model":
+        return (read_finite_json(source) if source.name in files.TOKENIZER_SETTINGS else read_json(source)[1]).encode()
+    if source.suffix not in (".model", ".py"):
         return read_text(source).encode()
     try:
         content = source.read_bytes()
@@ -82,24 +103,3 @@ def _clean(source: Path) -> bytes:
         raise cannot_read(source, error) from None
     refuse_pointer(source, content)
     return content
-
-
-def _export(found: Found, folder: Path, *, trust_remote_code: bool) -> None:
-    logger.info("Converting the tokenizer with transformers, since %s has no %s", found.id, files.TOKENIZER)
-    if "tokenizer_config.json" not in found.present:
-        logger.warning("With no tokenizer_config.json, prompts may lack a first token that the model expects (BOS)")
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        # Where files are lacking, transformers makes a tokenizer of the special tokens alone.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise ValueError("its vocabulary came out empty")
-        tokenizer.backend_tokenizer.save(str(folder / files.TOKENIZER))
-        # These may be the defaults of the tokenizer's class, which no file states.
-        (folder / "special_tokens_map.json").write_text(json.dumps(tokenizer.special_tokens_map))
-    except Exception as error:
-        why = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-        remedy = f"Pass --tokenizer-id with a folder or Hub id that has a {files.TOKENIZER}"
-        raise Failure(f"transformers cannot convert the tokenizer of {found.id}", why, remedy) from error

@@ -1,0 +1,72 @@
+"""Which class AutoTokenizer would pick, since that decides which settings count and which tokens are implied.
+
+Importing transformers takes seconds, so its choice for the native families is stated here, and a test compares the two.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+# It takes `tokenizer.json` as it is, and of the settings only the tokens.
+GENERIC = "TokenizersBackend"
+# None where transformers leaves the choice to the model's files.
+REGISTERED: dict[str, str | None] = {
+    "bloom": None,
+    "falcon": None,
+    "gemma2": "GemmaTokenizer",
+    "gpt2": "GPT2Tokenizer",
+    "gpt_neox": "GPTNeoXTokenizer",
+    "llama": None,
+    "mistral": GENERIC,
+    "mixtral": GENERIC,
+    "opt": "GPT2Tokenizer",
+    "phi": "GPT2Tokenizer",
+    "phi3": GENERIC,
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+}
+# The families above for which transformers disregards the class that the files name.
+OVERRULED = ("phi3", "qwen2")
+
+_END = "<|endoftext|>"
+_GPT2 = {"bos_token": _END, "eos_token": _END, "unk_token": _END}
+_QWEN = {"eos_token": _END, "unk_token": _END, "pad_token": _END}
+# The special tokens that a class has unless a file says otherwise.
+DEFAULT_TOKENS: dict[str, dict[str, str]] = {
+    "CodeGenTokenizer": _GPT2,
+    "GemmaTokenizer": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
+    "GPT2Tokenizer": _GPT2,
+    "GPTNeoXTokenizer": _GPT2 | {"pad_token": "<|padding|>"},
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Qwen2Tokenizer": _QWEN,
+    "Qwen3_5Tokenizer": _QWEN,
+}
+# Other names of the generic class, and those for which transformers falls back to it.
+_ALIASES = ("PreTrainedTokenizer", "PythonBackend", "MistralCommonBackend", "BloomTokenizer")
+
+
+def tokenizer_class(settings: Mapping[str, Any], config: Mapping[str, Any], *, is_byte_level: bool) -> str:
+    """`settings` is `tokenizer_config.json`, and `config` is `config.json`."""
+    registered, is_overruled = _registered(str(config.get("model_type") or ""))
+    named = _plain(settings.get("tokenizer_class") or config.get("tokenizer_class"))
+    if registered == GENERIC or (registered and is_overruled):
+        return registered
+    if named == "LlamaTokenizer" and is_byte_level:
+        return GENERIC
+    return named or registered or GENERIC
+
+
+def _registered(model_type: str) -> tuple[str | None, bool]:
+    if not model_type or model_type in REGISTERED:
+        return REGISTERED.get(model_type), model_type in OVERRULED
+    from transformers.models.auto import tokenization_auto as auto
+
+    name = _plain(auto.TOKENIZER_MAPPING_NAMES.get(model_type))
+    return name, model_type in auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
+
+
+def _plain(name: object) -> str | None:
+    if not isinstance(name, str):
+        return None
+    name = name.removesuffix("Fast")
+    return GENERIC if name in _ALIASES else name
