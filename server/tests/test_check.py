@@ -224,7 +224,7 @@ def test_gpus_are_those_that_cuda_will_see(tmp_path, monkeypatch, listed, free):
     ids=["BOM", "UTF-16", "UTF-16 without a BOM", "CRLF", "trailing comma"],
 )
 def test_files_as_editors_save_them_give_the_same_result(tiny, resave):
-    (tiny / "tokenizer_config.json").write_text('{\n"eos_token": "é \\",}"\n}', "utf-8")
+    (tiny / "tokenizer_config.json").write_text('{\n"note": "é \\",}"\n}', "utf-8")
     (tiny / "chat_template.jinja").write_text("{{ é }}\n", "utf-8")
     clean, texts = run(tiny), {path: path.read_text("utf-8") for path in tiny.glob("*.j*")}
     assert clean.tokenizer == tiny / "tokenizer.json"
