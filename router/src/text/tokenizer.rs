@@ -34,7 +34,9 @@ struct Frame {
 
 impl Tokenizer {
     pub fn load(path: &Path) -> Result<Self> {
-        Self::new(tokenizers::Tokenizer::from_file(path)?)
+        let mut inner = tokenizers::Tokenizer::from_file(path)?;
+        inner.set_encode_special_tokens(splits_special_tokens(&path.with_file_name("tokenizer_config.json")));
+        Self::new(inner)
     }
 
     pub fn new(mut inner: tokenizers::Tokenizer) -> Result<Self> {
@@ -116,6 +118,13 @@ impl Frame {
         let text = tokenizer.decode(&[self.id, id, self.id], false).ok()?;
         Some(text.strip_prefix(&self.opening)?.strip_suffix(&self.closing)?.to_owned())
     }
+}
+
+/// The one setting that a `tokenizer.json` cannot hold. The check before the start applies the others to that file, and
+/// reports a config that cannot be read.
+fn splits_special_tokens(config: &Path) -> bool {
+    let config = std::fs::read(config).ok().and_then(|text| serde_json::from_slice::<serde_json::Value>(&text).ok());
+    config.is_some_and(|config| config["split_special_tokens"] == true)
 }
 
 /// Reads SentencePiece's `<0xE2>`, or a name in the alphabet of byte-level BPE.
