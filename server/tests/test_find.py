@@ -1,28 +1,22 @@
 """Finding a model: in a folder, on a stand-in Hub on loopback, and in the cache."""
 
-import hashlib
 import io
 import json
 import os
-import re
 import shutil
 import subprocess
-import sys
-import tempfile
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import torch
 from checkpoints import load_reference, save_tiny
+from stand_in_hub import MODEL, TOKEN, serving
 
 from text_gen.checkpoint.find import find
 from text_gen.errors import Failure
 
-MODEL = "owner/tiny"
-TOKEN = "hf_made_up"
 NEEDED = {
     "config.json": b"{}",
     "tokenizer.json": b"{ }",
@@ -32,7 +26,6 @@ NEEDED = {
     "two.safetensors": b"2" * 5000,
 }
 LAST = "model-00002-of-00002.safetensors"
-UNNEEDED = {"consolidated.safetensors": b"x", "pytorch_model.bin": b"y", "onnx/model.onnx": b"z"}
 
 
 def save(folder, files):
@@ -82,86 +75,6 @@ def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_id(tmp_path):
         find(__file__)
 
 
-class Hub(ThreadingHTTPServer):
-    """The two routes that a download uses, for one model."""
-
-    def __init__(self, home, needed):
-        super().__init__(("127.0.0.1", 0), HubHandler)
-        self.home = home
-        self.sha = "a" * 40
-        self.needed = needed
-        self.files = needed | UNNEEDED
-        self.serves_ranges = True
-        self.breaks_off = None
-        self.sizes = {}
-        self.downloaded = []
-        self.refusals = {}
-        self.before_reply = lambda request: None
-        self.requests = []
-        self.authorizations = set()
-
-    def command(self, *arguments, **variables):
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home), "HF_TOKEN": TOKEN}
-        is_child = arguments[0] == "prepare"
-        program = (
-            [sys.executable, "-m", "text_gen"] if is_child else [Path(sys.executable).with_name("text-gen-server")]
-        )
-        return {"args": [*program, *arguments], "env": env | variables}
-
-    def run(self, *arguments, **variables):
-        return subprocess.run(**self.command(*arguments, **variables), capture_output=True, text=True, timeout=120)
-
-    def prepare(self, *arguments, **variables):
-        with tempfile.TemporaryDirectory() as scratch:
-            extent = () if "--check-only" in arguments else ("--run-directory", scratch)
-            result = self.run("prepare", MODEL, *extent, *arguments, **variables)
-        return [json.loads(line) for line in result.stdout.splitlines()]
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, name = self.server, None
-        hub.requests.append(self.path)
-        hub.before_reply(self)
-        hub.authorizations.add(self.headers["Authorization"])
-        status, code = next((refusal for part, refusal in hub.refusals.items() if part in self.path), (200, ""))
-        if self.path.startswith(f"/{MODEL}/resolve/"):
-            name = self.path.split("/", 5)[5]
-            body = hub.files[name]
-        else:
-            siblings = [
-                {"rfilename": name, "size": hub.sizes.get(name, len(content))} for name, content in hub.files.items()
-            ]
-            body = json.dumps({"id": MODEL, "sha": hub.sha, "siblings": siblings}).encode()
-        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
-        etag = hashlib.sha256(body).hexdigest()
-        if status == 200 and span and hub.serves_ranges:
-            start, end = int(span[1]), int(span[2] or len(body) - 1)
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {start}-{end}/{len(body)}")
-            body = body[start : end + 1]
-        else:
-            self.send_response(status)
-            body = body if status == 200 else b'{"error": "refused"}'
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", hub.sha)
-        self.send_header("ETag", etag)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            if name and not span:
-                hub.downloaded.append(name)
-            if name and not span and name == hub.breaks_off:
-                body, hub.breaks_off = body[: len(body) // 2], None
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"), shard_size="250KB")
@@ -169,10 +82,8 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path, tiny):
-    with Hub(tmp_path, {path.name: path.read_bytes() for path in tiny.iterdir()}) as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    with serving(tmp_path, tiny) as hub:
         yield hub
-        hub.shutdown()
 
 
 def test_only_the_needed_files_are_downloaded_and_then_no_hub_is_needed(hub, tmp_path):
@@ -190,8 +101,9 @@ def test_only_the_needed_files_are_downloaded_and_then_no_hub_is_needed(hub, tmp
     assert hub.requests == []
 
     hub.refusals["/"] = (503, "")
-    warning, *_, last = hub.prepare(*cache)
-    assert last == prepared and "cached copy" in warning["message"] and "503" in warning["message"]
+    *events, last = hub.prepare(*cache)
+    [warning] = [event["message"] for event in events if event.get("level") == "warning"]
+    assert last == prepared and f"cached commit {hub.sha}" in warning and "503" in warning
 
 
 def test_a_new_commit_replaces_the_old_only_once_it_is_complete(hub):
@@ -200,7 +112,7 @@ def test_a_new_commit_replaces_the_old_only_once_it_is_complete(hub):
 
     hub.sha, hub.files[LAST] = "b" * 40, hub.files[LAST][:-3] + b"new"
     hub.refusals[LAST] = (403, "")
-    assert hub.prepare()[-1]["folder"] == old
+    assert f"cached commit {Path(old).name}" in hub.prepare()[-1]["remedy"]
     assert hub.prepare(HF_HUB_OFFLINE="1")[-1]["folder"] == old
 
     hub.refusals.clear()

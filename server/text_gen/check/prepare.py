@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from text_gen import events
@@ -12,10 +12,12 @@ from text_gen.check.needs import NATIVE
 from text_gen.check.rope import RopeScaling
 from text_gen.check.run import Checked, Refusal, check
 from text_gen.checkpoint import files
+from text_gen.checkpoint.borrowed_code import borrowed_code, with_code
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import Found, locate
 from text_gen.checkpoint.overlay import overlay, with_weights_from
 from text_gen.checkpoint.text import read_json
+from text_gen.checkpoint.wanted import Wanted
 from text_gen.garbage import seldom_collected
 from text_gen.options import CheckOptions
 
@@ -27,10 +29,12 @@ def prepare(options: CheckOptions) -> None:
 
         events.emit("log", level="info", message=environment.describe())
     cache, weights_folder, run_directory = options.hub_cache, options.weights_folder, options.run_directory
-    found = locate(options.model, options.revision, cache, events.progress, tokenizer_only=weights_folder is not None)
+    wanted = Wanted(weights=weights_folder is None, trust_remote_code=options.trust_remote_code)
+    found = locate(options.model, options.revision, cache, events.progress, wanted=wanted)
     tokenizer_source = None
     if options.tokenizer_id:
-        tokenizer_source = locate(options.tokenizer_id, None, cache, events.progress, tokenizer_only=True)
+        only_tokenizer = replace(wanted, weights=False, config=False)
+        tokenizer_source = locate(options.tokenizer_id, None, cache, events.progress, wanted=only_tokenizer)
     machine = Machine.here(on_gpu=options.on_gpu)
 
     def run_check(found: Found, scratch: Path) -> Checked:
@@ -47,11 +51,16 @@ def prepare(options: CheckOptions) -> None:
         scratch = run_directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="text-gen-")))
         if weights_folder:
             found = with_weights_from(found, weights_folder, scratch)
-        checked = run_check(found, scratch)
+        code = borrowed_code(found.folder) if options.trust_remote_code else {}
+        checked = run_check(with_code(found, code, scratch), scratch)
     if run_directory is None:
         return
     whole = found.completed()
-    if whole.folder != found.folder or not checked.plan.tensors_checked:
+    is_other_commit = whole.folder != found.folder
+    if is_other_commit and options.trust_remote_code:
+        code = borrowed_code(whole.folder)
+    whole = with_code(whole, code, run_directory)
+    if is_other_commit or not checked.plan.tensors_checked:
         checked = run_check(whole, run_directory)
     changes = {} if checked.plan.backend == NATIVE else _in_strict_json(whole)
     if rope := RopeScaling.of(options):

@@ -53,8 +53,9 @@ def check(
     with _noting(faults):
         names = found.weight_files()
         stored = _read_headers(found, names, faults)
-        download_bytes = found.download.missing_bytes(names) if found.download else 0
-        _check_disk(found.folder, download_bytes)
+        if found.download:
+            download_bytes = found.download.missing_bytes(names)
+            _check_disk(found.download.snapshot, download_bytes)
 
     needs = None
     with _noting(faults):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from text_gen.checkpoint import files
+from text_gen.checkpoint.wanted import Wanted
 from text_gen.errors import Failure
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_WHOLE_MODEL = Wanted()
 # Is given a task, and its bytes done and in all.
 Progress = Callable[[str, int, int], None]
 
@@ -41,13 +43,15 @@ class Found:
         return files.weight_files(self.id, self.present, self.folder)
 
     def completed(self) -> "Found":
-        """With the weights in its folder. That is an older commit's if only the cache can give a whole copy."""
+        """With the weights in its folder. That is an older commit's if the Hub becomes unreachable."""
         return _in_cache(self.id, self.download.finish(self.weight_files())) if self.download else self
 
 
-def find(model: str, revision: str | None = None, cache: Path | None = None, progress: Progress | None = None) -> Found:
+def find(
+    model: str, revision: str | None = None, cache: Path | None = None, *, trust_remote_code: bool = False
+) -> Found:
     """`locate`, and then the weights too."""
-    found = locate(model, revision, cache, progress)
+    found = locate(model, revision, cache, wanted=Wanted(trust_remote_code=trust_remote_code))
     files.require_config(found.id, found.present, found.folder)
     found.weight_files()
     return found.completed()
@@ -59,7 +63,7 @@ def locate(
     cache: Path | None = None,
     progress: Progress | None = None,
     *,
-    tokenizer_only: bool = False,
+    wanted: Wanted = _WHOLE_MODEL,
 ) -> Found:
     """Takes `model` as a folder if there is one, else as a Hub id, and downloads the small files that the cache lacks.
 
@@ -71,7 +75,7 @@ def locate(
     if os.path.lexists(path) or not _HUB_ID.fullmatch(name):
         if revision is not None:
             logger.warning("Ignoring --revision, since %s is a path and not a Hub id", name)
-        if tokenizer_only and path.name == files.TOKENIZER:
+        if not wanted.weights and path.name == files.TOKENIZER:
             path = path.parent
         remedy = "Give a folder that holds a model, or a Hub id of the form owner/name"
         return Found(name, path.absolute(), list_or_refuse(path.absolute(), remedy))
@@ -79,10 +83,14 @@ def locate(
     # The Hub client takes longer to import than a small model does to load.
     from text_gen.checkpoint import hub
 
-    begun = hub.begin(name, revision, cache, progress, tokenizer_only=tokenizer_only)
+    begun = hub.begin(name, revision, cache, progress, wanted)
     if isinstance(begun, Path):
-        return _in_cache(name, begun)
-    return Found(name, begun.snapshot, begun.sizes.keys(), begun.snapshot.name, begun)
+        found = _in_cache(name, begun)
+    else:
+        found = Found(name, begun.snapshot, begun.sizes.keys(), begun.snapshot.name, begun)
+    if wanted.runs_code(found.present):
+        logger.info("Trusting the code of %s at commit %s", name, found.sha)
+    return found
 
 
 def _in_cache(name: str, snapshot: Path) -> Found:

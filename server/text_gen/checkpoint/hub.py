@@ -1,39 +1,24 @@
-"""Fetches a model from the Hugging Face Hub, or finds it in the cache when the Hub cannot be asked."""
+"""Fetches a model from the Hugging Face Hub, or finds it in the cache when the Hub cannot be reached."""
 
 import io
 import logging
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from huggingface_hub import (
-    HfApi,
-    constants,
-    errors,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-)
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
 from huggingface_hub.utils.tqdm import tqdm
 
-from text_gen.checkpoint import files, hub_cache, ranges
+from text_gen.checkpoint import files, hub_cache, ranges, remote_code
+from text_gen.checkpoint.hub_requests import explain, is_unreachable, retried
 from text_gen.checkpoint.tensors import Tensor, parse_header, read_header
+from text_gen.checkpoint.wanted import Wanted
 from text_gen.errors import Failure
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
-
-# Seconds to wait for the Hub's first answer. With a copy in the cache, it only says whether there is a newer one.
-_PATIENCE = 15
-_PATIENCE_WITH_COPY = 3
-# Seconds before each further try.
-_PAUSES = (1, 2)
 
 
 @dataclass(frozen=True)
@@ -52,16 +37,19 @@ class Download:
     cached: Path | None
 
     def missing_bytes(self, names: list[str]) -> int:
-        return sum(self._size(name) for name in names if not (self.snapshot / name).exists())
+        """Call `read_header` on each first, which finds those that the cache has from another commit."""
+        return sum(self.sizes[name] for name in names if not (self.snapshot / name).exists())
 
     def read_header(self, name: str) -> dict[str, Tensor] | None:
         """None if that takes downloading the whole file."""
+        if not (self.snapshot / name).exists():
+            self._look_up(name)
         if (self.snapshot / name).exists():
             return read_header(self.snapshot / name)
-        if not (size := self._size(name)):
+        if not (size := self.sizes[name]):
             return None
         try:
-            with ranges.open_url(self._url(name), size) as stream:
+            with ranges.open_url(hf_hub_url(self.model, name, revision=self.snapshot.name), size) as stream:
                 return parse_header(Path(self.model, name), stream)
         except ranges.NoRanges:
             return None
@@ -74,30 +62,25 @@ class Download:
             for name in missing:
                 self.fetch(name)
         except Exception as error:
-            return _fall_back(self.cached, _explain(error, self.model, self.revision, self.cache), self.model)
+            return _fall_back(self.cached, error, explain(error, self.model, self.revision, self.cache), self.model)
         # It comes last, so a broken-off update leaves the old copy in use.
         if not self.cached or self.cached.name != self.snapshot.name:
             hub_cache.point(self.revision, self.snapshot)
         return self.snapshot
 
-    def fetch(self, name: str) -> Path:
-        """Returns the snapshot that has the file."""
+    def fetch(self, name: str) -> None:
         bar = _reporter(f"Downloading {name}", self.progress) if self.progress else None
         commit = self.snapshot.name
-        path = _retried(
-            lambda: hf_hub_download(self.model, name, revision=commit, cache_dir=self.cache, tqdm_class=bar)
-        )
-        return Path(path).parents[name.count("/")]
+        retried(lambda _: hf_hub_download(self.model, name, revision=commit, cache_dir=self.cache, tqdm_class=bar))
 
-    def _url(self, name: str) -> str:
-        return hf_hub_url(self.model, name, revision=self.snapshot.name)
-
-    def _size(self, name: str) -> int:
-        """Mirrors list files without their sizes. Whatever stops this request, the download will explain."""
-        if not self.sizes[name]:
-            with suppress(Exception):
-                self.sizes[name] = get_hf_file_metadata(self._url(name), timeout=_PATIENCE).size or 0
-        return self.sizes[name]
+    def _look_up(self, name: str) -> None:
+        """Links the file if the cache has its content, and learns its size, which mirrors leave out of their list."""
+        # Whatever stops this request, the download will explain.
+        with suppress(Exception):
+            file = hf_hub_download(self.model, name, revision=self.snapshot.name, cache_dir=self.cache, dry_run=True)
+            self.sizes[name] = self.sizes[name] or file.file_size or 0
+            if file.is_cached:
+                self.fetch(name)
 
 
 def begin(
@@ -105,12 +88,11 @@ def begin(
     revision: str | None,
     cache: Path | None,
     progress: Callable[[str, int, int], None] | None,
-    *,
-    tokenizer_only: bool = False,
+    wanted: Wanted,
 ) -> Download | Path:
     """Fetches the small files. Returns a snapshot instead if that has all that is needed."""
     cache = Path(cache or constants.HF_HUB_CACHE).expanduser().absolute()
-    revision = revision or constants.DEFAULT_REVISION
+    is_chosen, revision = bool(revision), revision or constants.DEFAULT_REVISION
     cached = None
     # Else the client tells the Hub what is installed here, and which tool started it.
     constants.HF_HUB_DISABLE_TELEMETRY = True
@@ -119,95 +101,52 @@ def begin(
         os.environ["HF_TOKEN"] = token
     # What goes wrong here is the network, the Hub or the disk, and the client raises many unrelated types for them.
     try:
-        cached = _cached(model, revision, cache, tokenizer_only=tokenizer_only)
-        # In one volume, TGI kept models at the top up to 2.2, and under hub/ from then on.
-        other = cache.parent if cache.name == "hub" else cache / "hub"
-        with suppress(OSError):
-            if not cached and (cached := _cached(model, revision, other, tokenizer_only=tokenizer_only)):
-                cache = other
-        is_pinned = cached and cached.name == revision and files.has_tokenizer(files.list_folder(cached))
-        if cached and (constants.HF_HUB_OFFLINE or is_pinned):
+        cache, last = hub_cache.find_snapshot(model, revision, cache, wanted)
+        listing = hub_cache.read_listing(model, last) if last else None
+        lacking = wanted.lacking(last, listing) if last else []
+        cached = None if lacking else last
+        # A commit never changes, so once its list of files is known, the Hub has nothing to add.
+        if cached and (constants.HF_HUB_OFFLINE or (cached.name == revision and listing)):
             return cached
-        ask = partial(HfApi().model_info, model, revision=revision, files_metadata=True)
-        info = ask(timeout=_PATIENCE_WITH_COPY) if cached else _retried(lambda: ask(timeout=_PATIENCE))
-        sizes, commit = {file.rfilename: file.size or 0 for file in info.siblings or []}, str(info.sha)
-        download = Download(model, revision, cache, progress, cache / commit, sizes, cached)
+        if last and constants.HF_HUB_OFFLINE:
+            raise _partial(model, last, lacking)
+        info = retried(lambda wait: HfApi().model_info(model, revision=revision, files_metadata=True, timeout=wait))
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        snapshot = hub_cache.snapshot_folder(model, str(info.sha), cache)
+        if cached == snapshot and wanted.lacking(snapshot, sizes):
+            cached = None
+        hub_cache.write_listing(snapshot, sizes)
+        download = Download(model, revision, cache, progress, snapshot, sizes, cached)
         for name in files.small_files(sizes):
-            download = replace(download, snapshot=download.fetch(name))
-        if files.small_files(sizes):
-            hub_cache.remove_abandoned(download.snapshot)
+            download.fetch(name)
+        hub_cache.remove_abandoned(snapshot)
+        if not is_chosen and wanted.runs_code(sizes) and (known := last or hub_cache.newest_whole(snapshot.parent)):
+            remote_code.require_unchanged(model, known, snapshot, is_borrowed=not wanted.tokenizer)
+    except Failure:
+        raise
     except Exception as error:
-        return _fall_back(cached, _explain(error, model, revision, cache), model)
-    return download.finish([]) if tokenizer_only and files.has_tokenizer(sizes) else download
+        return _fall_back(cached, error, explain(error, model, revision, cache), model)
+    is_whole = not wanted.weights and (files.has_tokenizer(sizes) or not wanted.tokenizer)
+    return download.finish([]) if is_whole and snapshot.exists() else download
 
 
-def _retried(request: Callable[[], Result]) -> Result:
-    """The client tries only once for a model's list of files, and for a file's content after a server's error."""
-    for pause in _PAUSES:
-        try:
-            return request()
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code < 500:
-                raise
-        time.sleep(pause)
-    return request()
-
-
-def _fall_back(cached: Path | None, failure: Failure, model: str) -> Path:
+def _fall_back(cached: Path | None, error: Exception, failure: Failure, model: str) -> Path:
     if cached is None:
         raise failure
-    logger.warning("Using the cached copy of %s, which may be out of date: %s", model, failure.why)
+    if not is_unreachable(error):
+        remedy = f"{failure.remedy}. To serve the cached commit {cached.name} as it is, set HF_HUB_OFFLINE=1"
+        raise Failure(failure.what, failure.why, remedy)
+    logger.warning(
+        "The Hub cannot be reached, so the cached commit %s of %s is used, which may be out of date: %s",
+        *(cached.name, model, failure.why.removeprefix("it is not a folder, and ")),
+    )
     return cached
 
 
-def _cached(model: str, revision: str, cache: Path, *, tokenizer_only: bool) -> Path | None:
-    """The cache's snapshot of a revision, if it is complete."""
-    names = (files.TOKENIZER, *files.OLDER_TOKENIZER) if tokenizer_only else (files.CONFIG,)
-    hits = (try_to_load_from_cache(model, name, cache_dir=cache, revision=revision) for name in names)
-    snapshot = next((Path(hit).parent for hit in hits if isinstance(hit, str)), None)
-    if snapshot and not tokenizer_only:
-        try:
-            files.weight_files(model, files.list_folder(snapshot), snapshot)
-        except Failure:
-            return None
-    return snapshot
-
-
-def _explain(error: BaseException, model: str, revision: str, cache: Path) -> Failure:
-    # The client words a failed request for a file as a miss in the cache.
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        why = f"it is not a folder, {cache} has no complete copy of its revision {revision}, and HF_HUB_OFFLINE is set"
-        remedy = f"Unset HF_HUB_OFFLINE, or fill the cache first with: text-gen-server download-weights {model}"
-    elif isinstance(error, errors.HFValidationError):
-        why, remedy = "it is neither a folder nor a valid Hub id", "Check the spelling"
-    elif isinstance(error, errors.RevisionNotFoundError):
-        why, remedy = f"it has no branch, tag or commit {revision}", "Check --revision"
-    elif isinstance(error, errors.GatedRepoError):
-        why = "the model is gated, and " + ("needs a valid token" if status == 401 else "access has not been granted")
-        remedy = f"Ask for access at {constants.ENDPOINT}/{model}, and set HF_TOKEN to a token of that account"
-    elif status == 401:
-        # Without a token the Hub does not say whether a model is private or does not exist.
-        why = "it is not a folder, and the Hub either has no such model or needs a valid token for it"
-        remedy = "Check the spelling; for a private model, set HF_TOKEN"
-    elif status == 403:
-        why, remedy = "it is not a folder, and the Hub has not granted access", "Check the name and HF_TOKEN's rights"
-    elif status == 404:
-        why, remedy = "it is not a folder, and the Hub has no such model", "Check the spelling"
-    elif status == 429:
-        why = "the Hub has had too many requests from this account or address"
-        remedy = "Try again later. With HF_TOKEN set, its limits are higher"
-    elif status is not None:
-        why, remedy = f"the Hub answered with status {status}", "Try again later"
-    elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
-        why = f"the cache {cache} cannot be used ({error.strerror})"
-        remedy = "Make room or allow writing there, or choose another with --huggingface-hub-cache"
-    else:
-        why = f"it is not a folder, and the request to {constants.ENDPOINT} failed ({type(error).__name__}: {error})"
-        remedy = "Check the network and proxy settings, or give a folder that holds the model"
-    return Failure(f"Cannot get the model {model}", why, remedy)
+def _partial(model: str, snapshot: Path, lacking: list[str]) -> Failure:
+    failure = explain(errors.OfflineModeIsEnabled(), model, snapshot.name, snapshot.parents[2])
+    why = f"the cached copy of its commit {snapshot.name} lacks {files.some(lacking)}, and HF_HUB_OFFLINE is set"
+    return Failure(failure.what, why, f"{failure.remedy} --revision {snapshot.name}")
 
 
 def _reporter(task: str, progress: Callable[[str, int, int], None]) -> type[tqdm]:
