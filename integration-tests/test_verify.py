@@ -1,8 +1,12 @@
 """`text-gen-server verify`, and code that comes with a model."""
 
+import json
+import math
 import re
+import shutil
 import subprocess
 
+import pytest
 from checkpoints import as_text, edit_json, random_ids, save_tiny
 from harness import DEADLINE_SECONDS, LAUNCHER, Server
 
@@ -57,3 +61,47 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert marker.exists()
     assert status == 0
     assert largest < 0.002
+
+
+def verify_tokens(folder, *flags):
+    command = [LAUNCHER.with_name("text-gen-server"), "verify", folder, "--prompt", "w5 w6", *flags]
+    return subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_SECONDS)
+
+
+def with_chat(tiny, tmp_path, eos_token_id, **settings):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    for name in ("config.json", "generation_config.json"):
+        edit_json(folder / name, eos_token_id=eos_token_id)
+    template = "{% for message in messages %}w7 {{ message.content }} {{ eos_token }} {% endfor %}"
+    settings = {"eos_token": "w210", "chat_template": template, "model_max_length": math.inf} | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_what_only_the_tokenizers_config_says_is_served_as_in_transformers(tiny, tmp_path, splits):
+    done = verify_tokens(with_chat(tiny, tmp_path, 210, pad_token="<|pad|>", split_special_tokens=splits))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.splitlines()[:3] == [
+        "Token ids are the same for 4 texts",
+        "The chat prompt is the same for 3 chats",
+        "Stop tokens are the same: 210 ('w210')",
+    ]
+
+
+def test_other_token_ids_chat_prompts_and_stop_tokens_are_each_named(tiny, tmp_path):
+    folder = with_chat(tiny, tmp_path, 3)
+    other = shutil.copytree(folder, tmp_path / "other")
+    stored = json.loads((other / "tokenizer.json").read_text())
+    stored["model"]["vocab"] |= {"w5": 6, "w6": 5}
+    (other / "tokenizer.json").write_text(json.dumps(stored))
+    edit_json(other / "tokenizer_config.json", chat_template="w8")
+    done = verify_tokens(folder, "--tokenizer-id", other)
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[:3] == [
+        "Token ids differ for 'w5 w6': from position 0, text-gen has [6, 5], and transformers [5, 6]",
+        "The chat prompt differs: from position 1, text-gen has '8', and transformers "
+        "'7 What is the capital of France? w210 '",
+        "Stop tokens differ: text-gen has 3 ('w3'), 210 ('w210'), and transformers 3 ('w3')",
+    ]
+    assert "why: they differ in the token ids and in the chat prompt and in the stop tokens\n" in done.stderr

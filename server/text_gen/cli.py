@@ -29,12 +29,14 @@ def download_weights(
     model: Model,
     revision: Revision = None,
     huggingface_hub_cache: Cache = None,
-    # TGI's. Both formats of weights are served as they are, and no code runs here.
+    trust_remote_code: Annotated[
+        bool, typer.Option(envvar="TRUST_REMOTE_CODE", help="Refuse code that differs from the cached copy's.")
+    ] = False,
+    # TGI's. Both formats of weights are served as they are.
     extension: Annotated[str | None, typer.Option(hidden=True)] = None,
     auto_convert: Annotated[bool | None, typer.Option(hidden=True)] = None,
     logger_level: Annotated[str | None, typer.Option(hidden=True)] = None,
     json_output: Annotated[bool | None, typer.Option(hidden=True)] = None,
-    trust_remote_code: Annotated[bool | None, typer.Option(hidden=True)] = None,
     merge_lora: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Fill the cache with the files needed to serve a model, and print their folder."""
@@ -45,13 +47,12 @@ def download_weights(
         "auto-convert": auto_convert,
         "logger-level": logger_level,
         "json-output": json_output,
-        "trust-remote-code": trust_remote_code,
     }
     _ignore(unused, "the files are the same either way")
     with _printing_failures():
         if merge_lora:
             raise Failure("--merge-lora is not supported", "text-gen loads no adapters", "Merge it with peft")
-        typer.echo(find(model, revision, huggingface_hub_cache).folder)
+        typer.echo(find(model, revision, huggingface_hub_cache, trust_remote_code=trust_remote_code).folder)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -63,31 +64,42 @@ def verify(
     revision: Revision = None,
     huggingface_hub_cache: Cache = None,
     trust_remote_code: Trust = False,
+    tokenizer_id: Annotated[str | None, typer.Option(envvar="TOKENIZER_ID", help="As for the launcher.")] = None,
     # A deployment's flags may have these, but the server here is private.
     hostname: Annotated[str | None, typer.Option(hidden=True)] = None,
     port: Annotated[str | None, typer.Option("--port", "-p", hidden=True)] = None,
     api_key: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Serve a model and compare its logprobs with transformers'. Other flags after MODEL go to the launcher."""
-    from text_gen.checkpoint.find import find
+    """Serve a model and compare it with transformers. Other flags after MODEL go to the launcher."""
+    from text_gen.checkpoint.borrowed_code import borrowed_code
+    from text_gen.checkpoint.files import has_tokenizer
+    from text_gen.checkpoint.find import find, locate
+    from text_gen.checkpoint.wanted import Wanted
 
     _ignore({"hostname": hostname, "port": port, "api-key": api_key}, "the server is private to this command")
     with _printing_failures():
-        folder = find(model, revision, huggingface_hub_cache).folder
+        found = find(model, revision, huggingface_hub_cache, trust_remote_code=trust_remote_code)
+        if trust_remote_code:
+            # This refuses code that has changed, before transformers runs it.
+            borrowed_code(found.folder)
+        flags = ["--model-id", str(found.folder), *context.args, *["--trust-remote-code"] * trust_remote_code]
+        tokenizer_source = found
+        if tokenizer_id:
+            wanted = Wanted(weights=False, config=False, trust_remote_code=trust_remote_code)
+            given = locate(tokenizer_id, None, huggingface_hub_cache, wanted=wanted)
+            flags += ["--tokenizer-id", str(given.folder)]
+            tokenizer_source = found if has_tokenizer(found.present) else given
         from text_gen.backends.fallback.source import Source
         from text_gen.verify import PROMPTS, compare
 
-        flags = ["--model-id", str(folder), *context.args, *["--trust-remote-code"] * trust_remote_code]
-        comparisons = compare(Source.find(folder, trust_remote_code=trust_remote_code), flags, prompt or PROMPTS)
-        for item in comparisons:
-            typer.echo(
-                f"{item.prompt_tokens} prompt tokens and {item.generated_tokens} generated: logprobs differ by at most "
-                f"{item.largest_difference:.6f}, and greedy choices fall short by at most {item.largest_regret:.6f}"
-            )
-        typer.echo(f"Largest difference: {max(item.largest_difference for item in comparisons):.6f}")
-        if not all(item.largest_difference <= tolerance and item.largest_regret <= tolerance for item in comparisons):
-            remedy = "Rule rounding out with --dtype float32 and no --quantize; if they still differ, please report it"
-            raise Failure("text-gen and transformers disagree", f"the tolerance is {tolerance}", remedy)
+        source = Source.find(found.folder, trust_remote_code=trust_remote_code)
+        findings = compare(source, tokenizer_source, flags, prompt or PROMPTS, tolerance)
+        for finding in findings:
+            typer.echo(finding.text)
+        if failed := [finding for finding in findings if finding.remedy]:
+            why = "they differ in " + " and in ".join(f"the {finding.subject}" for finding in failed)
+            remedy = ". ".join(str(finding.remedy) for finding in failed)
+            raise Failure("text-gen and transformers disagree", why, remedy)
 
 
 @app.command()

@@ -1,0 +1,31 @@
+"""Serves a model with the user's own flags, and compares what it does with what transformers does."""
+
+from collections.abc import Sequence
+
+import torch
+
+from text_gen.backends.fallback.source import Source
+from text_gen.checkpoint.find import Found
+from text_gen.verify import logprobs, tokens
+from text_gen.verify.finding import Finding
+from text_gen.verify.server import serving
+
+PROMPTS = (
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    " ".join(f"Boat {number} came into the harbour with {number * 37 % 101} crates." for number in range(40)),
+)
+
+
+def compare(
+    source: Source, tokenizer_source: Found, launcher_flags: Sequence[str], prompts: Sequence[str], tolerance: float
+) -> list[Finding]:
+    # One after the other, so that the model is in memory only once.
+    with serving(launcher_flags) as call:
+        info = call("/info")
+        tokenizer = tokens.reference(tokenizer_source, trust_remote_code=source.trust_remote_code)
+        findings = [tokens.compare_ids(call, tokenizer, prompts), tokens.compare_chats(call, tokenizer)]
+        replies = logprobs.ask(call, info, prompts)
+    reference = source.load(torch.float32)
+    findings.append(tokens.compare_stops(info["eos_token_ids"], tokenizer, reference))
+    return [*findings, logprobs.compare(reference, replies, tolerance)]
