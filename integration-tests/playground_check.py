@@ -74,8 +74,10 @@ def shoot(page, tmp_path):
     return lambda name: page.screenshot(path=Path(os.environ.get("SCREENSHOTS", tmp_path)) / f"{name}.png")
 
 
-def visit(page, url, path="/playground", **settings):
+def visit(page, url, path="/playground", key=None, **settings):
     page.goto(url + path)
+    if key:
+        page.get_by_label("API key").fill(key)
     expect(page.locator("#model.ready")).to_be_visible()
     for name, value in ({"temperature": 0, "max_tokens": 24} | settings).items():
         page.locator(f"[name={name}]").fill(str(value))
@@ -236,24 +238,24 @@ def test_the_page_waits_for_a_model_that_is_loading(page, smol):
 
 def test_a_model_with_no_template_opens_on_completions_and_the_key_is_asked_for(page, guarded, shoot):
     page.goto(f"{guarded.url}/playground")
-    expect(page.get_by_role("radio", name="Chat")).to_be_disabled()
-    expect(page.get_by_text("no working chat template")).to_be_visible()
-    shoot("no-template")
+    expect(page.get_by_role("status")).to_contain_text("API key")
     expect(ask(page, "w1 w2")[1].get_by_role("alert")).to_contain_text("API key")
     expect(page.get_by_label("API key")).to_be_focused()
     # No header can hold this one, which must not pass for a server that is down.
     page.keyboard.insert_text("€")
     expect(ask(page, "w1 w2")[1].get_by_role("alert")).to_contain_text("API key")
     page.get_by_label("API key").fill(KEY)
+    expect(page.get_by_role("radio", name="Chat")).to_be_disabled()
+    expect(page.get_by_text("no working chat template")).to_be_visible()
+    shoot("no-template")
     expect(ask(page, "w1 w2")[1].locator(".figures")).to_contain_text("62 tokens")
     assert page.context.storage_state() == {"cookies": [], "origins": []}
 
 
 @pytest.mark.parametrize(("host", "is_secure"), [("127.0.0.1", True), (HOST, False)])
 def test_the_copied_command_sends_the_same_request_from_a_shell(page, guarded, host, is_secure, tmp_path, shoot):
-    visit(page, guarded.url.replace("127.0.0.1", host), max_tokens=3)
+    visit(page, guarded.url.replace("127.0.0.1", host), key=KEY, max_tokens=3)
     assert page.evaluate("isSecureContext") == is_secure
-    page.get_by_label("API key").fill(KEY)
     body, answer = ask(page, f"w1 it's '\\'' \"$HOME\" `touch a` $(touch b) !! \\ é\n{host} w2")
     page.get_by_role("button", name="Copy as curl").click()
     expect(page.get_by_role("dialog", name="Copied")).to_be_visible()

@@ -1,14 +1,15 @@
-"""The API key, and calls from web pages."""
+"""The API key, the names by which the server is called, and calls from web pages."""
 
+import json
 from pathlib import Path
 
-import httpx
 import openai
 import pytest
 from harness import Server
 
 KEY = "Open-sesame"
 PAGE = "https://app.example"
+KEYED = {"Authorization": f"Bearer {KEY}"}
 BODY = {"inputs": "w1", "parameters": {"max_new_tokens": 2}}
 POSTS = (
     "/ /generate /generate_stream /invocations /vertex /tokenize /chat_tokenize /v1/chat/completions /v1/completions"
@@ -18,7 +19,9 @@ POSTS = (
 @pytest.fixture(scope="module")
 def guarded(tiny):
     flags = ("--cors-allow-origin", "http://other.example", "--cors-allow-origin", f"{PAGE}/", "--env")
-    with Server(*flags, model=tiny, env={"API_KEY": KEY, "LOG_LEVEL": "debug"}) as server:
+    with Server(
+        *flags, model=tiny, env={"API_KEY": KEY, "LOG_LEVEL": "debug", "AIP_HEALTH_ROUTE": "/metrics"}
+    ) as server:
         yield server
 
 
@@ -33,9 +36,16 @@ def test_every_route_that_works_wants_the_key(guarded, path):
     assert (response.status_code, response.content, response.headers["www-authenticate"]) == (401, b"", "Bearer")
 
 
-def test_probes_and_scrapers_need_no_key(guarded):
-    paths = ["/", "/health", "/ping", "/info", "/metrics", "/v1/models"]
-    assert {guarded.client.get(path).status_code for path in paths} == {200}
+def test_only_probes_and_static_pages_need_no_key(guarded):
+    for path in "/ /health /ping /live /healthz /docs /docs/start.js /api-doc/openapi.json /playground".split():
+        assert (guarded.client.get(path).status_code, guarded.client.head(path).status_code) == (200, 200), path
+    # Vertex AI's name for the probe is /metrics here, which must not open that route.
+    for path in ["/info", "/metrics", "/v1/models"]:
+        assert (guarded.client.get(path).status_code, guarded.client.head(path).status_code) == (401, 401), path
+        assert guarded.client.get(path, headers=KEYED).status_code == 200
+    assert {guarded.client.get(path).status_code for path in ["/docs/%2e%2e/info", "/generate", "/absent"]} == {401}
+    paths = guarded.client.get("/api-doc/openapi.json").json()["paths"]
+    assert "security" in paths["/metrics"]["get"] and "security" not in paths["/live"]["get"]
 
 
 def test_only_the_exact_key_opens(guarded):
@@ -63,7 +73,8 @@ def test_the_openai_client_passes_its_key(guarded):
 def test_the_key_reaches_no_log_reply_or_child(guarded):
     guarded.client.post("/generate", json=BODY, headers={"Authorization": f"Bearer {KEY}"})
     guarded.wait_for_log("Success")
-    assert KEY not in guarded.log + guarded.client.get("/info").text + guarded.client.get("/metrics").text
+    replies = [guarded.client.get(path, headers=KEYED).raise_for_status().text for path in ("/info", "/metrics")]
+    assert KEY not in guarded.log + "".join(replies)
     children = guarded.children()
     assert children.keys() == {"router", "shard 0"}
     for pid in children.values():
@@ -82,6 +93,28 @@ def test_a_listed_page_may_send_its_key_and_read_a_refusal(guarded):
 
 def test_on_loopback_no_page_may_call_unless_asked(server, tiny):
     assert "access-control-allow-origin" not in preflight(server, PAGE).headers
-    with Server(model=tiny, env={"CORS_ALLOW_ORIGIN": "*"}) as shared:
-        reply = httpx.post(f"{shared.url}/generate", json=BODY, headers={"Origin": PAGE}, trust_env=False)
-    assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, "*")
+    with Server(model=tiny, env={"CORS_ALLOW_ORIGIN": "*", "ALLOWED_HOSTS": "llm.example"}) as shared:
+        reply = shared.client.post("/generate", json=BODY, headers={"Origin": PAGE, "Host": "llm.example:443"})
+        assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, "*")
+        assert shared.client.get("/info", headers={"Host": "pages.example"}).status_code == 403
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [None, "text/plain", "text/plain; application/json", "application/x-www-form-urlencoded", "multipart/form-data"],
+)
+def test_what_a_page_can_post_without_a_preflight_does_no_work(server, kind):
+    headers = {"Origin": PAGE} | ({"Content-Type": kind} if kind else {})
+    for path in [*POSTS.split(), "/mii/any"]:
+        reply = server.client.post(path, content=json.dumps(BODY), headers=headers)
+        assert reply.status_code == 415 and "access-control-allow-origin" not in reply.headers
+
+
+def test_on_loopback_another_sites_name_is_refused_unless_there_is_a_key(server, guarded):
+    foreign = {"Host": "pages.example:3000"}
+    for method, path in [("POST", "/generate"), ("GET", "/info"), ("GET", "/playground"), ("GET", "/absent")]:
+        reply = server.client.request(method, path, json=BODY, headers=foreign)
+        assert reply.status_code == 403 and "--allowed-hosts" in reply.json()["error"]
+    assert "pages.example" in server.client.get("/v1/models", headers=foreign).json()["error"]["message"]
+    assert server.client.get("/info", headers={"Host": "localhost:8080"}).status_code == 200
+    assert guarded.client.get("/info", headers=foreign | KEYED).status_code == 200

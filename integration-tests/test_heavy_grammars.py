@@ -74,7 +74,9 @@ def begin_a_long_trial(server):
         schema = {"allOf": [schema]}
     body = json.dumps(constrained(schema))
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
-    head = f"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+    head = (
+        f"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+    )
     connection.sendall(f"{head}\r\n\r\n{body}".encode())
     [helper] = wait_until(lambda: [one for one in helpers(server) if one.cpu_times().user > 0.3], "a busy helper", 20)
     return connection, helper

@@ -17,18 +17,15 @@ import pytest
 from harness import LAUNCHER, Server, wait_until
 
 COUNTING = "Counting: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
-HEAD = "POST {} HTTP/1.1\r\nhost: a\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n"
-PLACES, FILES = 4, 200
+HEAD = "POST {} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n"
+PLACES = 4
 
 
 @pytest.fixture(scope="module")
-def small(smol_folder, tmp_path_factory):
-    """Few places, few open files, a small cache and little patience."""
-    wrapper = tmp_path_factory.mktemp("limits") / "launcher"
-    wrapper.write_text(f'#!/bin/sh\nulimit -n {FILES}\nexec "{LAUNCHER}" "$@"\n')
-    wrapper.chmod(0o700)
+def small(smol_folder):
+    """Few places, a small cache and little patience."""
     flags = ["--max-concurrent-requests", PLACES, "--max-batch-size", 2, "--max-batch-total-tokens", 4096]
-    with Server(*flags, "--client-timeout", 4, model=smol_folder, launcher=wrapper) as server:
+    with Server(*flags, "--client-timeout", 4, model=smol_folder) as server:
         yield server
 
 
@@ -100,20 +97,6 @@ def test_slow_headers_and_bodies_get_408_and_silence_gets_nothing(small):
     assert headers.startswith("HTTP/1.1 408") and "the headers must arrive within 4 s" in headers
     assert body.startswith("HTTP/1.1 408") and "the body must arrive within 4 s" in body
     assert silent == ""
-
-
-def test_past_the_last_connection_work_gets_429_and_probes_an_answer(small):
-    def crowded(method, path):
-        with contextlib.ExitStack() as stack:
-            for _ in range(FILES - 128):
-                stack.enter_context(connect(small))
-            return httpx.request(method, small.url + path, json={"inputs": "a"}, timeout=60, trust_env=False)
-
-    refusal = crowded("POST", "/tokenize")
-    assert refusal.status_code == 429 and f"{FILES - 128} connections" in refusal.text
-    wait_until(lambda: small.client.post("/tokenize", json={"inputs": "a"}).status_code == 200, "room")
-    assert crowded("GET", "/health").status_code == 200
-    wait_until(lambda: small.client.post("/tokenize", json={"inputs": "a"}).status_code == 200, "room")
 
 
 def test_bodies_that_are_half_sent_or_unread_share_a_bounded_room(server):

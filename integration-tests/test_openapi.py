@@ -14,6 +14,7 @@ from harness import Server
 
 DOCUMENT = "/api-doc/openapi.json"
 KEY = "sesame"
+KEYED = {"Authorization": f"Bearer {KEY}"}
 CASES, SEED = int(os.environ.get("FUZZ_CASES", 0)), os.environ.get("FUZZ_SEED", "1")
 SECONDS = 3600 if CASES else 600
 # The hosts' routes only pass a body on to the others, and their bodies are the slowest to make up.
@@ -54,7 +55,7 @@ def test_each_example_fits_its_schema_and_is_answered(quick, document):
         content = operation["requestBody"]["content"]["application/json"]
         for example in content["examples"].values():
             jsonschema.validate(example["value"], content["schema"] | {"components": document["components"]})
-            response = quick.client.post(path, json=example["value"], headers={"Authorization": f"Bearer {KEY}"})
+            response = quick.client.post(path, json=example["value"], headers=KEYED)
             assert response.status_code == 200, response.text
 
 
@@ -76,7 +77,7 @@ def test_the_playground_needs_no_key_and_nothing_from_elsewhere(quick):
     imports = re.findall(r'from "\./(.*?)"', quick.client.get("/playground/main.js").text)
     types = [quick.client.get(f"/playground/{name}").headers["content-type"] for name in ["style.css", *imports]]
     assert [one.partition(";")[0] for one in types] == ["text/css", "text/javascript", "text/javascript"]
-    assert quick.client.get("/info").json()["supports_chat"] is True
+    assert quick.client.get("/info", headers=KEYED).json()["supports_chat"] is True
 
 
 @pytest.mark.timeout(SECONDS + 60)
@@ -88,6 +89,6 @@ def test_generated_requests_get_the_replies_that_the_document_promises(quick, tm
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"NO_PROXY": "*"}, check=True, timeout=SECONDS)
 
     # A request that fails in a shard gets 424, which the document allows.
-    metrics = quick.client.get("/metrics").text
+    metrics = quick.client.get("/metrics", headers=KEYED).raise_for_status().text
     assert not re.search(r'^tgi_request_failure\{err="generation"\} [1-9]', metrics, re.MULTILINE)
     assert "panicked" not in quick.log

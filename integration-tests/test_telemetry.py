@@ -59,9 +59,9 @@ def traced(tiny, collector):
 
 
 def call(server, path, flags="01", **parameters):
-    """Returns the id of the caller's trace."""
+    """Returns the id of the caller's trace, which is also that of the request."""
     trace, body = secrets.token_hex(16), {"inputs": PROMPT, "parameters": {"max_new_tokens": 6} | parameters}
-    server.client.post(path, json=body, headers={"traceparent": f"00-{trace}-{CALLER}-{flags}"})
+    server.client.post(path, json=body, headers={"traceparent": f"00-{trace}-{CALLER}-{flags}", "x-request-id": trace})
     return trace
 
 
@@ -71,6 +71,7 @@ def test_a_trace_runs_from_the_caller_through_the_router_into_each_shard(traced,
     [request] = wait_until(lambda: collector.of(trace, f"POST {path}"), "the router's span")
     wait_until(lambda: collector.total(trace, "decode", "steps") == [5, 5], "the shards' spans")
     assert request.parent_span_id.hex() == CALLER and attributes(request)["http.response.status_code"] == 200
+    assert attributes(request)["request_id"] == trace
     assert [(event.name, attributes(event)["generated_tokens"]) for event in request.events] == [("Success", 6)]
     assert collector.total(trace, "prefill", "tokens") == [40, 40]
     assert collector.total(trace, "prefill", "steps") == [3, 3]
@@ -127,6 +128,7 @@ def test_every_json_line_has_one_shape(traced):
     assert success["message"] == "Success" and success["span"].keys() > times
     assert success["span"]["parameters"] == "max_new_tokens: 6, stop_sequences: 1, temperature: 0.5"
     assert (success["fields"]["generated_tokens"], success["fields"]["trace_id"]) == (6, trace)
+    assert success["fields"]["request_id"] == trace
     assert Path(success["filename"]).suffix == ".rs" and success["line_number"] > 0
     assert PROMPT not in traced.log and "sesame" not in traced.log
 

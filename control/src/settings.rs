@@ -35,6 +35,9 @@ pub struct Timeouts {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Http {
     pub api_key: Option<Secret>,
+    /// What `Host` may name besides an address or localhost, in lower case. A leading dot takes in all subdomains.
+    /// Unset: anything.
+    pub allowed_hosts: Option<Vec<String>>,
     /// The origins whose pages may call, as browsers spell them. `*` is any.
     pub cors_origins: Vec<String>,
     /// Answers as `/vertex`.

@@ -15,6 +15,7 @@ mod lifecycle;
 mod limits;
 mod logging;
 mod metrics;
+mod request_id;
 mod scheduler;
 mod shards;
 mod telemetry;

@@ -21,10 +21,15 @@ pub struct ServerFlags {
     /// The port to listen on; 0 picks a free one
     #[arg(long, short, env, default_value_t = 3000)]
     port: u16,
-    /// Every POST must then carry "Authorization: Bearer KEY". The variable keeps it out of the list of processes
+    /// Every request but the probes and the static pages must then carry "Authorization: Bearer KEY". The variable
+    /// keeps it out of the list of processes
     #[arg(long, env, value_name = "KEY")]
     api_key: Option<Secret>,
-    /// Origins whose web pages may call the server, or *. May be repeated [default: none on a loopback address, else *]
+    /// The names by which a server with no key may be called, besides localhost and IP addresses. .example.com takes
+    /// in its subdomains, and * is any. May be repeated [default: none on a loopback address, else *]
+    #[arg(long, env, value_name = "NAME,...", value_delimiter = ',', value_parser = host)]
+    allowed_hosts: Vec<String>,
+    /// Origins whose web pages may call the server, or *. May be repeated [default: none]
     #[arg(long, env, value_name = "ORIGIN,...", value_delimiter = ',', value_parser = origin)]
     cors_allow_origin: Vec<String>,
     /// An inherited socket that leads to the program that started the launcher
@@ -69,18 +74,14 @@ impl ServerFlags {
 
     pub fn http(&self, ip: IpAddr) -> Result<Http, String> {
         // Not a value parser, whose errors quote the value.
-        if self.api_key.as_ref().is_some_and(|key| !fits_header(key.reveal())) {
-            return Err(
-                "--api-key (or API_KEY) cannot be sent in a header. It must be printable ASCII, not empty, and \
-                        without a space or a line break at either end"
-                    .into(),
-            );
-        }
-        // Any page that the user visits can reach a loopback address, though the server was meant to be private.
-        let is_open = self.cors_allow_origin.is_empty() && !ip.to_canonical().is_loopback();
+        self.api_key.as_ref().map_or(Ok(()), |key| check_key(key.reveal()))?;
+        // Any page that the user visits can reach a loopback address, but it does not know the key.
+        let is_private = ip.to_canonical().is_loopback() || !self.allowed_hosts.is_empty();
+        let checks_hosts = is_private && self.api_key.is_none() && !self.allowed_hosts.iter().any(|host| host == "*");
         Ok(Http {
             api_key: self.api_key.clone(),
-            cors_origins: if is_open { vec!["*".into()] } else { self.cors_allow_origin.clone() },
+            allowed_hosts: checks_hosts.then(|| self.allowed_hosts.clone()),
+            cors_origins: self.cors_allow_origin.clone(),
             predict_route: variables::route("AIP_PREDICT_ROUTE")?,
             health_route: variables::route("AIP_HEALTH_ROUTE")?,
         })
@@ -93,8 +94,30 @@ impl ReportFlags {
     }
 }
 
+fn check_key(key: &str) -> Result<(), &'static str> {
+    if key.trim().is_empty() {
+        Err("--api-key (or API_KEY) is set but empty, as when a secret has failed to load. Give it a key, or unset it \
+             to serve without one")
+    } else if !fits_header(key) {
+        Err("--api-key (or API_KEY) cannot be sent in a header. It must be printable ASCII, without a space or a line \
+             break at either end")
+    } else {
+        Ok(())
+    }
+}
+
 fn fits_header(key: &str) -> bool {
-    !key.is_empty() && key.trim() == key && key.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic())
+    key.trim() == key && key.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic())
+}
+
+/// Without its port, which a proxy may change.
+fn host(text: &str) -> Result<String, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    if text == "*" {
+        return Ok(text);
+    }
+    let name = parts(&format!("http://{text}")).map(|(_, name, _)| name.trim_end_matches('.').to_owned());
+    name.filter(|name| !name.is_empty()).ok_or("it must be *, or a name like llm.example.com or .example.com")
 }
 
 /// In the spelling that a browser sends.
@@ -139,11 +162,26 @@ mod tests {
     use crate::flags::flags;
 
     #[test]
-    fn only_an_open_address_admits_every_origin() {
+    fn hosts_are_checked_on_loopback_or_when_listed_unless_there_is_a_key() {
+        let hosts = |line| flags(line).resolve(Vec::new()).unwrap().http.allowed_hosts.map(|hosts| hosts.join(" "));
+        for line in ["", "--hostname [::1]", "--hostname ::ffff:127.0.0.2", "--hostname pod-7"] {
+            assert_eq!(hosts(line).as_deref(), Some(""), "{line}");
+        }
+        for line in ["--hostname 0.0.0.0", "--api-key k", "--allowed-hosts a.test,*"] {
+            assert_eq!(hosts(line), None, "{line}");
+        }
+        let listed = hosts("--hostname :: --allowed-hosts A.test.:8443,.b.test --allowed-hosts c");
+        assert_eq!(listed.as_deref(), Some("a.test .b.test c"));
+        for wrong in ["https://a.test", "a.test/app", "*.a.test", "a b", ".", ""] {
+            assert!(host(wrong).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn no_origin_is_admitted_unless_it_is_listed() {
         let origins = |line| flags(line).resolve(Vec::new()).unwrap().http.cors_origins;
         assert!(origins("").is_empty() && origins("--hostname [::1]").is_empty());
-        assert!(origins("--hostname pod-7").is_empty());
-        assert_eq!(origins("--hostname 0.0.0.0"), ["*"]);
+        assert!(origins("--hostname 0.0.0.0").is_empty());
         assert_eq!(
             origins("--hostname :: --cors-allow-origin https://A.test:443/,null --cors-allow-origin http://b.test:81"),
             ["https://a.test", "null", "http://b.test:81"]
@@ -168,6 +206,6 @@ mod tests {
     fn a_key_is_never_shown() {
         assert!(!format!("{:?}", flags("--api-key sesame").resolve(Vec::new()).unwrap()).contains("sesame"));
         assert!(!flags("--api-key sesamé").resolve(Vec::new()).unwrap_err().contains("sesam"));
-        assert!(fits_header("open sesame") && !fits_header("sesame\n") && !fits_header(""));
+        assert!(fits_header("open sesame") && !fits_header("sesame\n"));
     }
 }

@@ -27,7 +27,8 @@ pub fn choose(arg: Arg) -> Arg {
     let is_empty = arg.get_env().and_then(env::var_os).is_some_and(|value| value.is_empty());
     match hosted {
         Some(name) => arg.env(name),
-        None if is_empty => arg.env(None),
+        // An empty key is a secret that failed to arrive, and must not open the server.
+        None if is_empty && arg.get_id() != "api_key" => arg.env(None),
         None => arg,
     }
     .hide_env(true)
@@ -44,7 +45,5 @@ pub fn route(name: &str) -> Result<Option<String>, String> {
 pub fn warnings() -> impl Iterator<Item = String> {
     let chunking = value("PREFILL_CHUNKING")
         .map(|_| "Ignoring PREFILL_CHUNKING: a prompt longer than --max-batch-prefill-tokens takes several steps");
-    // A secret that failed to arrive must not open the server without a word.
-    let key = env::var_os("API_KEY").is_some_and(|key| key.is_empty()).then_some("Ignoring API_KEY, which is empty");
-    chunking.into_iter().chain(key).map(String::from)
+    chunking.into_iter().map(String::from)
 }

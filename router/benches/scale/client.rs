@@ -29,7 +29,7 @@ impl Client {
     /// Returns once the router has queued the request.
     pub async fn ask(&mut self, messages: &[Value], tokens: usize) {
         let body = json!({"messages": messages, "max_tokens": tokens, "stop": STOPS, "stream": true}).to_string();
-        let head = "POST /v1/chat/completions HTTP/1.1\r\nhost: router\r\ncontent-type: application/json";
+        let head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json";
         let request = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         self.socket.write_all(request.as_bytes()).await.unwrap();
         assert_eq!(self.line().await, "HTTP/1.1 200 OK");

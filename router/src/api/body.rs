@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     body::{BodyDataStream, Bytes},
     extract::Request,
-    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
+    http::{
+        HeaderMap, StatusCode,
+        header::{CONTENT_ENCODING, CONTENT_TYPE},
+    },
 };
 use futures_util::StreamExt;
 use schemars::JsonSchema;
@@ -24,6 +27,7 @@ const DISCARD_TIME: Duration = Duration::from_secs(2);
 /// What each body may hold by itself. The rest comes out of a room that all of them share.
 const OWN_BYTES: usize = 64 << 10;
 const SHARED_BYTES: usize = 256 << 20;
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 /// Above this, a float does not tell which integer was meant.
 const MAX_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
 
@@ -92,6 +96,7 @@ async fn read(
 ) -> Result<Vec<u8>, ApiError> {
     let limit = gate.engine()?.profile.limits.body_bytes;
     check_content_type(headers)?;
+    check_content_encoding(headers)?;
     let mut bytes = Vec::new();
     let mut share = room.try_acquire_many(0).expect("the room is never closed");
     while let Some(chunk) = chunks.next().await {
@@ -99,7 +104,7 @@ async fn read(
         let length = bytes.len() + chunk.len();
         if length > limit {
             let problem = format!("the body must be at most {limit} bytes. --payload-limit sets that");
-            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, problem));
+            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, problem.clone()).logged_as(problem));
         }
         let more = share_of(length) - share.num_permits();
         share.merge(room.try_acquire_many(more as u32).map_err(|_| no_room())?);
@@ -108,17 +113,35 @@ async fn read(
     Ok(bytes)
 }
 
+fn check_content_encoding(headers: &HeaderMap) -> Result<(), ApiError> {
+    let mut encodings = headers.get_all(CONTENT_ENCODING).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
+    match encodings.find(|encoding| !encoding.is_empty() && !encoding.eq_ignore_ascii_case("identity")) {
+        Some(encoding) => Err(compressed(&format!("`Content-Encoding` is {encoding}"))),
+        None => Ok(()),
+    }
+}
+
+fn compressed(sign: &str) -> ApiError {
+    let problem = format!("the body is compressed: {sign}. Send it uncompressed");
+    refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, problem).logged_as("the body is compressed")
+}
+
+/// Taking any other type would let a web page post without a CORS preflight.
 fn check_content_type(headers: &HeaderMap) -> Result<(), ApiError> {
     let given = headers.get(CONTENT_TYPE).map_or("none".into(), |value| String::from_utf8_lossy(value.as_bytes()));
     let essence = given.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
     if essence == "application/json" || essence.starts_with("application/") && essence.ends_with("+json") {
         return Ok(());
     }
-    Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, format!("`Content-Type` must be application/json. Given: {given}")))
+    let problem = format!("`Content-Type` must be application/json. Given: {given}");
+    Err(refuse(StatusCode::UNSUPPORTED_MEDIA_TYPE, problem).logged_as("`Content-Type` is not application/json"))
 }
 
 fn parse(bytes: &[u8]) -> Result<Value, ApiError> {
-    let bad = |problem| refuse(StatusCode::BAD_REQUEST, problem);
+    if bytes.starts_with(GZIP_MAGIC) {
+        return Err(compressed("it is a gzip file"));
+    }
+    let bad = |problem| refuse(StatusCode::BAD_REQUEST, problem).logged_as("the body is not JSON in UTF-8");
     let text = str::from_utf8(bytes).map_err(|error| bad(format!("the body must be UTF-8: {error}")))?;
     let mut value = serde_json::from_str(text).map_err(|error| match error.to_string() {
         error if error.starts_with("recursion limit") => bad("the body must be nested at most 127 deep".to_owned()),
@@ -148,13 +171,16 @@ fn make_whole(value: &mut Value) {
 /// The fields of a body that `T` knows. An error names the one at fault.
 pub fn fields<T: DeserializeOwned>(body: &Value) -> Result<T, ApiError> {
     if !body.is_object() {
-        return Err(refuse(StatusCode::UNPROCESSABLE_ENTITY, "a request must be a JSON object".to_owned()));
+        let problem = "a request must be a JSON object";
+        return Err(refuse(StatusCode::UNPROCESSABLE_ENTITY, problem.to_owned()).logged_as(problem));
     }
     serde_path_to_error::deserialize(body).map_err(|error| {
         let field = (error.path().iter().len() > 0).then(|| error.path().to_string());
         let error = error.into_inner();
         let problem = field.as_ref().map_or_else(|| error.to_string(), |field| format!("`{field}`: {error}"));
+        // The path can hold a key that the client made up, so the log does not get it.
         ApiError { field, ..refuse(StatusCode::UNPROCESSABLE_ENTITY, problem) }
+            .logged_as("a field is missing, unknown or of the wrong type")
     })
 }
 

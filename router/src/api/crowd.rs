@@ -1,33 +1,60 @@
-//! The answers to connections that are too many, or too slow.
+//! The answers to connections that are too many, too slow, or do not speak HTTP.
 
 use std::time::Duration;
 
 use axum::{
-    Router,
     extract::Request,
-    middleware::{Next, from_fn},
-    response::IntoResponse,
+    http::{HeaderValue, StatusCode, header::CONNECTION},
+    middleware::Next,
+    response::Response,
 };
 
-use super::{ApiError, body::discard, openai::Refusal};
-use crate::engine::Error;
+use super::{
+    ApiError,
+    outcome::{REQUEST_ID, retry_after},
+    refusals::{self, Reason},
+    turn_away,
+};
+use crate::{engine::Error, request_id::RequestId};
 
-/// For connections past the limit: probes and scrapers are answered, and work is refused.
-pub fn crowded(routes: Router, limit: u64) -> Router {
-    routes.layer(from_fn(move |request: Request, next: Next| async move {
-        if request.method().is_safe() {
-            return next.run(request).await;
-        }
-        let is_openai = request.uri().path().starts_with("/v1/");
-        discard(request.into_body().into_data_stream()).await;
-        let error = ApiError::from(Error::Overloaded(format!("the server holds {limit} connections already")));
-        if is_openai { Refusal::from(error).into_response() } else { error.into_response() }
-    }))
+/// Marks a request that came while this many connections were busy, which is the limit.
+#[derive(Clone, Copy)]
+pub struct Crowded(pub u64);
+
+/// Past the limit, probes and scrapers are answered, and work is refused.
+pub async fn refuse_work(request: Request, next: Next) -> Response {
+    let Some(&Crowded(limit)) = request.extensions().get() else { return next.run(request).await };
+    let mut response =
+        if request.method().is_safe() { next.run(request).await } else { turn_away(request, full(limit)).await };
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    response
 }
 
-/// A whole HTTP reply, since there is no request to answer.
+fn full(limit: u64) -> ApiError {
+    Error::Overloaded(format!("the server holds {limit} connections already")).into()
+}
+
 pub fn late_head(timeout: Duration) -> String {
-    let body = serde_json::json!(ApiError::late("headers", timeout).body()).to_string();
-    let fields = format!("connection: close\r\ncontent-type: application/json\r\ncontent-length: {}", body.len());
-    format!("HTTP/1.1 408 Request Timeout\r\n{fields}\r\n\r\n{body}")
+    last_words(&ApiError::late("headers", timeout))
+}
+
+/// For a client that has paused in the middle of its request, and whose connection has to make room.
+pub fn displaced(limit: u64) -> String {
+    last_words(&full(limit))
+}
+
+/// A whole HTTP reply, since no handler is there to answer.
+fn last_words(error: &ApiError) -> String {
+    let (status, id, body) = (error.status, RequestId::random(), serde_json::json!(error.body()).to_string());
+    refusals::log(status, Some(&error.reason), None, Some(&id));
+    let retry = retry_after(status).map(|seconds| format!("retry-after: {seconds}\r\n")).unwrap_or_default();
+    let content = format!("content-type: application/json\r\ncontent-length: {}", body.len());
+    format!("HTTP/1.1 {status}\r\nconnection: close\r\n{REQUEST_ID}: {id}\r\n{retry}{content}\r\n\r\n{body}")
+}
+
+/// hyper answers these itself.
+pub fn log_unreadable_head(error: &hyper::Error) {
+    let is_large = error.is_parse_too_large();
+    let status = if is_large { StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE } else { StatusCode::BAD_REQUEST };
+    refusals::log(status, Some(&Reason::new(format!("the request cannot be read as HTTP/1: {error}"))), None, None);
 }

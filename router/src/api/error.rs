@@ -1,15 +1,16 @@
 //! An error as HTTP sees it. On its own it answers in TGI's shape.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use axum::{
-    Json,
+    Extension, Json,
     http::StatusCode,
     response::{IntoResponse, Response},
 };
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::refusals::Reason;
 use crate::{engine::Error, metrics::METRICS};
 
 #[derive(Debug)]
@@ -19,6 +20,7 @@ pub struct ApiError {
     pub kind: &'static str,
     pub message: String,
     pub field: Option<String>,
+    pub reason: Reason,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -32,12 +34,18 @@ pub struct ErrorReply {
 
 impl ApiError {
     pub fn http(status: StatusCode, kind: &'static str, message: String) -> Self {
-        Self { status, kind, message, field: None }
+        Self { status, kind, message, field: None, reason: Reason::new(status.canonical_reason().unwrap_or(kind)) }
+    }
+
+    /// `reason` must quote nothing of the request.
+    pub fn logged_as(self, reason: impl Into<Cow<'static, str>>) -> Self {
+        Self { reason: Reason::new(reason), ..self }
     }
 
     pub fn late(part: &str, timeout: Duration) -> Self {
         let problem = format!("the {part} must arrive within {} s. --client-timeout sets that", timeout.as_secs());
         Self::http(StatusCode::REQUEST_TIMEOUT, "validation", format!("Input validation error: {problem}"))
+            .logged_as(problem)
     }
 
     pub fn body(&self) -> ErrorReply {
@@ -66,13 +74,21 @@ impl From<Error> for ApiError {
             Error::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, None),
             Error::Generation(_) => (StatusCode::FAILED_DEPENDENCY, None),
         };
-        Self { status, kind: error.kind(), message: error.to_string(), field }
+        let reason = match &error {
+            Error::Validation { field, .. } => Reason::new(format!("`{field}` is not valid")),
+            Error::Overloaded(_) | Error::Unavailable { .. } => Reason::new(error.to_string()),
+            Error::Template(_) => Reason::new("the chat template cannot render the messages"),
+            Error::Tool(_) => Reason::new("the tools cannot be used"),
+            Error::Generation(_) => Reason::new("the shards cannot generate its answer"),
+        };
+        Self { status, kind: error.kind(), message: error.to_string(), field, reason }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         count_refusal(self.kind);
-        (self.status, Json(self.body())).into_response()
+        let body = Json(self.body());
+        (self.status, Extension(self.reason), body).into_response()
     }
 }

@@ -11,7 +11,9 @@ mod hosted;
 mod mii;
 mod openai;
 mod openapi;
+mod outcome;
 mod playground;
+mod refusals;
 mod routes;
 mod shapes;
 mod status;
@@ -25,10 +27,10 @@ use axum::{
     Extension, Router,
     extract::{Request, State},
     http::{Method, StatusCode, Uri},
-    middleware::from_fn_with_state,
+    middleware::{from_fn, from_fn_with_state},
     response::{IntoResponse, Response},
 };
-pub use crowd::{crowded, late_head};
+pub use crowd::{Crowded, displaced, late_head, log_unreadable_head};
 use error::ApiError;
 use opentelemetry_sdk::trace::SdkTracer;
 use text_gen_control::Http;
@@ -37,18 +39,29 @@ use crate::engine::Gate;
 
 /// A request meets the layers last to first, so a page can read a 401, and a stranger causes no span.
 pub fn routes(gate: Arc<Gate>, http: &Http, body_timeout: Duration, tracer: Option<SdkTracer>) -> Router {
-    let mut routes =
-        handlers(Arc::new(http.clone())).with_state(gate).layer(Extension(body::Intake::new(body_timeout)));
+    let http = Arc::new(http.clone());
+    let mut routes = handlers(http.clone()).with_state(gate).layer(Extension(body::Intake::new(body_timeout)));
+    routes = routes.layer(from_fn(crowd::refuse_work));
     if let Some(tracer) = tracer {
         routes = routes.layer(from_fn_with_state(tracer, trace::in_span));
     }
-    if let Some(key) = &http.api_key {
-        routes = routes.layer(from_fn_with_state(Arc::new(key.clone()), access::require_key));
+    if http.api_key.is_some() {
+        routes = routes.layer(from_fn_with_state(http.clone(), access::require_key));
     }
     if !http.cors_origins.is_empty() {
         routes = routes.layer(access::cors(&http.cors_origins));
     }
-    routes
+    if let Some(hosts) = &http.allowed_hosts {
+        routes = routes.layer(from_fn_with_state(Arc::from(hosts.as_slice()), access::require_host));
+    }
+    routes.layer(from_fn(outcome::record))
+}
+
+/// Refuses a request before it reaches a handler, in the shape of its path's API.
+async fn turn_away(request: Request, error: ApiError) -> Response {
+    let is_openai = request.uri().path().starts_with("/v1/");
+    body::discard(request.into_body().into_data_stream()).await;
+    if is_openai { openai::Refusal::from(error).into_response() } else { error.into_response() }
 }
 
 fn handlers(http: Arc<Http>) -> Router<Arc<Gate>> {

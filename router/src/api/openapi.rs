@@ -5,18 +5,20 @@ use std::sync::Arc;
 use axum::{
     Router,
     handler::Handler,
+    http::StatusCode,
     routing::{get, post},
 };
 use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
 use text_gen_control::VERSION;
 
+use super::{access, outcome::retry_after};
 use crate::engine::Gate;
 
 const JSON: &str = "application/json";
 const ABOUT: &str = "TGI's routes and OpenAI's, for one model. A body is JSON in UTF-8, `null` means unset, and \
     unknown fields are ignored, except by MII's route. A client that disconnects cancels its request. `GET /info` has \
-    this server's limits.";
+    this server's limits. Every reply has an `X-Request-Id`, which is the request's own if it sent one.";
 
 pub struct Api {
     router: Router<Arc<Gate>>,
@@ -67,13 +69,9 @@ impl Api {
         summary: &str,
     ) -> Operation<'_> {
         self.router = std::mem::take(&mut self.router).route(path, post(handler));
-        let (schema, has_key) = (self.requests.subschema_for::<Body>(), self.has_key);
+        let schema = self.requests.subschema_for::<Body>();
         let operation = self.describe("post", path, summary);
         operation.fields["requestBody"] = json!({"required": true, "content": {JSON: {"schema": schema}}});
-        if has_key {
-            operation.fields["security"] = json!([{"key": []}]);
-            operation.fields["responses"]["401"] = json!({"description": "The key is missing or wrong."});
-        }
         operation
     }
 
@@ -88,6 +86,10 @@ impl Api {
             "summary": summary,
             "responses": {"200": {"description": "Success."}},
         });
+        if self.has_key && !(method == "get" && access::is_open(path)) {
+            fields["security"] = json!([{"key": []}]);
+            fields["responses"]["401"] = json!({"description": "The key is missing or wrong."});
+        }
         if let Some(name) = rest {
             fields["parameters"] = json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string", "pattern": "^[a-z]+$"}}]);
         }
@@ -162,6 +164,11 @@ impl Operation<'_> {
         let (schema, responses) = (self.replies.subschema_for::<Error>(), &mut self.fields["responses"]);
         for (status, cause) in causes {
             responses[status.to_string()] = json!({"description": cause, "content": {JSON: {"schema": schema}}});
+            if StatusCode::from_u16(*status).ok().and_then(retry_after).is_some() {
+                let header =
+                    json!({"description": "Seconds to wait.", "required": true, "schema": {"type": "integer"}});
+                responses[status.to_string()]["headers"]["Retry-After"] = header;
+            }
         }
         responses.as_object_mut().expect("it has the success").sort_keys();
         self

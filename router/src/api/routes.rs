@@ -18,7 +18,7 @@ const ANY_POST: [Cause; 6] = [
     (400, "The body is not JSON in UTF-8."),
     (408, "The body did not arrive within `--client-timeout`."),
     (413, "The body is larger than `--payload-limit`."),
-    (415, "The content type is not `application/json`."),
+    (415, "The content type is not `application/json`, or the body is compressed."),
     (429, "The server is full. Try again shortly."),
     UNAVAILABLE,
 ];
@@ -179,7 +179,7 @@ fn mii_routes(api: &mut Api) {
 }
 
 fn status_routes(api: &mut Api) {
-    api.section("Status", "For probes and scrapers. These need no key, and take no place in the queue.");
+    api.section("Status", "For probes and scrapers. These take no place in the queue, and the probes need no key.");
     for (path, summary) in [("/health", "Ask whether it is ready"), ("/ping", "As /health"), ("/", "As /health")] {
         api.get(path, status::health, summary).fails::<status::Unhealthy>(&[(503, "It cannot generate now.")]);
     }

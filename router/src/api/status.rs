@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::{
-    Json,
+    Extension, Json,
     extract::State,
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
@@ -12,7 +12,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use text_gen_control::VERSION;
 
-use super::{ApiError, tgi};
+use super::{ApiError, outcome::Probe, tgi};
 use crate::engine::Gate;
 
 #[derive(Serialize, JsonSchema)]
@@ -74,7 +74,7 @@ pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
     match gate.ailment() {
         Some(stage) => {
             let body = Unhealthy { error: "unhealthy", error_type: "healthcheck", stage };
-            (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
+            (StatusCode::SERVICE_UNAVAILABLE, Extension(Probe), Json(body)).into_response()
         }
         None => StatusCode::OK.into_response(),
     }

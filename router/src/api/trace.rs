@@ -17,6 +17,8 @@ use opentelemetry::{
 };
 use opentelemetry_sdk::{propagation::TraceContextPropagator, trace::SdkTracer};
 
+use crate::request_id::RequestId;
+
 /// The span ends when its context is dropped: with the reply, or when the client leaves.
 pub async fn in_span(State(tracer): State<SdkTracer>, request: Request, next: Next) -> Response {
     // Probes and scrapers would drown out the requests.
@@ -26,7 +28,8 @@ pub async fn in_span(State(tracer): State<SdkTracer>, request: Request, next: Ne
     let route = request.extensions().get::<MatchedPath>().map(|path| path.as_str().to_owned());
     let name = route.as_ref().map_or("POST".to_owned(), |route| format!("POST {route}"));
     let route = route.map(|route| KeyValue::new("http.route", route));
-    let attributes = route.into_iter().chain([KeyValue::new("http.request.method", "POST")]);
+    let id = KeyValue::new("request_id", RequestId::current().to_string());
+    let attributes = route.into_iter().chain([KeyValue::new("http.request.method", "POST"), id]);
     let parent = caller(request.headers());
     let span = tracer.span_builder(name).with_kind(SpanKind::Server).with_attributes(attributes);
     let context = parent.with_span(span.start_with_context(&tracer, &parent));

@@ -14,6 +14,7 @@ use super::{
 use crate::{
     chat::answer::{Parser, Part},
     metrics::{Lengths, METRICS},
+    request_id::RequestId,
     scheduler::{Event, Finish, Sampled, Score},
     shards::Ticket,
     text::{Decoder, StopMatcher, StopMode, Token, Tokenizer},
@@ -79,6 +80,7 @@ pub(super) struct Accepted {
 pub struct Generation {
     /// Given up with the last token, so that a client's next request never finds its own place still taken.
     place: Option<(Ticket, OwnedSemaphorePermit)>,
+    request_id: RequestId,
     tokenizer: Arc<Tokenizer>,
     decoder: Decoder,
     stops: StopMatcher,
@@ -102,6 +104,7 @@ impl Generation {
         METRICS.requests.inc();
         Self {
             place: Some((ticket, permit)),
+            request_id: RequestId::current(),
             decoder,
             tokenizer,
             stops,
@@ -142,7 +145,7 @@ impl Generation {
                     self.place = None;
                     let error = Error::Generation(message);
                     METRICS.count_failure("generation");
-                    report::failure(&error);
+                    report::failure(&error, &self.request_id);
                     return Some(Err(error));
                 }
             }
@@ -230,8 +233,16 @@ impl Generation {
         METRICS.time_per_token.observe(timings.per_token.as_secs_f64());
         self.lengths.generated.observe(self.generated.into());
         let (parameters, seed, generated_tokens) = (self.parameters.as_str(), self.seed, self.generated);
-        Success { parameters, seed, prompt_tokens: self.prompt.len(), generated_tokens, finish_reason, timings }
-            .report();
+        Success {
+            request_id: &self.request_id,
+            parameters,
+            seed,
+            prompt_tokens: self.prompt.len(),
+            generated_tokens,
+            finish_reason,
+            timings,
+        }
+        .report();
     }
 }
 
@@ -239,7 +250,7 @@ impl Drop for Generation {
     fn drop(&mut self) {
         if self.place.is_some() {
             METRICS.count_failure("dropped");
-            tracing::info!(generated_tokens = self.generated, "Cancelled: the client has left");
+            tracing::info!(generated_tokens = self.generated, request_id = %self.request_id, "Cancelled: the client has left");
         }
     }
 }

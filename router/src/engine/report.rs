@@ -7,6 +7,7 @@ use opentelemetry::{
 use text_gen_proto::Sampling;
 
 use super::{Error, FinishReason, generation::Timings};
+use crate::request_id::RequestId;
 
 /// The settings that are not off. Stop strings and grammars are the user's text, so they are only counted.
 pub fn parameters(sampling: &Sampling, max_new_tokens: usize, stops: usize, has_grammar: bool) -> String {
@@ -35,6 +36,7 @@ pub fn parameters(sampling: &Sampling, max_new_tokens: usize, stops: usize, has_
 }
 
 pub struct Success<'a> {
+    pub request_id: &'a RequestId,
     pub parameters: &'a str,
     pub seed: Option<u64>,
     pub prompt_tokens: usize,
@@ -45,7 +47,7 @@ pub struct Success<'a> {
 
 impl Success<'_> {
     pub fn report(self) {
-        let Self { parameters, seed, prompt_tokens, generated_tokens, finish_reason, timings } = self;
+        let Self { request_id, parameters, seed, prompt_tokens, generated_tokens, finish_reason, timings } = self;
         let trace_id = get_active_span(|span| {
             let ids = Some(span.span_context()).filter(|ids| ids.is_sampled())?;
             let facts = vec![
@@ -68,12 +70,14 @@ impl Success<'_> {
             seed,
             parameters,
         );
-        span.in_scope(|| tracing::info!(prompt_tokens, generated_tokens, ?finish_reason, trace_id, "Success"));
+        span.in_scope(
+            || tracing::info!(prompt_tokens, generated_tokens, ?finish_reason, %request_id, trace_id, "Success"),
+        );
     }
 }
 
 /// A stream has sent its status by now, so that cannot mark the span.
-pub fn failure(error: &Error) {
+pub fn failure(error: &Error, request_id: &RequestId) {
     get_active_span(|span| span.set_status(Status::error(error.to_string())));
-    tracing::error!("{error}");
+    tracing::error!(%request_id, "{error}");
 }

@@ -1,7 +1,7 @@
 //! An error in OpenAI's shape.
 
 use axum::{
-    Json,
+    Extension, Json,
     http::StatusCode,
     response::{IntoResponse, Response},
 };
@@ -9,12 +9,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::{
-    api::{ApiError, error::count_refusal},
+    api::{ApiError, error::count_refusal, refusals::Reason},
     engine::Error,
 };
 
 pub struct Refusal {
     status: StatusCode,
+    reason: Reason,
     pub body: OpenAiError,
 }
 
@@ -46,7 +47,7 @@ impl From<ApiError> for Refusal {
             status => (status, "invalid_request_error"),
         };
         let details = Details { message: error.message, r#type: kind, param: error.field, code: error.kind };
-        Self { status, body: OpenAiError { error: details, error_type: error.kind } }
+        Self { status, reason: error.reason, body: OpenAiError { error: details, error_type: error.kind } }
     }
 }
 
@@ -59,6 +60,6 @@ impl From<Error> for Refusal {
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
         count_refusal(self.body.error_type);
-        (self.status, Json(self.body)).into_response()
+        (self.status, Extension(self.reason), Json(self.body)).into_response()
     }
 }

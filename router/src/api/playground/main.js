@@ -4,6 +4,7 @@ import { Answer, element } from "./answer.js";
 import { curl, generate, info } from "./server.js";
 
 const RETRY_MS = 1000;
+const TYPING_MS = 300;
 const ALTERNATIVES = 3;
 const MODES = {
   chat: { label: "Message", placeholder: "Write a message", keys: "Enter sends · Shift+Enter breaks the line" },
@@ -13,6 +14,7 @@ const MODES = {
 const byId = (id) => document.getElementById(id);
 const [form, prompt, scroller] = ["form", "prompt", "scroller"].map(byId);
 const mode = () => form.elements.mode.value;
+const key = () => byId("key").value.trim();
 const isAtEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
 
 /** The chat so far. */
@@ -38,7 +40,7 @@ function request() {
   const stops = byId("stops").value.split("\n").filter(Boolean);
   if (stops.length) body.stop = stops.map((stop) => stop.replaceAll("\\n", "\n"));
   body.stream = true;
-  return { path: body.messages ? "v1/chat/completions" : "v1/completions", body, key: byId("key").value.trim() };
+  return { path: body.messages ? "v1/chat/completions" : "v1/completions", body, key: key() };
 }
 
 async function send() {
@@ -134,8 +136,9 @@ async function copy() {
 
 /** The page is served while the model loads. */
 async function showModel() {
+  const tried = key();
   try {
-    const model = await info();
+    const model = await info(tried);
     byId("model").textContent = `${model.model_id} · ${model.model_device_type} · ${model.model_dtype}`;
     byId("model").className = "ready";
     const limit = form.elements.max_tokens;
@@ -149,7 +152,12 @@ async function showModel() {
     }
   } catch (error) {
     byId("model").textContent = error.message;
-    setTimeout(showModel, RETRY_MS);
+    // The same key would only be refused again, and fill the server's log.
+    if (error.status === 401 && key() === tried) {
+      byId("key").addEventListener("input", () => setTimeout(showModel, TYPING_MS), { once: true });
+    } else {
+      setTimeout(showModel, RETRY_MS);
+    }
   }
 }
 

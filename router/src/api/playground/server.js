@@ -9,15 +9,13 @@ export class Refusal extends Error {
   }
 }
 
-export async function info() {
-  return (await call("info", { signal: AbortSignal.timeout(10_000) })).json();
+export async function info(key) {
+  return (await call("info", { headers: authorization(key), signal: AbortSignal.timeout(10_000) })).json();
 }
 
 /** Yields the first choice of each chunk, which is one token. */
 export async function* generate({ path, body, key }, signal) {
-  const headers = { "Content-Type": "application/json" };
-  // A header is bytes, one to a character.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  const headers = { "Content-Type": "application/json", ...authorization(key) };
   const reply = await call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
   for await (const line of lines(reply.body)) {
     if (!line.startsWith("data:")) continue;
@@ -39,6 +37,11 @@ export function curl({ path, body, key }) {
     ...(key ? ['-H "Authorization: Bearer $API_KEY"'] : []),
     `-d ${quote(JSON.stringify(body))}`,
   ].join(" \\\n  ");
+}
+
+function authorization(key) {
+  // A header is bytes, one to a character.
+  return key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
 }
 
 async function call(path, options) {
