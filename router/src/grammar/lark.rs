@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::size;
+use super::{references, size};
 
 /// Any text.
 pub const TEXT: &str = "/(?s:.*)/";
@@ -27,6 +27,7 @@ pub fn regex(pattern: &str) -> Result<String, String> {
 
 pub fn schema(schema: &Value) -> Result<String, String> {
     size::check(schema)?;
+    references::check(schema)?;
     let mut fields = match schema {
         Value::Object(fields) => fields.clone(),
         Value::Bool(true) => serde_json::Map::new(),

@@ -3,6 +3,7 @@
 mod compiler;
 pub mod lark;
 mod parser;
+mod references;
 mod size;
 #[cfg(test)]
 mod tests;
@@ -84,6 +85,11 @@ fn brief(error: impl ToString) -> String {
     let error = error.to_string();
     if ["too many expressions constructed", "symbols.len() < u16::MAX"].iter().any(|sign| error.contains(sign)) {
         return "it is too large for the grammar engine. Make it smaller".to_owned();
+    }
+    if error.contains("NoExtension") {
+        return "it allows no next token, as when a `$ref` leads only back to itself, or a character that it needs is not \
+                in the model's vocabulary"
+            .to_owned();
     }
     let is_excerpt =
         |line: &str| line.trim_start().trim_start_matches(|c: char| c.is_ascii_digit()).trim_start().starts_with('|');

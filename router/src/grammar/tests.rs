@@ -87,3 +87,21 @@ fn a_grammar_past_the_engines_own_bounds_is_said_to_be_too_large() {
     let problem = compile(json!({"$defs": {"wide": wide}, "$ref": "#/$defs/wide", "minProperties": 1})).err();
     assert_eq!(problem.unwrap(), "it is too large for the grammar engine. Make it smaller");
 }
+
+#[test]
+fn a_reference_that_leads_only_to_itself_is_named_and_real_recursion_is_followed() {
+    let to = |path: &str| json!({"$ref": path});
+    for schema in [
+        to("#"),
+        json!({"$defs": {"a": to("#/$defs/b"), "b": to("#/$defs/a")}, "$ref": "#/$defs/a"}),
+        json!({"properties": {"a": to("#/properties/a")}, "required": ["a"]}),
+        json!({"anyOf": [to("#"), to("#")]}),
+        json!({"allOf": [to("#")]}),
+    ] {
+        let problem = compile(schema.clone()).err().unwrap();
+        assert!(problem.contains("`$ref`") && problem.contains("back to itself"), "{schema}: {problem}");
+    }
+    let tree = json!({"type": "object", "properties": {"left": to("#"), "right": to("#/properties/left")}});
+    let ids: Vec<_> = r#"{"left": {}, "right": {"left": {}}}"#.bytes().map(u32::from).collect();
+    assert!(accepts_ids(compile(tree).unwrap(), &ids));
+}
