@@ -92,3 +92,28 @@ def test_the_api_server_and_the_launcher_take_what_is_rendered(cluster, values, 
 
 def test_a_missing_model_is_named():
     assert "Set model" in helm(["template", "llm"], {"image": "a"}).stderr
+
+
+def rendered(values, *flags):
+    done = helm(["template", "llm", *flags], values)
+    assert done.returncode == 0, done.stderr
+    return {thing["kind"]: thing for thing in yaml.safe_load_all(done.stdout)}
+
+
+def test_pods_are_scaled_on_their_open_requests():
+    [metric] = rendered(MOST)["HorizontalPodAutoscaler"]["spec"]["metrics"]
+    assert (metric["pods"]["metric"]["name"], metric["pods"]["target"]["averageValue"]) == ("tgi_open_requests", "32")
+    assert (
+        "openRequests" in helm(["template", "llm"], LEAST | {"autoscaling": {"enabled": True, "queueSize": 4}}).stderr
+    )
+
+
+def test_where_the_prometheus_operator_runs_its_scrapes_carry_the_key():
+    def endpoints(values):
+        monitor = rendered(values, "--api-versions", "monitoring.coreos.com/v1/PodMonitor").get("PodMonitor")
+        return monitor and monitor["spec"]["podMetricsEndpoints"]
+
+    assert endpoints(MOST) == [{"port": "http", "authorization": {"credentials": {"name": "keys", "key": "API_KEY"}}}]
+    assert endpoints(MOST | {"podMonitor": {"key": "", "labels": {"release": "prometheus"}}}) == [{"port": "http"}]
+    assert endpoints(LEAST | {"podMonitor": {"enabled": True}}) == [{"port": "http"}]
+    assert endpoints(LEAST) is endpoints(MOST | {"podMonitor": {"enabled": False}}) is None

@@ -5,7 +5,7 @@ imagePullSecrets: []
 model: ""
 # More flags for the launcher, such as ["--num-replicas", "2"].
 args: []
-# A Secret whose keys become variables, such as HF_TOKEN and API_KEY.
+# A Secret whose keys become variables, such as HF_TOKEN and API_KEY. With an empty API_KEY, no pod starts.
 secret: ""
 
 # Pods, unless autoscaling decides.
@@ -31,5 +31,14 @@ autoscaling:
   enabled: false
   minPods: 1
   maxPods: 4
-  # The number of waiting requests to aim for, for each pod.
-  queueSize: 4
+  # The open requests, running or waiting, to aim for in each pod. Keep it well below --max-concurrent-requests.
+  openRequests: 32
+
+# For the Prometheus Operator. /metrics needs the API key, which the pods' annotations cannot pass on.
+podMonitor:
+  # true or false. By default there is one if `secret` is set and the cluster knows the kind.
+  enabled: null
+  # The entry of `secret` that is sent as the key. Make it "" if the Secret has none.
+  key: API_KEY
+  # Those by which your Prometheus selects its monitors.
+  labels: {}

@@ -1,4 +1,7 @@
 {{- if .Values.autoscaling.enabled }}
+{{- if hasKey .Values.autoscaling "queueSize" }}
+{{- fail "autoscaling.queueSize is not a setting. Set autoscaling.openRequests, which counts running requests too" }}
+{{- end }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -11,10 +14,10 @@ spec:
   metrics:
     - type: Pods
       pods:
-        metric: {name: tgi_queue_size}
-        target: {type: AverageValue, averageValue: {{ .Values.autoscaling.queueSize | quote }}}
+        metric: {name: tgi_open_requests}
+        target: {type: AverageValue, averageValue: {{ .Values.autoscaling.openRequests | quote }}}
   behavior:
-    # An empty queue only shows that there are enough pods, and a new one takes minutes to load.
+    # A new pod takes minutes to load, so a short lull must not remove one.
     scaleDown:
       stabilizationWindowSeconds: 600
       policies:
