@@ -15,7 +15,12 @@ SMALL = ["--concurrency", "1,3", "--requests", "2", "--prompt-words", "9", "--ma
 
 
 def bench(*arguments):
-    return CliRunner().invoke(app, ["bench", *map(str, arguments)], env={"API_KEY": None}, catch_exceptions=False)
+    return CliRunner().invoke(
+        app,
+        ["bench", *map(str, arguments)],
+        env={"API_KEY": "of another server", "BENCH_API_KEY": None},
+        catch_exceptions=False,
+    )
 
 
 @pytest.fixture
@@ -76,6 +81,12 @@ def test_a_server_with_a_key_a_prefix_and_no_usage(other_server, tmp_path):
     assert {(path, key) for path, key, _ in other_server.seen} == {("/llm/v1/chat/completions", "Bearer k3y")}
     assert not any("ignore_eos" in body for *_, body in other_server.seen)
     assert len({body["messages"][0]["content"] for *_, body in other_server.seen}) == 9
+
+
+def test_the_key_of_the_users_own_server_is_not_sent(other_server):
+    other_server.replies = [(200, chat_events("a"))] * 9
+    assert bench(other_server.url, *SMALL, "--chat", "--model", "m").exit_code == 0
+    assert {key for _, key, _ in other_server.seen} == {None}
 
 
 @pytest.mark.parametrize(

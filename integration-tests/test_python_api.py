@@ -104,10 +104,11 @@ def test_bad_calls_say_what_is_wrong(client):
 
 def test_a_pipeline_takes_a_long_list_in_order_without_overrunning_the_queue(tiny):
     lengths = [1 + number * 7 % 23 for number in range(int(os.environ.get("PIPELINE_PROMPTS", 500)))]
-    with mii.pipeline(tiny, flags=["--max-concurrent-requests", 16]) as pipe:
+    with mii.pipeline(tiny, api_key="sesame", flags=["--max-concurrent-requests", 16]) as pipe:
         responses = pipe(("w1 " * length for length in lengths), max_new_tokens=1)
         assert [response.prompt_length for response in responses] == lengths
-        assert 'tgi_request_failure{err="overloaded"} 0' in httpx.get(f"{pipe.url}/metrics", trust_env=False).text
+        metrics = httpx.get(f"{pipe.url}/metrics", headers={"Authorization": "Bearer sesame"}, trust_env=False)
+        assert 'tgi_request_failure{err="overloaded"} 0' in metrics.text
         for key in [None, "é"]:
             with pytest.raises(mii.RequestError, match="another key"):
                 mii.client(pipe.url, api_key=key)("w1")
@@ -203,6 +204,9 @@ def test_records_that_others_could_write_are_not_trusted():
         ({"dtype": "int3"}, "invalid value 'int3'"),
         ({"quantization_mode": "wf6af16"}, "int8"),
         ({"flags": "--api-key --env"}, "--api-key has no value"),
+        ({"api_key": ""}, "key is empty"),
+        ({"flags": ["--api-key", " "]}, "key is empty"),
+        ({"trust_remote_code": "false"}, "not a boolean"),
         ({"deployment_type": "aml"}, "Docker"),
         ({"device_map": {"worker-7": [[0]]}}, "worker-7"),
         ({"device_map": [0, 1]}, "1 replicas of 1 shards"),

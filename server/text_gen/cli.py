@@ -112,7 +112,8 @@ def bench(
     ignore_eos: Annotated[bool, typer.Option(help="Ask for answers of full length. Not all servers can.")] = True,
     chat: Annotated[bool, typer.Option("--chat", help="Use /v1/chat/completions, not /v1/completions.")] = False,
     model: Annotated[str | None, typer.Option(help="By default, the first that the server lists.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="API_KEY", help="Sent as a bearer token.")] = None,
+    # Not API_KEY, which is the key of the user's own server, while the URL can be anybody's.
+    api_key: Annotated[str | None, typer.Option(envvar="BENCH_API_KEY", help="Sent as a bearer token.")] = None,
     json: Annotated[Path | None, typer.Option(help="Write the figures to this file.")] = None,
     chart: Annotated[Path | None, typer.Option(help="Draw latency against throughput: .svg, .png or .pdf.")] = None,
 ) -> None:

@@ -61,7 +61,7 @@ def run(endpoint: Endpoint, load: Load, json_path: Path | None, chart_path: Path
     try:
         endpoint = asyncio.run(_warm_up(endpoint, next(requests)))
     except BenchmarkError as error:
-        remedy = "Check the URL, --api-key and --model. Some servers need --chat or --no-ignore-eos"
+        remedy = "Check the URL, --api-key (or BENCH_API_KEY) and --model. Some servers need --chat or --no-ignore-eos"
         raise Failure("The first request failed", str(error), remedy) from error
 
     levels: list[Level] = []

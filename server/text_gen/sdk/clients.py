@@ -1,9 +1,9 @@
 """Generates text on a server that is running."""
 
 import asyncio
-import os
 import resource
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Self, TypeVar, Unpack, overload
@@ -15,6 +15,7 @@ from tqdm import tqdm
 from text_gen.sdk import wire
 from text_gen.sdk.errors import RequestError
 from text_gen.sdk.messages import Arguments, Message, Response, Responses, listed
+from text_gen.sdk.retries import MAX_WAIT_SECONDS, Retries
 
 _T = TypeVar("_T")
 _Callback = Callable[[Responses], object]
@@ -26,10 +27,19 @@ class Client:
     """Safe to share between threads. As a context manager, it stops a server that `serve` started for it."""
 
     def __init__(
-        self, url: str, *, api_key: str | None = None, stop: Callable[[], None] | None = None, owns: bool = False
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        max_wait: float = MAX_WAIT_SECONDS,
+        stop: Callable[[], None] | None = None,
+        owns: bool = False,
     ) -> None:
         self.url = url.rstrip("/")
-        self._settings = wire.settings(self.url, api_key or os.environ.get("API_KEY"))
+        # The seconds for which a call tries again while the server is full or not ready.
+        self.max_wait = max_wait
+        # Only a server on this machine can be stopped.
+        self._settings = wire.settings(self.url, api_key, is_local=stop is not None)
         self._stop, self._owns = stop, owns
 
     @overload
@@ -69,18 +79,25 @@ class Client:
     ) -> Responses:
         """As `generate`. However many prompts there are, no more are open than the server has places."""
         texts, done = listed(prompts), dict[int, Response]()
-        jobs = enumerate(texts)
+        jobs = deque(enumerate(texts))
 
         async def work(advance: Callable[[], object]) -> None:
+            nonlocal places
             # One connection each, since httpx's pool is slow to search.
             async with httpx.AsyncClient(**self._settings) as http:
-                for index, text in jobs:
+                while jobs:
+                    (index, text), retries = jobs.popleft(), Retries(self.max_wait)
                     try:
-                        done[index] = await self._ask(http, wire.body(arguments, prompts=text))
+                        done[index] = await self._ask(http, wire.body(arguments, prompts=text), retries)
                     except RequestError as error:
+                        # The list's own prompts may be what fills the server. This one can follow one of them.
+                        if retries.has_given_up and places > 1:
+                            jobs.appendleft((index, text))
+                            break
                         error.add_note(f"This was prompt {index} of {len(texts)}.")
                         raise
                     advance()
+                places -= 1
 
         places = min(len(texts), await self._count_places()) if len(texts) > 1 else len(texts)
         with tqdm(total=len(texts), unit="prompt", delay=_QUIET_SECONDS, disable=not progress or len(texts) < 2) as bar:
@@ -99,13 +116,13 @@ class Client:
     async def achat(self, messages: str | Sequence[Message], **arguments: Unpack[Arguments]) -> Response:
         conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
         async with httpx.AsyncClient(**self._settings) as http:
-            return await self._ask(http, wire.body(arguments, messages=conversation))
+            return await self._ask(http, wire.body(arguments, messages=conversation), Retries(self.max_wait))
 
     def stream(
         self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
     ) -> Generator[Response, None, None]:
         """The pieces of the output, and then an empty one with the reason. Closing it cancels the request."""
-        content, events = _stream_body(prompt, arguments), wire.Events()
+        content, events, retries = _stream_body(prompt, arguments), wire.Events(), Retries(self.max_wait)
         with wire.reaching(self.url), httpx.Client(**self._settings) as http:
             while True:
                 with http.stream("POST", wire.ROUTE, content=content) as reply:
@@ -114,9 +131,7 @@ class Client:
                             yield from events.feed(chunk)
                         return events.close()
                     reply.read()
-                if not wire.is_full(reply):
-                    wire.read(reply)
-                time.sleep(wire.RETRY_SECONDS)
+                time.sleep(retries.pause_after(reply))
 
     async def astream(
         self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
@@ -124,7 +139,7 @@ class Client:
         content, events = _stream_body(prompt, arguments), wire.Events()
         with wire.reaching(self.url):
             async with httpx.AsyncClient(**self._settings) as http:
-                reply = await _post(http, content)
+                reply = await _send(http, "POST", wire.ROUTE, content, Retries(self.max_wait))
                 async for chunk in reply.aiter_bytes():
                     for piece in events.feed(chunk):
                         yield piece
@@ -152,27 +167,27 @@ class Client:
     async def _count_places(self) -> int:
         with wire.reaching(self.url):
             async with httpx.AsyncClient(**self._settings) as http:
-                places = int(wire.read(await http.get("/info"))["max_concurrent_requests"])
+                reply = await _send(http, "GET", "/info", None, Retries(self.max_wait))
+                await reply.aread()
+        places = int(wire.read(reply)["max_concurrent_requests"])
         # Each takes a socket, and the program needs files of its own.
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return places if files == resource.RLIM_INFINITY else min(places, files // 2)
 
-    async def _ask(self, http: httpx.AsyncClient, content: bytes) -> Response:
+    async def _ask(self, http: httpx.AsyncClient, content: bytes, retries: Retries) -> Response:
         with wire.reaching(self.url):
-            reply = await _post(http, content)
+            reply = await _send(http, "POST", wire.ROUTE, content, retries)
             await reply.aread()
         return Response.from_msg_dict(wire.read(reply)[0])
 
 
-async def _post(http: httpx.AsyncClient, content: bytes) -> httpx.Response:
-    """A reply that has begun well. Waits for a place if others have filled the server."""
-    while not (
-        reply := await http.send(http.build_request("POST", wire.ROUTE, content=content), stream=True)
-    ).is_success:
+async def _send(
+    http: httpx.AsyncClient, method: str, path: str, content: bytes | None, retries: Retries
+) -> httpx.Response:
+    """A reply that has begun well."""
+    while not (reply := await http.send(http.build_request(method, path, content=content), stream=True)).is_success:
         await reply.aread()
-        if not wire.is_full(reply):
-            wire.read(reply)
-        await asyncio.sleep(wire.RETRY_SECONDS)
+        await asyncio.sleep(retries.pause_after(reply))
     return reply
 
 

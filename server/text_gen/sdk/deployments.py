@@ -15,6 +15,7 @@ from text_gen.sdk.errors import DeploymentNotFoundError, StartError, refusal
 from text_gen.sdk.launching import Launch
 from text_gen.sdk.messages import Arguments, FinishReason, Message, Response, Responses
 from text_gen.sdk.options import DEFAULT_PORT, Options, Plan, default_name, merged, plan
+from text_gen.sdk.retries import MAX_WAIT_SECONDS
 
 _Model = str | os.PathLike[str]
 
@@ -29,6 +30,7 @@ def serve(
     planned = plan(model_name_or_path, merged(mii_config, model_config, options))
     with records.claim(planned.name):
         log = records.path_of(planned.name, ".log")
+        records.rotate_log(planned.name)
         launch = _launch_on_a_port(planned, log)
         try:
             records.write(records.Record(planned.name, planned.model, launch.url, str(log), launch.process))
@@ -36,17 +38,24 @@ def serve(
             launch.stop()
             raise
         launch.set_free()
-    return Client(launch.url, api_key=planned.variables.get("API_KEY"), stop=launch.process.stop, owns=True)
+    key = planned.variables.get("API_KEY", os.environ.get("API_KEY"))
+    return Client(launch.url, api_key=key, stop=launch.process.stop, owns=True)
 
 
-def client(model_or_deployment_name: _Model, *, api_key: str | None = None) -> Client:
-    """Finds a server that `serve` started, from any process of this user, or any server by its URL."""
+def client(
+    model_or_deployment_name: _Model, *, api_key: str | None = None, max_wait: float = MAX_WAIT_SECONDS
+) -> Client:
+    """Finds a server that `serve` started, from any process of this user, or any server by its URL.
+
+    `API_KEY` stands in for `api_key` only in the first case, since a URL can be anybody's.
+    """
     name = os.fspath(model_or_deployment_name)
     if name.startswith(("http://", "https://")):
-        return Client(name, api_key=api_key)
+        return Client(name, api_key=api_key, max_wait=max_wait)
     for one in (name, default_name(name)):
         if record := records.read(one):
-            return Client(record.url, api_key=api_key, stop=record.process.stop)
+            key = os.environ.get("API_KEY") if api_key is None else api_key
+            return Client(record.url, api_key=key, max_wait=max_wait, stop=record.process.stop)
     logs = [log for one in (name, default_name(name)) if (log := records.path_of(one, ".log")).exists()]
     hint = f"The log of the last one is {logs[0]}" if logs else "Start one with text_gen.serve"
     raise DeploymentNotFoundError(f"No deployment of {name!r} is running. {hint}")

@@ -102,6 +102,7 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
         warnings.warn(f"text-gen has no use for {', '.join(unused)}", stacklevel=3)
     _refuse_unsupported(given)
 
+    variables = _overridden_variables(given)
     given = {"tensor_parallel": int(os.environ.get("WORLD_SIZE", 1)), "replica_num": 1, **given}
     given.setdefault("hostname", "127.0.0.1")
     port_option = "port_number"
@@ -117,13 +118,28 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
     flags += others
     # As in the launcher, the flag wins.
     key = given.get("api_key") if key is None else key
-    variables = {} if key is None else {"API_KEY": key}
+    if key is not None:
+        if not key.strip():
+            raise refusal("The API key is empty", "a secret may have failed to load", "Give one, or leave it out")
+        variables["API_KEY"] = key
     if (devices := given.get("device_map", "auto")) != "auto":
         if "ray_address" in given:
             raise refusal("device_map cannot be used with ray_address", "Ray chooses the GPUs", "Leave it out")
         variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(devices, given["replica_num"], given["tensor_parallel"])
     name = given.get("deployment_name") or default_name(model)
     return Plan(model, name, flags, given.get(port_option), port_option, variables)
+
+
+def _overridden_variables(given: dict[str, Any]) -> dict[str, str]:
+    """Unsets, by making them empty, the inherited variables that would undo an argument which no flag can state."""
+    names = []
+    if "trust_remote_code" in given:
+        names += ["TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE"]
+    if "tensor_parallel" in given:
+        names += ["SHARDED"]
+    if given.get("device_map", "auto") != "auto":
+        names += ["DEVICE", "TEXT_GEN_RAY_ADDRESS", "RAY_CPUS", "RAY_WAIT"]
+    return {name: "" for name in names if name in os.environ}
 
 
 def _without_key(flags: Iterable[str]) -> tuple[list[str], str | None]:
@@ -141,6 +157,9 @@ def _without_key(flags: Iterable[str]) -> tuple[list[str], str | None]:
 
 
 def _refuse_unsupported(given: dict[str, Any]) -> None:
+    if (trust := given.get("trust_remote_code", False)) not in (True, False):
+        why = 'a text such as "false" would count as true'
+        raise refusal(f"trust_remote_code={trust!r} is not a boolean", why, "Pass True or False")
     if mode := given.get("quantization_mode"):
         raise refusal(
             f"quantization_mode={mode!r} is not supported",

@@ -10,8 +10,9 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote
 
@@ -21,6 +22,8 @@ from text_gen.sdk.processes import Process
 VERSION = 1
 # A file's name may have 255 bytes.
 _LONGEST_STEM = 200
+# More than one, since the starts after a crash may fail too.
+_OLD_LOGS = 5
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,14 @@ def write(record: Record) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path_of(record.name, ".json"))
+
+
+def rotate_log(name: str) -> None:
+    """Moves the last log to `NAME.log.1`, and each older one a number up, since one may hold the cause of a crash."""
+    paths = [path_of(name, ".log"), *(path_of(name, f".log.{age}") for age in range(1, _OLD_LOGS + 1))]
+    for newer, older in reversed(list(pairwise(paths))):
+        with suppress(FileNotFoundError):
+            newer.replace(older)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Requests to the router's `/mii` route, and their replies."""
 
+import ipaddress
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,22 +12,27 @@ from text_gen.sdk.errors import RequestError, check_names
 from text_gen.sdk.messages import Arguments, Response
 
 ROUTE = "/mii/python"
-# The pause before a request that found the server full is sent again.
-RETRY_SECONDS = 0.25
 
 
-def settings(url: str, api_key: str | None) -> dict[str, Any]:
-    """For either of httpx's clients."""
+def settings(url: str, api_key: str | None, *, is_local: bool) -> dict[str, Any]:
+    """For either of httpx's clients. `is_local` says that the server is on this machine, whatever its address."""
+    # httpx's own error would quote the key.
+    if api_key and not (api_key.isprintable() and api_key == api_key.strip()):
+        raise ValueError("The API key cannot be sent in a header. Remove the line break or the space at its end")
     # As bytes, since httpx takes only ASCII in a text.
     key = {b"authorization": f"Bearer {api_key}".encode()} if api_key else {}
+    address = httpx.URL(url)
+    is_secure = address.scheme == "https"
     return {
         "base_url": url,
         "headers": {b"content-type": b"application/json"} | key,
         # A reply can take any time. The server ends a request that it cannot finish.
         "timeout": httpx.Timeout(None, connect=30),
-        # Loading certificates is slow, and a proxy cannot reach this machine's own address.
-        "verify": url.startswith("https:"),
-        "trust_env": httpx.URL(url).host not in ("127.0.0.1", "::1", "localhost"),
+        "follow_redirects": False,
+        # Loading certificates is slow.
+        "verify": is_secure,
+        # A proxy that the environment names cannot reach this machine, and could read a key that TLS does not hide.
+        "trust_env": not (is_local or _is_loopback(address.host)) and (is_secure or not api_key),
     }
 
 
@@ -35,22 +41,25 @@ def body(arguments: Arguments, **fields: object) -> bytes:
     return json.dumps({**arguments, **fields}, default=_plain).encode()
 
 
-def is_full(reply: httpx.Response) -> bool:
-    return reply.status_code == httpx.codes.TOO_MANY_REQUESTS
-
-
 def read(reply: httpx.Response) -> Any:
-    if reply.status_code == httpx.codes.UNAUTHORIZED:
-        raise RequestError("The server wants another key. Pass api_key, or set API_KEY", "unauthorized")
+    """The body of a success."""
     try:
-        value = reply.json()
+        return reply.json()
     except ValueError:
-        raise RequestError(
-            f"{reply.url} answered {reply.status_code}, and not as text-gen does", "connection"
-        ) from None
-    if not reply.is_success:
-        raise _error(value)
-    return value
+        raise _foreign(reply) from None
+
+
+def failure(reply: httpx.Response) -> RequestError:
+    if reply.status_code == httpx.codes.UNAUTHORIZED:
+        message = "The server wants another key. Pass api_key; API_KEY is read only for a deployment found by its name"
+        return RequestError(message, "unauthorized")
+    if reply.has_redirect_location:
+        where = reply.headers["location"]
+        return RequestError(f"{reply.url} redirects to {where!r}. If you trust that server, use its URL", "connection")
+    try:
+        return _error(reply.json())
+    except ValueError:
+        return _foreign(reply)
 
 
 class Events:
@@ -78,6 +87,18 @@ def reaching(url: str) -> Iterator[None]:
         yield
     except httpx.TransportError as error:
         raise RequestError(f"The server at {url} cannot be reached, or has gone: {error!r}", "connection") from error
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _foreign(reply: httpx.Response) -> RequestError:
+    return RequestError(f"{reply.url} answered {reply.status_code}, and not as text-gen does", "connection")
 
 
 def _error(fields: Any) -> RequestError:
