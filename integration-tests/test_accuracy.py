@@ -1,4 +1,4 @@
-"""The real model, over HTTP, against transformers in float32."""
+"""Real models, over HTTP, against transformers in float32."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,7 +29,7 @@ def reference(smol_folder):
 
 @pytest.mark.parametrize("shards", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("flags", "tolerance"), [((), 0.05), (("--dtype", "float32"), 0.002)], ids=["default", "float32"]
+    ("flags", "tolerance"), [((), 0.002), (("--dtype", "bfloat16"), 0.05)], ids=["default", "16-bit cache"]
 )
 def test_logprobs_and_greedy_tokens(smol_folder, reference, shards, flags, tolerance):
     with Server("--num-shard", shards, *flags, model=smol_folder) as server, ThreadPoolExecutor(len(PROMPTS)) as pool:
@@ -41,6 +41,14 @@ def test_logprobs_and_greedy_tokens(smol_folder, reference, shards, flags, toler
         assert [token["id"] for token in reply["details"]["prefill"]] == tokenizer.encode(prompt).ids
     assert len(replies[-1]["details"]["prefill"]) > 512
     print("largest difference:", max(largest_difference(reference, reply["details"], tolerance) for reply in replies))
+
+
+def test_a_model_whose_attention_scores_are_huge():
+    name = "EleutherAI/pythia-70m"
+    with Server(model=name) as server:
+        replies = [server.generate(text, max_new_tokens=24, decoder_input_details=True) for text in PROMPTS]
+    reference = load_reference(name)
+    print("largest difference:", max(largest_difference(reference, reply["details"], 0.1) for reply in replies))
 
 
 @pytest.mark.parametrize("penalty", [None, 1.5])

@@ -41,6 +41,7 @@ VARIANTS = {
     "mistral no window": {"sliding_window": None, "head_dim": 20},
     "mistral alternating": {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 12},
     "qwen2 window unused": {"use_sliding_window": False, "tie_word_embeddings": True},
+    "qwen3 window": {"use_sliding_window": True, "max_window_layers": 1, **WINDOW},
     "qwen3_moe renormalized": {"norm_topk_prob": True, "mlp_only_layers": [], "use_sliding_window": True, **WINDOW},
     "qwen3_moe every other": {"decoder_sparse_step": 2, "mlp_only_layers": []},
     "gemma2 uncapped": {"attn_logit_softcapping": None, "final_logit_softcapping": None, "tie_word_embeddings": False},

@@ -58,7 +58,7 @@ def test_the_plan(large):
         "  device   cpu, bfloat16",
         "  shard 0  65.7 GiB of weights, up to 8.6 GiB of cache",
         "  shard 1  65.7 GiB of weights, up to 8.6 GiB of cache",
-        "  cache    about 56105 tokens",
+        "  cache    about 28052 tokens",
         "  context  8192 tokens a request; the model has 8192",
         "  disk     nothing to download",
     ]
@@ -100,12 +100,6 @@ def test_all_faults_are_reported_at_once(tiny):
     ]
 
 
-def test_a_config_with_too_few_layers_is_warned_of(tiny, caplog):
-    edit_json(tiny / "config.json", num_hidden_layers=1)
-    run(tiny)
-    assert "config.json has no use for `model.layers.1." in caplog.text
-
-
 def test_a_pointer_is_named(tiny):
     (tiny / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 5\n")
     assert refusal(tiny) == [
@@ -137,7 +131,7 @@ def test_a_model_that_does_not_fit_is_refused_with_what_would(large):
         f"{what}, and 16.0 GiB is available. Find 115.5 GiB more memory, or choose a smaller model."
     ]
     [fault] = refusal(large, Machine(140 * GIB), cache_tokens=100_000)
-    assert fault.startswith(f"{what}, and 30.5 GiB for the cache, and 140.0 GiB is available. Pass --max-batch-total")
+    assert fault.startswith(f"{what}, and 61.0 GiB for the cache, and 140.0 GiB is available. Pass --max-batch-total")
     run(large, Machine(140 * GIB), cache_tokens=int(re.search(r"--max-batch-total-tokens (\d+)", fault)[1]))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from text_gen import gpus, host
+from text_gen.backends.cpu.cache import cpu_cache_dtype
 from text_gen.check.needs import Needs
 from text_gen.checkpoint.tensors import item_bytes
 from text_gen.errors import Failure
@@ -72,7 +73,9 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
     dtype, weight_item, cache_item = _types(needs, options, machine)
     shares = needs.shares(options.shards, options.quantize)
     weights = [share.parameters * weight_item + share.quantized_bytes for share in shares]
-    per_token = [share.cache_per_token * cache_item for share in shares]
+    per_token = [
+        (share.cache_per_token + (0 if options.on_gpu else share.cache_padding)) * cache_item for share in shares
+    ]
     runtime = options.shards * (_RUNTIME if needs.is_native and not options.on_gpu else _RUNTIME_WITH_TORCH)
     staged = options.shards * needs.staged * weight_item
     if options.on_gpu:
@@ -180,12 +183,12 @@ def _types(needs: Needs, options: CheckOptions, machine: Machine) -> tuple[str, 
     if options.on_gpu:
         dtype = options.dtype or gpus.default_dtype(needs.stored_dtype, has_bfloat16=_has_bfloat16(options, machine))
     elif needs.is_native:
-        # The CPU kernels widen weights as they go, so float32 only changes the cache.
+        # The CPU kernels widen weights as they go, so float32 leaves them as stored.
         dtype = options.dtype or needs.stored_dtype
         return (
             dtype,
             item_bytes(needs.stored_dtype if dtype == "float32" else dtype),
-            4 if options.dtype == "float32" else 2,
+            item_bytes(cpu_cache_dtype(options.dtype)),
         )
     else:
         dtype = options.dtype or "float32"

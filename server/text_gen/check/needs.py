@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from text_gen import models
+from text_gen.backends.cpu.cache import VALUE_PANEL
 from text_gen.backends.loading import STRETCH_VALUES
 from text_gen.check import weights
 from text_gen.checkpoint.config import Config, NotNative
@@ -19,6 +20,7 @@ from text_gen.layers.ops import Heads
 from text_gen.layers.quantization import bits_by_matrix, quantized_bytes
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
+from text_gen.models.shared_keys import own_classes
 from text_gen.options import Quantize
 
 NATIVE = "native"
@@ -31,6 +33,8 @@ class Share:
     parameters: int
     cache_per_token: int
     quantized_bytes: int = 0
+    # The values that the CPU's kernels add to `cache_per_token`.
+    cache_padding: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,19 +60,29 @@ class Needs:
 def measure(config: Config, stored: Mapping[str, Tensor] | None, ranks: int, *, trust_remote_code: bool) -> Needs:
     """Without the `stored` tensors, the config is taken at its word."""
     try:
-        return _native(config, stored)
-    except NotNative:
-        return _through_transformers(config, stored, ranks, trust_remote_code=trust_remote_code)
+        needs = _native(config, models.describe(config, Rank(), trust_remote_code=trust_remote_code), stored)
+    except NotNative as reason:
+        try:
+            needs = _through_transformers(config, stored, ranks, trust_remote_code=trust_remote_code)
+        except Failure as failure:
+            if str(config.fields.get("model_type")) not in models.FAMILIES:
+                raise
+            why = f"{failure.why.rstrip('.')}. The model goes to transformers because {reason.why}"
+            raise Failure(failure.what, why, failure.remedy) from failure
+    if not trust_remote_code and (skipped := own_classes(config)):
+        needs.notes.append(
+            f"Skipping the model's own code ({some(skipped)}, from `auto_map` in config.json) and serving it as a "
+            f"standard `{needs.family}`. To run that code, read it and pass --trust-remote-code"
+        )
+    return needs
 
 
-def _native(config: Config, stored: Mapping[str, Tensor] | None) -> Needs:
-    whole = models.describe(config, Rank())
+def _native(config: Config, whole: Decoder, stored: Mapping[str, Tensor] | None) -> Needs:
     needed, faults, notes = whole.tensors(), [], []
     if stored is not None:
         arranged = layout.arrange(whole, stored)
-        faults, notes = list(weights.faults(config, needed, arranged.tensors)), arranged.notes
-        if unused := weights.unused(needed, arranged.tensors):
-            notes.append(f"config.json has no use for {some([f'`{name}`' for name in unused], 3)}")
+        allowed = needed | layout.spare_head(whole, arranged.tensors)
+        faults, notes = list(weights.faults(config, allowed, arranged.tensors)), arranged.notes
 
     @cache
     def shares(ranks: int, quantize: Quantize | None) -> list[Share]:
@@ -95,6 +109,7 @@ def _share(part: Decoder, quantize: Quantize | None) -> Share:
         sum(matrix.size for matrix in find_all(Matrix, part) if matrix not in quantized),
         sum(2 * heads.keys * heads.size for heads in find_all(Heads, part)),
         sum(quantized_bytes(matrix, bits) for matrix, bits in quantized.items()),
+        sum(heads.keys * (-heads.size % VALUE_PANEL) for heads in find_all(Heads, part)),
     )
 
 
@@ -125,9 +140,12 @@ def _through_transformers(
             why = "transformers, which runs this model, does not know them by those names"
             remedy = "Unwrap the model from torch.compile or DistributedDataParallel, and save it again"
             faults = [Failure(f"Every tensor's name starts with `{prefix}`", why, remedy)]
+    elif stored is not None:
+        text = replace(config, fields=config.fields | config.within("text_config").fields)
+        faults = list(weights.surplus(text, facts.read, facts.unread))
     attention = f"its own cache, because {facts.why_not_paged}" if facts.why_not_paged else "paged attention"
     return Needs(
-        config.text("model_type"),
+        config.text("model_type", "custom"),
         f"transformers with {attention}",
         _stored_dtype(config, stored),
         facts.context_length,

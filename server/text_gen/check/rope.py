@@ -12,6 +12,7 @@ from text_gen.errors import Failure
 from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import find_all
+from text_gen.models.shared_keys import own_classes
 from text_gen.options import CheckOptions
 
 # The older spelling first, as it wins where both are set.
@@ -37,22 +38,30 @@ class RopeScaling:
 
     def apply(self, config: Config, scratch: Path, *, trust_remote_code: bool) -> Config:
         """Refuses a model that would ignore the change."""
+        for section in _SECTIONS:
+            if any(isinstance(value, dict) for value in config.within(section).fields.values()):
+                raise _cannot_honour(f"`{section}` has a setting for each kind of layer")
         folder = config.path.parent
         changed = Config.read(overlay(folder, scratch / "stretched", {files.CONFIG: self.config_file(config)}))
         try:
-            rotates = any(heads.rope for heads in find_all(Heads, models.describe(changed, Rank())))
+            model = models.describe(changed, Rank(), trust_remote_code=trust_remote_code)
+            rotates = any(heads.rope for heads in find_all(Heads, model))
         except NotNative:
             rotates = _has_one_rope(config, trust_remote_code=trust_remote_code)
         if not rotates:
-            why = f"this `{config.text('model_type')}` model has no single setting of rotary positions to replace"
-            remedy = "Leave them out, and unset ROPE_SCALING and ROPE_FACTOR"
-            raise Failure("--rope-scaling and --rope-factor cannot be honoured", why, remedy)
+            family = config.text("model_type", "custom")
+            raise _cannot_honour(f"this `{family}` model has no single setting of rotary positions to replace")
         return changed
+
+
+def _cannot_honour(why: str) -> Failure:
+    remedy = "Leave them out, and unset ROPE_SCALING and ROPE_FACTOR"
+    return Failure("--rope-scaling and --rope-factor cannot be honoured", why, remedy)
 
 
 def _has_one_rope(config: Config, *, trust_remote_code: bool) -> bool:
     """There is no telling what a model's own code reads. Others have a setting for each kind of layer, or none."""
-    if trust_remote_code and config.has("auto_map"):
+    if trust_remote_code and own_classes(config):
         return False
     from text_gen.backends.fallback.source import Source
 

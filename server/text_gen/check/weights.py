@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from text_gen.check.unused import unaccounted
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.files import some
 from text_gen.checkpoint.tensors import STORAGE, Tensor
@@ -11,8 +12,7 @@ from text_gen.errors import Failure
 
 _LAYER = re.compile(r".*?\.\d+\.")
 _EXPERT = re.compile(r".*\.experts\.\d+\.")
-# Older releases of transformers stored these, though they follow from the config.
-_BUFFERS = re.compile(r"\.(inv_freq|masked_bias|attn\.bias|attention\.bias)$")
+_HEAD_NORM = re.compile(r"\.[qk]_(layer)?norm\.")
 _SIZE_FIELD = re.compile(r"size|dim|n_embd|n_inner|n_positions|max_position_embeddings")
 _UNQUANTIZED = "Give the model that it was quantized from, in float32, float16 or bfloat16"
 _SAME_MODEL = "Correct the config, or check that it and the weights come from the same model"
@@ -27,7 +27,7 @@ def refuse_quantized(config: Config) -> None:
 
 
 def faults(config: Config, needed: Mapping[str, tuple[int, ...]], stored: Mapping[str, Tensor]) -> Iterator[Failure]:
-    groups = {match[0] for name in stored for pattern in (_LAYER, _EXPERT) if (match := pattern.match(name))}
+    groups = _groups(stored)
     missing, misshapen, mistyped = defaultdict(list), [], []
     for name, shape in needed.items():
         if name not in stored:
@@ -56,26 +56,54 @@ def faults(config: Config, needed: Mapping[str, tuple[int, ...]], stored: Mappin
     if mistyped:
         remedy = f"Save the model in one of {', '.join(STORAGE)}; quantized weights cannot be read"
         yield Failure(f"The weights have {_count(mistyped)} of an unsupported type", some(mistyped, 3), remedy)
+    yield from surplus(config, needed, [name for name in stored if name not in needed])
 
 
-def unused(needed: Mapping[str, tuple[int, ...]], stored: Mapping[str, Tensor]) -> list[str]:
-    """Tensors of layers that nothing reads, which is the sign of a config with too few layers or no biases."""
-    return [name for name in stored if name not in needed and _LAYER.match(name) and not _BUFFERS.search(name)]
+def surplus(config: Config, needed: Collection[str], unread: Collection[str]) -> Iterator[Failure]:
+    """A model that leaves out some of what it was trained with still answers, but wrongly."""
+    groups, by_field = _groups(needed), defaultdict(list)
+    for name in unaccounted(config, unread):
+        candidates = _deciding_fields(name, groups)
+        if candidates and candidates[0].endswith("_bias") and not any(map(config.has, candidates)):
+            field = candidates[0]
+        else:
+            # A flag that is already on is not what keeps a tensor out.
+            off = (field for field in candidates if config.has(field) and config.fields[field] is not True)
+            field = next(off, "model_type")
+        by_field[field].append(f"`{name}`")
+    for field, names in by_field.items():
+        why = f"{_quote(config, field)} in config.json leaves no place for {some(names, 3)}"
+        remedy = f"{_SAME_MODEL}. If the model is meant to run without them, save it again with save_pretrained"
+        yield Failure(f"The weights have {_count(names)} that the model would not use", why, remedy)
 
 
 def _asking_field(config: Config, name: str, stored_groups: set[str]) -> str:
+    candidates = _deciding_fields(name, stored_groups)
+    return next((field for field in candidates if config.has(field) or field == "tie_word_embeddings"), "model_type")
+
+
+def _groups(names: Iterable[str]) -> set[str]:
+    """The layers and the experts that these tensors belong to."""
+    return {match[0] for name in names for pattern in (_LAYER, _EXPERT) if (match := pattern.match(name))}
+
+
+def _deciding_fields(name: str, shared_groups: set[str]) -> list[str]:
+    """The fields that may decide whether there is such a tensor. Config and weights agree on the `shared_groups`."""
     layer, expert = _LAYER.match(name), _EXPERT.match(name)
-    if name.startswith(("lm_head.weight", "embed_out.")):
-        return "tie_word_embeddings"
-    if layer and layer[0] not in stored_groups:
-        candidates = ["num_hidden_layers", "n_layer"]
-    elif expert and expert[0] not in stored_groups:
-        candidates = ["num_local_experts", "num_experts"]
-    elif name.endswith(".bias") and "norm" not in name:
-        candidates = ["mlp_bias" if ".mlp." in name else "attention_bias", "enable_bias", "bias"]
-    else:
-        candidates = []
-    return next((field for field in candidates if config.has(field)), "model_type")
+    if name.startswith(("lm_head.weight", "embed_out.weight")):
+        return ["tie_word_embeddings"]
+    if not layer:
+        return []
+    if layer[0] not in shared_groups:
+        decoder = ["num_decoder_layers", "decoder_layers"] if "decoder." in layer[0] else []
+        return [*decoder, "num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers"]
+    if expert and expert[0] not in shared_groups:
+        return ["num_local_experts", "num_experts", "n_routed_experts"]
+    if _HEAD_NORM.search(name):
+        return ["qk_layernorm", "use_qk_norm"]
+    if name.endswith(".bias") and "norm" not in name:
+        return ["mlp_bias" if ".mlp." in name else "attention_bias", "enable_bias", "use_bias", "bias"]
+    return []
 
 
 def _quote(config: Config, field: str) -> str:

@@ -22,7 +22,7 @@ class NotNative(Failure):
 
 @dataclass(frozen=True)
 class Config:
-    """Typed access to `config.json`, or to an object inside it. Null counts as absent."""
+    """Typed access to `config.json`, or to an object inside it. Null counts as absent, except in a flag."""
 
     path: Path
     fields: dict[str, Any]
@@ -72,7 +72,8 @@ class Config:
         return tuple(map(float, values))
 
     def flag(self, name: str, default: bool) -> bool:
-        value = self._get(name, default)
+        """Null is false, as it is to transformers."""
+        value = self._get(name, default and name not in self.fields)
         if value not in (True, False):
             raise self.invalid(name, "true or false")
         return bool(value)

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
+from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.text import read_json_object
 from text_gen.errors import Failure
 
@@ -24,6 +25,7 @@ OLDER_TOKENIZER = (*_VOCABULARIES, "merges.txt")
 # In transformers' order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER = "adapter_config.json"
+_INDEX = ".safetensors.index.json"
 
 
 def small_files(present: Collection[str]) -> list[str]:
@@ -32,11 +34,15 @@ def small_files(present: Collection[str]) -> list[str]:
     index = [name for name in _WEIGHTS if name in present][:1]
     code = sorted(name for name in present if name.endswith(".py") and "/" not in name)
     wanted = [CONFIG, "generation_config.json", _ADAPTER, *tokenizer, *TOKENIZER_SETTINGS, *code]
-    return [name for name in wanted if name in present] + [name for name in index if name.endswith(".json")]
+    # The config may name any index, and is not yet there to say which.
+    indexes = {name for name in present if name.endswith(_INDEX)} | {name for name in index if name.endswith(".json")}
+    return [name for name in wanted if name in present] + sorted(indexes)
 
 
 def require_config(model: str, present: Collection[str], folder: Path) -> None:
-    if _ADAPTER in present and not (has_weights(present) and CONFIG in present):
+    if CONFIG in present and has_weights(present):
+        refuse_adapter(model, present)
+    if _ADAPTER in present:
         base = read_json_object(folder / _ADAPTER).get("base_model_name_or_path") or "BASE_MODEL"
         remedy = (
             "Merge it with peft, as AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
@@ -52,6 +58,17 @@ def require_config(model: str, present: Collection[str], folder: Path) -> None:
         remedy = f"Give a model in transformers' format, with {CONFIG} at its top"
         remedy += f", such as its folder {inside[0]}" if inside else ""
         raise Failure(f"There is no model in {model}", f"it has no {CONFIG}; {_contents(present)}", remedy)
+
+
+def refuse_adapter(model: str, present: Collection[str]) -> None:
+    if _ADAPTER in present:
+        why = f"transformers would apply the adapter that {_ADAPTER} describes, and text-gen cannot"
+        remedy = (
+            "Merge it with peft, as PeftModel.from_pretrained(BASE_MODEL, ADAPTER).merge_and_unload()"
+            ".save_pretrained(FOLDER), and serve that folder. If the weights are already merged, or you want the base "
+            f"model, serve a copy of the folder without {_ADAPTER}"
+        )
+        raise Failure(f"{model} holds a PEFT adapter beside its weights", why, remedy)
 
 
 def has_weights(present: Collection[str]) -> bool:
@@ -71,7 +88,7 @@ def require_tokenizer(model: str, present: Collection[str]) -> None:
 
 def weight_files(model: str, present: Collection[str], folder: Path) -> list[str]:
     """The files that hold the tensors, in one format. `folder` must have the small files."""
-    first = next((name for name in _WEIGHTS if name in present), None)
+    first = _named_in_config(model, present, folder) or next((name for name in _WEIGHTS if name in present), None)
     if first is None:
         why = f"it has neither model.safetensors nor pytorch_model.bin, nor an index of either; {_contents(present)}"
         raise Failure(f"There are no weights to load in {model}", why, "Save the model with save_pretrained")
@@ -90,6 +107,18 @@ def list_folder(folder: Path) -> set[str]:
 
 def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def _named_in_config(model: str, present: Collection[str], folder: Path) -> str | None:
+    if not (folder / CONFIG).exists() or not (config := Config.read(folder)).has("transformers_weights"):
+        return None
+    path = PurePosixPath(config.text("transformers_weights"))
+    if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX)):
+        raise config.invalid("transformers_weights", f"a file of the model that ends in .safetensors or {_INDEX}")
+    if str(path) not in present:
+        why = f"`transformers_weights` in {CONFIG} names {path}, which it does not have"
+        raise Failure(f"Some weights are missing from {model}", why, "Correct that field, or copy the model again")
+    return str(path)
 
 
 def _indexed(index: Path) -> list[str]:

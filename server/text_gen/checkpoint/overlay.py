@@ -32,6 +32,7 @@ def with_weights_from(found: Found, folder: Path, scratch: Path) -> Found:
     """The model's index of weight files is used if `folder` has none. Its own tensors never are."""
     folder = folder.absolute()
     given = list_or_refuse(folder, "Give --weights-cache-override a folder that holds the weight files")
+    files.refuse_adapter(f"{folder} (--weights-cache-override)", given)
     own_index = () if files.has_weights(given) else files.small_files(found.present)
     changes: dict[str, Path | None] = {name: None for name in found.present if _is_weights(name)}
     changes |= {name: found.folder / name for name in own_index if _is_weights(name)}

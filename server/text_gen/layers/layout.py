@@ -57,6 +57,12 @@ def untied_if_needed(config: Config, model: Decoder, tensors: Mapping[str, Tenso
     return replace(config, fields=config.fields | {"tie_word_embeddings": False})
 
 
+def spare_head(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    """The name of a head that is stored although the model ties it, and the shape that it must have."""
+    names = [name for name in _HEADS if name in tensors and _is_tied(model)]
+    return dict.fromkeys(names[:1], model.tensors()[_embedding_name(model)]) if names else {}
+
+
 def _embedding_name(model: Decoder) -> str:
     return f"{model.vocabulary.embedding.pieces[0].linear.name}.weight"
 

@@ -68,11 +68,16 @@ def read_rope(config: Config, head_size: int, *, partial: bool = False, longrope
     `partial` says whether the family can rotate only part of a head, and `longrope` what it calls that kind, if its
     `generate` starts again at the switch.
     """
-    rope = config.within("rope_scaling" if config.fields.get("rope_scaling") else "rope_parameters")
+    is_older = config.has("rope_scaling") and config.fields["rope_scaling"]
+    rope = config.within("rope_scaling" if is_older else "rope_parameters")
+    if nested := [name for name, value in rope.fields.items() if isinstance(value, dict)]:
+        raise rope.not_native(nested[0])
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
     if theta <= 1:
         raise (rope if rope.has("rope_theta") else config).invalid("rope_theta", "above 1")
-    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0)) if partial else 1.0
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
+    if share != 1 and not partial:
+        raise (rope if rope.has("partial_rotary_factor") else config).not_native("partial_rotary_factor")
     width = int(head_size * share)
     if width % 2 or width > head_size:
         raise config.invalid("partial_rotary_factor" if partial else "head_dim", "such that whole pairs are rotated")

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from text_gen.checkpoint.config import Config
+from text_gen.checkpoint.config import Config, NotNative
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.split import Rank
-from text_gen.models import gemma, gpt2, llama, megatron, mistral, opt, phi, qwen
+from text_gen.models import gemma, gpt2, llama, megatron, mistral, opt, phi, qwen, shared_keys
 
 FAMILIES: dict[str, Callable[[Config, Rank], Decoder]] = {
     "bloom": megatron.bloom,
@@ -25,8 +25,12 @@ FAMILIES: dict[str, Callable[[Config, Rank], Decoder]] = {
 }
 
 
-def describe(config: Config, rank: Rank) -> Decoder:
+def describe(config: Config, rank: Rank, *, trust_remote_code: bool = False) -> Decoder:
     """One rank's part of the model, with nothing loaded. Raises `NotNative` rather than approximate a variant."""
+    if trust_remote_code and shared_keys.own_classes(config):
+        raise NotNative("`auto_map` names the model's own code, and --trust-remote-code was given")
+    shared_keys.refuse_unservable(config)
     if (family := FAMILIES.get(config.text("model_type"))) is None:
         raise config.not_native("model_type")
+    shared_keys.require_native(config)
     return family(config, rank)

@@ -52,5 +52,8 @@ class Gemma2(Llama):
     def window(self, index: int) -> int | None:
         return self.sliding_window(index, index % 2 == 0)
 
+    def has_bias(self, projection: str) -> bool:
+        return projection != "feed_forward" and super().has_bias(projection)
+
     def activation(self) -> Activation:
         return fields.activation(self.config, "hidden_activation", "gelu_pytorch_tanh")

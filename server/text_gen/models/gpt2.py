@@ -17,6 +17,8 @@ def describe(config: Config, rank: Rank) -> Decoder:
         n_layer="num_hidden_layers",
         n_positions="max_position_embeddings",
     )
+    if config.flag("add_cross_attention", False):
+        raise config.not_native("add_cross_attention")
     width, count, context = config.count("n_embd"), config.count("n_head"), config.count("n_positions", 1024)
     size, activation = (
         fields.head_size(config, width, "n_head"),

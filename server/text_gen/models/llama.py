@@ -97,7 +97,5 @@ class Llama:
         kinds = self.config.fields.get("layer_types")
         if kinds is not None and not (isinstance(kinds, list) and len(kinds) == self.depth):
             raise self.config.invalid("layer_types", f"a list with an entry for each of the {self.depth} layers")
-        if kinds and kinds[index] not in ("sliding_attention", "full_attention"):
-            raise self.config.not_native("layer_types")
         slides = kinds[index] == "sliding_attention" if kinds else slides_by_default
         return self.uniform_window() if slides else None

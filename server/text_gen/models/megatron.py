@@ -17,6 +17,9 @@ def bloom(config: Config, rank: Rank) -> Decoder:
     config = config.with_aliases(hidden_size="n_embed", n_head="num_attention_heads", n_layer="num_hidden_layers")
     if config.flag("apply_residual_connection_post_layernorm", False):
         raise config.not_native("apply_residual_connection_post_layernorm")
+    if config.flag("slow_but_exact", False) and config.count("pretraining_tp", 1) > 1:
+        # transformers then leaves out the biases of the sublayers' outputs.
+        raise config.not_native("slow_but_exact")
     width, count, epsilon = (
         config.count("hidden_size"),
         config.count("n_head"),
@@ -41,6 +44,9 @@ def gpt_neox(config: Config, rank: Rank) -> Decoder:
     config = config.with_aliases(rope_theta="rotary_emb_base", partial_rotary_factor="rotary_pct")
     width, count = config.count("hidden_size"), config.count("num_attention_heads")
     size, epsilon = fields.head_size(config, width, "num_attention_heads"), config.number("layer_norm_eps", 1e-5)
+    if config.count("head_dim", size) != size:
+        # transformers sizes the rotation by it, but not the heads.
+        raise config.not_native("head_dim")
     rope, activation = read_rope(config, size, partial=True), fields.activation(config, "hidden_act", "gelu")
     layers: list[Layer] = []
     for index in range(config.count("num_hidden_layers")):
@@ -65,13 +71,17 @@ def falcon(config: Config, rank: Rank) -> Decoder:
     rope, activation = read_rope(config, size), fields.activation(config, "activation", "gelu")
     bias, parallel = config.flag("bias", False), config.flag("parallel_attn", True)
     if config.flag("new_decoder_architecture", False):
-        keys, two_norms = (
+        keys, norm_count = (
             fields.kv_head_count(config, "num_kv_heads", count),
-            config.count("num_ln_in_parallel_attn", 2) == 2,
+            config.count("num_ln_in_parallel_attn", 2),
         )
+        if not parallel or norm_count > 2:
+            raise config.not_native("num_ln_in_parallel_attn" if parallel else "parallel_attn")
     else:
-        keys, two_norms = 1 if config.flag("multi_query", True) else count, False
-    names = _NORMS if not parallel else ("ln_attn", "ln_mlp") if two_norms else _NORMS[:1]
+        keys, norm_count = 1 if config.flag("multi_query", True) else count, 1
+        if keys > 1 and config.count("num_kv_heads", count) != count:
+            raise config.not_native("num_kv_heads")
+    names = _NORMS if not parallel else ("ln_attn", "ln_mlp") if norm_count == 2 else _NORMS[:1]
     layers: list[Layer] = []
     for index in range(config.count("num_hidden_layers")):
         name, heads = f"transformer.h.{index}", Heads(count, keys, size, size**-0.5, rope)

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 def load_backend(config: Config, options: ShardOptions, progress: Progress) -> Backend:
     rank, quantize = Rank(options.rank, options.shards), options.quantize
     try:
-        model = models.describe(config, rank)
+        model = models.describe(config, rank, trust_remote_code=options.trust_remote_code)
         tensors = layout.arrange(model, read_tensors(options.folder)).tensors
     except NotNative as reason:
         if quantize:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from text_gen import _native, host
 from text_gen.backends.base import Batch, Facts
+from text_gen.backends.cpu.cache import cpu_cache_dtype
 from text_gen.backends.cpu.instruction_set import choose_instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
@@ -24,8 +25,7 @@ logger = logging.getLogger(__name__)
 class CpuBackend(Synchronous):
     """Arithmetic is float32, but for quantized products; `dtype` says how other weights and the cache are kept.
 
-    Widening is exact, so float32 leaves the weights as stored and only changes the cache. The 16-bit cache is always
-    float16, which moves logprobs several times less than bfloat16 does.
+    Widening is exact, so float32 leaves the weights as stored, as the default does.
     """
 
     def __init__(self, model: Decoder, loader: Loader, dtype: str | None, rank: Rank, group: _native.Group | None):
@@ -34,7 +34,7 @@ class CpuBackend(Synchronous):
         cpu = _native.Cpu(instruction_set, threads)
         self._model, self._group = model, group
         self._weights = Weights.pack(cpu, loader.matrices(None if dtype == "float32" else dtype), loader.norms())
-        self._cache_dtype = "float32" if dtype == "float32" else "float16"
+        self._cache_dtype = cpu_cache_dtype(dtype)
         self._head = Recorder(self._weights, group)
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))
         self.sampler = CpuSampler(cpu)

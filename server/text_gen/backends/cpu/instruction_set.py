@@ -37,10 +37,13 @@ def probe(instruction_set: str) -> NDArray[np.float32]:
         )
         for dtype, bits in [("float32", 8), ("float32", 4), *((dtype, None) for dtype in STORAGE)]
     }
-    ops = Recorder(Weights.pack(_native.Cpu(instruction_set, 1), matrices.items(), ()), cache=("float16", 2))
-    x = ops.input(width)
-    for matrix in matrices:
-        x = ops.linear(x, matrix, x)
-    ops.attend(x, heads)
-    batches = (Batch.of_prompt(np.zeros(rows, np.uint32), _native.BLOCK_SIZE) for rows in (tokens, 1))
-    return np.concatenate([ops.replay(batch, numbers[: len(batch.tokens)]) for batch in batches])
+    weights, outputs = Weights.pack(_native.Cpu(instruction_set, 1), matrices.items(), ()), []
+    for cache_dtype in ("float32", "float16"):
+        ops = Recorder(weights, cache=(cache_dtype, 2))
+        x = ops.input(width)
+        for matrix in matrices:
+            x = ops.linear(x, matrix, x)
+        ops.attend(x, heads)
+        batches = (Batch.of_prompt(np.zeros(rows, np.uint32), _native.BLOCK_SIZE) for rows in (tokens, 1))
+        outputs += [ops.replay(batch, numbers[: len(batch.tokens)]) for batch in batches]
+    return np.concatenate(outputs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from text_gen.backends.fallback import splitting, traits
-from text_gen.backends.fallback.source import Source, explained, tensor_faults
+from text_gen.backends.fallback.source import Source, tensor_faults
 from text_gen.layers.split import Rank
 
 
@@ -23,12 +23,15 @@ class Survey:
     vocab_size: int
     # Tensors that are missing or misshapen, in words.
     faults: list[str]
+    # The tensors that the model has, and the stored ones that it neither has nor lists as safe to ignore.
+    read: list[str]
+    unread: list[str]
 
 
 def survey(source: Source, shapes: Mapping[str, tuple[int, ...]], ranks: int) -> Survey:
     """Loads tensors of the stored names and shapes that take no memory, so transformers' own renaming applies."""
     empty = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    with explained("transformers cannot build the model"):
+    with source.explained("transformers cannot build the model"):
         with torch.device("meta"):
             model_class = type(source.auto_class.from_config(source.config, trust_remote_code=source.trust_remote_code))
         model, report = model_class.from_pretrained(None, state_dict=empty, device_map="meta", **source.options())
@@ -43,6 +46,8 @@ def survey(source: Source, shapes: Mapping[str, tuple[int, ...]], ranks: int) ->
             dropped += (summed.in_features - len(cut.inputs)) * summed.out_features
         return int(parameters - dropped)
 
+    # A buffer that is not loaded is computed from the config.
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     return Survey(
         reason,
         parameters,
@@ -51,4 +56,6 @@ def survey(source: Source, shapes: Mapping[str, tuple[int, ...]], ranks: int) ->
         *traits.context_length(model),
         len(model.get_input_embeddings().weight),
         tensor_faults(report),
+        list(model.state_dict()),
+        sorted(name for name in report["unexpected_keys"] if not {name, f"{model.base_model_prefix}.{name}"} & buffers),
     )

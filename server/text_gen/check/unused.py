@@ -1,0 +1,41 @@
+"""Tells which stored tensors a model can do without. Any other that it does not read means a wrong config."""
+
+import re
+from collections.abc import Collection
+
+from text_gen.checkpoint.config import Config
+
+_HARMLESS = re.compile(
+    r"""
+    # Buffers that follow from the config, and the bookkeeping of fairseq and Transformer Engine.
+      (^|\.)(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|position_ids|_extra_state)$
+    | \.(attn|attention)\.bias$ | (^|\.)(en|de)coder\.version$
+    # Multi-token prediction, which only drafts tokens.
+    | (^|\.)mtp(_\w+)?\.
+    # Towers for images and sound, and what joins them to the text model.
+    | (^|\.)(embed_)?(vision|visual|image|video|audio|speech)(_\w+)?(\.|$)
+    | (^|\.)(mm|multi_modal|multimodal)_projector\.
+    # Heads that were trained beside the one for text.
+    | (^|\.)(v_head|multiple_choice_head|pooler|seq_relationship)\.
+    """,
+    re.VERBOSE,
+)
+_LAYER = re.compile(r"\blayers\.(\d+)\.")
+# Only a layer for multi-token prediction joins a token's embedding to a hidden state.
+_MTP_PART = re.compile(r"\.(eh_proj|enorm|hnorm)\.")
+_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers")
+
+
+def unaccounted(config: Config, unread: Collection[str]) -> list[str]:
+    """Those of the `unread` tensors that are not known to be harmless."""
+    layers = {name: int(match[1]) if (match := _LAYER.search(name)) else None for name in unread}
+    names = [name for name in unread if not _HARMLESS.search(name)]
+    # Some models number their MTP layers on from the others.
+    marked = {layers[name] for name in names if _MTP_PART.search(name)} - {None}
+    mtp_layers = marked or _declared_mtp_layers(config)
+    return [name for name in names if layers[name] is None or layers[name] not in mtp_layers]
+
+
+def _declared_mtp_layers(config: Config) -> range:
+    depth = config.count("num_hidden_layers", 0, least=0)
+    return range(depth, depth + max(config.count(name, 0, least=0) for name in _MTP_COUNTS))
