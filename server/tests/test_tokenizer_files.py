@@ -150,6 +150,12 @@ def test_the_tokens_that_a_class_implies_reach_the_router(tmp_path):
     assert (settings["bos_token"], settings["eos_token"]) == (None, "</s>")
 
 
+def test_a_tokenizer_that_stands_alone_has_the_end_token_of_its_familys_class(tmp_path):
+    folder = save(tmp_path, byte_level(), "qwen3", {})
+    settings = json.loads(prepared(folder).with_name(SETTINGS).read_text())
+    assert settings["eos_token"] == transformers.AutoTokenizer.from_pretrained(folder).eos_token
+
+
 @pytest.mark.parametrize("settings", [{"pad_token": 5}, {"added_tokens_decoder": {"x": {}}}, {"eos_token": {"a": 1}}])
 def test_malformed_tokens_are_refused(tmp_path, settings):
     with pytest.raises(Failure, match="not laid out as transformers saves them"):

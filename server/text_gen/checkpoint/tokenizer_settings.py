@@ -24,21 +24,24 @@ _REMEDY = "Save the tokenizer again with transformers, or pass --tokenizer-id"
 def with_settings(folder: Path, contents: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
     """Those of the tokenizer's files, by name, that must change. `config` is the model's."""
     settings, token_map, listed = (json.loads(contents.get(name, b"{}")) for name in _SOURCES)
-    if not settings and not token_map and not listed:
-        return {}
     tokenizer, changed = json.loads(contents[files.TOKENIZER]), {}
     rules = _rules(tokenizer)
     class_name = tokenizer_class(settings, config, is_byte_level='"ByteLevel"' in rules)
-    stated = settings.keys() | (() if "added_tokens_decoder" in settings else token_map.keys())
-    # Written out, since the chat template and the stop tokens need them too.
-    if implied := {name: text for name, text in DEFAULT_TOKENS.get(class_name, {}).items() if name not in stated}:
-        settings |= implied
-        changed[SETTINGS] = json.dumps(settings).encode()
+    lists_flags = "added_tokens_decoder" in settings
+    stated = settings.keys() | (() if lists_flags else token_map.keys())
+    implied = {name: text for name, text in DEFAULT_TOKENS.get(class_name, {}).items() if name not in stated}
     try:
-        declared = added_tokens.declared(settings, token_map, listed)
-        stored, lists_flags = tokenizer.get("added_tokens") or [], "added_tokens_decoder" in settings
-        tokens = added_tokens.changes(stored, declared, class_name, lists_flags=lists_flags)
+        stored = tokenizer.get("added_tokens") or []
         present = {token["content"] for token in stored}
+        # A `tokenizer.json` that stands alone gets no new tokens from a class that was only guessed.
+        if not settings and not token_map and not listed:
+            implied = {name: text for name, text in implied.items() if text in present}
+        # Written out, since the chat template and the stop tokens need them too.
+        if implied:
+            settings |= implied
+            changed[SETTINGS] = json.dumps(settings).encode()
+        declared = added_tokens.declared(settings, token_map, listed)
+        tokens = added_tokens.changes(stored, declared, class_name, lists_flags=lists_flags)
         _apply_rules(tokenizer, settings, class_name)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         why = f"its files are not laid out as transformers saves them ({type(error).__name__}: {error})"

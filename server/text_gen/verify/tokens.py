@@ -78,7 +78,11 @@ def compare_stops(ours: Collection[int], tokenizer: Any, model: Any) -> Finding:
     def named(ids: Collection[int]) -> str:
         return ", ".join(f"{id_} ({tokenizer.convert_ids_to_tokens(id_)!r})" for id_ in sorted(ids)) or "none"
 
-    if theirs == (served := {id_ for id_ in ours if id_ < size}):
+    served, end = {id_ for id_ in ours if id_ < size}, tokenizer.eos_token_id
+    if theirs == served and end is not None and end < size and end not in served:
+        text = f"Stop tokens differ: text-gen has {named(served)}, and transformers' tokenizer ends with {named([end])}"
+        return Finding("stop tokens", text, "For the stop tokens, add that one to `eos_token_id` in the configs")
+    if theirs == served:
         return Finding("stop tokens", f"Stop tokens are the same: {named(theirs)}")
     remedy = (
         "For the stop tokens, make `eos_token_id` in generation_config.json list the tokenizer's `eos_token` and all "
