@@ -53,7 +53,8 @@ def test_a_clients_id_is_kept_as_text_if_it_is_sane(logged):
     ("path", "options", "status", "cause"),
     [
         ("/generate", {"content": "{zq", "headers": JSON}, 400, "not JSON"),
-        ("/v1/completions", {"json": {"prompt": "zq", "logit_bias": {"zq": "zq"}}}, 400, "wrong type"),
+        ("/v1/completions", {"json": {"prompt": "zq", "max_tokens": "zq"}}, 400, "wrong type"),
+        ("/v1/completions", {"json": {"prompt": "zq", "logit_bias": {"zq": 1}}}, 400, "logit_bias"),
         ("/generate?zq", {"json": BODY, "headers": {"authorization": "Bearer zq"}}, 401, "key is wrong"),
         ("/generate", {"json": BODY, "headers": {"authorization": ""}}, 401, "key is missing"),
         ("/zq", {}, 404, "Not Found"),
