@@ -99,13 +99,11 @@ def test_slow_headers_and_bodies_get_408_and_silence_gets_nothing(small):
     assert silent == ""
 
 
-def test_bodies_that_are_half_sent_or_unread_share_a_bounded_room(server):
+def test_bodies_that_are_half_sent_share_a_bounded_room(server):
     half = HEAD.format("/tokenize", 2_000_000) + " " * 1_900_000
     large = {"inputs": "a", "padding": " " * 1_990_000}
     with contextlib.ExitStack() as stack:
-        # Its reply has some 15 MB, without which the others would leave room.
-        assert stack.enter_context(connect(server, request("/tokenize", {"inputs": "1" * 300_000}), 1024)).recv(1)
-        senders = [stack.enter_context(connect(server, half)) for _ in range(141)]
+        senders = [stack.enter_context(connect(server, half)) for _ in range(146)]
 
         def is_full():
             # Bodies that overflow it together are all refused, which can leave room. So those are sent again.

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    body::{BodyDataStream, Bytes},
+    body::BodyDataStream,
     extract::Request,
     http::{
         HeaderMap, StatusCode,
@@ -14,10 +14,7 @@ use futures_util::StreamExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
-};
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::ApiError;
 use crate::engine::{Error, Gate};
@@ -41,23 +38,6 @@ pub struct Intake {
 impl Intake {
     pub fn new(timeout: Duration) -> Self {
         Self { timeout, room: Arc::new(Semaphore::new(SHARED_BYTES)) }
-    }
-
-    /// Counts a reply against the room until it has been sent.
-    pub fn hold(&self, reply: Vec<u8>) -> Result<Bytes, ApiError> {
-        let share = self.room.clone().try_acquire_many_owned(share_of(reply.len()) as u32).map_err(|_| no_room())?;
-        Ok(Bytes::from_owner(Held { reply, _share: share }))
-    }
-}
-
-struct Held {
-    reply: Vec<u8>,
-    _share: OwnedSemaphorePermit,
-}
-
-impl AsRef<[u8]> for Held {
-    fn as_ref(&self) -> &[u8] {
-        &self.reply
     }
 }
 
@@ -157,7 +137,7 @@ fn make_whole(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(make_whole),
         Value::Object(fields) => fields
             .iter_mut()
-            .filter(|(name, _)| !matches!(name.as_str(), "messages" | "tools" | "chat_template_kwargs"))
+            .filter(|(name, _)| !matches!(name.as_str(), "messages" | "tools" | "documents" | "chat_template_kwargs"))
             .for_each(|(_, field)| make_whole(field)),
         Value::Number(number) => {
             if let Some(real) = number.as_f64().filter(|real| real.fract() == 0.0 && real.abs() < MAX_EXACT_INTEGER) {

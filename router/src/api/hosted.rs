@@ -3,16 +3,19 @@
 use std::sync::Arc;
 
 use axum::{
-    Json,
     extract::{Request, State},
     response::{IntoResponse, Response},
 };
 use futures_util::future::try_join_all;
 use schemars::JsonSchema;
 use serde::Serialize;
+use serde_json::Value;
 
-use super::{ApiError, body::read_json, openai, tgi};
-use crate::engine::{Error, Gate};
+use super::{ApiError, body::read_json, openai, replies, tgi};
+use crate::{
+    chat::answer::Part,
+    engine::{Error, Gate, Output},
+};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Predictions {
@@ -30,19 +33,39 @@ pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result
     }
 }
 
-pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Json<Predictions>, ApiError> {
-    let body = read_json(http, &gate).await?;
+pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
+    let instances = read_json(http, &gate).await?.get_mut("instances").map(Value::take);
     let engine = gate.engine()?;
     let flags = &engine.profile.limits.flags;
     let most = flags.max_client_batch_size.min(flags.max_concurrent_requests) as usize;
-    let instances = body["instances"].as_array().filter(|instances| (1..=most).contains(&instances.len()));
-    let instances = instances.ok_or_else(|| Error::invalid("instances", format!("must list 1 to {most} requests")))?;
-    let predictions = instances.iter().map(|instance| async {
+    let instances = match instances {
+        Some(Value::Array(instances)) if (1..=most).contains(&instances.len()) => instances,
+        _ => return Err(Error::invalid("instances", format!("must list 1 to {most} requests")).into()),
+    };
+    let translate = |instance: Value| {
         if instance["inputs"].is_null() && !instance["messages"].is_null() {
-            openai::chat_text(&engine, instance).await
-        } else {
-            tgi::text(&engine, instance).await
+            return Ok((openai::chat_request(&instance)?, String::new()));
         }
-    });
-    Ok(Json(Predictions { predictions: try_join_all(predictions).await? }))
+        tgi::translate(instance, false).map(|(request, wishes)| (request, wishes.preamble))
+    };
+    let (requests, preambles): (_, Vec<_>) = instances.into_iter().map(translate).collect::<Result<_, ApiError>>()?;
+    let generations = engine.generate_all(requests).await?;
+    let sequences = try_join_all(generations.into_iter().map(|generations| tgi::ranked(generations, false))).await?;
+    Ok(replies::json(sequences[0][0].1.reservation(), move || {
+        let texts = sequences.iter().zip(preambles).map(|(ranked, preamble)| preamble + &prediction(&ranked[0].0));
+        Predictions { predictions: texts.collect() }
+    }))
+}
+
+/// The words of an answer, and then each of its calls as a line of JSON.
+fn prediction(output: &Output) -> String {
+    let mut text: String = output.words().collect();
+    for (index, part) in output.parts.iter().enumerate() {
+        if let Part::Call(name) = part {
+            let arguments = output.parts.get(index + 1).filter(|next| matches!(next, Part::Arguments(_)));
+            let (gap, arguments) = (if text.is_empty() { "" } else { "\n" }, arguments.map_or("{}", Part::text));
+            text += &format!("{gap}{{\"name\": {}, \"arguments\": {arguments}}}", Value::from(&**name));
+        }
+    }
+    text
 }

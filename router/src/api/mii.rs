@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use axum::{
-    Json,
     extract::{self, State},
     response::{IntoResponse, Response},
 };
@@ -15,17 +14,17 @@ use serde_json::{Value, json};
 use super::{
     ApiError,
     body::{Texts, fields, read_json},
-    events, openai, shapes, status,
+    events, openai, replies, shapes, status,
 };
 use crate::{
-    chat::answer::Part,
-    engine::{Dialect, Error, FinishReason, Gate, Generation, Output, Prompt, Request, Sampling},
+    engine::{Dialect, Error, FinishReason, Gate, Generation, Prompt, Request, Sampling},
     grammar::Grammar,
     text::StopMode,
 };
 
-static DIALECT: Dialect = Dialect {
+const DIALECT: Dialect = Dialect {
     prompt: "prompts",
+    truncate: "",
     max_new_tokens: "max_new_tokens",
     min_new_tokens: "min_new_tokens",
     top_n: "",
@@ -34,8 +33,10 @@ static DIALECT: Dialect = Dialect {
     default_max_copies: 1,
     default_max_stops: 32,
     default_max_top_n: 0,
-    stop_mode: StopMode::Remove,
     assured_new_tokens: 1,
+    allows_empty_output: false,
+    takes_model_defaults: false,
+    raw_logprobs: false,
 };
 const DEFAULT_TOP_P: f64 = 0.9;
 
@@ -84,24 +85,22 @@ pub struct Reply {
 
 pub async fn generate(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, ApiError> {
     let body: Body = fields(&read_json(http, &gate).await?)?;
-    let (streams, is_chat) = (body.stream == Some(true), body.messages.is_some());
+    let streams = body.stream == Some(true);
     let (request, mut preambles) = body.translate()?;
     if streams && request.prompts.len() > 1 {
         return Err(Error::invalid("stream", "takes only one prompt").into());
     }
     let mut generations = gate.engine()?.generate(request).await?;
     if streams {
-        return Ok(stream(generations.remove(0), preambles.remove(0), is_chat));
+        return Ok(stream(generations.remove(0), preambles.remove(0)));
     }
-    let replies = generations.into_iter().zip(preambles).map(async |(mut generation, mut text)| {
-        let mut finish = None;
-        while let Some(output) = generation.next().await.transpose()? {
-            append(&mut text, &output, is_chat);
-            finish = output.finish;
-        }
-        Ok::<_, Error>(Reply::new(&generation, text, finish))
+    let reservation = generations[0].reservation();
+    let sequences = try_join_all(generations.into_iter().map(|generation| generation.collect(false))).await?;
+    let replies = sequences.into_iter().zip(preambles).map(|((output, generation), mut text)| {
+        text.extend(output.words());
+        Reply::new(&generation, text, output.finish)
     });
-    Ok(Json(try_join_all(replies).await?).into_response())
+    Ok(replies::json(reservation, || replies.collect::<Vec<_>>()))
 }
 
 pub async fn health(gate: State<Arc<Gate>>) -> Response {
@@ -109,29 +108,18 @@ pub async fn health(gate: State<Arc<Gate>>) -> Response {
     if response.status().is_success() { "ok".into_response() } else { response }
 }
 
-fn stream(generation: Generation, mut text: String, is_chat: bool) -> Response {
+fn stream(generation: Generation, mut text: String) -> Response {
     let pieces = events::translated(generation, move |generation, output| {
         let output = match output {
             Ok(output) => output,
             Err(error) => return vec![events::json(&ApiError::from(error).body())],
         };
-        append(&mut text, &output, is_chat);
+        text.extend(output.words());
         let piece = (!text.is_empty()).then(|| Reply::new(generation, std::mem::take(&mut text), None));
         let end = output.finish.map(|reason| Reply::new(generation, String::new(), Some(reason)));
         piece.iter().chain(&end).map(events::json).collect()
     });
     events::respond(pieces.flat_map(stream::iter))
-}
-
-/// The answer to a conversation is its words, without the thinking.
-fn append(text: &mut String, output: &Output, is_chat: bool) {
-    if is_chat {
-        text.extend(
-            output.parts.iter().filter_map(|part| if let Part::Content(words) = part { Some(&**words) } else { None }),
-        );
-    } else {
-        *text += &output.text;
-    }
 }
 
 impl Body {
@@ -152,15 +140,11 @@ impl Body {
         });
         let preambles = preambles.collect();
         let request = Request {
-            dialect: &DIALECT,
-            prompts,
-            copies: None,
-            truncate: None,
             max_new_tokens: self.max_new_tokens,
             max_length: self.max_length,
             ignore_eos: self.ignore_eos == Some(true),
             stop: self.stop.map(Texts::into_list).unwrap_or_default(),
-            score_prompt: false,
+            echo: self.return_full_text == Some(true),
             grammar: self.json_schema.map(|schema| Grammar::Schema(schema.into())),
             sampling: Sampling {
                 temperature: if self.do_sample == Some(false) { Some(0.0) } else { self.temperature },
@@ -170,6 +154,7 @@ impl Body {
                 seed: self.seed,
                 ..Sampling::default()
             },
+            ..Request::new(DIALECT, prompts, StopMode::Remove)
         };
         Ok((request, preambles))
     }

@@ -6,20 +6,24 @@ mod crowd;
 mod docs;
 mod error;
 mod events;
+mod extensions;
 mod grammar;
 mod hosted;
+mod lazy;
 mod mii;
 mod openai;
 mod openapi;
 mod outcome;
 mod playground;
 mod refusals;
+mod replies;
 mod routes;
 mod shapes;
 mod status;
 mod tgi;
 mod tokenize;
 mod trace;
+mod unsupported;
 
 use std::{sync::Arc, time::Duration};
 

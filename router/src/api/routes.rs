@@ -41,8 +41,8 @@ const HEADERS: [(&str, &str); 10] = [
 ];
 
 type Invocation = Either<tgi::Body, Either<ChatRequest, CompletionRequest>>;
-type InvocationReply<'a> = Either<[tgi::Reply; 1], Either<ChatReply<'a>, CompletionReply<'a>>>;
-type InvocationEvent<'a> = Either<tgi::StreamEvent, Either<ChatChunk<'a>, CompletionReply<'a>>>;
+type InvocationReply = Either<[tgi::Reply; 1], Either<ChatReply, CompletionReply>>;
+type InvocationEvent = Either<tgi::StreamEvent, Either<ChatChunk, CompletionReply>>;
 type InvocationError = Either<ErrorReply, OpenAiError>;
 
 #[derive(JsonSchema)]
@@ -102,9 +102,12 @@ fn openai_routes(api: &mut Api) {
         .streams::<CompletionReply, OpenAiError>(DONE)
         .fails::<OpenAiError>(&ANY_POST)
         .fails::<OpenAiError>(&[OPENAI_INVALID, FAILED]);
-    api.get("/v1/models", openai::models, "List the one model")
-        .gives::<openai::Models>()
+    api.get("/v1/models", openai::models::list, "List the one model")
+        .gives::<openai::models::Models>()
         .fails::<OpenAiError>(&[UNAVAILABLE]);
+    api.get("/v1/models/{*model}", openai::models::one, "Show the model")
+        .gives::<openai::models::Model>()
+        .fails::<OpenAiError>(&[(404, "The server has another model."), UNAVAILABLE]);
 }
 
 fn tgi_routes(api: &mut Api) {

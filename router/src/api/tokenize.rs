@@ -1,82 +1,78 @@
 //! `/tokenize` and `/chat_tokenize`.
 
-use std::{borrow::Cow, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
-    Extension,
     extract::{Request, State},
-    http::header::CONTENT_TYPE,
-    response::{IntoResponse, Response},
+    response::Response,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
     ApiError,
-    body::{Intake, fields, read_json},
-    openai,
+    body::{fields, read_json},
+    lazy::Lazy,
+    openai, replies,
 };
-use crate::engine::{Gate, Prompt, Tokenized};
+use crate::{
+    engine::{Gate, Prompt, Reading, Tokenized},
+    text::Span,
+};
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(rename = "TokenizeRequest")]
 pub struct Body {
-    /// The tokenizer adds its special tokens.
     inputs: String,
+    /// Whether the tokenizer adds its special tokens, such as BOS. Default: true.
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct ChatOptions {
+    add_special_tokens: Option<bool>,
 }
 
 /// `start` and `stop` count bytes of UTF-8, and `text` is what lies between them.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "TokenSpan")]
-pub struct Token<'a> {
+pub struct Token {
     id: u32,
-    text: Cow<'a, str>,
-    start: usize,
-    stop: usize,
+    text: String,
+    start: u32,
+    stop: u32,
 }
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ChatTokens")]
-pub struct ChatReply<'a> {
-    tokenize_response: Vec<Token<'a>>,
+pub struct ChatReply {
+    tokenize_response: Lazy<Token>,
     /// The prompt, as the chat template wrote it.
-    templated_text: &'a str,
+    templated_text: String,
 }
 
-pub async fn text(
-    State(gate): State<Arc<Gate>>,
-    Extension(intake): Extension<Intake>,
-    http: Request,
-) -> Result<Response, ApiError> {
-    let Body { inputs } = fields(&read_json(http, &gate).await?)?;
-    respond(&intake, gate.engine()?.tokenize(Prompt::Text(inputs), "inputs", |read| json(tokens(read))).await?)
+pub async fn text(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
+    let Body { inputs, add_special_tokens } = fields(&read_json(http, &gate).await?)?;
+    let reading = Reading { field: "inputs", add_special_tokens };
+    let (Tokenized { text, spans }, reservation) = gate.engine()?.tokenize(Prompt::Text(inputs), reading).await?;
+    Ok(replies::json(reservation, || tokens(text, spans)))
 }
 
-pub async fn chat(
-    State(gate): State<Arc<Gate>>,
-    Extension(intake): Extension<Intake>,
-    http: Request,
-) -> Result<Response, ApiError> {
-    let prompt = Prompt::Chat(openai::conversation(&read_json(http, &gate).await?)?);
-    let write = |read: &Tokenized| json(ChatReply { tokenize_response: tokens(read), templated_text: &read.text });
-    respond(&intake, gate.engine()?.tokenize(prompt, "messages", write).await?)
+pub async fn chat(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
+    let body = read_json(http, &gate).await?;
+    let (prompt, ChatOptions { add_special_tokens }) = (Prompt::Chat(openai::conversation(&body)?), fields(&body)?);
+    drop(body);
+    let reading = Reading { field: "messages", add_special_tokens };
+    let (Tokenized { text, spans }, reservation) = gate.engine()?.tokenize(prompt, reading).await?;
+    Ok(replies::json(reservation, || ChatReply {
+        tokenize_response: tokens(text.clone(), spans),
+        templated_text: text,
+    }))
 }
 
-fn json(reply: impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(&reply).expect("replies have only string keys")
-}
-
-/// A reply can be fifty times the size of its request, and its client may never read it.
-fn respond(intake: &Intake, reply: Vec<u8>) -> Result<Response, ApiError> {
-    Ok(([(CONTENT_TYPE, "application/json")], intake.hold(reply)?).into_response())
-}
-
-fn tokens(Tokenized { text, spans }: &Tokenized) -> Vec<Token<'_>> {
-    let tokens = spans.iter().map(|span| Token {
-        id: span.id,
-        text: String::from_utf8_lossy(text.as_bytes().get(span.bytes.clone()).unwrap_or_default()),
-        start: span.bytes.start,
-        stop: span.bytes.end,
-    });
-    tokens.collect()
+fn tokens(text: String, spans: Vec<Span>) -> Lazy<Token> {
+    Lazy::new(spans.into_iter().map(move |Span { id, start, end }| {
+        let bytes = text.as_bytes().get(start as usize..end as usize).unwrap_or_default();
+        Token { id, text: String::from_utf8_lossy(bytes).into_owned(), start, stop: end }
+    }))
 }

@@ -6,6 +6,7 @@ use minijinja::{
 };
 
 use super::python::fault;
+use crate::text::MARK;
 
 /// The most that a template may write.
 pub const MAX_TEXT_BYTES: usize = 16 << 20;
@@ -125,7 +126,7 @@ impl Writer {
 
     fn string(&mut self, text: &str) {
         for letter in serde_json::Value::from(text).to_string().chars() {
-            if self.ensure_ascii && letter > '~' {
+            if self.ensure_ascii && letter > '~' && letter != MARK {
                 self.text.extend(letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
             } else {
                 self.text.push(letter);

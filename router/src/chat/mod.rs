@@ -1,6 +1,7 @@
 //! Chats: from a conversation to a prompt, and from the model's text back to a message.
 
 pub mod answer;
+mod escape;
 mod files;
 mod history;
 mod json;
@@ -9,7 +10,7 @@ mod template;
 
 use std::path::Path;
 
-use answer::{CallFormat, Shape, Tags, Thinking, Tools};
+use answer::{CallFormat, MARKERS, Shape, Tags, Thinking, Tools};
 pub use history::call_id;
 use serde_json::{Map, Value};
 pub use template::Compiled;
@@ -18,11 +19,23 @@ pub type Fields = Map<String, Value>;
 
 #[derive(Debug)]
 pub struct Conversation {
-    /// Each has a `role`, and its `content`, if any, is a string. A last one from the assistant is continued.
+    /// Each has a `role`, and its `content`, if any, is a string.
     pub messages: Vec<Fields>,
+    pub ending: Ending,
     /// More variables for the template.
     pub variables: Fields,
     pub offer: Option<Offer>,
+}
+
+/// Where the prompt stops.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// After the opening of the assistant's turn.
+    NewTurn,
+    /// Inside the last message, which the model continues.
+    Open,
+    /// After the last message.
+    Closed,
 }
 
 impl Conversation {
@@ -75,18 +88,39 @@ impl Template {
         self.default.as_ref().err().map(String::as_str)
     }
 
+    /// Whether an added token gives a chat its structure, though the tokenizer does not call it special.
+    pub fn is_markup(&self, token: &str) -> bool {
+        let mut templates = [Some(&self.default), self.for_tools.as_ref()].into_iter().flatten().flatten();
+        // A template may put the name of a role between bars.
+        let has_bars = token.starts_with("<|") || token.starts_with("<｜");
+        let is_tag = token.starts_with(['<', '[']) && token.ends_with(['>', ']']);
+        has_bars || MARKERS.contains(&token) || is_tag && templates.any(|template| template.source.contains(token))
+    }
+
+    pub fn bos_token(&self) -> Option<&str> {
+        self.default.as_ref().ok()?.writes("bos_token")
+    }
+
     /// The prompt, with all the special tokens that it needs, and the shape of its answer. Slow on a long chat.
     ///
     /// `is_token` tells of a model that thinks although its template does not show it.
     pub fn render(&self, chat: Conversation, is_token: impl Fn(&str) -> bool) -> Result<(String, Shape), String> {
-        let Conversation { mut messages, mut variables, offer } = chat;
+        let Conversation { mut messages, ending, mut variables, offer } = chat;
         let template = self.for_tools.as_ref().filter(|_| offer.is_some()).unwrap_or(&self.default).as_ref()?;
         let format = CallFormat::of_template(&template.source);
         if matches!(format, CallFormat::Mistral | CallFormat::MistralArgs) {
             messages.iter_mut().for_each(history::shorten_ids);
         }
-        let last = messages.last().filter(|last| last["role"] == "assistant" && !last.contains_key("tool_calls"));
-        let begun = last.map(|last| history::content(last).to_owned());
+        if variables.get("documents").and_then(Value::as_array).is_some_and(|all| !all.is_empty())
+            && !template.reads("documents")
+        {
+            return Err("the chat template does not read `documents`. Put them into a message".to_owned());
+        }
+        // DeepSeek's and Granite's name for it.
+        if let Some(thinks) = variables.get("enable_thinking").filter(|_| !template.reads("enable_thinking")).cloned() {
+            variables.entry("thinking").or_insert(thinks);
+        }
+        variables.insert("add_generation_prompt".to_owned(), (ending == Ending::NewTurn).into());
         let knows_tools = template.reads("tools");
         if !knows_tools && !template.source.contains("tool_calls") {
             messages = history::spell_out_calls(messages);
@@ -107,6 +141,8 @@ impl Template {
             tools.parallel &= !template.source.contains("single tool-call");
             (if knows_tools { format } else { CallFormat::Plain }, tools)
         });
+        let last = messages.last().filter(|_| ending == Ending::Open);
+        let begun = last.map(|last| history::content(last).to_owned());
         let prompt = template.render(messages, variables, begun.as_deref())?;
         let is_used = |tag: &str| template.source.contains(tag) || is_token(tag) || prompt.trim_end().ends_with(tag);
         let tags = Tags::ALL.into_iter().find(|tags| is_used(tags.open) || is_used(tags.close));
@@ -133,7 +169,7 @@ mod tests {
             let tools = Tools { callable, choice: Choice::Auto, parallel: true };
             let offer = Some(Offer { listed: vec![json!({})], prompt: None, tools });
             let messages = vec![serde_json::from_value(json!({"role": "user", "content": "hi"})).unwrap()];
-            let chat = Conversation { messages, variables: Fields::new(), offer };
+            let chat = Conversation { messages, ending: Ending::NewTurn, variables: Fields::new(), offer };
             let (prompt, shape) = template.render(chat, |_| false).unwrap();
             let (format, tools) = shape.calls.unwrap();
             assert_eq!((prompt, format, tools.callable[0].strict), (format!("1 {how}"), CallFormat::Hermes, strict));

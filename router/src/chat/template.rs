@@ -41,6 +41,11 @@ impl Compiled {
         self.names.contains(variable)
     }
 
+    /// The text of a special token such as `bos_token`, if the template writes it.
+    pub fn writes(&self, variable: &str) -> Option<&str> {
+        self.special_tokens.get(variable).filter(|_| self.reads(variable))?.as_str()
+    }
+
     /// With `begun`, the content of the last message, the text ends where that does.
     pub fn render(&self, mut messages: Vec<Fields>, variables: Fields, begun: Option<&str>) -> Result<String, String> {
         let knows_developer = self.source.contains("'developer'") || self.source.contains("\"developer\"");
@@ -57,7 +62,7 @@ impl Compiled {
         context.extend(["tools", "documents"].map(|name| (name.to_owned(), serde_json::Value::Null)));
         context.extend(variables);
         context.insert("messages".to_owned(), messages.into());
-        context.insert("add_generation_prompt".to_owned(), begun.is_none().into());
+        context.entry("add_generation_prompt").or_insert(begun.is_none().into());
         let text = match self.run(&context) {
             Err(_) if fill_missing_content(&mut context["messages"]) => self.run(&context)?,
             outcome => outcome?,

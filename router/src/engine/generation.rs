@@ -1,54 +1,43 @@
 //! The one stream of output that every API translates from.
 
 use std::{
+    mem,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use tokio::sync::OwnedSemaphorePermit;
-
 use super::{
-    Error,
+    Error, FinishReason, Reservation, Scores,
+    detokenizer::Detokenizer,
+    places::Place,
     report::{self, Success},
+    scores::Tokens,
 };
 use crate::{
-    chat::answer::{Parser, Part},
+    chat::answer::Part,
     metrics::{Lengths, METRICS},
     request_id::RequestId,
-    scheduler::{Event, Finish, Sampled, Score},
+    scheduler::{Event, Score},
     shards::Ticket,
-    text::{Decoder, StopMatcher, StopMode, Token, Tokenizer},
+    text::Decoder,
 };
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum FinishReason {
-    Length,
-    EndOfSequence,
-    StopSequence,
-}
-
-/// One generated token.
-#[derive(Debug)]
+/// One generated token, or all of them.
 pub struct Output {
-    pub token: Token,
-    pub logprob: f32,
-    /// The likeliest tokens at this position, best first.
-    pub top: Vec<(Token, f32)>,
-    /// What the answer grows by. It has no special tokens, and trails `token` while a stop string is undecided.
-    pub text: String,
-    /// For a chat, that text taken apart. What may be the start of a marker comes later.
+    /// Only the first output has it.
+    pub prompt: Option<Scores>,
+    pub tokens: Scores,
+    /// What the answer grows by. It trails `tokens` while a stop string or a marker is undecided.
     pub parts: Vec<Part>,
-    /// Set on the last token.
+    /// Set with the last token.
     pub finish: Option<FinishReason>,
 }
 
-/// One token of the prompt.
-#[derive(Debug)]
-pub struct PromptToken {
-    pub token: Token,
-    /// Unset for the first token, for an encoder's, and where scores were not asked for.
-    pub logprob: Option<f32>,
-    pub top: Vec<(Token, f32)>,
+impl Output {
+    /// Without a chat's thinking and calls.
+    pub fn words(&self) -> impl Iterator<Item = &str> {
+        self.parts.iter().filter_map(|part| if let Part::Content(words) = part { Some(&**words) } else { None })
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -62,182 +51,179 @@ pub struct Timings {
 
 /// A request that has been checked and queued.
 pub(super) struct Accepted {
-    pub prompt: Vec<u32>,
-    pub decoder: Decoder,
+    pub request_id: RequestId,
+    pub prompt_length: usize,
+    pub was_truncated: bool,
+    /// The shards always sample a token. Where none was asked for, it is dropped.
+    pub wants_tokens: bool,
     pub seed: Option<u64>,
     /// For the log.
     pub parameters: String,
-    pub stops: StopMatcher,
-    pub parser: Option<Parser>,
     pub arrived: Instant,
     pub queued: Instant,
     pub lengths: &'static Lengths,
-    pub ticket: Ticket,
-    pub permit: OwnedSemaphorePermit,
+    pub reservation: Arc<Reservation>,
 }
 
 /// An open request. Dropping it cancels the request and frees its place.
 pub struct Generation {
+    accepted: Accepted,
     /// Given up with the last token, so that a client's next request never finds its own place still taken.
-    place: Option<(Ticket, OwnedSemaphorePermit)>,
-    request_id: RequestId,
-    tokenizer: Arc<Tokenizer>,
-    decoder: Decoder,
-    stops: StopMatcher,
-    parser: Option<Parser>,
-    prompt: Vec<u32>,
-    prompt_scores: Vec<Score>,
-    seed: Option<u64>,
-    parameters: String,
+    place: Option<(Ticket, Place)>,
+    prompt: Option<Tokens>,
+    detokenizer: Detokenizer,
     generated: u32,
-    arrived: Instant,
-    queued: Instant,
+    logprob_sum: f64,
     started: Option<Instant>,
     last_token: Option<Instant>,
-    lengths: &'static Lengths,
 }
 
 impl Generation {
-    pub(super) fn new(tokenizer: Arc<Tokenizer>, accepted: Accepted) -> Self {
-        let Accepted { prompt, decoder, seed, parameters, stops, parser, arrived, queued, lengths, ticket, permit } =
-            accepted;
+    pub(super) fn new(accepted: Accepted, prompt: Tokens, detokenizer: Detokenizer, place: (Ticket, Place)) -> Self {
         METRICS.requests.inc();
-        Self {
-            place: Some((ticket, permit)),
-            request_id: RequestId::current(),
-            decoder,
-            tokenizer,
-            stops,
-            parser,
-            prompt,
-            prompt_scores: Vec::new(),
-            seed,
-            parameters,
-            generated: 0,
-            arrived,
-            queued,
-            started: None,
-            last_token: None,
-            lengths,
-        }
+        let (place, prompt) = (Some(place), Some(prompt));
+        Self { accepted, place, prompt, detokenizer, generated: 0, logprob_sum: 0.0, started: None, last_token: None }
     }
 
     /// The next token. After one with a `finish`, or after an error, there is no more.
     pub async fn next(&mut self) -> Option<Result<Output, Error>> {
+        self.place.as_ref()?;
+        let (mut tokens, mut parts) = (self.no_tokens(), Vec::new());
+        let finish = self.advance(Some(&mut tokens), &mut parts).await;
+        Some(finish.map(|finish| self.output(tokens, parts, finish)))
+    }
+
+    /// All of the output at once. Its tokens are kept only if the reply is to list them.
+    pub async fn collect(mut self, lists_tokens: bool) -> Result<(Output, Self), Error> {
+        let (mut tokens, mut parts) = (self.no_tokens(), Vec::new());
         loop {
-            let update = self.place.as_mut()?.0.next().await;
-            self.started = update.started;
-            match update.event {
-                Event::PromptScores(scores) => self.prompt_scores.extend(scores),
-                Event::Token { sampled, finish } => {
-                    match self.last_token.replace(update.at) {
-                        Some(last) => METRICS.token_gap.observe((update.at - last).as_secs_f64()),
-                        None => METRICS.time_to_first_token.observe((update.at - self.arrived).as_secs_f64()),
-                    }
-                    let output = self.render(sampled, finish);
-                    if let Some(reason) = output.finish {
-                        self.place = None;
-                        self.record_success(reason);
-                    }
-                    return Some(Ok(output));
-                }
-                Event::Failed(message) => {
-                    self.place = None;
-                    let error = Error::Generation(message);
-                    METRICS.count_failure("generation");
-                    report::failure(&error, &self.request_id);
-                    return Some(Err(error));
-                }
+            let finish = self.advance(lists_tokens.then_some(&mut tokens), &mut parts).await?;
+            if finish.is_some() {
+                self.accepted.reservation.add(parts.iter().map(|part| part.text().len()).sum());
+                return Ok((self.output(tokens, parts, finish), self));
+            }
+            if let Some(score) = tokens.scores.last() {
+                let grown = self.accepted.reservation.grow(Scores::bytes_each(score.top.len()));
+                grown.map_err(|error| self.fail(error))?;
             }
         }
     }
 
     pub fn prompt_length(&self) -> usize {
-        self.prompt.len()
+        self.accepted.prompt_length
+    }
+
+    pub fn was_truncated(&self) -> bool {
+        self.accepted.was_truncated
     }
 
     pub fn generated_tokens(&self) -> u32 {
         self.generated
     }
 
+    pub fn mean_logprob(&self) -> f64 {
+        self.logprob_sum / f64::from(self.generated)
+    }
+
     /// The seed in use, unless the request is greedy.
     pub fn seed(&self) -> Option<u64> {
-        self.seed
+        self.accepted.seed
     }
 
-    /// Their scores are complete once a token has come.
-    pub fn prompt_tokens(&self) -> impl Iterator<Item = PromptToken> {
-        let mut decoder = Decoder::for_new_text(self.tokenizer.clone());
-        self.prompt.iter().enumerate().map(move |(position, &id)| {
-            let score = position.checked_sub(1).and_then(|index| self.prompt_scores.get(index));
-            // An encoder gives its prompt no logprobs, which the shards write as NaN.
-            let score = score.filter(|score| !score.logprob.is_nan());
-            let top = score.iter().flat_map(|score| &score.top).map(|&(id, logprob)| (decoder.peek(id), logprob));
-            let top = top.collect();
-            PromptToken { token: decoder.push(id), logprob: score.map(|score| score.logprob), top }
-        })
-    }
-
-    /// What a token stands for, even if that is only part of a character.
-    pub fn bytes_of(&self, id: u32) -> &[u8] {
-        &self.tokenizer.piece(id).bytes
+    /// The same for all sequences of a request.
+    pub fn reservation(&self) -> Arc<Reservation> {
+        self.accepted.reservation.clone()
     }
 
     pub fn timings(&self) -> Timings {
-        let now = Instant::now();
+        let (Accepted { arrived, queued, .. }, now) = (&self.accepted, Instant::now());
         let started = self.started.unwrap_or(now);
         Timings {
-            total: now - self.arrived,
-            validation: self.queued - self.arrived,
-            queue: started - self.queued,
+            total: now - *arrived,
+            validation: *queued - *arrived,
+            queue: started - *queued,
             inference: now - started,
             per_token: (now - started) / self.generated.max(1),
         }
     }
 
-    fn render(&mut self, Sampled { id, score }: Sampled, finish: Option<Finish>) -> Output {
-        self.generated += 1;
-        let top = score.top.into_iter().map(|(id, logprob)| (self.decoder.peek(id), logprob)).collect();
-        let mut token = self.decoder.push(id);
-        let is_hidden = token.special && !self.parser.as_ref().is_some_and(|parser| parser.reads(&token.text));
-        let (mut text, stopped) =
-            if is_hidden { (String::new(), self.stops.is_stop(&token.text)) } else { self.stops.push(&token.text) };
-        let finish = match finish {
-            // Text that was cut at a stop string was not cut by the length.
-            _ if stopped && self.stops.mode() == StopMode::Remove => Some(FinishReason::StopSequence),
-            Some(Finish::Length) => Some(FinishReason::Length),
-            Some(Finish::EndOfSequence) => Some(FinishReason::EndOfSequence),
-            None => stopped.then_some(FinishReason::StopSequence),
-        };
-        if finish.is_some() {
-            text += &self.stops.flush();
-            // A character that was cut off shows as U+FFFD, as when all the ids are decoded at once. A special token
-            // cannot carry it, as clients leave those out when they join a stream.
-            let was_cut_before = stopped && self.stops.mode() == StopMode::Remove;
-            if self.decoder.is_mid_character() && !token.special && !was_cut_before {
-                token.text.push(char::REPLACEMENT_CHARACTER);
-                text.push(char::REPLACEMENT_CHARACTER);
+    /// Waits for one token, and adds it to `tokens` and `parts`.
+    async fn advance(
+        &mut self,
+        tokens: Option<&mut Tokens>,
+        parts: &mut Vec<Part>,
+    ) -> Result<Option<FinishReason>, Error> {
+        let (sampled, finish, at) = loop {
+            let update = self.place.as_mut().expect("the sequence has not ended").0.next().await;
+            self.started = update.started;
+            match update.event {
+                Event::PromptScores(scores) => self.keep_prompt_scores(scores),
+                Event::Token { sampled, finish } => break (sampled, finish, update.at),
+                Event::Failed(message) => return Err(self.fail(Error::Generation(message))),
             }
+        };
+        match self.last_token.replace(at) {
+            Some(last) => METRICS.token_gap.observe((at - last).as_secs_f64()),
+            None => METRICS.time_to_first_token.observe((at - self.accepted.arrived).as_secs_f64()),
         }
-        let parts = self.parser.as_mut().map(|parser| parser.push(&text, finish.is_some())).unwrap_or_default();
-        Output { token, logprob: score.logprob, top, text, parts, finish }
+        let mut reason = Some(FinishReason::Length);
+        if self.accepted.wants_tokens {
+            self.generated += 1;
+            self.logprob_sum += f64::from(sampled.score.logprob);
+            let delta = self.detokenizer.push(sampled.id, finish);
+            delta.parts.into_iter().for_each(|part| part.append_to(parts));
+            if let Some(tokens) = tokens {
+                tokens.ids.push(sampled.id);
+                tokens.scores.push(sampled.score);
+                tokens.is_cut = delta.is_cut;
+            }
+            reason = delta.finish;
+        }
+        if let Some(reason) = reason {
+            self.place = None;
+            self.record_success(reason);
+        }
+        Ok(reason)
+    }
+
+    fn keep_prompt_scores(&mut self, scores: Vec<Score>) {
+        if let Some(prompt) = &mut self.prompt {
+            prompt.scores.reserve_exact(prompt.ids.len().saturating_sub(prompt.scores.len()));
+            prompt.scores.extend(scores);
+        }
+    }
+
+    fn no_tokens(&self) -> Tokens {
+        let decoder = Decoder::clone(&self.detokenizer.decoder);
+        Tokens { decoder, ids: Vec::new(), scores: Vec::new(), is_cut: false }
+    }
+
+    fn output(&mut self, tokens: Tokens, parts: Vec<Part>, finish: Option<FinishReason>) -> Output {
+        Output { prompt: mem::take(&mut self.prompt).map(Scores::new), tokens: Scores::new(tokens), parts, finish }
+    }
+
+    fn fail(&mut self, error: Error) -> Error {
+        self.place = None;
+        METRICS.count_failure("generation");
+        report::failure(&error, &self.accepted.request_id);
+        error
     }
 
     fn record_success(&self, finish_reason: FinishReason) {
-        let timings = self.timings();
+        let (timings, accepted) = (self.timings(), &self.accepted);
         METRICS.successes.inc();
         METRICS.duration.observe(timings.total.as_secs_f64());
         METRICS.validation_duration.observe(timings.validation.as_secs_f64());
         METRICS.queue_duration.observe(timings.queue.as_secs_f64());
         METRICS.inference_duration.observe(timings.inference.as_secs_f64());
         METRICS.time_per_token.observe(timings.per_token.as_secs_f64());
-        self.lengths.generated.observe(self.generated.into());
-        let (parameters, seed, generated_tokens) = (self.parameters.as_str(), self.seed, self.generated);
+        accepted.lengths.generated.observe(self.generated.into());
+        let (parameters, seed, generated_tokens) = (accepted.parameters.as_str(), accepted.seed, self.generated);
         Success {
-            request_id: &self.request_id,
+            request_id: &accepted.request_id,
             parameters,
             seed,
-            prompt_tokens: self.prompt.len(),
+            prompt_tokens: accepted.prompt_length,
             generated_tokens,
             finish_reason,
             timings,
@@ -250,7 +236,7 @@ impl Drop for Generation {
     fn drop(&mut self) {
         if self.place.is_some() {
             METRICS.count_failure("dropped");
-            tracing::info!(generated_tokens = self.generated, request_id = %self.request_id, "Cancelled: the client has left");
+            tracing::info!(generated_tokens = self.generated, request_id = %self.accepted.request_id, "Cancelled: the client has left");
         }
     }
 }

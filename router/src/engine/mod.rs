@@ -1,40 +1,46 @@
 //! What lies between the APIs and the shards: one kind of request goes in, and one stream of tokens comes out.
 
+mod checks;
+mod detokenizer;
 mod error;
 mod gate;
 mod generation;
+mod memory;
+mod places;
 mod pool;
 mod reader;
 mod report;
 mod request;
+mod sampling;
+mod scores;
+mod submit;
 
 use std::{
-    mem,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, atomic::AtomicU64},
     time::{Duration, Instant},
 };
 
+pub use detokenizer::FinishReason;
 pub use error::Error;
+use futures_util::future::try_join_all;
 pub use gate::Gate;
-use generation::Accepted;
-pub use generation::{FinishReason, Generation, Output, PromptToken};
+pub use generation::{Generation, Output};
+use memory::ReplyMemory;
+pub use memory::Reservation;
+use places::{Place, Places};
 use pool::Pool;
-pub use reader::{Reader, Tokenized};
-pub use request::{Dialect, Prompt, Request, Sampling};
+pub use reader::{Reader, Reading, Tokenized};
+pub use request::{Dialect, Prompt, Request, Truncate};
+pub use sampling::Sampling;
+pub use scores::{ScoredToken, Scores};
 use text_gen_control::Model;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
 use crate::{
     chat::answer::{MARKERS, Shape},
     grammar::{Compiler, Guide, NotCompiled, trial::Trials},
     metrics::{Lengths, METRICS},
-    scheduler,
-    shards::{Fleet, Job, Profile},
-    telemetry,
-    text::{Decoder, StopMatcher},
+    shards::{Fleet, Profile},
 };
 
 /// Large grammars take tenths of a second, and the first one a few seconds more.
@@ -48,7 +54,8 @@ pub struct Engine {
     pool: Pool,
     compiler: Arc<Compiler>,
     /// One for each open sequence, from before it is tokenized.
-    places: Arc<Semaphore>,
+    places: Arc<Places>,
+    memory: ReplyMemory,
     next_id: AtomicU64,
     lengths: &'static Lengths,
 }
@@ -67,7 +74,9 @@ impl Engine {
         let pool = Pool::new(profile.limits.flags.validation_workers);
         let compiler =
             Arc::new(Compiler::new(reader.tokenizer.clone(), &profile.facts.eos_token_ids, &MARKERS, trials));
-        Self { model, profile, fleet, reader, pool, compiler, places, next_id: AtomicU64::new(0), lengths }
+        let (places, memory) =
+            (Places::new(places, profile.limits.flags.max_concurrent_requests), ReplyMemory::default());
+        Self { model, profile, fleet, reader, pool, compiler, places, memory, next_id: AtomicU64::new(0), lengths }
     }
 
     pub fn supports_chat(&self) -> bool {
@@ -77,101 +86,32 @@ impl Engine {
     /// Checks, tokenizes and queues a request: all of it or none. All that is wrong with it is known when this returns.
     ///
     /// The first prompt's copies come first. There is at least one sequence.
-    pub async fn generate(&self, mut request: Request) -> Result<Vec<Generation>, Error> {
-        let arrived = Instant::now();
-        let (limits, vocab_size) = (&self.profile.limits, self.profile.facts.vocab_size);
-        let (dialect, copies) = (request.dialect, request.count_copies(limits)?);
-        let sampling = request.check(limits, vocab_size)?;
-        let permits = self.take_places(request.prompts.len() * copies)?;
-
-        let (constraint, prompts) = (request.constraint(), mem::take(&mut request.prompts));
-        let bytes = prompts.iter().map(Prompt::size).sum();
-        let most = request.truncate.is_none().then_some(limits.max_input_tokens as usize);
-        let grammar = request.grammar.take();
-        let read = move |reader: &Reader| -> Result<_, Error> {
-            let prompts = prompts.into_iter().map(|prompt| reader.ids(prompt, dialect.prompt, most));
-            let (prompts, mut shapes): (Vec<_>, Vec<_>) = prompts.collect::<Result<_, _>>()?;
-            // Only a chat has one, and a chat comes alone.
-            let shape = shapes.swap_remove(0);
-            let source = constraint.map(|_| shape.as_ref().unwrap_or(&Shape::default()).grammar(grammar.as_ref()));
-            Ok((prompts, shape, source))
-        };
-        let ((prompts, shape, source), mut permits) = self.on_pool(permits, bytes, dialect.prompt, read).await?;
-        let fit = |mut prompt| {
-            dialect.fit_prompt(&mut prompt, request.truncate, limits, vocab_size)?;
-            let new_tokens = dialect.fit_output(request.max_new_tokens, prompt.len(), limits)?;
-            Ok((new_tokens.min(request.room_after(prompt.len())?), prompt))
-        };
-        let fitted: Vec<_> = prompts.into_iter().map(fit).collect::<Result<_, Error>>()?;
-        let mut guides = match constraint.zip(source) {
-            Some((field, source)) => self.guides(field, source, shape.as_ref(), fitted.len() * copies).await?,
-            None => Vec::new(),
-        };
-
-        let traceparent = telemetry::traceparent();
-        let mut jobs = Vec::new();
-        for (max_new_tokens, prompt) in fitted {
-            let first_seed = request.sampling.seed.unwrap_or_else(rand::random);
-            jobs.extend((0..copies as u64).map(|copy| Job {
-                request: scheduler::Request {
-                    id: self.next_id.fetch_add(1, Ordering::Relaxed),
-                    tokens: prompt.clone(),
-                    prompt_length: prompt.len(),
-                    max_new_tokens,
-                    ignore_eos: request.ignore_eos,
-                    scored: request.score_prompt.then_some(0),
-                    salt: None,
-                },
-                sampling: text_gen_proto::Sampling { seed: first_seed.wrapping_add(copy), ..sampling.clone() },
-                guide: guides.pop(),
-                traceparent: traceparent.clone(),
-            }));
-        }
-        jobs.iter().try_for_each(|job| self.fleet.vet(job)).map_err(|why| {
-            METRICS.requests.inc();
-            METRICS.count_failure("generation");
-            Error::Generation(why)
-        })?;
-
-        let generations = jobs.into_iter().map(|job| {
-            self.lengths.input.observe(job.request.prompt_length as f64);
-            self.lengths.max_new.observe(job.request.max_new_tokens as f64);
-            let accepted = Accepted {
-                prompt: job.request.tokens.clone(),
-                decoder: self.decoder(&job.request.tokens),
-                seed: (sampling.temperature > 0.0).then_some(job.sampling.seed),
-                parameters: report::parameters(
-                    &sampling,
-                    job.request.max_new_tokens,
-                    request.stop.len(),
-                    constraint.is_some(),
-                ),
-                stops: StopMatcher::new(request.stop.clone(), dialect.stop_mode),
-                parser: shape.as_ref().map(Shape::parser),
-                arrived,
-                queued: Instant::now(),
-                lengths: self.lengths,
-                ticket: self.fleet.submit(job),
-                permit: permits.split(1).expect("there is a place for each sequence"),
-            };
-            Generation::new(self.reader.tokenizer.clone(), accepted)
-        });
-        Ok(generations.collect())
+    pub async fn generate(&self, request: Request) -> Result<Vec<Generation>, Error> {
+        Ok(self.generate_all(vec![request]).await?.remove(0))
     }
 
-    /// Shows the tokens of a text or a chat, however long it is. `field` names it in errors.
-    ///
-    /// `write` runs on the pool too, as it has as much to do.
-    pub async fn tokenize(
-        &self,
-        prompt: Prompt,
-        field: &'static str,
-        write: fn(&Tokenized) -> Vec<u8>,
-    ) -> Result<Vec<u8>, Error> {
-        let bytes = prompt.size();
-        let work =
-            self.on_pool(self.take_places(1)?, bytes, field, move |reader| Ok(write(&reader.spans(prompt, field)?)));
-        Ok(work.await?.0)
+    /// As `generate`, for requests that take their places together.
+    pub async fn generate_all(&self, requests: Vec<Request>) -> Result<Vec<Vec<Generation>>, Error> {
+        let (arrived, limits) = (Instant::now(), &self.profile.limits);
+        let check = |request: Request| {
+            let sequences = request.prompts.len() * request.count_copies(limits)?;
+            Ok((request.check(limits, self.profile.facts.vocab_size)?, sequences, request))
+        };
+        let checked: Vec<_> = requests.into_iter().map(check).collect::<Result<_, Error>>()?;
+        let mut places = self.places.take(checked.iter().map(|(_, sequences, _)| sequences).sum()).await?;
+        let reservation = self.memory.reserve(0)?;
+        let submitted = checked.into_iter().map(|(sampling, sequences, request)| {
+            self.submit(request, sampling, places.split_off(places.len() - sequences), &reservation, arrived)
+        });
+        try_join_all(submitted).await
+    }
+
+    /// The tokens of a text or a chat, even one that is too long for the model.
+    pub async fn tokenize(&self, prompt: Prompt, reading: Reading) -> Result<(Tokenized, Arc<Reservation>), Error> {
+        let (bytes, place) = (prompt.size(), self.places.take(1).await?);
+        let (read, _) = self.on_pool(place, bytes, reading.field, move |reader| reader.spans(prompt, reading)).await?;
+        let reservation = self.memory.reserve(read.text.len() + size_of_val(&*read.spans))?;
+        Ok((read, reservation))
     }
 
     async fn guides(
@@ -190,31 +130,16 @@ impl Engine {
         })
     }
 
-    fn take_places(&self, count: usize) -> Result<OwnedSemaphorePermit, Error> {
-        let limit = self.profile.limits.flags.max_concurrent_requests;
-        let overloaded = |_| Error::Overloaded(format!("--max-concurrent-requests allows {limit} open requests"));
-        self.places.clone().try_acquire_many_owned(count as u32).map_err(overloaded)
-    }
-
     /// The work keeps the places, so clients that leave cannot pile up prompts to tokenize.
     async fn on_pool<T: Send + 'static>(
         &self,
-        places: OwnedSemaphorePermit,
+        places: Vec<Place>,
         bytes: usize,
         field: &'static str,
         work: impl FnOnce(&Reader) -> Result<T, Error> + Send + 'static,
-    ) -> Result<(T, OwnedSemaphorePermit), Error> {
+    ) -> Result<(T, Vec<Place>), Error> {
         let reader = self.reader.clone();
         let task = self.pool.run(bytes, move || Ok((work(&reader)?, places)));
         task.await.unwrap_or_else(|panic| Err(Error::invalid(field, format!("cannot be tokenized: {panic}"))))
-    }
-
-    fn decoder(&self, prompt: &[u32]) -> Decoder {
-        let tokenizer = self.reader.tokenizer.clone();
-        if self.profile.facts.is_encoder_decoder {
-            Decoder::for_new_text(tokenizer)
-        } else {
-            Decoder::new(tokenizer, prompt)
-        }
     }
 }

@@ -2,15 +2,30 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::{Error, Prompt};
+use super::{Error, Prompt, memory::MAX_REQUEST_BYTES};
 use crate::{
     chat::{Template, answer::Shape},
-    text::{Span, Tokenizer},
+    text::{self, ControlTokens, Input, Span, Tokenizer},
 };
+
+/// Half of what one reply may hold. The rest is for the text.
+const MAX_SHOWN_TOKENS: usize = MAX_REQUEST_BYTES / 2 / size_of::<Span>();
 
 pub struct Reader {
     pub tokenizer: Arc<Tokenizer>,
     pub template: Template,
+    control: ControlTokens,
+    /// The BOS that the chat template writes.
+    chat_bos: Option<u32>,
+}
+
+/// How to read the prompts of one request.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    /// Names them in errors.
+    pub field: &'static str,
+    /// Unset: only to a plain text, since a template writes its own.
+    pub add_special_tokens: Option<bool>,
 }
 
 /// A text as the model would get it.
@@ -23,55 +38,87 @@ impl Reader {
     /// Loads a `tokenizer.json`, and the chat template beside it.
     pub fn load(path: &Path, tokenizer_config: Option<&Path>) -> tokenizers::Result<Self> {
         let template = Template::load(path.parent().unwrap_or(path), tokenizer_config);
-        Ok(Self { tokenizer: Arc::new(Tokenizer::load(path)?), template })
+        let tokenizer = Arc::new(Tokenizer::load(path)?);
+        let control = tokenizer.added().filter(|(name, is_special)| *is_special || template.is_markup(name));
+        let control = ControlTokens::new(control.map(|(name, _)| name.to_owned()).collect())?;
+        let chat_bos = template.bos_token().and_then(|name| tokenizer.special_id(name));
+        Ok(Self { tokenizer, template, control, chat_bos })
     }
 
-    /// The tokens, and for a chat the shape of its answer. A text with far more than `most` is refused unread.
+    /// The tokens, and for a chat the shape of its answer. A text with far more than `most` is read only in part.
     pub(super) fn ids(
         &self,
         prompt: Prompt,
-        field: &'static str,
+        reading: Reading,
         most: Option<usize>,
     ) -> Result<(Vec<u32>, Option<Shape>), Error> {
         if let Prompt::Tokens(ids) = prompt {
             return Ok((ids, None));
         }
-        let (text, shape) = self.text(prompt, field)?;
-        let encode = |text| self.tokenizer.encode(text, shape.is_none()).map_err(|error| untokenizable(field, error));
-        if let Some(most) = most
-            && let Some(start) = start_of_huge(&text, most)
-            && encode(start)?.len() > 2 * most
-        {
-            let problem =
-                format!("must have at most {most} tokens. Given: more than {}, in {} bytes", 2 * most, text.len());
-            return Err(Error::invalid(field, problem));
+        let (text, shape) = self.text(prompt, reading.field)?;
+        let enough = most.map_or(usize::MAX, |most| 2 * most);
+        let ids = self.tokenizer.ids(self.input(&text, shape.is_some(), reading), enough);
+        match (ids.map_err(|error| untokenizable(reading.field, error))?, most) {
+            (ids, Some(most)) if ids.len() > enough => {
+                let problem = format!("must have at most {most} tokens. Given: more than {enough}");
+                Err(Error::invalid(reading.field, problem))
+            }
+            (ids, _) => Ok((ids, shape)),
         }
-        Ok((encode(&text)?, shape))
     }
 
-    pub(super) fn spans(&self, prompt: Prompt, field: &'static str) -> Result<Tokenized, Error> {
-        let (text, shape) = self.text(prompt, field)?;
-        let spans = self.tokenizer.spans(&text, shape.is_none()).map_err(|error| untokenizable(field, error))?;
+    /// Drops the earliest tokens until `keep` are left. A model needs its BOS, so that stays.
+    pub(super) fn truncate(&self, ids: &mut Vec<u32>, keep: usize) {
+        let openings = [&self.tokenizer.affixes.before[..], self.chat_bos.as_slice()];
+        let kept = openings.iter().filter(|opening| ids.starts_with(opening)).map(|opening| opening.len()).max();
+        let (kept, excess) = (kept.unwrap_or(0).min(keep), ids.len().saturating_sub(keep));
+        ids.drain(kept..kept + excess);
+        ids.shrink_to_fit();
+    }
+
+    pub(super) fn spans(&self, prompt: Prompt, reading: Reading) -> Result<Tokenized, Error> {
+        let (text, shape) = self.text(prompt, reading.field)?;
+        let spans = self.tokenizer.spans(self.input(&text, shape.is_some(), reading), MAX_SHOWN_TOKENS);
+        let mut spans = spans.map_err(|error| untokenizable(reading.field, error))?;
+        if spans.len() > MAX_SHOWN_TOKENS {
+            let problem = format!("must have at most {MAX_SHOWN_TOKENS} tokens. Send it in parts");
+            return Err(Error::invalid(reading.field, problem));
+        }
+        if shape.is_none() {
+            return Ok(Tokenized { text, spans });
+        }
+        let (text, moved) = text::unescape(&text);
+        spans.iter_mut().for_each(|span| (span.start, span.end) = (moved(span.start), moved(span.end)));
         Ok(Tokenized { text, spans })
     }
 
-    /// A text with no shape needs the tokenizer's special tokens. A template writes its own.
+    /// The ways in which a model may write a word: at the start of a line, and after a space.
+    pub(super) fn spellings(&self, word: &str, field: &'static str) -> Result<Vec<Vec<u32>>, Error> {
+        let word = word.trim_start();
+        let encode = |text: &str| self.tokenizer.encode(text, false).map_err(|error| untokenizable(field, error));
+        let mut spellings = vec![encode(word)?, encode(&format!(" {word}"))?];
+        spellings.retain(|ids| !ids.is_empty());
+        spellings.dedup();
+        Ok(spellings)
+    }
+
+    /// A chat's text is escaped, and comes with a shape.
     fn text(&self, prompt: Prompt, field: &'static str) -> Result<(String, Option<Shape>), Error> {
         match prompt {
             Prompt::Text(text) => Ok((text, None)),
-            Prompt::Chat(conversation) => {
+            Prompt::Chat(mut conversation) => {
+                conversation.escape(&self.control);
                 let rendered = self.template.render(conversation, |name| self.tokenizer.is_added(name));
                 rendered.map(|(text, shape)| (text, Some(shape))).map_err(Error::Template)
             }
             Prompt::Tokens(_) => Err(Error::invalid(field, "must be text")),
         }
     }
-}
 
-/// Enough of a text to show that it has twice too many tokens, if that is at most half of it.
-fn start_of_huge(text: &str, most: usize) -> Option<&str> {
-    let length = (16 * most).max(64 << 10);
-    (length..=text.len() / 2).find_map(|end| text.get(..end))
+    fn input<'a>(&'a self, text: &'a str, is_chat: bool, reading: Reading) -> Input<'a> {
+        let add_special_tokens = reading.add_special_tokens.unwrap_or(!is_chat);
+        Input { text, escaped: is_chat.then_some(&self.control), add_special_tokens }
+    }
 }
 
 fn untokenizable(field: &'static str, error: tokenizers::Error) -> Error {

@@ -1,21 +1,23 @@
 //! The one request that every API translates to, and its checks.
 
-use std::fmt::Debug;
+use text_gen_proto::{self as proto, SamplingDefaults};
 
-use text_gen_proto as proto;
-
-use super::Error;
+use super::{
+    Error, Sampling,
+    checks::{require, strings, token_ids, within},
+};
 use crate::{chat::Conversation, grammar::Grammar, limits::Limits, text::StopMode};
 
 // Each sequence of a request gets its own copy of these.
 const MAX_STOP_BYTES: usize = 4096;
-const MAX_BIASES: usize = 16_384;
+const MAX_SALT_BYTES: usize = 1024;
 
 /// What differs between the APIs.
-#[derive(Debug)]
+#[derive(Debug, Clone, Copy)]
 pub struct Dialect {
     /// Its names for fields, so that an error speaks of what the client sent.
     pub prompt: &'static str,
+    pub truncate: &'static str,
     pub max_new_tokens: &'static str,
     pub min_new_tokens: &'static str,
     pub top_n: &'static str,
@@ -25,9 +27,14 @@ pub struct Dialect {
     pub default_max_copies: u32,
     pub default_max_stops: u32,
     pub default_max_top_n: u32,
-    pub stop_mode: StopMode,
     /// A `max_new_tokens` above this means "as many as fit". A smaller one has to fit.
     pub assured_new_tokens: u64,
+    /// Whether `max_new_tokens` may be 0 if the reply shows the prompt.
+    pub allows_empty_output: bool,
+    /// Whether the model's generation config gives the defaults for sampling.
+    pub takes_model_defaults: bool,
+    /// Whether logprobs are the model's own, and not those that the token was drawn with.
+    pub raw_logprobs: bool,
 }
 
 #[derive(Debug)]
@@ -37,43 +44,42 @@ pub enum Prompt {
     Chat(Conversation),
 }
 
+/// How many tokens to keep of a prompt. They are its last ones, after any BOS.
+#[derive(Debug, Clone, Copy)]
+pub enum Truncate {
+    /// Has to be within the limit on a prompt.
+    To(i64),
+    /// Fewer, if the output would not fit otherwise.
+    AtMost(u64),
+}
+
 /// Numbers are as wide as clients can write them, so that one out of range is refused with its limit.
 #[derive(Debug)]
 pub struct Request {
-    pub dialect: &'static Dialect,
+    pub dialect: Dialect,
     pub prompts: Vec<Prompt>,
+    /// Unset: to a plain text, and not to a chat.
+    pub add_special_tokens: Option<bool>,
+    pub truncate: Option<Truncate>,
+    pub cache_salt: Option<String>,
     /// How many sequences to generate from each prompt. Unset: one.
     pub copies: Option<i64>,
-    /// Keeps only this many tokens, from the end of the prompt.
-    pub truncate: Option<i64>,
     /// Unset: all the room that is left.
     pub max_new_tokens: Option<i64>,
     /// Caps the prompt and its output together.
     pub max_length: Option<i64>,
     pub ignore_eos: bool,
     pub stop: Vec<String>,
+    pub stop_mode: StopMode,
+    pub stop_token_ids: Vec<u32>,
+    pub skip_special_tokens: bool,
+    /// Whether the reply repeats the prompt.
+    pub echo: bool,
     pub score_prompt: bool,
+    /// As `sampling.top_n`, for `prompt_logprobs`.
+    pub prompt_top_n: Option<i64>,
     pub grammar: Option<Grammar>,
     pub sampling: Sampling,
-}
-
-/// An unset field is off, but for the temperature, which is 1, and the seed, which is drawn.
-#[derive(Debug, Default)]
-pub struct Sampling {
-    /// 0 is greedy.
-    pub temperature: Option<f64>,
-    pub top_k: Option<i64>,
-    pub top_p: Option<f64>,
-    pub min_p: Option<f64>,
-    pub typical_p: Option<f64>,
-    pub repetition_penalty: Option<f64>,
-    pub frequency_penalty: Option<f64>,
-    pub presence_penalty: Option<f64>,
-    pub logit_bias: Vec<(u32, f64)>,
-    pub min_new_tokens: Option<i64>,
-    pub seed: Option<u64>,
-    pub top_n: Option<i64>,
-    pub watermark: bool,
 }
 
 impl Prompt {
@@ -96,17 +102,7 @@ impl Dialect {
         limits.flags.max_stop_sequences.unwrap_or(self.default_max_stops)
     }
 
-    /// Applies `truncate`, and checks what is left.
-    pub(super) fn fit_prompt(
-        &self,
-        tokens: &mut Vec<u32>,
-        truncate: Option<i64>,
-        limits: &Limits,
-        vocab_size: u32,
-    ) -> Result<(), Error> {
-        if let Some(keep) = truncate {
-            tokens.drain(..tokens.len().saturating_sub(keep as usize));
-        }
+    pub(super) fn check_prompt(&self, tokens: &[u32], limits: &Limits, vocab_size: u32) -> Result<(), Error> {
         let (length, limit) = (tokens.len(), limits.max_input_tokens);
         let problem = if length == 0 {
             "must have at least one token".to_owned()
@@ -119,27 +115,34 @@ impl Dialect {
         };
         Err(Error::invalid(self.prompt, problem))
     }
-
-    /// How many tokens may follow a prompt that `fit_prompt` has passed.
-    pub(super) fn fit_output(&self, asked: Option<i64>, prompt_length: usize, limits: &Limits) -> Result<usize, Error> {
-        let total = limits.max_total_tokens;
-        let room = u64::from(total) - prompt_length as u64;
-        match asked.map(i64::unsigned_abs) {
-            Some(asked) if asked.min(self.assured_new_tokens) > room => Err(Error::invalid(
-                self.max_new_tokens,
-                format!(
-                    "must be at most {room}: `{}` has {prompt_length} tokens, and together they must be at most \
-                     {total}. Given: {asked}",
-                    self.prompt
-                ),
-            )),
-            asked => Ok(asked.unwrap_or(room).min(room) as usize),
-        }
-    }
 }
 
 impl Request {
-    /// How many sequences each prompt gets. Together they must fit an idle server, or no retry would help.
+    /// One sequence for each prompt, with nothing else set.
+    pub fn new(dialect: Dialect, prompts: Vec<Prompt>, stop_mode: StopMode) -> Self {
+        Self {
+            dialect,
+            prompts,
+            add_special_tokens: None,
+            truncate: None,
+            cache_salt: None,
+            copies: None,
+            max_new_tokens: None,
+            max_length: None,
+            ignore_eos: false,
+            stop: Vec::new(),
+            stop_mode,
+            stop_token_ids: Vec::new(),
+            skip_special_tokens: true,
+            echo: false,
+            score_prompt: false,
+            prompt_top_n: None,
+            grammar: None,
+            sampling: Sampling::default(),
+        }
+    }
+
+    /// How many sequences each prompt gets. Together they must fit an idle server.
     pub(super) fn count_copies(&self, limits: &Limits) -> Result<usize, Error> {
         let (dialect, prompts, places) = (self.dialect, self.prompts.len(), limits.flags.max_concurrent_requests);
         let copies = within(dialect.copies, self.copies, 1, dialect.max_copies(limits))?.unwrap_or(1) as usize;
@@ -156,42 +159,65 @@ impl Request {
         Ok(copies)
     }
 
-    /// Checks all that can be checked without tokenizing, and returns the sampling for the shards, but for its seed.
+    /// Checks all that can be checked without tokenizing, and returns the sampling for the shards, but for its seed
+    /// and its bad words.
     pub(super) fn check(&self, limits: &Limits, vocab_size: u32) -> Result<proto::Sampling, Error> {
         let dialect = self.dialect;
         if self.prompts.iter().any(|prompt| matches!(prompt, Prompt::Text(text) if text.is_empty())) {
             return Err(Error::invalid(dialect.prompt, "cannot be empty"));
         }
-        require(dialect.max_new_tokens, self.max_new_tokens, "at least 1", |count| count >= 1)?;
-        within("truncate", self.truncate, 1, limits.max_input_tokens)?;
-        let (stops, max_stops) = (self.stop.len(), dialect.max_stops(limits));
-        if stops > max_stops as usize {
-            return Err(Error::invalid("stop", format!("must have at most {max_stops} strings. Given: {stops}")));
+        let least = i64::from(!(dialect.allows_empty_output && (self.echo || self.score_prompt)));
+        require(dialect.max_new_tokens, self.max_new_tokens, &format!("at least {least}"), |count| count >= least)?;
+        if let Some(Truncate::To(keep)) = self.truncate {
+            within(dialect.truncate, Some(keep), 1, limits.max_input_tokens)?;
         }
-        if self.stop.iter().any(String::is_empty) {
-            return Err(Error::invalid("stop", "cannot hold an empty string"));
-        }
-        let longest = self.stop.iter().map(String::len).max();
-        require("stop", longest, &format!("strings of at most {MAX_STOP_BYTES} bytes"), |bytes| {
-            bytes <= MAX_STOP_BYTES
-        })?;
-        let biases = Some(self.sampling.logit_bias.len());
-        require("logit_bias", biases, &format!("for at most {MAX_BIASES} tokens"), |count| count <= MAX_BIASES)?;
+        let (salt, rule) =
+            (self.cache_salt.as_ref().map(String::len), format!("from 1 to {MAX_SALT_BYTES} bytes long"));
+        require("cache_salt", salt, &rule, |bytes| (1..=MAX_SALT_BYTES).contains(&bytes))?;
+        strings("stop", &self.stop, dialect.max_stops(limits) as usize, MAX_STOP_BYTES)?;
+        let stop_token_ids = token_ids("stop_token_ids", &self.stop_token_ids, vocab_size)?;
         let max_top_n = limits.flags.max_top_n_tokens.unwrap_or(dialect.default_max_top_n);
-        let top_n = within(dialect.top_n, self.sampling.top_n, 0, max_top_n)?.unwrap_or(0).min(vocab_size);
+        let top_n = within(dialect.top_n, self.sampling.top_n, 0, max_top_n)?;
+        // The likeliest token tells whether the prompt's own has the first rank.
+        let prompt_top_n = within("prompt_logprobs", self.prompt_top_n, 0, max_top_n)?.map(|count| count.max(1));
+        let top_n = top_n.max(prompt_top_n).unwrap_or(0).min(vocab_size);
         let most = self.max_new_tokens.unwrap_or(i64::MAX).min(limits.max_total_tokens.into()) as u32;
         let min_new_tokens = within(dialect.min_new_tokens, self.sampling.min_new_tokens, 0, most)?.unwrap_or(0);
         self.check_constraint(limits, min_new_tokens)?;
         let (gamma, delta) = (limits.flags.watermark_gamma, limits.flags.watermark_delta);
         let watermark = self.sampling.watermark.then_some(proto::Watermark { gamma, delta });
-        Ok(proto::Sampling { top_n, min_new_tokens, watermark, ..self.sampling.check(vocab_size)? })
+        let defaults =
+            if dialect.takes_model_defaults { &limits.sampling_defaults } else { &SamplingDefaults::default() };
+        let (sampling, raw_logprobs) = (self.sampling.check(defaults, vocab_size)?, dialect.raw_logprobs);
+        Ok(proto::Sampling { top_n, min_new_tokens, watermark, stop_token_ids, raw_logprobs, ..sampling })
     }
 
-    /// How many tokens may follow a prompt under `max_length`.
-    pub(super) fn room_after(&self, prompt_length: usize) -> Result<usize, Error> {
+    /// How many tokens are kept of a longer prompt, once `check` has passed.
+    pub(super) fn kept_tokens(&self, limits: &Limits) -> Option<usize> {
+        let output = self.max_new_tokens.map_or(1, i64::unsigned_abs).min(self.dialect.assured_new_tokens);
+        let room = u64::from(limits.max_total_tokens).saturating_sub(output).clamp(1, limits.max_input_tokens.into());
+        self.truncate.map(|truncate| match truncate {
+            Truncate::To(keep) => keep as usize,
+            Truncate::AtMost(keep) => keep.min(room) as usize,
+        })
+    }
+
+    /// How many tokens may follow a prompt that `check_prompt` has passed.
+    pub(super) fn room_after(&self, prompt_length: usize, limits: &Limits) -> Result<usize, Error> {
+        let (dialect, total) = (self.dialect, limits.max_total_tokens);
+        let (asked, room) = (self.max_new_tokens.map(i64::unsigned_abs), u64::from(total) - prompt_length as u64);
+        if let Some(asked) = asked.filter(|&asked| asked.min(dialect.assured_new_tokens) > room) {
+            let problem = format!(
+                "must be at most {room}: `{}` has {prompt_length} tokens, and together they must be at most {total}. \
+                 Given: {asked}",
+                dialect.prompt
+            );
+            return Err(Error::invalid(dialect.max_new_tokens, problem));
+        }
         let rule = format!("more than the prompt's {prompt_length} tokens");
         let length = require("max_length", self.max_length, &rule, |length| length > prompt_length as i64)?;
-        Ok(length.map_or(usize::MAX, |length| length as usize - prompt_length))
+        let under_length = length.map_or(usize::MAX, |length| length as usize - prompt_length);
+        Ok((asked.unwrap_or(room).min(room) as usize).min(under_length))
     }
 
     /// The field that constrains the output, if any does.
@@ -213,53 +239,4 @@ impl Request {
             None => Ok(()),
         }
     }
-}
-
-impl Sampling {
-    fn check(&self, vocab_size: u32) -> Result<proto::Sampling, Error> {
-        let share = |field, value| real(field, value, 1.0, "above 0 and at most 1", |p| p > 0.0 && p <= 1.0);
-        let penalty = |field, value| real(field, value, 0.0, "from -2 to 2", |x| x.abs() <= 2.0);
-        let bias = |&(id, bias): &(u32, f64)| {
-            require("logit_bias", Some(id), &format!("keyed by token ids below {vocab_size}"), |id| id < vocab_size)?;
-            Ok((id, real("logit_bias", Some(bias), 0.0, "from -100 to 100", |x| x.abs() <= 100.0)?))
-        };
-        let top_k = require("top_k", self.top_k, "at least 1", |k| k >= 1)?;
-        let repetition = self.repetition_penalty;
-        Ok(proto::Sampling {
-            temperature: real("temperature", self.temperature, 1.0, "0 or more, and below 3e38", |t| t >= 0.0)?,
-            top_k: top_k.filter(|&k| k < vocab_size.into()).unwrap_or(0) as u32,
-            top_p: share("top_p", self.top_p)?,
-            typical_p: share("typical_p", self.typical_p)?,
-            min_p: real("min_p", self.min_p, 0.0, "from 0 to 1", |p| (0.0..=1.0).contains(&p))?,
-            repetition_penalty: real("repetition_penalty", repetition, 1.0, "above 0, and below 3e38", |x| x > 0.0)?,
-            frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
-            presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
-            logit_bias: self.logit_bias.iter().map(bias).collect::<Result<_, Error>>()?,
-            ..proto::Sampling::default()
-        })
-    }
-}
-
-fn require<T: Copy + Debug>(
-    field: &'static str,
-    value: Option<T>,
-    rule: &str,
-    holds: impl Fn(T) -> bool,
-) -> Result<Option<T>, Error> {
-    match value {
-        Some(value) if !holds(value) => Err(Error::invalid(field, format!("must be {rule}. Given: {value:?}"))),
-        _ => Ok(value),
-    }
-}
-
-fn within(field: &'static str, value: Option<i64>, min: u32, max: u32) -> Result<Option<u32>, Error> {
-    let range = i64::from(min)..=i64::from(max);
-    Ok(require(field, value, &format!("from {min} to {max}"), |value| range.contains(&value))?
-        .map(|value| value as u32))
-}
-
-/// Judges a number after rounding, as the shards will see it.
-fn real(field: &'static str, value: Option<f64>, off: f32, rule: &str, holds: fn(f32) -> bool) -> Result<f32, Error> {
-    let value = require(field, value, rule, |value| (value as f32).is_finite() && holds(value as f32))?;
-    Ok(value.map_or(off, |value| value as f32))
 }

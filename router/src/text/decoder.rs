@@ -12,6 +12,7 @@ pub struct Token {
     pub special: bool,
 }
 
+#[derive(Clone)]
 pub struct Decoder {
     tokenizer: Arc<Tokenizer>,
     /// The start of a character: three bytes at most.
@@ -44,6 +45,10 @@ impl Decoder {
     /// What `push` would return.
     pub fn peek(&self, id: u32) -> Token {
         decode(&self.tokenizer, &mut self.pending.clone(), id, self.is_opening)
+    }
+
+    pub fn bytes_of(&self, id: u32) -> &[u8] {
+        &self.tokenizer.piece(id).bytes
     }
 
     /// Whether the text so far ends inside a character.

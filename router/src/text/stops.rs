@@ -6,6 +6,8 @@ pub enum StopMode {
     Keep,
     /// The text ends before the stop string, so a possible start of one is held back.
     Remove,
+    /// The text ends with the stop string.
+    Include,
 }
 
 pub struct StopMatcher {
@@ -31,8 +33,10 @@ impl StopMatcher {
     /// Returns the text that can now be released, and whether a stop string ends it.
     pub fn push(&mut self, piece: &str) -> (String, bool) {
         let found = self.find(piece);
-        if self.mode == StopMode::Keep {
-            return (piece.to_owned(), found.is_some());
+        match (self.mode, found) {
+            (StopMode::Include, Some((end, _))) => return (piece[..end].to_owned(), true),
+            (StopMode::Keep | StopMode::Include, _) => return (piece.to_owned(), found.is_some()),
+            (StopMode::Remove, _) => {}
         }
         let piece_start = self.held.len();
         self.held.push_str(piece);
@@ -44,8 +48,9 @@ impl StopMatcher {
         (self.held.drain(..self.held.len() - undecided).collect(), false)
     }
 
-    /// Releases what was held back, once no more text can come.
+    /// Releases what was held back, where the text ends or something else interrupts it.
     pub fn flush(&mut self) -> String {
+        self.patterns.iter_mut().for_each(|pattern| pattern.matched = 0);
         std::mem::take(&mut self.held)
     }
 

@@ -1,8 +1,10 @@
 //! A `tokenizer.json`, and the bytes that each of its tokens stands for.
 
-use std::{ops::Range, path::Path, sync::OnceLock};
+use std::{path::Path, sync::OnceLock};
 
 use tokenizers::{ModelWrapper, Result};
+
+use super::encoder::Affixes;
 
 /// What a token adds to a text. It may begin or end inside a character.
 #[derive(Default)]
@@ -11,13 +13,9 @@ pub struct Piece {
     pub special: bool,
 }
 
-pub struct Span {
-    pub id: u32,
-    pub bytes: Range<usize>,
-}
-
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(super) inner: tokenizers::Tokenizer,
+    pub affixes: Affixes,
     /// By id. Each is worked out on first use, which keeps the start quick.
     pieces: Box<[OnceLock<Piece>]>,
     no_piece: Piece,
@@ -51,24 +49,13 @@ impl Tokenizer {
         }
         let size = inner.get_vocab(true).into_values().max().ok_or("it has no tokens")? + 1;
         let frame = inner.token_to_id("a").into_iter().chain(0..size).find_map(|id| Frame::new(&inner, id));
-        Ok(Self { inner, pieces: (0..size).map(|_| OnceLock::new()).collect(), no_piece: Piece::default(), frame })
+        let pieces = (0..size).map(|_| OnceLock::new()).collect();
+        Ok(Self { affixes: Affixes::of(&inner)?, inner, pieces, no_piece: Piece::default(), frame })
     }
 
     /// One more than the largest id.
     pub fn size(&self) -> u32 {
         self.pieces.len() as u32
-    }
-
-    /// Slow on a long text, so call it off the I/O threads.
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec())
-    }
-
-    /// As `encode`, with the bytes of the text that each token covers.
-    pub fn spans(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Span>> {
-        let encoding = self.inner.encode(text, add_special_tokens)?;
-        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
-        Ok(tokens.map(|(&id, &(start, stop))| Span { id, bytes: start..stop }).collect())
     }
 
     pub fn piece(&self, id: u32) -> &Piece {
@@ -81,6 +68,12 @@ impl Tokenizer {
     /// Whether this text is one of the tokens that were added to the vocabulary, special or not.
     pub fn is_added(&self, name: &str) -> bool {
         self.inner.get_added_vocabulary().get_vocab().contains_key(name)
+    }
+
+    /// The tokens that were added to the vocabulary, and whether each is special.
+    pub fn added(&self) -> impl Iterator<Item = (&str, bool)> {
+        let tokens = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        tokens.map(|token| (&*token.content, token.special))
     }
 
     pub fn special_id(&self, name: &str) -> Option<u32> {

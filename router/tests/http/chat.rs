@@ -60,13 +60,15 @@ async fn the_sequences_of_a_request_are_queued_all_or_none() {
     let before = rig.shards[0].admissions().len();
     let brake = rig.shards[0].brake.write().await;
     let running = rig.open("/generate_stream", ask("a", 1)).await;
-    let four = json!({"prompt": ["a", "b"], "n": 2, "max_tokens": 1});
-    assert_eq!(rig.post("/v1/completions", four.clone()).await.0, 429);
+    let four = json!({"prompt": ["a", "b"], "n": 2, "max_tokens": 1, "stream": true});
     assert_eq!(rig.post("/v1/completions", json!({"prompt": "a", "n": 5})).await.0, 400);
     assert_eq!(rig.post("/v1/completions", json!({"prompt": [[1], [999]]})).await.0, 400);
+    // Three places are free, and it borrows the fourth.
+    let large = rig.open("/v1/completions", four).await;
+    assert_eq!(rig.post("/generate", ask("a", 1)).await.0, 429);
     drop(brake);
     running.remaining_events().await;
-    assert_eq!(rig.post("/v1/completions", four).await.0, 200);
+    assert_eq!(large.remaining_events().await.len(), 4 + 1);
     assert_eq!(rig.shards[0].admissions().len(), before + 1 + 4);
 }
 

@@ -10,3 +10,4 @@ mod recovery;
 mod replies;
 mod rig;
 mod shard;
+mod stops;

@@ -57,10 +57,22 @@ async fn every_sampling_parameter_reaches_the_shard() {
 
     let more = json!({
         "prompt": "a", "max_tokens": 3, "min_tokens": 2, "presence_penalty": 2, "min_p": 0.125, "logit_bias": {"9": -3},
+        "watermark": null, "stop_token_ids": [5, 4], "allowed_token_ids": [97], "bad_words": ["ab"],
     });
     body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     let logit_bias = [(9, -3.0)].into();
-    let expected = Sampling { min_new_tokens: 2, presence_penalty: 2.0, min_p: 0.125, logit_bias, ..common };
+    let bad_words = [vec![97, 98], vec![32, 97, 98]].map(|ids| text_gen_proto::TokenSequence { ids }).into();
+    let expected = Sampling {
+        min_new_tokens: 2,
+        presence_penalty: 2.0,
+        min_p: 0.125,
+        logit_bias,
+        bad_words,
+        stop_token_ids: vec![4, 5],
+        allowed_token_ids: vec![97],
+        raw_logprobs: true,
+        ..common
+    };
     assert_eq!(sampling_of(&rig, "/v1/completions", body).await, expected);
 }
 

@@ -5,25 +5,20 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    messages::conversation,
-    options::{self, Delivery, Options},
+    options::{self, Delivery},
     reply::Writer,
 };
 use crate::{
-    api::{ApiError, body::fields},
-    chat::{answer::Part, call_id},
-    engine::{Dialect, Error, Generation, Output, Prompt, Request},
+    api::{ApiError, body::fields, lazy::Lazy},
+    chat::{Conversation, answer::Part, call_id},
+    engine::{Dialect, Error, Output, Prompt, Request, Scores},
     text::Token,
 };
 
 const DIALECT: Dialect = Dialect { prompt: "messages", top_n: "top_logprobs", ..options::DIALECT };
-const NEWER_DIALECT: Dialect = Dialect { max_new_tokens: "max_completion_tokens", ..DIALECT };
 
 #[derive(Deserialize, JsonSchema)]
 pub struct OutputFields {
-    /// Wins over `max_tokens`.
-    #[schemars(range(min = 1))]
-    max_completion_tokens: Option<i64>,
     /// Lists each token with its logprob.
     logprobs: Option<bool>,
     /// Lists the likeliest tokens of each step; by default up to 20. Needs `logprobs`.
@@ -31,27 +26,28 @@ pub struct OutputFields {
     top_logprobs: Option<i64>,
 }
 
-pub fn translate(body: &Value) -> Result<(Request, Delivery, MessageWriter), ApiError> {
+pub fn translate(body: &Value, conversation: Conversation) -> Result<(Request, Delivery, MessageWriter), ApiError> {
     let given: OutputFields = fields(body)?;
     let wants_logprobs = given.logprobs == Some(true);
     if !wants_logprobs && given.top_logprobs.is_some_and(|count| count != 0) {
         return Err(Error::invalid("top_logprobs", "needs `logprobs` to be true").into());
     }
-    let dialect = if given.max_completion_tokens.is_some() { &NEWER_DIALECT } else { &DIALECT };
-    let conversation = conversation(body)?;
     let has_tools = conversation.offer.is_some();
-    let (mut request, delivery) = fields::<Options>(body)?.translate(dialect, vec![Prompt::Chat(conversation)])?;
+    let (mut request, delivery) = options::translate(body, DIALECT, vec![Prompt::Chat(conversation)])?;
     if has_tools && request.grammar.is_some() {
         return Err(Error::Tool("`tools` cannot go with `response_format`. Leave one out".to_owned()).into());
     }
-    request.max_new_tokens = given.max_completion_tokens.or(request.max_new_tokens);
     request.sampling.top_n = given.top_logprobs;
-    Ok((request, delivery, MessageWriter { wants_logprobs, role: Some("assistant"), calls: 0 }))
+    let top_n = wants_logprobs.then(|| given.top_logprobs.unwrap_or(0) as usize);
+    let skips_special = request.skip_special_tokens;
+    Ok((request, delivery, MessageWriter { top_n, skips_special, role: Some("assistant"), calls: 0 }))
 }
 
 #[derive(Clone)]
 pub struct MessageWriter {
-    wants_logprobs: bool,
+    /// Set if logprobs are wanted.
+    top_n: Option<usize>,
+    skips_special: bool,
     /// Taken when it has been written, since clients join the strings of all deltas.
     role: Option<&'static str>,
     /// How many calls have begun.
@@ -119,7 +115,7 @@ struct Function {
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "ChatLogprobs")]
 pub struct Logprobs {
-    content: Vec<Position>,
+    content: Lazy<Position>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -142,20 +138,16 @@ impl Writer for MessageWriter {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const LISTS_PROMPT_IN_CHOICES: bool = false;
     type Content = Content;
 
-    fn write(&mut self, generation: &Generation, outputs: &[Output], is_chunk: bool) -> Content {
-        let candidate = |token: &Token, logprob: f32| Candidate {
-            token: token.text.clone(),
-            logprob,
-            bytes: generation.bytes_of(token.id).to_vec(),
-        };
-        let positions = outputs.iter().filter(|output| !output.token.special).map(|output| Position {
-            chosen: candidate(&output.token, output.logprob),
-            top_logprobs: output.top.iter().map(|(token, logprob)| candidate(token, *logprob)).collect(),
-        });
-        let logprobs = self.wants_logprobs.then(|| Logprobs { content: positions.collect() });
-        let message = self.message(outputs.iter().flat_map(|output| &output.parts), is_chunk);
+    fn lists_tokens(&self) -> bool {
+        self.top_n.is_some()
+    }
+
+    fn write(&mut self, output: Output, is_chunk: bool) -> Content {
+        let logprobs = self.top_n.map(|top_n| Logprobs::of(output.tokens, top_n, self.skips_special));
+        let message = self.message(output.parts, is_chunk);
         if is_chunk {
             Content::Chunk(Chunk { delta: message, logprobs })
         } else {
@@ -168,19 +160,35 @@ impl Writer for MessageWriter {
     }
 }
 
+impl Logprobs {
+    fn of(tokens: Scores, top_n: usize, skips_special: bool) -> Self {
+        let shown = tokens.iter(top_n).filter(move |scored| !(skips_special && scored.token.special));
+        let candidate = move |(token, logprob): (Token, f32)| Candidate {
+            bytes: tokens.bytes_of(token.id).to_vec(),
+            token: token.text,
+            logprob,
+        };
+        let positions = shown.filter_map(move |scored| {
+            let top_logprobs = scored.top.into_iter().map(&candidate).collect();
+            Some(Position { chosen: candidate((scored.token, scored.logprob?)), top_logprobs })
+        });
+        Self { content: Lazy::new(positions) }
+    }
+}
+
 impl MessageWriter {
-    fn message<'a>(&mut self, parts: impl Iterator<Item = &'a Part>, is_chunk: bool) -> Message {
+    fn message(&mut self, parts: Vec<Part>, is_chunk: bool) -> Message {
         let mut message = Message { role: self.role.take(), ..Message::default() };
         for part in parts {
             match part {
-                Part::Reasoning(text) => message.reasoning_content += text,
-                Part::Content(text) => *message.content.get_or_insert_default() += text,
+                Part::Reasoning(text) => message.reasoning_content += &text,
+                Part::Content(text) => *message.content.get_or_insert_default() += &text,
                 Part::Call(name) => {
                     message.tool_calls.push(Call {
                         index: is_chunk.then_some(self.calls),
                         id: Some(call_id(rand::random())),
                         kind: Some("function"),
-                        function: Function { name: Some(name.clone()), arguments: String::new() },
+                        function: Function { name: Some(name), arguments: String::new() },
                     });
                     self.calls += 1;
                 }
@@ -188,7 +196,7 @@ impl MessageWriter {
                     if message.tool_calls.is_empty() {
                         message.tool_calls.push(Call { index: Some(self.calls - 1), ..Call::default() });
                     }
-                    message.tool_calls.last_mut().expect("a call was just added").function.arguments += text;
+                    message.tool_calls.last_mut().expect("a call was just added").function.arguments += &text;
                 }
             }
         }

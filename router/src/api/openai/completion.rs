@@ -1,18 +1,19 @@
 //! `/v1/completions`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    options::{DIALECT, Delivery, Options},
+    options::{self, DIALECT, Delivery},
+    ranking::Ranking,
     reply::Writer,
 };
 use crate::{
-    api::{ApiError, body::fields},
-    engine::{Error, Generation, Output, Prompt, PromptToken, Request},
+    api::{ApiError, body::fields, lazy::Lazy},
+    engine::{Generation, Output, Prompt, Request, ScoredToken, Scores},
     text::Token,
 };
 
@@ -24,8 +25,6 @@ pub struct Body {
     echo: Option<bool>,
     /// Lists each token with its logprob, and so many of the likeliest; by default up to 20.
     logprobs: Option<LogprobsWish>,
-    #[schemars(skip)]
-    suffix: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -49,7 +48,6 @@ enum LogprobsWish {
 
 pub fn translate(body: &Value) -> Result<(Request, Delivery, Vec<TextWriter>), ApiError> {
     let given: Body = fields(body)?;
-    Error::refuse_any([("suffix", given.suffix.is_some_and(|suffix| !suffix.is_empty()))])?;
     let prompts = match given.prompt {
         Prompts::Text(text) => vec![Prompt::Text(text)],
         Prompts::Tokens(tokens) => vec![Prompt::Tokens(tokens)],
@@ -60,16 +58,20 @@ pub fn translate(body: &Value) -> Result<(Request, Delivery, Vec<TextWriter>), A
         LogprobsWish::Top(count) => Some(count),
         LogprobsWish::Switch(is_on) => is_on.then_some(0),
     });
-    let echoes = given.echo == Some(true);
-    let writers = prompts.iter().map(|prompt| TextWriter {
-        echo: echoes.then(|| if let Prompt::Text(text) = prompt { Echo::Text(text.clone()) } else { Echo::Tokens }),
-        wants_logprobs: top_n.is_some(),
+    let (mut request, delivery) = options::translate(body, DIALECT, prompts)?;
+    request.sampling.top_n = top_n;
+    request.echo = given.echo == Some(true);
+    request.score_prompt |= request.echo && top_n.is_some();
+    let writers = request.prompts.iter().map(|prompt| TextWriter {
+        echo: request.echo.then(|| match prompt {
+            Prompt::Text(text) => Echo::Text(text.as_str().into()),
+            _ => Echo::Tokens,
+        }),
+        top_n: top_n.map(|count| count as usize),
+        skips_special: request.skip_special_tokens,
         offset: 0,
     });
     let writers = writers.collect();
-    let (mut request, delivery) = fields::<Options>(body)?.translate(&DIALECT, prompts)?;
-    request.sampling.top_n = top_n;
-    request.score_prompt = echoes && top_n.is_some();
     Ok((request, delivery, writers))
 }
 
@@ -77,15 +79,19 @@ pub fn translate(body: &Value) -> Result<(Request, Delivery, Vec<TextWriter>), A
 pub struct TextWriter {
     /// Taken when it has been written.
     echo: Option<Echo>,
-    wants_logprobs: bool,
+    /// Set if logprobs are wanted.
+    top_n: Option<usize>,
+    skips_special: bool,
     /// How many characters the tokens so far have, where logprobs are wanted.
     offset: usize,
 }
 
 #[derive(Clone)]
 enum Echo {
-    Text(String),
+    Text(Arc<str>),
     Tokens,
+    /// What was kept of a text.
+    Truncated,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -95,87 +101,92 @@ pub struct Content {
     logprobs: Option<Logprobs>,
 }
 
-#[derive(Default, Serialize, JsonSchema)]
+#[derive(Serialize, JsonSchema)]
 #[schemars(rename = "CompletionLogprobs")]
 struct Logprobs {
-    tokens: Vec<String>,
+    tokens: Lazy<String>,
     /// Null for a prompt's first token.
-    token_logprobs: Vec<Option<f32>>,
+    token_logprobs: Lazy<Option<f32>>,
     #[schemars(with = "Vec<Option<BTreeMap<String, f32>>>")]
-    top_logprobs: Vec<Option<Top>>,
+    top_logprobs: Lazy<Option<Ranking<String, f32>>>,
     /// In characters.
-    text_offset: Vec<usize>,
+    text_offset: Lazy<usize>,
 }
-
-/// Logprobs by text, best first.
-struct Top(Vec<(String, f32)>);
 
 impl Writer for TextWriter {
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = Self::OBJECT;
+    const LISTS_PROMPT_IN_CHOICES: bool = true;
     type Content = Content;
 
-    fn write(&mut self, generation: &Generation, outputs: &[Output], _: bool) -> Content {
-        let mut logprobs = self.wants_logprobs.then(Logprobs::default);
-        let mut text = match self.echo.take() {
-            None => String::new(),
-            Some(echo) => {
-                let text = match echo {
-                    Echo::Text(text) => text,
-                    Echo::Tokens => generation.prompt_tokens().map(|scored| scored.token.text).collect(),
-                };
-                if let Some(logprobs) = &mut logprobs {
-                    logprobs.push_prompt(&text, generation);
-                    self.offset = text.chars().count();
-                }
-                text
-            }
+    fn for_sequence(&self, generation: &Generation) -> Self {
+        let is_cut = generation.was_truncated() && matches!(self.echo, Some(Echo::Text(_)));
+        Self { echo: if is_cut { Some(Echo::Truncated) } else { self.echo.clone() }, ..*self }
+    }
+
+    fn lists_tokens(&self) -> bool {
+        self.top_n.is_some()
+    }
+
+    fn write(&mut self, output: Output, _: bool) -> Content {
+        let echo = self.echo.take().zip(output.prompt.clone()).map(|(echo, prompt)| (echo.text(&prompt), prompt));
+        let text = echo.iter().map(|(text, _)| &**text).chain(output.words()).collect();
+        Content { text, logprobs: self.top_n.map(|top_n| self.logprobs(echo, output.tokens, top_n)) }
+    }
+}
+
+impl TextWriter {
+    fn logprobs(&mut self, echo: Option<(Arc<str>, Scores)>, tokens: Scores, top_n: usize) -> Logprobs {
+        let all = |top_n| {
+            let prompt = echo.as_ref().map(|(_, prompt)| prompt.iter(top_n));
+            prompt.into_iter().flatten().chain(tokens.iter(top_n))
         };
-        for Output { token, logprob, top, text: more, .. } in outputs {
-            text += more;
-            if let Some(logprobs) = &mut logprobs {
-                logprobs.push(token, Some(*logprob), top, self.offset);
-                self.offset += if token.special { 0 } else { token.text.chars().count() };
-            }
+        let skips_special = self.skips_special;
+        let length = move |token: &Token| if token.special && skips_special { 0 } else { token.text.chars().count() };
+        let start = self.offset + echo.as_ref().map_or(0, |(text, _)| text.chars().count());
+        self.offset = start + tokens.iter(0).map(|scored| length(&scored.token)).sum::<usize>();
+        let offsets = tokens
+            .iter(0)
+            .scan(start, move |offset, scored| Some(std::mem::replace(offset, *offset + length(&scored.token))));
+        let prompt_offsets = echo.as_ref().map(|(text, prompt)| offsets_in(text.clone(), prompt));
+        Logprobs {
+            tokens: Lazy::new(all(0).map(|scored| scored.token.text)),
+            token_logprobs: Lazy::new(all(0).map(|scored| scored.logprob)),
+            top_logprobs: Lazy::new(all(top_n).map(by_text)),
+            text_offset: Lazy::new(prompt_offsets.into_iter().flatten().chain(offsets)),
         }
-        Content { text, logprobs }
     }
 }
 
-impl Logprobs {
-    fn push_prompt(&mut self, text: &str, generation: &Generation) {
-        let (mut rest, mut offset) = (text, 0);
-        for PromptToken { token, logprob, top } in generation.prompt_tokens() {
-            self.push(&token, logprob, &top, offset);
-            // A special token that the tokenizer added is not in the text.
-            if !token.special || rest.starts_with(&token.text) {
-                let mut letters = rest.chars();
-                offset += letters.by_ref().take(token.text.chars().count()).count();
-                rest = letters.as_str();
-            }
+impl Echo {
+    fn text(self, prompt: &Scores) -> Arc<str> {
+        let mut tokens = prompt.iter(0).map(|scored| scored.token).peekable();
+        match self {
+            Self::Text(text) => return text,
+            // The BOS.
+            Self::Truncated => drop(tokens.next_if(|token| token.special)),
+            Self::Tokens => {}
         }
-    }
-
-    fn push(&mut self, token: &Token, logprob: Option<f32>, top: &[(Token, f32)], offset: usize) {
-        self.tokens.push(token.text.clone());
-        self.token_logprobs.push(logprob);
-        self.text_offset.push(offset);
-        self.top_logprobs.push(logprob.map(|logprob| {
-            // The token itself is always listed. Of several with one text, the likeliest stands.
-            let mut listed: Vec<(String, f32)> = Vec::new();
-            for (token, logprob) in top.iter().map(|(token, logprob)| (token, *logprob)).chain([(token, logprob)]) {
-                if listed.iter().all(|(text, _)| *text != token.text) {
-                    listed.push((token.text.clone(), logprob));
-                }
-            }
-            Top(listed)
-        }));
+        tokens.map(|token| token.text).collect::<String>().into()
     }
 }
 
-impl Serialize for Top {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.iter().map(|(text, logprob)| (text, logprob)))
-    }
+fn offsets_in(text: Arc<str>, prompt: &Scores) -> impl Iterator<Item = usize> + use<> {
+    prompt.iter(0).scan((0, 0), move |(bytes, letters), ScoredToken { token, .. }| {
+        let (offset, rest) = (*letters, &text[*bytes..]);
+        // A special token that the tokenizer added is not in the text.
+        if !token.special || rest.starts_with(&token.text) {
+            for letter in rest.chars().take(token.text.chars().count()) {
+                (*bytes, *letters) = (*bytes + letter.len_utf8(), *letters + 1);
+            }
+        }
+        Some(offset)
+    })
+}
+
+/// Best first. The token itself is always listed. Of several with one text, the likeliest stands.
+fn by_text(ScoredToken { token, logprob, top }: ScoredToken) -> Option<Ranking<String, f32>> {
+    let listed = top.into_iter().chain([(token, logprob?)]);
+    Some(Ranking(listed.map(|(token, logprob)| (token.text, logprob)).collect()))
 }

@@ -1,13 +1,13 @@
 //! The part of a chat request that decides the prompt.
 
 use schemars::JsonSchema;
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::tools::ToolFields;
 use crate::{
     api::{ApiError, body::fields, shapes},
-    chat::{Conversation, Fields},
+    chat::{Conversation, Ending, Fields},
     engine::Error,
 };
 
@@ -16,29 +16,31 @@ const RESERVED: [&str; 5] = ["messages", "tools", "chat_template", "add_generati
 
 #[derive(Deserialize, JsonSchema)]
 pub struct PromptFields {
-    /// A last one from the assistant is continued.
+    /// By default, a last one from the assistant is continued.
     #[schemars(with = "Vec<shapes::Message>", length(min = 1))]
     messages: Vec<Fields>,
     /// Variables for the chat template, such as `enable_thinking`.
     chat_template_kwargs: Option<Fields>,
-    #[schemars(skip)]
-    functions: Option<Vec<IgnoredAny>>,
-    #[schemars(skip)]
-    chat_template: Option<IgnoredAny>,
-    #[schemars(skip)]
-    reasoning_effort: Option<IgnoredAny>,
+    /// The template's variable of this name.
+    enable_thinking: Option<bool>,
+    /// Sources for the answer, if the template takes them.
+    documents: Option<Vec<Fields>>,
+    /// Whether the prompt ends by opening a new turn of the assistant.
+    add_generation_prompt: Option<bool>,
+    /// Whether the prompt ends inside the last message.
+    continue_final_message: Option<bool>,
 }
 
 pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
     let given: PromptFields = fields(body)?;
-    Error::refuse_any([("chat_template", given.chat_template.is_some())])?;
-    if given.functions.is_some_and(|functions| !functions.is_empty()) {
-        return Err(Error::replaced("functions", "tools").into());
+    let mut variables = given.chat_template_kwargs.unwrap_or_default();
+    let more =
+        [("enable_thinking", given.enable_thinking.map(Value::from)), ("documents", given.documents.map(Value::from))];
+    for (name, value) in more.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+        if *variables.entry(name).or_insert_with(|| value.clone()) != value {
+            return Err(Error::invalid(name, "has another value in `chat_template_kwargs`. Leave one out").into());
+        }
     }
-    if given.reasoning_effort.is_some() {
-        return Err(Error::replaced("reasoning_effort", "chat_template_kwargs").into());
-    }
-    let variables = given.chat_template_kwargs.unwrap_or_default();
     if let Some(name) = RESERVED.iter().find(|name| variables.contains_key(**name)) {
         return Err(Error::invalid("chat_template_kwargs", format!("cannot set `{name}`. Leave it out")).into());
     }
@@ -49,7 +51,18 @@ pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
     for (index, message) in messages.iter_mut().enumerate() {
         tidy(message).map_err(|problem| Error::invalid("messages", format!("item {index}: {problem}")))?;
     }
-    Ok(Conversation { messages, variables, offer: fields::<ToolFields>(body)?.offer()? })
+    let is_begun = messages.last().is_some_and(|last| last["role"] == "assistant" && !last.contains_key("tool_calls"));
+    let ending = match (given.continue_final_message, given.add_generation_prompt) {
+        (Some(true), Some(true)) => {
+            let problem = "cannot go with `add_generation_prompt`. Set one of them to false";
+            return Err(Error::invalid("continue_final_message", problem).into());
+        }
+        (Some(true), _) => Ending::Open,
+        (None, None) if is_begun => Ending::Open,
+        (_, Some(false)) => Ending::Closed,
+        _ => Ending::NewTurn,
+    };
+    Ok(Conversation { messages, ending, variables, offer: fields::<ToolFields>(body)?.offer()? })
 }
 
 /// Leaves a message as templates expect it: with no nulls, and with its content as one string.

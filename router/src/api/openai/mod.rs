@@ -4,29 +4,35 @@ mod chat;
 mod completion;
 mod error;
 mod messages;
+pub mod models;
 mod options;
+mod prompt_logprobs;
+mod ranking;
 mod reply;
 mod tools;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::{
-    Json,
-    extract::{Request, State},
+    extract::{self, State},
     response::Response,
 };
 pub use error::{OpenAiError, Refusal};
-pub use messages::conversation;
 use schemars::JsonSchema;
-use serde::Serialize;
 use serde_json::Value;
 
-use super::{ApiError, body::read_json};
-use crate::engine::{Engine, Error, Gate};
+use super::{ApiError, body::read_json, extensions::Extensions, unsupported::Supported};
+use crate::{
+    chat::Conversation,
+    engine::{Error, Gate, Request},
+};
 
-pub type ChatReply<'a> = reply::Envelope<'a, chat::Whole>;
-pub type ChatChunk<'a> = reply::Envelope<'a, chat::Chunk>;
-pub type CompletionReply<'a> = reply::Envelope<'a, completion::Content>;
+pub type ChatReply = reply::Envelope<chat::Whole>;
+pub type ChatChunk = reply::Envelope<chat::Chunk>;
+pub type CompletionReply = reply::Envelope<completion::Content>;
+
+static CHAT: LazyLock<Supported> = LazyLock::new(|| Supported::of::<ChatRequest>(&["best_of"]));
+static COMPLETION: LazyLock<Supported> = LazyLock::new(|| Supported::of::<CompletionRequest>(&["best_of"]));
 
 // A body is read in parts, since serde's `flatten` would hide which field is at fault.
 #[derive(JsonSchema)]
@@ -42,6 +48,8 @@ pub struct ChatRequest {
     output: chat::OutputFields,
     #[serde(flatten)]
     options: options::Options,
+    #[serde(flatten)]
+    extensions: Extensions,
 }
 
 #[derive(JsonSchema)]
@@ -53,54 +61,40 @@ pub struct CompletionRequest {
     prompt: completion::Body,
     #[serde(flatten)]
     options: options::Options,
+    #[serde(flatten)]
+    extensions: Extensions,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub struct Models {
-    #[schemars(extend("const" = "list"))]
-    object: &'static str,
-    data: [Model; 1],
-}
-
-#[derive(Serialize, JsonSchema)]
-struct Model {
-    id: String,
-    #[schemars(extend("const" = "model"))]
-    object: &'static str,
-    created: u64,
-    owned_by: String,
-}
-
-pub async fn completions(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, Refusal> {
+pub async fn completions(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, Refusal> {
     answer_completion(&gate, read_json(http, &gate).await?).await
 }
 
-pub async fn chat_completions(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, Refusal> {
+pub async fn chat_completions(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, Refusal> {
     answer_chat(&gate, read_json(http, &gate).await?).await
 }
 
-pub async fn models(State(gate): State<Arc<Gate>>) -> Result<Json<Models>, Refusal> {
-    let id = &gate.engine()?.model.id;
-    let model = Model { id: id.clone(), object: "model", created: 0, owned_by: id.clone() };
-    Ok(Json(Models { object: "list", data: [model] }))
-}
-
 pub async fn answer_completion(gate: &Gate, body: Value) -> Result<Response, Refusal> {
+    COMPLETION.refuse_others(&body)?;
     let (request, delivery, writers) = completion::translate(&body)?;
     drop(body);
     reply::respond(&*gate.engine()?, request, delivery, writers).await
 }
 
 pub async fn answer_chat(gate: &Gate, body: Value) -> Result<Response, Refusal> {
-    let (request, delivery, writer) = chat::translate(&body)?;
+    let (request, delivery, writer) = chat::translate(&body, conversation(&body)?)?;
     drop(body);
     reply::respond(&*gate.engine()?, request, delivery, vec![writer]).await
 }
 
-/// Only the text of the answer to a chat request.
-pub async fn chat_text(engine: &Engine, body: &Value) -> Result<String, ApiError> {
-    let (request, ..) = chat::translate(body)?;
+/// For a caller that takes one answer, and writes its own reply.
+pub fn chat_request(body: &Value) -> Result<Request, ApiError> {
+    let (request, ..) = chat::translate(body, conversation(body)?)?;
     Error::refuse_any([("n", request.copies > Some(1))])?;
-    let (_, outputs) = reply::collect(engine.generate(request).await?.remove(0)).await?;
-    Ok(outputs.iter().map(|output| output.text.as_str()).collect())
+    Ok(request)
+}
+
+/// The part of a chat request that decides the prompt.
+pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
+    CHAT.refuse_others(body)?;
+    messages::conversation(body)
 }

@@ -1,19 +1,23 @@
-//! What both of OpenAI's requests have. `null` means unset, and unknown fields are ignored, `model` among them.
-
-use std::collections::BTreeMap;
+//! What both of OpenAI's requests have. `null` means unset, and `model` is ignored.
 
 use schemars::JsonSchema;
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    api::{body::Texts, grammar, shapes},
-    engine::{Dialect, Error, Prompt, Request, Sampling},
+    api::{
+        ApiError,
+        body::{Texts, fields},
+        extensions::Extensions,
+        grammar, shapes,
+    },
+    engine::{Dialect, Error, Prompt, Request, Sampling, Truncate},
     text::StopMode,
 };
 
 pub const DIALECT: Dialect = Dialect {
     prompt: "prompt",
+    truncate: "truncate_prompt_tokens",
     max_new_tokens: "max_tokens",
     min_new_tokens: "min_tokens",
     top_n: "logprobs",
@@ -22,37 +26,45 @@ pub const DIALECT: Dialect = Dialect {
     default_max_copies: 16,
     default_max_stops: 32,
     default_max_top_n: 20,
-    stop_mode: StopMode::Remove,
     assured_new_tokens: 1024,
+    allows_empty_output: true,
+    takes_model_defaults: true,
+    raw_logprobs: true,
 };
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Options {
-    /// Default: all the room left. It must fit beside the prompt; above 1024, only 1024 must.
-    #[schemars(range(min = 1))]
+    /// Default: all the room left. It must fit beside the prompt; above 1024, only 1024 must. 0 needs `echo` or
+    /// `prompt_logprobs`.
+    #[schemars(range(min = 0))]
     max_tokens: Option<i64>,
+    /// Wins over `max_tokens`.
+    #[schemars(range(min = 0))]
+    max_completion_tokens: Option<i64>,
     /// The model may not end before so many.
     #[schemars(range(min = 0))]
     min_tokens: Option<i64>,
-    /// Goes on past the end-of-sequence token.
-    ignore_eos: Option<bool>,
-    /// By default up to 32. They are left out of the text.
+    /// Keeps at most so many tokens of the prompt: any BOS, and the last ones. -1 keeps as many as fit.
+    #[schemars(range(min = -1))]
+    truncate_prompt_tokens: Option<i64>,
+    /// By default up to 32. They are left out of the text, and do not apply to thinking or calls.
     stop: Option<Texts>,
+    /// Keeps the stop string or token in the text.
+    include_stop_str_in_output: Option<bool>,
     /// Sends an event for each token.
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
-    /// Default: 1. 0 is greedy.
+    /// 0 is greedy. Default, here and for the filters and `repetition_penalty`: the model's `generation_config.json`.
     #[schemars(range(min = 0))]
     temperature: Option<f64>,
+    /// False is greedy.
+    do_sample: Option<bool>,
     /// Keeps the likeliest so many tokens. 0 and -1 keep all.
     #[schemars(range(min = -1))]
     top_k: Option<i64>,
-    /// Keeps the likeliest tokens that make up this share.
-    #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 1))]
-    top_p: Option<f64>,
-    /// Keeps the tokens that have this share of the likeliest one's probability.
+    /// Keeps the likeliest tokens that make up this share. 0 is greedy.
     #[schemars(range(min = 0, max = 1))]
-    min_p: Option<f64>,
+    top_p: Option<f64>,
     /// Keeps the most typical tokens that make up this share.
     #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 1))]
     typical_p: Option<f64>,
@@ -64,34 +76,16 @@ pub struct Options {
     /// Is taken from a token's logit once for each time that the output has it.
     #[schemars(range(min = -2, max = 2))]
     frequency_penalty: Option<f64>,
-    /// Is taken from the logit of each token that the output has.
-    #[schemars(range(min = -2, max = 2))]
-    presence_penalty: Option<f64>,
-    /// By token id, a number from -100 to 100 that is added to its logit.
-    #[schemars(with = "Option<BTreeMap<u32, f64>>")]
-    logit_bias: Option<Value>,
     /// Choices for each prompt; by default up to 16.
     #[schemars(range(min = 1))]
     n: Option<i64>,
     #[schemars(skip)]
     best_of: Option<i64>,
+    /// Scores the prompt, and lists so many of the likeliest tokens; by default up to 20. Not in a stream.
+    #[schemars(range(min = 0))]
+    prompt_logprobs: Option<i64>,
     #[schemars(with = "Option<shapes::Grammar>")]
     response_format: Option<Value>,
-    // Other servers' names for a grammar.
-    #[schemars(skip)]
-    grammar: Option<IgnoredAny>,
-    #[schemars(skip)]
-    guided_json: Option<IgnoredAny>,
-    #[schemars(skip)]
-    guided_regex: Option<IgnoredAny>,
-    #[schemars(skip)]
-    guided_choice: Option<IgnoredAny>,
-    #[schemars(skip)]
-    guided_grammar: Option<IgnoredAny>,
-    #[schemars(skip)]
-    structured_outputs: Option<IgnoredAny>,
-    #[schemars(skip)]
-    adapter_id: Option<String>,
 }
 
 // OpenAI's seed is signed, and TGI's is not.
@@ -117,70 +111,51 @@ pub enum Delivery {
     Stream { include_usage: bool },
 }
 
-impl Options {
-    pub fn translate(self, dialect: &'static Dialect, prompts: Vec<Prompt>) -> Result<(Request, Delivery), Error> {
-        self.refuse_unsupported()?;
-        let include_usage = self.stream_options.is_some_and(|options| options.include_usage == Some(true));
-        let delivery = if self.stream == Some(true) { Delivery::Stream { include_usage } } else { Delivery::Whole };
-        let request = Request {
-            dialect,
-            prompts,
-            copies: self.n,
-            truncate: None,
-            max_new_tokens: self.max_tokens,
-            max_length: None,
-            ignore_eos: self.ignore_eos == Some(true),
-            stop: self.stop.map(Texts::into_list).unwrap_or_default(),
-            score_prompt: false,
-            grammar: grammar::read(dialect.grammar, self.response_format.as_ref())?,
-            sampling: Sampling {
-                temperature: self.temperature,
-                // Clients written for other servers say "no limit" with either.
-                top_k: self.top_k.filter(|k| !matches!(k, -1 | 0)),
-                top_p: self.top_p,
-                min_p: self.min_p,
-                typical_p: self.typical_p,
-                repetition_penalty: self.repetition_penalty,
-                frequency_penalty: self.frequency_penalty,
-                presence_penalty: self.presence_penalty,
-                logit_bias: logit_bias(self.logit_bias)?,
-                min_new_tokens: self.min_tokens,
-                seed: self.seed.map(|seed| match seed {
-                    Seed::Unsigned(seed) => seed,
-                    Seed::Signed(seed) => seed.cast_unsigned(),
-                }),
-                ..Sampling::default()
-            },
-        };
-        Ok((request, delivery))
+pub fn translate(body: &Value, mut dialect: Dialect, prompts: Vec<Prompt>) -> Result<(Request, Delivery), ApiError> {
+    let given: Options = fields(body)?;
+    if let Some(count) = given.best_of.filter(|&count| count != given.n.unwrap_or(1)) {
+        return Err(Error::invalid("best_of", format!("must equal `n`, or be left out. Given: {count}")).into());
     }
-
-    fn refuse_unsupported(&self) -> Result<(), Error> {
-        if let Some(count) = self.best_of.filter(|&count| count != self.n.unwrap_or(1)) {
-            return Err(Error::invalid("best_of", format!("must equal `n`, or be left out. Given: {count}")));
-        }
-        let grammars = [
-            ("grammar", self.grammar),
-            ("guided_json", self.guided_json),
-            ("guided_regex", self.guided_regex),
-            ("guided_choice", self.guided_choice),
-            ("guided_grammar", self.guided_grammar),
-            ("structured_outputs", self.structured_outputs),
-        ];
-        if let Some((field, _)) = grammars.into_iter().find(|(_, given)| given.is_some()) {
-            return Err(Error::replaced(field, "response_format"));
-        }
-        Error::refuse_adapter(self.adapter_id.as_deref())
+    let include_usage = given.stream_options.is_some_and(|options| options.include_usage == Some(true));
+    let delivery = if given.stream == Some(true) { Delivery::Stream { include_usage } } else { Delivery::Whole };
+    if given.prompt_logprobs.is_some() && delivery != Delivery::Whole {
+        return Err(Error::invalid("prompt_logprobs", "cannot be streamed. Leave out `stream`").into());
     }
-}
-
-fn logit_bias(given: Option<Value>) -> Result<Vec<(u32, f64)>, Error> {
-    let entries = match given {
-        None => Some(Vec::new()),
-        // TGI's own client sends an empty list.
-        Some(Value::Array(list)) if list.is_empty() => Some(Vec::new()),
-        Some(Value::Object(map)) => map.iter().map(|(id, bias)| id.parse().ok().zip(bias.as_f64())).collect(),
-        Some(_) => None,
+    if given.max_completion_tokens.is_some() {
+        dialect.max_new_tokens = "max_completion_tokens";
+    }
+    let truncate = given.truncate_prompt_tokens.map(|keep| match keep {
+        -1 => Ok(Truncate::AtMost(u64::MAX)),
+        1.. => Ok(Truncate::AtMost(keep.unsigned_abs())),
+        _ => Err(Error::invalid(dialect.truncate, format!("must be -1, or at least 1. Given: {keep}"))),
+    });
+    let is_greedy = given.top_p == Some(0.0) || given.do_sample == Some(false);
+    let stop_mode = if given.include_stop_str_in_output == Some(true) { StopMode::Include } else { StopMode::Remove };
+    let mut request = Request {
+        copies: given.n,
+        truncate: truncate.transpose()?,
+        max_new_tokens: given.max_completion_tokens.or(given.max_tokens),
+        stop: given.stop.map(Texts::into_list).unwrap_or_default(),
+        score_prompt: given.prompt_logprobs.is_some(),
+        prompt_top_n: given.prompt_logprobs,
+        grammar: grammar::read(dialect.grammar, given.response_format.as_ref())?,
+        sampling: Sampling {
+            temperature: if is_greedy { Some(0.0) } else { given.temperature.or(given.do_sample.map(|_| 1.0)) },
+            // Clients written for other servers say "no limit" with either.
+            top_k: given.top_k.map(|k| if matches!(k, -1 | 0) { i64::MAX } else { k }),
+            top_p: given.top_p.filter(|&share| share != 0.0),
+            typical_p: given.typical_p,
+            repetition_penalty: given.repetition_penalty,
+            frequency_penalty: given.frequency_penalty,
+            min_new_tokens: given.min_tokens,
+            seed: given.seed.map(|seed| match seed {
+                Seed::Unsigned(seed) => seed,
+                Seed::Signed(seed) => seed.cast_unsigned(),
+            }),
+            ..Sampling::default()
+        },
+        ..Request::new(dialect, prompts, stop_mode)
     };
-    entries.ok_or_else(|| Error::invalid("logit_bias", "must be an object that maps token ids to numbers"))
+    fields::<Extensions>(body)?.apply(&mut request)?;
+    Ok((request, delivery))
 }

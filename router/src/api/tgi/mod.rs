@@ -9,24 +9,18 @@ use std::{
 };
 
 use axum::{
-    Json,
     extract::{Request, State},
     response::{IntoResponse, Response},
 };
 use futures_util::future::try_join_all;
-use reply::{Details, Sequence, StreamDetails, finish_reason};
 pub use reply::{Reply, StreamEvent};
-use request::Wishes;
-pub use request::{Body, DIALECT};
+use reply::{Sequence, StreamDetails, finish_reason};
+pub use request::{Body, DIALECT, Wishes, translate};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{
-    ApiError,
-    body::{fields, read_json},
-    events,
-};
-use crate::engine::{Engine, Error, Gate, Generation};
+use super::{ApiError, body::read_json, events, replies};
+use crate::engine::{self, Engine, Error, Gate, Generation, Output};
 
 /// Hosts name their hardware with this. What a header cannot hold is left out.
 static COMPUTE_TYPE: LazyLock<Option<String>> = LazyLock::new(|| {
@@ -35,13 +29,13 @@ static COMPUTE_TYPE: LazyLock<Option<String>> = LazyLock::new(|| {
 });
 
 pub async fn generate(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let body = fields(&read_json(http, &gate).await?)?;
-    whole(&*gate.engine()?, body, false, |reply| reply).await
+    let (request, wishes) = translate(read_json(http, &gate).await?, false)?;
+    whole(&*gate.engine()?, request, wishes, |reply| reply).await
 }
 
 pub async fn generate_stream(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let body = fields(&read_json(http, &gate).await?)?;
-    stream(&*gate.engine()?, body, false).await
+    let (request, wishes) = translate(read_json(http, &gate).await?, false)?;
+    stream(&*gate.engine()?, request, wishes).await
 }
 
 pub async fn root(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
@@ -49,68 +43,41 @@ pub async fn root(State(gate): State<Arc<Gate>>, http: Request) -> Result<Respon
 }
 
 /// As a pipeline of transformers answers: with a list, and with the prompt before a text that continues it.
-pub async fn answer_as_root(gate: &Gate, json: Value) -> Result<Response, ApiError> {
-    let (body, engine): (Body, _) = (fields(&json)?, gate.engine()?);
-    // Parsed, a body can take many times its length.
-    drop(json);
-    let full_text = !engine.profile.facts.is_encoder_decoder;
-    if body.stream == Some(true) {
-        return stream(&engine, body, full_text).await;
+pub async fn answer_as_root(gate: &Gate, body: Value) -> Result<Response, ApiError> {
+    let engine = gate.engine()?;
+    let (request, wishes) = translate(body, !engine.profile.facts.is_encoder_decoder)?;
+    if wishes.stream {
+        return stream(&engine, request, wishes).await;
     }
-    whole(&engine, body, full_text, |reply| [reply]).await
+    whole(&engine, request, wishes, |reply| [reply]).await
 }
 
-/// Only the text that `/generate` would give.
-pub async fn text(engine: &Engine, body: &Value) -> Result<String, ApiError> {
-    let (request, wishes) = fields::<Body>(body)?.translate(false)?;
-    Ok(best(engine.generate(request).await?, &wishes).await?.0.generated_text)
+/// Whole sequences, from the highest mean logprob down.
+pub async fn ranked(generations: Vec<Generation>, lists_tokens: bool) -> Result<Vec<(Output, Generation)>, Error> {
+    let mut sequences =
+        try_join_all(generations.into_iter().map(|generation| generation.collect(lists_tokens))).await?;
+    sequences.sort_by(|(_, a), (_, b)| b.mean_logprob().total_cmp(&a.mean_logprob()));
+    Ok(sequences)
 }
 
-async fn whole<T: Serialize>(
+async fn whole<T: Serialize + 'static>(
     engine: &Engine,
-    body: Body,
-    full_text: bool,
+    request: engine::Request,
+    wishes: Wishes,
     wrap: fn(Reply) -> T,
 ) -> Result<Response, ApiError> {
-    let (request, wishes) = body.translate(full_text)?;
-    let (reply, generation) = best(engine.generate(request).await?, &wishes).await?;
-    Ok((compute_headers(engine, &wishes), usage_headers(&generation), Json(wrap(reply))).into_response())
+    let mut others = ranked(engine.generate(request).await?, wishes.details).await?;
+    let best = others.remove(0);
+    let headers = (compute_headers(engine, &wishes), usage_headers(&best.1));
+    let body = replies::json(best.1.reservation(), move || {
+        let Sequence { generated_text, mut details } = Sequence::new(best, &wishes);
+        details.best_of_sequences = others.into_iter().map(|other| Sequence::new(other, &wishes)).collect();
+        wrap(Reply { generated_text, details: wishes.details.then_some(details) })
+    });
+    Ok((headers.0, headers.1, body).into_response())
 }
 
-/// The reply of the sequence with the highest mean logprob.
-async fn best(generations: Vec<Generation>, wishes: &Wishes) -> Result<(Reply, Generation), Error> {
-    let mut ranked = try_join_all(generations.into_iter().map(|generation| collect(generation, wishes))).await?;
-    ranked.sort_by(|(a, _), (b, _)| b.details.mean_logprob().total_cmp(&a.details.mean_logprob()));
-    let (Sequence { generated_text, mut details }, generation) = ranked.remove(0);
-    details.best_of_sequences = ranked.into_iter().map(|(sequence, _)| sequence).collect();
-    Ok((Reply { generated_text, details: wishes.details.then_some(details) }, generation))
-}
-
-async fn collect(mut generation: Generation, wishes: &Wishes) -> Result<(Sequence, Generation), Error> {
-    let mut generated_text = wishes.preamble.clone();
-    let (mut tokens, mut top_tokens, mut finish) = (Vec::new(), Vec::new(), None);
-    while let Some(output) = generation.next().await.transpose()? {
-        generated_text += &output.text;
-        tokens.push((output.token, output.logprob).into());
-        if wishes.top_tokens {
-            top_tokens.push(output.top.into_iter().map(Into::into).collect());
-        }
-        finish = output.finish;
-    }
-    let details = Details {
-        finish_reason: finish_reason(finish.expect("a sequence ends with a reason or an error")),
-        generated_tokens: generation.generated_tokens(),
-        seed: generation.seed(),
-        prefill: if wishes.prefill { generation.prompt_tokens().map(Into::into).collect() } else { Vec::new() },
-        tokens,
-        top_tokens,
-        best_of_sequences: Vec::new(),
-    };
-    Ok((Sequence { generated_text, details }, generation))
-}
-
-async fn stream(engine: &Engine, body: Body, full_text: bool) -> Result<Response, ApiError> {
-    let (request, wishes) = body.translate(full_text)?;
+async fn stream(engine: &Engine, request: engine::Request, wishes: Wishes) -> Result<Response, ApiError> {
     let needs_whole = [("decoder_input_details", wishes.prefill), ("best_of", request.copies > Some(1))];
     if let Some((field, _)) = needs_whole.into_iter().find(|(_, is_used)| *is_used) {
         return Err(Error::invalid(field, "cannot be streamed. Use /generate").into());
@@ -124,11 +91,12 @@ async fn stream(engine: &Engine, body: Body, full_text: bool) -> Result<Response
             Ok(output) => output,
             Err(error) => return events::json(&ApiError::from(error).body()),
         };
-        text += &output.text;
+        text.extend(output.words());
+        let mut scored = output.tokens.iter(usize::MAX).next().expect("a stream's output is one token");
         events::json(&StreamEvent {
             index: generation.generated_tokens(),
-            token: (output.token, output.logprob).into(),
-            top_tokens: output.top.into_iter().map(Into::into).collect(),
+            top_tokens: mem::take(&mut scored.top).into_iter().map(Into::into).collect(),
+            token: scored.into(),
             generated_text: output.finish.map(|_| mem::take(&mut text)),
             details: output.finish.filter(|_| wishes.details).map(|reason| StreamDetails {
                 finish_reason: finish_reason(reason),

@@ -3,8 +3,10 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::request::Wishes;
 use crate::{
-    engine::{FinishReason, PromptToken},
+    api::lazy::Lazy,
+    engine::{FinishReason, Generation, Output, ScoredToken},
     text,
 };
 
@@ -27,11 +29,11 @@ pub struct Details {
     /// Null if the output is greedy.
     pub seed: Option<u64>,
     /// Empty without `decoder_input_details`.
-    pub prefill: Vec<PrefillToken>,
-    pub tokens: Vec<Token>,
+    pub prefill: Lazy<PrefillToken>,
+    pub tokens: Lazy<Token>,
     /// For each step, the likeliest first.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub top_tokens: Vec<Vec<Token>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_tokens: Option<Lazy<Vec<Token>>>,
     /// The sequences that lost.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub best_of_sequences: Vec<Sequence>,
@@ -91,15 +93,31 @@ impl From<(text::Token, f32)> for Token {
     }
 }
 
-impl From<PromptToken> for PrefillToken {
-    fn from(PromptToken { token, logprob, .. }: PromptToken) -> Self {
-        Self { id: token.id, text: token.text, logprob }
+impl From<ScoredToken> for Token {
+    fn from(scored: ScoredToken) -> Self {
+        (scored.token, scored.logprob.unwrap_or(f32::NAN)).into()
     }
 }
 
-impl Details {
-    pub fn mean_logprob(&self) -> f64 {
-        self.tokens.iter().map(|token| f64::from(token.logprob)).sum::<f64>() / self.tokens.len() as f64
+impl Sequence {
+    pub fn new((output, generation): (Output, Generation), wishes: &Wishes) -> Self {
+        let prompt = output.prompt.as_ref().filter(|_| wishes.prefill).map(|prompt| prompt.iter(0));
+        let prefill = prompt.into_iter().flatten().map(|ScoredToken { token, logprob, .. }| PrefillToken {
+            id: token.id,
+            text: token.text,
+            logprob,
+        });
+        let top_tokens = output.tokens.iter(usize::MAX).map(|scored| scored.top.into_iter().map(Into::into).collect());
+        let details = Details {
+            finish_reason: finish_reason(output.finish.expect("a sequence ends with a reason or an error")),
+            generated_tokens: generation.generated_tokens(),
+            seed: generation.seed(),
+            prefill: Lazy::new(prefill),
+            tokens: Lazy::new(output.tokens.iter(0).map(Into::into)),
+            top_tokens: wishes.top_tokens.then(|| Lazy::new(top_tokens)),
+            best_of_sequences: Vec::new(),
+        };
+        Self { generated_text: [&*wishes.preamble].into_iter().chain(output.words()).collect(), details }
     }
 }
 

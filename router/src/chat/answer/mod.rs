@@ -43,6 +43,23 @@ pub enum Part {
     Arguments(String),
 }
 
+impl Part {
+    pub fn text(&self) -> &str {
+        let (Self::Reasoning(text) | Self::Content(text) | Self::Call(text) | Self::Arguments(text)) = self;
+        text
+    }
+
+    /// Joins it to the last of `parts` if it continues that.
+    pub fn append_to(self, parts: &mut Vec<Self>) {
+        match (parts.last_mut(), self) {
+            (Some(Self::Reasoning(text)), Self::Reasoning(more))
+            | (Some(Self::Content(text)), Self::Content(more))
+            | (Some(Self::Arguments(text)), Self::Arguments(more)) => *text += &more,
+            (_, part) => parts.push(part),
+        }
+    }
+}
+
 impl Shape {
     /// The markers that belong to this shape.
     pub fn markers(&self) -> Vec<&'static str> {

@@ -1,0 +1,99 @@
+"""Requests whose prompts or replies are large. The router's memory stays bounded, and others are served."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+
+import pytest
+from checkpoints import save_tiny
+from harness import Server, wait_until
+from tokenizers import Tokenizer
+
+CONTEXT = 131_072
+HUGE = "1." * 1_850_000
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smol_folder):
+    return Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def roomy(tokenizer, tmp_path_factory):
+    """A long context and a real tokenizer."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    folder = tmp_path_factory.mktemp("roomy")
+    save_tiny(folder, vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=CONTEXT, **sizes)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with Server(model=folder) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def router_grows_by_less_than(server, mib):
+    def peak():
+        return int(re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())[1]) / 1024
+
+    process = Path(f"/proc/{server.children()['router']}")
+    (process / "clear_refs").write_text("5")
+    before = peak()
+    yield
+    assert peak() - before < mib
+
+
+def test_a_huge_text_is_tokenized_in_bounded_memory(roomy):
+    # Whole, it would take 1,200 MiB.
+    with router_grows_by_less_than(roomy, 150):
+        refused = roomy.client.post("/generate", json={"inputs": HUGE})
+        assert refused.status_code == 422 and f"at most {CONTEXT - 1} tokens" in refused.text
+        kept = roomy.generate(f"{HUGE}2", truncate=3, max_new_tokens=1, decoder_input_details=True)
+        assert [token["text"] for token in kept["details"]["prefill"]] == ["1", ".", "2"]
+
+
+def test_a_long_text_has_the_tokens_that_the_library_gives_it_whole(roomy, tokenizer):
+    docs = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    text = "".join(f"{path.read_text()}{' ' * 3000}漢字😀{'ab' * 3000}<|im_end|>" for path in docs)
+    assert len(text) > 3 * 65_536
+    with router_grows_by_less_than(roomy, 50):
+        tokens = roomy.client.post("/tokenize", json={"inputs": text}).json()
+    assert [token["id"] for token in tokens] == tokenizer.encode(text).ids
+
+
+def test_a_large_reply_is_written_in_pieces_whole_or_streamed(tiny):
+    body = {"prompt": [[5 + number] * 500 for number in range(64)], "max_tokens": 1, "temperature": 0}
+    body |= {"echo": True, "logprobs": 20}
+    with Server(model=tiny) as server:
+        # The reply has 11 MiB. Built whole, it would take 70.
+        with router_grows_by_less_than(server, 30):
+            choices = server.client.post("/v1/completions", json=body).json()["choices"]
+            *chunks, _ = server.stream("/v1/completions", body | {"stream": True})
+    assert [len(choice["logprobs"]["top_logprobs"][-1]) for choice in choices] == [20] * 64
+    assert sorted((chunk["choices"][0] for chunk in chunks), key=lambda choice: choice["index"]) == choices
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [[1] * 40_000] * 2, "n": 8, "echo": True, "max_tokens": 1},
+        {"prompt": "a", "n": 16, "max_tokens": 100_000, "ignore_eos": True},
+    ],
+    ids=["prompts", "outputs"],
+)
+def test_a_reply_that_cannot_be_held_is_refused_before_any_work(roomy, body):
+    response = roomy.client.post("/v1/completions", json=body | {"logprobs": 20})
+    assert response.status_code == 400 and "MiB for its reply, and the limit is 128" in response.text
+
+
+def test_large_replies_share_a_bounded_memory_and_small_ones_pass(roomy):
+    # Each reserves 106 MiB, and is left long before it is computed.
+    large = {"prompt": [1] * 31_000, "n": 16, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}
+    with contextlib.ExitStack() as stack:
+        replies = [stack.enter_context(roomy.client.stream("POST", "/v1/completions", json=large)) for _ in range(3)]
+        assert [reply.status_code for reply in replies] == [200, 200, 429]
+        assert "large replies" in json.loads(replies[2].read())["error"]["message"]
+        assert roomy.metrics()["open_requests"] == 32
+        assert roomy.client.post("/tokenize", json={"inputs": "a"}).status_code == 200
+    wait_until(lambda: roomy.metrics()["open_requests"] == 0, "the requests to be cancelled")
+    with roomy.client.stream("POST", "/v1/completions", json=large) as reply:
+        assert reply.status_code == 200

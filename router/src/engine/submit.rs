@@ -1,0 +1,171 @@
+//! Takes a request that has been checked and has its places, and queues a job for each of its sequences.
+
+use std::{
+    mem,
+    sync::{Arc, atomic::Ordering},
+    time::Instant,
+};
+
+use text_gen_proto::{self as proto, TokenSequence};
+
+use super::{
+    Engine, Error, Generation, Prompt, Reader, Reading, Request, Reservation, Scores, detokenizer::Detokenizer,
+    generation::Accepted, memory::MAX_REQUEST_BYTES, places::Place, report, scores::Tokens,
+};
+use crate::{
+    chat::answer::Shape,
+    metrics::METRICS,
+    request_id::RequestId,
+    scheduler,
+    shards::Job,
+    telemetry,
+    text::{Decoder, StopMatcher},
+};
+
+/// What the tokenizer and the chat template make of a request.
+struct Read {
+    /// Each prompt's tokens, and whether it had more.
+    prompts: Vec<(Vec<u32>, bool)>,
+    /// Only a chat has one, and a chat comes alone.
+    shape: Option<Shape>,
+    grammar_source: Option<Result<String, String>>,
+    bad_words: Vec<TokenSequence>,
+}
+
+impl Engine {
+    pub(super) async fn submit(
+        &self,
+        mut request: Request,
+        mut sampling: proto::Sampling,
+        places: Vec<Place>,
+        reservation: &Arc<Reservation>,
+        arrived: Instant,
+    ) -> Result<Vec<Generation>, Error> {
+        let (dialect, limits, constraint) = (request.dialect, &self.profile.limits, request.constraint());
+        let (copies, bytes) = (places.len() / request.prompts.len(), request.prompts.iter().map(Prompt::size).sum());
+        let work = self.reading(&mut request);
+        let (read, places) = self.on_pool(places, bytes, dialect.prompt, work).await?;
+        let Read { prompts, shape, grammar_source, bad_words } = read;
+        sampling.bad_words.extend(bad_words);
+        let fit = |(tokens, _): &(Vec<u32>, bool)| {
+            dialect.check_prompt(tokens, limits, self.profile.facts.vocab_size)?;
+            request.room_after(tokens.len(), limits)
+        };
+        let rooms: Vec<_> = prompts.iter().map(fit).collect::<Result<_, Error>>()?;
+        let prompt_tokens = prompts.iter().map(|(tokens, _)| tokens.len()).sum();
+        reservation.extend(reply_bytes(&request, &sampling, copies, (bytes, prompt_tokens), &rooms)?)?;
+        let mut guides = match constraint.zip(grammar_source) {
+            Some((field, source)) => self.guides(field, source, shape.as_ref(), places.len()).await?,
+            None => Vec::new(),
+        };
+
+        let (traceparent, salt) = (telemetry::traceparent(), request.cache_salt.as_deref().map(Arc::from));
+        let mut jobs = Vec::new();
+        for ((prompt, was_truncated), room) in prompts.into_iter().zip(rooms) {
+            let first_seed = request.sampling.seed.unwrap_or_else(rand::random);
+            jobs.extend((0..copies as u64).map(|copy| {
+                let job = Job {
+                    request: scheduler::Request {
+                        id: self.next_id.fetch_add(1, Ordering::Relaxed),
+                        tokens: prompt.clone(),
+                        prompt_length: prompt.len(),
+                        max_new_tokens: room.max(1),
+                        ignore_eos: request.ignore_eos,
+                        scored: request.score_prompt.then_some(0),
+                        salt: salt.clone(),
+                    },
+                    sampling: proto::Sampling { seed: first_seed.wrapping_add(copy), ..sampling.clone() },
+                    guide: guides.pop(),
+                    traceparent: traceparent.clone(),
+                };
+                (job, was_truncated, room)
+            }));
+        }
+        jobs.iter().try_for_each(|(job, ..)| self.fleet.vet(job)).map_err(|why| {
+            METRICS.requests.inc();
+            METRICS.count_failure("generation");
+            Error::Generation(why)
+        })?;
+
+        let stop_token_ids: Arc<[u32]> = sampling.stop_token_ids.as_slice().into();
+        let generations = jobs.into_iter().zip(places).map(|((job, was_truncated, room), place)| {
+            self.lengths.input.observe(job.request.prompt_length as f64);
+            self.lengths.max_new.observe(room as f64);
+            let accepted = Accepted {
+                request_id: RequestId::current(),
+                prompt_length: job.request.prompt_length,
+                was_truncated,
+                wants_tokens: room > 0,
+                seed: (sampling.temperature > 0.0).then_some(job.sampling.seed),
+                parameters: report::parameters(&sampling, room, request.stop.len(), constraint.is_some()),
+                arrived,
+                queued: Instant::now(),
+                lengths: self.lengths,
+                reservation: reservation.clone(),
+            };
+            let (ids, new_text) = (job.request.tokens.clone(), Decoder::for_new_text(self.reader.tokenizer.clone()));
+            let detokenizer = Detokenizer {
+                decoder: match self.profile.facts.is_encoder_decoder {
+                    true => new_text.clone(),
+                    false => Decoder::new(self.reader.tokenizer.clone(), &ids),
+                },
+                stops: StopMatcher::new(request.stop.clone(), request.stop_mode),
+                stop_token_ids: stop_token_ids.clone(),
+                skip_special_tokens: request.skip_special_tokens,
+                parser: shape.as_ref().map(Shape::parser),
+            };
+            let prompt = Tokens { decoder: new_text, ids, scores: Vec::new(), is_cut: false };
+            Generation::new(accepted, prompt, detokenizer, (self.fleet.submit(job), place))
+        });
+        Ok(generations.collect())
+    }
+
+    /// Takes from the request what has to be read on the pool.
+    fn reading(&self, request: &mut Request) -> impl FnOnce(&Reader) -> Result<Read, Error> + Send + use<> {
+        let reading = Reading { field: request.dialect.prompt, add_special_tokens: request.add_special_tokens };
+        let (keep, is_constrained) = (request.kept_tokens(&self.profile.limits), request.constraint().is_some());
+        let most = keep.is_none().then_some(self.profile.limits.max_input_tokens as usize);
+        let (given, words) = (mem::take(&mut request.prompts), mem::take(&mut request.sampling.bad_words));
+        let grammar = request.grammar.take();
+        move |reader| {
+            let (mut prompts, mut shape, mut bad_words) = (Vec::new(), None, Vec::new());
+            for prompt in given {
+                let mut ids;
+                (ids, shape) = reader.ids(prompt, reading, most)?;
+                let keep = keep.filter(|&keep| keep < ids.len()).inspect(|&keep| reader.truncate(&mut ids, keep));
+                prompts.push((ids, keep.is_some()));
+            }
+            for word in words {
+                bad_words.extend(reader.spellings(&word, "bad_words")?.into_iter().map(|ids| TokenSequence { ids }));
+            }
+            let grammar_source =
+                is_constrained.then(|| shape.as_ref().unwrap_or(&Shape::default()).grammar(grammar.as_ref()));
+            Ok(Read { prompts, shape, grammar_source, bad_words })
+        }
+    }
+}
+
+/// What the reply will hold of the prompts. One that is sure to grow too large is refused now.
+fn reply_bytes(
+    request: &Request,
+    sampling: &proto::Sampling,
+    copies: usize,
+    (prompt_bytes, prompt_tokens): (usize, usize),
+    rooms: &[usize],
+) -> Result<usize, Error> {
+    let each = Scores::bytes_each(sampling.top_n as usize);
+    let echoed = if request.echo { prompt_bytes.max(prompt_tokens * 2 * size_of::<u32>()) } else { 0 };
+    let held = copies * (echoed + if request.score_prompt { prompt_tokens * each } else { 0 });
+    let least = if request.ignore_eos { usize::MAX } else { sampling.min_new_tokens as usize };
+    let outputs: usize = rooms.iter().map(|room| least.min(*room)).sum();
+    let needed = held + if sampling.top_n > 0 { copies * outputs * each } else { 0 };
+    if needed > MAX_REQUEST_BYTES {
+        let problem = format!(
+            "would need {} MiB for its reply, and the limit is {}. Ask for fewer prompts, choices or logprobs at once",
+            needed.div_ceil(1 << 20),
+            MAX_REQUEST_BYTES >> 20
+        );
+        return Err(Error::invalid(request.dialect.prompt, problem));
+    }
+    Ok(held)
+}
