@@ -39,15 +39,18 @@ pub enum Ending {
 }
 
 impl Conversation {
-    /// About how many bytes the template has to write.
+    /// About how many bytes it holds.
     pub fn size(&self) -> usize {
         fn size(value: &Value) -> usize {
-            match value {
+            let inside = match value {
                 Value::String(text) => text.len(),
-                Value::Array(items) => items.iter().map(size).sum::<usize>() + items.len(),
-                Value::Object(fields) => fields.iter().map(|(name, field)| name.len() + size(field)).sum(),
-                _ => 1,
-            }
+                Value::Array(items) => items.iter().map(size).sum(),
+                Value::Object(fields) => {
+                    fields.iter().map(|(name, field)| size_of::<Value>() + name.len() + size(field)).sum()
+                }
+                _ => 0,
+            };
+            size_of::<Value>() + inside
         }
         let fields = self.messages.iter().chain([&self.variables]).flat_map(Fields::values);
         fields.chain(self.offer.iter().flat_map(|offer| &offer.listed)).map(size).sum()

@@ -1,4 +1,4 @@
-//! Bounds the memory that replies hold, from a request's arrival until its client has read the last byte.
+//! Bounds the memory that requests hold together: prompts until they are tokenized, and replies until they are read.
 
 use std::sync::{
     Arc,
@@ -7,23 +7,31 @@ use std::sync::{
 
 use super::Error;
 
-/// A reply of this size is never refused, and is quick to write.
+/// A share of this size is never refused, and a reply that small is quick to write.
 const SMALL_BYTES: usize = 16 << 10;
 pub const MAX_REQUEST_BYTES: usize = 128 << 20;
-/// Past this, requests for large replies are refused. Those that are running may grow until twice as much is held.
+/// Past this, requests for a large share are refused. Those that are running may grow until twice as much is held.
 const SHARED_BYTES: usize = 256 << 20;
 
-/// What all replies hold together.
-#[derive(Default)]
-pub(super) struct ReplyMemory(Arc<AtomicUsize>);
+pub(super) struct Budget(Arc<Total>);
+
+struct Total {
+    bytes: AtomicUsize,
+    /// What it counts, for errors.
+    what: &'static str,
+}
 
 /// One request's share. Its sequences and its reply hold it together.
 pub struct Reservation {
-    total: Arc<AtomicUsize>,
+    total: Arc<Total>,
     own: AtomicUsize,
 }
 
-impl ReplyMemory {
+impl Budget {
+    pub fn new(what: &'static str) -> Self {
+        Self(Arc::new(Total { bytes: AtomicUsize::new(0), what }))
+    }
+
     pub fn reserve(&self, bytes: usize) -> Result<Arc<Reservation>, Error> {
         let reservation = Reservation { total: self.0.clone(), own: AtomicUsize::new(0) };
         reservation.extend(bytes)?;
@@ -42,7 +50,7 @@ impl Reservation {
     /// For memory that other limits bound.
     pub(super) fn add(&self, bytes: usize) {
         self.own.fetch_add(bytes, Relaxed);
-        self.total.fetch_add(bytes, Relaxed);
+        self.total.bytes.fetch_add(bytes, Relaxed);
     }
 
     /// For a request that has not started.
@@ -68,8 +76,8 @@ impl Reservation {
     }
 
     fn check(&self, limit: usize) -> Result<(), Error> {
-        if self.is_large() && self.total.load(Relaxed) > limit {
-            return Err(Error::Overloaded("too many large replies are on their way at once".to_owned()));
+        if self.is_large() && self.total.bytes.load(Relaxed) > limit {
+            return Err(Error::Overloaded(format!("too many large {} are on their way at once", self.total.what)));
         }
         Ok(())
     }
@@ -77,7 +85,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.total.fetch_sub(*self.own.get_mut(), Relaxed);
+        self.total.bytes.fetch_sub(*self.own.get_mut(), Relaxed);
     }
 }
 
@@ -87,7 +95,7 @@ mod tests {
 
     #[test]
     fn large_replies_share_a_bound_that_small_ones_never_meet() {
-        let memory = ReplyMemory::default();
+        let memory = Budget::new("replies");
         let held = [(); 2].map(|()| memory.reserve(MAX_REQUEST_BYTES).unwrap());
         assert!(matches!(memory.reserve(SMALL_BYTES + 1), Err(Error::Overloaded(_))));
         let running = [(); 3].map(|()| memory.reserve(0).unwrap());
@@ -96,6 +104,6 @@ mod tests {
         assert!(memory.reserve(SMALL_BYTES).is_ok());
         assert!(matches!(held[0].grow(1), Err(Error::Generation(_))));
         drop((held, running));
-        assert_eq!(memory.0.load(Relaxed), 0);
+        assert_eq!(memory.0.bytes.load(Relaxed), 0);
     }
 }

@@ -25,8 +25,8 @@ pub use error::Error;
 use futures_util::future::try_join_all;
 pub use gate::Gate;
 pub use generation::{Generation, Output};
-use memory::ReplyMemory;
 pub use memory::Reservation;
+use memory::{Budget, MAX_REQUEST_BYTES};
 use places::{Place, Places};
 use pool::Pool;
 pub use reader::{Reader, Reading, Tokenized};
@@ -55,7 +55,8 @@ pub struct Engine {
     compiler: Arc<Compiler>,
     /// One for each open sequence, from before it is tokenized.
     places: Arc<Places>,
-    memory: ReplyMemory,
+    prompt_memory: Budget,
+    reply_memory: Budget,
     next_id: AtomicU64,
     lengths: &'static Lengths,
 }
@@ -74,9 +75,19 @@ impl Engine {
         let pool = Pool::new(profile.limits.flags.validation_workers);
         let compiler =
             Arc::new(Compiler::new(reader.tokenizer.clone(), &profile.facts.eos_token_ids, &MARKERS, trials));
-        let (places, memory) =
-            (Places::new(places, profile.limits.flags.max_concurrent_requests), ReplyMemory::default());
-        Self { model, profile, fleet, reader, pool, compiler, places, memory, next_id: AtomicU64::new(0), lengths }
+        Self {
+            places: Places::new(places, profile.limits.flags.max_concurrent_requests),
+            prompt_memory: Budget::new("prompts"),
+            reply_memory: Budget::new("replies"),
+            next_id: AtomicU64::new(0),
+            model,
+            profile,
+            fleet,
+            reader,
+            pool,
+            compiler,
+            lengths,
+        }
     }
 
     pub fn supports_chat(&self) -> bool {
@@ -99,7 +110,7 @@ impl Engine {
         };
         let checked: Vec<_> = requests.into_iter().map(check).collect::<Result<_, Error>>()?;
         let mut places = self.places.take(checked.iter().map(|(_, sequences, _)| sequences).sum()).await?;
-        let reservation = self.memory.reserve(0)?;
+        let reservation = self.reply_memory.reserve(0)?;
         let submitted = checked.into_iter().map(|(sampling, sequences, request)| {
             self.submit(request, sampling, places.split_off(places.len() - sequences), &reservation, arrived)
         });
@@ -110,7 +121,7 @@ impl Engine {
     pub async fn tokenize(&self, prompt: Prompt, reading: Reading) -> Result<(Tokenized, Arc<Reservation>), Error> {
         let (bytes, place) = (prompt.size(), self.places.take(1).await?);
         let (read, _) = self.on_pool(place, bytes, reading.field, move |reader| reader.spans(prompt, reading)).await?;
-        let reservation = self.memory.reserve(read.text.len() + size_of_val(&*read.spans))?;
+        let reservation = self.reply_memory.reserve(read.text.len() + size_of_val(&*read.spans))?;
         Ok((read, reservation))
     }
 
@@ -138,8 +149,11 @@ impl Engine {
         field: &'static str,
         work: impl FnOnce(&Reader) -> Result<T, Error> + Send + 'static,
     ) -> Result<(T, Vec<Place>), Error> {
-        let reader = self.reader.clone();
-        let task = self.pool.run(bytes, move || Ok((work(&reader)?, places)));
+        let (reader, held) = (self.reader.clone(), self.prompt_memory.reserve(bytes.min(MAX_REQUEST_BYTES))?);
+        let task = self.pool.run(bytes, move || {
+            let _held = held;
+            Ok((work(&reader)?, places))
+        });
         task.await.unwrap_or_else(|panic| Err(Error::invalid(field, format!("cannot be tokenized: {panic}"))))
     }
 }

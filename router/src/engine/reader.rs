@@ -56,15 +56,12 @@ impl Reader {
             return Ok((ids, None));
         }
         let (text, shape) = self.text(prompt, reading.field)?;
-        let enough = most.map_or(usize::MAX, |most| 2 * most);
+        let most = most.unwrap_or(usize::MAX);
+        let enough = most.saturating_mul(2);
         let ids = self.tokenizer.ids(self.input(&text, shape.is_some(), reading), enough);
-        match (ids.map_err(|error| untokenizable(reading.field, error))?, most) {
-            (ids, Some(most)) if ids.len() > enough => {
-                let problem = format!("must have at most {most} tokens. Given: more than {enough}");
-                Err(Error::invalid(reading.field, problem))
-            }
-            (ids, _) => Ok((ids, shape)),
-        }
+        let too_long =
+            || Error::invalid(reading.field, format!("must have at most {most} tokens. Given: more than {enough}"));
+        Ok((ids.map_err(|error| untokenizable(reading.field, error))?.ok_or_else(too_long)?, shape))
     }
 
     /// Drops the earliest tokens until `keep` are left. A model needs its BOS, so that stays.
@@ -79,11 +76,9 @@ impl Reader {
     pub(super) fn spans(&self, prompt: Prompt, reading: Reading) -> Result<Tokenized, Error> {
         let (text, shape) = self.text(prompt, reading.field)?;
         let spans = self.tokenizer.spans(self.input(&text, shape.is_some(), reading), MAX_SHOWN_TOKENS);
-        let mut spans = spans.map_err(|error| untokenizable(reading.field, error))?;
-        if spans.len() > MAX_SHOWN_TOKENS {
-            let problem = format!("must have at most {MAX_SHOWN_TOKENS} tokens. Send it in parts");
-            return Err(Error::invalid(reading.field, problem));
-        }
+        let too_long =
+            || Error::invalid(reading.field, format!("must have at most {MAX_SHOWN_TOKENS} tokens. Send it in parts"));
+        let mut spans = spans.map_err(|error| untokenizable(reading.field, error))?.ok_or_else(too_long)?;
         if shape.is_none() {
             return Ok(Tokenized { text, spans });
         }

@@ -83,7 +83,7 @@ pub struct Request {
 }
 
 impl Prompt {
-    /// About how many bytes there are to tokenize.
+    /// About how many bytes it holds that have yet to be tokenized.
     pub(super) fn size(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),

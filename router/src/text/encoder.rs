@@ -46,20 +46,21 @@ impl Tokenizer {
         Ok(self.inner.encode_fast(text, add_special_tokens)?.get_ids().to_vec())
     }
 
-    /// The tokens, or only the first ones once there are more than `most`.
-    pub fn ids(&self, input: Input, most: usize) -> Result<Vec<u32>> {
+    /// The tokens. A long text is given up, with `None`, once it has more than `most`.
+    pub fn ids(&self, input: Input, most: usize) -> Result<Option<Vec<u32>>> {
         // Offsets take time, and this case needs none.
         if input.text.len() <= WINDOWS.bytes && !input.text.contains(MARK) {
-            return self.encode(input.text, input.add_special_tokens);
+            return self.encode(input.text, input.add_special_tokens).map(Some);
         }
-        Ok(self.spans(input, most)?.iter().map(|span| span.id).collect())
+        Ok(self.spans(input, most)?.map(|spans| spans.iter().map(|span| span.id).collect()))
     }
 
     /// As `ids`, with offsets.
-    pub fn spans(&self, input: Input, most: usize) -> Result<Vec<Span>> {
-        self.spans_in(WINDOWS, input, most)
+    pub fn spans(&self, input: Input, most: usize) -> Result<Option<Vec<Span>>> {
+        Ok(Some(self.spans_in(WINDOWS, input, most)?).filter(|spans| spans.len() <= most))
     }
 
+    /// Stops early once there are more than `most`.
     pub(super) fn spans_in(&self, windows: Windows, input: Input, most: usize) -> Result<Vec<Span>> {
         if u32::try_from(input.text.len()).is_err() {
             return Err("it is larger than 4 GiB".into());

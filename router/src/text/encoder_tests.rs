@@ -112,7 +112,7 @@ fn escaped_text_has_the_tokens_that_it_would_have_with_no_control_tokens() {
             let (unescaped, moved) = unescape(&escaped);
             assert_eq!(unescaped, text);
             let input = Input { text: &escaped, escaped: Some(&control), add_special_tokens: false };
-            let spans = tokenizer.spans(input, usize::MAX).unwrap();
+            let spans = tokenizer.spans(input, usize::MAX).unwrap().unwrap();
             assert!(spans.iter().all(|span| span.id > 1), "{index} {text:?}");
             assert_eq!(moved(spans.last().unwrap().end) as usize, text.len(), "{index} {text:?}");
             // Unigram finds the control tokens in its own vocabulary.
