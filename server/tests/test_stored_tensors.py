@@ -106,7 +106,8 @@ def test_the_file_that_the_config_names_is_served(tmp_path, family, name):
     folder, tensors = shutil.copytree(tuned, tmp_path / "model"), load_file(tuned / "model.safetensors")
     store(folder, {"model.norm.weight": torch.zeros(72)})
     (folder / "tuned").mkdir()
-    shutil.copy(tuned / "model.safetensors", folder / name.removesuffix(".index.json"))
+    # A link, as in the Hub's cache.
+    (folder / name.removesuffix(".index.json")).symlink_to(tuned / "model.safetensors")
     if name.endswith(".json"):
         (folder / name).write_text("{}")
         edit_json(folder / name, metadata={}, weight_map=dict.fromkeys(tensors, "tuned.safetensors"))

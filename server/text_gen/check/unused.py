@@ -28,12 +28,14 @@ _MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_la
 
 def unaccounted(config: Config, unread: Collection[str]) -> list[str]:
     """Those of the `unread` tensors that are not known to be harmless."""
-    layers = {name: int(match[1]) if (match := _LAYER.search(name)) else None for name in unread}
     names = [name for name in unread if not _HARMLESS.search(name)]
+    layers = {name: int(match[1]) for name in names if (match := _LAYER.search(name))}
+    if not layers:
+        return names
     # Some models number their MTP layers on from the others.
-    marked = {layers[name] for name in names if _MTP_PART.search(name)} - {None}
+    marked = {layer for name, layer in layers.items() if _MTP_PART.search(name)}
     mtp_layers = marked or _declared_mtp_layers(config)
-    return [name for name in names if layers[name] is None or layers[name] not in mtp_layers]
+    return [name for name in names if name not in layers or layers[name] not in mtp_layers]
 
 
 def _declared_mtp_layers(config: Config) -> range:
