@@ -76,8 +76,8 @@ impl BlockPool {
         self.cache.get(key).cloned()
     }
 
-    pub fn is_held(&self, block: u32) -> bool {
-        self.blocks[block as usize].holders > 0
+    pub fn holders(&self, block: u32) -> u32 {
+        self.blocks[block as usize].holders
     }
 
     /// Takes a share of a block that `find` returned.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-/// Also the priority: a lower id is older, is served first and is preempted last.
+/// Also the priority: a lower id is older, and is preempted last.
 pub type RequestId = u64;
 
 #[derive(Debug, Clone)]
@@ -18,6 +18,15 @@ pub struct Config {
     pub share_blocks: bool,
     pub length_scaling: Option<LengthScaling>,
     pub eos_token_ids: Vec<u32>,
+}
+
+/// How many prompt tokens fill a step, for chunks that start at position `from` or later.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct ChunkLimit {
+    pub from: usize,
+    pub alone: usize,
+    /// In a step that a stream waits for.
+    pub beside_decodes: usize,
 }
 
 /// How keys depend on the length of a sequence. Each kind holds its threshold.
@@ -158,6 +167,8 @@ pub struct Load {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Stats {
     pub preemptions: u64,
+    /// Requests that were seated ahead of an older one.
+    pub overtakes: u64,
     pub cached_tokens: u64,
     /// Times that a request began to wait for a block that another was computing.
     pub waits: u64,

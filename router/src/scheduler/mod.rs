@@ -8,13 +8,18 @@
 //! owner's step comes later.
 
 mod blocks;
+mod budget;
 mod messages;
 mod plan;
+mod queue;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    ops::Range,
+};
 
 use blocks::BlockPool;
 pub use messages::*;
@@ -32,8 +37,7 @@ pub struct Scheduler {
     /// A result is read against these records, never against the slot's present owner.
     in_flight: VecDeque<(u64, Vec<Row>)>,
     next_step_id: u64,
-    /// The most prompt tokens in a step that a stream waits for.
-    shared_budget: usize,
+    chunk_limits: Vec<ChunkLimit>,
     stats: Stats,
 }
 
@@ -56,7 +60,7 @@ impl Scheduler {
             waiting: BTreeMap::new(),
             in_flight: VecDeque::new(),
             next_step_id: 0,
-            shared_budget: usize::MAX,
+            chunk_limits: Vec::new(),
             stats: Stats::default(),
             config,
         }
@@ -78,9 +82,9 @@ impl Scheduler {
         sequence.or_else(|| self.waiting.remove(&id)).map(|sequence| sequence.request)
     }
 
-    /// `tokens` is at least 1. A prompt that keeps no stream waiting still gets the whole budget.
-    pub fn limit_chunks_beside_decodes(&mut self, tokens: usize) {
-        self.shared_budget = tokens;
+    /// The limits are in the order of their positions. None raises `prefill_tokens`.
+    pub fn limit_chunks(&mut self, limits: Vec<ChunkLimit>) {
+        self.chunk_limits = limits;
     }
 
     /// The rows of the step whose result comes next.
@@ -129,11 +133,19 @@ impl Scheduler {
         }
     }
 
-    /// The requests that have not ended, as far as their events have told, each with whether it has a step in flight.
-    /// `add` continues them.
-    pub fn into_requests(self) -> impl Iterator<Item = (Request, bool)> {
+    /// The requests that have not ended, as far as their events have told, each with its positions in the steps in
+    /// flight. `add` continues them.
+    pub fn into_requests(self) -> impl Iterator<Item = (Request, Option<Range<usize>>)> {
+        let mut positions = HashMap::new();
+        for row in self.in_flight.iter().flat_map(|(_, rows)| rows) {
+            let span = positions.entry(row.request).or_insert(row.start..row.start);
+            *span = span.start.min(row.start)..span.end.max(row.start + row.count);
+        }
         let running = self.running.into_iter().map(|running| running.sequence);
-        running.chain(self.waiting.into_values()).map(|sequence| (sequence.request, sequence.rows_in_flight > 0))
+        running.chain(self.waiting.into_values()).map(move |Sequence { request, .. }| {
+            let span = positions.remove(&request.id);
+            (request, span)
+        })
     }
 
     fn complete_row(
@@ -184,6 +196,12 @@ impl Scheduler {
 
     fn running_index(&self, id: RequestId) -> Option<usize> {
         self.running.binary_search_by_key(&id, |running| running.sequence.request.id).ok()
+    }
+
+    fn preempt_youngest(&mut self) {
+        let sequence = self.unseat(self.running.len() - 1);
+        self.waiting.insert(sequence.request.id, sequence);
+        self.stats.preemptions += 1;
     }
 
     fn unseat(&mut self, index: usize) -> Sequence {

@@ -2,6 +2,7 @@
 
 use super::{
     blocks::{BlockPool, Key, Prefix},
+    budget::Prefill,
     messages::{Config, Event, Finish, LengthScaling, Request, Row, Sampled, Score},
 };
 
@@ -11,11 +12,21 @@ pub struct Sequence {
     pub rows_in_flight: usize,
     /// Tokens that steps in flight will sample. The shard can use them before they are seen here.
     pub unseen_tokens: usize,
+    /// While it waits: what the cache said when it was last asked.
+    pub last_demand: Option<Demand>,
+}
+
+/// What it would take to seat a waiting sequence.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub cached_tokens: usize,
+    /// Of those that are available.
+    pub blocks: usize,
 }
 
 impl Sequence {
     pub fn new(request: Request) -> Self {
-        Self { request, rows_in_flight: 0, unseen_tokens: 0 }
+        Self { request, rows_in_flight: 0, unseen_tokens: 0, last_demand: None }
     }
 
     pub fn known(&self) -> usize {
@@ -29,6 +40,11 @@ impl Sequence {
     /// Whether every token that the request may have is sampled, or about to be.
     pub fn is_spent(&self) -> bool {
         self.known() - self.request.prompt_length >= self.request.max_new_tokens
+    }
+
+    pub fn prefill_from(&self, start: usize, config: &Config) -> Prefill {
+        let least = if config.can_chunk { 1 } else { self.request.prompt_length.saturating_sub(start).max(1) };
+        Prefill { request: self.request.id, start, tokens: self.known() - start, least }
     }
 
     /// The first prompt position that still has to be scored.
@@ -125,6 +141,20 @@ pub struct Running {
 }
 
 impl Running {
+    /// Whether all that it has left to compute is its last sampled token.
+    pub fn is_decoding(&self) -> bool {
+        self.seat.scheduled >= self.sequence.request.prompt_length && self.seat.scheduled + 1 == self.sequence.known()
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        !self.is_decoding() && !self.sequence.is_spent()
+    }
+
+    /// How many more blocks it needs to reach its next token.
+    pub fn owed_blocks(&self, config: &Config) -> usize {
+        if self.sequence.is_spent() { 0 } else { self.blocks_short_of(self.sequence.known(), config) }
+    }
+
     /// The key of the first block that the cache has not had from, or given to, this sequence.
     pub fn next_key(&self, config: &Config) -> Option<Key> {
         config.share_blocks.then(|| self.sequence.key(&self.seat.prefix, self.seat.published, config))?

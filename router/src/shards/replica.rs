@@ -13,7 +13,7 @@ use super::{
     lookahead::Lookahead,
     masks::Masker,
     meter::Meter,
-    pace::Pace,
+    pace::{Chunks, Pace},
     watchdog::Watchdog,
     wire,
 };
@@ -37,12 +37,11 @@ pub struct Replica {
     masker: Masker,
     meter: Meter,
     watchdog: Watchdog,
-    /// Unset where the user has chosen the size of chunks.
-    pace: Option<Pace>,
+    pace: Pace,
 }
 
 impl Replica {
-    pub fn new(id: u32, scheduler: Scheduler, ranks: Ranks, watchdog: Watchdog, pace: Option<Pace>) -> Self {
+    pub fn new(id: u32, scheduler: Scheduler, ranks: Ranks, watchdog: Watchdog, pace: Pace) -> Self {
         Self { id, scheduler, trial: None, ranks, masker: Masker::default(), meter: Meter::default(), watchdog, pace }
     }
 
@@ -74,8 +73,7 @@ impl Replica {
 
     pub fn complete(&mut self, result: StepResult, events: &mut Events) -> Result<(), Failure> {
         let (began, device_time) = (Instant::now(), Duration::from_nanos(result.device_nanoseconds));
-        let rows = self.scheduler.awaited().unwrap_or_default().iter();
-        let prompt_tokens = rows.filter(|row| row.count > 1).map(|row| row.count).sum();
+        let chunks = Chunks::of(self.scheduler.awaited().unwrap_or_default());
         let unasked = BadResult { step_id: result.step_id, fault: "came unasked" };
         let result = self.scheduler.awaited().ok_or(unasked).and_then(|rows| wire::decode_result(result, rows));
         let earlier = events.len();
@@ -87,10 +85,8 @@ impl Replica {
         })?;
         self.watchdog.answered(device_time);
         self.masker.answered(device_time);
-        if let Some(pace) = &mut self.pace {
-            pace.observe(prompt_tokens, device_time);
-            self.scheduler.limit_chunks_beside_decodes(pace.chunk());
-        }
+        self.pace.observe(chunks, device_time);
+        self.scheduler.limit_chunks(self.pace.limits());
         self.meter.answered(device_time, began.elapsed());
         Ok(())
     }

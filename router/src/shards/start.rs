@@ -67,7 +67,7 @@ impl Starter {
             }
         };
         let scheduler = Scheduler::new(profile.limits.scheduler_config(&profile.facts));
-        let pace = self.flags.max_batch_prefill_tokens.is_none().then(Pace::default);
+        let pace = Pace::new(self.flags.max_batch_prefill_tokens);
         let mut replica = Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout), pace);
         warm_up(&mut replica, &profile, vocabulary.sample).await?;
         Ok((replica, profile))

@@ -1,5 +1,6 @@
 //! Random schedules, and a few chosen ones, against the simulated shard.
 
+mod fairness;
 mod shard;
 mod world;
 
@@ -28,6 +29,11 @@ fn random_config(rng: &mut StdRng) -> Config {
         length_scaling: *scalings.choose(rng).unwrap(),
         eos_token_ids: vec![0],
     }
+}
+
+fn random_limits(rng: &mut StdRng) -> Vec<ChunkLimit> {
+    let limit = |from| ChunkLimit { from, alone: rng.random_range(1..50), beside_decodes: rng.random_range(1..20) };
+    [0, 8, 24].map(limit).into()
 }
 
 fn random_tokens(rng: &mut StdRng, length: usize) -> Vec<u32> {
@@ -60,7 +66,7 @@ fn run_random_schedule(seed: u64) -> World {
         match rng.random_range(0..200) {
             _ if rng.random_bool(crash_rate) => world.crash(),
             0..15 => (0..rng.random_range(1..5)).for_each(|_| add_random_request(&mut world, &config, &stems, rng)),
-            27..30 => world.scheduler.limit_chunks_beside_decodes(rng.random_range(1..20)),
+            27..30 => world.scheduler.limit_chunks(random_limits(rng)),
             30..38 if holds => {
                 let open = world.open().into_iter();
                 world.held = open.filter(|_| rng.random_bool(0.3)).collect();
@@ -97,6 +103,7 @@ fn random_schedules_keep_every_invariant() {
         assert!(seen > SEEDS / 50, "only {seen} schedules had {name}");
     };
     assert_common("a preemption", |stats| stats.preemptions);
+    assert_common("an overtaking", |stats| stats.overtakes);
     assert_common("a cache hit", |stats| stats.cached_tokens);
     assert_common("a wait", |stats| stats.waits);
     assert_common("a take-over", |stats| stats.takeovers);
@@ -230,7 +237,7 @@ fn decodes_run_in_every_step_of_a_long_prompt_whatever_the_budget() {
 #[test]
 fn chunks_are_small_only_while_a_stream_waits_for_them() {
     let mut world = World::new(Config { prefill_tokens: 100, ..roomy(1) });
-    world.scheduler.limit_chunks_beside_decodes(10);
+    world.scheduler.limit_chunks(vec![ChunkLimit { from: 0, alone: usize::MAX, beside_decodes: 10 }]);
     world.add(prompt(0, 0, 1), 3, true, false);
     let long = world.add(prompt(0, 1, 250), 1, true, false);
     let rows = world.run_dry().into_iter().flat_map(|step| step.rows).filter(|row| row.request == long);
@@ -250,28 +257,6 @@ fn a_request_that_is_held_back_delays_nobody_and_loses_no_work() {
     assert_eq!(world.finished, [other]);
     world.held.clear();
     assert_eq!(computed(&world.run_dry()), 3);
-}
-
-#[test]
-fn a_large_request_is_not_overtaken_by_small_ones() {
-    let mut world = World::new(Config { blocks: 8, ..roomy(2) });
-    world.add(prompt(0, 0, 5), 20, true, false);
-    world.add(prompt(0, 1, 120), 2, true, false);
-    for name in 2..30 {
-        world.add(prompt(0, name, 5), 5, true, false);
-    }
-    world.run_dry();
-    assert_eq!(world.finished[..2], [0, 1]);
-}
-
-#[test]
-fn prompts_that_cannot_be_chunked_keep_their_order() {
-    let mut world = World::new(Config { can_chunk: false, prefill_tokens: 10, ..roomy(1) });
-    for (name, length) in [(0, 6), (1, 10), (2, 2)] {
-        world.add(prompt(0, name, length), 1, true, false);
-    }
-    world.run_dry();
-    assert_eq!(world.finished, [0, 1, 2]);
 }
 
 #[test]

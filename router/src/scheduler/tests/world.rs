@@ -75,9 +75,10 @@ impl World {
     pub fn crash(&mut self) {
         let old = std::mem::replace(&mut self.scheduler, Scheduler::new(self.config.clone()));
         self.scheduler.stats = old.stats();
-        for (request, was_in_flight) in old.into_requests() {
-            let mut rows = self.in_flight.iter().flat_map(|step| &step.rows);
-            assert_eq!(was_in_flight, rows.any(|row| row.request == request.id));
+        for (request, positions) in old.into_requests() {
+            let rows = self.in_flight.iter().flat_map(|step| &step.rows).filter(|row| row.request == request.id);
+            let (start, end) = (rows.clone().map(|row| row.start).min(), rows.map(|row| row.start + row.count).max());
+            assert_eq!(positions.map(|span| (span.start, span.end)), start.zip(end));
             self.scheduler.add(request);
         }
         self.steps_lost += self.in_flight.len();
