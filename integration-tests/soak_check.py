@@ -106,16 +106,17 @@ def test_mixed_traffic_through_kills_and_pauses(smol_folder):
             assert server.client.get("/health").status_code == 200
             assert server.metrics()["batch_current_size"] > 0
             uses.append(use_of(server))
-            number = faults.choice([signal.SIGKILL, signal.SIGSTOP])
+            number = faults.choice([signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
             os.kill(server.children()[f"shard {faults.randrange(2)}"], number)
             signals[number.name] += 1
         for finished in clients:
             finished.result()
-        metrics = server.metrics()
+        metrics, log = server.metrics(), server.log
 
     print(f"\n{SECONDS} s: {dict(outcomes)}, {dict(signals)}")
     print({name: metrics[name] for name in ["shard_restarts", "request_replays", "request_preemptions"]})
     assert metrics["shard_restarts"] == signals.total() and metrics['request_failure{err="generation"}'] == 0
+    assert metrics["request_blamed"] == 0 and "suspicion" not in log
     assert metrics["request_count"] == sum(
         v for k, v in metrics.items() if k.startswith(("request_success", "request_fail"))
     )

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -65,9 +66,12 @@ def test_a_drain_that_cannot_finish_is_cut_short(launch, grace, signals):
     children = server.children()
     stream = open_stream(server, 2000)
     os.kill(children["shard 0"], signal.SIGSTOP)
-    for _ in range(signals):
+    server.process.terminate()
+    server.wait_for_log("Stopping")
+    if signals == 2:
+        # One that comes sooner is taken for a copy of the first.
+        time.sleep(0.6)
         server.process.terminate()
-        server.wait_for_log("Stopping")
     assert "error" in list(stream)[-1]
     assert server.wait_for_exit() == 0
     assert_nothing_left(children, launch.sockets)

@@ -117,31 +117,6 @@ def test_when_one_of_two_replicas_dies_its_streams_go_on_in_the_other(smol_folde
         assert re.search(r"Shard 0 of replica \d was killed", server.log)
 
 
-def kill_when_serving(server, lives):
-    """Kills the shard of this life, once it has work."""
-    wait_until(lambda: (m := server.metrics())["shard_restarts"] == lives and m["batch_current_size"], "a busy shard")
-    os.kill(server.children()["shard 0"], signal.SIGKILL)
-
-
-def test_a_request_that_the_shards_never_survive_is_blamed_and_spends_no_restart(smol_folder):
-    long = {"inputs": "one two three " * 2600, "parameters": {"max_new_tokens": 1}}
-    with Server("--max-restarts", 1, model=smol_folder) as server, ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(server.client.post, "/generate", json=long)
-        for lives in range(4):
-            kill_when_serving(server, lives)
-        assert (reply.result().status_code, reply.result().json()["error_type"]) == (424, "generation")
-        repeat = server.client.post("/generate_stream", json=long)
-        assert repeat.status_code == 424 and "crashed the shards before" in repeat.text
-
-        wait_until(lambda: server.metrics()["shard_restarts"] == 4, "new shards")
-        # Paused, they cannot finish it before they are killed.
-        os.kill(server.children()["shard 0"], signal.SIGSTOP)
-        stream = server.accepted_stream(COUNTING, max_new_tokens=100)
-        kill_when_serving(server, 4)
-        assert list(stream)[-1]["generated_text"].startswith(" 13, 14,")
-        assert server.metrics()["request_blamed"] == 1
-
-
 def test_past_the_budget_the_launcher_exits_with_the_cause(smol_folder):
     with Server("--max-restarts", 2, model=smol_folder) as server:
         stream = server.generate_stream(COUNTING, max_new_tokens=2000)

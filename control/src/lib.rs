@@ -29,6 +29,8 @@ pub enum Command {
     Model(Model),
     /// Every rank of a group has loaded its weights and is listening.
     Group(Group),
+    /// Answers each `Report::Lost`. The requests that were in flight wait for it.
+    Diagnosis { group: u32, cause: Cause },
     /// Refuse new requests, finish the open ones, and exit with status 0.
     Drain,
     /// As `Drain`, but no shards will come: open requests fail with this reason.
@@ -43,6 +45,8 @@ pub enum Report {
     Ready(Ready),
     /// The router has let go of a group, and keeps its requests for another. Comes once for each `Command::Group`.
     Lost(Loss),
+    /// Answers each `Command::Diagnosis`.
+    Verdict { group: u32, verdict: Verdict },
     /// The router cannot serve, or cannot go on.
     Failed(Failure),
 }
@@ -85,7 +89,18 @@ pub struct Loss {
     pub group: u32,
     /// As the router saw it, which is often only a consequence.
     pub failure: Failure,
-    pub verdict: Verdict,
+}
+
+/// What the launcher has found out about the loss of a group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// A shard crashed, reported an error or ran out of memory, which a request can bring about.
+    Crash,
+    /// Something that no request can bring about, such as a kill or a pause by another process.
+    Outside,
+    /// It knows only what the router has reported.
+    Unknown,
 }
 
 /// Whether a request is behind the loss of a group.
@@ -93,7 +108,7 @@ pub struct Loss {
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Unexplained,
-    /// One has now been in flight at more than one loss, and is to run alone.
+    /// Requests are under suspicion, and are tried apart from the rest.
     Suspected,
     /// One has failed for it. Its first loss was taken as unexplained.
     Blamed,

@@ -2,7 +2,7 @@
 
 use std::{os::unix::process::ExitStatusExt, time::Duration};
 
-use text_gen_control::Failure;
+use text_gen_control::{Cause, Failure};
 
 use crate::{
     children::Exit,
@@ -10,11 +10,18 @@ use crate::{
     role::{Role, of_replica},
 };
 
+/// The signals that a process brings on itself.
+const CRASHES: [i32; 7] =
+    [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT, libc::SIGTRAP, libc::SIGSYS];
+const SIGNAL_THE_LAUNCHER: &str = "To stop the server, signal the launcher";
+
 #[derive(Debug)]
 pub enum Fault {
     /// The child said what is wrong.
     Reported(Role, Failure),
     Exited(Role, Exit),
+    /// Another process sent this signal to the child, and none to the launcher.
+    ToldToStop(Role, i32),
     /// The launcher found it by itself.
     Seen(Failure),
 }
@@ -56,6 +63,20 @@ impl Faults {
         self.cause().map(Fault::explain)
     }
 
+    /// Whether a request can be behind them.
+    pub fn origin(&self) -> Cause {
+        match self.cause() {
+            Some(Fault::Exited(Role::Shard { .. }, exit)) => match exit.status.signal() {
+                Some(libc::SIGKILL) if exit.oom_evidence.is_some() => Cause::Crash,
+                Some(signal) if !CRASHES.contains(&signal) => Cause::Outside,
+                _ => Cause::Crash,
+            },
+            Some(Fault::Reported(Role::Shard { .. }, _)) => Cause::Crash,
+            Some(Fault::Reported(Role::Router, _)) | None => Cause::Unknown,
+            Some(_) => Cause::Outside,
+        }
+    }
+
     fn cause(&self) -> Option<&Fault> {
         // A child that says why it fails also exits, which is no news.
         let explained = |fault: &Fault| {
@@ -69,14 +90,14 @@ impl Faults {
 impl Fault {
     pub fn role(&self) -> Option<Role> {
         match self {
-            Self::Reported(role, _) | Self::Exited(role, _) => Some(*role),
+            Self::Reported(role, _) | Self::Exited(role, _) | Self::ToldToStop(role, _) => Some(*role),
             Self::Seen(_) => None,
         }
     }
 
     fn suspicion(&self) -> Suspicion {
         match self {
-            Self::Seen(_) => Suspicion::Seen,
+            Self::Seen(_) | Self::ToldToStop(..) => Suspicion::Seen,
             Self::Reported(Role::Router, _) => Suspicion::RouterReport,
             Self::Reported(..) => Suspicion::ShardReport,
             Self::Exited(_, exit) if exit.status.signal().is_some() => Suspicion::Killed,
@@ -100,6 +121,11 @@ impl Fault {
                 Failure { what: format!("{} failed: {}", who(*role), failure.what), ..failure.clone() }
             }
             Self::Exited(role, exit) => explain_exit(&who(*role), exit),
+            Self::ToldToStop(role, signal) => Failure {
+                what: format!("{} was killed by signal {signal} ({})", who(*role), os::describe_signal(*signal)),
+                why: "another process told it to stop".into(),
+                remedy: SIGNAL_THE_LAUNCHER.into(),
+            },
         }
     }
 }
@@ -116,9 +142,7 @@ fn explain_exit(who: &str, exit: &Exit) -> Failure {
             "either the system ran out of memory, or another process killed it",
             "If memory is short, free some, lower --max-batch-total-tokens or choose a smaller model",
         ),
-        Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP) => {
-            ("another process told it to stop", "To stop the server, signal the launcher and not its children")
-        }
+        Some(libc::SIGTERM | libc::SIGINT | libc::SIGHUP) => ("another process told it to stop", SIGNAL_THE_LAUNCHER),
         Some(_) => ("it crashed", REPORT),
         None => ("it stopped without reporting a reason", REPORT),
     };
@@ -183,6 +207,31 @@ mod tests {
         let oom_evidence = Some("oom_kill rose".into());
         let exit = Exit { status: ExitStatus::from_raw(libc::SIGKILL), last_lines: [].into(), oom_evidence };
         assert_eq!(explain([Fault::Exited(SHARDS[0], exit)]).why, "memory ran out: oom_kill rose");
+    }
+
+    #[test]
+    fn only_what_a_shard_does_to_itself_can_be_a_requests_fault() {
+        let signalled = |signal, evidence: Option<&str>| {
+            let oom_evidence = evidence.map(Into::into);
+            Fault::Exited(SHARDS[1], Exit { status: ExitStatus::from_raw(signal), last_lines: [].into(), oom_evidence })
+        };
+        let origin = |fault: Option<Fault>| {
+            Faults([reported(Role::Router, "stream broke")].into_iter().chain(fault).collect()).origin()
+        };
+        assert_eq!(origin(None), Cause::Unknown);
+        for (fault, expected) in [
+            (signalled(libc::SIGKILL, None), Cause::Outside),
+            (signalled(libc::SIGKILL, Some("oom_kill rose")), Cause::Crash),
+            (signalled(libc::SIGQUIT, Some("oom_kill rose")), Cause::Outside),
+            (signalled(libc::SIGSEGV, None), Cause::Crash),
+            (exited(SHARDS[0], 3), Cause::Crash),
+            (reported(SHARDS[0], "a bug"), Cause::Crash),
+            (Fault::ToldToStop(SHARDS[0], libc::SIGTERM), Cause::Outside),
+            (reported(Role::Placement { group: 0 }, "the host is lost"), Cause::Outside),
+        ] {
+            let name = format!("{fault:?}");
+            assert_eq!(origin(Some(fault)), expected, "{name}");
+        }
     }
 
     #[test]

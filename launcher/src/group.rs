@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use text_gen_control::{self as control, Failure, Loss, Verdict};
+use text_gen_control::{self as control, Cause, Command, Failure, Loss, Verdict};
 
 use crate::{
     budget::Budget,
@@ -18,7 +18,7 @@ use crate::{
     site::Site,
 };
 
-/// How long the router gets to say that it has let go of shards that are gone.
+/// How long the router gets to say that it has let go of shards that are gone, and whether a request is to blame.
 const LETTING_GO: Duration = Duration::from_secs(5);
 /// How long killed children get to vanish. Freeing a large model's memory takes a while.
 pub const REAPING: Duration = Duration::from_secs(30);
@@ -34,7 +34,12 @@ pub struct Group<'a> {
     past: Past,
     /// Set from when the router is given the shards until it has let go of them.
     is_with_router: bool,
-    verdict: Verdict,
+    /// The router has reported a loss, and has not been told why.
+    owes_diagnosis: bool,
+    /// Of the last life that failed.
+    origin: Cause,
+    /// Unset while the router has yet to give it.
+    verdict: Option<Verdict>,
     /// How long the last life served, and when that ended.
     served: Duration,
     down_since: Option<Instant>,
@@ -72,7 +77,9 @@ impl<'a> Group<'a> {
             budget: Budget::new(config.max_restarts),
             past: Past::default(),
             is_with_router: false,
-            verdict: Verdict::Unexplained,
+            owes_diagnosis: false,
+            origin: Cause::Unknown,
+            verdict: None,
             served: Duration::ZERO,
             down_since: None,
             state: State::Resting { until: Instant::now() },
@@ -125,11 +132,22 @@ impl<'a> Group<'a> {
         !std::mem::replace(&mut self.past.has_served, true)
     }
 
-    pub fn is_let_go(&mut self, Loss { failure, verdict, .. }: Loss) {
+    pub fn is_let_go(&mut self, Loss { failure, .. }: Loss) {
+        self.owes_diagnosis = true;
         if std::mem::take(&mut self.is_with_router) {
-            self.verdict = verdict;
+            self.verdict = None;
             self.suffers(Fault::Reported(Role::Router, failure));
         }
+    }
+
+    /// What the router is waiting to hear about a loss, once that is known.
+    pub fn take_diagnosis(&mut self) -> Option<Command> {
+        let is_due = !matches!(self.state, State::Failing { .. }) && std::mem::take(&mut self.owes_diagnosis);
+        is_due.then_some(Command::Diagnosis { group: self.id, cause: self.origin })
+    }
+
+    pub fn is_judged(&mut self, verdict: Verdict) {
+        self.verdict.get_or_insert(verdict);
     }
 
     pub fn suffers(&mut self, fault: Fault) {
@@ -162,6 +180,8 @@ impl<'a> Group<'a> {
             && since.elapsed() >= faults.patience()
         {
             let mut cause = faults.explain().expect("a group fails with a fault");
+            // To the router, a paused shard looks like a step that hangs.
+            self.origin = if children.is_paused(is_ours) { Cause::Outside } else { faults.origin() };
             if let Some(host) = self.host.take() {
                 cause.what = format!("On {host}: {}", cause.what);
                 self.past.failed_hosts.extend(self.served.is_zero().then_some(host));
@@ -173,7 +193,7 @@ impl<'a> Group<'a> {
             self.state = State::Dying { cause, since: Instant::now() };
         }
         if let State::Dying { cause, since } = &self.state {
-            let is_awaited = self.is_with_router && since.elapsed() < LETTING_GO;
+            let is_awaited = (self.is_with_router || self.verdict.is_none()) && since.elapsed() < LETTING_GO;
             match children.any(is_ours) {
                 true if since.elapsed() > REAPING => return Err(unkillable(cause)),
                 false if !is_awaited => {
@@ -182,9 +202,10 @@ impl<'a> Group<'a> {
                 _ => {}
             }
         }
-        if matches!(self.state, State::Resting { until } if until <= Instant::now()) {
-            let life = self.site.start(children, self.config, id, &self.past)?;
-            (self.is_with_router, self.verdict) = (false, Verdict::Unexplained);
+        if matches!(self.state, State::Resting { until } if until <= Instant::now())
+            && let Some(life) = self.site.start(children, self.config, id, &self.past)?
+        {
+            (self.is_with_router, self.verdict) = (false, Some(Verdict::Unexplained));
             self.state = State::Alive { life, serving_since: None };
         }
         Ok(())
@@ -192,14 +213,15 @@ impl<'a> Group<'a> {
 
     /// Returns the pause before the next life.
     fn mourn(&mut self, cause: Failure) -> Result<Duration, Failure> {
-        let Some(pause) = self.budget.charge(self.served, self.verdict) else {
+        let verdict = self.verdict.unwrap_or(Verdict::Unexplained);
+        let Some(pause) = self.budget.charge(self.served, verdict) else {
             let spent = format!("The shards are not started again: --max-restarts is {}", self.config.max_restarts);
             self.log.warn(format!("{spent}, and none is left"));
             return Err(cause);
         };
-        let finding = match self.verdict {
+        let finding = match verdict {
             Verdict::Unexplained => "",
-            Verdict::Suspected => " The requests that were in flight at two such failures will each run alone.",
+            Verdict::Suspected => " A request may be the cause, so those under suspicion are tried by halves.",
             Verdict::Blamed => " A request caused this twice while it ran alone, and has been failed.",
         };
         let when = if pause.is_zero() { String::new() } else { format!(" in {:.1} s", pause.as_secs_f64()) };

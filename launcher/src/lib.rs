@@ -20,6 +20,7 @@ mod output;
 mod owner;
 mod role;
 mod run_directory;
+mod signals;
 mod site;
 mod snapshot;
 mod summary;

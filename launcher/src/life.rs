@@ -71,7 +71,7 @@ impl Life {
         self.last_watched = Instant::now();
         for rank in 0..self.paused_for.len() as u32 {
             let paused_for = &mut self.paused_for[rank as usize];
-            let is_paused = children.is_paused(Role::Shard { group: self.group.id, rank });
+            let is_paused = children.is_paused(|role| role == Role::Shard { group: self.group.id, rank });
             *paused_for = if is_paused { *paused_for + passed } else { Duration::ZERO };
             if *paused_for > LONGEST_PAUSE {
                 let stage = if patience.is_some() { self.stage_of(rank) } else { "while serving" };

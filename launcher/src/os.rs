@@ -3,10 +3,64 @@
 use std::{
     ffi::CStr,
     fs, io,
+    mem::MaybeUninit,
     os::fd::{FromRawFd, OwnedFd, RawFd},
+    ptr,
 };
 
 use tokio::process::Command;
+
+/// The signals that ask the server to stop.
+const STOP_SIGNALS: [i32; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
+
+/// Keeps those signals pending in the child and in whatever it starts, since a service manager sends them to all
+/// processes at once. Ignoring them would not do: a library such as Ray installs handlers of its own.
+pub fn block_stop_signals(command: &mut Command) {
+    let block = || {
+        let mut set = MaybeUninit::uninit();
+        // SAFETY: sigemptyset initializes the set before the others read it, and a null pointer asks for no old mask.
+        unsafe {
+            libc::sigemptyset(set.as_mut_ptr());
+            for signal in STOP_SIGNALS {
+                libc::sigaddset(set.as_mut_ptr(), signal);
+            }
+            check(libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), ptr::null_mut())).map(drop)
+        }
+    };
+    // SAFETY: the closure neither allocates nor locks, so it may run between fork and exec.
+    unsafe { command.pre_exec(block) };
+}
+
+/// The one that such a child has been sent, unless the server ignores it. Always `None` where there is no `/proc`.
+pub fn pending_stop_signal(pid: u32) -> Option<i32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("ShdPnd:")?.trim(), 16).ok())?;
+    STOP_SIGNALS.into_iter().find(|signal| (mask >> (signal - 1)) & 1 == 1 && !ignores(*signal))
+}
+
+/// Whether this process ignores the signal, as `nohup` arranges for SIGHUP.
+pub fn ignores(signal: i32) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action the call only writes the present one, and all zeros are a valid action too.
+    unsafe {
+        libc::sigaction(signal, ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// The effective user.
+pub fn user() -> u32 {
+    // SAFETY: geteuid touches no memory and cannot fail.
+    unsafe { libc::geteuid() }
+}
+
+/// Makes the calling thread give way to the shards. Only Linux has a priority for each thread.
+pub fn lower_thread_priority() {
+    if cfg!(target_os = "linux") {
+        // SAFETY: setpriority touches no memory.
+        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
+    }
+}
 
 /// Keeps `fds` open in the child, under the same numbers. No other child gets them.
 pub fn inherit(command: &mut Command, fds: Vec<RawFd>) {

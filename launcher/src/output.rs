@@ -42,6 +42,7 @@ pub enum Output {
         rank: u32,
         code: i32,
         last_lines: VecDeque<String>,
+        oom_evidence: Option<String>,
     },
 }
 

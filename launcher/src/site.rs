@@ -1,6 +1,6 @@
 //! Where shards run. Only starting them differs: from then on, every life reports the same events.
 
-use std::{os::fd::AsRawFd, path::Path};
+use std::{cell::RefCell, os::fd::AsRawFd, path::Path};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -14,33 +14,47 @@ use crate::{
     os,
     output::Location,
     role::Role,
+    run_directory::Contents,
     snapshot::Snapshot,
 };
 
 pub enum Site<'a> {
-    Here { snapshot: Snapshot, run_directory: &'a Path },
+    Here { snapshot: RefCell<Snapshot>, run_directory: Contents<'a> },
     Cluster { terms: Value, secret: Secret },
 }
 
 impl<'a> Site<'a> {
     pub fn new(location: Location, run_directory: &'a Path) -> Self {
         match location {
-            Location::Folder(folder) => Self::Here { snapshot: Snapshot::take(&folder), run_directory },
+            Location::Folder(folder) => {
+                Self::Here { snapshot: Snapshot::take(&folder).into(), run_directory: Contents::of(run_directory) }
+            }
             Location::Cluster(terms) => Self::Cluster { terms, secret: cluster::new_secret() },
         }
     }
 
-    pub fn start(&self, children: &mut Children, config: &Config, id: u32, past: &Past) -> Result<Life, Failure> {
+    /// `None` while files are being compared with the first ones. It is then to be called again.
+    pub fn start(
+        &self,
+        children: &mut Children,
+        config: &Config,
+        id: u32,
+        past: &Past,
+    ) -> Result<Option<Life>, Failure> {
         match self {
             Self::Here { snapshot, run_directory } => {
-                snapshot.check()?;
-                let sockets = start_here(children, config, &snapshot.folder, run_directory, id)?;
-                Ok(Life::new(id, config.shards.count, None, Some(sockets)))
+                run_directory.restore()?;
+                let mut snapshot = snapshot.borrow_mut();
+                if snapshot.check()?.is_pending() {
+                    return Ok(None);
+                }
+                let sockets = start_here(children, config, &snapshot.folder, run_directory.path, id)?;
+                Ok(Some(Life::new(id, config.shards.count, None, Some(sockets))))
             }
             Self::Cluster { terms, secret } => {
                 let command = cluster::life(children, config, terms, secret, past)?;
                 children.spawn(Role::Placement { group: id }, command)?;
-                Ok(Life::new(id, config.shards.count, Some(secret.clone()), None))
+                Ok(Some(Life::new(id, config.shards.count, Some(secret.clone()), None)))
             }
         }
     }

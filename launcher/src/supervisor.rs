@@ -11,10 +11,9 @@ use std::{
     time::Duration,
 };
 
-use text_gen_control::{Command, Failure, Loss, Ready, Receiver, Report, Sender, Settings, VERSION};
+use text_gen_control::{Command, Failure, Loss, Ready, Receiver, Report, Sender, Settings, VERSION, Verdict};
 use tokio::{
     net::UnixStream,
-    signal::unix::{Signal, SignalKind, signal},
     time::{Instant, timeout, timeout_at},
 };
 
@@ -33,6 +32,7 @@ use crate::{
     owner::Owner,
     role::Role,
     run_directory,
+    signals::StopSignals,
     site::Site,
     summary,
 };
@@ -46,10 +46,7 @@ const QUICK_INTERVAL: Duration = Duration::from_millis(20);
 pub async fn run(python: &Path, config: &Config, log: &Arc<Log>, owner: Option<&Owner>) -> Result<(), Failures> {
     let started = Instant::now();
     let cannot_start = |error: io::Error| failure::system("The launcher could not start", &error);
-    let stop_signals = [
-        signal(SignalKind::interrupt()).map_err(cannot_start)?,
-        signal(SignalKind::terminate()).map_err(cannot_start)?,
-    ];
+    let stop_signals = StopSignals::new().map_err(cannot_start)?;
     let (listener, address) = listener::claim(config.address)?;
     let run_directory = run_directory::create(config.shards.uds_path.as_deref())?;
     let (control, routers_end) = UnixStream::pair().map_err(cannot_start)?;
@@ -94,7 +91,7 @@ struct Supervisor<'a> {
     commands: Sender<Command>,
     /// `None` once the router has closed its end.
     reports: Option<Receiver<Report>>,
-    stop_signals: [Signal; 2],
+    stop_signals: StopSignals,
     /// These two are empty until the model is prepared.
     model: String,
     groups: Vec<Group<'a>>,
@@ -109,6 +106,7 @@ enum Happening {
     Placed { group: u32, host: Option<String> },
     Listening { group: u32, rank: u32, address: String },
     Lost(Loss),
+    Verdict { group: u32, verdict: Verdict },
     Ready(Ready),
     Fault(Fault),
 }
@@ -144,7 +142,8 @@ impl<'a> Supervisor<'a> {
     async fn supervise(&mut self) -> Result<(), Failures> {
         loop {
             let interval = if self.groups.iter().all(Group::is_alive) { WATCH_INTERVAL } else { QUICK_INTERVAL };
-            if let Ok(happening) = timeout(interval, self.next()).await
+            let happening = timeout(interval, self.next()).await.ok();
+            if let Some(happening) = happening.or_else(|| self.signal_to_a_child())
                 && let ControlFlow::Break(outcome) = self.react(happening).await
             {
                 return outcome;
@@ -156,7 +155,21 @@ impl<'a> Supervisor<'a> {
             }
             let any_serves = self.groups.iter().any(Group::is_serving);
             self.groups.iter_mut().try_for_each(|group| group.advance(&mut self.children, any_serves))?;
+            while let Some(diagnosis) = self.groups.iter_mut().find_map(Group::take_diagnosis) {
+                self.send(diagnosis).await;
+            }
         }
+    }
+
+    /// Children do not act on a signal to stop. If the launcher has not had it too, it acts for them.
+    fn signal_to_a_child(&mut self) -> Option<Happening> {
+        Some(match self.children.told_to_stop().filter(|_| self.drain_deadline.is_none())? {
+            (Role::Router, signal) => {
+                self.log.info(format!("The router was sent signal {signal} ({})", os::describe_signal(signal)));
+                Happening::StopSignal
+            }
+            (role, signal) => Happening::Fault(Fault::ToldToStop(role, signal)),
+        })
     }
 
     async fn react(&mut self, happening: Happening) -> ControlFlow<Result<(), Failures>> {
@@ -177,6 +190,7 @@ impl<'a> Supervisor<'a> {
                 }
             }
             Happening::Lost(loss) => self.group(loss.group).is_let_go(loss),
+            Happening::Verdict { group, verdict } => self.group(group).is_judged(verdict),
             Happening::StopSignal if self.groups.iter().any(Group::has_served) && self.drain_deadline.is_none() => {
                 self.drain().await
             }
@@ -255,16 +269,15 @@ impl<'a> Supervisor<'a> {
     /// Safe to cancel.
     async fn next(&mut self) -> Happening {
         loop {
-            let [interrupt, terminate] = &mut self.stop_signals;
             let reports = &mut self.reports;
             let open = reports.is_some();
             return tokio::select! {
                 biased;
-                _ = interrupt.recv() => Happening::StopSignal,
-                _ = terminate.recv() => Happening::StopSignal,
+                () = self.stop_signals.next() => Happening::StopSignal,
                 report = async { reports.as_mut()?.receive().await.ok()? }, if open => match report {
                     Some(Report::Ready(ready)) => Happening::Ready(ready),
                     Some(Report::Lost(loss)) => Happening::Lost(loss),
+                    Some(Report::Verdict { group, verdict }) => Happening::Verdict { group, verdict },
                     Some(Report::Failed(failure)) => Happening::Fault(Fault::Reported(Role::Router, failure)),
                     None => {
                         self.reports = None;

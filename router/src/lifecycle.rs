@@ -124,6 +124,7 @@ impl Lifecycle {
                     self.fleet.join(group, Vocabulary { size: reader.tokenizer.size(), sample });
                 }
             }
+            Command::Diagnosis { group, cause } => self.fleet.diagnose(group, cause),
             Command::Drain => self.drain(),
             Command::Abandon(why) => {
                 self.drain();
@@ -144,6 +145,18 @@ impl Lifecycle {
             News::Lost(loss) => {
                 self.serving.remove(&loss.group);
                 Report::Lost(loss)
+            }
+            News::Verdict(group, verdict) => Report::Verdict { group, verdict },
+            News::Broken => {
+                tracing::error!(
+                    "The server is broken: request after request crashes the shards, and none succeeds. /health and \
+                     /live fail until one does. Look for the cause in the shards' errors"
+                );
+                return self.gate.set_broken(true);
+            }
+            News::Mended => {
+                tracing::info!("A request has succeeded, so /health and /live pass again");
+                return self.gate.set_broken(false);
             }
         };
         self.gate.set_outage(self.serving.is_empty());

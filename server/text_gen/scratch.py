@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 # In the background and in a session of its own, so that whoever ends this process and its children spares it.
-_SWEEPER = 'exec 3<&0; (read -r _ <&3; command -p rm -rf -- "$0") &'
+# A service manager signals it all the same.
+_SWEEPER = 'trap "" TERM INT HUP; exec 3<&0; (read -r _ <&3; command -p rm -rf -- "$0") &'
 
 
 class Scratch:

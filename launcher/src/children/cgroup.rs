@@ -7,7 +7,7 @@ use std::{
 
 use indicatif::HumanBytes;
 
-/// The count of such kills in this process's cgroup, as it stood at one moment.
+/// The count of such kills in this process's cgroup, or else on the machine, as it stood at one moment.
 pub struct OomKills {
     file: PathBuf,
     count: u64,
@@ -15,6 +15,11 @@ pub struct OomKills {
 
 impl OomKills {
     pub fn now(root: &Path) -> Option<Self> {
+        let file = root.join("proc/vmstat");
+        Self::in_cgroup(root).or_else(|| Some(Self { count: read_count(&file)?, file }))
+    }
+
+    fn in_cgroup(root: &Path) -> Option<Self> {
         let groups = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
         groups.lines().find_map(|line| {
             let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
@@ -51,6 +56,17 @@ fn read_count(file: &Path) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn outside_any_cgroup_the_machines_count_is_read() {
+        let root = tempfile::tempdir().unwrap();
+        let file = root.path().join("proc/vmstat");
+        fs::create_dir(root.path().join("proc")).unwrap();
+        fs::write(&file, "pgfault 7\noom_kill 0\n").unwrap();
+        let before = OomKills::now(root.path()).unwrap();
+        fs::write(&file, "pgfault 9\noom_kill 1\n").unwrap();
+        assert!(before.since().unwrap().ends_with("vmstat rose from 0 to 1"));
+    }
 
     #[test]
     fn only_a_new_kill_is_evidence() {

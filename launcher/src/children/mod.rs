@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use text_gen_control::{Failure, VERSION};
@@ -23,6 +23,9 @@ use crate::{
     output::{Plan, Prepared},
     role::Role,
 };
+
+/// How long a signal to a child may come before the same one to the launcher.
+const SIGNAL_LAG: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub enum Event {
@@ -51,6 +54,8 @@ pub struct Children {
     log: Arc<Log>,
     /// Process ids of the children whose `Exited` has not been taken yet.
     running: HashMap<Role, u32>,
+    /// The children that had been told to stop at the last look, and when that was.
+    told_to_stop: (HashSet<u32>, Instant),
     /// The groups that have reported progress.
     progressed: Arc<Mutex<HashSet<u32>>>,
     sender: mpsc::UnboundedSender<(Role, Event)>,
@@ -60,7 +65,15 @@ pub struct Children {
 impl Children {
     pub fn new(python: &Path, log: Arc<Log>) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
-        Self { python: python.to_owned(), log, running: HashMap::new(), progressed: Arc::default(), sender, receiver }
+        Self {
+            python: python.to_owned(),
+            log,
+            running: HashMap::new(),
+            told_to_stop: (HashSet::new(), Instant::now()),
+            progressed: Arc::default(),
+            sender,
+            receiver,
+        }
     }
 
     /// The interpreter, ready for arguments and then for `spawn`.
@@ -77,6 +90,7 @@ impl Children {
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // In a group of its own a child does not see the terminal's Ctrl-C, so it works on during the drain.
         command.process_group(0).kill_on_drop(true);
+        os::block_stop_signals(&mut command);
         command
     }
 
@@ -111,8 +125,23 @@ impl Children {
         (role, event)
     }
 
-    pub fn is_paused(&self, role: Role) -> bool {
-        self.running.get(&role).is_some_and(|pid| os::is_paused(*pid))
+    pub fn is_paused(&self, which: impl Fn(Role) -> bool) -> bool {
+        self.running.iter().any(|(role, pid)| which(*role) && os::is_paused(*pid))
+    }
+
+    /// A child that was sent a signal to stop a while ago, with that signal. To be called now and then.
+    pub fn told_to_stop(&mut self) -> Option<(Role, i32)> {
+        let (earlier, looked) = &self.told_to_stop;
+        if looked.elapsed() < SIGNAL_LAG {
+            return None;
+        }
+        let pending = |(&role, &pid): (&Role, &u32)| Some((pid, (role, os::pending_stop_signal(pid)?)));
+        let told: HashMap<_, _> = self.running.iter().filter_map(pending).collect();
+        let all = earlier.iter().filter_map(|pid| told.get(pid).copied());
+        // If the router is among them the server drains, and needs the shards for that.
+        let first = all.min_by_key(|(role, _)| *role != Role::Router);
+        self.told_to_stop = (told.into_keys().collect(), Instant::now());
+        first
     }
 
     /// Whether the group has reported progress since the last call.

@@ -57,9 +57,9 @@ impl Inbox {
             Output::Listening { address } => self.send(role, Event::Listening(address)),
             Output::Placed { host } => self.send(role, Event::Placed(host)),
             Output::Relayed { rank, line } => self.take(role.shard(rank), &line, speakers),
-            Output::Exited { rank, code, last_lines } => {
+            Output::Exited { rank, code, last_lines, oom_evidence } => {
                 let status = ExitStatus::from_raw(if code < 0 { -code } else { code << 8 });
-                self.send(role.shard(rank), Event::Exited(Exit { status, last_lines, oom_evidence: None }));
+                self.send(role.shard(rank), Event::Exited(Exit { status, last_lines, oom_evidence }));
             }
         }
     }

@@ -186,7 +186,9 @@ fn status_routes(api: &mut Api) {
     for (path, summary) in [("/health", "Ask whether it is ready"), ("/ping", "As /health"), ("/", "As /health")] {
         api.get(path, status::health, summary).fails::<status::Unhealthy>(&[(503, "It cannot generate now.")]);
     }
-    api.get("/live", status::live, "Ask whether it is alive").about("Also succeeds while it starts or recovers.");
+    api.get("/live", status::live, "Ask whether it is alive")
+        .about("Also succeeds while it starts or recovers.")
+        .fails::<status::Unhealthy>(&[(503, "Request after request crashes the shards.")]);
     api.get("/info", status::info, "Show the model and the limits")
         .gives::<status::Info>()
         .fails::<ErrorReply>(&[UNAVAILABLE]);

@@ -71,7 +71,16 @@ pub struct Info {
 
 /// Takes no place in the queue and sends nothing to the shards, so it is quick under any load.
 pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
-    match gate.ailment() {
+    probe(gate.ailment())
+}
+
+/// Fails only when a restart from outside may be the cure. In most such cases the launcher exits by itself.
+pub async fn live(State(gate): State<Arc<Gate>>) -> Response {
+    probe(gate.breakage())
+}
+
+fn probe(ailment: Option<String>) -> Response {
+    match ailment {
         Some(stage) => {
             let body = Unhealthy { error: "unhealthy", error_type: "healthcheck", stage };
             (StatusCode::SERVICE_UNAVAILABLE, Extension(Probe), Json(body)).into_response()
@@ -79,9 +88,6 @@ pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
         None => StatusCode::OK.into_response(),
     }
 }
-
-/// The launcher exits when a restart from outside is the only cure, so any answer means that none is needed.
-pub async fn live() {}
 
 pub async fn metrics() -> impl IntoResponse {
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], crate::metrics::render())

@@ -7,6 +7,10 @@ use std::{
 
 use super::{Engine, Error};
 
+/// How long the probes fail after the last sign that the server is broken. That is long enough for an orchestrator to
+/// restart it. It ends because a load balancer sends no requests meanwhile, and only a request can show that all is well.
+const BROKEN_FOR: Duration = Duration::from_secs(120);
+
 pub struct Gate {
     state: Mutex<State>,
     /// How long the server counts as healthy with no shards.
@@ -18,11 +22,13 @@ struct State {
     engine: Result<Arc<Engine>, String>,
     /// Since when there have been no shards. Requests are still let in, and wait.
     outage: Option<Instant>,
+    /// When it last seemed that every request crashes the shards. Requests are still let in.
+    broken: Option<Instant>,
 }
 
 impl Gate {
     pub fn closed(stage: &str, recovery_grace: Duration) -> Self {
-        Self { state: Mutex::new(State { engine: Err(stage.to_owned()), outage: None }), recovery_grace }
+        Self { state: Mutex::new(State { engine: Err(stage.to_owned()), outage: None, broken: None }), recovery_grace }
     }
 
     pub fn open(&self, engine: Arc<Engine>) {
@@ -38,15 +44,32 @@ impl Gate {
         state.outage = is_out.then(|| state.outage.unwrap_or_else(Instant::now));
     }
 
+    pub fn set_broken(&self, is_broken: bool) {
+        self.state().broken = is_broken.then(Instant::now);
+    }
+
+    /// The stage, if the server is broken.
+    pub fn breakage(&self) -> Option<String> {
+        let is_broken = self.state().broken.is_some_and(|since| since.elapsed() < BROKEN_FOR);
+        is_broken.then(|| "broken: request after request crashes the shards".to_owned())
+    }
+
     pub fn engine(&self) -> Result<Arc<Engine>, Error> {
         self.state().engine.clone().map_err(|stage| Error::Unavailable { stage })
     }
 
     /// The stage, unless the server is healthy.
     pub fn ailment(&self) -> Option<String> {
+        let breakage = self.breakage();
         let state = self.state();
         let is_overdue = state.outage.is_some_and(|since| since.elapsed() >= self.recovery_grace);
-        state.engine.as_ref().err().cloned().or_else(|| is_overdue.then(|| "restarting the shards".to_owned()))
+        state
+            .engine
+            .as_ref()
+            .err()
+            .cloned()
+            .or(breakage)
+            .or_else(|| is_overdue.then(|| "restarting the shards".to_owned()))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -1,8 +1,12 @@
 //! Finds the request that crashes shards, without harming those that were merely there.
+//!
+//! Requests that are at the same position at two crashes are suspects. Half of them run with nobody else. Those that
+//! get past that position are cleared, and a crash narrows the search to that half, until one request is left.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     hash::{BuildHasher, RandomState},
+    ops::Range,
     sync::{Mutex, MutexGuard},
     time::{Duration, Instant},
 };
@@ -10,15 +14,15 @@ use std::{
 use text_gen_control::Verdict;
 use text_gen_proto::Sampling;
 
-use crate::scheduler::Request;
+use crate::scheduler::{Request, RequestId};
 
 pub const BLAMED: &str = "the shards crashed twice while they ran this request alone. The server's log has the cause";
 pub const REPEAT: &str = "the same request has crashed the shards before. Change its prompt or its parameters";
 
-/// Crashes after which a request runs alone, and then crashes alone after which it is blamed.
+/// Crashes after which a request is a suspect, and then crashes alone after which it is blamed.
 const STRIKES: u32 = 2;
 /// New tokens that clear a request. More than one, since a replay computes the fatal position in another way.
-const CLEARING_TOKENS: u32 = 16;
+const CLEARING_TOKENS: u32 = 4;
 /// Bad luck can blame a request too, so that is not held against it for ever.
 const MEMORY: Duration = Duration::from_secs(3600);
 const MAX_CULPRITS: usize = 1024;
@@ -26,17 +30,25 @@ const MAX_CULPRITS: usize = 1024;
 /// What speaks against one request.
 #[derive(Default)]
 pub struct Record {
+    /// In a row, and at one position.
     crashes: u32,
     crashes_alone: u32,
-    tokens_since: u32,
+    /// Those that were in flight at the last crash.
+    positions: Range<usize>,
+    /// Since that crash, or since the request began.
+    tokens: u32,
 }
 
 impl Record {
-    /// The request was in a step that was lost.
-    pub fn strike(&mut self, was_on_trial: bool) -> Verdict {
+    /// These positions of the request were in flight at a crash.
+    pub fn strike(&mut self, positions: Range<usize>, was_tried_alone: bool) -> Verdict {
+        // The next position counts as the same: a request whose decodes are fatal gains one token from each replay.
+        if positions.start > self.positions.end || self.positions.start > positions.end {
+            *self = Self::default();
+        }
         self.crashes += 1;
-        self.crashes_alone += u32::from(was_on_trial);
-        self.tokens_since = 0;
+        self.crashes_alone += u32::from(was_tried_alone);
+        (self.positions, self.tokens) = (positions, 0);
         match (self.is_suspect(), self.crashes_alone >= STRIKES) {
             (_, true) => Verdict::Blamed,
             (true, false) => Verdict::Suspected,
@@ -45,16 +57,41 @@ impl Record {
     }
 
     pub fn note_token(&mut self) {
-        self.tokens_since += 1;
-        if self.tokens_since == CLEARING_TOKENS {
-            *self = Self::default();
+        self.tokens += 1;
+        if self.tokens == CLEARING_TOKENS {
+            (self.crashes, self.crashes_alone) = (0, 0);
         }
     }
 
-    /// Whether it has to run alone.
+    /// Another request has been blamed. One more crash makes this one a suspect again.
+    pub fn give_benefit_of_doubt(&mut self) {
+        if self.crashes_alone == 0 {
+            self.crashes = self.crashes.min(STRIKES - 1);
+        }
+    }
+
     pub fn is_suspect(&self) -> bool {
         self.crashes >= STRIKES
     }
+
+    /// Whether it has not yet got past its last crash.
+    pub fn is_struck(&self) -> bool {
+        self.crashes > 0
+    }
+
+    pub fn tokens_without_crash(&self) -> u32 {
+        if self.is_struck() { 0 } else { self.tokens }
+    }
+}
+
+/// Who runs in the next trial: half of the suspects that have been at the most crashes.
+pub fn next_trial<'a>(records: impl Iterator<Item = (RequestId, &'a Record)>) -> Vec<RequestId> {
+    let suspects: Vec<_> = records.filter(|(_, record)| record.is_suspect()).collect();
+    let most = suspects.iter().map(|(_, record)| record.crashes).max();
+    let mut ids: Vec<_> =
+        suspects.iter().filter(|(_, record)| Some(record.crashes) == most).map(|(id, _)| *id).collect();
+    ids.truncate(ids.len().div_ceil(2));
+    ids
 }
 
 /// The requests that were blamed, as keyed hashes: no prompt is kept, and nobody can aim a collision at another's.
@@ -94,5 +131,24 @@ impl Culprits {
         let rest = format!("{:?}", Sampling { seed: 0, logit_bias: <_>::default(), ..sampling.clone() });
         let prompt = &request.tokens[..request.prompt_length];
         self.key.hash_one((prompt, request.max_new_tokens, request.scored.is_some(), biases, rest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdicts(starts: [usize; 4], length: usize) -> [Verdict; 4] {
+        let mut record = Record::default();
+        starts.map(|start| record.strike(start..start + length, record.is_suspect()))
+    }
+
+    #[test]
+    fn only_crashes_at_one_position_add_up() {
+        use Verdict::*;
+        assert_eq!(verdicts([10, 16, 22, 28], 2), [Unexplained; 4]);
+        assert_eq!(verdicts([2048, 0, 4096, 1024], 512), [Unexplained; 4]);
+        assert_eq!(verdicts([2048, 1900, 2000, 2048], 512), [Unexplained, Suspected, Suspected, Blamed]);
+        assert_eq!(verdicts([10, 11, 12, 13], 1), [Unexplained, Suspected, Suspected, Blamed]);
     }
 }

@@ -4,13 +4,14 @@ use std::{
     collections::{BTreeMap, HashMap},
     future::poll_fn,
     mem,
+    ops::Range,
     sync::Arc,
     task::{Context, Poll},
     time::Instant,
 };
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
-use text_gen_control::{Failure, Group, Loss, Verdict};
+use text_gen_control::{Cause, Failure, Group, Loss, Verdict};
 use text_gen_proto::{Sampling, StepResult};
 use tokio::{sync::mpsc, time::MissedTickBehavior};
 
@@ -18,6 +19,7 @@ use super::{
     Job, News, Update,
     blame::{self, Culprits, Record},
     courier::Courier,
+    health::{self, Health},
     lookahead::Lookahead,
     meter,
     replica::{Events, Replica, Work},
@@ -39,6 +41,7 @@ pub enum Command {
     Submit(Box<Job>, mpsc::UnboundedSender<Update>),
     Cancel(RequestId),
     Join(Group, Vocabulary),
+    Diagnosis(u32, Cause),
     Abandon(String),
 }
 
@@ -49,6 +52,16 @@ struct Client {
     updates: mpsc::UnboundedSender<Update>,
     started: Option<Instant>,
     record: Record,
+    /// It was in flight on a group that is lost, and waits to hear why.
+    awaits_diagnosis: bool,
+}
+
+/// A lost group, until the launcher has said why.
+struct Lost {
+    in_flight: Vec<(RequestId, Range<usize>)>,
+    was_trial: bool,
+    /// A step hung or had a bad result, as opposed to a connection that broke.
+    step_failed: bool,
 }
 
 pub struct Dispatcher {
@@ -61,14 +74,32 @@ pub struct Dispatcher {
     /// The work that no replica has.
     parked: BTreeMap<RequestId, Work>,
     events: Events,
+    /// By the group's id.
+    lost: HashMap<u32, Lost>,
+    health: Health,
+    /// A request has left since the last crash, before it could be cleared or blamed.
+    struck_request_left: bool,
     /// Why no group will come any more.
     abandoned: Option<String>,
 }
 
 impl Dispatcher {
     pub fn new(starter: Starter, culprits: Arc<Culprits>, news: mpsc::UnboundedSender<News>, courier: Courier) -> Self {
-        let (replicas, clients, parked, events) = Default::default();
-        Self { starter: Arc::new(starter), culprits, news, courier, replicas, clients, parked, events, abandoned: None }
+        let (replicas, clients, parked, events, lost, health) = Default::default();
+        Self {
+            starter: Arc::new(starter),
+            culprits,
+            news,
+            courier,
+            replicas,
+            clients,
+            parked,
+            events,
+            lost,
+            health,
+            struck_request_left: false,
+            abandoned: None,
+        }
     }
 
     /// Serves until nobody can submit any more.
@@ -87,7 +118,7 @@ impl Dispatcher {
                         self.replicas.push(replica);
                         self.tell(News::Joined(id, profile));
                     }
-                    Err(failure) => self.tell(News::Lost(Loss { group: id, failure, verdict: Verdict::Unexplained })),
+                    Err(failure) => self.tell(News::Lost(Loss { group: id, failure })),
                 },
                 results = poll_fn(|context| poll_replicas(&mut self.replicas, context)) => self.complete(results),
                 first = commands.recv() => match first {
@@ -99,6 +130,10 @@ impl Dispatcher {
                 match command {
                     Command::Submit(job, updates) => self.accept(*job, updates),
                     Command::Cancel(id) => self.forget(id),
+                    Command::Diagnosis(group, cause) => {
+                        let verdict = self.lost.remove(&group).map(|lost| self.judge(lost, cause));
+                        self.tell(News::Verdict(group, verdict.unwrap_or(Verdict::Unexplained)));
+                    }
                     Command::Abandon(why) => self.abandoned = Some(why),
                     Command::Join(group, vocabulary) => {
                         let starter = self.starter.clone();
@@ -133,13 +168,26 @@ impl Dispatcher {
 
     fn accept(&mut self, job: Job, updates: mpsc::UnboundedSender<Update>) {
         let Job { request, sampling, guide, traceparent } = job;
-        let client = Client { sampling, traceparent, updates, started: None, record: Record::default() };
+        let client = Client {
+            sampling,
+            traceparent,
+            updates,
+            started: None,
+            record: Record::default(),
+            awaits_diagnosis: false,
+        };
         self.clients.insert(request.id, client);
         self.parked.insert(request.id, Work { request, lookahead: guide.map(Lookahead::new) });
     }
 
     fn forget(&mut self, id: RequestId) {
-        self.clients.remove(&id);
+        if let Some(Client { record, awaits_diagnosis, .. }) = self.clients.remove(&id) {
+            self.struck_request_left |= record.is_struck();
+            // That is how a stop string ends a request.
+            if record.tokens_without_crash() > 0 && !awaits_diagnosis {
+                self.note_success();
+            }
+        }
         self.withdraw(id);
     }
 
@@ -151,8 +199,9 @@ impl Dispatcher {
     fn complete(&mut self, results: Results) {
         // Backwards, since a loss moves the replicas after it.
         for (index, result) in results.into_iter().rev() {
+            let is_connected = result.is_ok();
             if let Err(failure) = result.and_then(|result| self.replicas[index].complete(result, &mut self.events)) {
-                self.lose(index, failure);
+                self.lose(index, failure, is_connected);
             }
         }
     }
@@ -160,71 +209,101 @@ impl Dispatcher {
     fn watch(&mut self) {
         for index in (0..self.replicas.len()).rev() {
             if let Err(failure) = self.replicas[index].tick() {
-                self.lose(index, failure);
+                self.lose(index, failure, true);
             }
         }
     }
 
-    fn lose(&mut self, index: usize, failure: Failure) {
+    fn lose(&mut self, index: usize, failure: Failure, step_failed: bool) {
         // So that the records are those of all the tokens before the crash.
         self.deliver();
         let replica = self.replicas.remove(index);
-        let (group, trial, mut verdict) = (replica.id, replica.trial, Verdict::Unexplained);
-        for (work, was_in_flight) in replica.dissolve() {
-            let (id, request) = (work.request.id, &work.request);
+        let group = replica.id;
+        let mut lost = Lost { in_flight: Vec::new(), was_trial: replica.trial.is_some(), step_failed };
+        for (work, positions) in replica.dissolve() {
+            let id = work.request.id;
             let client = self.clients.get_mut(&id).expect("open work has a client");
-            let own = if was_in_flight { client.record.strike(trial == Some(id)) } else { Verdict::Unexplained };
+            client.awaits_diagnosis = positions.is_some();
+            lost.in_flight.extend(positions.map(|positions| (id, positions)));
+            METRICS.replays.inc_by(client.started.is_some().into());
+            self.parked.insert(id, work);
+        }
+        self.lost.insert(group, lost);
+        self.tell(News::Lost(Loss { group, failure }));
+    }
+
+    /// Holds a loss against the requests that were in flight, if one of them can have caused it.
+    fn judge(&mut self, lost: Lost, cause: Cause) -> Verdict {
+        let is_crash = cause == Cause::Crash || (cause == Cause::Unknown && lost.step_failed);
+        let counts = is_crash && !lost.in_flight.is_empty();
+        let was_tried_alone = lost.was_trial && lost.in_flight.len() == 1;
+        // Otherwise a client that gives up on each of its fatal requests would use up the restarts.
+        let is_explained = counts && (mem::take(&mut self.struck_request_left) || lost.was_trial);
+        let mut verdict = if is_explained { Verdict::Suspected } else { Verdict::Unexplained };
+        for (id, positions) in lost.in_flight {
+            let Some(client) = self.clients.get_mut(&id) else {
+                self.struck_request_left |= is_crash;
+                continue;
+            };
+            client.awaits_diagnosis = false;
+            let own = if is_crash { client.record.strike(positions, was_tried_alone) } else { Verdict::Unexplained };
             verdict = verdict.max(own);
             if own == Verdict::Blamed {
-                METRICS.blamed.inc();
-                self.culprits.add(request, &client.sampling);
-                self.events.push((id, Event::Failed(blame::BLAMED.to_owned())));
-            } else {
-                METRICS.replays.inc_by(client.started.is_some().into());
-                self.parked.insert(id, work);
+                self.blame(id);
             }
         }
-        if verdict == Verdict::Blamed {
-            self.parked.retain(|&id, work| {
-                let is_repeat = self.culprits.holds(&work.request, &self.clients[&id].sampling);
-                self.events.extend(is_repeat.then(|| (id, Event::Failed(blame::REPEAT.to_owned()))));
-                !is_repeat
-            });
+        if counts && self.health.note_crash(verdict) {
+            self.tell(News::Broken);
         }
-        self.tell(News::Lost(Loss { group, failure, verdict }));
+        verdict
     }
 
-    /// Takes a cleared suspect out, to make way for the next. Its replica is free once its steps have returned.
+    /// Fails a request and its repeats.
+    fn blame(&mut self, id: RequestId) {
+        let Some(work) = self.parked.remove(&id) else { return };
+        METRICS.blamed.inc();
+        self.culprits.add(&work.request, &self.clients[&id].sampling);
+        self.events.push((id, Event::Failed(blame::BLAMED.to_owned())));
+        self.parked.retain(|&id, work| {
+            let is_repeat = self.culprits.holds(&work.request, &self.clients[&id].sampling);
+            self.events.extend(is_repeat.then(|| (id, Event::Failed(blame::REPEAT.to_owned()))));
+            !is_repeat
+        });
+        self.clients.values_mut().for_each(|client| client.record.give_benefit_of_doubt());
+    }
+
+    /// Takes cleared suspects out, to make way for the next. Their replica is free once its steps have returned.
     fn end_trials(&mut self) {
         for replica in &mut self.replicas {
-            let Some(id) = replica.trial else { continue };
-            if self.clients.get(&id).is_some_and(|client| !client.record.is_suspect()) {
+            let Some(mut suspects) = replica.trial.take() else { continue };
+            let is_cleared = |id: &mut _| self.clients.get(id).is_some_and(|client| !client.record.is_suspect());
+            for id in suspects.extract_if(.., is_cleared) {
+                self.health.note_cleared_suspect();
                 self.parked.extend(replica.remove(id).map(|work| (id, work)));
             }
-            if replica.is_idle() {
-                replica.trial = None;
-            }
+            replica.trial = (!replica.is_idle()).then_some(suspects);
         }
     }
 
-    /// Suspects go first, each to an idle replica. There will be one: the group that they were lost with comes back.
+    /// Suspects go first, to idle replicas. There will be one: the group that they were lost with comes back.
     fn place(&mut self) {
-        if self.replicas.iter().all(|replica| replica.trial.is_some()) {
+        if self.parked.is_empty() || self.replicas.iter().all(|replica| replica.trial.is_some()) {
             return;
         }
-        let parked = mem::take(&mut self.parked).into_iter();
-        let (suspects, others): (Vec<_>, Vec<_>) = parked.partition(|(id, _)| self.clients[id].record.is_suspect());
-        for (id, work) in suspects {
-            match self.replicas.iter_mut().find(|replica| replica.is_idle()) {
-                Some(replica) => {
-                    replica.trial = Some(id);
-                    replica.add(work);
-                }
-                None => drop(self.parked.insert(id, work)),
+        for replica in self.replicas.iter_mut().filter(|replica| replica.is_idle()) {
+            let parked = self.parked.keys().map(|&id| (id, &self.clients[&id]));
+            let known = parked.filter(|(_, client)| !client.awaits_diagnosis);
+            let suspects = blame::next_trial(known.map(|(id, client)| (id, &client.record)));
+            if suspects.is_empty() {
+                break;
             }
+            suspects.iter().filter_map(|id| self.parked.remove(id)).for_each(|work| replica.add(work));
+            replica.trial = Some(suspects);
         }
-        for (id, work) in others {
-            match choose(&mut self.replicas, &work.request) {
+        for (id, work) in mem::take(&mut self.parked) {
+            let client = &self.clients[&id];
+            let is_free = !client.awaits_diagnosis && !client.record.is_suspect();
+            match is_free.then(|| choose(&mut self.replicas, &work.request)).flatten() {
                 Some(replica) => replica.add(work),
                 None => drop(self.parked.insert(id, work)),
             }
@@ -233,18 +312,29 @@ impl Dispatcher {
 
     fn deliver(&mut self) {
         let (mut batch, at) = (Vec::with_capacity(self.events.len()), Instant::now());
+        let mut has_success = false;
         for (id, event) in self.events.drain(..) {
             let Some(client) = self.clients.get_mut(&id) else { continue };
             let is_last = event.is_last();
             if matches!(event, Event::Token { .. }) {
                 client.record.note_token();
+                has_success |= is_last || health::is_proof(&client.record);
             }
             batch.push((client.updates.clone(), Update { event, started: client.started, at }));
             if is_last {
                 self.clients.remove(&id);
             }
         }
+        if has_success {
+            self.note_success();
+        }
         self.courier.carry(batch);
+    }
+
+    fn note_success(&mut self) {
+        if self.health.note_success() {
+            self.tell(News::Mended);
+        }
     }
 
     fn tell(&self, news: News) {

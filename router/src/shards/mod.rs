@@ -1,12 +1,14 @@
 //! The shard groups, as one place to submit work to. Groups come and go; a submitted job outlives them.
 //!
 //! `dispatcher` keeps the jobs and hands them to groups. `replica` is one life of one group, and `start` begins it.
-//! `blame` finds the request that crashes shards. `masks` pairs steps with the masks that `lookahead` works out.
+//! `blame` finds the request that crashes shards, and `health` notices when all do. `masks` pairs steps with the masks
+//! that `lookahead` works out.
 
 mod blame;
 mod connection;
 mod courier;
 mod dispatcher;
+mod health;
 mod lookahead;
 mod masks;
 mod meter;
@@ -27,7 +29,7 @@ use blame::Culprits;
 use courier::Courier;
 use dispatcher::{Command, Dispatcher};
 pub use start::{Profile, Vocabulary};
-use text_gen_control::{self as control, Loss};
+use text_gen_control::{self as control, Cause, Loss, Verdict};
 use text_gen_proto::Sampling;
 use tokio::sync::mpsc;
 
@@ -57,6 +59,12 @@ pub enum News {
     /// The group with this id has run a step, and takes jobs.
     Joined(u32, Arc<Profile>),
     Lost(Loss),
+    /// On the loss of the group with this id.
+    Verdict(u32, Verdict),
+    /// Request after request crashes the shards. It comes again with each further crash.
+    Broken,
+    /// A request has succeeded since.
+    Mended,
 }
 
 /// The dispatcher stops when all of these and all tickets are dropped.
@@ -89,6 +97,11 @@ impl Fleet {
     /// Starts a group and warms it up. The news tells how that went.
     pub fn join(&self, group: control::Group, vocabulary: Vocabulary) {
         drop(self.commands.send(Command::Join(group, vocabulary)));
+    }
+
+    /// Says why a group was lost. Until then, the jobs that it had in flight wait.
+    pub fn diagnose(&self, group: u32, cause: Cause) {
+        drop(self.commands.send(Command::Diagnosis(group, cause)));
     }
 
     /// No group will come any more: fails every job, open or yet to come, with this reason.

@@ -1,6 +1,7 @@
 //! One life of a shard group: feeds its scheduler, and carries out what that decides.
 
 use std::{
+    ops::Range,
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
@@ -31,8 +32,8 @@ pub struct Replica {
     /// The group's.
     pub id: u32,
     pub scheduler: Scheduler,
-    /// The suspect that has it to itself.
-    pub trial: Option<RequestId>,
+    /// The suspects that have it to themselves.
+    pub trial: Option<Vec<RequestId>>,
     ranks: Ranks,
     masker: Masker,
     meter: Meter,
@@ -123,12 +124,12 @@ impl Replica {
         })
     }
 
-    /// The sequences that were open, each with whether it was in a step that is now lost.
-    pub fn dissolve(self) -> impl Iterator<Item = (Work, bool)> {
+    /// The sequences that were open, each with its positions in the steps that are now lost.
+    pub fn dissolve(self) -> impl Iterator<Item = (Work, Option<Range<usize>>)> {
         let Self { scheduler, mut masker, meter, .. } = self;
         meter.close();
-        scheduler.into_requests().map(move |(request, was_in_flight)| {
-            (Work { lookahead: masker.remove(request.id), request }, was_in_flight)
-        })
+        scheduler
+            .into_requests()
+            .map(move |(request, positions)| (Work { lookahead: masker.remove(request.id), request }, positions))
     }
 }

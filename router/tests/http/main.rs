@@ -1,6 +1,7 @@
 //! The router over real HTTP and gRPC, with fake shards for what real ones cannot show on demand: exact step counts,
 //! chosen tokens and broken streams.
 
+mod blame;
 mod chat;
 mod client;
 mod flow;

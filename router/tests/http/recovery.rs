@@ -1,9 +1,9 @@
-//! Groups that die, hang and come back, and requests that are to blame for it.
+//! Groups that die, hang and come back.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use text_gen_control::{Command, Group, Limits, Report, Timeouts, Verdict};
+use text_gen_control::{Command, Group, Limits, Report, Timeouts};
 use text_gen_proto::StartResponse;
 use tokio::{
     io::copy_bidirectional,
@@ -13,7 +13,7 @@ use tokio::{
 use crate::{
     client::{Call, in_time, until},
     rig::{Rig, TIMEOUTS, ask, flags},
-    shard::{FATAL, facts, words},
+    shard::{facts, words},
 };
 
 async fn last_event(call: Call) -> Value {
@@ -38,7 +38,7 @@ async fn every_kind_of_open_request_outlives_any_rank() {
         rig.shards[rank].crash.notify_one();
 
         let loss = rig.loss().await;
-        assert_eq!((loss.failure.what, loss.verdict), (format!("The router lost shard {rank}"), Verdict::Unexplained));
+        assert_eq!(loss.failure.what, format!("The router lost shard {rank}"));
         assert_eq!(rig.get("/health").await.0, 200);
         let late = rig.open("/generate_stream", ask("late", 4)).await;
         rig.open("/generate_stream", ask("gone", 4)).await.leave().await;
@@ -56,47 +56,6 @@ async fn every_kind_of_open_request_outlives_any_rank() {
         assert!(admissions.iter().any(|admit| words(&admit.tokens).len() > admit.prompt_length as usize));
         assert!(admissions.iter().all(|admit| words(&admit.tokens)[0] != u32::from(b'g')));
     }
-}
-
-#[tokio::test]
-async fn only_the_request_that_crashes_twice_alone_fails_and_so_does_its_repeat() {
-    let mut rig = Rig::ready(flags()).await;
-    let brake = rig.shards[0].brake.clone().write_owned().await;
-    let fatal = ask(&format!("abcde{FATAL}"), 50);
-    let before = rig.open("/generate_stream", ask("before", 60)).await;
-    let culprit = rig.open("/generate_stream", fatal.clone()).await;
-    let twin = rig.call("/generate", fatal.clone()).await;
-    let after = rig.open("/generate_stream", ask("after", 60)).await;
-    drop(brake);
-
-    for verdict in [Verdict::Unexplained, Verdict::Suspected, Verdict::Suspected, Verdict::Blamed] {
-        assert_eq!(rig.loss().await.verdict, verdict);
-        rig.revive().await;
-    }
-    let events = culprit.remaining_events().await;
-    assert!(events.len() == 6 && events[5]["error"].as_str().unwrap().contains("crashed twice"), "{events:?}");
-    assert_eq!(twin.reply().await.0, 424);
-    assert_eq!(last_event(before).await["generated_text"], "before".repeat(10));
-    assert_eq!(last_event(after).await["generated_text"], "after".repeat(12));
-
-    let steps = rig.shards[0].step_count();
-    let (status, body) = rig.post("/generate_stream", fatal).await;
-    assert!(status == 424 && body["error"].as_str().unwrap().contains("has crashed the shards before"), "{body}");
-    assert_eq!(rig.shards[0].step_count(), steps);
-    assert_eq!(rig.post("/generate", ask(&format!("abcde{FATAL}"), 3)).await.0, 200);
-}
-
-#[tokio::test]
-async fn a_request_that_gets_on_between_crashes_is_never_suspected() {
-    let mut rig = Rig::ready(flags()).await;
-    let stream = rig.open("/generate_stream", ask("ab", 4000)).await;
-    for _ in 0..6 {
-        until(async || rig.shards[0].step_count() > 30).await;
-        rig.shards[0].crash.notify_one();
-        assert_eq!(rig.loss().await.verdict, Verdict::Unexplained);
-        rig.revive().await;
-    }
-    assert_eq!(last_event(stream).await["generated_text"], "ab".repeat(2000));
 }
 
 #[tokio::test]

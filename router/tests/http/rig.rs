@@ -93,10 +93,20 @@ impl Rig {
         assert!(matches!(self.report().await, Report::Ready(_)));
     }
 
+    /// Waits for the loss of a group, and puts it down to a kill from outside.
     pub async fn loss(&mut self) -> Loss {
+        let (loss, verdict) = self.loss_by(Cause::Outside).await;
+        assert_eq!(verdict, Verdict::Unexplained);
+        loss
+    }
+
+    pub async fn loss_by(&mut self, cause: Cause) -> (Loss, Verdict) {
+        let report = self.report().await;
+        let Report::Lost(loss) = report else { panic!("{report:?} is not a loss") };
+        self.command(Command::Diagnosis { group: loss.group, cause }).await;
         match self.report().await {
-            Report::Lost(loss) => loss,
-            report => panic!("{report:?} is not a loss"),
+            Report::Verdict { group, verdict } if group == loss.group => (loss, verdict),
+            report => panic!("{report:?} is not the verdict"),
         }
     }
 

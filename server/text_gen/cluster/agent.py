@@ -117,7 +117,7 @@ class Agent:
             self._emit("relayed", rank=rank, line=line)
 
         code = shard.follow(relay, lambda line: relay(json.dumps({"level": "warning", "message": line})))
-        self._emit("exited", rank=rank, code=code, last_lines=list(shard.last_lines))
+        self._emit("exited", rank=rank, code=code, last_lines=list(shard.last_lines), oom_evidence=shard.oom_evidence())
 
     def _prepare(self, *more: str) -> Event:
         """Checks this host, and fetches the model if it lacks it. Of two like flags, the later counts."""

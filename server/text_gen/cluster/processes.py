@@ -7,12 +7,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 # As in the launcher.
 _LAST_LINES = 10
 _LONGEST_LINE = 100_000
 _LAST_OUTPUT_SECONDS = 0.5
+_VMSTAT = Path("/proc/vmstat")
 _VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -27,6 +29,7 @@ class Child:
         fds: Sequence[int] = (),
         given: str = "",
     ) -> None:
+        self._oom_kills = _count_oom_kills()
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "text_gen", *arguments],
             env={**os.environ, **_VARIABLES, **variables, "TEXT_GEN_PARENT": str(os.getpid())},
@@ -62,6 +65,17 @@ class Child:
         for reader in readers:
             reader.join(_LAST_OUTPUT_SECONDS)
         return code
+
+    def oom_evidence(self) -> str | None:
+        """The sign that the host's kernel has killed for lack of memory since this child began."""
+        count = _count_oom_kills()
+        return f"oom_kill in {_VMSTAT} rose from {self._oom_kills} to {count}" if count > self._oom_kills else None
+
+
+def _count_oom_kills() -> int:
+    with suppress(OSError):
+        return int(dict(map(str.split, _VMSTAT.read_text().splitlines())).get("oom_kill", 0))
+    return 0
 
 
 def _lines(stream: IO[str] | None) -> Iterator[str]:
