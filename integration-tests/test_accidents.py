@@ -1,5 +1,6 @@
 """Requests that crash the shards, kills that are nobody's fault, a service manager's stop, and cleaned files."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -49,9 +50,15 @@ def test_a_request_outlives_four_kills_even_at_one_position(tiny, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_signal_to_every_process_at_once_drains(smol_folder, number):
     with Server("--num-shard", 2, model=smol_folder) as server:
-        server.generate("a", max_new_tokens=1, grammar={"type": "regex", "value": ".*"})
-        family, shard = psutil.Process(server.process.pid).children(recursive=True), server.children()["shard 0"]
-        assert len(family) == 4, "the router, the process that tries grammars, and the shards"
+        shard, counts = server.children()["shard 0"], itertools.count(1)
+
+        def with_grammar_helper():
+            """The router keeps the process that tries grammars only if it was quick."""
+            server.generate("a", max_new_tokens=1, grammar={"type": "regex", "value": "a" * next(counts)})
+            family = [one for one in psutil.Process(server.process.pid).children(recursive=True) if is_running(one.pid)]
+            return len(family) == 4 and family
+
+        family = wait_until(with_grammar_helper, "a grammar helper")
         os.kill(shard, signal.SIGSTOP)
         stream = server.accepted_stream("Counting: 1, 2, 3,", max_new_tokens=20)
         for process in [*family, server.process]:
