@@ -11,7 +11,10 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Refusal;
-use crate::{api::ApiError, engine::Gate};
+use crate::{
+    api::ApiError,
+    engine::{Error, Gate},
+};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Models {
@@ -46,7 +49,7 @@ pub async fn one(
     Err(ApiError::http(StatusCode::NOT_FOUND, "model_not_found", message).into())
 }
 
-fn served(gate: &Gate) -> Result<Model, Refusal> {
+fn served(gate: &Gate) -> Result<Model, Error> {
     let id = &gate.engine()?.model.id;
     Ok(Model { id: id.clone(), object: "model", created: 0, owned_by: id.clone() })
 }
