@@ -17,6 +17,9 @@ struct SettingsFields {
     presence_penalty: f32,
     logit_bias: Vec<(u32, f32)>,
     min_new_tokens: usize,
+    stop_token_ids: Vec<u32>,
+    allowed_token_ids: Vec<u32>,
+    bad_words: Vec<Vec<u32>>,
     temperature: f32,
     top_k: usize,
     top_p: f32,
@@ -24,6 +27,7 @@ struct SettingsFields {
     typical_p: f32,
     seed: u64,
     top_n: usize,
+    raw_logprobs: bool,
 }
 
 /// A request's settings, converted once and not at every step.
@@ -33,7 +37,9 @@ pub struct SamplingSettings(Settings);
 #[pymethods]
 impl SamplingSettings {
     #[new]
-    fn new(fields: SettingsFields) -> Self {
+    fn new(mut fields: SettingsFields) -> Self {
+        fields.allowed_token_ids.sort_unstable();
+        fields.allowed_token_ids.dedup();
         Self(Settings {
             watermark: fields.watermark.map(|(gamma, delta)| Watermark { gamma, delta }),
             repetition_penalty: fields.repetition_penalty,
@@ -41,6 +47,9 @@ impl SamplingSettings {
             presence_penalty: fields.presence_penalty,
             logit_bias: fields.logit_bias,
             min_new_tokens: fields.min_new_tokens,
+            stop_token_ids: fields.stop_token_ids,
+            allowed_token_ids: fields.allowed_token_ids,
+            bad_words: fields.bad_words,
             temperature: fields.temperature,
             top_k: fields.top_k,
             top_p: fields.top_p,
@@ -48,6 +57,7 @@ impl SamplingSettings {
             typical_p: fields.typical_p,
             seed: fields.seed,
             top_n: fields.top_n,
+            raw_logprobs: fields.raw_logprobs,
         })
     }
 }

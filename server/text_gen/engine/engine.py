@@ -15,7 +15,8 @@ from text_gen.sampling.types import Draw, Fault, Tokenization
 _FAULTS: dict[Fault, str] = {
     "not_finite": "the model produced non-finite values (NaN or infinity), which is what an overflow of float16 does; "
     "restart with another --dtype, such as float32",
-    "nothing_allowed": "the request's constraints allow no next token",
+    "nothing_allowed": "the request's constraints allow no next token, since its grammar, `allowed_token_ids`, "
+    "`bad_words` and minimum length together bar every one; loosen whichever of them it has",
 }
 
 

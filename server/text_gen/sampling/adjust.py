@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_gen.sampling.types import Draw, Settings, Tokenization
+from text_gen.sampling.types import Draw, Ids, Settings, Tokenization
 
 _WATERMARK_KEY = 15_485_863
 
@@ -30,10 +30,21 @@ def adjust(logits: torch.Tensor, settings: Settings, draw: Draw, tokenization: T
     # An extreme setting must not make an infinity, whose distance from the best logit would be NaN.
     logits = logits.nan_to_num()
 
-    if len(tokens) - draw.prompt_length < settings.min_new_tokens:
-        logits[[token for token in tokenization.end_ids if token < size]] = -torch.inf
+    output = draw.tokens[draw.prompt_length :]
+    barred = [word[-1] for word in settings.bad_words if word and _ends_with(output, word[:-1])]
+    if len(output) < settings.min_new_tokens:
+        barred += [*tokenization.end_ids, *settings.stop_token_ids]
+    if barred:
+        logits[[token for token in barred if token < size]] = -torch.inf
+    if settings.allowed_token_ids:
+        is_barred = np.isin(np.arange(size), settings.allowed_token_ids, invert=True)
+        logits[torch.from_numpy(is_barred).to(device)] = -torch.inf
     logits[tokenization.known :] = -torch.inf
     if draw.allowed is not None:
         allowed = np.unpackbits(np.frombuffer(draw.allowed.ljust(size, b"\0"), np.uint8), count=size, bitorder="little")
         logits[torch.from_numpy(allowed == 0).to(device)] = -torch.inf
     return logits
+
+
+def _ends_with(tokens: Ids, ending: tuple[int, ...]) -> bool:
+    return not ending or tuple(tokens[-len(ending) :].tolist()) == ending

@@ -31,15 +31,18 @@ class EagerSampler:
 def _sample(logits: torch.Tensor, settings: Settings, draw: Draw, tokenization: Tokenization) -> Outcome:
     if not logits.isfinite().all():
         return 0, 0.0, [], "not_finite"
+    raw = logits.clone() if settings.raw_logprobs else None
     logits = adjust(logits, settings, draw, tokenization)
     if logits.max() == -torch.inf:
         return 0, 0.0, [], "nothing_allowed"
     # The best logit moves to zero before the division, so that no temperature is too small.
     logits = logits - logits.max()
     if settings.temperature == 0:
-        return _describe(logits, int(logits.argmax()), settings.top_n)
-    logits = apply_filters(logits / settings.temperature, settings)
-    return _describe(logits, race(logits.exp(), settings.seed, len(draw.tokens)), settings.top_n)
+        token = int(logits.argmax())
+    else:
+        logits = apply_filters(logits / settings.temperature, settings)
+        token = race(logits.exp(), settings.seed, len(draw.tokens))
+    return _describe(logits if raw is None else raw, token, settings.top_n)
 
 
 def _describe(logits: torch.Tensor, token: int, top_n: int) -> Outcome:

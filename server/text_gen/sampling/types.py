@@ -31,6 +31,10 @@ class Settings:
     typical_p: float = 1.0
     seed: int = 0
     top_n: int = 0
+    stop_token_ids: tuple[int, ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    raw_logprobs: bool = False
 
 
 class Tokenization(NamedTuple):

@@ -84,6 +84,10 @@ def _read_settings(sampling: Any) -> Settings:
         typical_p=sampling.typical_p,
         seed=sampling.seed,
         top_n=sampling.top_n,
+        stop_token_ids=tuple(sampling.stop_token_ids),
+        allowed_token_ids=tuple(sampling.allowed_token_ids),
+        bad_words=tuple(tuple(word.ids) for word in sampling.bad_words),
+        raw_logprobs=sampling.raw_logprobs,
     )
 
 

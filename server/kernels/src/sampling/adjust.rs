@@ -1,8 +1,8 @@
-//! What a request does to the logits before temperature: watermark, penalties, biases and bans.
+//! What a request does to the logits before temperature: watermark, penalties and biases.
 
 use rand_mt::Mt;
 
-use super::{Draw, Vocabulary};
+use super::Draw;
 
 #[derive(Clone, Copy)]
 pub struct Watermark {
@@ -10,7 +10,7 @@ pub struct Watermark {
     pub delta: f32,
 }
 
-pub(super) fn apply(logits: &mut [f32], vocabulary: &Vocabulary, draw: &Draw) {
+pub(super) fn apply(logits: &mut [f32], draw: &Draw) {
     let (settings, output) = (draw.settings, &draw.tokens[draw.prompt_length..]);
     if let (Some(watermark), Some(&previous)) = (settings.watermark, draw.tokens.last()) {
         watermark.apply(logits, previous);
@@ -28,25 +28,6 @@ pub(super) fn apply(logits: &mut [f32], vocabulary: &Vocabulary, draw: &Draw) {
     for &(token, bias) in &settings.logit_bias {
         if let Some(logit) = logits.get_mut(token as usize) {
             *logit = finite(*logit + bias);
-        }
-    }
-
-    if output.len() < settings.min_new_tokens {
-        for &token in &vocabulary.end_ids {
-            if let Some(logit) = logits.get_mut(token as usize) {
-                *logit = f32::NEG_INFINITY;
-            }
-        }
-    }
-    if let Some(padding) = logits.get_mut(vocabulary.known..) {
-        padding.fill(f32::NEG_INFINITY);
-    }
-    if let Some(allowed) = draw.allowed {
-        for (index, logits) in logits.chunks_mut(8).enumerate() {
-            let bits = allowed.get(index).copied().unwrap_or(0);
-            for (bit, logit) in logits.iter_mut().enumerate() {
-                *logit = if bits >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-            }
         }
     }
 }

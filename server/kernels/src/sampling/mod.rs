@@ -1,6 +1,7 @@
 //! From logits to tokens and logprobs. Each row is one task, and depends on nothing but its own request.
 
 mod adjust;
+mod bans;
 mod filter;
 mod noise;
 
@@ -21,6 +22,10 @@ pub struct Settings {
     pub presence_penalty: f32,
     pub logit_bias: Vec<(u32, f32)>,
     pub min_new_tokens: usize,
+    pub stop_token_ids: Vec<u32>,
+    /// In rising order, and each once.
+    pub allowed_token_ids: Vec<u32>,
+    pub bad_words: Vec<Vec<u32>>,
     pub temperature: f32,
     pub top_k: usize,
     pub top_p: f32,
@@ -28,6 +33,7 @@ pub struct Settings {
     pub typical_p: f32,
     pub seed: u64,
     pub top_n: usize,
+    pub raw_logprobs: bool,
 }
 
 pub struct Vocabulary {
@@ -74,9 +80,7 @@ pub fn score(cpu: &mut Cpu, logits: &mut [f32], tokens: &[u32], top_n: usize) ->
     map_rows(cpu, logits, tokens.len(), |row, logits, scratch| {
         dispatch!(isa, |simd| {
             check_finite(logits)?;
-            let odds = scratch.floats(logits.len());
-            exponentiate(simd, logits, max(logits), 1.0, odds);
-            Ok(describe(logits, odds, tokens[row] as usize, top_n))
+            Ok(score_row(simd, logits, scratch.floats(logits.len()), tokens[row] as usize, top_n))
         })
     })
 }
@@ -107,21 +111,39 @@ fn sample_row<S: Simd>(
 ) -> Outcome {
     let settings = draw.settings;
     check_finite(logits)?;
-    adjust::apply(logits, vocabulary, draw);
+    let size = logits.len();
+    let (odds, spare) = scratch.floats((4 + usize::from(settings.raw_logprobs)) * size).split_at_mut(size);
+    let (spare, raw) = spare.split_at_mut(3 * size);
+    if settings.raw_logprobs {
+        raw.copy_from_slice(logits);
+    }
+    adjust::apply(logits, draw);
+    bans::apply(logits, vocabulary, draw);
     let best = max(logits);
     if best == f32::NEG_INFINITY {
         return Err(Fault::NothingAllowed);
     }
-    let (odds, spare) = scratch.floats(4 * logits.len()).split_at_mut(logits.len());
-    let token = if settings.temperature == 0.0 {
-        exponentiate(simd, logits, best, 1.0, odds);
-        first_zero(logits)
+    let is_greedy = settings.temperature == 0.0;
+    let token = if is_greedy {
+        first_equal(logits, best)
     } else {
         exponentiate(simd, logits, best, settings.temperature, odds);
         filter::apply(settings, logits, odds, spare);
         noise::race(odds, settings.seed, draw.tokens.len())
     };
+    if settings.raw_logprobs {
+        return Ok(score_row(simd, raw, odds, token, settings.top_n));
+    }
+    if is_greedy {
+        exponentiate(simd, logits, best, 1.0, odds);
+    }
     Ok(describe(logits, odds, token, settings.top_n))
+}
+
+#[inline(always)]
+fn score_row<S: Simd>(simd: S, logits: &mut [f32], odds: &mut [f32], token: usize, top_n: usize) -> Scored {
+    exponentiate(simd, logits, max(logits), 1.0, odds);
+    describe(logits, odds, token, top_n)
 }
 
 #[inline(always)]
@@ -140,14 +162,14 @@ fn exponentiate<S: Simd>(simd: S, logits: &mut [f32], best: f32, temperature: f3
 }
 
 #[inline(always)]
-fn first_zero(logits: &[f32]) -> usize {
+fn first_equal(logits: &[f32], best: f32) -> usize {
     // A search that may stop anywhere does not vectorize, so find the stretch first.
     const STRETCH: usize = 256;
     let mut start = 0;
-    while !logits[start..logits.len().min(start + STRETCH)].iter().fold(false, |found, &logit| found | (logit == 0.0)) {
+    while !logits[start..logits.len().min(start + STRETCH)].iter().fold(false, |found, &logit| found | (logit == best)) {
         start += STRETCH;
     }
-    start + logits[start..].iter().take_while(|&&logit| logit != 0.0).count()
+    start + logits[start..].iter().take_while(|&&logit| logit != best).count()
 }
 
 #[inline(always)]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from text_gen.backends.base import UNSEEN
 from text_gen.backends.cuda.card import Card, Download
 from text_gen.backends.cuda.parcel import Parcel
+from text_gen.backends.cuda.sampler.bans import Bans
 from text_gen.sampling.adjust import green_list
 from text_gen.sampling.types import Draw, Settings, Tokenization
 
@@ -84,7 +85,8 @@ def stage_biases_and_bans(parcel: Parcel, rows: Sequence[Row], size: int, tokeni
                 biased.append(number * size + token)
                 biases.append(bias)
         if len(draw.tokens) - draw.prompt_length < settings.min_new_tokens:
-            banned += [number * size + token for token in tokenization.end_ids if token < size]
+            stops = (*tokenization.end_ids, *settings.stop_token_ids)
+            banned += [number * size + token for token in stops if token < size]
     places, amounts, ends = parcel.add(biased, np.int64), parcel.add(biases, np.float32), parcel.add(banned, np.int64)
 
     def apply(logits: torch.Tensor) -> None:
@@ -101,23 +103,28 @@ def stage_biases_and_bans(parcel: Parcel, rows: Sequence[Row], size: int, tokeni
 
 
 def send_late(
-    card: Card, rows: Sequence[Row], size: int, masks: Mapping[int, bytes], latest: Download | None
+    card: Card, rows: Sequence[Row], size: int, masks: Mapping[int, bytes], bans: Mapping[int, Bans], latest: Download | None
 ) -> tuple[Change, Change]:
-    """What applies watermarks, and what applies masks. The host makes both from the last step's token.
+    """What applies watermarks, and what applies masks and `bans`. The host makes all from the last step's token.
 
     So they have a parcel of their own, which is packed while the forward pass runs.
     """
     parcel, width = Parcel(), -(-size // 8)
     greens, deltas, allowed = {}, [], {}
+
+    def last_token(draw: Draw) -> int:
+        return int(latest()[draw.slot] if latest and draw.tokens[-1] == UNSEEN else draw.tokens[-1])
+
     for number, (draw, settings) in enumerate(rows):
         if settings.watermark:
-            previous = int(latest()[draw.slot] if latest and draw.tokens[-1] == UNSEEN else draw.tokens[-1])
             is_green = np.zeros(size, bool)
-            is_green[green_list(previous, settings.watermark[0], size)] = True
+            is_green[green_list(last_token(draw), settings.watermark[0], size)] = True
             greens[number] = np.packbits(is_green, bitorder="little")
             deltas.append([settings.watermark[1]])
         if (mask := masks.get(draw.slot)) is not None:
             allowed[number] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
+        if draw.slot in bans:
+            allowed[number] = bans[draw.slot].allowed(draw, last_token) & allowed.get(number, 0xFF)
     amounts = parcel.add(deltas, np.float32)
     changes = (
         _stage_bitsets(parcel, greens, lambda logits, is_green: logits + amounts() * is_green),

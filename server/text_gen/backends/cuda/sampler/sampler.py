@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
 
 from text_gen.backends.cuda.card import Card, Download
 from text_gen.backends.cuda.parcel import Parcel
 from text_gen.backends.cuda.sampler.adjust import Penalties, send_late, stage_biases_and_bans
+from text_gen.backends.cuda.sampler.bans import Bans
 from text_gen.backends.cuda.sampler.filters import stage_draws
 from text_gen.backends.cuda.sampler.outcomes import Packed, is_finite, pack
 from text_gen.backends.cuda.twins import Kernels
@@ -23,26 +25,34 @@ class BatchedSampler:
         self._card, self._kernels, self._size = card, kernels, size
         self._penalties = Penalties(slots, size, card.where)
         self._settings: dict[int, Settings] = {}
+        # Only for the slots that have any.
+        self._bans: dict[int, Bans] = {}
 
     def admit(self, slot: int, settings: Settings) -> None:
         self._settings[slot] = settings
         self._penalties.forget(slot)
+        self._bans.pop(slot, None)
+        if settings.allowed_token_ids or settings.bad_words:
+            self._bans[slot] = Bans(settings, self._size)
 
     def needs_latest(self, draws: Sequence[Draw]) -> bool:
-        return any(self._settings[draw.slot].watermark for draw in draws)
+        return any(self._settings[slot].watermark or (slot in self._bans and self._bans[slot].follows_output) for slot, *_ in draws)
 
     def stage(self, parcel: Parcel, draws: Sequence[Draw], tokenization: Tokenization) -> Sample:
         rows = [(draw, self._settings[draw.slot]) for draw in draws]
         penalize, count = self._penalties.stage(parcel, rows)
         bias_and_ban = stage_biases_and_bans(parcel, rows, self._size, tokenization)
         draw = stage_draws(parcel, rows, self._size, self._kernels)
+        raw_rows = [number for number, (_, settings) in enumerate(rows) if settings.raw_logprobs]
+        raw_numbers = parcel.add(raw_rows, np.int64) if raw_rows else None
 
         def sample(
             logits: torch.Tensor, masks: Mapping[int, bytes], latest: Download | None
         ) -> tuple[torch.Tensor, Packed]:
             logits = logits.float()
             was_finite = is_finite(logits)
-            watermark, mask = send_late(self._card, rows, self._size, masks, latest)
+            raw = logits.index_select(0, raw_numbers()) if raw_numbers else None
+            watermark, mask = send_late(self._card, rows, self._size, masks, self._bans, latest)
             for change in (watermark, penalize, bias_and_ban, mask):
                 change(logits)
             # The best logit moves to zero before any division, so that no temperature is too small.
@@ -50,6 +60,8 @@ class BatchedSampler:
             logits -= best.nan_to_num()[:, None]
             draw(logits, tokens)
             count(tokens)
+            if raw_numbers and raw is not None:
+                logits.index_copy_(0, raw_numbers(), raw.sub_(raw.amax(1, keepdim=True)))
             return tokens, pack(logits, tokens, was_finite, best, [settings.top_n for _, settings in rows])
 
         return sample
