@@ -181,7 +181,9 @@ class Session:
         draws = [Draw(slot, history, 4, b"\x55" * size if slot == 1 else None) for slot in range(4)]
         logits, plain = 4 * torch.randn(4, size, generator=torch.Generator().manual_seed(0)), EagerSampler()
         batched = BatchedSampler(self.card, choice.triton_kernels(self.card.specs), 4, size)
-        banning = replace(DEMANDING, allowed_token_ids=tuple(range(0, size, 3)), bad_words=((8, 6),), raw_logprobs=False)
+        banning = replace(
+            DEMANDING, allowed_token_ids=tuple(range(0, size, 3)), bad_words=((8, 6),), raw_logprobs=False
+        )
         for slot, settings in enumerate([DEMANDING, banning, Settings(), Settings(temperature=2, seed=2**63)]):
             plain.admit(slot, settings)
             batched.admit(slot, settings)

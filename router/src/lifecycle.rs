@@ -121,7 +121,8 @@ impl Lifecycle {
                 // Another release and a bad tokenizer have been reported already.
                 if let (Ok(()), Some((_, reader))) = (check_release(&self.settings), &self.model) {
                     let sample = reader.tokenizer.encode("Is the model ready?", true).unwrap_or_default();
-                    self.fleet.join(group, Vocabulary { size: reader.tokenizer.size(), sample });
+                    let (size, end_ids) = (reader.tokenizer.size(), reader.end_ids.clone());
+                    self.fleet.join(group, Vocabulary { size, end_ids, sample });
                 }
             }
             Command::Diagnosis { group, cause } => self.fleet.diagnose(group, cause),

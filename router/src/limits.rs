@@ -26,7 +26,7 @@ pub struct Limits {
     pub sampling_defaults: SamplingDefaults,
 }
 
-pub fn start_request(flags: &control::Limits, tokenizer_size: u32) -> StartRequest {
+pub fn start_request(flags: &control::Limits, tokenizer_size: u32, tokenizer_eos_token_ids: Vec<u32>) -> StartRequest {
     let slots = flags.slots();
     StartRequest {
         version: VERSION.to_owned(),
@@ -36,6 +36,7 @@ pub fn start_request(flags: &control::Limits, tokenizer_size: u32) -> StartReque
         max_total_tokens: flags.max_total_tokens,
         cache_tokens: flags.max_batch_total_tokens,
         tokenizer_size,
+        tokenizer_eos_token_ids,
     }
 }
 

@@ -158,7 +158,8 @@ def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, with
     first = launch(engine, [(0, 0, 35, SAMPLE), (1, 0, 35, SAMPLE | MASKED)], admissions, [b""])
     second = launch(engine, [(0, 35, 1, SAMPLE), (1, 35, 1, SAMPLE)])
     result = first()
-    assert (result.errors, result.spoiled) == ({1: "the request's constraints allow no next token"}, set())
+    assert (list(result.errors), result.spoiled) == ([1], set())
+    assert result.errors[1].startswith("the request's constraints allow no next token")
     assert [first().tokens[0], second().tokens[0]] == complete(engine, PROMPT, 2)[0][-2:]
 
 

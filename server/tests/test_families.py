@@ -8,7 +8,7 @@ from driving import complete, load_backend, on_ranks, start_engine
 from families import FAMILIES, LINEAR, VARIANTS, save_case
 
 from text_gen import models
-from text_gen.checkpoint.config import Config, NotNative, end_of_sequence_ids
+from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
@@ -104,7 +104,3 @@ def test_a_variant_is_never_approximated(family, field, value):
 def test_fields_count_only_where_transformers_reads_them(tmp_path, case, fields):
     edit_json(save_case(tmp_path, case) / "config.json", **fields)
     assert_matches(tmp_path, *run_alone(tmp_path))
-
-
-def test_the_end_of_sequence_may_be_in_the_text_config(tmp_path):
-    assert end_of_sequence_ids(Config(tmp_path / "config.json", {"text_config": {"eos_token_id": [1, 7]}})) == (1, 7)

@@ -11,6 +11,7 @@ from driving import complete, load_backend, load_cuda, start_engine
 
 from text_gen import _native
 from text_gen.backends.cuda.stand_in import StandInCard
+from text_gen.checkpoint.generation import GenerationConfig
 from text_gen.engine.messages import MASKED, SAMPLE
 from text_gen.errors import Failure
 from text_gen.shard.service import Service
@@ -64,7 +65,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def call(tmp_path_factory, request):
     def call(backend, leads=True):
-        service = Service(backend, [], leads=leads)
+        service = Service(backend, GenerationConfig(), leads=leads)
         # grpcio would send the socket's path as the authority, which HTTP/2 does not allow.
         options = [("grpc.default_authority", "localhost")]
         channel = grpc.insecure_channel(service.listen(tmp_path_factory.mktemp("s") / "shard"), options)
@@ -161,7 +162,7 @@ def test_a_refusal_says_why_and_the_shard_goes_on(folder, call):
 
 
 def test_a_shard_that_cannot_listen_says_why(folder, tmp_path_factory):
-    service = Service(load_backend(folder), [], leads=True)
+    service = Service(load_backend(folder), GenerationConfig(), leads=True)
     with pytest.raises(Failure, match="No such file or directory"):
         service.listen(tmp_path_factory.mktemp("s") / "absent/shard")
     with pytest.raises(Failure, match="needs a secret"):

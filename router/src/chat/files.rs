@@ -41,13 +41,29 @@ pub fn read(folder: &Path, given_config: Option<&Path>) -> Result<Sources, Strin
              --tokenizer-config-path"
         )
     })?;
+    let special_tokens = resolve_special_tokens(folder, config, given_config.is_some())?;
+    Ok(Sources { file, default, for_tools, special_tokens })
+}
+
+/// The tokenizer's `eos_token`, and that of `given_config`, which often holds nothing but a template. A file that
+/// cannot be read names none; `read` reports it.
+pub fn eos_tokens(folder: &Path, given_config: Option<&Path>) -> Vec<String> {
+    let own = read_object(&folder.join(CONFIG)).and_then(|config| resolve_special_tokens(folder, config, false));
+    let given = given_config.map(|path| resolve_special_tokens(folder, read_object(path)?, true));
+    [own]
+        .into_iter()
+        .chain(given)
+        .filter_map(|tokens| Some(tokens.ok()?.get("eos_token")?.as_str()?.to_owned()))
+        .collect()
+}
+
+fn resolve_special_tokens(folder: &Path, config: Fields, is_given: bool) -> Result<Fields, String> {
     // As in transformers, the older file wins only over a config of its own age.
     let (mut first, mut last) = (read_object(&folder.join(TOKEN_MAP))?, config);
-    if given_config.is_none() && !last.contains_key("added_tokens_decoder") {
+    if !is_given && !last.contains_key("added_tokens_decoder") {
         (first, last) = (last, first);
     }
-    let special_tokens = special_tokens(&first).chain(special_tokens(&last)).collect();
-    Ok(Sources { file, default, for_tools, special_tokens })
+    Ok(special_tokens(&first).chain(special_tokens(&last)).collect())
 }
 
 /// The file's name, its default template, and the one for tools.

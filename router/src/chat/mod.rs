@@ -11,6 +11,7 @@ mod template;
 use std::path::Path;
 
 use answer::{CallFormat, MARKERS, Shape, Tags, Thinking, Tools};
+pub use files::eos_tokens;
 pub use history::call_id;
 use serde_json::{Map, Value};
 pub use template::Compiled;

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use super::{Error, Prompt, memory::MAX_REQUEST_BYTES};
 use crate::{
-    chat::{Template, answer::Shape},
+    chat::{Template, answer::Shape, eos_tokens},
     text::{self, ControlTokens, Input, Span, Tokenizer},
 };
 
@@ -14,6 +14,8 @@ const MAX_SHOWN_TOKENS: usize = MAX_REQUEST_BYTES / 2 / size_of::<Span>();
 pub struct Reader {
     pub tokenizer: Arc<Tokenizer>,
     pub template: Template,
+    /// The tokenizer's `eos_token`. The model's configs may name others.
+    pub end_ids: Vec<u32>,
     control: ControlTokens,
     /// The BOS that the chat template writes.
     chat_bos: Option<u32>,
@@ -37,12 +39,14 @@ pub struct Tokenized {
 impl Reader {
     /// Loads a `tokenizer.json`, and the chat template beside it.
     pub fn load(path: &Path, tokenizer_config: Option<&Path>) -> tokenizers::Result<Self> {
-        let template = Template::load(path.parent().unwrap_or(path), tokenizer_config);
+        let folder = path.parent().unwrap_or(path);
+        let template = Template::load(folder, tokenizer_config);
         let tokenizer = Arc::new(Tokenizer::load(path)?);
         let control = tokenizer.added().filter(|(name, is_special)| *is_special || template.is_markup(name));
         let control = ControlTokens::new(control.map(|(name, _)| name.to_owned()).collect())?;
         let chat_bos = template.bos_token().and_then(|name| tokenizer.special_id(name));
-        Ok(Self { tokenizer, template, control, chat_bos })
+        let end_ids = eos_tokens(folder, tokenizer_config).iter().filter_map(|name| tokenizer.id(name)).collect();
+        Ok(Self { tokenizer, template, end_ids, control, chat_bos })
     }
 
     /// The tokens, and for a chat the shape of its answer. A text with far more than `most` is read only in part.

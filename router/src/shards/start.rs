@@ -27,6 +27,7 @@ pub struct Profile {
 /// What a start needs of the tokenizer.
 pub struct Vocabulary {
     pub size: u32,
+    pub end_ids: Vec<u32>,
     /// Some words to warm up with.
     pub sample: Vec<u32>,
 }
@@ -48,7 +49,7 @@ impl Starter {
         group: control::Group,
         vocabulary: Vocabulary,
     ) -> Result<(Replica, Arc<Profile>), Failure> {
-        let request = limits::start_request(&self.flags, vocabulary.size);
+        let request = limits::start_request(&self.flags, vocabulary.size, vocabulary.end_ids);
         let mut first = self.profile.lock().await;
         let (ranks, profile) = match first.clone() {
             None => {

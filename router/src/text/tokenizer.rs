@@ -76,6 +76,10 @@ impl Tokenizer {
         tokens.map(|token| (&*token.content, token.special))
     }
 
+    pub fn id(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(name)
+    }
+
     pub fn special_id(&self, name: &str) -> Option<u32> {
         self.inner.token_to_id(name).filter(|&id| self.piece(id).special)
     }

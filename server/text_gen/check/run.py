@@ -15,8 +15,9 @@ from text_gen.check.needs import measure
 from text_gen.check.plan import Plan, ShardPlan
 from text_gen.check.rope import RopeScaling
 from text_gen.checkpoint import files
-from text_gen.checkpoint.config import Config, end_of_sequence_ids
+from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import Found
+from text_gen.checkpoint.generation import GenerationConfig
 from text_gen.checkpoint.tensors import Tensor, read_header
 from text_gen.checkpoint.tokenizer import clean_tokenizer, clean_tokenizer_config, count_tokens
 from text_gen.errors import Failure
@@ -57,11 +58,11 @@ def check(
             download_bytes = found.download.missing_bytes(names)
             _check_disk(found.download.snapshot, download_bytes)
 
-    needs = None
+    needs, generation = None, GenerationConfig()
     with _noting(faults):
         config = Config.read(found.folder)
         with _noting(faults):
-            end_of_sequence_ids(config)
+            generation = GenerationConfig.read(config)
         weights.refuse_quantized(config)
         if rope := RopeScaling.of(options):
             config = rope.apply(config, scratch, trust_remote_code=options.trust_remote_code)
@@ -82,7 +83,7 @@ def check(
     if faults or needs is None or tokenizer is None:
         # A damaged config.json stops the model and the tokenizer's conversion alike.
         raise Refusal(list({fault.args: fault for fault in faults}.values()))
-    for note in [*needs.notes, *memory.warnings(options, machine)]:
+    for note in [*needs.notes, *generation.notes, *memory.warnings(options, machine)]:
         logger.warning("%s", note)
     if tokens > needs.vocab_size:
         logger.warning(

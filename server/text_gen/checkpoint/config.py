@@ -106,10 +106,3 @@ class Config:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def end_of_sequence_ids(config: Config) -> tuple[int, ...]:
-    """Those of `generation_config.json` if it names any, else the model's."""
-    path = config.path.with_name("generation_config.json")
-    generation_ids = Config(path, read_json_object(path)).ids("eos_token_id") if path.exists() else ()
-    return generation_ids or config.ids("eos_token_id") or config.within("text_config").ids("eos_token_id")

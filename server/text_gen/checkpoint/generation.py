@@ -124,7 +124,9 @@ def _bad_words(sources: list[Config], end_ids: tuple[int, ...]) -> tuple[tuple[i
 
 
 def _is_token_sequence(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(id_) is int and 0 <= id_ <= LARGEST_COUNT for id_ in value)
+    return (
+        isinstance(value, list) and bool(value) and all(type(id_) is int and 0 <= id_ <= LARGEST_COUNT for id_ in value)
+    )
 
 
 def _notes(sources: list[Config]) -> tuple[str, ...]:

@@ -7,7 +7,8 @@ from typing import NoReturn
 
 from text_gen import events
 from text_gen.backends.loading import Progress
-from text_gen.checkpoint.config import Config, end_of_sequence_ids
+from text_gen.checkpoint.config import Config
+from text_gen.checkpoint.generation import GenerationConfig
 from text_gen.garbage import seldom_collected
 from text_gen.options import ShardOptions
 from text_gen.shard import tracing
@@ -19,12 +20,12 @@ def serve(options: ShardOptions) -> NoReturn:
     if options.otlp_endpoint:
         tracing.export_to(options.otlp_endpoint, options.otlp_service_name, options.rank)
     config = Config.read(options.folder)
-    end_ids = end_of_sequence_ids(config)
+    generation = GenerationConfig.read(config)
     with seldom_collected():
         backend = load_backend(config, options, _progress_events())
     # What loading left behind must not count against the cache, nor be searched for during a step.
     gc.collect()
-    service = Service(backend, end_ids, leads=options.rank == 0)
+    service = Service(backend, generation, leads=options.rank == 0)
     if options.socket:
         address = service.listen(options.socket)
     else:

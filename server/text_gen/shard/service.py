@@ -1,7 +1,7 @@
 """Answers the router's calls."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from text_gen import _native
 from text_gen.backends.base import Backend
+from text_gen.checkpoint.generation import GenerationConfig
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import StepResult
 from text_gen.errors import Failure
@@ -19,8 +20,8 @@ _InFlight = tuple[Any, int, Callable[[], StepResult]]
 
 
 class Service:
-    def __init__(self, backend: Backend, end_ids: Sequence[int], *, leads: bool) -> None:
-        self._backend, self._end_ids, self._leads = backend, end_ids, leads
+    def __init__(self, backend: Backend, generation: GenerationConfig, *, leads: bool) -> None:
+        self._backend, self._generation, self._leads = backend, generation, leads
         self._faults: SimpleQueue[BaseException] = SimpleQueue()
 
     def listen(self, socket: Path) -> str:
@@ -65,15 +66,17 @@ class Service:
 
     def _start(self, call: _native.Start) -> None:
         request = wire.MESSAGES["StartRequest"].FromString(call.request)
+        end_ids = list(dict.fromkeys([*self._generation.end_ids, *request.tokenizer_eos_token_ids]))
         try:
             if request.version != _native.VERSION:
                 why = f"the router is version {request.version} and the shard is version {_native.VERSION}"
                 raise Failure("The installation is mixed", why, "Install text-gen again in a new environment")
-            self._engine = Engine(self._backend, wire.read_limits(request), self._end_ids, leads=self._leads)
+            self._engine = Engine(self._backend, wire.read_limits(request), end_ids, leads=self._leads)
         except Failure as failure:
             call.refuse(str(failure))
         else:
-            call.answer(wire.write_started(self._backend.facts, self._end_ids, self._engine.blocks).SerializeToString())
+            started = wire.write_started(self._backend.facts, end_ids, self._generation.sampling, self._engine.blocks)
+            call.answer(started.SerializeToString())
 
     def _run(self, requests: _native.Requests, results: _native.Results) -> None:
         launched = self._launch_each(map(wire.MESSAGES["RunRequest"].FromString, requests))

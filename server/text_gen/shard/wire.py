@@ -13,6 +13,7 @@ from google.protobuf import descriptor_pb2, message_factory
 from text_gen import _native
 from text_gen.backends.base import Facts
 from text_gen.checkpoint.config import LARGEST_COUNT
+from text_gen.checkpoint.generation import SamplingDefaults
 from text_gen.engine.messages import Admit, Limits, Step, StepResult
 from text_gen.sampling.types import Ids, Settings, TopTokens
 
@@ -27,9 +28,12 @@ def read_limits(start: Any) -> Limits:
     return Limits(start.slots, start.tokenizer_size, longest, cache_tokens, start.max_step_tokens)
 
 
-def write_started(facts: Facts, end_ids: Sequence[int], blocks: int) -> Any:
+def write_started(facts: Facts, end_ids: Sequence[int], defaults: SamplingDefaults, blocks: int) -> Any:
     facts = replace(facts, context_length=min(facts.context_length, LARGEST_COUNT))
-    return MESSAGES["StartResponse"](version=_native.VERSION, eos_token_ids=end_ids, blocks=blocks, **asdict(facts))
+    sampling = asdict(defaults) | {"bad_words": [{"ids": word} for word in defaults.bad_words]}
+    return MESSAGES["StartResponse"](
+        version=_native.VERSION, eos_token_ids=end_ids, sampling_defaults=sampling, blocks=blocks, **asdict(facts)
+    )
 
 
 def read_step(step: Any) -> Step:

@@ -166,7 +166,8 @@ fn first_equal(logits: &[f32], best: f32) -> usize {
     // A search that may stop anywhere does not vectorize, so find the stretch first.
     const STRETCH: usize = 256;
     let mut start = 0;
-    while !logits[start..logits.len().min(start + STRETCH)].iter().fold(false, |found, &logit| found | (logit == best)) {
+    while !logits[start..logits.len().min(start + STRETCH)].iter().fold(false, |found, &logit| found | (logit == best))
+    {
         start += STRETCH;
     }
     start + logits[start..].iter().take_while(|&&logit| logit != best).count()

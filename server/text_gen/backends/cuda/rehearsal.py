@@ -10,7 +10,9 @@ from text_gen.backends.cuda.runner import LOGIT_ROWS
 from text_gen.sampling.types import Draw, Settings, Tokenization
 
 # Every pass of the sampler.
-DEMANDING = Settings((0.5, 2.0), 1.1, 0.1, 0.1, ((0, 1.0),), 1, 0.9, 40, 0.9, 0.01, 0.9, top_n=5, bad_words=((1,),), raw_logprobs=True)
+DEMANDING = Settings(
+    (0.5, 2.0), 1.1, 0.1, 0.1, ((0, 1.0),), 1, 0.9, 40, 0.9, 0.01, 0.9, top_n=5, bad_words=((1,),), raw_logprobs=True
+)
 
 
 def largest_step(extent: Extent) -> list[int]:

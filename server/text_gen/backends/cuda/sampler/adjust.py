@@ -103,7 +103,12 @@ def stage_biases_and_bans(parcel: Parcel, rows: Sequence[Row], size: int, tokeni
 
 
 def send_late(
-    card: Card, rows: Sequence[Row], size: int, masks: Mapping[int, bytes], bans: Mapping[int, Bans], latest: Download | None
+    card: Card,
+    rows: Sequence[Row],
+    size: int,
+    masks: Mapping[int, bytes],
+    bans: Mapping[int, Bans],
+    latest: Download | None,
 ) -> tuple[Change, Change]:
     """What applies watermarks, and what applies masks and `bans`. The host makes all from the last step's token.
 

@@ -36,7 +36,10 @@ class BatchedSampler:
             self._bans[slot] = Bans(settings, self._size)
 
     def needs_latest(self, draws: Sequence[Draw]) -> bool:
-        return any(self._settings[slot].watermark or (slot in self._bans and self._bans[slot].follows_output) for slot, *_ in draws)
+        return any(
+            self._settings[slot].watermark or (slot in self._bans and self._bans[slot].follows_output)
+            for slot, *_ in draws
+        )
 
     def stage(self, parcel: Parcel, draws: Sequence[Draw], tokenization: Tokenization) -> Sample:
         rows = [(draw, self._settings[draw.slot]) for draw in draws]
