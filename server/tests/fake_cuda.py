@@ -143,7 +143,7 @@ def start(name, dtype, specs, attention, kernels):
 
 
 def run_steps(engine):
-    demanding = replace(rehearsal.DEMANDING, watermark=None)
+    demanding = replace(rehearsal.DEMANDING, watermark=None, allowed_token_ids=(2, 5), bad_words=((0, 5),))
     admissions = [
         Admit(slot, np.zeros(length, np.uint32), length, demanding if slot % 2 else Settings())
         for slot, length in enumerate([4100, 17, *[3] * 9])

@@ -202,3 +202,56 @@ def test_scores(sampler):
     ):
         assert logprob == pytest.approx(float(expected[int(token)]), abs=1e-4)
         assert [token for token, _ in top] == expected.topk(3).indices.tolist()
+
+
+def test_token_bans(sampler):
+    def barred(settings, **arguments):
+        logprobs = sampler.distribution(settings, **arguments)
+        expected = torch.tensor(LOGITS).masked_fill(torch.tensor(np.isinf(logprobs)), -torch.inf).log_softmax(0)
+        np.testing.assert_allclose(logprobs, expected, atol=1e-5)
+        return set(np.flatnonzero(np.isinf(logprobs)))
+
+    every_id, beyond = set(range(SIZE)), 2**32 - 1
+    assert barred(Settings(allowed_token_ids=(1002, 8, 0, beyond, 8, 9))) == every_id - {0, 8, 9, 1002}
+    assert barred(Settings(allowed_token_ids=(1, 2, 900)), allowed=bytes([0b1100])) == every_id - {2}
+    assert barred(Settings(allowed_token_ids=(1, 2), bad_words=((1,),), logit_bias=((1, 100.0),))) == every_id - {2}
+    stopping = Settings(stop_token_ids=(4, beyond), min_new_tokens=6)
+    assert barred(stopping, tokenization=Tokenization(SIZE, [2])) == {2, 4}
+    assert barred(replace(stopping, min_new_tokens=5), tokenization=Tokenization(SIZE, [2])) == set()
+    # The output is 7 7 7 9 1002, and the prompt ends with 400.
+    matching = ((1,), (1002, 2), (1002, 3), (9, 1002, 4), (7, 7, 7, 9, 1002, 5), (1002, beyond))
+    others = ((), (9, 6), (7, 1002, 7), (400, 7, 7, 7, 9, 1002, 8), (beyond, 10))
+    assert barred(Settings(bad_words=matching + others)) == {1, 2, 3, 4, 5}
+    assert barred(Settings(bad_words=((1,), (400, 2))), history=HISTORY[:PROMPT_LENGTH]) == {1}
+
+
+def test_a_row_with_every_token_barred_fails_alone(sampler):
+    rows = [
+        Settings(allowed_token_ids=(5,), bad_words=((1002, 5),), raw_logprobs=True),
+        Settings(allowed_token_ids=(5,), stop_token_ids=(5,), min_new_tokens=9, temperature=1),
+        Settings(allowed_token_ids=(SIZE,)),
+        Settings(allowed_token_ids=(5,), temperature=1),
+        Settings(),
+    ]
+    for slot, settings in enumerate(rows):
+        sampler.sampler.admit(slot, settings)
+    draws = [Draw(slot, HISTORY, PROMPT_LENGTH) for slot in range(len(rows))]
+    outcomes = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), draws, EVERY_ID)
+    assert [fault or token for token, _, _, fault in outcomes] == ["nothing_allowed"] * 3 + [5, LOGITS.argmax()]
+
+
+def test_raw_logprobs_are_the_models_own_and_leave_the_draw_alone(sampler):
+    banning = Settings(logit_bias=((3, 50.0),), presence_penalty=2, bad_words=((9,),), allowed_token_ids=(3, 4, 9))
+    rows = [replace(settings, top_n=4, seed=1) for settings in [*(settings for settings, _ in CASES), banning]]
+    rows += [replace(settings, raw_logprobs=True) for settings in rows]
+    for slot, settings in enumerate(rows):
+        sampler.sampler.admit(slot, settings)
+    draws = [Draw(slot, HISTORY, PROMPT_LENGTH, b"\x5a" * 100) for slot in range(len(rows))]
+    outcomes = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), draws, Tokenization(700, []))
+    adjusted, raw = outcomes[: len(rows) // 2], outcomes[len(rows) // 2 :]
+    expected = torch.tensor(LOGITS).log_softmax(0)
+    best = dict(zip(expected.topk(4).indices.tolist(), expected.topk(4).values.tolist(), strict=True))
+    for (token, logprob, top, fault), other in zip(raw, adjusted, strict=True):
+        assert (token, top, fault) == (other[0], raw[0][2], None)
+        assert logprob == pytest.approx(float(expected[token]), abs=1e-5) and other[1] > logprob
+        assert dict(top) == pytest.approx(best, abs=1e-5)

@@ -11,7 +11,7 @@ from driving import complete, load_backend, load_cuda, start_engine
 
 from text_gen import _native
 from text_gen.backends.cuda.stand_in import StandInCard
-from text_gen.checkpoint.generation import GenerationConfig
+from text_gen.checkpoint.generation import GenerationConfig, SamplingDefaults
 from text_gen.engine.messages import MASKED, SAMPLE
 from text_gen.errors import Failure
 from text_gen.shard.service import Service
@@ -41,9 +41,10 @@ class Caller:
     def __init__(self, service, channel):
         self.service, self._channel, self.requests = service, channel, SimpleQueue()
 
-    def start(self, version=_native.VERSION):
-        request = MESSAGES["StartRequest"](version=version, max_step_tokens=8, slots=2, tokenizer_size=211)
-        self._channel.unary_unary(f"/{SERVICE}/Start")(request.SerializeToString(), timeout=SECONDS)
+    def start(self, version=_native.VERSION, **fields):
+        request = MESSAGES["StartRequest"](version=version, max_step_tokens=8, slots=2, tokenizer_size=211, **fields)
+        start = self._channel.unary_unary(f"/{SERVICE}/Start")
+        return MESSAGES["StartResponse"].FromString(start(request.SerializeToString(), timeout=SECONDS))
 
     def run(self):
         self.start()
@@ -64,8 +65,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def call(tmp_path_factory, request):
-    def call(backend, leads=True):
-        service = Service(backend, GenerationConfig(), leads=leads)
+    def call(backend, leads=True, **generation):
+        service = Service(backend, GenerationConfig(**generation), leads=leads)
         # grpcio would send the socket's path as the authority, which HTTP/2 does not allow.
         options = [("grpc.default_authority", "localhost")]
         channel = grpc.insecure_channel(service.listen(tmp_path_factory.mktemp("s") / "shard"), options)
@@ -83,14 +84,14 @@ def backend(request, folder, without_triton):
     return load_backend(folder) if request.param == "cpu" else load_cuda(folder, card=SlowCard())
 
 
-def step(number, flags=SAMPLE, slot=0):
+def step(number, flags=SAMPLE, slot=0, **settings):
     def column(*values):
         return np.array(values, "<u4").tobytes()
 
     rows = {"id": number, "slots": column(slot), "flags": bytes([flags])}
     if number:
         return rows | {"starts": column(4 + number), "counts": column(1)}
-    sampling = {"repetition_penalty": 1, "top_p": 1, "typical_p": 1}
+    sampling = {"repetition_penalty": 1, "top_p": 1, "typical_p": 1} | settings
     admissions = [{"tokens": column(*PROMPT), "prompt_length": 5, "sampling": sampling}]
     return rows | {"admissions": admissions, "block_edits": column(0, 0, 0), "starts": column(0), "counts": column(5)}
 
@@ -98,6 +99,28 @@ def step(number, flags=SAMPLE, slot=0):
 def token(result):
     assert result.device_nanoseconds > 0
     return int.from_bytes(result.tokens, "little")
+
+
+def test_the_start_gives_the_end_ids_and_only_the_defaults_that_are_set(folder, call):
+    defaults = SamplingDefaults(temperature=0, top_k=5, bad_words=((3, 4),))
+    started = call(load_backend(folder), end_ids=(7, 2), sampling=defaults).start(tokenizer_eos_token_ids=[2, 9])
+    assert started.eos_token_ids == [7, 2, 9]
+    assert started.sampling_defaults == MESSAGES["SamplingDefaults"](
+        temperature=0, top_k=5, bad_words=[{"ids": [3, 4]}]
+    )
+
+
+def test_bans_and_raw_logprobs_reach_the_sampler(call, backend):
+    caller = call(backend)
+    results = caller.run()
+    bans = {"allowed_token_ids": [3, 4, 5], "bad_words": [{"ids": [3]}], "stop_token_ids": [5], "min_new_tokens": 1}
+    caller.send(step=step(0, **bans))
+    caller.send(step=step(0, **bans, raw_logprobs=True))
+    caller.send(step=step(0, **bans | {"allowed_token_ids": [3, 5]}))
+    adjusted, raw, barred = (next(results) for _ in range(3))
+    assert token(adjusted) == token(raw) == 4
+    assert np.frombuffer(adjusted.logprobs, "<f4")[0] == 0 and np.frombuffer(raw.logprobs, "<f4")[0] < -1
+    assert "allow no next token" in barred.errors[0].message and not barred.errors[0].spoils_cache
 
 
 def test_a_step_is_launched_while_the_last_is_running(folder, call, without_triton):
