@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import chart, peers, workloads
+from benchmarks import chart, peer_files, peers, workloads
 from benchmarks.contender import Contender, start, text_gen
 from benchmarks.limit import Costs, Machine, highest_rate
 from benchmarks.report import LIMIT, MEMORY, OURS, START, TWO_SHARDS, WORST_GAP, Figures
@@ -28,7 +28,8 @@ def parse_options() -> argparse.Namespace:
     names = [*WORKLOADS, "start"]
     add("--model", default=MODEL, help="a Hub id or a folder")
     add("--workloads", nargs="+", choices=names, default=names, help="default: all")
-    add("--peers", nargs="*", choices=["openvino", "llama.cpp"], help="default: OpenVINO, and llama.cpp if it is there")
+    add("--peers", nargs="*", choices=peers.NAMES, help="default: all, or llama.cpp alone with --quantize")
+    add("--gguf-types", nargs="+", choices=peers.SIXTEEN_BITS, default=peers.SIXTEEN_BITS, help="default: both")
     add("--quantize", choices=peers.GGUF_TYPES, help="run text-gen so, beside llama.cpp with Q8_0 or Q4_0")
     add("--repeats", type=int, default=3, help="measured runs (default: 3)")
     add("--no-warm-up", dest="warm_up", action="store_false", help="warm up with one short request, not a whole run")
@@ -36,8 +37,9 @@ def parse_options() -> argparse.Namespace:
     add("--chart", type=Path, help="draw the rates to this .svg or .png file")
     add("--flags", default="", help='more flags for text-gen-launcher, as in --flags="--dtype float32"')
     add("--peers-folder", type=Path, default=Path(__file__).with_name(".peers"), help="default: benchmarks/.peers")
-    add("--llama-server", type=Path, help="default: llama-server in the peers' folder")
-    add("--gguf", type=Path, help="llama.cpp's copy of the model (default: in the peers' folder)")
+    add("--llama-server", type=Path, help="default: one that is built in the peers' folder")
+    add("--gguf", type=Path, help="llama.cpp's copy of the model (default: converted in the peers' folder)")
+    add("--set-up-only", action="store_true", help="install the peers and convert the model, and measure nothing")
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -50,18 +52,23 @@ def ours(name: str, options: argparse.Namespace, shards: int) -> Contender:
 
 
 def set_up_peers(options: argparse.Namespace, model: Found) -> list[Contender]:
-    home = options.peers_folder.absolute()
-    server, gguf = peers.llama_cpp_files(home, model, options.quantize)
-    server, gguf = options.llama_server or server, options.gguf or gguf
+    home, tokens, contenders = options.peers_folder.absolute(), peers.cache_tokens(Costs.of(model.folder)), []
     chosen = options.peers
-    if chosen is None and options.quantize:
-        chosen = ["llama.cpp"]
-    elif chosen is None:
-        chosen = ["openvino", "llama.cpp"] if options.llama_server or options.gguf or gguf.exists() else ["openvino"]
-    return [
-        peers.openvino(home, model) if name == "openvino" else peers.llama_cpp(server, gguf, options.quantize)
-        for name in chosen
-    ]
+    if chosen is None:
+        chosen = ["llama.cpp"] if options.quantize else peers.NAMES
+    if "openvino" in chosen:
+        contenders.append(peers.openvino(home, model))
+    if "llama.cpp" in chosen:
+        if options.gguf:
+            files = {"llama.cpp": options.gguf}
+        else:
+            kinds = [peers.GGUF_TYPES[options.quantize]] if options.quantize else options.gguf_types
+            files = {f"llama.cpp, {kind}": peer_files.gguf(home, model, kind) for kind in kinds}
+        server = options.llama_server or peer_files.llama_cpp_program(home, "llama-server")
+        contenders += [peers.llama_cpp(name, server, file, tokens) for name, file in files.items()]
+    if "transformers" in chosen:
+        contenders.append(peers.transformers(home, model, tokens))
+    return contenders
 
 
 def measure_rates(
@@ -132,6 +139,8 @@ def main() -> None:
     options = parse_options()
     model = find(options.model)
     contenders = [ours(OURS, options, shards=1), *set_up_peers(options, model)]
+    if options.set_up_only:
+        return
     prompts = Prompts(model.tokenizer)
     figures = Figures()
     has_rates, machines = bool(set(options.workloads) & set(WORKLOADS)), []
@@ -141,7 +150,7 @@ def main() -> None:
         machines = measure_rates(contenders + sharded, options, prompts, costs, figures)
     torch_seconds = measure_starts(contenders, options, prompts, figures) if "start" in options.workloads else None
 
-    weights = f" in {options.quantize} (llama.cpp: {peers.GGUF_TYPES[options.quantize]})" if options.quantize else ""
+    weights = f" in {options.quantize}" if options.quantize else ""
     title = f"{model.id}{weights} on {available_cpus()} cores: tokens a second, median of {options.repeats}"
     print(f"\n{title}\n\n{figures.table()}")
     if machines:

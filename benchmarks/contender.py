@@ -26,6 +26,8 @@ class Contender:
     command: Sequence[str | Path]
     """It must listen on `HOST`, take `--port`, and answer `/health` with 200 once it is ready."""
     env: Mapping[str, str] = field(default_factory=dict)
+    fields: Mapping[str, object] = field(default_factory=dict)
+    """What its requests need besides, as in `Endpoint.options`."""
 
 
 def text_gen(name: str, model: str, flags: Sequence[str], shards: int = 1) -> Contender:
@@ -75,7 +77,8 @@ def start(contender: Contender, model: str) -> Iterator[Running]:
     env.pop("API_KEY", None)
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
-        running = Running(Endpoint(f"http://{HOST}:{port}", model), psutil.Process(process.pid))
+        endpoint = Endpoint(f"http://{HOST}:{port}", model, options=contender.fields)
+        running = Running(endpoint, psutil.Process(process.pid))
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not _healthy(port):

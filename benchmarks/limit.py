@@ -70,7 +70,10 @@ class Costs:
         return 2 * (self.layer_weights * len(positions) + self.head_weights) + 4 * self.query_width * seen
 
     def step_bytes(self, cached_tokens: int) -> float:
-        return _VALUE_BYTES * (self.layer_weights + self.head_weights + 2 * self.key_width * cached_tokens)
+        return _VALUE_BYTES * (self.layer_weights + self.head_weights) + self.cache_bytes(cached_tokens)
+
+    def cache_bytes(self, tokens: int) -> int:
+        return _VALUE_BYTES * 2 * self.key_width * tokens
 
 
 def highest_rate(workload: Workload, costs: Costs, machine: Machine) -> float:

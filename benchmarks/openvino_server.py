@@ -43,8 +43,8 @@ class Server:
         scheduler.dynamic_split_fuse = True
         scheduler.max_num_batched_tokens = 512
         scheduler.cache_size = 2
-        # Without the hint, some CPUs would get bfloat16 arithmetic.
-        properties = {"KV_CACHE_PRECISION": "f16", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        # The precision of arithmetic and cache is left to OpenVINO, as its users leave it.
+        properties = {"INFERENCE_NUM_THREADS": threads}
         self.pipeline = openvino_genai.ContinuousBatchingPipeline(model, scheduler, "CPU", properties)
         self.tokenizer = Tokenizer.from_file(tokenizer)
         self.ids = itertools.count()

@@ -1,74 +1,53 @@
-"""The servers that text-gen is compared with, each set up to do its best."""
+"""The servers that text-gen is compared with, each run as its users run it, and at the precision that it picks."""
 
-import os
-import shutil
-import subprocess
-import sys
-from collections.abc import Mapping
+import json
 from pathlib import Path
 
+from benchmarks import peer_files
 from benchmarks.contender import HOST, Contender
+from benchmarks.limit import Costs
 from text_gen.bench.client import BenchmarkError
 from text_gen.checkpoint.find import Found
 from text_gen.host import available_cpus
 
-# The export traces the model with torch.jit.trace, which the newest torch no longer has.
-_OPENVINO_PACKAGES = ("openvino-genai", "optimum-intel", "nncf", "torch==2.11.*")
+NAMES = ("openvino", "llama.cpp", "transformers")
+# Which of llama.cpp's 16-bit formats is the faster depends on the CPU and the workload, so both take part.
+SIXTEEN_BITS = ("f16", "bf16")
 # llama.cpp's formats of the same size as ours.
 GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+_CACHE_BYTES = 2 << 30
+_TRANSFORMERS_BLOCK_TOKENS = 256
+
+
+def cache_tokens(costs: Costs | None) -> int:
+    """For the peers that allocate their whole cache at the start. Every workload fits the smallest."""
+    fitting = (tokens for tokens in (32768, 16384) if costs and costs.cache_bytes(tokens) <= _CACHE_BYTES)
+    return next(fitting, 8192)
 
 
 def openvino(home: Path, model: Found) -> Contender:
-    """Installs OpenVINO in `home/openvino` and exports the model beside it, unless that has been done."""
-    environment = home / "openvino"
-    python = environment / "bin/python"
-    if not (environment / "bin/optimum-cli").exists():
-        _run("uv", "venv", "--allow-existing", "--python", sys.executable, environment)
-        _run("uv", "pip", "install", "--python", python, *_OPENVINO_PACKAGES)
-
-    # OpenVINO reads its telemetry setting from the home folder, so it gets one of its own.
-    (home / "intel").mkdir(exist_ok=True)
-    (home / "intel/openvino_telemetry").write_text("0")
-    env = {"HOME": str(home), "DO_NOT_TRACK": "1"}
-
-    exported = home / f"{_name(model)}.openvino"
-    if not exported.exists():
-        partial = exported.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        options = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
-        _run(environment / "bin/optimum-cli", "export", "openvino", "--model", model.folder, *options, partial, env=env)
-        partial.rename(exported)
-
-    server = Path(__file__).with_name("openvino_server.py")
+    server = [peer_files.openvino_python(home), "-P", Path(__file__).with_name("openvino_server.py")]
     options = ["--tokenizer", str(model.tokenizer), "--threads", str(available_cpus()), "--host", HOST]
-    return Contender("OpenVINO", [python, "-P", server, exported, *options], env)
+    command = [*server, peer_files.openvino_model(home, model), *options]
+    return Contender("OpenVINO", command, peer_files.openvino_variables(home))
 
 
-def llama_cpp_files(home: Path, model: Found, quantize: str | None) -> tuple[Path, Path]:
-    """Where the server and the model are looked for by default."""
-    suffix = f".{GGUF_TYPES[quantize]}" if quantize else ""
-    return home / "llama-server", home / f"{_name(model)}{suffix}.gguf"
-
-
-def llama_cpp(server: Path, gguf: Path, quantize: str | None) -> Contender:
-    then = f" and then llama-quantize to {GGUF_TYPES[quantize]}" if quantize else ""
-    for path, option in ((server, "--llama-server"), (gguf, "--gguf")):
+def llama_cpp(name: str, server: Path, gguf: Path, tokens: int) -> Contender:
+    for path in (server, gguf):
         if not path.is_file():
-            raise BenchmarkError(
-                f"{path} does not exist. Build llama.cpp's llama-server for this CPU, convert the model with its "
-                f"convert_hf_to_gguf.py --outtype f16{then}, and put the file there or name it with {option}"
-            )
-    options = ["-np", "16", "-c", "32768", "-fa", "on", "--cache-ram", "0", "--threads", str(available_cpus())]
-    return Contender("llama.cpp", [server.resolve(), "--model", gguf, "--host", HOST, *options])
+            raise BenchmarkError(f"{path} does not exist. Leave its option out, and the benchmark makes the file")
+    options = ["-np", "16", "-kvu", "-c", str(tokens), "-fa", "on", "--cache-ram", "0"]
+    options += ["--threads", str(available_cpus()), "--host", HOST]
+    return Contender(name, [server.resolve(), "--model", gguf, *options])
 
 
-def _name(model: Found) -> str:
-    return model.id.strip("/").replace("/", "--")
-
-
-def _run(*command: str | Path, env: Mapping[str, str] | None = None) -> None:
-    print("Setting up:", *command, file=sys.stderr)
-    try:
-        subprocess.run(command, env={**os.environ, **(env or {})}, stdout=sys.stderr, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise BenchmarkError(f"could not set up a peer: {error}") from error
+def transformers(home: Path, model: Found, tokens: int) -> Contender:
+    """`transformers serve`, in the weights' own type. Left to itself, its cache would take most of the memory."""
+    cache = ["--cb-block-size", _TRANSFORMERS_BLOCK_TOKENS, "--cb-num-blocks", tokens // _TRANSFORMERS_BLOCK_TOKENS]
+    options = ["--continuous-batching", *map(str, cache), "--device", "cpu", "--host", HOST]
+    env = {"OMP_NUM_THREADS": str(available_cpus()), "HF_HUB_OFFLINE": "1"}
+    # It refuses `ignore_eos`, so it is given an end token that never comes.
+    fields = {"model": None, "ignore_eos": None, "generation_config": json.dumps({"eos_token_id": -1})}
+    return Contender(
+        "transformers", [peer_files.transformers_command(home), "serve", model.folder, *options], env, fields
+    )

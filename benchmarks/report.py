@@ -7,7 +7,8 @@ from text_gen.bench.report import markdown
 
 OURS = "text-gen"
 TWO_SHARDS = "text-gen, 2 shards"
-LIMIT = "the machine's limit"
+# A peer that computes in bfloat16 can pass it.
+LIMIT = "the limit in float32"
 WORST_GAP = "mixed: worst gap"
 START = "start to first token"
 MEMORY = "memory"

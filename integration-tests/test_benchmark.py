@@ -7,7 +7,7 @@ import pytest
 from harness import SMOL
 from tokenizers import Tokenizer
 
-from benchmarks import limit, report, workloads
+from benchmarks import limit, peers, report, workloads
 from text_gen.bench.client import BenchmarkError, Endpoint, complete
 
 
@@ -72,3 +72,9 @@ def test_the_limit_follows_from_the_model_and_the_machine(smol_folder, name, by_
     """SmolLM2 has 269 MB of weights, and takes 212 MFLOP a token in its layers and 57 in its head."""
     rate = limit.highest_rate(workloads.WORKLOADS[name], limit.Costs.of(smol_folder), limit.Machine(30e9, 180e9))
     assert rate == pytest.approx(by_hand, rel=0.02)
+
+
+def test_a_peers_cache_is_smaller_for_a_model_whose_keys_are_wide(smol_folder):
+    small = limit.Costs.of(smol_folder)
+    # SmolLM2-1.7B has 24 layers with 2048 values in a key.
+    assert [peers.cache_tokens(costs) for costs in (small, replace(small, key_width=24 * 2048))] == [32768, 8192]

@@ -31,6 +31,8 @@ class Endpoint:
     model: str
     api_key: str | None = field(default=None, repr=False)
     chat: bool = False
+    options: Mapping[str, object] = field(default_factory=dict)
+    """As `Request.options`, for every request."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ async def complete(endpoint: Endpoint, request: Request, on_token: Callable[[int
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
+        **endpoint.options,
         **request.options,
     }
     body = json.dumps({name: value for name, value in fields.items() if value is not None}).encode()
