@@ -50,30 +50,35 @@ def test_a_request_outlives_four_kills_even_at_one_position(tiny, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_signal_to_every_process_at_once_drains(smol_folder, number):
     with Server("--num-shard", 2, model=smol_folder) as server:
-        shard, counts = server.children()["shard 0"], itertools.count(1)
+        children, counts = server.children(), itertools.count(1)
+        shard = children["shard 0"]
 
-        def with_grammar_helper():
+        def grammar_helpers():
             """The router keeps the process that tries grammars only if it was quick."""
             server.generate("a", max_new_tokens=1, grammar={"type": "regex", "value": "a" * next(counts)})
-            family = [one for one in psutil.Process(server.process.pid).children(recursive=True) if is_running(one.pid)]
-            return len(family) == 4 and family
+            return [one.pid for one in psutil.Process(children["router"]).children() if is_running(one.pid)]
 
-        family = wait_until(with_grammar_helper, "a grammar helper")
+        # A drain ends an idle one, so it gets the signal a little earlier.
+        [helper] = wait_until(grammar_helpers, "a grammar helper")
+        os.kill(helper, number)
+        time.sleep(0.2)
+        assert is_running(helper)
+
         os.kill(shard, signal.SIGSTOP)
         stream = server.accepted_stream("Counting: 1, 2, 3,", max_new_tokens=20)
-        for process in [*family, server.process]:
-            process.send_signal(number)
+        for pid in [*children.values(), server.process.pid]:
+            os.kill(pid, number)
         # A terminal that closes sends it again, and systemd can add it.
         server.wait_for_log("Stopping")
         server.process.send_signal(signal.SIGHUP)
         # Longer than the launcher takes to act on a signal that only a child has got.
         time.sleep(1.6)
-        assert [process for process in family if not is_running(process.pid)] == []
+        assert server.children() == children
         os.kill(shard, signal.SIGCONT)
         assert list(stream)[-1]["index"] == 20
         assert server.wait_for_exit() == 0
     assert "ERROR" not in server.log and "WARN" not in server.log
-    wait_until(lambda: not any(is_running(process.pid) for process in family), "all processes to go")
+    wait_until(lambda: not any(map(is_running, [helper, *children.values()])), "all processes to go")
 
 
 def test_under_nohup_a_hangup_stops_nothing_and_sigterm_to_the_router_drains(tiny):
