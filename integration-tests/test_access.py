@@ -11,6 +11,7 @@ KEY = "Open-sesame"
 PAGE = "https://app.example"
 KEYED = {"Authorization": f"Bearer {KEY}"}
 BODY = {"inputs": "w1", "parameters": {"max_new_tokens": 2}}
+OPEN = "/ /health /ping /live /healthz /docs /docs/start.js /api-doc/openapi.json /playground"
 POSTS = (
     "/ /generate /generate_stream /invocations /vertex /tokenize /chat_tokenize /v1/chat/completions /v1/completions"
 )
@@ -37,7 +38,7 @@ def test_every_route_that_works_wants_the_key(guarded, path):
 
 
 def test_only_probes_and_static_pages_need_no_key(guarded):
-    for path in "/ /health /ping /live /healthz /docs /docs/start.js /api-doc/openapi.json /playground".split():
+    for path in OPEN.split():
         assert (guarded.client.get(path).status_code, guarded.client.head(path).status_code) == (200, 200), path
     # Vertex AI's name for the probe is /metrics here, which must not open that route.
     for path in ["/info", "/metrics", "/v1/models"]:

@@ -75,8 +75,9 @@ def test_a_url_gets_only_a_key_that_is_passed():
 
 def test_a_key_follows_no_redirect():
     with scripted() as (other, seen), scripted(lambda _: (307, {"location": other}, "")) as (url, _):
+        client = mii.client(url, api_key="passed")
         with pytest.raises(mii.RequestError, match=f"redirects to '{other}'"):
-            mii.client(url, api_key="passed")("a")
+            client("a")
     assert not seen
 
 
@@ -117,8 +118,9 @@ async def drain(pieces):
 def test_a_pause_that_would_pass_max_wait_ends_the_call(call):
     for pause in ["3600", formatdate(time.time() + 3600, usegmt=True)]:
         with scripted(lambda _, pause=pause: (429, {"retry-after": pause}, FULL)) as (url, seen):
+            client = mii.client(url)
             with pytest.raises(mii.RequestError, match="It is full") as error:
-                call(mii.client(url))
+                call(client)
         assert len(seen) <= 2 and "max_wait" in error.value.__notes__[0]
 
 
