@@ -25,7 +25,8 @@ pub struct ShardFlags {
     /// Where the model runs
     #[arg(long, env, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
-    /// The type of the weights in memory [default: chosen for the checkpoint and the device]
+    /// The type of the weights in memory. On a CPU, a 16-bit one also halves the KV cache, at a cost in accuracy
+    /// [default: chosen for the checkpoint and the device]
     #[arg(long, env, value_parser = ["float32", "float16", "bfloat16"])]
     dtype: Option<String>,
     /// How many processes the model is split over [default: one for each visible GPU, else 1]
