@@ -178,16 +178,17 @@ def test_weights_and_the_chat_template_can_come_from_elsewhere(tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "model")
     (model / "model.safetensors").write_text("not these")
     (model / "chat_template.jinja").write_text("w1")
+    (model / "tokenizer_config.json").write_text('{"bos_token": "w209", "unk_token": "w210"}')
     weights = save_tiny(tmp_path / "weights", shard_size="250KB")
     (weights / "config.json").write_text("nor this")
     (tmp_path / "chat.json").write_text(
-        json.dumps({"chat_template": "{{ bos_token }} w3", "bos_token": "w2"}), "utf-16"
+        json.dumps({"chat_template": "{{ bos_token }} w3 {{ unk_token }}", "bos_token": "w2"}), "utf-16"
     )
     flags = ("--weights-cache-override", "weights", "--tokenizer-config-path", "chat.json", "--dtype", "float32")
     with Server(*flags, model=model, cwd=tmp_path) as server:
         assert_serves_as(server, tiny)
         reply = server.client.post("/chat_tokenize", json={"messages": [{"role": "user", "content": "w9"}]})
-        assert reply.json()["templated_text"] == "w2 w3"
+        assert reply.json()["templated_text"] == "w2 w3 w210"
 
 
 @pytest.mark.parametrize("flag", ["--weights-cache-override", "--tokenizer-config-path"])

@@ -20,7 +20,7 @@ pub struct Sources {
     pub special_tokens: Fields,
 }
 
-/// The user's own `given_config` replaces `tokenizer_config.json`, and a template in it outranks the model's files.
+/// The template and the tokens in the user's own `given_config` outrank those in the model's files.
 pub fn read(folder: &Path, given_config: Option<&Path>) -> Result<Sources, String> {
     let config_path = given_config.map_or_else(|| folder.join(CONFIG), Path::to_owned);
     let config = read_object(&config_path)?;
@@ -41,29 +41,32 @@ pub fn read(folder: &Path, given_config: Option<&Path>) -> Result<Sources, Strin
              --tokenizer-config-path"
         )
     })?;
-    let special_tokens = resolve_special_tokens(folder, config, given_config.is_some())?;
-    Ok(Sources { file, default, for_tools, special_tokens })
+    // A given file often holds nothing but a template, which still needs the model's BOS.
+    let mut settings = own_settings(folder)?;
+    if given_config.is_some() {
+        settings.extend(config);
+    }
+    Ok(Sources { file, default, for_tools, special_tokens: special_tokens(&settings).collect() })
 }
 
 /// The tokenizer's `eos_token`, and that of `given_config`, which often holds nothing but a template. A file that
 /// cannot be read names none; `read` reports it.
 pub fn eos_tokens(folder: &Path, given_config: Option<&Path>) -> Vec<String> {
-    let own = read_object(&folder.join(CONFIG)).and_then(|config| resolve_special_tokens(folder, config, false));
-    let given = given_config.map(|path| resolve_special_tokens(folder, read_object(path)?, true));
-    [own]
+    [own_settings(folder)]
         .into_iter()
-        .chain(given)
-        .filter_map(|tokens| Some(tokens.ok()?.get("eos_token")?.as_str()?.to_owned()))
+        .chain(given_config.map(read_object))
+        .filter_map(|settings| special_tokens(&settings.ok()?).find(|(name, _)| name == "eos_token"))
+        .filter_map(|(_, token)| token.as_str().map(String::from))
         .collect()
 }
 
-fn resolve_special_tokens(folder: &Path, config: Fields, is_given: bool) -> Result<Fields, String> {
-    // As in transformers, the older file wins only over a config of its own age.
-    let (mut first, mut last) = (read_object(&folder.join(TOKEN_MAP))?, config);
-    if !is_given && !last.contains_key("added_tokens_decoder") {
-        (first, last) = (last, first);
+/// As in transformers, the older `special_tokens_map.json` counts only beside a config of its own age, and then wins.
+fn own_settings(folder: &Path) -> Result<Fields, String> {
+    let mut settings = read_object(&folder.join(CONFIG))?;
+    if !settings.contains_key("added_tokens_decoder") {
+        settings.extend(read_object(&folder.join(TOKEN_MAP))?);
     }
-    Ok(special_tokens(&first).chain(special_tokens(&last)).collect())
+    Ok(settings)
 }
 
 /// The file's name, its default template, and the one for tools.

@@ -41,6 +41,15 @@ async fn a_template_is_found_wherever_it_was_saved() {
 }
 
 #[tokio::test]
+async fn the_older_map_of_tokens_does_not_count_beside_a_newer_config() {
+    let files = [
+        ("special_tokens_map.json", r#"{"bos_token": "<map>"}"#),
+        ("tokenizer_config.json", r#"{"added_tokens_decoder": {}, "chat_template": "a{{ bos_token }}"}"#),
+    ];
+    assert_eq!(render_with(&files).await["templated_text"], "a");
+}
+
+#[tokio::test]
 async fn a_model_without_a_working_template_refuses_only_chat() {
     let cases: [(&[_], _); 3] = [
         (&[], "has no chat template"),
