@@ -80,6 +80,7 @@ class Client:
         """As `generate`. However many prompts there are, no more are open than the server has places."""
         texts, done = listed(prompts), dict[int, Response]()
         jobs = deque(enumerate(texts))
+        places = min(len(texts), await self._count_places()) if len(texts) > 1 else len(texts)
 
         async def work(advance: Callable[[], object]) -> None:
             nonlocal places
@@ -99,7 +100,6 @@ class Client:
                     advance()
                 places -= 1
 
-        places = min(len(texts), await self._count_places()) if len(texts) > 1 else len(texts)
         with tqdm(total=len(texts), unit="prompt", delay=_QUIET_SECONDS, disable=not progress or len(texts) < 2) as bar:
             try:
                 async with asyncio.TaskGroup() as workers:
