@@ -11,8 +11,8 @@ use crate::scheduler::{ChunkLimit, Row};
 const DECODES: f64 = 10.0;
 /// The same while no stream waits, in the fastest decode steps. A step's fixed cost is then 3% of its time.
 const DECODES_ALONE: f64 = 32.0;
-/// Nobody who arrives during a step this short notices it.
-const LEAST_SECONDS_ALONE: f64 = 0.05;
+/// A shorter step would cost throughput, and spare a new request little.
+const LEAST_SECONDS_ALONE: f64 = 0.1;
 /// A smaller chunk costs about as much as a decode, and tells nothing of a token's cost.
 const LEAST_TOKENS: usize = 32;
 /// Until a chunk has been measured.
