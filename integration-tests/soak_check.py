@@ -101,7 +101,8 @@ def test_mixed_traffic_through_kills_and_pauses(smol_folder):
         end = time.monotonic() + SECONDS
         clients = [pool.submit(client, index) for index in range(20)]
         signals = Counter()
-        while time.monotonic() + FAULT_INTERVAL < end:
+        # The last fault too needs traffic after it.
+        while time.monotonic() + FAULT_INTERVAL + 6 < end:
             time.sleep(FAULT_INTERVAL + faults.uniform(-3, 3))
             assert server.client.get("/health").status_code == 200
             assert server.metrics()["batch_current_size"] > 0
