@@ -63,11 +63,9 @@ def test_a_long_text_has_the_tokens_that_the_library_gives_it_whole(roomy, token
 def test_a_large_reply_is_written_in_pieces_whole_or_streamed(tiny):
     body = {"prompt": [[5 + number] * 500 for number in range(64)], "max_tokens": 1, "temperature": 0}
     body |= {"echo": True, "logprobs": 20}
-    with Server(model=tiny) as server:
-        # The reply has 11 MiB. Built whole, it would take 70.
-        with router_grows_by_less_than(server, 30):
-            choices = server.client.post("/v1/completions", json=body).json()["choices"]
-            *chunks, _ = server.stream("/v1/completions", body | {"stream": True})
+    with Server(model=tiny) as server, router_grows_by_less_than(server, 30):
+        choices = server.client.post("/v1/completions", json=body).json()["choices"]
+        *chunks, _ = server.stream("/v1/completions", body | {"stream": True})
     assert [len(choice["logprobs"]["top_logprobs"][-1]) for choice in choices] == [20] * 64
     assert sorted((chunk["choices"][0] for chunk in chunks), key=lambda choice: choice["index"]) == choices
 
