@@ -94,7 +94,7 @@ def test_a_fault_that_every_shard_meets_is_reported_once(tiny, tmp_path):
 
 def test_a_fault_in_the_router_is_reported_as_the_routers(smol_folder, tmp_path):
     # With no settings to apply to it, the router is the first to load the tokenizer.
-    files = {"tokenizer.json": "{}", "tokenizer_config.json": "{}"}
+    files = dict.fromkeys(["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"], "{}")
     log = refusal(model=variant(smol_folder, tmp_path / "model", files))
     report = log.split("error:")[1]
     assert report.startswith(" The router failed") and "tokenizer.json" in report
