@@ -17,8 +17,8 @@ use crate::engine::Gate;
 
 const JSON: &str = "application/json";
 const ABOUT: &str = "TGI's routes and OpenAI's, for one model. A body is JSON in UTF-8, `null` means unset, and \
-    unknown fields are ignored, unless they would change the output or go to MII's route. A client that disconnects cancels its request. `GET /info` has \
-    this server's limits. Every reply has an `X-Request-Id`, which is the request's own if it sent one.";
+    unknown fields are ignored, unless they would change the output or go to MII's route. A client that disconnects \
+    cancels its request. `GET /info` has this server's limits. Every reply has an `X-Request-Id`, which is the request's own if it sent one.";
 
 pub struct Api {
     router: Router<Arc<Gate>>,
