@@ -108,6 +108,21 @@ def test_pods_are_scaled_on_their_open_requests():
     )
 
 
+@pytest.mark.parametrize(
+    ("args", "target", "can_be_passed"),
+    [
+        (["--max-concurrent-requests", 32], 32, False),
+        (["--max-batch-size", 64, "--max-concurrent-requests=35"], 32, False),
+        (["--max-concurrent-requests=36"], 32, True),
+        ([], 128, False),
+        (["--max-concurrent-requests", "512"], 128, True),
+    ],
+)
+def test_a_target_that_a_full_pod_cannot_pass_is_refused(args, target, can_be_passed):
+    done = helm(["template", "llm"], LEAST | {"args": args, "autoscaling": {"enabled": True, "openRequests": target}})
+    assert (done.returncode == 0, "Lower autoscaling.openRequests" in done.stderr) == (can_be_passed, not can_be_passed)
+
+
 def test_where_the_prometheus_operator_runs_its_scrapes_carry_the_key():
     def endpoints(values):
         monitor = rendered(values, "--api-versions", "monitoring.coreos.com/v1/PodMonitor").get("PodMonitor")
