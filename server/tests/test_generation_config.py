@@ -29,11 +29,20 @@ def test_the_end_ids_are_those_of_both_configs(read):
 
 
 @pytest.mark.parametrize(
+    ("generation", "expected"), [({"eos_token_id": 9}, (9, 8)), ({"eos_token_id": 5}, (5, 2, 8)), ({}, (2, 8))]
+)
+def test_a_stale_end_id_that_is_ordinary_text_ends_nothing(read, tmp_path, generation, expected):
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"added_tokens": [{"id": 8}, {"id": 9}]}))
+    assert read(generation, eos_token_id=[2, 8]).end_ids == expected
+
+
+@pytest.mark.parametrize(
     ("fields", "expected"),
     [
         ({}, {}),
         ({"do_sample": True, "temperature": None}, {}),
         (SAMPLING, SAMPLING),
+        (SAMPLING | {"do_sample": None}, SAMPLING),
         (SAMPLING | {"do_sample": False}, SAMPLING | {"temperature": 0}),
         ({"top_k": -1, "temperature": 0}, {"top_k": 0, "temperature": 0}),
         ({"top_k": 50.0, "top_p": 0}, {"top_k": 50, "top_p": 1e-37}),

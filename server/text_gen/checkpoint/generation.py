@@ -1,10 +1,14 @@
 """What a model's configs say about generating: its end tokens, and how it is meant to be sampled."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from text_gen.checkpoint.config import LARGEST_COUNT, Config
+from text_gen.checkpoint.files import TOKENIZER
 from text_gen.checkpoint.text import read_json_object
+from text_gen.errors import Failure
 
 # The shards compute in float32, where a number outside these would become 0 or infinity.
 _SMALLEST, _LARGEST = 1e-37, 3e38
@@ -72,9 +76,27 @@ class GenerationConfig:
         path = config.path.with_name("generation_config.json")
         own = [Config(path, read_json_object(path))] if path.exists() else []
         model = [config, *_text_section(config)]
-        end_ids = tuple(dict.fromkeys(id_ for source in own + model for id_ in source.ids("eos_token_id")))
+        end_ids = _end_ids(own, model)
         sources = own or model
         return GenerationConfig(end_ids, _sampling_defaults(sources, end_ids), _notes(sources))
+
+
+def _end_ids(own: list[Config], model: list[Config]) -> tuple[int, ...]:
+    """A stale `config.json` may name what is ordinary text to the tokenizer, which would cut answers short."""
+    stated, others = ([id_ for source in sources for id_ in source.ids("eos_token_id")] for sources in (own, model))
+    if stated and set(others) - set(stated):
+        added = _added_token_ids(own[0].path.with_name(TOKENIZER))
+        # Otherwise this tokenizer does not set its end tokens apart from text.
+        if added.intersection(stated):
+            others = [id_ for id_ in others if id_ in added]
+    return tuple(dict.fromkeys(stated + others))
+
+
+def _added_token_ids(tokenizer: Path) -> set[int]:
+    # A tokenizer that cannot be read is either not the one in use, or reported by its own check.
+    with suppress(Failure, KeyError, TypeError):
+        return {token["id"] for token in read_json_object(tokenizer)["added_tokens"]}
+    return set()
 
 
 def _text_section(config: Config) -> list[Config]:
@@ -99,8 +121,10 @@ def _sampling_defaults(sources: list[Config], end_ids: tuple[int, ...]) -> Sampl
 
     temperature = number("temperature", 0, _LARGEST, "a number that is 0 or more, and below 3e38")
     top_k, top_p = _first_with(sources, "top_k"), number("top_p", 0, 1, "a number from 0 to 1")
+    # To transformers, null here is the same as no key.
+    is_greedy = (source := _first_with(sources, "do_sample")).has("do_sample") and not source.flag("do_sample", True)
     return SamplingDefaults(
-        temperature=temperature if _first_with(sources, "do_sample").flag("do_sample", True) else 0.0,
+        temperature=0.0 if is_greedy else temperature,
         # Configs that were written for vLLM turn it off with -1.
         top_k=max(top_k.count("top_k", least=-1), 0) if top_k.has("top_k") else None,
         # Like 0 in transformers, the smallest share keeps only the likeliest token.
