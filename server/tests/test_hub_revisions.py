@@ -140,6 +140,15 @@ def test_a_hub_that_refuses_is_not_unreachable(hub, status, headers):
     assert sum(hub.pauses) <= 5
 
 
+def test_a_current_copy_is_served_although_a_file_that_it_does_not_need_cannot_be_fetched(hub):
+    """As with a read-only cache that transformers has filled, or a gated model and no token."""
+    find(MODEL)
+    hub.files["train.py"], hub.refusals["train.py"] = b"", (401, "GatedRepo")
+    assert find(MODEL).sha == OLD
+    with pytest.raises(Failure, match="gated"):
+        find(MODEL, trust_remote_code=True)
+
+
 def test_without_a_hub_the_log_names_the_cached_commit(hub, caplog):
     find(MODEL)
     hub.shutdown()

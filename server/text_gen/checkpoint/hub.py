@@ -93,7 +93,7 @@ def begin(
     """Fetches the small files. Returns a snapshot instead if that has all that is needed."""
     cache = Path(cache or constants.HF_HUB_CACHE).expanduser().absolute()
     is_chosen, revision = bool(revision), revision or constants.DEFAULT_REVISION
-    cached = None
+    cached, snapshot = None, None
     # Else the client tells the Hub what is installed here, and which tool started it.
     constants.HF_HUB_DISABLE_TELEMETRY = True
     # TGI's own name for the token wins over the two that the client reads.
@@ -125,6 +125,9 @@ def begin(
     except Failure:
         raise
     except Exception as error:
+        # The Hub has confirmed this commit, and what could not be fetched is not needed for this start.
+        if cached and cached == snapshot:
+            return cached
         return _fall_back(cached, error, explain(error, model, revision, cache), model)
     is_whole = not wanted.weights and (files.has_tokenizer(sizes) or not wanted.tokenizer)
     return download.finish([]) if is_whole and snapshot.exists() else download
