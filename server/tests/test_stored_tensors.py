@@ -71,14 +71,17 @@ def test_a_tensor_that_the_family_lacks_is_refused(tmp_path, family, name):
         (["model.layers.2.mlp.up_proj.weight"], {"num_nextn_predict_layers": 1}),
         (["model.vision_tower.layers.5.fc.weight", "visual.blocks.0.norm.bias", "model.mm_projector.0.weight"], {}),
         (["audio_tower.conv.weight", "model.embed_audio.weight", "v_head.summary.weight"], {}),
+        (["model.rotary_emb.original_inv_freq", "rope.freqs", "value_head.weight", "medusa_head.0.1.weight"], {}),
     ],
-    ids=["buffers", "named MTP", "numbered MTP", "declared MTP", "vision", "audio and value head"],
+    ids=["buffers", "named MTP", "numbered MTP", "declared MTP", "vision", "audio and value head", "other names"],
 )
 def test_harmless_tensors_change_nothing(tmp_path, family, names, fields, caplog):
     edit_json(save_case(tmp_path, family) / "config.json", **fields)
     store(tmp_path, {name: torch.ones(3) for name in names})
-    assert_matches(tmp_path, *answer_of(tmp_path))
+    answer = answer_of(tmp_path)
+    # Before the reference loads, since transformers reports these tensors.
     assert not caplog.text
+    assert_matches(tmp_path, *answer)
 
 
 def test_an_mtp_layer_does_not_excuse_a_layer_before_it(tmp_path):

@@ -8,7 +8,7 @@ from text_gen.checkpoint.config import Config
 _HARMLESS = re.compile(
     r"""
     # Buffers that follow from the config, and the bookkeeping of fairseq and Transformer Engine.
-      (^|\.)(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|position_ids|_extra_state)$
+      (^|\.)((original_)?inv_freq|rope\.freqs|cos_cached|sin_cached|masked_bias|causal_mask|position_ids|_extra_state)$
     | \.(attn|attention)\.bias$ | (^|\.)(en|de)coder\.version$
     # Multi-token prediction, which only drafts tokens.
     | (^|\.)mtp(_\w+)?\.
@@ -16,7 +16,7 @@ _HARMLESS = re.compile(
     | (^|\.)(embed_)?(vision|visual|image|video|audio|speech)(_\w+)?(\.|$)
     | (^|\.)(mm|multi_modal|multimodal)_projector\.
     # Heads that were trained beside the one for text.
-    | (^|\.)(v_head|multiple_choice_head|pooler|seq_relationship)\.
+    | (^|\.)(v_head|value_head|medusa_head|multiple_choice_head|pooler|seq_relationship)\.
     """,
     re.VERBOSE,
 )
