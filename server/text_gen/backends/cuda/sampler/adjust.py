@@ -129,7 +129,7 @@ def send_late(
         if (mask := masks.get(draw.slot)) is not None:
             allowed[number] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
         if draw.slot in bans:
-            allowed[number] = bans[draw.slot].allowed(draw, last_token) & allowed.get(number, 0xFF)
+            allowed[number] = bans[draw.slot].allowed(draw, last_token) & allowed.get(number, np.uint8(0xFF))
     amounts = parcel.add(deltas, np.float32)
     changes = (
         _stage_bitsets(parcel, greens, lambda logits, is_green: logits + amounts() * is_green),
