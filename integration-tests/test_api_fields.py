@@ -28,7 +28,9 @@ def folder(smol_folder, tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text("{}")
     edit_json(folder / "tokenizer_config.json", bos_token=BOS, eos_token="<|im_end|>", chat_template=TEMPLATE)
-    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1}))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"do_sample": True, "top_k": 1, "stop_strings": ["6, 7"], "min_new_tokens": 2})
+    )
     return folder
 
 
@@ -63,6 +65,15 @@ def test_the_generation_config_gives_the_defaults_under_v1_alone(custom):
     assert len(texts(top_k=-1)) == len(texts(top_k=0)) == 4
     sampled = [custom.generate("My story:", max_new_tokens=8, do_sample=True, seed=seed) for seed in range(3)]
     assert len({reply["generated_text"] for reply in sampled}) == 3
+
+
+def test_it_gives_stop_strings_and_a_shortest_answer_too(custom):
+    assert complete(custom, max_tokens=20)["text"] == " 4, 5, "
+    ending = {"prompt": COUNTING, "logit_bias": {"2": 100}}
+    counts = [
+        post(custom, "/v1/completions", ending | more)["usage"]["completion_tokens"] for more in ({}, {"min_tokens": 0})
+    ]
+    assert counts == [3, 1]
 
 
 def test_logprobs_under_v1_are_the_models_own(custom, folder):

@@ -67,7 +67,9 @@ def assert_all_is_free(server):
     ("body", "status", "cause"),
     [
         ('{"prompt": "' + "a" * 2_000_000 + '"}', 413, "at most 2000000 bytes"),
-        ('{"prompt": "a", "x": ' + "[" * 100_000, 400, "nested at most 127 deep"),
+        ('{"prompt": "a", "x": ' + "[" * 60_000, 400, "nested at most 127 deep"),
+        (json.dumps({"prompt": [[0]] * 65_535}), 413, "at most 65536 lists and objects"),
+        (json.dumps({"prompt": '"[{\\' * 70_000}), 400, "at most 8191 tokens"),
         (json.dumps({"prompt": "a " * 9000}), 400, "at most 8191 tokens. Given: 9001"),
         (json.dumps({"prompt": "é " * 200_000}), 400, "at most 8191 tokens. Given: more than 16382"),
         (json.dumps({"prompt": "a", "stop": ["a"] * 33}), 400, "at most 32 strings"),
@@ -79,7 +81,7 @@ def assert_all_is_free(server):
             "cannot be enforced",
         ),
     ],
-    ids=["body", "nesting", "prompt", "huge prompt", "stops", "stop", "biases", "regex"],
+    ids=["body", "nesting", "lists", "brackets in a text", "prompt", "huge prompt", "stops", "stop", "biases", "regex"],
 )
 def test_past_a_limit_comes_an_error_that_states_it(server, body, status, cause):
     response = server.client.post("/v1/completions", content=body, headers={"content-type": "application/json"})

@@ -44,6 +44,8 @@ def test_a_stale_end_id_that_is_ordinary_text_ends_nothing(read, tmp_path, gener
         (SAMPLING, SAMPLING),
         (SAMPLING | {"do_sample": None}, SAMPLING),
         (SAMPLING | {"do_sample": False}, SAMPLING | {"temperature": 0}),
+        ({"stop_strings": "End", "min_new_tokens": 2}, {"stop_strings": ("End",), "min_new_tokens": 2}),
+        ({"presence_penalty": 1.5, "frequency_penalty": -1}, {"presence_penalty": 1.5, "frequency_penalty": -1}),
         ({"top_k": -1, "temperature": 0}, {"top_k": 0, "temperature": 0}),
         ({"top_k": 50.0, "top_p": 0}, {"top_k": 50, "top_p": 1e-37}),
         (
@@ -87,6 +89,9 @@ def test_the_keys_of_the_model_config_count_where_they_do_in_transformers(read, 
         ("bad_words_ids", [[]]),
         ("bad_words_ids", [[2**32]]),
         ("suppress_tokens", ["a"]),
+        ("stop_strings", ["a", ""]),
+        ("presence_penalty", 3),
+        ("min_new_tokens", -1),
     ],
 )
 def test_an_invalid_value_is_refused_by_name(read, name, value):
@@ -103,7 +108,15 @@ def test_what_is_not_applied_is_named_unless_it_is_neutral(read):
 
 
 def test_every_key_of_transformers_is_accounted_for():
-    applied = {*SAMPLING, "do_sample", "eos_token_id", "bad_words_ids", "suppress_tokens"}
+    applied = {
+        *SAMPLING,
+        "do_sample",
+        "eos_token_id",
+        "bad_words_ids",
+        "suppress_tokens",
+        "stop_strings",
+        "min_new_tokens",
+    }
     # transformers' own `generate` applies these to the encoder-decoder models that have them.
     starts = {"bos_token_id", "decoder_start_token_id", "forced_bos_token_id"}
     with_beams_only = {"early_stopping", "length_penalty", "low_memory", "renormalize_logits"}

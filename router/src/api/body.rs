@@ -1,6 +1,6 @@
 //! Reads a JSON body, and says what is wrong with one that cannot be read.
 
-use std::{sync::Arc, time::Duration};
+use std::{panic::resume_unwind, sync::Arc, time::Duration};
 
 use axum::{
     body::BodyDataStream,
@@ -14,7 +14,11 @@ use futures_util::StreamExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use tokio::{sync::Semaphore, time::timeout};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    task::spawn_blocking,
+    time::timeout,
+};
 
 use super::ApiError;
 use crate::engine::{Error, Gate};
@@ -24,6 +28,12 @@ const DISCARD_TIME: Duration = Duration::from_secs(2);
 /// What each body may hold by itself. The rest comes out of a room that all of them share.
 const OWN_BYTES: usize = 64 << 10;
 const SHARED_BYTES: usize = 256 << 20;
+/// A body with more bytes or values takes over a millisecond to parse.
+const QUICK_BYTES: usize = 512 << 10;
+const QUICK_VALUES: usize = 8192;
+/// Parsed, a list or an object takes some 400 bytes. A body may have one for every so many bytes of its limit.
+const BYTES_PER_CONTAINER: usize = 32;
+const MIN_CONTAINERS: usize = 65_536;
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 /// Above this, a float does not tell which integer was meant.
 const MAX_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
@@ -33,11 +43,13 @@ const MAX_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
 pub struct Intake {
     timeout: Duration,
     room: Arc<Semaphore>,
+    /// Slow bodies are parsed one at a time, since each takes many times its length until it is translated.
+    slow_turn: Arc<Semaphore>,
 }
 
 impl Intake {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, room: Arc::new(Semaphore::new(SHARED_BYTES)) }
+        Self { timeout, room: Arc::new(Semaphore::new(SHARED_BYTES)), slow_turn: Arc::new(Semaphore::new(1)) }
     }
 }
 
@@ -49,18 +61,54 @@ fn no_room() -> ApiError {
     Error::Overloaded("too many large bodies are on their way at once".to_owned()).into()
 }
 
-pub async fn read_json(request: Request, gate: &Gate) -> Result<Value, ApiError> {
+/// Gives the body to `translate`. For a large one, that runs on another thread.
+pub async fn read_json<T: Send + 'static>(
+    request: Request,
+    gate: &Gate,
+    translate: impl FnOnce(Value) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     let (head, body) = request.into_parts();
     let intake: &Intake = head.extensions.get().expect("every route is under the layer that adds it");
     let mut chunks = body.into_data_stream();
     let reading = timeout(intake.timeout, read(&head.headers, &mut chunks, gate, &intake.room)).await;
-    match reading.map_err(|_| ApiError::late("body", intake.timeout))? {
-        Ok(bytes) => parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)),
+    let (bytes, share, limit) = match reading.map_err(|_| ApiError::late("body", intake.timeout))? {
+        Ok(read) => read,
         Err(error) => {
             discard(chunks).await;
-            Err(error)
+            return Err(error);
+        }
+    };
+    let is_quick = bytes.len() <= QUICK_BYTES && count_outside_strings(&bytes, b",[{") <= QUICK_VALUES;
+    let work = move || {
+        let (most, _share) = (MIN_CONTAINERS.max(limit / BYTES_PER_CONTAINER), share);
+        if !is_quick && count_outside_strings(&bytes, b"[{") > most {
+            let problem = format!("the body must have at most {most} lists and objects. --payload-limit sets that");
+            return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, problem.clone()).logged_as(problem));
+        }
+        translate(parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))?)
+    };
+    if is_quick {
+        return work();
+    }
+    let turn = intake.slow_turn.clone().acquire_owned().await;
+    let translated = spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    })
+    .await;
+    translated.unwrap_or_else(|error| resume_unwind(error.into_panic()))
+}
+
+fn count_outside_strings(json: &[u8], marks: &[u8]) -> usize {
+    let (mut count, mut is_in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string ^= true,
+            b'\\' => _ = bytes.next(),
+            _ => count += usize::from(!is_in_string && marks.contains(byte)),
         }
     }
+    count
 }
 
 /// Many clients send all of a body before they look for a reply, and would see only a broken pipe.
@@ -68,17 +116,18 @@ pub async fn discard(mut chunks: BodyDataStream) {
     drop(timeout(DISCARD_TIME, async { while let Some(Ok(_)) = chunks.next().await {} }).await);
 }
 
+/// The body, its share of the room, and the limit on its length.
 async fn read(
     headers: &HeaderMap,
     chunks: &mut BodyDataStream,
     gate: &Gate,
-    room: &Semaphore,
-) -> Result<Vec<u8>, ApiError> {
+    room: &Arc<Semaphore>,
+) -> Result<(Vec<u8>, OwnedSemaphorePermit, usize), ApiError> {
     let limit = gate.engine()?.profile.limits.body_bytes;
     check_content_type(headers)?;
     check_content_encoding(headers)?;
     let mut bytes = Vec::new();
-    let mut share = room.try_acquire_many(0).expect("the room is never closed");
+    let mut share = room.clone().try_acquire_many_owned(0).expect("the room is never closed");
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
         let length = bytes.len() + chunk.len();
@@ -87,10 +136,10 @@ async fn read(
             return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, problem.clone()).logged_as(problem));
         }
         let more = share_of(length) - share.num_permits();
-        share.merge(room.try_acquire_many(more as u32).map_err(|_| no_room())?);
+        share.merge(room.clone().try_acquire_many_owned(more as u32).map_err(|_| no_room())?);
         bytes.extend_from_slice(&chunk);
     }
-    Ok(bytes)
+    Ok((bytes, share, limit))
 }
 
 fn check_content_encoding(headers: &HeaderMap) -> Result<(), ApiError> {

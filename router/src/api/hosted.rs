@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::{ApiError, body::read_json, openai, replies, tgi};
 use crate::{
     chat::answer::Part,
-    engine::{Error, Gate, Output},
+    engine::{self, Engine, Error, Gate, Output},
 };
 
 #[derive(Serialize, JsonSchema)]
@@ -23,22 +23,45 @@ pub struct Predictions {
     predictions: Vec<String>,
 }
 
+enum Invocation {
+    Tgi((engine::Request, tgi::Wishes)),
+    /// An error is kept, to be told in OpenAI's shape.
+    OpenAi(Result<openai::Translated, ApiError>),
+}
+
 pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let body = read_json(http, &gate).await?;
-    match ["inputs", "messages", "prompt"].into_iter().find(|field| !body[field].is_null()) {
-        Some("inputs") => tgi::answer_as_root(&gate, body).await,
-        Some("messages") => Ok(openai::answer_chat(&gate, body).await.into_response()),
-        Some(_) => Ok(openai::answer_completion(&gate, body).await.into_response()),
-        None => Err(Error::invalid("inputs", "is missing. Send it, `messages` or `prompt`").into()),
+    let full_text = tgi::root_full_text(&gate);
+    let translate =
+        move |body: Value| match ["inputs", "messages", "prompt"].into_iter().find(|field| !body[field].is_null()) {
+            Some("inputs") => tgi::translate(body, full_text).map(Invocation::Tgi),
+            Some("messages") => Ok(Invocation::OpenAi(openai::Translated::chat(body))),
+            Some(_) => Ok(Invocation::OpenAi(openai::Translated::completion(body))),
+            None => Err(Error::invalid("inputs", "is missing. Send it, `messages` or `prompt`").into()),
+        };
+    match read_json(http, &gate, translate).await? {
+        Invocation::Tgi((request, wishes)) => tgi::answer_as_root(&*gate.engine()?, request, wishes).await,
+        Invocation::OpenAi(Ok(request)) => Ok(request.answer(&gate).await.into_response()),
+        Invocation::OpenAi(Err(error)) => Ok(openai::Refusal::from(error).into_response()),
     }
 }
 
 pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let instances = read_json(http, &gate).await?.get_mut("instances").map(Value::take);
+    let ready = gate.engine();
+    let (requests, preambles) = read_json(http, &gate, |body| translate_instances(body, &*ready?)).await?;
     let engine = gate.engine()?;
+    let generations = engine.generate_all(requests).await?;
+    let sequences = try_join_all(generations.into_iter().map(|generations| tgi::ranked(generations, false))).await?;
+    Ok(replies::json(sequences[0][0].1.reservation(), move || {
+        let texts = sequences.iter().zip(preambles).map(|(ranked, preamble)| preamble + &prediction(&ranked[0].0));
+        Predictions { predictions: texts.collect() }
+    }))
+}
+
+/// The requests, and what goes before the text of each.
+fn translate_instances(mut body: Value, engine: &Engine) -> Result<(Vec<engine::Request>, Vec<String>), ApiError> {
     let flags = &engine.profile.limits.flags;
     let most = flags.max_client_batch_size.min(flags.max_concurrent_requests) as usize;
-    let instances = match instances {
+    let instances = match body.get_mut("instances").map(Value::take) {
         Some(Value::Array(instances)) if (1..=most).contains(&instances.len()) => instances,
         _ => return Err(Error::invalid("instances", format!("must list 1 to {most} requests")).into()),
     };
@@ -48,13 +71,7 @@ pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Resp
         }
         tgi::translate(instance, false).map(|(request, wishes)| (request, wishes.preamble))
     };
-    let (requests, preambles): (_, Vec<_>) = instances.into_iter().map(translate).collect::<Result<_, ApiError>>()?;
-    let generations = engine.generate_all(requests).await?;
-    let sequences = try_join_all(generations.into_iter().map(|generations| tgi::ranked(generations, false))).await?;
-    Ok(replies::json(sequences[0][0].1.reservation(), move || {
-        let texts = sequences.iter().zip(preambles).map(|(ranked, preamble)| preamble + &prediction(&ranked[0].0));
-        Predictions { predictions: texts.collect() }
-    }))
+    instances.into_iter().map(translate).collect()
 }
 
 /// The words of an answer, and then each of its calls as a line of JSON.

@@ -84,9 +84,8 @@ pub struct Reply {
 }
 
 pub async fn generate(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, ApiError> {
-    let body: Body = fields(&read_json(http, &gate).await?)?;
-    let streams = body.stream == Some(true);
-    let (request, mut preambles) = body.translate()?;
+    let translate = |body| fields(&body).and_then(|body: Body| Ok((body.stream == Some(true), body.translate()?)));
+    let (streams, (request, mut preambles)) = read_json(http, &gate, translate).await?;
     if streams && request.prompts.len() > 1 {
         return Err(Error::invalid("stream", "takes only one prompt").into());
     }

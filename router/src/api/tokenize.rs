@@ -52,16 +52,15 @@ pub struct ChatReply {
 }
 
 pub async fn text(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let Body { inputs, add_special_tokens } = fields(&read_json(http, &gate).await?)?;
+    let Body { inputs, add_special_tokens } = read_json(http, &gate, |body| fields(&body)).await?;
     let reading = Reading { field: "inputs", add_special_tokens };
     let (Tokenized { text, spans }, reservation) = gate.engine()?.tokenize(Prompt::Text(inputs), reading).await?;
     Ok(replies::json(reservation, || tokens(text, spans)))
 }
 
 pub async fn chat(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let body = read_json(http, &gate).await?;
-    let (prompt, ChatOptions { add_special_tokens }) = (Prompt::Chat(openai::conversation(&body)?), fields(&body)?);
-    drop(body);
+    let translate = |body| Ok((Prompt::Chat(openai::conversation(&body)?), fields(&body)?));
+    let (prompt, ChatOptions { add_special_tokens }) = read_json(http, &gate, translate).await?;
     let reading = Reading { field: "messages", add_special_tokens };
     let (Tokenized { text, spans }, reservation) = gate.engine()?.tokenize(prompt, reading).await?;
     Ok(replies::json(reservation, || ChatReply {

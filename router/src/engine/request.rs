@@ -189,6 +189,9 @@ impl Request {
         let defaults =
             if dialect.takes_model_defaults { &limits.sampling_defaults } else { &SamplingDefaults::default() };
         let (sampling, raw_logprobs) = (self.sampling.check(defaults, vocab_size)?, dialect.raw_logprobs);
+        // A grammar decides the end by itself.
+        let takes_default = self.sampling.min_new_tokens.is_none() && self.constraint().is_none();
+        let min_new_tokens = if takes_default { defaults.min_new_tokens() } else { min_new_tokens };
         Ok(proto::Sampling { top_n, min_new_tokens, watermark, stop_token_ids, raw_logprobs, ..sampling })
     }
 

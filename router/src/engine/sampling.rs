@@ -40,7 +40,9 @@ impl Sampling {
         let share = |field, value, default: Option<f32>| {
             real(field, value, default.unwrap_or(1.0), "above 0 and at most 1", |p| p > 0.0 && p <= 1.0)
         };
-        let penalty = |field, value| real(field, value, 0.0, "from -2 to 2", |x| x.abs() <= 2.0);
+        let penalty = |field, value, default: Option<f32>| {
+            real(field, value, default.unwrap_or(0.0), "from -2 to 2", |x| x.abs() <= 2.0)
+        };
         let bias = |&(id, bias): &(u32, f64)| {
             require("logit_bias", Some(id), &format!("keyed by token ids below {vocab_size}"), |id| id < vocab_size)?;
             Ok((id, real("logit_bias", Some(bias), 0.0, "from -100 to 100", |x| x.abs() <= 100.0)?))
@@ -61,8 +63,8 @@ impl Sampling {
             typical_p: share("typical_p", self.typical_p, defaults.typical_p)?,
             min_p: real("min_p", self.min_p, defaults.min_p.unwrap_or(0.0), fraction, |p| (0.0..=1.0).contains(&p))?,
             repetition_penalty: real("repetition_penalty", self.repetition_penalty, repetition, positive, |x| x > 0.0)?,
-            frequency_penalty: penalty("frequency_penalty", self.frequency_penalty)?,
-            presence_penalty: penalty("presence_penalty", self.presence_penalty)?,
+            frequency_penalty: penalty("frequency_penalty", self.frequency_penalty, defaults.frequency_penalty)?,
+            presence_penalty: penalty("presence_penalty", self.presence_penalty, defaults.presence_penalty)?,
             logit_bias: self.logit_bias.iter().map(bias).collect::<Result<_, Error>>()?,
             allowed_token_ids: token_ids("allowed_token_ids", allowed.unwrap_or_default(), vocab_size)?,
             bad_words: defaults.bad_words.clone(),

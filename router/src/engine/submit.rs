@@ -47,6 +47,9 @@ impl Engine {
         let (read, places) = self.on_pool(places, bytes, dialect.prompt, work).await?;
         let Read { prompts, shape, grammar_source, bad_words } = read;
         sampling.bad_words.extend(bad_words);
+        if dialect.takes_model_defaults {
+            request.stop.extend_from_slice(&limits.sampling_defaults.stop_strings);
+        }
         let fit = |(tokens, _): &(Vec<u32>, bool)| {
             dialect.check_prompt(tokens, limits, self.profile.facts.vocab_size)?;
             request.room_after(tokens.len(), limits)

@@ -4,9 +4,9 @@
 
 use tokio::sync::mpsc;
 
-use super::Update;
+use super::{Update, outbox::Outbox};
 
-type Batch = Vec<(mpsc::UnboundedSender<Update>, Update)>;
+type Batch = Vec<(Outbox, Update)>;
 
 pub struct Courier(mpsc::UnboundedSender<Batch>);
 
@@ -16,8 +16,7 @@ impl Courier {
         let (sender, mut batches) = mpsc::unbounded_channel::<Batch>();
         tokio::spawn(async move {
             while let Some(batch) = batches.recv().await {
-                // If a reader has gone, its cancel is on the way.
-                batch.into_iter().for_each(|(reader, update)| drop(reader.send(update)));
+                batch.into_iter().for_each(|(outbox, update)| outbox.send(update));
             }
         });
         Self(sender)

@@ -22,6 +22,7 @@ use super::{
     health::{self, Health},
     lookahead::Lookahead,
     meter,
+    outbox::Outbox,
     replica::{Events, Replica, Work},
     start::{Starter, Vocabulary},
     watchdog::TICK,
@@ -38,7 +39,7 @@ const CLEARLY_MORE: usize = 4;
 type Results = Vec<(usize, Result<StepResult, Failure>)>;
 
 pub enum Command {
-    Submit(Box<Job>, mpsc::UnboundedSender<Update>),
+    Submit(Box<Job>, Outbox),
     Cancel(RequestId),
     Join(Group, Vocabulary),
     Diagnosis(u32, Cause),
@@ -49,7 +50,7 @@ pub enum Command {
 struct Client {
     sampling: Sampling,
     traceparent: String,
-    updates: mpsc::UnboundedSender<Update>,
+    updates: Outbox,
     started: Option<Instant>,
     record: Record,
     /// It was in flight on a group that is lost, and waits to hear why.
@@ -166,7 +167,7 @@ impl Dispatcher {
         self.deliver();
     }
 
-    fn accept(&mut self, job: Job, updates: mpsc::UnboundedSender<Update>) {
+    fn accept(&mut self, job: Job, updates: Outbox) {
         let Job { request, sampling, guide, traceparent } = job;
         let client = Client {
             sampling,

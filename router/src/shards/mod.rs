@@ -12,6 +12,7 @@ mod health;
 mod lookahead;
 mod masks;
 mod meter;
+mod outbox;
 mod pace;
 mod replica;
 mod start;
@@ -28,6 +29,7 @@ use std::{
 use blame::Culprits;
 use courier::Courier;
 use dispatcher::{Command, Dispatcher};
+use outbox::{Backlog, Inbox};
 pub use start::{Profile, Vocabulary};
 use text_gen_control::{self as control, Cause, Loss, Verdict};
 use text_gen_proto::Sampling;
@@ -72,6 +74,7 @@ pub enum News {
 pub struct Fleet {
     commands: mpsc::UnboundedSender<Command>,
     culprits: Arc<Culprits>,
+    backlog: Backlog,
 }
 
 impl Fleet {
@@ -91,7 +94,7 @@ impl Fleet {
                 Err(error) => tracing::error!(%error, "No runtime for the dispatcher"),
             }
         })?;
-        Ok((Self { commands, culprits }, news))
+        Ok((Self { commands, culprits, backlog: Backlog::default() }, news))
     }
 
     /// Starts a group and warms it up. The news tells how that went.
@@ -115,8 +118,11 @@ impl Fleet {
     }
 
     pub fn submit(&self, job: Job) -> Ticket {
-        let (sender, updates) = mpsc::unbounded_channel();
-        let id = job.request.id;
+        // Weak, or the dispatcher would keep itself alive.
+        let (id, commands) = (job.request.id, self.commands.downgrade());
+        let (sender, updates) = self.backlog.channel(move || {
+            drop(commands.upgrade().map(|commands| commands.send(Command::Cancel(id))));
+        });
         // If the dispatcher has gone, this drops the sender, and the ticket reports that.
         drop(self.commands.send(Command::Submit(Box::new(job), sender)));
         Ticket { id, updates, commands: self.commands.clone() }
@@ -126,8 +132,7 @@ impl Fleet {
 /// A submitted job. Dropping it cancels the job.
 pub struct Ticket {
     id: RequestId,
-    /// Never blocks the dispatcher, and holds `max_new_tokens` entries at most however slowly it is read.
-    updates: mpsc::UnboundedReceiver<Update>,
+    updates: Inbox,
     commands: mpsc::UnboundedSender<Command>,
 }
 
@@ -139,7 +144,7 @@ impl Ticket {
             started: None,
             at: Instant::now(),
         };
-        self.updates.recv().await.unwrap_or_else(gone)
+        self.updates.next().await.unwrap_or_else(gone)
     }
 }
 

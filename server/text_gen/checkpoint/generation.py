@@ -32,20 +32,15 @@ UNAPPLIED: dict[str, object] = {
     "max_new_tokens": None,
     "max_time": None,
     "min_length": 0,
-    "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
     "num_beam_groups": 1,
     "num_beams": 1,
     "num_return_sequences": 1,
     "penalty_alpha": 0,
     "sequence_bias": [],
-    "stop_strings": [],
     "token_healing": False,
     "top_h": None,
     "watermarking_config": None,
-    # transformers has neither, but some publishers write them for other servers.
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
 }
 
 
@@ -60,6 +55,10 @@ class SamplingDefaults:
     typical_p: float | None = None
     repetition_penalty: float | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    min_new_tokens: int | None = None
+    stop_strings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -121,6 +120,7 @@ def _sampling_defaults(sources: list[Config], end_ids: tuple[int, ...]) -> Sampl
 
     temperature = number("temperature", 0, _LARGEST, "a number that is 0 or more, and below 3e38")
     top_k, top_p = _first_with(sources, "top_k"), number("top_p", 0, 1, "a number from 0 to 1")
+    shortest = _first_with(sources, "min_new_tokens")
     # To transformers, null here is the same as no key.
     is_greedy = (source := _first_with(sources, "do_sample")).has("do_sample") and not source.flag("do_sample", True)
     return SamplingDefaults(
@@ -133,7 +133,20 @@ def _sampling_defaults(sources: list[Config], end_ids: tuple[int, ...]) -> Sampl
         typical_p=number("typical_p", _SMALLEST, 1, "a number above 0, and at most 1"),
         repetition_penalty=number("repetition_penalty", _SMALLEST, _LARGEST, "a number above 0, and below 3e38"),
         bad_words=_bad_words(sources, end_ids),
+        # transformers has neither, but some publishers write them for other servers.
+        frequency_penalty=number("frequency_penalty", -2, 2, "a number from -2 to 2"),
+        presence_penalty=number("presence_penalty", -2, 2, "a number from -2 to 2"),
+        min_new_tokens=shortest.count("min_new_tokens", least=0) if shortest.has("min_new_tokens") else None,
+        stop_strings=_stop_strings(_first_with(sources, "stop_strings")),
     )
+
+
+def _stop_strings(source: Config) -> tuple[str, ...]:
+    given = source.fields["stop_strings"] if source.has("stop_strings") else []
+    listed = [given] if isinstance(given, str) else given
+    if not isinstance(listed, list) or not all(isinstance(text, str) and text for text in listed):
+        raise source.invalid("stop_strings", "a string or a list of strings, none of them empty")
+    return tuple(listed)
 
 
 def _bad_words(sources: list[Config], end_ids: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
 
 use super::{
@@ -13,23 +13,26 @@ use super::{
 };
 use crate::{
     api::{ApiError, body::fields, lazy::Lazy},
-    engine::{Generation, Output, Prompt, Request, ScoredToken, Scores},
+    engine::{Error, Generation, Output, Prompt, Request, ScoredToken, Scores},
     text::Token,
 };
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Body {
     /// A text, a list of token ids, or by default up to 64 of either.
-    prompt: Prompts,
+    #[schemars(with = "Prompts")]
+    #[allow(dead_code, reason = "it is required here, and read by `prompts`")]
+    prompt: IgnoredAny,
     /// Puts the prompt before the text, and with `logprobs` scores it.
     echo: Option<bool>,
     /// Lists each token with its logprob, and so many of the likeliest; by default up to 20.
     logprobs: Option<LogprobsWish>,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+#[derive(JsonSchema)]
+#[serde(untagged)]
 #[schemars(inline)]
+#[allow(dead_code, reason = "it is described, and never built")]
 enum Prompts {
     Text(String),
     Tokens(Vec<u32>),
@@ -48,12 +51,8 @@ enum LogprobsWish {
 
 pub fn translate(body: &Value) -> Result<(Request, Delivery, Vec<TextWriter>), ApiError> {
     let given: Body = fields(body)?;
-    let prompts = match given.prompt {
-        Prompts::Text(text) => vec![Prompt::Text(text)],
-        Prompts::Tokens(tokens) => vec![Prompt::Tokens(tokens)],
-        Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
-        Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
-    };
+    let expected = || Error::invalid("prompt", "must be a string, a list of token ids, or a list of either");
+    let prompts = prompts(&body["prompt"]).ok_or_else(expected)?;
     let top_n = given.logprobs.and_then(|wish| match wish {
         LogprobsWish::Top(count) => Some(count),
         LogprobsWish::Switch(is_on) => is_on.then_some(0),
@@ -73,6 +72,14 @@ pub fn translate(body: &Value) -> Result<(Request, Delivery, Vec<TextWriter>), A
     });
     let writers = writers.collect();
     Ok((request, delivery, writers))
+}
+
+/// serde would try each shape on a copy of the whole value.
+fn prompts(given: &Value) -> Option<Vec<Prompt>> {
+    let text = |given: &Value| given.as_str().map(|text| Prompt::Text(text.to_owned()));
+    let tokens = |given: &Value| Vec::deserialize(given).ok().map(Prompt::Tokens);
+    let each = |read: &dyn Fn(&Value) -> Option<Prompt>| given.as_array()?.iter().map(read).collect();
+    text(given).or_else(|| tokens(given)).map(|one| vec![one]).or_else(|| each(&text)).or_else(|| each(&tokens))
 }
 
 #[derive(Clone)]

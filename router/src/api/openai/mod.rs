@@ -18,6 +18,7 @@ use axum::{
     response::Response,
 };
 pub use error::{OpenAiError, Refusal};
+use options::Delivery;
 use schemars::JsonSchema;
 use serde_json::Value;
 
@@ -65,25 +66,41 @@ pub struct CompletionRequest {
     extensions: Extensions,
 }
 
+/// A request of either route, with what will write its reply.
+pub struct Translated(Request, Delivery, Writers);
+
+enum Writers {
+    Completion(Vec<completion::TextWriter>),
+    Chat(chat::MessageWriter),
+}
+
 pub async fn completions(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, Refusal> {
-    answer_completion(&gate, read_json(http, &gate).await?).await
+    read_json(http, &gate, Translated::completion).await?.answer(&gate).await
 }
 
 pub async fn chat_completions(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, Refusal> {
-    answer_chat(&gate, read_json(http, &gate).await?).await
+    read_json(http, &gate, Translated::chat).await?.answer(&gate).await
 }
 
-pub async fn answer_completion(gate: &Gate, body: Value) -> Result<Response, Refusal> {
-    COMPLETION.refuse_others(&body)?;
-    let (request, delivery, writers) = completion::translate(&body)?;
-    drop(body);
-    reply::respond(&*gate.engine()?, request, delivery, writers).await
-}
+impl Translated {
+    pub fn completion(body: Value) -> Result<Self, ApiError> {
+        COMPLETION.refuse_others(&body)?;
+        let (request, delivery, writers) = completion::translate(&body)?;
+        Ok(Self(request, delivery, Writers::Completion(writers)))
+    }
 
-pub async fn answer_chat(gate: &Gate, body: Value) -> Result<Response, Refusal> {
-    let (request, delivery, writer) = chat::translate(&body, conversation(&body)?)?;
-    drop(body);
-    reply::respond(&*gate.engine()?, request, delivery, vec![writer]).await
+    pub fn chat(body: Value) -> Result<Self, ApiError> {
+        let (request, delivery, writer) = chat::translate(&body, conversation(&body)?)?;
+        Ok(Self(request, delivery, Writers::Chat(writer)))
+    }
+
+    pub async fn answer(self, gate: &Gate) -> Result<Response, Refusal> {
+        let (Self(request, delivery, writers), engine) = (self, gate.engine()?);
+        match writers {
+            Writers::Completion(writers) => reply::respond(&engine, request, delivery, writers).await,
+            Writers::Chat(writer) => reply::respond(&engine, request, delivery, vec![writer]).await,
+        }
+    }
 }
 
 /// For a caller that takes one answer, and writes its own reply.

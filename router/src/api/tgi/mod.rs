@@ -17,7 +17,6 @@ pub use reply::{Reply, StreamEvent};
 use reply::{Sequence, StreamDetails, finish_reason};
 pub use request::{Body, DIALECT, Wishes, translate};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::{ApiError, body::read_json, events, replies};
 use crate::engine::{self, Engine, Error, Gate, Generation, Output};
@@ -29,27 +28,32 @@ static COMPUTE_TYPE: LazyLock<Option<String>> = LazyLock::new(|| {
 });
 
 pub async fn generate(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let (request, wishes) = translate(read_json(http, &gate).await?, false)?;
+    let (request, wishes) = read_json(http, &gate, |body| translate(body, false)).await?;
     whole(&*gate.engine()?, request, wishes, |reply| reply).await
 }
 
 pub async fn generate_stream(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let (request, wishes) = translate(read_json(http, &gate).await?, false)?;
+    let (request, wishes) = read_json(http, &gate, |body| translate(body, false)).await?;
     stream(&*gate.engine()?, request, wishes).await
 }
 
 pub async fn root(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    answer_as_root(&gate, read_json(http, &gate).await?).await
+    let full_text = root_full_text(&gate);
+    let (request, wishes) = read_json(http, &gate, move |body| translate(body, full_text)).await?;
+    answer_as_root(&*gate.engine()?, request, wishes).await
 }
 
-/// As a pipeline of transformers answers: with a list, and with the prompt before a text that continues it.
-pub async fn answer_as_root(gate: &Gate, body: Value) -> Result<Response, ApiError> {
-    let engine = gate.engine()?;
-    let (request, wishes) = translate(body, !engine.profile.facts.is_encoder_decoder)?;
+/// A pipeline of transformers puts the prompt before a text that continues it.
+pub fn root_full_text(gate: &Gate) -> bool {
+    gate.engine().is_ok_and(|engine| !engine.profile.facts.is_encoder_decoder)
+}
+
+/// As a pipeline of transformers answers: with a list.
+pub async fn answer_as_root(engine: &Engine, request: engine::Request, wishes: Wishes) -> Result<Response, ApiError> {
     if wishes.stream {
-        return stream(&engine, request, wishes).await;
+        return stream(engine, request, wishes).await;
     }
-    whole(&engine, request, wishes, |reply| [reply]).await
+    whole(engine, request, wishes, |reply| [reply]).await
 }
 
 /// Whole sequences, from the highest mean logprob down.
