@@ -38,7 +38,13 @@ def openvino_model(home: Path, model: Found) -> Path:
     if not exported.exists():
         partial = exported.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
-        export = [openvino_python(home).with_name("optimum-cli"), "export", "openvino", "--model", model.folder]
+        export: list[str | Path] = [
+            openvino_python(home).with_name("optimum-cli"),
+            "export",
+            "openvino",
+            "--model",
+            model.folder,
+        ]
         options = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
         _run(*export, *options, partial, env=openvino_variables(home))
         partial.rename(exported)

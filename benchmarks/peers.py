@@ -26,9 +26,9 @@ def cache_tokens(costs: Costs | None) -> int:
 
 
 def openvino(home: Path, model: Found) -> Contender:
-    server = [peer_files.openvino_python(home), "-P", Path(__file__).with_name("openvino_server.py")]
+    server: list[str | Path] = [peer_files.openvino_python(home), "-P", Path(__file__).with_name("openvino_server.py")]
     options = ["--tokenizer", str(model.tokenizer), "--threads", str(available_cpus()), "--host", HOST]
-    command = [*server, peer_files.openvino_model(home, model), *options]
+    command: list[str | Path] = [*server, peer_files.openvino_model(home, model), *options]
     return Contender("OpenVINO", command, peer_files.openvino_variables(home))
 
 

@@ -152,6 +152,14 @@ def test_the_templates_arguments_mean_what_they_mean_to_transformers(custom, fol
     assert post(custom, "/chat_tokenize", {"messages": messages, **fields})["templated_text"] == expected
 
 
+def test_other_servers_switches_turn_thinking_off(custom):
+    def prompt(fields):
+        return post(custom, "/chat_tokenize", {"messages": HI, **fields})["templated_text"]
+
+    switches = [{"think": False}, {"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}]
+    assert {prompt(switch) for switch in switches} == {prompt({"enable_thinking": False})} != {prompt({"think": True})}
+
+
 def test_stop_tokens_and_strings_stay_out_of_the_text_unless_asked_for(server):
     (five,) = ids_of(server, "5")
     cases = [
@@ -162,6 +170,7 @@ def test_stop_tokens_and_strings_stay_out_of_the_text_unless_asked_for(server):
     for fields, text in cases:
         choice = complete(server, **fields)
         assert (choice["text"], choice["finish_reason"]) == (text, "stop")
+    assert complete(server, stop=",", min_tokens=3, max_tokens=20)["text"] == " 4, 5"
     assert "5" not in complete(server, stop_token_ids=[five], min_tokens=6)["text"]
 
 

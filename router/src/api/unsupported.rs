@@ -36,8 +36,8 @@ const SYNONYMS: &[Row] = &[
     ("tool_choice function_call", &[r#""none""#, r#""auto""#]),
 ];
 const OTHERS: &[Row] = &[
-    ("chat_template suffix input_prefix input_suffix system system_prompt negative_prompt prompt_embeds", &[]),
-    ("lora lora_path lora_request images image_data audio web_search_options", &[]),
+    ("chat_template suffix input_prefix input_suffix prefix system system_prompt negative_prompt prompt_embeds", &[]),
+    ("lora lora_path lora_request logprob_token_ids images image_data audio web_search_options", &[]),
     ("modalities", &[r#"["text"]"#]),
     ("verbosity", &[r#""medium""#]),
     ("truncation_side", &[r#""left""#]),
@@ -49,6 +49,7 @@ const OTHERS: &[Row] = &[
          top_a mirostat mirostat_mode dynatemp_range xtc_probability dry_multiplier smoothing_factor n_indent",
         &["0"],
     ),
+    ("repeat_last_n", &["-1"]),
     ("top_n_sigma t_max_predict_ms", &["0", "-1"]),
     (
         "forced_bos_token_id forced_eos_token_id force_words_ids exponential_decay_length_penalty max_time dola_layers \
@@ -58,7 +59,7 @@ const OTHERS: &[Row] = &[
     // What is inside these would be lost.
     ("extra_body sampling_params generation_config generate_kwargs vllm_xargs options parameters", &["{}"]),
 ];
-/// A template has its own variables for these.
+/// Other servers' fields for thinking. Where one only turns it on or off, it stands for `enable_thinking`.
 const THINKING: [&str; 7] = [
     "reasoning_effort",
     "reasoning",
@@ -99,12 +100,18 @@ impl Supported {
                 });
             }
         }
-        let is_used = |name: &&str| body.get(*name).is_some_and(|value| !value.is_null());
-        match THINKING.into_iter().find(is_used).filter(|_| self.0.contains("chat_template_kwargs")) {
-            Some(field) => Err(Error::replaced(field, "chat_template_kwargs")),
-            None => Ok(()),
-        }
+        Ok(())
     }
+}
+
+/// What a chat request says in other servers' words about `enable_thinking`. A budget or an effort is refused.
+pub fn thinking_switches(body: &Value) -> Result<Vec<(&'static str, bool)>, Error> {
+    let switch = |field| match &*body[field].to_string() {
+        "true" | r#"{"enabled":true}"# | r#"{"type":"enabled"}"# => Ok((field, true)),
+        "false" | "0" | r#""none""# | r#"{"enabled":false}"# | r#"{"type":"disabled"}"# => Ok((field, false)),
+        _ => Err(Error::replaced(field, "chat_template_kwargs")),
+    };
+    THINKING.into_iter().filter(|field| !body[field].is_null()).map(switch).collect()
 }
 
 fn is_neutral(value: &Value, neutral: &[&str]) -> bool {

@@ -4,44 +4,71 @@ use std::mem;
 
 use serde_json::Value;
 
-use super::{Conversation, Fields, answer::MARKERS};
-use crate::text::ControlTokens;
+use super::{
+    Conversation, Fields, Template,
+    answer::{MARKERS, Shape},
+};
+use crate::text::{ControlTokens, Reach, unescape};
 
-impl Conversation {
-    pub fn escape(&mut self, control: &ControlTokens) {
-        for message in &mut self.messages {
-            // The model writes the tags of thinking and of calls itself, and a system prompt may teach them.
-            let may_tag = matches!(message["role"].as_str(), Some("assistant" | "system" | "developer"));
-            escape_fields(message, control, if may_tag { &MARKERS } else { &[] });
+/// Escapes a text, but for the control tokens given.
+type Escape<'a> = &'a dyn Fn(&mut String, &[&str]);
+
+impl Template {
+    /// As `render`, with a mark in each control token that the template did not write itself.
+    pub fn render_escaped(
+        &self,
+        chat: Conversation,
+        control: &ControlTokens,
+        is_token: impl Fn(&str) -> bool,
+    ) -> Result<(String, Shape), String> {
+        let (exact, safe) = (chat.clone().escaped(control, Reach::Spellings), chat.escaped(control, Reach::Brackets));
+        if exact == safe {
+            return self.render(safe, is_token);
         }
-        escape_fields(&mut self.variables, control, &[]);
-        if let Some(offer) = &mut self.offer {
-            offer.listed.iter_mut().for_each(|tool| escape(tool, control));
-            offer.prompt.iter_mut().for_each(|prompt| control.escape(prompt, &MARKERS));
-        }
+        // Marks change what a template writes if it measures or slices a text. Then fewer are used, if that is safe.
+        let (exact, safe) = (self.render(exact, &is_token)?, self.render(safe, &is_token)?);
+        let is_forged = control.count(&exact.0) > control.count(&safe.0);
+        Ok(if is_forged || unescape(&exact.0).0 == unescape(&safe.0).0 { safe } else { exact })
     }
 }
 
-fn escape(value: &mut Value, control: &ControlTokens) {
+impl Conversation {
+    fn escaped(mut self, control: &ControlTokens, reach: Reach) -> Self {
+        let escape: Escape = &|text, kept| control.escape(text, kept, reach);
+        for message in &mut self.messages {
+            // The model writes the tags of thinking and of calls itself, and a system prompt may teach them.
+            let may_tag = matches!(message["role"].as_str(), Some("assistant" | "system" | "developer"));
+            escape_fields(message, escape, if may_tag { &MARKERS } else { &[] });
+        }
+        escape_fields(&mut self.variables, escape, &[]);
+        if let Some(offer) = &mut self.offer {
+            offer.listed.iter_mut().for_each(|tool| escape_value(tool, escape));
+            offer.prompt.iter_mut().for_each(|prompt| escape(prompt, &MARKERS));
+        }
+        self
+    }
+}
+
+fn escape_value(value: &mut Value, escape: Escape) {
     match value {
-        Value::String(text) => control.escape(text, &[]),
-        Value::Array(items) => items.iter_mut().for_each(|item| escape(item, control)),
-        Value::Object(fields) => escape_fields(fields, control, &[]),
+        Value::String(text) => escape(text, &[]),
+        Value::Array(items) => items.iter_mut().for_each(|item| escape_value(item, escape)),
+        Value::Object(fields) => escape_fields(fields, escape, &[]),
         _ => {}
     }
 }
 
-fn escape_fields(fields: &mut Fields, control: &ControlTokens, kept_in_content: &[&str]) {
+fn escape_fields(fields: &mut Fields, escape: Escape, kept_in_content: &[&str]) {
     // Templates compare names and roles with words of their own, and a tokenizer may have made one of those special.
     let is_word = |text: &str| text.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
     for (mut name, mut value) in mem::take(fields) {
         match (name.as_str(), &mut value) {
             ("role", Value::String(role)) if is_word(role) => {}
-            ("content", Value::String(text)) => control.escape(text, kept_in_content),
-            (_, value) => escape(value, control),
+            ("content", Value::String(text)) => escape(text, kept_in_content),
+            (_, value) => escape_value(value, escape),
         }
         if !is_word(&name) {
-            control.escape(&mut name, &[]);
+            escape(&mut name, &[]);
         }
         fields.insert(name, value);
     }

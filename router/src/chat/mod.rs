@@ -18,7 +18,7 @@ pub use template::Compiled;
 
 pub type Fields = Map<String, Value>;
 
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Conversation {
     /// Each has a `role`, and its `content`, if any, is a string.
     pub messages: Vec<Fields>,
@@ -59,7 +59,7 @@ impl Conversation {
 }
 
 /// The tools of a request.
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Offer {
     /// As the template gets them.
     pub listed: Vec<Value>,
@@ -94,11 +94,21 @@ impl Template {
 
     /// Whether an added token gives a chat its structure, though the tokenizer does not call it special.
     pub fn is_markup(&self, token: &str) -> bool {
-        let mut templates = [Some(&self.default), self.for_tools.as_ref()].into_iter().flatten().flatten();
         // A template may put the name of a role between bars.
         let has_bars = token.starts_with("<|") || token.starts_with("<｜");
         let is_tag = token.starts_with(['<', '[']) && token.ends_with(['>', ']']);
-        has_bars || MARKERS.contains(&token) || is_tag && templates.any(|template| template.source.contains(token))
+        has_bars || MARKERS.contains(&token) || is_tag && self.sources().any(|source| source.contains(token))
+    }
+
+    /// What the templates spell between angle brackets, such as `<tools>`.
+    pub fn tags(&self) -> impl Iterator<Item = &str> {
+        let rests = self.sources().flat_map(|source| source.match_indices('<').map(move |(at, _)| &source[at..]));
+        let tags = rests.filter_map(|rest| rest.split_inclusive('>').next());
+        tags.filter(|tag| tag.ends_with('>') && !tag.contains([' ', '\n', '\'', '"']))
+    }
+
+    fn sources(&self) -> impl Iterator<Item = &str> {
+        [Some(&self.default), self.for_tools.as_ref()].into_iter().flatten().flatten().map(|template| &*template.source)
     }
 
     pub fn bos_token(&self) -> Option<&str> {
@@ -108,7 +118,7 @@ impl Template {
     /// The prompt, with all the special tokens that it needs, and the shape of its answer. Slow on a long chat.
     ///
     /// `is_token` tells of a model that thinks although its template does not show it.
-    pub fn render(&self, chat: Conversation, is_token: impl Fn(&str) -> bool) -> Result<(String, Shape), String> {
+    fn render(&self, chat: Conversation, is_token: impl Fn(&str) -> bool) -> Result<(String, Shape), String> {
         let Conversation { mut messages, ending, mut variables, offer } = chat;
         let template = self.for_tools.as_ref().filter(|_| offer.is_some()).unwrap_or(&self.default).as_ref()?;
         let format = CallFormat::of_template(&template.source);

@@ -21,6 +21,8 @@ pub(super) struct Detokenizer {
     /// Sorted.
     pub stop_token_ids: Arc<[u32]>,
     pub skip_special_tokens: bool,
+    /// How many more tokens have to come before a stop string counts.
+    pub min_tokens: u32,
     /// Only a chat has one.
     pub parser: Option<Parser>,
 }
@@ -36,8 +38,8 @@ pub(super) struct Delta {
 impl Detokenizer {
     pub fn push(&mut self, id: u32, finish: Option<Finish>) -> Delta {
         let (token, mode) = (self.decoder.push(id), self.stops.mode());
-        let is_stop_token =
-            self.stop_token_ids.binary_search(&id).is_ok() || token.special && self.stops.is_stop(&token.text);
+        let is_stop_token = self.stop_token_ids.binary_search(&id).is_ok()
+            || token.special && self.min_tokens == 0 && self.stops.is_stop(&token.text);
         let is_read = self.parser.as_ref().is_some_and(|parser| parser.reads(&token.text));
         // A marker is no word of the answer, so a stop string that spells it does not apply.
         let is_stop_token = is_stop_token && (!is_read || self.stop_token_ids.binary_search(&id).is_ok());
@@ -56,6 +58,7 @@ impl Detokenizer {
             found |= self.read(if is_cut { "\u{FFFD}" } else { "" }, true, &mut parts);
             push_words(&mut parts, self.stops.flush());
         }
+        self.min_tokens = self.min_tokens.saturating_sub(1);
         let stopped = found || is_stop_token;
         let finish = match finish {
             // Text that was cut at a stop string was not cut by the length.
@@ -84,7 +87,7 @@ impl Detokenizer {
     }
 
     fn read_words(&mut self, words: &str, parts: &mut Vec<Part>) -> bool {
-        let (released, found) = self.stops.push(words);
+        let (released, found) = if self.min_tokens > 0 { (words.to_owned(), false) } else { self.stops.push(words) };
         push_words(parts, released);
         found
     }

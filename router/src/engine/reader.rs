@@ -42,8 +42,10 @@ impl Reader {
         let folder = path.parent().unwrap_or(path);
         let template = Template::load(folder, tokenizer_config);
         let tokenizer = Arc::new(Tokenizer::load(path)?);
-        let control = tokenizer.added().filter(|(name, is_special)| *is_special || template.is_markup(name));
-        let control = ControlTokens::new(control.map(|(name, _)| name.to_owned()).collect())?;
+        let (control, others): (Vec<_>, Vec<_>) =
+            tokenizer.added().partition(|(name, is_special)| *is_special || template.is_markup(name));
+        let tags: Vec<_> = others.into_iter().map(|(name, _)| name).chain(template.tags()).collect();
+        let control = ControlTokens::new(control.into_iter().map(|(name, _)| name.to_owned()).collect(), &tags)?;
         let chat_bos = template.bos_token().and_then(|name| tokenizer.special_id(name));
         let end_ids = eos_tokens(folder, tokenizer_config).iter().filter_map(|name| tokenizer.id(name)).collect();
         Ok(Self { tokenizer, template, end_ids, control, chat_bos })
@@ -105,9 +107,9 @@ impl Reader {
     fn text(&self, prompt: Prompt, field: &'static str) -> Result<(String, Option<Shape>), Error> {
         match prompt {
             Prompt::Text(text) => Ok((text, None)),
-            Prompt::Chat(mut conversation) => {
-                conversation.escape(&self.control);
-                let rendered = self.template.render(conversation, |name| self.tokenizer.is_added(name));
+            Prompt::Chat(conversation) => {
+                let rendered =
+                    self.template.render_escaped(conversation, &self.control, |name| self.tokenizer.is_added(name));
                 rendered.map(|(text, shape)| (text, Some(shape))).map_err(Error::Template)
             }
             Prompt::Tokens(_) => Err(Error::invalid(field, "must be text")),

@@ -115,6 +115,7 @@ impl Engine {
                 stops: StopMatcher::new(request.stop.clone(), request.stop_mode),
                 stop_token_ids: stop_token_ids.clone(),
                 skip_special_tokens: request.skip_special_tokens,
+                min_tokens: sampling.min_new_tokens,
                 parser: shape.as_ref().map(Shape::parser),
             };
             let prompt = Tokens { decoder: new_text, ids, scores: Vec::new(), is_cut: false };

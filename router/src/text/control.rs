@@ -5,34 +5,62 @@
 
 use std::cell::Cell;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, Anchored, Input, StartKind};
 
 /// A noncharacter, which Unicode sets aside for such uses. Where a text has its own, that is doubled.
 pub const MARK: char = '\u{FDD0}';
+
+/// What control tokens begin with, and what a normalizer may turn into that.
+const BRACKETS: [char; 5] = ['<', '[', '＜', '﹤', '［'];
+
+/// What gets a mark.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    Spellings,
+    /// These too: a template that cuts a word out of a text, or changes its case, can make a control token of any.
+    Brackets,
+}
 
 pub struct ControlTokens {
     /// Sorted.
     spellings: Vec<String>,
     finder: AhoCorasick,
+    /// Finds the other tags that have to stay whole.
+    tags: AhoCorasick,
 }
 
 impl ControlTokens {
-    pub fn new(mut spellings: Vec<String>) -> tokenizers::Result<Self> {
+    /// `tags` are the ordinary added tokens, and the tags that the template may look for.
+    pub fn new(mut spellings: Vec<String>, tags: &[&str]) -> tokenizers::Result<Self> {
         // A mark needs a character on each side.
         spellings.retain(|spelling| spelling.trim().chars().count() > 1);
         spellings.sort();
-        Ok(Self { finder: AhoCorasick::new(&spellings)?, spellings })
+        let tags = tags.iter().filter(|tag| tag.starts_with(BRACKETS));
+        let tags = AhoCorasick::builder().start_kind(StartKind::Anchored).build(tags)?;
+        Ok(Self { finder: AhoCorasick::new(&spellings)?, tags, spellings })
     }
 
     pub fn contains(&self, spelling: &str) -> bool {
         self.first_from(spelling) == Some(spelling)
     }
 
+    /// How many stand unmarked in a text.
+    pub fn count(&self, text: &str) -> usize {
+        self.finder.find_iter(text).count()
+    }
+
     /// Marks each control token in `text`, but for those in `kept`.
-    pub fn escape(&self, text: &mut String, kept: &[&str]) {
+    pub fn escape(&self, text: &mut String, kept: &[&str], reach: Reach) {
         let found = self.finder.find_overlapping_iter(&*text).filter(|found| !kept.contains(&&text[found.range()]));
         let own_marks = text.match_indices(MARK).map(|(at, _)| at);
         let mut starts: Vec<_> = found.map(|found| found.start()).chain(own_marks).chain(self.begun(text)).collect();
+        if reach == Reach::Brackets {
+            let is_tag = |rest: &str| {
+                kept.iter().any(|tag| rest.starts_with(tag))
+                    || self.tags.is_match(Input::new(rest).anchored(Anchored::Yes))
+            };
+            starts.extend(text.match_indices(BRACKETS).map(|(at, _)| at).filter(|&at| !is_tag(&text[at..])));
+        }
         if starts.is_empty() {
             return;
         }

@@ -48,9 +48,15 @@ impl Tokenizer {
 
     /// The tokens. A long text is given up, with `None`, once it has more than `most`.
     pub fn ids(&self, input: Input, most: usize) -> Result<Option<Vec<u32>>> {
-        // Offsets take time, and this case needs none.
-        if input.text.len() <= WINDOWS.bytes && !input.text.contains(MARK) {
-            return self.encode(input.text, input.add_special_tokens).map(Some);
+        // Offsets take time, and one window needs none.
+        if input.text.len() <= WINDOWS.bytes {
+            let ids = match input.escaped {
+                Some(control) => {
+                    self.encode_escaped(input.text, control, OffsetType::None, input.add_special_tokens)?
+                }
+                None => self.inner.encode_fast(input.text, input.add_special_tokens)?,
+            };
+            return Ok(Some(ids.get_ids().to_vec()));
         }
         Ok(self.spans(input, most)?.map(|spans| spans.iter().map(|span| span.id).collect()))
     }
@@ -66,8 +72,8 @@ impl Tokenizer {
             return Err("it is larger than 4 GiB".into());
         }
         let mut spans = windows.tokenize(input.text, most, |text| {
-            let encoding = match input.escaped.filter(|_| text.contains(MARK)) {
-                Some(control) => self.encode_escaped(text, control)?,
+            let encoding = match input.escaped {
+                Some(control) => self.encode_escaped(text, control, OffsetType::Byte, false)?,
                 None => self.inner.encode(text, false)?,
             };
             let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
@@ -82,17 +88,25 @@ impl Tokenizer {
     }
 
     /// The library's own stages, with the marks dropped once the added tokens have been found.
-    fn encode_escaped(&self, text: &str, control: &ControlTokens) -> Result<Encoding> {
+    fn encode_escaped(
+        &self,
+        text: &str,
+        control: &ControlTokens,
+        offsets: OffsetType,
+        add_special_tokens: bool,
+    ) -> Result<Encoding> {
         let mut words = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         words.normalize(|word| {
-            word.filter(unescaper());
+            if word.get().contains(MARK) {
+                word.filter(unescaper());
+            }
             Ok(())
         })?;
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut words)?;
         }
         words.tokenize(|word| self.ordinary_tokens(word.get(), control))?;
-        self.inner.post_process(words.into_encoding(None, 0, OffsetType::Byte)?, None, false)
+        self.inner.post_process(words.into_encoding(None, 0, offsets)?, None, add_special_tokens)
     }
 
     /// A Unigram model, among others, has the control tokens in its own vocabulary too. Those are split further.

@@ -98,7 +98,7 @@ fn a_word_that_no_window_holds_is_refused() {
 
 #[test]
 fn escaped_text_has_the_tokens_that_it_would_have_with_no_control_tokens() {
-    let control = ControlTokens::new(CONTROL.map(String::from).into()).unwrap();
+    let control = ControlTokens::new(CONTROL.map(String::from).into(), &[]).unwrap();
     let rng = &mut StdRng::seed_from_u64(0);
     for (index, (with, without)) in files(true).iter().zip(files(false)).enumerate() {
         let (tokenizer, plain) = (load(with).1, load(&without).0);
@@ -107,7 +107,7 @@ fn escaped_text_has_the_tokens_that_it_would_have_with_no_control_tokens() {
             let words = ["<s>", "<|end|>", "<", "<|", "end|>", "s>", "|end|>", " ", "a", "\u{FDD0}"];
             let mut texts = [(); 3].map(|()| draw(rng, &words, 3, 2));
             let text = texts.concat();
-            texts.iter_mut().for_each(|text| control.escape(text, &[]));
+            texts.iter_mut().for_each(|text| control.escape(text, &[], Reach::Spellings));
             let escaped = texts.concat();
             let (unescaped, moved) = unescape(&escaped);
             assert_eq!(unescaped, text);
@@ -121,5 +121,17 @@ fn escaped_text_has_the_tokens_that_it_would_have_with_no_control_tokens() {
                 assert_eq!(ids, plain.encode(&*text, false).unwrap().get_ids(), "{index} {text:?}");
             }
         }
+    }
+}
+
+#[test]
+fn a_normalizer_makes_no_control_token_of_a_text() {
+    let control = ControlTokens::new(CONTROL.map(String::from).into(), &[]).unwrap();
+    for mut file in files(true) {
+        file["normalizer"] = json!({"type": "NFKC"});
+        let mut text = "a＜s＞b<ｓ>".to_owned();
+        control.escape(&mut text, &[], Reach::Brackets);
+        let input = Input { text: &text, escaped: Some(&control), add_special_tokens: false };
+        assert!(load(&file).1.ids(input, usize::MAX).unwrap().unwrap().iter().all(|&id| id > 1));
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::tools::ToolFields;
 use crate::{
-    api::{ApiError, body::fields, shapes},
+    api::{ApiError, body::fields, shapes, unsupported::thinking_switches},
     chat::{Conversation, Ending, Fields},
     engine::Error,
 };
@@ -34,11 +34,12 @@ pub struct PromptFields {
 pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
     let given: PromptFields = fields(body)?;
     let mut variables = given.chat_template_kwargs.unwrap_or_default();
-    let more =
-        [("enable_thinking", given.enable_thinking.map(Value::from)), ("documents", given.documents.map(Value::from))];
-    for (name, value) in more.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+    let switches =
+        thinking_switches(body)?.into_iter().chain(given.enable_thinking.map(|is_on| ("enable_thinking", is_on)));
+    let switches = switches.map(|(field, is_on)| (field, "enable_thinking", Value::from(is_on)));
+    for (field, name, value) in switches.chain(given.documents.map(|all| ("documents", "documents", all.into()))) {
         if *variables.entry(name).or_insert_with(|| value.clone()) != value {
-            return Err(Error::invalid(name, "has another value in `chat_template_kwargs`. Leave one out").into());
+            return Err(Error::invalid(field, "has another value elsewhere in the request. Leave one out").into());
         }
     }
     if let Some(name) = RESERVED.iter().find(|name| variables.contains_key(**name)) {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Part, undecided_from};
 
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Tools {
     /// Those that the model may call. There is at least one.
     pub callable: Vec<Tool>,
@@ -15,7 +15,7 @@ pub struct Tools {
     pub parallel: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Tool {
     /// Has no whitespace, quote or backslash.
     pub name: String,
