@@ -242,6 +242,8 @@ def test_a_field_that_would_change_the_output_is_refused_unless_it_is_neutral(se
         ({"documents": [{"text": "a"}]}, "does not read `documents`"),
         ({"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}, "has another value"),
         ({"allowed_token_ids": []}, "at least 1 id"),
+        ({"allowed_token_ids": [2, 9], "stop_token_ids": [9], "min_tokens": 1}, "leaves no token"),
+        ({"allowed_token_ids": [9], "response_format": {"type": "json_object"}}, "which decides the tokens"),
         ({"stop_token_ids": [49152]}, "token ids below 49152"),
         ({"cache_salt": ""}, "from 1 to 1024 bytes"),
         ({"truncate_prompt_tokens": 0}, "must be -1, or at least 1"),

@@ -234,6 +234,12 @@ impl Request {
         if !limits.flags.grammar_support {
             return Err(Error::invalid(field, "is not supported: the server runs with --disable-grammar-support"));
         }
+        if self.sampling.allowed_token_ids.is_some() {
+            return Err(Error::invalid(
+                "allowed_token_ids",
+                format!("cannot go with `{field}`, which decides the tokens"),
+            ));
+        }
         match [("ignore_eos", self.ignore_eos), (self.dialect.min_new_tokens, min_new_tokens > 0)]
             .iter()
             .find(|(_, is_on)| *is_on)

@@ -1,6 +1,7 @@
 //! Takes a request that has been checked and has its places, and queues a job for each of its sequences.
 
 use std::{
+    collections::HashSet,
     mem,
     sync::{Arc, atomic::Ordering},
     time::Instant,
@@ -47,6 +48,7 @@ impl Engine {
         let (read, places) = self.on_pool(places, bytes, dialect.prompt, work).await?;
         let Read { prompts, shape, grammar_source, bad_words } = read;
         sampling.bad_words.extend(bad_words);
+        self.check_some_token_is_allowed(&sampling)?;
         if dialect.takes_model_defaults {
             request.stop.extend_from_slice(&limits.sampling_defaults.stop_strings);
         }
@@ -122,6 +124,20 @@ impl Engine {
             Generation::new(accepted, prompt, detokenizer, (self.fleet.submit(job), place))
         });
         Ok(generations.collect())
+    }
+
+    fn check_some_token_is_allowed(&self, sampling: &proto::Sampling) -> Result<(), Error> {
+        if sampling.allowed_token_ids.is_empty() {
+            return Ok(());
+        }
+        let words = sampling.bad_words.iter().filter(|word| word.ids.len() == 1).map(|word| &word.ids[0]);
+        let ends = sampling.stop_token_ids.iter().chain(&self.profile.facts.eos_token_ids);
+        let barred: HashSet<_> = words.chain(ends.filter(|_| sampling.min_new_tokens > 0)).collect();
+        if sampling.allowed_token_ids.iter().any(|id| *id < self.reader.tokenizer.size() && !barred.contains(id)) {
+            return Ok(());
+        }
+        let problem = "leaves no token: each is a bad word, would end the output too early, or has no text";
+        Err(Error::invalid("allowed_token_ids", problem))
     }
 
     /// Takes from the request what has to be read on the pool.
