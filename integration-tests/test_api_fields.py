@@ -245,6 +245,7 @@ def test_a_field_that_would_change_the_output_is_refused_unless_it_is_neutral(se
         ({"allowed_token_ids": [2, 9], "stop_token_ids": [9], "min_tokens": 1}, "leaves no token"),
         ({"allowed_token_ids": [9], "response_format": {"type": "json_object"}}, "which decides the tokens"),
         ({"stop_token_ids": [49152]}, "token ids below 49152"),
+        ({"chat_template_kwargs": {"x": [0] * 131_072}}, "at most 131072 JSON values"),
         ({"cache_salt": ""}, "from 1 to 1024 bytes"),
         ({"truncate_prompt_tokens": 0}, "must be -1, or at least 1"),
         ({"prompt_logprobs": 21}, "`prompt_logprobs` must be from 0 to 20"),

@@ -14,6 +14,9 @@ use crate::{
 /// What transformers takes as arguments of its own, and not as variables.
 const RESERVED: [&str; 5] = ["messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"];
 
+/// A chat is copied several times on its way through the template, at some hundred bytes a value.
+const MAX_VALUES: usize = 131_072;
+
 #[derive(Deserialize, JsonSchema)]
 pub struct PromptFields {
     /// By default, a last one from the assistant is continued.
@@ -32,6 +35,13 @@ pub struct PromptFields {
 }
 
 pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
+    let values: usize =
+        ["messages", "tools", "documents", "chat_template_kwargs"].iter().map(|name| count(&body[name])).sum();
+    if values > MAX_VALUES {
+        let problem =
+            format!("must have at most {MAX_VALUES} JSON values, with the tools and variables. Given: {values}");
+        return Err(Error::invalid("messages", problem).into());
+    }
     let given: PromptFields = fields(body)?;
     let mut variables = given.chat_template_kwargs.unwrap_or_default();
     let switches =
@@ -64,6 +74,14 @@ pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
         _ => Ending::NewTurn,
     };
     Ok(Conversation { messages, ending, variables, offer: fields::<ToolFields>(body)?.offer()? })
+}
+
+fn count(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(count).sum::<usize>(),
+        Value::Object(fields) => 1 + fields.values().map(count).sum::<usize>(),
+        _ => 1,
+    }
 }
 
 /// Leaves a message as templates expect it: with no nulls, and with its content as one string.
