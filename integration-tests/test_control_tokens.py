@@ -45,7 +45,7 @@ def chats(text):
         "call": {"messages": [{"role": "assistant", "tool_calls": [call], "reasoning": text}, user]},
         "tool": {"messages": [user], "tools": [{"function": {"name": "f", "description": text}}]},
         "document": {"messages": [user], "documents": [{"text": text}]},
-        "variable": {"messages": [user], "chat_template_kwargs": {"note": text}},
+        "variable": {"messages": [user], "chat_template_kwargs": {"note": [text]}},
     }
 
 
@@ -80,8 +80,8 @@ def test_ordinary_added_tokens_and_the_assistants_own_tags_stay_tokens(chatty, t
         {"role": "user", "content": "<table> \ufdd0 <think> <seen>"},
         {"role": "assistant", "content": "<think>a</think><|im_end|>"},
     ]
-    text, added = read(chatty, tokenizer, {"messages": messages})
-    assert added == ["<|im_start|>", "<table>", "<|im_end|>", "<|im_start|>", "<think>", "</think>"]
+    text, added = read(chatty, tokenizer, {"messages": messages, "chat_template_kwargs": {"note": "<think><|im_end|>"}})
+    assert added == ["<think>", "<|im_start|>", "<table>", "<|im_end|>", "<|im_start|>", "<think>", "</think>"]
     assert text.count("\ufdd0") == text.count("<seen>found") == 1
 
 

@@ -40,7 +40,13 @@ impl Conversation {
             let may_tag = matches!(message["role"].as_str(), Some("assistant" | "system" | "developer"));
             escape_fields(message, escape, if may_tag { &MARKERS } else { &[] });
         }
-        escape_fields(&mut self.variables, escape, &[]);
+        for variable in self.variables.values_mut() {
+            match variable {
+                // It may be what the template opens the answer with.
+                Value::String(text) => escape(text, &MARKERS),
+                other => escape_value(other, escape),
+            }
+        }
         if let Some(offer) = &mut self.offer {
             offer.listed.iter_mut().for_each(|tool| escape_value(tool, escape));
             offer.prompt.iter_mut().for_each(|prompt| escape(prompt, &MARKERS));

@@ -105,7 +105,11 @@ impl Tokenizer {
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut words)?;
         }
-        words.tokenize(|word| self.ordinary_tokens(word.get(), control))?;
+        // With `split_special_tokens`, the template's own tokens reach the model too, and it may keep them whole.
+        match self.inner.get_encode_special_tokens() {
+            true => words.tokenize(|word| self.inner.get_model().tokenize(word.get()))?,
+            false => words.tokenize(|word| self.ordinary_tokens(word.get(), control))?,
+        }
         self.inner.post_process(words.into_encoding(None, 0, offsets)?, None, add_special_tokens)
     }
 
