@@ -19,7 +19,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router
 	server/transport -path router/fuzz -prune -o -print)
 # It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
 TGI_CLIENT := text-generation==0.7.0
-EVALUATION := integration-tests/evaluation/.venv
+EVALUATION := integration-tests/clients/evaluation/.venv
 FUZZ_CASES ?= 300
 
 .PHONY: help install run lint format test bench test-cuda-offline test-chart test-install test-docker test-evaluation
@@ -65,7 +65,7 @@ bench-router: cargo ## Measure the router against simulated shards; ARGS names p
 
 test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
 	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_quantize.py server/tests/test_sampling.py \
-		server/tests/test_service.py integration-tests/test_cuda.py $(ARGS)
+		server/tests/test_service.py integration-tests/models/test_cuda.py $(ARGS)
 
 test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linux-gnu and Rust's aarch64 target
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
@@ -73,7 +73,7 @@ test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linu
 	cargo test --release --locked -p text-gen-kernels --lib --target aarch64-unknown-linux-gnu
 
 test-install: .venv/.dependencies ## Install from a wheel, an sdist and git into new environments, and serve from each
-	$(BIN)/pytest integration-tests/install_check.py $(ARGS)
+	$(BIN)/pytest integration-tests/deployment/install_check.py $(ARGS)
 
 test-oldest: install ## Run the Python tests on Python 3.11, with the oldest dependencies that pyproject.toml admits
 	$(call test_in,.venv/oldest,3.11,lowest-direct)
@@ -93,13 +93,13 @@ $(1)/bin/pytest --numprocesses $(TEST_WORKERS) --dist loadfile $(ARGS)
 endef
 
 test-docker: install ## Build the image and serve from it; without an image registry this needs mmdebstrap
-	$(BIN)/pytest integration-tests/docker_check.py $(ARGS)
+	$(BIN)/pytest integration-tests/deployment/docker_check.py $(ARGS)
 
 test-evaluation: install $(EVALUATION)/.installed ## Run lm-eval and guidellm against the server
-	$(BIN)/pytest integration-tests/evaluation_check.py $(ARGS)
+	$(BIN)/pytest integration-tests/clients/evaluation_check.py $(ARGS)
 
 fuzz: install ## Send the server many requests made from its OpenAPI document; FUZZ_SEED picks others
-	FUZZ_CASES=$(FUZZ_CASES) $(BIN)/pytest -s integration-tests/test_openapi.py -k generated $(ARGS)
+	FUZZ_CASES=$(FUZZ_CASES) $(BIN)/pytest -s integration-tests/api/test_openapi.py -k generated $(ARGS)
 
 $(EVALUATION)/.installed: | .venv/.dependencies
 	uv venv --quiet --allow-existing --python $(BIN)/python $(EVALUATION)
@@ -107,20 +107,21 @@ $(EVALUATION)/.installed: | .venv/.dependencies
 	@touch $@
 
 test-chart: install ## Validate the Helm chart; needs helm, kube-apiserver and etcd
-	$(BIN)/pytest integration-tests/chart_check.py $(ARGS)
+	$(BIN)/pytest integration-tests/deployment/chart_check.py $(ARGS)
 
 # The hosts have no way out, so the model is fetched first.
 test-cluster: install ## Serve from a Ray cluster in network namespaces, and lose hosts; needs unshare, nsenter and ip
 	uv pip install --quiet --requirements pyproject.toml --extra ray
 	$(BIN)/text-gen-server download-weights HuggingFaceTB/SmolLM2-135M-Instruct
-	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/pytest -s integration-tests/cluster_check.py $(ARGS)
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net \
+		$(BIN)/pytest -s integration-tests/deployment/cluster_check.py $(ARGS)
 
 test-playground: install ## Drive the playground in a browser; needs chromium
 	uv pip install --quiet playwright
-	$(BIN)/pytest integration-tests/playground_check.py $(ARGS)
+	$(BIN)/pytest integration-tests/clients/playground_check.py $(ARGS)
 
 soak: install ## Run 10 minutes of mixed traffic while shards are killed, and then 1,280 connections
-	$(BIN)/pytest -s integration-tests/soak_check.py $(ARGS)
+	$(BIN)/pytest -s integration-tests/reliability/soak_check.py $(ARGS)
 
 # The parsers are safe Rust, so they need no sanitizer, and with none the stable toolchain will do.
 fuzz-parsers: cargo ## Fuzz each of the router's parsers for FUZZ_SECONDS; needs `cargo install cargo-fuzz`

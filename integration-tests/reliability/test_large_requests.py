@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import save_tiny
-from harness import Server, wait_until
+from harness import CHECKOUT, Server, wait_until
 from tokenizers import Tokenizer
 
 CONTEXT = 131_072
@@ -52,7 +52,7 @@ def test_a_huge_text_is_tokenized_in_bounded_memory(roomy):
 
 
 def test_a_long_text_has_the_tokens_that_the_library_gives_it_whole(roomy, tokenizer):
-    docs = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    docs = sorted((CHECKOUT / "docs").glob("*.md"))
     text = "".join(f"{path.read_text()}{' ' * 3000}漢字😀{'ab' * 3000}<|im_end|>" for path in docs)
     assert len(text) > 3 * 65_536
     with router_grows_by_less_than(roomy, 50):

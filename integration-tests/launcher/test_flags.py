@@ -4,16 +4,15 @@ import json
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from checkpoints import LLAMA, as_text, assert_matches, edit_json, random_ids, save_tiny
-from harness import LAUNCHER, STAND_IN_GPU, Server
+from harness import CHECKOUT, LAUNCHER, STAND_IN_GPU, Server
 
 from text_gen._native import VERSION
 
 TGI_LAUNCHER = LAUNCHER.with_name("text-generation-launcher")
-MANUAL = Path(__file__).parents[1] / "docs/launcher.md"
+MANUAL = CHECKOUT / "docs/launcher.md"
 IGNORED = {
     "--waiting-served-ratio": "1.2",
     "--max-waiting-tokens": "20",

@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pydantic
 import pytest
-from harness import is_running, wait_until
+from harness import CHECKOUT, is_running, wait_until
 
 import text_gen as mii
 from text_gen.sdk import options, records
@@ -45,7 +45,7 @@ def run(script):
 
 
 def test_the_manuals_examples_run_without_torch():
-    manual = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    manual = (CHECKOUT / "docs/python.md").read_text()
     script = "".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
     output = run(script + "import sys; assert 'torch' not in sys.modules")
     assert "[ Paris.]" in output and " 4, 5," in output and '"is_wet"' in output

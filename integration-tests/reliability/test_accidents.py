@@ -10,10 +10,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import LAUNCHER, Server, is_running, wait_until
+from harness import FAULTY, LAUNCHER, Server, is_running, wait_until
 
-_PATHS = [str(Path(__file__).with_name("faulty_shard")), os.environ.get("PYTHONPATH")]
-FAULTY = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}
 CRASH, KILL = "w13 w13", "w14 w14"
 
 

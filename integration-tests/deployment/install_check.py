@@ -10,9 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import Server
+from harness import CHECKOUT, Server
 
-CHECKOUT = Path(__file__).parent.parent
 SECONDS = 3600
 pytestmark = pytest.mark.timeout(SECONDS)
 

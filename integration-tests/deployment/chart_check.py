@@ -4,14 +4,13 @@ import contextlib
 import json
 import socket
 import subprocess
-from pathlib import Path
 
 import httpx
 import pytest
 import yaml
-from harness import LAUNCHER, wait_until
+from harness import CHECKOUT, LAUNCHER, wait_until
 
-CHART = Path(__file__).parents[1] / "deploy/chart"
+CHART = CHECKOUT / "deploy/chart"
 LEAST = {"image": "text-gen:cpu", "model": "a/b"}
 MOST = LEAST | {
     "args": ["--max-batch-size", 8],

@@ -10,13 +10,11 @@ import os
 import shutil
 import ssl
 import subprocess
-from pathlib import Path
 
 import httpx
 import pytest
-from harness import SMOL, START_SECONDS, wait_until
+from harness import CHECKOUT, SMOL, START_SECONDS, wait_until
 
-CHECKOUT = Path(__file__).parent.parent
 SECONDS = 3600
 VARIANT = os.environ.get("VARIANT", "cpu")
 FLASH_ATTN_CUDA_ARCHS = os.environ.get("FLASH_ATTN_CUDA_ARCHS", "")

@@ -5,12 +5,11 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jsonschema
 import pytest
 from checkpoints import save_tiny
-from harness import Server
+from harness import CHECKOUT, Server
 
 DOCUMENT = "/api-doc/openapi.json"
 KEY = "sesame"
@@ -41,7 +40,7 @@ def document(quick):
 
 
 def test_the_manual_and_the_document_have_the_same_routes(document):
-    manual = (Path(__file__).parent.parent / "docs/api.md").read_text()
+    manual = (CHECKOUT / "docs/api.md").read_text()
     rows = re.findall(r"^\| `(GET|POST) (.*?) \|", manual, re.MULTILINE)
     listed = {(method.lower(), path) for method, paths in rows for path in re.findall(r"/[^`]*", paths)}
     described = {(method, path) for path, methods in document["paths"].items() for method in methods}

@@ -13,14 +13,23 @@ from pathlib import Path
 
 import httpx
 
+CHECKOUT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAUNCHER = Path(sys.executable).with_name("text-gen-launcher")
 # Generous, since the first start downloads the model and CI shares its cores. Nothing that works waits this long.
 START_SECONDS = 180
 DEADLINE_SECONDS = 120
+
+
+def _with_sitecustomize(folder):
+    paths = [str(Path(__file__).with_name(folder)), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 # A server with this `env` finds GPUs, which the CPU plays.
-_PATHS = [str(Path(__file__).with_name("stand_in_gpu")), os.environ.get("PYTHONPATH")]
-STAND_IN_GPU = {"PYTHONPATH": os.pathsep.join(filter(None, _PATHS))}
+STAND_IN_GPU = _with_sitecustomize("stand_in_gpu")
+# With this one, a test can make its shards crash or wait.
+FAULTY = _with_sitecustomize("faulty_shard")
 
 
 class Server:
