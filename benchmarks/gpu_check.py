@@ -56,7 +56,7 @@ from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
 from text_gen.options import GpuOptions
 from text_gen.sampling.eager import EagerSampler
-from text_gen.sampling.types import Draw, Settings, Tokenization
+from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
 DECODE_TARGET, PREFILL_TARGET = 0.75, 0.60
 
@@ -94,16 +94,18 @@ class Requests:
     step_tokens: int
 
     def __post_init__(self) -> None:
-        facts = self.backend.facts
-        self._blocks = -(-self.length // facts.block_size)
-        cache_tokens = self.slots * self._blocks * facts.block_size
-        limits = Limits(self.slots, facts.vocab_size, None, cache_tokens, self.step_tokens)
-        self._engine = Engine(self.backend, limits, [], leads=True)
+        info = self.backend.info
+        self._blocks = -(-self.length // info.block_size)
+        cache_tokens = self.slots * self._blocks * info.block_size
+        limits = Limits(self.slots, info.vocab_size, None, cache_tokens, self.step_tokens)
+        self._engine = Engine(self.backend, limits, [], is_driver=True)
 
     def generate(self, prompts: Sequence[Sequence[int]], new_tokens: int) -> Iterator[StepResult]:
         """Greedily, with two steps in flight."""
         slots, lengths = np.arange(len(prompts), dtype=np.uint32), np.array(list(map(len, prompts)), np.uint32)
-        admissions = [Admit(slot, np.array(ids, np.uint32), len(ids), Settings()) for slot, ids in enumerate(prompts)]
+        admissions = [
+            Admit(slot, np.array(ids, np.uint32), len(ids), SamplingParams()) for slot, ids in enumerate(prompts)
+        ]
         blocks = np.arange(len(prompts) * self._blocks, dtype=np.uint32)
         edits = np.stack([blocks // self._blocks, blocks % self._blocks, blocks], axis=1)
         first = Step(admissions, edits, slots, np.zeros_like(slots), lengths, bytes([SAMPLE] * len(slots)))
@@ -178,29 +180,31 @@ class Session:
 
     def check_sampler(self) -> None:
         size, history, parcel = self.scale.timed["vocab_size"], np.arange(9, dtype=np.uint32), Parcel()
-        draws = [Draw(slot, history, 4, b"\x55" * size if slot == 1 else None) for slot in range(4)]
+        requests = [SampleRequest(slot, history, 4, b"\x55" * size if slot == 1 else None) for slot in range(4)]
         logits, plain = 4 * torch.randn(4, size, generator=torch.Generator().manual_seed(0)), EagerSampler()
         batched = BatchedSampler(self.card, choice.triton_kernels(self.card.specs), 4, size)
         banning = replace(
             DEMANDING, allowed_token_ids=tuple(range(0, size, 3)), bad_words=((8, 6),), raw_logprobs=False
         )
-        for slot, settings in enumerate([DEMANDING, banning, Settings(), Settings(temperature=2, seed=2**63)]):
-            plain.admit(slot, settings)
-            batched.admit(slot, settings)
+        for slot, params in enumerate(
+            [DEMANDING, banning, SamplingParams(), SamplingParams(temperature=2, seed=2**63)]
+        ):
+            plain.admit(slot, params)
+            batched.admit(slot, params)
         on_card, tokenization = logits.to(self.card.where, copy=True), Tokenization(size - 1, [0])
         with _never_waiting():
-            sample = batched.stage(parcel, draws, tokenization)
+            sample = batched.stage(parcel, requests, tokenization)
             parcel.send(self.card)
             _, (values, top_n) = sample(on_card, {1: b"\x55" * size}, None)
         outcomes = unpack(self.card.download(values)(), top_n)
-        for actual, expected in zip(outcomes, plain.sample(logits, draws, tokenization), strict=True):
+        for actual, expected in zip(outcomes, plain.sample(logits, requests, tokenization), strict=True):
             if actual[0] != expected[0] or not abs(actual[1] - expected[1]) < 1e-3:
                 raise Mismatch(f"the card drew {actual[:2]}, and the CPU {expected[:2]}")
 
     def check_attention(self, name: str) -> None:
         trials, plain, long = Trials(self.card, getattr(torch, self.dtype)), self._heads(), self.scale.prompt
         attention = choice.make_attention(name, self.card.specs, trials.dtype, [plain])
-        slopes = tuple(2.0 ** (-8 * (head + 1) / plain.queries) for head in range(plain.queries))
+        slopes = tuple(2.0 ** (-8 * (head + 1) / plain.num_heads) for head in range(plain.num_heads))
         windowed = replace(plain, window=long // 3, softcap=2.0)
         for heads in (plain, windowed, replace(plain, alibi_slopes=slopes)):
             for counts in ([long // 4, 2, 3], [1, 1, 1]):
@@ -267,7 +271,7 @@ class Session:
         prefill = self._seconds(lambda: list(long.generate([prompt], 1)))
         head = model.vocabulary.head.size
         body = sum(matrix.size for matrix in find_all(Matrix, model)) - 2 * head
-        causal = 2 * scale.prompt**2 * heads.queries * heads.size * scale.timed["num_hidden_layers"]
+        causal = 2 * scale.prompt**2 * heads.num_heads * heads.head_dim * scale.timed["num_hidden_layers"]
         share = (2 * scale.prompt * body + causal) / prefill / rates[1]
         _report(f"prefill of {scale.prompt}", prefill, share, "the matrix rate", PREFILL_TARGET, theirs[0])
 

@@ -11,7 +11,7 @@ from text_gen import models
 from text_gen.bench.client import BenchmarkError
 from text_gen.checkpoint.config import Config
 from text_gen.host import available_cpus
-from text_gen.layers.ops import Heads, Mixture
+from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
 
@@ -55,13 +55,13 @@ class Costs:
             return None
         model = models.describe(config, Rank())
         heads = find_all(Heads, model)
-        if find_all(Mixture, model) or any(each.window for each in heads):
+        if find_all(MoE, model) or any(each.window for each in heads):
             return None
         return Costs(
             sum(matrix.size for matrix in find_all(Matrix, model.layers)),
             model.vocabulary.head.size,
-            sum(each.queries * each.size for each in heads),
-            sum(each.keys * each.size for each in heads),
+            sum(each.num_heads * each.head_dim for each in heads),
+            sum(each.num_kv_heads * each.head_dim for each in heads),
         )
 
     def operations(self, positions: range) -> float:

@@ -27,7 +27,7 @@ SECRET = "5e" * 32
 def channel(tiny, tmp_path):
     """To a shard that listens on TCP."""
     command = [sys.executable, "-m", "text_gen", "serve", tiny, "--device=cpu", "--host=127.0.0.1"]
-    command.append(f"--meeting-file={tmp_path / 'meeting'}")
+    command.append(f"--rendezvous-file={tmp_path / 'rendezvous'}")
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as shard:
         try:
             with shard.stdin:

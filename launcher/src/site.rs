@@ -76,7 +76,7 @@ fn start_here(
     for rank in 0..shards.count {
         let mut command = children.subcommand("serve");
         command.arg(model).arg("--socket").arg(folder.path().join(format!("shard-{rank}")));
-        command.arg("--meeting-file").arg(folder.path().join("meeting"));
+        command.arg("--rendezvous-file").arg(folder.path().join("rendezvous"));
         command.args(["--rank", &rank.to_string()]).args(config.shard_arguments()).envs(shards.share_of(id));
         if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
             command.args(["--shared-memory-fd", &fd.to_string()]);

@@ -26,10 +26,10 @@ from text_gen.engine.messages import SAMPLE, SCORE, Admit, Limits, Step
 from text_gen.host import memory_file
 from text_gen.layers.split import Rank
 from text_gen.options import GpuOptions
-from text_gen.sampling.types import Settings
+from text_gen.sampling.types import SamplingParams
 
 ALONE = Rank()
-GREEDY = Settings()
+GREEDY = SamplingParams()
 SLOT_BLOCKS = 8
 RANK_SECONDS = 120
 
@@ -56,10 +56,12 @@ def load_cuda(folder, dtype="float32", card=None, collectives=None, quantize=Non
     return CudaBackend(model, fill, dtype, card or StandInCard(), collectives, options, quantize)
 
 
-def start_engine(backend, leads=True):
-    tokens = SLOT_BLOCKS * backend.facts.block_size
+def start_engine(backend, is_driver=True):
+    tokens = SLOT_BLOCKS * backend.info.block_size
     # The small step only keeps a GPU's rehearsal short.
-    return Engine(backend, Limits(4, backend.facts.vocab_size, tokens, 4 * tokens, step_tokens=6), [], leads=leads)
+    return Engine(
+        backend, Limits(4, backend.info.vocab_size, tokens, 4 * tokens, step_tokens=6), [], is_driver=is_driver
+    )
 
 
 def in_group(count, work):
@@ -91,13 +93,15 @@ def on_ranks(folder, count, work, quantize=None):
     """Runs `work(engine)` on each rank, and returns what the first returns."""
 
     def run(rank, group):
-        return work(start_engine(load_backend(folder, "cpu", rank, group, quantize=quantize), leads=rank.index == 0))
+        return work(
+            start_engine(load_backend(folder, "cpu", rank, group, quantize=quantize), is_driver=rank.index == 0)
+        )
 
     return in_group(count, run)[0]
 
 
-def admit(slot, ids, settings=GREEDY, prompt_length=None):
-    return Admit(slot, np.array(ids, np.uint32), prompt_length or len(ids), settings)
+def admit(slot, ids, params=GREEDY, prompt_length=None):
+    return Admit(slot, np.array(ids, np.uint32), prompt_length or len(ids), params)
 
 
 def step(engine, rows, admissions=(), masks=None):

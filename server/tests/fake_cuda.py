@@ -29,7 +29,7 @@ from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step
 from text_gen.layers.split import Rank
 from text_gen.options import GpuOptions
-from text_gen.sampling.types import Settings
+from text_gen.sampling.types import SamplingParams
 
 GPU = torch.device("cuda", 0)
 CARDS = {
@@ -137,7 +137,7 @@ def start(name, dtype, specs, attention, kernels):
     ):
         card, options = FakeCard(specs, 60 << 30), GpuOptions(graph_sizes=(1, 8))
         loaded = backend.CudaBackend(model, lambda _: None, dtype, card, Alone(), options, quantize or None)
-        engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], leads=True)
+        engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], is_driver=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
     return engine
 
@@ -145,7 +145,7 @@ def start(name, dtype, specs, attention, kernels):
 def run_steps(engine):
     demanding = replace(rehearsal.DEMANDING, watermark=None, allowed_token_ids=(2, 5), bad_words=((0, 5),))
     admissions = [
-        Admit(slot, np.zeros(length, np.uint32), length, demanding if slot % 2 else Settings())
+        Admit(slot, np.zeros(length, np.uint32), length, demanding if slot % 2 else SamplingParams())
         for slot, length in enumerate([4100, 17, *[3] * 9])
     ]
     for rows in (

@@ -27,5 +27,5 @@ def refusal_of(folder, **flags):
 def answer_of(folder, **flags):
     """Tokens and their logprobs."""
     plan_of(folder, **flags)
-    options = ShardOptions(folder=folder, meeting_file=folder / "meeting", **flags)
+    options = ShardOptions(folder=folder, rendezvous_file=folder / "rendezvous", **flags)
     return complete(start_engine(load_backend(Config.read(folder), options, lambda *_: None)), PROMPT, 3)

@@ -7,7 +7,7 @@ from checkpoints import load_reference, random_ids, reference_logprobs, save_tin
 from driving import admit, launch, load_backend, load_cuda, start_engine
 
 from text_gen.engine.messages import SAMPLE
-from text_gen.sampling.types import Settings
+from text_gen.sampling.types import SamplingParams
 
 PROMPT = random_ids(6)
 COUNT = 8
@@ -55,7 +55,7 @@ def test_steps_launched_ahead_avoid_the_words(folder, case, without_triton, kind
         assert list(beside) == free[: len(beside)]
         return [*output, *own]
 
-    assert generate(Settings(bad_words=words)) == expected != free
+    assert generate(SamplingParams(bad_words=words)) == expected != free
     # Resumed in the middle of a word, as after a preemption.
-    assert generate(Settings(bad_words=words), expected[:5]) == expected
-    assert generate(Settings()) == free
+    assert generate(SamplingParams(bad_words=words), expected[:5]) == expected
+    assert generate(SamplingParams()) == free

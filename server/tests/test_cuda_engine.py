@@ -18,7 +18,7 @@ from text_gen.backends.devices.collectives import Alone, Distributed
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
-from text_gen.sampling.types import Settings
+from text_gen.sampling.types import SamplingParams
 
 PROMPT = random_ids(35)
 thorough = pytest.mark.thorough
@@ -50,7 +50,7 @@ def test_without_triton_a_model_matches_transformers(tmp_path, without_triton, c
 def test_through_the_flash_adapter_a_model_matches_transformers(folder, flash_attn, without_triton):
     backend = load_cuda(folder, "float16")
     tokens, logprobs = complete(start_engine(backend), random_ids(254), 5, chunk=150)
-    assert (backend.attention.name, backend.facts.block_size, backend.graph_sizes) == ("flash", 256, [1, 4])
+    assert (backend.attention.name, backend.info.block_size, backend.graph_sizes) == ("flash", 256, [1, 4])
     expected = reference_logprobs(load_reference(folder), tokens)
     np.testing.assert_allclose(logprobs, expected[range(len(logprobs)), tokens[1:]], atol=0.03)
 
@@ -68,9 +68,9 @@ def test_a_model_from_transformers_gets_the_same_attention(tmp_path, family, att
 
 def busy_steps(engine, *, ahead):
     """Requests that come and go, with every kind of setting. With `ahead`, no result is read until the end."""
-    penalized = Settings(repetition_penalty=1.5, frequency_penalty=0.7, presence_penalty=0.3, top_n=2)
-    random = Settings(temperature=1.3, top_k=50, top_p=0.9, seed=7, logit_bias=((3, 2.0),))
-    marked = Settings(watermark=(0.5, 4.0), frequency_penalty=2.0)
+    penalized = SamplingParams(repetition_penalty=1.5, frequency_penalty=0.7, presence_penalty=0.3, top_n=2)
+    random = SamplingParams(temperature=1.3, top_k=50, top_p=0.9, seed=7, logit_bias=((3, 2.0),))
+    marked = SamplingParams(watermark=(0.5, 4.0), frequency_penalty=2.0)
     first = [admit(0, PROMPT[:31], penalized), admit(1, PROMPT[:3], random), admit(2, PROMPT[:9], marked)]
     script = [
         ([(0, 0, 31, SAMPLE), (1, 0, 3, SAMPLE), (2, 0, 8, SCORE)], first),
@@ -78,7 +78,7 @@ def busy_steps(engine, *, ahead):
         ([(0, 31, 1, SAMPLE), (1, 3, 1, SAMPLE | MASKED), (2, 8, 1, SAMPLE)], (), [b"\xf0\x0f"]),
         ([(2, 9, 1, SAMPLE), (0, 32, 1, SAMPLE)],),
         # A chunk before the decodes, which the device has the other way round.
-        ([(3, 0, 4, SCORE), (0, 33, 1, SAMPLE), (2, 10, 1, SAMPLE)], [admit(3, PROMPT[:6], Settings(top_n=1))]),
+        ([(3, 0, 4, SCORE), (0, 33, 1, SAMPLE), (2, 10, 1, SAMPLE)], [admit(3, PROMPT[:6], SamplingParams(top_n=1))]),
         ([(3, 4, 1, SCORE), (1, 4, 1, SAMPLE)],),
         ([(3, 5, 1, SAMPLE)],),
         # A request that is resumed, output and all, in the slot of another.
@@ -154,7 +154,10 @@ def test_more_rows_than_logits_are_made_of_at_once(folder, on_cpu, without_trito
 
 
 def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, without_triton):
-    engine, admissions = start_engine(load_cuda(folder)), [admit(0, PROMPT), admit(1, PROMPT, Settings(temperature=1))]
+    engine, admissions = (
+        start_engine(load_cuda(folder)),
+        [admit(0, PROMPT), admit(1, PROMPT, SamplingParams(temperature=1))],
+    )
     first = launch(engine, [(0, 0, 35, SAMPLE), (1, 0, 35, SAMPLE | MASKED)], admissions, [b""])
     second = launch(engine, [(0, 35, 1, SAMPLE), (1, 35, 1, SAMPLE)])
     result = first()
@@ -163,8 +166,8 @@ def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, with
     assert [first().tokens[0], second().tokens[0]] == complete(engine, PROMPT, 2)[0][-2:]
 
 
-def join(meeting, index, seconds=RANK_SECONDS):
-    return Distributed(Rank(index, 2), torch.device("cpu"), meeting, timedelta(seconds=seconds))
+def join(rendezvous, index, seconds=RANK_SECONDS):
+    return Distributed(Rank(index, 2), torch.device("cpu"), rendezvous, timedelta(seconds=seconds))
 
 
 def leave():
@@ -184,15 +187,15 @@ def on_two_ranks(other_process, tmp_path):
     """Gives what `work(group, *arguments)` returns on each."""
 
     def run(work, *arguments):
-        follower = other_process.apply_async(as_rank, (tmp_path / "meeting", 1, work, *arguments))
-        return as_rank(tmp_path / "meeting", 0, work, *arguments), follower.get(RANK_SECONDS)
+        follower = other_process.apply_async(as_rank, (tmp_path / "rendezvous", 1, work, *arguments))
+        return as_rank(tmp_path / "rendezvous", 0, work, *arguments), follower.get(RANK_SECONDS)
 
     return run
 
 
-def as_rank(meeting, index, work, *arguments):
+def as_rank(rendezvous, index, work, *arguments):
     try:
-        return work(join(meeting, index), *arguments)
+        return work(join(rendezvous, index), *arguments)
     finally:
         leave()
 
@@ -201,7 +204,7 @@ def run_cuda(group, folder, attention):
     backend = load_cuda(folder, collectives=group, attention=attention, graph_sizes=(4,))
     if attention == "sdpa":
         backend.attention, backend.kernels = CapturableSdpa(), Kernels()
-    results = busy_steps(start_engine(backend, leads=group.rank.index == 0), ahead=True)
+    results = busy_steps(start_engine(backend, is_driver=group.rank.index == 0), ahead=True)
     return backend.agree_on(100 - group.rank.index), results
 
 
@@ -214,7 +217,7 @@ def test_two_ranks_agree_on_the_cache_and_the_answer(folder, on_cpu, on_two_rank
 
 def run_eager(group, folder):
     backend = load_backend(folder, "eager", group.rank, group)
-    return complete(start_engine(backend, leads=group.rank.index == 0), random_ids(130), 6)
+    return complete(start_engine(backend, is_driver=group.rank.index == 0), random_ids(130), 6)
 
 
 def test_eager_ranks_join_through_torch_distributed(tmp_path, on_two_ranks):
@@ -237,4 +240,4 @@ def test_a_rank_that_has_gone_is_no_bug_of_the_others(on_two_ranks):
 
 def test_a_rank_that_never_comes_is_given_up_at_our_timeout(tmp_path):
     with pytest.raises(Failure, match=r"The shards cannot reach each other.*(?i:timeout)"):
-        join(tmp_path / "meeting", 0, seconds=0.2)
+        join(tmp_path / "rendezvous", 0, seconds=0.2)

@@ -69,10 +69,10 @@ def test_rotate_and_cache(trials, kernels, pairs):
     trials.rotate_and_cache(kernels, Heads(18, 9, 24, 1, Rope(np.ones(pairs), 100) if pairs else None))
 
 
-@pytest.mark.parametrize(("count", "per_token", "tokens"), [(5, 2, 1), (9, 3, 20), (3, 2, 210)])
-def test_experts(trials, kernels, count, per_token, tokens):
+@pytest.mark.parametrize(("count", "top_k", "tokens"), [(5, 2, 1), (9, 3, 20), (3, 2, 210)])
+def test_experts(trials, kernels, count, top_k, tokens):
     experts = ExpertWeights(trials.values(count, 140, 136) / 12, trials.values(count, 136, 70) / 8, "silu")
-    trials.mix_experts(kernels, experts, per_token, tokens)
+    trials.mix_experts(kernels, experts, top_k, tokens)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

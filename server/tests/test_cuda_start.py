@@ -14,7 +14,7 @@ from checkpoints import assert_matches, random_ids, save_tiny
 from driving import admit, complete, load_cuda, start_engine, step
 
 from text_gen import gpus
-from text_gen.backends.base import Extent
+from text_gen.backends.base import BatchLimits
 from text_gen.backends.cuda import choice, rehearsal, twins
 from text_gen.backends.cuda.card import Specs
 from text_gen.backends.cuda.stand_in import StandInCard
@@ -110,12 +110,12 @@ def test_kernels_whose_cache_cannot_be_made_get_one_that_goes_with_a_killed_shar
 
 
 @pytest.mark.parametrize(
-    "extent", [Extent(128, 4224, 8192), Extent(128, 4224, 500), Extent(2, 4098, 9), Extent(1, 2, 2)]
+    "limits", [BatchLimits(128, 4224, 8192), BatchLimits(128, 4224, 500), BatchLimits(2, 4098, 9), BatchLimits(1, 2, 2)]
 )
-def test_the_trial_step_is_as_large_as_any(extent):
-    counts = rehearsal.largest_step(extent)
-    assert len(counts) == extent.slots and max(counts) <= extent.length
-    assert sum(counts) >= min(extent.step_tokens, extent.slots * extent.length)
+def test_the_trial_step_is_as_large_as_any(limits):
+    counts = rehearsal.largest_step(limits)
+    assert len(counts) == limits.max_num_seqs and max(counts) <= limits.max_model_len
+    assert sum(counts) >= min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
 
 
 class MeasuredCard(StandInCard):
@@ -131,7 +131,7 @@ def cache_bytes(folder, mebibytes, peak=0, cache_tokens=None, **options):
     card.peak = peak * MIB
     backend = load_cuda(folder, "float16", card, graph_sizes=(), **options)
     limits = Limits(2, 211, 2**20, cache_tokens, step_tokens=4)
-    return Engine(backend, limits, [], leads=True).blocks * backend.block_bytes
+    return Engine(backend, limits, [], is_driver=True).blocks * backend.block_bytes
 
 
 def test_the_cache_gets_what_the_largest_step_and_the_fraction_leave(folder, flash_attn, without_triton):
@@ -147,14 +147,14 @@ def test_the_cache_gets_what_the_largest_step_and_the_fraction_leave(folder, fla
 
 def test_a_restart_gets_the_first_cache_though_a_little_less_is_free(folder, flash_attn, without_triton):
     first, backend = cache_bytes(folder, 450), load_cuda(folder, "float16")
-    tokens = first // backend.block_bytes * backend.facts.block_size
+    tokens = first // backend.block_bytes * backend.info.block_size
     assert cache_bytes(folder, 446, cache_tokens=tokens) == first
 
 
 def test_room_is_kept_for_the_logits_of_every_graph(folder, flash_attn, without_triton):
     def room(*graph_sizes):
         backend = load_cuda(folder, "float16", graph_sizes=graph_sizes)
-        backend.prepare(Extent(8, 9, 16))
+        backend.prepare(BatchLimits(8, 9, 16))
         return backend.free_bytes()
 
     assert room(1, 2, 8) - room(6, 7, 8) >= 10 * 211 * 2

@@ -14,7 +14,7 @@ from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
-from text_gen.sampling.types import Settings
+from text_gen.sampling.types import SamplingParams
 
 PROMPT = random_ids(130)
 
@@ -55,7 +55,7 @@ def test_a_mixed_step_gives_each_row_what_it_gets_alone(folder):
     engine = start_engine(load_backend(folder))
     alone_tokens, alone_logprobs = complete(engine, PROMPT[:50], 2)
     step(engine, [(1, 0, 50, SAMPLE)], [admit(1, PROMPT[:50])])
-    admissions = [admit(0, PROMPT), admit(2, PROMPT[:50], Settings(top_n=2)), admit(3, PROMPT[:9])]
+    admissions = [admit(0, PROMPT), admit(2, PROMPT[:50], SamplingParams(top_n=2)), admit(3, PROMPT[:9])]
     rows = [(1, 50, 1, SAMPLE), (0, 0, 20, 0), (2, 0, 50, SCORE | SAMPLE), (3, 0, 9, SAMPLE | MASKED)]
     result = step(engine, rows, admissions, masks=[bytes([0, 0b100])])
     assert result.tokens == [alone_tokens[51], alone_tokens[50], 10]
@@ -71,7 +71,7 @@ def test_the_default_cache_is_a_quarter_of_free_memory_over_all_ranks(folder, mo
 
     def run(rank, group):
         backend = load_backend(folder, "cpu", rank, group)
-        return Engine(backend, Limits(128, 211), [], leads=rank.index == 0).blocks, backend.block_bytes
+        return Engine(backend, Limits(128, 211), [], is_driver=rank.index == 0).blocks, backend.block_bytes
 
     (blocks, first), (other_blocks, second) = in_group(2, run)
     assert first == 2 * second
@@ -80,7 +80,7 @@ def test_the_default_cache_is_a_quarter_of_free_memory_over_all_ranks(folder, mo
 
 def test_a_cache_that_cannot_fit_is_refused(folder):
     with pytest.raises(Failure, match=r"4000000000 tokens does not fit.*--max-batch-total-tokens \d+ or less"):
-        Engine(load_backend(folder), Limits(1, 211, cache_tokens=4_000_000_000), [], leads=True)
+        Engine(load_backend(folder), Limits(1, 211, cache_tokens=4_000_000_000), [], is_driver=True)
 
 
 @pytest.mark.parametrize(

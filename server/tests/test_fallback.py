@@ -21,8 +21,8 @@ from text_gen.errors import Failure
 PROMPT = random_ids(70)
 
 
-def run(backend, leads=True):
-    return complete(start_engine(backend, leads), PROMPT, 5, chunk=40 if backend.facts.can_chunk else len(PROMPT))
+def run(backend, is_driver=True):
+    return complete(start_engine(backend, is_driver), PROMPT, 5, chunk=40 if backend.info.can_chunk else len(PROMPT))
 
 
 def run_on_two_ranks(folder, monkeypatch):
@@ -34,7 +34,7 @@ def run_on_two_ranks(folder, monkeypatch):
             return load(*arguments)
 
     def run_rank(rank, group):
-        return run(load_backend(folder, "fallback", group=SharedMemory(rank, group)), leads=rank.index == 0)
+        return run(load_backend(folder, "fallback", group=SharedMemory(rank, group)), is_driver=rank.index == 0)
 
     monkeypatch.setattr(Source, "load", load_in_turn)
     return in_group(2, run_rank)[0]
@@ -44,7 +44,7 @@ def run_on_two_ranks(folder, monkeypatch):
 def test_matches_transformers_on_one_and_two_ranks(tmp_path, case, caplog, monkeypatch):
     caplog.set_level("INFO", "text_gen")
     backend = load_backend(save_case(tmp_path, case), "fallback")
-    assert backend.facts.can_chunk == (FOREIGN[case].route != "own cache"), caplog.text
+    assert backend.info.can_chunk == (FOREIGN[case].route != "own cache"), caplog.text
     assert_matches(tmp_path, *run(backend))
     assert_matches(tmp_path, *run_on_two_ranks(tmp_path, monkeypatch))
     assert ("modules split" in caplog.text) == (FOREIGN[case].route == "split")
@@ -55,7 +55,7 @@ def test_matches_transformers_on_one_and_two_ranks(tmp_path, case, caplog, monke
 def test_the_trial_catches_a_model_that_mixes_tokens_behind_the_hook(tmp_path, case, monkeypatch):
     monkeypatch.setattr(traits, "why_not_paged", lambda model: None)
     backend = load_backend(save_case(tmp_path, case), "fallback")
-    assert not backend.facts.can_chunk
+    assert not backend.info.can_chunk
     assert_matches(tmp_path, *run(backend))
 
 

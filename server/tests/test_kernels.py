@@ -16,7 +16,7 @@ from text_gen.backends.eager import ops as eager
 from text_gen.backends.eager.attention import PagedCache
 from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.checkpoint.tensors import STORAGE, convert
-from text_gen.layers.ops import Heads, Mixture
+from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Linear, Matrix, Norm
 
@@ -162,8 +162,8 @@ def test_embedding_gives_zeros_for_rows_of_other_ranks(twins, dtype, by_position
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_experts(twins, renormalize):
     experts = tuple((twins.matrix(70, 40, activation="silu", gated=True), twins.matrix(40, 35)) for _ in range(5))
-    mixture = Mixture(experts, 3, renormalize)
-    twins.check(lambda ops, x, scores: ops.mix_experts(x, scores, mixture), twins.random(33, 40), twins.random(33, 5))
+    moe = MoE(experts, 3, renormalize)
+    twins.check(lambda ops, x, scores: ops.mix_experts(x, scores, moe), twins.random(33, 40), twins.random(33, 5))
 
 
 def ragged(tables, spans):
@@ -172,8 +172,8 @@ def ragged(tables, spans):
         [(slot, span.start, len(span)) for slot, span in spans.items()], np.uint32
     ).T.copy()
     positions = np.concatenate(list(spans.values())).astype(np.uint32)
-    wanted = np.arange(len(positions), dtype=np.uint32)
-    return Batch(slots, starts, counts, positions, positions, positions, positions, tables, wanted)
+    logits_indices = np.arange(len(positions), dtype=np.uint32)
+    return Batch(slots, starts, counts, positions, positions, positions, positions, tables, logits_indices)
 
 
 def rope(width):
@@ -197,7 +197,7 @@ ATTENTIONS = {
 def test_attention_over_scattered_blocks(twins, kind, dtype, tolerance):
     heads = ATTENTIONS[kind](twins)
     width, tables = (
-        (heads.queries + 2 * heads.keys) * heads.size,
+        (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim,
         twins.rng.permutation(12).astype(np.uint32).reshape(3, 4),
     )
     qkv = twins.random(3, 4 * BLOCK, width)
@@ -237,8 +237,10 @@ def test_only_wanted_rows_come_out(twins):
     ops = twins.record(lambda ops, x: ops.linear(ops.attend(x, heads), matrix, x), [24], ("float32", 1))
     batch, x = Batch.of_prompt(np.zeros(20, np.uint32), BLOCK), twins.random(20, 24)
     whole = ops.replay(batch, x)
-    for wanted in ([], [19], [0, 3, 4, 18]):
-        np.testing.assert_array_equal(ops.replay(replace(batch, wanted=np.array(wanted, np.uint32)), x), whole[wanted])
+    for logits_indices in ([], [19], [0, 3, 4, 18]):
+        np.testing.assert_array_equal(
+            ops.replay(replace(batch, logits_indices=np.array(logits_indices, np.uint32)), x), whole[logits_indices]
+        )
 
 
 @pytest.mark.parametrize("widths", [(7, 7), (70_000, 3, 0, 69_999)])

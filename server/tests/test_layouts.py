@@ -24,7 +24,7 @@ EMBEDDING = "model.embed_tokens.weight"
 
 def assert_serves(folder, reference):
     check(find(str(folder)), CheckOptions(model=str(folder)), Machine(1 << 34), folder)
-    options = ShardOptions(folder=folder, meeting_file=folder / "meeting", dtype="float32")
+    options = ShardOptions(folder=folder, rendezvous_file=folder / "rendezvous", dtype="float32")
     backend = load_backend(Config.read(folder), options, lambda *_: None)
     assert_matches(reference, *complete(start_engine(backend), random_ids(20), 3))
 

@@ -16,7 +16,7 @@ from text_gen.backends.cuda.sampler.sampler import BatchedSampler, score
 from text_gen.backends.cuda.stand_in import StandInCard
 from text_gen.backends.cuda.twins import Kernels
 from text_gen.sampling.eager import EagerSampler
-from text_gen.sampling.types import Draw, Settings, Tokenization
+from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
 SIZE = 1003
 EVERY_ID = Tokenization(SIZE, [])
@@ -30,19 +30,19 @@ class Batched:
     """A GPU's sampler, on torch or on Triton, behind the interface of the others."""
 
     def __init__(self, name):
-        self.card, self.settings = StandInCard(), {}
+        self.card, self.params = StandInCard(), {}
         self.kernels = triton_kernels(self.card.specs) if name == "batched triton" else Kernels()
 
-    def admit(self, slot, settings):
-        self.settings[slot] = settings
+    def admit(self, slot, params):
+        self.params[slot] = params
 
-    def sample(self, logits, draws, tokenization):
-        sampler, parcel = BatchedSampler(self.card, self.kernels, max(self.settings) + 1, logits.shape[1]), Parcel()
-        for slot, settings in self.settings.items():
-            sampler.admit(slot, settings)
-        sample = sampler.stage(parcel, draws, tokenization)
+    def sample(self, logits, requests, tokenization):
+        sampler, parcel = BatchedSampler(self.card, self.kernels, max(self.params) + 1, logits.shape[1]), Parcel()
+        for slot, params in self.params.items():
+            sampler.admit(slot, params)
+        sample = sampler.stage(parcel, requests, tokenization)
         parcel.send(self.card)
-        _, (values, top_n) = sample(logits, {draw.slot: draw.allowed for draw in draws}, None)
+        _, (values, top_n) = sample(logits, {request.slot: request.allowed for request in requests}, None)
         return unpack(values.numpy(), top_n)
 
     def score(self, logits, tokens, top_n):
@@ -57,13 +57,13 @@ class Adapter:
         else:
             self.sampler, self.wrap = EagerSampler() if name == "torch" else Batched(name), torch.from_numpy
 
-    def draw(self, settings, logits=LOGITS, tokenization=EVERY_ID, allowed=None, history=HISTORY):
-        self.sampler.admit(0, settings)
-        draw = Draw(0, history, PROMPT_LENGTH, allowed)
-        return self.sampler.sample(self.wrap(logits[None].copy()), [draw], tokenization)[0]
+    def sample_one(self, params, logits=LOGITS, tokenization=EVERY_ID, allowed=None, history=HISTORY):
+        self.sampler.admit(0, params)
+        request = SampleRequest(0, history, PROMPT_LENGTH, allowed)
+        return self.sampler.sample(self.wrap(logits[None].copy()), [request], tokenization)[0]
 
-    def distribution(self, settings, **arguments):
-        token, logprob, top, fault = self.draw(replace(settings, top_n=SIZE), **arguments)
+    def distribution(self, params, **arguments):
+        token, logprob, top, fault = self.sample_one(replace(params, top_n=SIZE), **arguments)
         assert fault is None
         assert dict(top)[token] == logprob
         logprobs = np.full(SIZE, -np.inf)
@@ -79,19 +79,19 @@ def sampler(request):
 
 
 CASES = [
-    (Settings(), []),
-    (Settings(temperature=0.7), [transformers.TemperatureLogitsWarper(0.7)]),
-    (Settings(temperature=1, top_k=1), [transformers.TopKLogitsWarper(1)]),
-    (Settings(temperature=1, top_k=40), [transformers.TopKLogitsWarper(40)]),
-    (Settings(temperature=1, top_k=1_000_000), []),
-    (Settings(temperature=1, top_p=0.9), [transformers.TopPLogitsWarper(0.9)]),
-    (Settings(temperature=1, top_p=1e-6), [transformers.TopPLogitsWarper(1e-6)]),
-    (Settings(temperature=1, min_p=0.01), [transformers.MinPLogitsWarper(0.01)]),
-    (Settings(temperature=1, typical_p=0.3), [transformers.TypicalLogitsWarper(0.3)]),
-    (Settings(repetition_penalty=1.7), [transformers.RepetitionPenaltyLogitsProcessor(1.7)]),
-    (Settings(watermark=(0.25, 2.0)), [transformers.WatermarkLogitsProcessor(SIZE, "cpu", 0.25, 2.0)]),
+    (SamplingParams(), []),
+    (SamplingParams(temperature=0.7), [transformers.TemperatureLogitsWarper(0.7)]),
+    (SamplingParams(temperature=1, top_k=1), [transformers.TopKLogitsWarper(1)]),
+    (SamplingParams(temperature=1, top_k=40), [transformers.TopKLogitsWarper(40)]),
+    (SamplingParams(temperature=1, top_k=1_000_000), []),
+    (SamplingParams(temperature=1, top_p=0.9), [transformers.TopPLogitsWarper(0.9)]),
+    (SamplingParams(temperature=1, top_p=1e-6), [transformers.TopPLogitsWarper(1e-6)]),
+    (SamplingParams(temperature=1, min_p=0.01), [transformers.MinPLogitsWarper(0.01)]),
+    (SamplingParams(temperature=1, typical_p=0.3), [transformers.TypicalLogitsWarper(0.3)]),
+    (SamplingParams(repetition_penalty=1.7), [transformers.RepetitionPenaltyLogitsProcessor(1.7)]),
+    (SamplingParams(watermark=(0.25, 2.0)), [transformers.WatermarkLogitsProcessor(SIZE, "cpu", 0.25, 2.0)]),
     (
-        Settings(repetition_penalty=1.2, temperature=2, top_k=200, top_p=0.8, typical_p=0.7),
+        SamplingParams(repetition_penalty=1.2, temperature=2, top_k=200, top_p=0.8, typical_p=0.7),
         [
             transformers.RepetitionPenaltyLogitsProcessor(1.2),
             transformers.TemperatureLogitsWarper(2.0),
@@ -103,36 +103,36 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("settings", "processors"), CASES)
-def test_distribution_is_that_of_transformers(sampler, settings, processors):
+@pytest.mark.parametrize(("params", "processors"), CASES)
+def test_distribution_is_that_of_transformers(sampler, params, processors):
     scores = transformers.LogitsProcessorList(processors)(torch.tensor([HISTORY.tolist()]), torch.tensor(LOGITS)[None])
-    np.testing.assert_allclose(sampler.distribution(settings), scores[0].log_softmax(0), atol=1e-5)
+    np.testing.assert_allclose(sampler.distribution(params), scores[0].log_softmax(0), atol=1e-5)
 
 
 def test_frequency_and_presence_count_the_output_only(sampler):
     expected = torch.tensor(LOGITS)
     expected[[7, 9, 1002]] -= torch.tensor([3, 1, 1]) * 0.5 + 0.25
     expected[3] += 4
-    settings = Settings(frequency_penalty=0.5, presence_penalty=0.25, logit_bias=((3, 4.0),))
-    np.testing.assert_allclose(sampler.distribution(settings), expected.log_softmax(0), atol=1e-5)
+    params = SamplingParams(frequency_penalty=0.5, presence_penalty=0.25, logit_bias=((3, 4.0),))
+    np.testing.assert_allclose(sampler.distribution(params), expected.log_softmax(0), atol=1e-5)
 
 
 def test_every_device_draws_the_same_tokens(sampler):
     twin = Adapter("torch")
     for seed in [*range(40), 2**64 - 1]:
-        settings = Settings(temperature=2, top_p=0.95 if seed % 2 else 1, seed=seed)
-        assert sampler.draw(settings)[0] == twin.draw(settings)[0]
+        params = SamplingParams(temperature=2, top_p=0.95 if seed % 2 else 1, seed=seed)
+        assert sampler.sample_one(params)[0] == twin.sample_one(params)[0]
 
 
 def test_a_row_gets_in_a_batch_what_it_gets_alone(sampler):
     twin, logits = Adapter("torch"), np.stack([np.roll(LOGITS, slot) for slot in range(len(CASES))])
-    draws, expected = [], []
-    for slot, (settings, _) in enumerate(CASES):
-        settings, allowed = replace(settings, seed=slot, top_n=slot % 3), b"\xaa" * 100 if slot % 4 == 1 else None
-        sampler.sampler.admit(slot, settings)
-        draws.append(Draw(slot, HISTORY, PROMPT_LENGTH, allowed))
-        expected.append(twin.draw(settings, logits[slot], allowed=allowed))
-    for actual, alone in zip(sampler.sampler.sample(sampler.wrap(logits), draws, EVERY_ID), expected, strict=True):
+    requests, expected = [], []
+    for slot, (params, _) in enumerate(CASES):
+        params, allowed = replace(params, seed=slot, top_n=slot % 3), b"\xaa" * 100 if slot % 4 == 1 else None
+        sampler.sampler.admit(slot, params)
+        requests.append(SampleRequest(slot, HISTORY, PROMPT_LENGTH, allowed))
+        expected.append(twin.sample_one(params, logits[slot], allowed=allowed))
+    for actual, alone in zip(sampler.sampler.sample(sampler.wrap(logits), requests, EVERY_ID), expected, strict=True):
         assert actual[:2] == pytest.approx(alone[:2], abs=1e-5)
         assert dict(actual[2]) == pytest.approx(dict(alone[2]), abs=1e-5)
 
@@ -144,14 +144,16 @@ def test_draws_follow_the_distribution(varied):
     history, counts = np.zeros(PROMPT_LENGTH + count, np.uint32), np.zeros(len(chances))
     for index in range(count):
         seed, length = (index, PROMPT_LENGTH) if varied == "seed" else (0, PROMPT_LENGTH + index)
-        counts[sampler.draw(Settings(temperature=1, seed=seed), np.log(chances), history=history[:length])[0]] += 1
+        counts[
+            sampler.sample_one(SamplingParams(temperature=1, seed=seed), np.log(chances), history=history[:length])[0]
+        ] += 1
     # Chi-squared with 6 degrees of freedom passes 22.5 once in a thousand times.
     assert ((counts - count * chances) ** 2 / (count * chances)).sum() < 22.5
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-4, 1e-30, 1e-45])
 def test_a_tiny_temperature_is_greedy(sampler, temperature):
-    token, logprob, _, fault = sampler.draw(Settings(temperature=temperature, top_p=0.9, typical_p=0.9))
+    token, logprob, _, fault = sampler.sample_one(SamplingParams(temperature=temperature, top_p=0.9, typical_p=0.9))
     assert (token, fault) == (LOGITS.argmax(), None)
     assert np.isfinite(logprob)
 
@@ -159,7 +161,9 @@ def test_a_tiny_temperature_is_greedy(sampler, temperature):
 @pytest.mark.parametrize("penalty", [1e-44, 3e38])
 @pytest.mark.parametrize("temperature", [0, 1, 3e38])
 def test_extreme_settings_give_a_token(sampler, penalty, temperature):
-    _, logprob, _, fault = sampler.draw(Settings(repetition_penalty=penalty, temperature=temperature, typical_p=0.5))
+    _, logprob, _, fault = sampler.sample_one(
+        SamplingParams(repetition_penalty=penalty, temperature=temperature, typical_p=0.5)
+    )
     assert fault is None
     assert np.isfinite(logprob)
 
@@ -167,29 +171,29 @@ def test_extreme_settings_give_a_token(sampler, penalty, temperature):
 def test_of_equal_logits_the_lowest_id_wins(sampler):
     logits = np.zeros(SIZE, np.float32)
     logits[[900, 300, 700]] = 1
-    token, _, top, _ = sampler.draw(Settings(top_n=4), logits)
+    token, _, top, _ = sampler.sample_one(SamplingParams(top_n=4), logits)
     assert (token, [token for token, _ in top]) == (300, [300, 700, 900, 0])
 
 
 def test_bans(sampler):
-    def possible(settings, **arguments):
-        return set(np.flatnonzero(np.isfinite(sampler.distribution(settings, **arguments))))
+    def possible(params, **arguments):
+        return set(np.flatnonzero(np.isfinite(sampler.distribution(params, **arguments))))
 
-    assert possible(Settings(), tokenization=Tokenization(500, [])) == set(range(500))
-    assert possible(Settings(), allowed=bytes([0b101, 0b10])) == {0, 2, 9}
+    assert possible(SamplingParams(), tokenization=Tokenization(500, [])) == set(range(500))
+    assert possible(SamplingParams(), allowed=bytes([0b101, 0b10])) == {0, 2, 9}
     ending = Tokenization(SIZE, [2, 9, SIZE + 5])
-    assert possible(Settings(min_new_tokens=6), tokenization=ending) == set(range(SIZE)) - {2, 9}
-    assert possible(Settings(min_new_tokens=5), tokenization=ending) == set(range(SIZE))
-    assert sampler.draw(Settings(), allowed=b"")[3] == "nothing_allowed"
+    assert possible(SamplingParams(min_new_tokens=6), tokenization=ending) == set(range(SIZE)) - {2, 9}
+    assert possible(SamplingParams(min_new_tokens=5), tokenization=ending) == set(range(SIZE))
+    assert sampler.sample_one(SamplingParams(), allowed=b"")[3] == "nothing_allowed"
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 def test_a_non_finite_logit_fails_its_row_alone(sampler, bad):
     logits = np.stack([LOGITS, LOGITS])
     logits[0, -1] = bad
-    sampler.sampler.admit(0, Settings())
-    draws = [Draw(0, HISTORY, PROMPT_LENGTH)] * 2
-    sampled = sampler.sampler.sample(sampler.wrap(logits.copy()), draws, EVERY_ID)
+    sampler.sampler.admit(0, SamplingParams())
+    requests = [SampleRequest(0, HISTORY, PROMPT_LENGTH)] * 2
+    sampled = sampler.sampler.sample(sampler.wrap(logits.copy()), requests, EVERY_ID)
     scored = sampler.sampler.score(sampler.wrap(logits.copy()), HISTORY[:2], 0)
     assert [outcome[3] for outcome in sampled + scored] == ["not_finite", None] * 2
 
@@ -205,49 +209,53 @@ def test_scores(sampler):
 
 
 def test_token_bans(sampler):
-    def barred(settings, **arguments):
-        logprobs = sampler.distribution(settings, **arguments)
+    def barred(params, **arguments):
+        logprobs = sampler.distribution(params, **arguments)
         expected = torch.tensor(LOGITS).masked_fill(torch.tensor(np.isinf(logprobs)), -torch.inf).log_softmax(0)
         np.testing.assert_allclose(logprobs, expected, atol=1e-5)
         return set(np.flatnonzero(np.isinf(logprobs)))
 
     every_id, beyond = set(range(SIZE)), 2**32 - 1
-    assert barred(Settings(allowed_token_ids=(1002, 8, 0, beyond, 8, 9))) == every_id - {0, 8, 9, 1002}
-    assert barred(Settings(allowed_token_ids=(1, 2, 900)), allowed=bytes([0b1100])) == every_id - {2}
-    assert barred(Settings(allowed_token_ids=(1, 2), bad_words=((1,),), logit_bias=((1, 100.0),))) == every_id - {2}
-    stopping = Settings(stop_token_ids=(4, beyond), min_new_tokens=6)
+    assert barred(SamplingParams(allowed_token_ids=(1002, 8, 0, beyond, 8, 9))) == every_id - {0, 8, 9, 1002}
+    assert barred(SamplingParams(allowed_token_ids=(1, 2, 900)), allowed=bytes([0b1100])) == every_id - {2}
+    assert barred(SamplingParams(allowed_token_ids=(1, 2), bad_words=((1,),), logit_bias=((1, 100.0),))) == every_id - {
+        2
+    }
+    stopping = SamplingParams(stop_token_ids=(4, beyond), min_new_tokens=6)
     assert barred(stopping, tokenization=Tokenization(SIZE, [2])) == {2, 4}
     assert barred(replace(stopping, min_new_tokens=5), tokenization=Tokenization(SIZE, [2])) == set()
     # The output is 7 7 7 9 1002, and the prompt ends with 400.
     matching = ((1,), (1002, 2), (1002, 3), (9, 1002, 4), (7, 7, 7, 9, 1002, 5), (1002, beyond))
     others = ((), (9, 6), (7, 1002, 7), (400, 7, 7, 7, 9, 1002, 8), (beyond, 10))
-    assert barred(Settings(bad_words=matching + others)) == {1, 2, 3, 4, 5}
-    assert barred(Settings(bad_words=((1,), (400, 2))), history=HISTORY[:PROMPT_LENGTH]) == {1}
+    assert barred(SamplingParams(bad_words=matching + others)) == {1, 2, 3, 4, 5}
+    assert barred(SamplingParams(bad_words=((1,), (400, 2))), history=HISTORY[:PROMPT_LENGTH]) == {1}
 
 
 def test_a_row_with_every_token_barred_fails_alone(sampler):
     rows = [
-        Settings(allowed_token_ids=(5,), bad_words=((1002, 5),), raw_logprobs=True),
-        Settings(allowed_token_ids=(5,), stop_token_ids=(5,), min_new_tokens=9, temperature=1),
-        Settings(allowed_token_ids=(SIZE,)),
-        Settings(allowed_token_ids=(5,), temperature=1),
-        Settings(),
+        SamplingParams(allowed_token_ids=(5,), bad_words=((1002, 5),), raw_logprobs=True),
+        SamplingParams(allowed_token_ids=(5,), stop_token_ids=(5,), min_new_tokens=9, temperature=1),
+        SamplingParams(allowed_token_ids=(SIZE,)),
+        SamplingParams(allowed_token_ids=(5,), temperature=1),
+        SamplingParams(),
     ]
-    for slot, settings in enumerate(rows):
-        sampler.sampler.admit(slot, settings)
-    draws = [Draw(slot, HISTORY, PROMPT_LENGTH) for slot in range(len(rows))]
-    outcomes = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), draws, EVERY_ID)
+    for slot, params in enumerate(rows):
+        sampler.sampler.admit(slot, params)
+    requests = [SampleRequest(slot, HISTORY, PROMPT_LENGTH) for slot in range(len(rows))]
+    outcomes = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), requests, EVERY_ID)
     assert [fault or token for token, _, _, fault in outcomes] == ["nothing_allowed"] * 3 + [5, LOGITS.argmax()]
 
 
 def test_raw_logprobs_are_the_models_own_and_leave_the_draw_alone(sampler):
-    banning = Settings(logit_bias=((3, 50.0),), presence_penalty=2, bad_words=((9,),), allowed_token_ids=(3, 4, 9))
-    rows = [replace(settings, top_n=4, seed=1) for settings in [*(settings for settings, _ in CASES), banning]]
-    rows += [replace(settings, raw_logprobs=True) for settings in rows]
-    for slot, settings in enumerate(rows):
-        sampler.sampler.admit(slot, settings)
-    draws = [Draw(slot, HISTORY, PROMPT_LENGTH, b"\x5a" * 100) for slot in range(len(rows))]
-    outcomes = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), draws, Tokenization(700, []))
+    banning = SamplingParams(
+        logit_bias=((3, 50.0),), presence_penalty=2, bad_words=((9,),), allowed_token_ids=(3, 4, 9)
+    )
+    rows = [replace(params, top_n=4, seed=1) for params in [*(params for params, _ in CASES), banning]]
+    rows += [replace(params, raw_logprobs=True) for params in rows]
+    for slot, params in enumerate(rows):
+        sampler.sampler.admit(slot, params)
+    requests = [SampleRequest(slot, HISTORY, PROMPT_LENGTH, b"\x5a" * 100) for slot in range(len(rows))]
+    outcomes = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), requests, Tokenization(700, []))
     adjusted, raw = outcomes[: len(rows) // 2], outcomes[len(rows) // 2 :]
     expected = torch.tensor(LOGITS).log_softmax(0)
     best = dict(zip(expected.topk(4).indices.tolist(), expected.topk(4).values.tolist(), strict=True))

@@ -65,8 +65,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def call(tmp_path_factory, request):
-    def call(backend, leads=True, **generation):
-        service = Service(backend, GenerationConfig(**generation), leads=leads)
+    def call(backend, is_driver=True, **generation):
+        service = Service(backend, GenerationConfig(**generation), is_driver=is_driver)
         # grpcio would send the socket's path as the authority, which HTTP/2 does not allow.
         options = [("grpc.default_authority", "localhost")]
         channel = grpc.insecure_channel(service.listen(tmp_path_factory.mktemp("s") / "shard"), options)
@@ -159,7 +159,7 @@ def test_the_call_ends_when_the_router_leaves_without_sending_the_masks(call, ba
 
 
 def test_the_other_ranks_send_no_result(call, backend):
-    caller = call(backend, leads=False)
+    caller = call(backend, is_driver=False)
     results = caller.run()
     caller.send(step=step(0))
     caller.finish()
@@ -185,7 +185,7 @@ def test_a_refusal_says_why_and_the_shard_goes_on(folder, call):
 
 
 def test_a_shard_that_cannot_listen_says_why(folder, tmp_path_factory):
-    service = Service(load_backend(folder), GenerationConfig(), leads=True)
+    service = Service(load_backend(folder), GenerationConfig(), is_driver=True)
     with pytest.raises(Failure, match="No such file or directory"):
         service.listen(tmp_path_factory.mktemp("s") / "absent/shard")
     with pytest.raises(Failure, match="needs a secret"):

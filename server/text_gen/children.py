@@ -93,7 +93,7 @@ def _parser() -> ArgumentParser:
     where = serve.add_mutually_exclusive_group(required=True)
     where.add_argument("--socket", type=Path)
     where.add_argument("--host", dest="ip", help="listen on TCP, and read the secret from standard input")
-    serve.add_argument("--meeting-file", type=Path, required=True)
+    serve.add_argument("--rendezvous-file", type=Path, required=True)
     serve.add_argument("--rank", type=int)
     serve.add_argument("--shared-memory-fd", type=int)
     serve.add_argument("--otlp-endpoint")

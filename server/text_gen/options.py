@@ -53,7 +53,7 @@ class CheckOptions(ModelOptions):
 @dataclass(frozen=True, kw_only=True)
 class ShardOptions(ModelOptions):
     folder: Path
-    meeting_file: Path
+    rendezvous_file: Path
     rank: int = 0
     shared_memory_fd: int | None = None
     socket: Path | None = None

@@ -19,7 +19,7 @@ pub struct Batch<'a> {
     pub sequences: Vec<Sequence<'a>>,
     pub tokens: &'a [u32],
     /// The rows whose output is needed, ascending.
-    pub wanted: &'a [u32],
+    pub logits_indices: &'a [u32],
 }
 
 impl Batch<'_> {
@@ -28,15 +28,15 @@ impl Batch<'_> {
         self.sequences.iter().flat_map(|sequence| sequence.positions.clone().map(move |position| (sequence, position)))
     }
 
-    pub(crate) fn wants_any(&self, rows: Range<usize>) -> bool {
-        let next = self.wanted.partition_point(|&row| (row as usize) < rows.start);
-        self.wanted.get(next).is_some_and(|&row| (row as usize) < rows.end)
+    pub(crate) fn needs_logits_in(&self, rows: Range<usize>) -> bool {
+        let next = self.logits_indices.partition_point(|&row| (row as usize) < rows.start);
+        self.logits_indices.get(next).is_some_and(|&row| (row as usize) < rows.end)
     }
 
     /// Panics unless the batch is whole and no block is written twice, which would be a race between threads.
     pub(crate) fn check(&self) {
         assert_eq!(self.rows().count(), self.tokens.len());
-        assert!(self.wanted.is_sorted_by(|a, b| a < b));
+        assert!(self.logits_indices.is_sorted_by(|a, b| a < b));
         let mut written = Vec::new();
         for Sequence { positions, blocks } in &self.sequences {
             written.extend_from_slice(&blocks[positions.start / BLOCK_SIZE..positions.end.div_ceil(BLOCK_SIZE)]);

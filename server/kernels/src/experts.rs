@@ -11,7 +11,7 @@ pub struct Expert {
 
 pub struct Experts {
     pub experts: Vec<Expert>,
-    pub per_token: usize,
+    pub top_k: usize,
     /// Scale the chosen experts' probabilities to add up to one.
     pub renormalize: bool,
 }
@@ -41,7 +41,7 @@ impl Experts {
         for (row, scores) in scores.chunks_exact(self.experts.len()).enumerate() {
             ranking.sort_unstable_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
             let odds = |&expert: &usize| (scores[expert] - scores[ranking[0]]).exp();
-            let chosen = &ranking[..self.per_token];
+            let chosen = &ranking[..self.top_k];
             let total: f32 = if self.renormalize { chosen } else { &ranking }.iter().map(odds).sum();
             for expert in chosen {
                 chosen_by[*expert].push((row, odds(expert) / total));

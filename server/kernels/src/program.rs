@@ -89,7 +89,7 @@ pub struct Program {
     /// Buffers of dead values. The last freed is the first reused, as it is still in the cache.
     spare: Vec<Buffer>,
     scratch: Buffer,
-    /// The last operation that needs every row. After it rows do not meet, so only the wanted ones are computed.
+    /// The last operation that needs every row. After it rows do not meet, so only `logits_indices` are computed.
     last_on_all_rows: Option<Value>,
 }
 
@@ -153,7 +153,7 @@ impl Program {
         }
     }
 
-    /// Runs on `rows` rows. A program that embeds or attends takes them from `batch`, and outputs the wanted ones.
+    /// Runs on `rows` rows. A program that embeds or attends takes them from `batch`, and outputs its `logits_indices`.
     pub fn run(&mut self, cpu: &mut Cpu, mut rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
         batch.check();
         let last = self.ops.len() - 1;
@@ -174,8 +174,8 @@ impl Program {
                 }
             }
             if narrows {
-                self.keep_rows(rows, batch.wanted);
-                rows = batch.wanted.len();
+                self.keep_rows(rows, batch.logits_indices);
+                rows = batch.logits_indices.len();
             }
         }
         if let Some(buffer) = &self.values[last].buffer {
@@ -184,11 +184,11 @@ impl Program {
         self.spare.extend(self.values.iter_mut().filter_map(|value| value.buffer.take()));
     }
 
-    fn keep_rows(&mut self, rows: usize, wanted: &[u32]) {
+    fn keep_rows(&mut self, rows: usize, logits_indices: &[u32]) {
         for Stored { width, buffer, .. } in &mut self.values {
             let Some(buffer) = buffer else { continue };
             let values = buffer.floats(rows * *width);
-            for (to, &from) in wanted.iter().enumerate() {
+            for (to, &from) in logits_indices.iter().enumerate() {
                 values.copy_within(from as usize * *width..(from as usize + 1) * *width, to * *width);
             }
         }
@@ -228,8 +228,8 @@ impl Program {
                 }
             }),
             Op::Attention { qkv, rotation, attention, cache } => {
-                let only_wanted = self.last_on_all_rows == Some(value);
-                let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_wanted };
+                let only_for_logits = self.last_on_all_rows == Some(value);
+                let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_for_logits };
                 attention.run(cpu, cache, batch, inputs, out);
             }
             Op::Experts { x, scores, experts } => experts.run(cpu, get(*x), get(*scores), out, &mut self.scratch),

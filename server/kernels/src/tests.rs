@@ -1,4 +1,4 @@
-//! Products and attention against plain twins, on every instruction set at hand.
+//! Products and attention against plain references, on every instruction set at hand.
 
 use std::array::from_fn;
 
@@ -43,7 +43,7 @@ fn plain_dot(isa: Isa, weights: &[f32], bits: Bits, x: &[f32]) -> f32 {
 }
 
 #[test]
-fn quantized_products_equal_the_plain_twin_to_the_bit_whatever_the_batch() {
+fn quantized_products_equal_the_plain_reference_to_the_bit_whatever_the_batch() {
     let shapes = (1..=13).map(|rows| (rows, 70, 37)).chain([(1, 1, 1), (110, 32, 65), (30, 5000, 3)]);
     for (rows, inputs, outputs) in shapes {
         let (weights, x) = (numbers(outputs * inputs, 1), numbers(rows * inputs, 2));
@@ -115,7 +115,7 @@ fn a_row_of_a_deep_gated_product_is_the_same_in_any_batch_and_on_any_threads() {
 /// The Python tests hold attention to torch, but an emulated processor runs only these.
 #[test]
 fn attention_matches_the_portable_kernels() {
-    let (shape, tokens) = (AttentionShape { heads: 4, kv_heads: 2, head_size: 24 }, [0; 45]);
+    let (shape, tokens) = (AttentionShape { num_heads: 4, num_kv_heads: 2, head_dim: 24 }, [0; 45]);
     let attention = Attention {
         shape,
         scale: 0.5,
@@ -125,11 +125,12 @@ fn attention_matches_the_portable_kernels() {
         query_norm: None,
         key_norm: None,
     };
-    let batch = Batch { sequences: vec![Sequence { positions: 0..45, blocks: &[1, 0] }], tokens: &tokens, wanted: &[] };
+    let batch =
+        Batch { sequences: vec![Sequence { positions: 0..45, blocks: &[1, 0] }], tokens: &tokens, logits_indices: &[] };
     let attend = |isa| {
-        let mut cache = KvCache::new(Dtype::F16, shape.kv_heads, shape.head_size, 2).unwrap();
+        let mut cache = KvCache::new(Dtype::F16, shape.num_kv_heads, shape.head_dim, 2).unwrap();
         let (qkv, mut out) = (numbers(45 * shape.inputs(), 4), vec![0.0; 45 * shape.outputs()]);
-        let inputs = crate::attention::Inputs { qkv: &qkv, rotation: &[], only_wanted: false };
+        let inputs = crate::attention::Inputs { qkv: &qkv, rotation: &[], only_for_logits: false };
         attention.run(&mut Cpu::new(isa, 2).unwrap(), &mut cache, &batch, inputs, &mut out);
         out
     };

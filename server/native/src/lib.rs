@@ -29,7 +29,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<device::Group>()?;
     module.add_class::<device::Matrix>()?;
     module.add_class::<program::Program>()?;
-    module.add_class::<sampling::SamplingSettings>()?;
+    module.add_class::<sampling::NativeParams>()?;
     module.add_class::<transport::Listener>()?;
     module.add_class::<transport::Requests>()?;
     module.add_class::<transport::Results>()?;

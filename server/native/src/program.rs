@@ -13,8 +13,8 @@ use crate::{
 };
 
 #[pyfunction]
-pub fn cache_block_bytes(dtype: &str, kv_heads: usize, head_size: usize) -> PyResult<usize> {
-    Ok(KvCache::block_bytes(parse_dtype(dtype)?, kv_heads, head_size))
+pub fn cache_block_bytes(dtype: &str, num_kv_heads: usize, head_dim: usize) -> PyResult<usize> {
+    Ok(KvCache::block_bytes(parse_dtype(dtype)?, num_kv_heads, head_dim))
 }
 
 /// `text_gen.backends.loading.NormValues`.
@@ -36,9 +36,9 @@ impl NormFields {
 /// `text_gen.layers.ops.Heads`.
 #[derive(FromPyObject)]
 struct HeadsFields {
-    queries: usize,
-    keys: usize,
-    size: usize,
+    num_heads: usize,
+    num_kv_heads: usize,
+    head_dim: usize,
     scale: f32,
     window: Option<usize>,
     softcap: Option<f32>,
@@ -53,7 +53,7 @@ struct BatchFields {
     starts: PyBuffer<u32>,
     counts: PyBuffer<u32>,
     block_tables: PyBuffer<u32>,
-    wanted: PyBuffer<u32>,
+    logits_indices: PyBuffer<u32>,
 }
 
 impl BatchFields {
@@ -64,7 +64,11 @@ impl BatchFields {
             positions: start as usize..(start + count) as usize,
             blocks: tables[slot as usize],
         });
-        Ok(Batch { sequences: sequences.collect(), tokens: values(&self.tokens)?, wanted: values(&self.wanted)? })
+        Ok(Batch {
+            sequences: sequences.collect(),
+            tokens: values(&self.tokens)?,
+            logits_indices: values(&self.logits_indices)?,
+        })
     }
 }
 
@@ -119,9 +123,9 @@ impl Program {
         norms: (Option<NormFields>, Option<NormFields>),
         cache: (String, usize),
     ) -> PyResult<Value> {
-        let HeadsFields { queries, keys, size, scale, window, softcap, alibi_slopes } = heads;
+        let HeadsFields { num_heads, num_kv_heads, head_dim, scale, window, softcap, alibi_slopes } = heads;
         let attention = Box::new(Attention {
-            shape: AttentionShape { heads: queries, kv_heads: keys, head_size: size },
+            shape: AttentionShape { num_heads, num_kv_heads, head_dim },
             scale,
             window,
             softcap,
@@ -129,7 +133,7 @@ impl Program {
             query_norm: norms.0.map(NormFields::into_norm).transpose()?,
             key_norm: norms.1.map(NormFields::into_norm).transpose()?,
         });
-        let cache = KvCache::new(parse_dtype(&cache.0)?, keys, size, cache.1)?;
+        let cache = KvCache::new(parse_dtype(&cache.0)?, num_kv_heads, head_dim, cache.1)?;
         self.push(Op::Attention { qkv, rotation, attention, cache })
     }
 
@@ -138,11 +142,11 @@ impl Program {
         x: Value,
         scores: Value,
         experts: Vec<(PyRef<'_, Matrix>, PyRef<'_, Matrix>)>,
-        per_token: usize,
+        top_k: usize,
         renormalize: bool,
     ) -> PyResult<Value> {
         let experts = experts.iter().map(|(up, down)| Expert { up: Arc::clone(&up.0), down: Arc::clone(&down.0) });
-        self.push(Op::Experts { x, scores, experts: Experts { experts: experts.collect(), per_token, renormalize } })
+        self.push(Op::Experts { x, scores, experts: Experts { experts: experts.collect(), top_k, renormalize } })
     }
 
     fn all_reduce(&mut self, x: Value, group: &Group) -> PyResult<Value> {

@@ -1,16 +1,18 @@
 //! Sampling and scoring.
 
 use pyo3::{buffer::PyBuffer, prelude::*};
-use text_gen_kernels::sampling::{self, Draw, Fault, Outcome, Scored, Settings, Vocabulary, Watermark};
+use text_gen_kernels::sampling::{
+    self, Fault, SampleRequest, SamplerOutput, SamplingParams, Scored, Vocabulary, Watermark,
+};
 
 use crate::{
     arrays::{values, values_mut},
     device::Cpu,
 };
 
-/// `text_gen.sampling.types.Settings`.
+/// `text_gen.sampling.types.SamplingParams`.
 #[derive(FromPyObject)]
-struct SettingsFields {
+struct ParamsFields {
     watermark: Option<(f32, f32)>,
     repetition_penalty: f32,
     frequency_penalty: f32,
@@ -30,17 +32,17 @@ struct SettingsFields {
     raw_logprobs: bool,
 }
 
-/// A request's settings, converted once and not at every step.
+/// A request's parameters, converted once and not at every step.
 #[pyclass(frozen)]
-pub struct SamplingSettings(Settings);
+pub struct NativeParams(SamplingParams);
 
 #[pymethods]
-impl SamplingSettings {
+impl NativeParams {
     #[new]
-    fn new(mut fields: SettingsFields) -> Self {
+    fn new(mut fields: ParamsFields) -> Self {
         fields.allowed_token_ids.sort_unstable();
         fields.allowed_token_ids.dedup();
-        Self(Settings {
+        Self(SamplingParams {
             watermark: fields.watermark.map(|(gamma, delta)| Watermark { gamma, delta }),
             repetition_penalty: fields.repetition_penalty,
             frequency_penalty: fields.frequency_penalty,
@@ -62,14 +64,14 @@ impl SamplingSettings {
     }
 }
 
-/// The settings, the tokens so far, the length of the prompt, and the allowed ids.
-type DrawFields = (Py<SamplingSettings>, PyBuffer<u32>, usize, Option<PyBuffer<u8>>);
+/// The parameters, the tokens so far, the length of the prompt, and the allowed ids.
+type RequestFields = (Py<NativeParams>, PyBuffer<u32>, usize, Option<PyBuffer<u8>>);
 
 /// The token, its logprob, the likeliest tokens, and the name of the fault if there was one.
-type OutcomeFields = (u32, f32, Vec<(u32, f32)>, Option<&'static str>);
+type OutputFields = (u32, f32, Vec<(u32, f32)>, Option<&'static str>);
 
-fn into_fields(outcome: Outcome) -> OutcomeFields {
-    match outcome {
+fn into_fields(output: SamplerOutput) -> OutputFields {
+    match output {
         Ok(Scored { token, logprob, top }) => (token, logprob, top, None),
         Err(Fault::NotFinite) => (0, 0.0, Vec::new(), Some("not_finite")),
         Err(Fault::NothingAllowed) => (0, 0.0, Vec::new(), Some("nothing_allowed")),
@@ -80,17 +82,18 @@ fn into_fields(outcome: Outcome) -> OutcomeFields {
 pub fn sample(
     cpu: &Bound<'_, Cpu>,
     mut logits: PyBuffer<f32>,
-    draws: Vec<DrawFields>,
+    requests: Vec<RequestFields>,
     known: usize,
     end_ids: Vec<u32>,
-) -> PyResult<Vec<OutcomeFields>> {
-    let draws = draws.iter().map(|(settings, tokens, prompt_length, allowed)| {
+) -> PyResult<Vec<OutputFields>> {
+    let requests = requests.iter().map(|(params, tokens, prompt_length, allowed)| {
         let allowed = allowed.as_ref().map(values).transpose()?;
-        Ok(Draw { settings: &settings.get().0, tokens: values(tokens)?, prompt_length: *prompt_length, allowed })
+        Ok(SampleRequest { params: &params.get().0, tokens: values(tokens)?, prompt_length: *prompt_length, allowed })
     });
-    let (draws, logits) = (draws.collect::<PyResult<Vec<_>>>()?, values_mut(&mut logits)?);
-    let outcomes = cpu.get().run(cpu.py(), |cpu| sampling::sample(cpu, logits, &Vocabulary { known, end_ids }, &draws));
-    Ok(outcomes.into_iter().map(into_fields).collect())
+    let (requests, logits) = (requests.collect::<PyResult<Vec<_>>>()?, values_mut(&mut logits)?);
+    let outputs =
+        cpu.get().run(cpu.py(), |cpu| sampling::sample(cpu, logits, &Vocabulary { known, end_ids }, &requests));
+    Ok(outputs.into_iter().map(into_fields).collect())
 }
 
 #[pyfunction]
@@ -99,8 +102,8 @@ pub fn score(
     mut logits: PyBuffer<f32>,
     tokens: PyBuffer<u32>,
     top_n: usize,
-) -> PyResult<Vec<OutcomeFields>> {
+) -> PyResult<Vec<OutputFields>> {
     let (logits, tokens) = (values_mut(&mut logits)?, values(&tokens)?);
-    let outcomes = cpu.get().run(cpu.py(), |cpu| sampling::score(cpu, logits, tokens, top_n));
-    Ok(outcomes.into_iter().map(into_fields).collect())
+    let outputs = cpu.get().run(cpu.py(), |cpu| sampling::score(cpu, logits, tokens, top_n));
+    Ok(outputs.into_iter().map(into_fields).collect())
 }

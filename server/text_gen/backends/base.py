@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.rope import LengthScaling, Rope
-from text_gen.sampling.types import Draw, Ids, Outcome, Settings, Tokenization
+from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
 
 # Stands for a token that was sampled on the device. Only the next row of its slot ever reads it.
 UNSEEN = 2**32 - 1
@@ -17,7 +17,10 @@ UNSEEN = 2**32 - 1
 
 @dataclass(frozen=True)
 class Batch:
-    """One ragged step. Row i computes `counts[i]` positions of the sequence in `slots[i]`, from `starts[i]` on."""
+    """One ragged step. Row i computes `counts[i]` positions of the sequence in `slots[i]`, from `starts[i]` on.
+
+    A row is a decode or, with chunked prefill, any part of a prompt.
+    """
 
     slots: Ids
     starts: Ids
@@ -29,19 +32,19 @@ class Batch:
     admitted_lengths: Ids
     # By slot.
     block_tables: Ids
-    # The tokens whose hidden state is needed, ascending.
-    wanted: Ids
+    # The indices of the tokens whose logits are needed, ascending.
+    logits_indices: Ids
 
     @staticmethod
     def of_prompt(tokens: Ids, block_size: int) -> "Batch":
-        """One whole prompt in the first blocks of the cache, with every token wanted."""
+        """One whole prompt in the first blocks of the cache, with logits for every token."""
         zero, length = np.zeros(1, np.uint32), np.array([len(tokens)], np.uint32)
         positions, lengths = np.arange(len(tokens), dtype=np.uint32), length.repeat(len(tokens))
         table = np.arange(-(-len(tokens) // block_size), dtype=np.uint32)[None]
-        return Batch(zero, zero, length, tokens, positions, lengths, lengths, table, wanted=positions)
+        return Batch(zero, zero, length, tokens, positions, lengths, lengths, table, logits_indices=positions)
 
-    def places(self, block_size: int) -> NDArray[np.int64]:
-        """Each token's index in the cache."""
+    def slot_mapping(self, block_size: int) -> NDArray[np.int64]:
+        """Each token's index in the KV cache: its block times the block size, plus its offset."""
         blocks, offsets = np.divmod(self.positions.astype(np.int64), block_size)
         own = self.block_tables[self.slots.repeat(self.counts), blocks].astype(np.int64)
         return np.asarray(own * block_size + offsets)
@@ -56,7 +59,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelInfo:
     """What the router is told about a loaded model. The protocol's `StartResponse` explains the fields."""
 
     device: str
@@ -72,8 +75,8 @@ class Facts:
     is_encoder_decoder: bool = False
 
     @staticmethod
-    def of(model: Decoder, device: str, dtype: str, block_size: int) -> "Facts":
-        return Facts(
+    def of(model: Decoder, device: str, dtype: str, block_size: int) -> "ModelInfo":
+        return ModelInfo(
             device,
             dtype,
             model.vocabulary.size,
@@ -84,16 +87,16 @@ class Facts:
         )
 
 
-class Extent(NamedTuple):
-    """The most that steps will ask."""
+class BatchLimits(NamedTuple):
+    """The largest batch that a step may hold."""
 
-    slots: int
-    step_tokens: int
-    length: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
 
 
-class Scoring(NamedTuple):
-    """A request for the logprob of each of `following`, after the wanted tokens from number `first` on."""
+class ScoreRequest(NamedTuple):
+    """A request for the logprob of each of `following`, from the logits of `logits_indices[first:]`."""
 
     first: int
     following: Ids
@@ -101,41 +104,41 @@ class Scoring(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Work:
+class StepInput:
     batch: Batch
-    scorings: Sequence[Scoring]
-    draws: Sequence[Draw]
-    # For each draw, the number of the wanted token that it follows.
-    drawn_after: list[int]
+    score_requests: Sequence[ScoreRequest]
+    sample_requests: Sequence[SampleRequest]
+    # For each sample request, the entry of `logits_indices` whose logits it samples from.
+    sample_indices: list[int]
     tokenization: Tokenization
-    # By slot: the bitset for `Draw.allowed`. The first call waits for the router, so make it as late as possible.
+    # By slot: the bitset for `SampleRequest.allowed`. The first call waits for the router, so make it late.
     masks: Callable[[], Mapping[int, bytes]]
-    # Only the rank that leads samples and scores.
-    leads: bool
+    # Only the driver, which is rank 0, samples and scores.
+    is_driver: bool
 
 
-class Answers(NamedTuple):
-    """Empty on a rank that does not lead."""
+class StepOutput(NamedTuple):
+    """Empty on every rank but the driver."""
 
-    # For all scorings, end to end.
-    scores: list[Outcome]
-    draws: list[Outcome]
+    # For all score requests, end to end.
+    scores: list[SamplerOutput]
+    samples: list[SamplerOutput]
     # None if the time that the launch took says it.
     device_nanoseconds: int | None = None
 
 
 class Launched(NamedTuple):
-    # For each draw, on every rank. They may be `UNSEEN`.
+    # For each sample request, on every rank. They may be `UNSEEN`.
     tokens: Sequence[int]
     # Any thread may call it.
-    wait: Callable[[], Answers]
+    wait: Callable[[], StepOutput]
 
 
 class Backend(Protocol):
     """One rank's part of a model, on a device. All ranks must make the same calls."""
 
     @property
-    def facts(self) -> Facts: ...
+    def info(self) -> ModelInfo: ...
 
     @property
     def is_asynchronous(self) -> bool:
@@ -145,7 +148,7 @@ class Backend(Protocol):
     def block_bytes(self) -> int:
         """What one block of the KV cache takes on this rank."""
 
-    def prepare(self, extent: Extent) -> None:
+    def prepare(self, limits: BatchLimits) -> None:
         """Comes before the cache is sized."""
 
     def free_bytes(self) -> int:
@@ -159,6 +162,6 @@ class Backend(Protocol):
     def allocate(self, blocks: int) -> None:
         """Makes an empty cache. Comes before any step."""
 
-    def admit(self, slot: int, settings: Settings) -> None: ...
+    def admit(self, slot: int, params: SamplingParams) -> None: ...
 
-    def launch(self, work: Work) -> Launched: ...
+    def launch(self, step: StepInput) -> Launched: ...

@@ -1,12 +1,12 @@
-"""A step for the back ends that have its answers when `launch` returns."""
+"""A step for the back ends that have its output when `launch` returns."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
-from text_gen.backends.base import Answers, Batch, Extent, Launched, Work
-from text_gen.sampling.types import Ids, Outcome, Sampler, Settings
+from text_gen.backends.base import Batch, BatchLimits, Launched, StepInput, StepOutput
+from text_gen.sampling.types import Ids, Sampler, SamplerOutput, SamplingParams
 
 # Logits take rows times vocabulary, so they are made this many rows at a time.
 _LOGIT_ROWS = 96
@@ -18,7 +18,7 @@ class Synchronous(ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Any:
-        """The hidden states of the wanted tokens, as an array that can be indexed by row."""
+        """The hidden states at the batch's `logits_indices`, as an array that can be indexed by row."""
 
     @abstractmethod
     def logits(self, hidden: Any) -> Any:
@@ -28,37 +28,37 @@ class Synchronous(ABC):
     def broadcast(self, tokens: Ids) -> None:
         """Overwrites `tokens` with those of rank 0."""
 
-    def prepare(self, extent: Extent) -> None:  # noqa: B027
-        """Nothing here depends on the extent."""
+    def prepare(self, limits: BatchLimits) -> None:  # noqa: B027
+        """Nothing here depends on the limits."""
 
     def agree_on(self, blocks: int) -> int:
         # The router uses the smallest count.
         return blocks
 
-    def admit(self, slot: int, settings: Settings) -> None:
-        self.sampler.admit(slot, settings)
+    def admit(self, slot: int, params: SamplingParams) -> None:
+        self.sampler.admit(slot, params)
 
-    def launch(self, work: Work) -> Launched:
-        hidden = self.forward(work.batch)
-        answers, tokens = Answers(self._score(hidden, work), []), np.zeros(len(work.draws), np.uint32)
+    def launch(self, step: StepInput) -> Launched:
+        hidden = self.forward(step.batch)
+        output, tokens = StepOutput(self._score(hidden, step), []), np.zeros(len(step.sample_requests), np.uint32)
         for start in range(0, len(tokens), _LOGIT_ROWS):
             own = slice(start, start + _LOGIT_ROWS)
-            logits = self.logits(hidden[work.drawn_after[own]])
-            if work.leads:
-                draws = work.draws[own]
-                if masks := work.masks():
-                    draws = [draw._replace(allowed=masks.get(draw.slot)) for draw in draws]
-                answers.draws.extend(self.sampler.sample(logits, draws, work.tokenization))
-                tokens[own] = [token for token, *_ in answers.draws[own]]
+            logits = self.logits(hidden[step.sample_indices[own]])
+            if step.is_driver:
+                requests = step.sample_requests[own]
+                if masks := step.masks():
+                    requests = [request._replace(allowed=masks.get(request.slot)) for request in requests]
+                output.samples.extend(self.sampler.sample(logits, requests, step.tokenization))
+                tokens[own] = [token for token, *_ in output.samples[own]]
             self.broadcast(tokens[own])
-        return Launched(tokens.tolist(), lambda: answers)
+        return Launched(tokens.tolist(), lambda: output)
 
-    def _score(self, hidden: Any, work: Work) -> list[Outcome]:
+    def _score(self, hidden: Any, step: StepInput) -> list[SamplerOutput]:
         scores = []
-        for first, following, top_n in work.scorings:
+        for first, following, top_n in step.score_requests:
             for start in range(0, len(following), _LOGIT_ROWS):
                 own = following[start : start + _LOGIT_ROWS]
                 logits = self.logits(hidden[first + start : first + start + len(own)])
-                if work.leads:
+                if step.is_driver:
                     scores += self.sampler.score(logits, own, top_n)
         return scores

@@ -107,9 +107,9 @@ def _share(part: Decoder, quantize: Quantize | None) -> Share:
     quantized = bits_by_matrix(part, quantize)
     return Share(
         sum(matrix.size for matrix in find_all(Matrix, part) if matrix not in quantized),
-        sum(2 * heads.keys * heads.size for heads in find_all(Heads, part)),
+        sum(2 * heads.num_kv_heads * heads.head_dim for heads in find_all(Heads, part)),
         sum(quantized_bytes(matrix, bits) for matrix, bits in quantized.items()),
-        sum(heads.keys * (-heads.size % VALUE_PANEL) for heads in find_all(Heads, part)),
+        sum(heads.num_kv_heads * (-heads.head_dim % VALUE_PANEL) for heads in find_all(Heads, part)),
     )
 
 

@@ -105,7 +105,7 @@ class Agent:
         fds = [host.memory_file()] if len(ranks) > 1 else []
         arguments = [
             *("serve", str(folder), *life.arguments, f"--device={self._share.device}"),
-            *(f"--host={self._host.address}", f"--meeting-file={scratch / 'meeting'}"),
+            *(f"--host={self._host.address}", f"--rendezvous-file={scratch / 'rendezvous'}"),
             *(f"--shared-memory-fd={fd}" for fd in fds),
         ]
         shards = [self._start([*arguments, "--rank", str(rank)], fds, life.secret) for rank in ranks]

@@ -6,7 +6,7 @@ from text_gen.errors import Failure
 
 
 def count_blocks(backend: Backend, limits: Limits, max_length: int) -> int:
-    block_size, block_bytes = backend.facts.block_size, backend.block_bytes
+    block_size, block_bytes = backend.info.block_size, backend.block_bytes
     if limits.cache_tokens is None:
         budget = backend.default_cache_bytes()
         # No more than all slots can fill at once.

@@ -1,4 +1,4 @@
-"""From a step to the work that a back end does, and from its answers to the step's result."""
+"""Turns a step into a back end's input, and the back end's output into the step's result."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,11 +6,11 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from text_gen.backends.base import Answers, Backend, Extent, Scoring, Work
+from text_gen.backends.base import Backend, BatchLimits, ScoreRequest, StepInput, StepOutput
 from text_gen.engine.cache_size import count_blocks
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits, RowDetails, Step, StepResult
 from text_gen.engine.slots import Slots
-from text_gen.sampling.types import Draw, Fault, Tokenization
+from text_gen.sampling.types import Fault, SampleRequest, Tokenization
 
 _FAULTS: dict[Fault, str] = {
     "not_finite": "the model produced non-finite values (NaN or infinity), which is what an overflow of float16 does; "
@@ -21,23 +21,23 @@ _FAULTS: dict[Fault, str] = {
 
 
 class _Plan(NamedTuple):
-    # The batch's tokens whose hidden states are needed.
-    wanted: list[int]
+    # The batch's tokens whose logits are needed.
+    logits_indices: list[int]
     # Both by row.
-    scorings: dict[int, Scoring]
-    draws: dict[int, Draw]
-    drawn_after: list[int]
+    score_requests: dict[int, ScoreRequest]
+    sample_requests: dict[int, SampleRequest]
+    sample_indices: list[int]
 
 
 class Engine:
-    def __init__(self, backend: Backend, limits: Limits, end_ids: Sequence[int], *, leads: bool) -> None:
-        """Only the rank that `leads` samples, and only its results hold anything."""
-        max_length = limits.max_total_tokens or backend.facts.context_length
-        backend.prepare(Extent(limits.slots, limits.step_tokens, max_length))
+    def __init__(self, backend: Backend, limits: Limits, end_ids: Sequence[int], *, is_driver: bool) -> None:
+        """Only the driver, which is rank 0, samples, and only its results hold anything."""
+        max_length = limits.max_total_tokens or backend.info.context_length
+        backend.prepare(BatchLimits(limits.slots, limits.step_tokens, max_length))
         self.blocks = backend.agree_on(count_blocks(backend, limits, max_length))
         backend.allocate(self.blocks)
-        self._backend, self._leads = backend, leads
-        block_size = backend.facts.block_size
+        self._backend, self._leads = backend, is_driver
+        block_size = backend.info.block_size
         self._slots = Slots(limits.slots, min(max_length, self.blocks * block_size), block_size)
         self._tokenization = Tokenization(limits.tokenizer_size, end_ids)
 
@@ -45,20 +45,25 @@ class Engine:
         """Returns what waits for the result. That reads no slot, so later steps may be launched before it is called."""
         for admit in step.admissions:
             self._slots.admit(admit)
-            self._backend.admit(admit.slot, admit.settings)
+            self._backend.admit(admit.slot, admit.params)
         self._slots.edit_block_tables(step.block_edits)
 
         plan = self._plan(step)
-        scorings, draws = list(plan.scorings.values()), list(plan.draws.values())
-        if self._backend.facts.is_encoder_decoder:
+        score_requests, sample_requests = list(plan.score_requests.values()), list(plan.sample_requests.values())
+        if self._backend.info.is_encoder_decoder:
             # Their input is given, not predicted, and no part of the sequence that penalties look at.
-            scorings = []
-            draws = [draw._replace(tokens=draw.tokens[draw.prompt_length :], prompt_length=0) for draw in draws]
-        batch, masks = self._slots.batch(step, plan.wanted), self._masks(step, receive_masks)
-        work = Work(batch, scorings, draws, plan.drawn_after, self._tokenization, masks, self._leads)
-        tokens, wait = self._backend.launch(work)
-        for draw, token in zip(plan.draws.values(), tokens, strict=True):
-            self._slots.tokens[draw.slot, len(draw.tokens)] = token
+            score_requests = []
+            sample_requests = [
+                request._replace(tokens=request.tokens[request.prompt_length :], prompt_length=0)
+                for request in sample_requests
+            ]
+        batch, masks = self._slots.batch(step, plan.logits_indices), self._masks(step, receive_masks)
+        step_input = StepInput(
+            batch, score_requests, sample_requests, plan.sample_indices, self._tokenization, masks, self._leads
+        )
+        tokens, wait = self._backend.launch(step_input)
+        for request, token in zip(plan.sample_requests.values(), tokens, strict=True):
+            self._slots.tokens[request.slot, len(request.tokens)] = token
         return lambda: self._result(plan, wait())
 
     def _plan(self, step: Step) -> _Plan:
@@ -67,13 +72,13 @@ class Engine:
         for row, (slot, start, count, flags) in enumerate(rows):
             end, prompt_length = start + count, int(self._slots.prompt_lengths[slot])
             if flags & SCORE and len(following := table[slot, start + 1 : min(end + 1, prompt_length)]):
-                plan.scorings[row] = Scoring(len(plan.wanted), following, self._slots.top_n[slot])
-                plan.wanted.extend(range(offset, offset + len(following)))
+                plan.score_requests[row] = ScoreRequest(len(plan.logits_indices), following, self._slots.top_n[slot])
+                plan.logits_indices.extend(range(offset, offset + len(following)))
             offset += count
             if flags & SAMPLE:
-                plan.draws[row] = Draw(slot, table[slot, :end], prompt_length)
-                plan.drawn_after.append(len(plan.wanted))
-                plan.wanted.append(offset - 1)
+                plan.sample_requests[row] = SampleRequest(slot, table[slot, :end], prompt_length)
+                plan.sample_indices.append(len(plan.logits_indices))
+                plan.logits_indices.append(offset - 1)
         return plan
 
     @staticmethod
@@ -81,22 +86,22 @@ class Engine:
         slots = [int(step.slots[row]) for row, flags in enumerate(step.flags) if flags & MASKED]
         return cache(lambda: dict(zip(slots, receive(), strict=True))) if slots else dict
 
-    def _result(self, plan: _Plan, answers: Answers) -> StepResult:
-        result, scores = StepResult(device_nanoseconds=answers.device_nanoseconds), iter(answers.scores)
+    def _result(self, plan: _Plan, output: StepOutput) -> StepResult:
+        result, scores = StepResult(device_nanoseconds=output.device_nanoseconds), iter(output.scores)
         if not self._leads:
             return result
-        for row, (_, following, top_n) in plan.scorings.items():
-            outcomes = list(islice(scores, len(following)))
-            if self._backend.facts.is_encoder_decoder:
-                outcomes = [(token, math.nan, [], None) for token in following.tolist()]
+        for row, (_, following, top_n) in plan.score_requests.items():
+            scored = list(islice(scores, len(following)))
+            if self._backend.info.is_encoder_decoder:
+                scored = [(token, math.nan, [], None) for token in following.tolist()]
             details = result.details[row] = RowDetails()
-            for _, logprob, top, fault in outcomes:
+            for _, logprob, top, fault in scored:
                 details.prompt_logprobs.append(logprob)
                 if top_n:
                     details.prompt_top.append(top)
                 if fault:
                     _fail_row(result, row, fault)
-        for row, (token, logprob, top, fault) in zip(plan.draws, answers.draws, strict=True):
+        for row, (token, logprob, top, fault) in zip(plan.sample_requests, output.samples, strict=True):
             result.tokens.append(token)
             result.logprobs.append(logprob)
             if top:

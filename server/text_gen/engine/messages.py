@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from text_gen.sampling.types import Ids, Settings, TopTokens
+from text_gen.sampling.types import Ids, SamplingParams, TopTokens
 
 SAMPLE = 1
 SCORE = 2
@@ -24,7 +24,7 @@ class Admit:
     slot: int
     tokens: Ids
     prompt_length: int
-    settings: Settings
+    params: SamplingParams
 
 
 @dataclass(frozen=True)

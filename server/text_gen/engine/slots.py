@@ -20,13 +20,13 @@ class Slots:
         self.tokens[admit.slot, : len(admit.tokens)] = admit.tokens
         self.prompt_lengths[admit.slot] = admit.prompt_length
         self.admitted_lengths[admit.slot] = len(admit.tokens)
-        self.top_n[admit.slot] = admit.settings.top_n
+        self.top_n[admit.slot] = admit.params.top_n
 
     def edit_block_tables(self, edits: Ids) -> None:
         for slot, index, block in edits.tolist():
             self.block_tables[slot, index] = block
 
-    def batch(self, step: Step, wanted: list[int]) -> Batch:
+    def batch(self, step: Step, logits_indices: list[int]) -> Batch:
         slots, positions = step.slots, step.starts
         if (total := int(step.counts.sum())) > len(slots):
             firsts = np.cumsum(step.counts, dtype=np.int64) - step.counts
@@ -41,5 +41,5 @@ class Slots:
             prompt_lengths=self.prompt_lengths[slots],
             admitted_lengths=self.admitted_lengths[slots],
             block_tables=self.block_tables,
-            wanted=np.array(wanted, np.uint32),
+            logits_indices=np.array(logits_indices, np.uint32),
         )

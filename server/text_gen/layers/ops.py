@@ -14,9 +14,10 @@ Rows = TypeVar("Rows")
 class Heads:
     """This rank's attention heads in one layer. Each `Heads` has its own part of the KV cache."""
 
-    queries: int
-    keys: int
-    size: int
+    num_heads: int
+    # With fewer of these, several query heads share each one: grouped-query attention (GQA).
+    num_kv_heads: int
+    head_dim: int
     scale: float
     rope: Rope | None = None
     # A query sees this many positions, its own included.
@@ -29,11 +30,11 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Mixture:
-    """Feed-forward blocks, each a pair of matrices, of which a token goes through the `per_token` best."""
+class MoE:
+    """A mixture of experts. Each expert is a pair of matrices, and a token goes through the `top_k` best."""
 
     experts: tuple[tuple[Matrix, Matrix], ...]
-    per_token: int
+    top_k: int
     # Scale the chosen experts' probabilities to add up to one.
     renormalize: bool
 
@@ -53,7 +54,7 @@ class Ops(Protocol[Rows]):
     def attend(self, qkv: Rows, heads: Heads) -> Rows:
         """Caches the keys and values, which follow the queries in each row, and attends causally."""
 
-    def mix_experts(self, x: Rows, scores: Rows, mixture: Mixture) -> Rows: ...
+    def mix_experts(self, x: Rows, scores: Rows, moe: MoE) -> Rows: ...
 
     def all_reduce(self, x: Rows) -> Rows: ...
 

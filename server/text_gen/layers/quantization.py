@@ -1,7 +1,7 @@
 """Which matrices a format quantizes, and what they then take. The check and every back end go by this."""
 
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.ops import Mixture
+from text_gen.layers.ops import MoE
 from text_gen.layers.sublayers import Attention, FeedForward
 from text_gen.layers.weights import Matrix, find_all
 from text_gen.options import Quantize
@@ -18,7 +18,7 @@ def bits_by_matrix(model: Decoder, quantize: Quantize | None) -> dict[Matrix, in
     """
     if quantize is None:
         return {}
-    layers = (*find_all(Attention, model), *find_all(FeedForward, model), *find_all(Mixture, model))
+    layers = (*find_all(Attention, model), *find_all(FeedForward, model), *find_all(MoE, model))
     bits = dict.fromkeys(find_all(Matrix, layers), _BITS[quantize])
     return bits | dict.fromkeys(find_all(Matrix, model.vocabulary), 8)
 

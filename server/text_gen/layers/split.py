@@ -20,17 +20,17 @@ class Rank:
     def threads(self, cpus: int) -> int:
         return max(len(self.share(cpus)), 1)
 
-    def heads(self, queries: int, keys: int) -> tuple[range, range]:
+    def heads(self, num_heads: int, num_kv_heads: int) -> tuple[range, range]:
         """This rank's query heads and KV heads.
 
         A KV head stays with its queries. When there are more ranks than KV heads, several ranks hold the same one and
         divide its queries.
         """
-        group = queries // keys
-        if self.count <= keys:
-            own = self.share(keys)
+        group = num_heads // num_kv_heads
+        if self.count <= num_kv_heads:
+            own = self.share(num_kv_heads)
             return range(own.start * group, own.stop * group), own
-        key = next(key for key in range(keys) if self.index in Rank(key, keys).share(self.count))
-        holders = Rank(key, keys).share(self.count)
+        key = next(key for key in range(num_kv_heads) if self.index in Rank(key, num_kv_heads).share(self.count))
+        holders = Rank(key, num_kv_heads).share(self.count)
         own = Rank(holders.index(self.index), len(holders)).share(group)
         return range(key * group + own.start, key * group + own.stop), range(key, key + bool(own))

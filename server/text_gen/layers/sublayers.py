@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from text_gen.layers.ops import Heads, Mixture, Ops, Rows
+from text_gen.layers.ops import Heads, MoE, Ops, Rows
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Activation, Linear, Matrix, Piece
 
@@ -22,15 +22,19 @@ class Attention:
     @staticmethod
     def split(rank: Rank, heads: Heads, qkv: Sequence[Piece], output: Linear) -> "Attention":
         """`heads` describes the whole layer, and `qkv` has a piece for each query head, key head and value head."""
-        queries, keys = rank.heads(heads.queries, heads.keys)
-        own = [*queries, *(heads.queries + key for key in keys), *(heads.queries + heads.keys + key for key in keys)]
+        queries, keys = rank.heads(heads.num_heads, heads.num_kv_heads)
+        own = [
+            *queries,
+            *(heads.num_heads + key for key in keys),
+            *(heads.num_heads + heads.num_kv_heads + key for key in keys),
+        ]
         # A rank with no head still needs a piece, to know the width of its input.
         pieces = tuple(qkv[head] for head in own) or (qkv[0].take_outputs(range(0)),)
         slopes = heads.alibi_slopes and heads.alibi_slopes[queries.start : queries.stop]
-        columns = range(queries.start * heads.size, queries.stop * heads.size)
+        columns = range(queries.start * heads.head_dim, queries.stop * heads.head_dim)
         return Attention(
             Matrix(pieces),
-            replace(heads, queries=len(queries), keys=len(keys), alibi_slopes=slopes),
+            replace(heads, num_heads=len(queries), num_kv_heads=len(keys), alibi_slopes=slopes),
             Matrix((output.whole().take_inputs(columns, first_rank=rank.index == 0),)),
         )
 
@@ -67,13 +71,13 @@ class Experts:
     """Every rank has the router and some columns of every expert, so their loads stay even."""
 
     router: Matrix
-    mixture: Mixture
+    moe: MoE
 
     @staticmethod
-    def of(router: Linear, experts: Sequence[FeedForward], per_token: int, *, renormalize: bool) -> "Experts":
+    def of(router: Linear, experts: Sequence[FeedForward], top_k: int, *, renormalize: bool) -> "Experts":
         pairs = tuple((expert.up, expert.down) for expert in experts)
-        return Experts(Matrix((router.whole(),)), Mixture(pairs, per_token, renormalize))
+        return Experts(Matrix((router.whole(),)), MoE(pairs, top_k, renormalize))
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
-        mixed = ops.mix_experts(x, ops.linear(x, self.router), self.mixture)
+        mixed = ops.mix_experts(x, ops.linear(x, self.router), self.moe)
         return mixed if residual is None else ops.add(residual, mixed)

@@ -22,7 +22,7 @@ def activation(config: Config, field: str, default: str) -> Activation:
     return known
 
 
-def head_size(config: Config, width: int, heads_field: str) -> int:
+def head_dim(config: Config, width: int, heads_field: str) -> int:
     if width % (heads := config.count(heads_field)):
         raise config.invalid(heads_field, f"a divisor of the hidden size, {width}")
     return width // heads
@@ -43,7 +43,7 @@ def vocabulary(
     return Vocabulary.split(rank, Linear(embedding, tokens, width), own_head)
 
 
-def experts_per_token(config: Config, default: int, experts: int) -> int:
+def top_k(config: Config, default: int, experts: int) -> int:
     if (count := config.count("num_experts_per_tok", default)) > experts:
         raise config.invalid("num_experts_per_tok", f"at most the number of experts, {experts}")
     return count

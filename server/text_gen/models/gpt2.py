@@ -21,7 +21,7 @@ def describe(config: Config, rank: Rank) -> Decoder:
         raise config.not_native("add_cross_attention")
     width, count, context = config.count("n_embd"), config.count("n_head"), config.count("n_positions", 1024)
     size, activation = (
-        fields.head_size(config, width, "n_head"),
+        fields.head_dim(config, width, "n_head"),
         fields.activation(config, "activation_function", "gelu_new"),
     )
 

@@ -19,9 +19,9 @@ class Llama:
 
     def __init__(self, config: Config, rank: Rank) -> None:
         self.config, self.rank = config.with_defaults(**self.defaults), rank
-        self.width, self.queries = self.config.count("hidden_size"), self.config.count("num_attention_heads")
-        self.keys = fields.kv_head_count(self.config, "num_key_value_heads", self.queries)
-        self.head_size = self.config.count("head_dim", self.width // self.queries)
+        self.width, self.num_heads = self.config.count("hidden_size"), self.config.count("num_attention_heads")
+        self.num_kv_heads = fields.kv_head_count(self.config, "num_key_value_heads", self.num_heads)
+        self.head_dim = self.config.count("head_dim", self.width // self.num_heads)
         self.depth = self.config.count("num_hidden_layers")
         self.rope = self.read_rope()
 
@@ -51,13 +51,14 @@ class Llama:
         return self.norm("model.norm")
 
     def read_rope(self) -> Rope:
-        return read_rope(self.config, self.head_size)
+        return read_rope(self.config, self.head_dim)
 
     def attention(self, name: str, index: int) -> Attention:
         return Attention.split(self.rank, self.heads(name, index), self.qkv(name), self.attention_output(name))
 
     def heads(self, name: str, index: int) -> Heads:
-        return Heads(self.queries, self.keys, self.head_size, self.head_size**-0.5, self.rope, self.window(index))
+        scale = self.head_dim**-0.5
+        return Heads(self.num_heads, self.num_kv_heads, self.head_dim, scale, self.rope, self.window(index))
 
     def window(self, index: int) -> int | None:
         return None
@@ -67,12 +68,13 @@ class Llama:
         return self.config.flag("mlp_bias" if projection == "feed_forward" else "attention_bias", False)
 
     def qkv(self, name: str) -> list[Piece]:
-        counts, size, bias = {"q": self.queries, "k": self.keys, "v": self.keys}, self.head_size, self.has_bias("qkv")
+        counts = {"q": self.num_heads, "k": self.num_kv_heads, "v": self.num_kv_heads}
+        size, bias = self.head_dim, self.has_bias("qkv")
         linears = [Linear(f"{name}.{part}_proj", count * size, self.width, bias) for part, count in counts.items()]
         return [head for linear in linears for head in linear.runs(size)]
 
     def attention_output(self, name: str) -> Linear:
-        return Linear(f"{name}.o_proj", self.width, self.queries * self.head_size, self.has_bias("output"))
+        return Linear(f"{name}.o_proj", self.width, self.num_heads * self.head_dim, self.has_bias("output"))
 
     def activation(self) -> Activation:
         return fields.activation(self.config, "hidden_act", "silu")

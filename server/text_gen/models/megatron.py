@@ -25,7 +25,7 @@ def bloom(config: Config, rank: Rank) -> Decoder:
         config.count("n_head"),
         config.number("layer_norm_epsilon", 1e-5),
     )
-    size = fields.head_size(config, width, "n_head")
+    size = fields.head_dim(config, width, "n_head")
     layers: list[Layer] = [Normalize(Norm.layer("transformer.word_embeddings_layernorm", width, epsilon))]
     for index in range(config.count("n_layer")):
         name, heads = f"transformer.h.{index}", Heads(count, count, size, size**-0.5, alibi_slopes=_alibi_slopes(count))
@@ -43,7 +43,7 @@ def gpt_neox(config: Config, rank: Rank) -> Decoder:
     config = config.with_defaults(max_position_embeddings=2048, rotary_pct=0.25, rotary_emb_base=10_000)
     config = config.with_aliases(rope_theta="rotary_emb_base", partial_rotary_factor="rotary_pct")
     width, count = config.count("hidden_size"), config.count("num_attention_heads")
-    size, epsilon = fields.head_size(config, width, "num_attention_heads"), config.number("layer_norm_eps", 1e-5)
+    size, epsilon = fields.head_dim(config, width, "num_attention_heads"), config.number("layer_norm_eps", 1e-5)
     if config.count("head_dim", size) != size:
         # transformers sizes the rotation by it, but not the heads.
         raise config.not_native("head_dim")
@@ -67,7 +67,7 @@ def falcon(config: Config, rank: Rank) -> Decoder:
         # transformers rounds these biases to bfloat16, which the kernels do not.
         raise config.not_native("alibi")
     width, count = config.count("hidden_size"), config.count("num_attention_heads")
-    size, epsilon = fields.head_size(config, width, "num_attention_heads"), config.number("layer_norm_epsilon", 1e-5)
+    size, epsilon = fields.head_dim(config, width, "num_attention_heads"), config.number("layer_norm_epsilon", 1e-5)
     rope, activation = read_rope(config, size), fields.activation(config, "activation", "gelu")
     bias, parallel = config.flag("bias", False), config.flag("parallel_attn", True)
     if config.flag("new_decoder_architecture", False):
@@ -97,10 +97,11 @@ def falcon(config: Config, rank: Rank) -> Decoder:
 
 
 def _attention(rank: Rank, name: str, heads: Heads, *, bias: bool) -> Attention:
-    width = heads.queries * heads.size
-    fused = Linear(f"{name}.query_key_value", width + 2 * heads.keys * heads.size, width, bias).runs(heads.size)
+    width = heads.num_heads * heads.head_dim
+    outputs = width + 2 * heads.num_kv_heads * heads.head_dim
+    fused = Linear(f"{name}.query_key_value", outputs, width, bias).runs(heads.head_dim)
     # Stored in groups: the queries that share a key, then that key, then its value.
-    stride = len(fused) // heads.keys
+    stride = len(fused) // heads.num_kv_heads
     queries = [head for index, head in enumerate(fused) if index % stride < stride - 2]
     qkv = queries + fused[stride - 2 :: stride] + fused[stride - 1 :: stride]
     return Attention.split(rank, heads, qkv, Linear(f"{name}.dense", width, width, bias))

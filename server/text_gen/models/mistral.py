@@ -28,5 +28,5 @@ class Mixtral(Mistral):
         name, inner = f"{block}.block_sparse_moe", self.config.count("intermediate_size")
         count = self.config.with_aliases(num_local_experts="num_experts").count("num_local_experts", 8)
         experts = [self.gated(f"{name}.experts.{expert}", inner, ("w1", "w3", "w2")) for expert in range(count)]
-        per_token = fields.experts_per_token(self.config, 2, count)
-        return Experts.of(Linear(f"{name}.gate", count, self.width), experts, per_token, renormalize=True)
+        top_k = fields.top_k(self.config, 2, count)
+        return Experts.of(Linear(f"{name}.gate", count, self.width), experts, top_k, renormalize=True)

@@ -18,7 +18,7 @@ def describe(config: Config, rank: Rank) -> Decoder:
         raise config.not_native("layer_norm_elementwise_affine")
     width, count = config.count("hidden_size"), config.count("num_attention_heads")
     size, context = (
-        fields.head_size(config, width, "num_attention_heads"),
+        fields.head_dim(config, width, "num_attention_heads"),
         config.count("max_position_embeddings", 2048),
     )
     bias, norm_first = config.flag("enable_bias", True), config.flag("do_layer_norm_before", True)

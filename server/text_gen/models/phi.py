@@ -34,13 +34,13 @@ class Phi(Llama):
         return self.norm("model.final_layernorm")
 
     def read_rope(self) -> Rope:
-        return read_rope(self.config, self.head_size, partial=True)
+        return read_rope(self.config, self.head_dim, partial=True)
 
     def heads(self, name: str, index: int) -> Heads:
         heads = super().heads(name, index)
         if not self.config.flag("qk_layernorm", False):
             return heads
-        query_norm, key_norm = (self.norm(f"{name}.{part}_layernorm", self.head_size) for part in "qk")
+        query_norm, key_norm = (self.norm(f"{name}.{part}_layernorm", self.head_dim) for part in "qk")
         return replace(heads, query_norm=query_norm, key_norm=key_norm)
 
     def has_bias(self, projection: str) -> bool:
@@ -62,7 +62,7 @@ class Phi3(Llama):
     }
 
     def read_rope(self) -> Rope:
-        return read_rope(self.config, self.head_size, partial=True, longrope=("longrope", "su", "yarn"))
+        return read_rope(self.config, self.head_dim, partial=True, longrope=("longrope", "su", "yarn"))
 
     def window(self, index: int) -> int | None:
         return self.uniform_window()
@@ -71,9 +71,8 @@ class Phi3(Llama):
         return False
 
     def qkv(self, name: str) -> list[Piece]:
-        return Linear(f"{name}.qkv_proj", (self.queries + 2 * self.keys) * self.head_size, self.width).runs(
-            self.head_size
-        )
+        outputs = (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+        return Linear(f"{name}.qkv_proj", outputs, self.width).runs(self.head_dim)
 
     def feed_forward(self, block: str, index: int) -> Sublayer:
         inner = self.config.count("intermediate_size")

@@ -26,7 +26,7 @@ class Qwen3(Qwen2):
     defaults: ClassVar = Qwen2.defaults | {"head_dim": 128}
 
     def heads(self, name: str, index: int) -> Heads:
-        query_norm, key_norm = (self.norm(f"{name}.{part}_norm", self.head_size) for part in "qk")
+        query_norm, key_norm = (self.norm(f"{name}.{part}_norm", self.head_dim) for part in "qk")
         return replace(super().heads(name, index), query_norm=query_norm, key_norm=key_norm)
 
     def has_bias(self, projection: str) -> bool:
@@ -48,6 +48,6 @@ class Qwen3Moe(Qwen3):
         return Experts.of(
             Linear(f"{block}.mlp.gate", count, self.width),
             [self.gated(f"{block}.mlp.experts.{expert}", inner) for expert in range(count)],
-            fields.experts_per_token(config, 8, count),
+            fields.top_k(config, 8, count),
             renormalize=config.flag("norm_topk_prob", False),
         )

@@ -2,20 +2,20 @@
 
 import torch
 
-from text_gen.sampling.types import Settings
+from text_gen.sampling.types import SamplingParams
 
 
-def apply_filters(logits: torch.Tensor, settings: Settings) -> torch.Tensor:
-    if 0 < settings.top_k < len(logits):
-        logits = _keep(logits, logits >= logits.topk(settings.top_k).values[-1])
-    if settings.top_p < 1:
-        logits = _keep_mass(logits, logits, settings.top_p)
-    if settings.min_p > 0:
-        logits = _keep(logits, (logits - logits.max()).exp() >= min(settings.min_p, 1))
-    if settings.typical_p < 1:
+def apply_filters(logits: torch.Tensor, params: SamplingParams) -> torch.Tensor:
+    if 0 < params.top_k < len(logits):
+        logits = _keep(logits, logits >= logits.topk(params.top_k).values[-1])
+    if params.top_p < 1:
+        logits = _keep_mass(logits, logits, params.top_p)
+    if params.min_p > 0:
+        logits = _keep(logits, (logits - logits.max()).exp() >= min(params.min_p, 1))
+    if params.typical_p < 1:
         logprobs = logits.log_softmax(0)
         entropy = -(logprobs * logprobs.exp()).nansum()
-        logits = _keep_mass(logits, -(logprobs + entropy).abs(), settings.typical_p)
+        logits = _keep_mass(logits, -(logprobs + entropy).abs(), params.typical_p)
     return logits
 
 

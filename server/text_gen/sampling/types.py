@@ -1,4 +1,4 @@
-"""What a sampler is asked, and what it answers."""
+"""A sampler's inputs and outputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ Ids = NDArray[np.uint32]
 Fault = Literal["not_finite", "nothing_allowed"]
 TopTokens = list[tuple[int, float]]
 # The token, its logprob, the likeliest tokens, and the fault that voids them. A plain tuple, for speed.
-Outcome = tuple[int, float, TopTokens, Fault | None]
+SamplerOutput = tuple[int, float, TopTokens, Fault | None]
 
 
 @dataclass(frozen=True)
-class Settings:
+class SamplingParams:
     """The protocol's `Sampling` message, which says what each field means. The defaults are greedy."""
 
     watermark: tuple[float, float] | None = None
@@ -43,13 +43,13 @@ class Tokenization(NamedTuple):
     end_ids: Sequence[int]
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """A request for the token that follows `tokens`."""
 
     slot: int
     tokens: Ids
     prompt_length: int
-    # A bitset of the ids that may be drawn.
+    # A bitset of the ids that may be sampled.
     allowed: bytes | None = None
 
 
@@ -59,9 +59,11 @@ Logits = TypeVar("Logits", contravariant=True)
 class Sampler(Protocol[Logits]):
     """Both `sample` and `score` may overwrite the logits."""
 
-    def admit(self, slot: int, settings: Settings) -> None: ...
+    def admit(self, slot: int, params: SamplingParams) -> None: ...
 
-    def sample(self, logits: Logits, draws: Sequence[Draw], tokenization: Tokenization) -> list[Outcome]: ...
+    def sample(
+        self, logits: Logits, requests: Sequence[SampleRequest], tokenization: Tokenization
+    ) -> list[SamplerOutput]: ...
 
-    def score(self, logits: Logits, tokens: Ids, top_n: int) -> list[Outcome]:
+    def score(self, logits: Logits, tokens: Ids, top_n: int) -> list[SamplerOutput]:
         """The model's own logprob of the given token in each row."""

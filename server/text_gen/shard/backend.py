@@ -90,7 +90,7 @@ def _claim_gpu(options: ShardOptions, rank: Rank) -> tuple["torch.device", "Alon
 
     _set_torch_threads(rank)
     where = claim(rank)
-    return where, Distributed(rank, where, options.meeting_file) if rank.count > 1 else Alone()
+    return where, Distributed(rank, where, options.rendezvous_file) if rank.count > 1 else Alone()
 
 
 def _set_torch_threads(rank: Rank) -> int:

@@ -25,7 +25,7 @@ def serve(options: ShardOptions) -> NoReturn:
         backend = load_backend(config, options, _progress_events())
     # What loading left behind must not count against the cache, nor be searched for during a step.
     gc.collect()
-    service = Service(backend, generation, leads=options.rank == 0)
+    service = Service(backend, generation, is_driver=options.rank == 0)
     if options.socket:
         address = service.listen(options.socket)
     else:

@@ -20,8 +20,8 @@ _InFlight = tuple[Any, int, Callable[[], StepResult]]
 
 
 class Service:
-    def __init__(self, backend: Backend, generation: GenerationConfig, *, leads: bool) -> None:
-        self._backend, self._generation, self._leads = backend, generation, leads
+    def __init__(self, backend: Backend, generation: GenerationConfig, *, is_driver: bool) -> None:
+        self._backend, self._generation, self._leads = backend, generation, is_driver
         self._faults: SimpleQueue[BaseException] = SimpleQueue()
 
     def listen(self, socket: Path) -> str:
@@ -71,11 +71,11 @@ class Service:
             if request.version != _native.VERSION:
                 why = f"the router is version {request.version} and the shard is version {_native.VERSION}"
                 raise Failure("The installation is mixed", why, "Install text-gen again in a new environment")
-            self._engine = Engine(self._backend, wire.read_limits(request), end_ids, leads=self._leads)
+            self._engine = Engine(self._backend, wire.read_limits(request), end_ids, is_driver=self._leads)
         except Failure as failure:
             call.refuse(str(failure))
         else:
-            started = wire.write_started(self._backend.facts, end_ids, self._generation.sampling, self._engine.blocks)
+            started = wire.write_started(self._backend.info, end_ids, self._generation.sampling, self._engine.blocks)
             call.answer(started.SerializeToString())
 
     def _run(self, requests: _native.Requests, results: _native.Results) -> None:

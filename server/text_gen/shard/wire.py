@@ -11,11 +11,11 @@ import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
 
 from text_gen import _native
-from text_gen.backends.base import Facts
+from text_gen.backends.base import ModelInfo
 from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.checkpoint.generation import SamplingDefaults
 from text_gen.engine.messages import Admit, Limits, Step, StepResult
-from text_gen.sampling.types import Ids, Settings, TopTokens
+from text_gen.sampling.types import Ids, SamplingParams, TopTokens
 
 SERVICE = "text_gen.v1.Shard"
 
@@ -28,18 +28,18 @@ def read_limits(start: Any) -> Limits:
     return Limits(start.slots, start.tokenizer_size, longest, cache_tokens, start.max_step_tokens)
 
 
-def write_started(facts: Facts, end_ids: Sequence[int], defaults: SamplingDefaults, blocks: int) -> Any:
-    facts = replace(facts, context_length=min(facts.context_length, LARGEST_COUNT))
+def write_started(info: ModelInfo, end_ids: Sequence[int], defaults: SamplingDefaults, blocks: int) -> Any:
+    info = replace(info, context_length=min(info.context_length, LARGEST_COUNT))
     sampling = asdict(defaults) | {"bad_words": [{"ids": word} for word in defaults.bad_words]}
     return MESSAGES["StartResponse"](
-        version=_native.VERSION, eos_token_ids=end_ids, sampling_defaults=sampling, blocks=blocks, **asdict(facts)
+        version=_native.VERSION, eos_token_ids=end_ids, sampling_defaults=sampling, blocks=blocks, **asdict(info)
     )
 
 
 def read_step(step: Any) -> Step:
     return Step(
         admissions=[
-            Admit(admit.slot, _column(admit.tokens), admit.prompt_length, _read_settings(admit.sampling))
+            Admit(admit.slot, _column(admit.tokens), admit.prompt_length, _read_sampling_params(admit.sampling))
             for admit in step.admissions
         ],
         block_edits=_column(step.block_edits).reshape(-1, 3),
@@ -73,8 +73,8 @@ def _column(packed: bytes) -> Ids:
     return np.frombuffer(packed, np.uint32)
 
 
-def _read_settings(sampling: Any) -> Settings:
-    return Settings(
+def _read_sampling_params(sampling: Any) -> SamplingParams:
+    return SamplingParams(
         watermark=(sampling.watermark.gamma, sampling.watermark.delta) if sampling.HasField("watermark") else None,
         repetition_penalty=sampling.repetition_penalty,
         frequency_penalty=sampling.frequency_penalty,

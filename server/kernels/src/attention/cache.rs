@@ -16,13 +16,13 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    pub fn new(dtype: Dtype, kv_heads: usize, head_size: usize, blocks: usize) -> io::Result<Self> {
-        let memory = reserve(blocks * Self::block_bytes(dtype, kv_heads, head_size))?;
-        Ok(Self { memory, dtype, layout: Layout { kv_heads, head_size, blocks } })
+    pub fn new(dtype: Dtype, num_kv_heads: usize, head_dim: usize, blocks: usize) -> io::Result<Self> {
+        let memory = reserve(blocks * Self::block_bytes(dtype, num_kv_heads, head_dim))?;
+        Ok(Self { memory, dtype, layout: Layout { num_kv_heads, head_dim, blocks } })
     }
 
-    pub fn block_bytes(dtype: Dtype, kv_heads: usize, head_size: usize) -> usize {
-        kv_heads * Layout { kv_heads, head_size, blocks: 1 }.block_len() * dtype.bytes()
+    pub fn block_bytes(dtype: Dtype, num_kv_heads: usize, head_dim: usize) -> usize {
+        num_kv_heads * Layout { num_kv_heads, head_dim, blocks: 1 }.block_len() * dtype.bytes()
     }
 
     pub(super) fn elements<E: Element>(&mut self) -> &mut [E] {
@@ -35,27 +35,27 @@ impl KvCache {
 /// `[dimension / PANEL][position][dimension % PANEL]`.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
-    pub kv_heads: usize,
-    pub head_size: usize,
+    pub num_kv_heads: usize,
+    pub head_dim: usize,
     pub blocks: usize,
 }
 
 impl Layout {
     fn block_len(self) -> usize {
-        BLOCK_SIZE * (self.head_size + self.head_size.next_multiple_of(BLOCK_SIZE))
+        BLOCK_SIZE * (self.head_dim + self.head_dim.next_multiple_of(BLOCK_SIZE))
     }
 
     #[inline(always)]
     fn block_start(self, head: usize, table: &[u32], position: usize) -> usize {
         let block = table[position / BLOCK_SIZE] as usize;
         assert!(block < self.blocks);
-        (block * self.kv_heads + head) * self.block_len()
+        (block * self.num_kv_heads + head) * self.block_len()
     }
 
     /// The panel of keys that holds `position`.
     #[inline(always)]
     pub fn keys(self, panel: usize, head: usize, table: &[u32], position: usize) -> Range<usize> {
-        let len = self.head_size * panel;
+        let len = self.head_dim * panel;
         let start = self.block_start(head, table, position) + position % BLOCK_SIZE / panel * len;
         start..start + len
     }
@@ -70,7 +70,7 @@ impl Layout {
         positions: Range<usize>,
         dimension: usize,
     ) -> Range<usize> {
-        let values = self.block_start(head, table, positions.start) + BLOCK_SIZE * self.head_size;
+        let values = self.block_start(head, table, positions.start) + BLOCK_SIZE * self.head_dim;
         let start = values + dimension * BLOCK_SIZE + positions.start % BLOCK_SIZE * panel;
         start..start + positions.len() * panel
     }

@@ -19,18 +19,18 @@ use crate::{
 /// This rank's heads. Its input rows hold the queries, then the keys, then the values.
 #[derive(Clone, Copy)]
 pub struct AttentionShape {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
+    pub num_heads: usize,
+    pub num_kv_heads: usize,
+    pub head_dim: usize,
 }
 
 impl AttentionShape {
     pub(crate) fn inputs(self) -> usize {
-        (self.heads + 2 * self.kv_heads) * self.head_size
+        (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
     }
 
     pub(crate) fn outputs(self) -> usize {
-        self.heads * self.head_size
+        self.num_heads * self.head_dim
     }
 }
 
@@ -52,21 +52,21 @@ pub(crate) struct Inputs<'a> {
     /// Each row holds the cosines and then the sines for that token. It is empty if nothing rotates.
     pub rotation: &'a [f32],
     /// Rows that the batch does not want are cached, but their output may be left as it was.
-    pub only_wanted: bool,
+    pub only_for_logits: bool,
 }
 
 impl Attention {
     pub(crate) fn run(&self, cpu: &mut Cpu, cache: &mut KvCache, batch: &Batch, inputs: Inputs, out: &mut [f32]) {
-        let Inputs { qkv, rotation, only_wanted } = inputs;
+        let Inputs { qkv, rotation, only_for_logits } = inputs;
         if out.is_empty() {
             return;
         }
         let layout = cache.layout;
-        assert!(layout.kv_heads == self.shape.kv_heads && layout.head_size == self.shape.head_size);
+        assert!(layout.num_kv_heads == self.shape.num_kv_heads && layout.head_dim == self.shape.head_dim);
         let step = Step { attention: self, layout, qkv, rotation, rotated: rotation.len() / batch.tokens.len() };
         with_element!(cache.dtype, |E| {
             step.write_cache::<E>(cpu, batch, cache.elements());
-            step.attend::<E>(cpu, batch, only_wanted, cache.elements(), out);
+            step.attend::<E>(cpu, batch, only_for_logits, cache.elements(), out);
         });
     }
 
@@ -106,7 +106,7 @@ impl Step<'_> {
     #[inline(always)]
     fn head(&self, row: usize, head: usize) -> &[f32] {
         let shape = self.attention.shape;
-        &self.qkv[row * shape.inputs() + head * shape.head_size..][..shape.head_size]
+        &self.qkv[row * shape.inputs() + head * shape.head_dim..][..shape.head_dim]
     }
 
     #[inline(always)]
@@ -124,17 +124,17 @@ impl Step<'_> {
 
     fn write_cache<E: Element>(&self, cpu: &mut Cpu, batch: &Batch, elements: &mut [E]) {
         const ROWS_PER_TASK: usize = 4;
-        let AttentionShape { heads, kv_heads, head_size } = self.attention.shape;
+        let AttentionShape { num_heads, num_kv_heads, head_dim } = self.attention.shape;
         let (isa, rows) = (cpu.isa, batch.rows().collect::<Vec<_>>());
         let writer = Writer { elements: Disjoint::new(elements), layout: self.layout, panel: isa.panel() };
         cpu.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task, scratch| {
-            let (wide, narrow) = scratch.floats(3 * head_size).split_at_mut(head_size);
-            let (key, value) = bytemuck::cast_slice_mut::<_, E>(narrow)[..2 * head_size].split_at_mut(head_size);
+            let (wide, narrow) = scratch.floats(3 * head_dim).split_at_mut(head_dim);
+            let (key, value) = bytemuck::cast_slice_mut::<_, E>(narrow)[..2 * head_dim].split_at_mut(head_dim);
             for (row, &(sequence, position)) in rows.iter().enumerate().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
-                for head in 0..kv_heads {
+                for head in 0..num_kv_heads {
                     let norm = self.attention.key_norm.as_ref();
-                    dispatch!(isa, |simd| self.rotated_head(simd, row, heads + head, norm, wide));
-                    let wide_value = self.head(row, heads + kv_heads + head);
+                    dispatch!(isa, |simd| self.rotated_head(simd, row, num_heads + head, norm, wide));
+                    let wide_value = self.head(row, num_heads + num_kv_heads + head);
                     if wide_value.iter().fold(true, |fits, value| fits & (value.abs() <= E::LARGEST)) {
                         E::narrow(wide_value, value);
                     } else {
@@ -151,17 +151,17 @@ impl Step<'_> {
         });
     }
 
-    fn attend<E: Element>(&self, cpu: &mut Cpu, batch: &Batch, only_wanted: bool, elements: &[E], out: &mut [f32]) {
-        let (isa, AttentionShape { heads, kv_heads, .. }) = (cpu.isa, self.attention.shape);
-        let (group, mut tasks) = (heads / kv_heads, Vec::new());
+    fn attend<E: Element>(&self, cpu: &mut Cpu, batch: &Batch, only_for_logits: bool, elements: &[E], out: &mut [f32]) {
+        let (isa, AttentionShape { num_heads, num_kv_heads, .. }) = (cpu.isa, self.attention.shape);
+        let (group, mut tasks) = (num_heads / num_kv_heads, Vec::new());
         let mut first_row = 0;
         for sequence in &batch.sequences {
             let tiles = Pieces::new(sequence.positions.len() * group, isa.tile_rows());
             let needed = |queries: &Range<usize>| {
-                !only_wanted
-                    || batch.wants_any(first_row + queries.start / group..first_row + queries.end.div_ceil(group))
+                !only_for_logits
+                    || batch.needs_logits_in(first_row + queries.start / group..first_row + queries.end.div_ceil(group))
             };
-            for kv_head in 0..kv_heads {
+            for kv_head in 0..num_kv_heads {
                 tasks.extend(tiles.iter().filter(needed).map(|queries| Task { sequence, first_row, kv_head, queries }));
             }
             first_row += sequence.positions.len();
@@ -184,8 +184,8 @@ impl Step<'_> {
         scratch: &mut Scratch,
     ) {
         let attention = self.attention;
-        let AttentionShape { heads, kv_heads, head_size } = attention.shape;
-        let (group, rows) = (heads / kv_heads, task.queries.len());
+        let AttentionShape { num_heads, num_kv_heads, head_dim } = attention.shape;
+        let (group, rows) = (num_heads / num_kv_heads, task.queries.len());
         let mut queries = [Query::default(); LINE];
         for (query, index) in queries.iter_mut().zip(task.queries.clone()) {
             let (token, head) = (index / group, task.kv_head * group + index % group);
@@ -195,14 +195,14 @@ impl Step<'_> {
         let first = attention.visible(queries[0].position).start / BLOCK_SIZE * BLOCK_SIZE;
         let seen = first..queries[rows - 1].position + 1;
 
-        let head_lines = head_size.next_multiple_of(BLOCK_SIZE) / LINE;
+        let head_lines = head_dim.next_multiple_of(BLOCK_SIZE) / LINE;
         let score_lines = seen.len().next_multiple_of(BLOCK_SIZE) / LINE;
         let (tile, rest) = scratch.lines(rows * (2 * head_lines + score_lines)).split_at_mut(rows * head_lines);
         let (mixed, scores) = rest.split_at_mut(rows * head_lines);
         let mixed: &mut [f32] = bytemuck::cast_slice_mut(mixed);
 
         for (index, query) in queries.iter().enumerate() {
-            let head = &mut mixed[..head_size];
+            let head = &mut mixed[..head_dim];
             self.rotated_head(simd, query.row, query.head, attention.query_norm.as_ref(), head);
             head.iter_mut().for_each(|value| *value *= attention.scale);
             put_row(tile, rows, index, head);
@@ -221,9 +221,9 @@ impl Step<'_> {
         with_rows!(simd: S, rows, |ROWS| self.mix::<S, E, ROWS>(simd, task, cache, seen, scores, mixed));
 
         for ((query, total), mixed) in queries.iter().zip(totals).zip(mixed.chunks_exact(head_lines * LINE)) {
-            let start = (query.row * heads + query.head) * head_size;
+            let start = (query.row * num_heads + query.head) * head_dim;
             // SAFETY: each pair of row and head is in one task.
-            let out = unsafe { out.part(start..start + head_size) };
+            let out = unsafe { out.part(start..start + head_dim) };
             out.iter_mut().zip(mixed).for_each(|(out, sum)| *out = sum / total);
         }
     }
@@ -267,7 +267,7 @@ impl Step<'_> {
         mixed: &mut [f32],
     ) {
         let stride = mixed.len() / ROWS;
-        for dimension in (0..self.layout.head_size).step_by(S::PANEL) {
+        for dimension in (0..self.layout.head_dim).step_by(S::PANEL) {
             let values = |start: usize| {
                 let positions = start..seen.end.min(start + BLOCK_SIZE);
                 self.layout.values(S::PANEL, task.kv_head, task.sequence.blocks, positions, dimension)

@@ -2,7 +2,7 @@
 
 use rand_mt::Mt;
 
-use super::Draw;
+use super::SampleRequest;
 
 #[derive(Clone, Copy)]
 pub struct Watermark {
@@ -10,22 +10,22 @@ pub struct Watermark {
     pub delta: f32,
 }
 
-pub(super) fn apply(logits: &mut [f32], draw: &Draw) {
-    let (settings, output) = (draw.settings, &draw.tokens[draw.prompt_length..]);
-    if let (Some(watermark), Some(&previous)) = (settings.watermark, draw.tokens.last()) {
+pub(super) fn apply(logits: &mut [f32], request: &SampleRequest) {
+    let (params, output) = (request.params, &request.tokens[request.prompt_length..]);
+    if let (Some(watermark), Some(&previous)) = (params.watermark, request.tokens.last()) {
         watermark.apply(logits, previous);
     }
-    let penalty = settings.repetition_penalty;
+    let penalty = params.repetition_penalty;
     if penalty != 1.0 {
-        once_each(logits, draw.tokens, |logit| if logit < 0.0 { logit * penalty } else { logit / penalty });
+        once_each(logits, request.tokens, |logit| if logit < 0.0 { logit * penalty } else { logit / penalty });
     }
-    if settings.frequency_penalty != 0.0 {
-        output.iter().for_each(|&token| logits[token as usize] -= settings.frequency_penalty);
+    if params.frequency_penalty != 0.0 {
+        output.iter().for_each(|&token| logits[token as usize] -= params.frequency_penalty);
     }
-    if settings.presence_penalty != 0.0 {
-        once_each(logits, output, |logit| logit - settings.presence_penalty);
+    if params.presence_penalty != 0.0 {
+        once_each(logits, output, |logit| logit - params.presence_penalty);
     }
-    for &(token, bias) in &settings.logit_bias {
+    for &(token, bias) in &params.logit_bias {
         if let Some(logit) = logits.get_mut(token as usize) {
             *logit = finite(*logit + bias);
         }

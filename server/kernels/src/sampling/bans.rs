@@ -1,21 +1,21 @@
-//! The tokens that a request may not draw. Their logits become minus infinity.
+//! The tokens that a request may not sample. Their logits become minus infinity.
 
-use super::{Draw, Vocabulary};
+use super::{SampleRequest, Vocabulary};
 
-pub(super) fn apply(logits: &mut [f32], vocabulary: &Vocabulary, draw: &Draw) {
-    let (settings, output) = (draw.settings, &draw.tokens[draw.prompt_length..]);
-    if output.len() < settings.min_new_tokens {
-        bar(logits, vocabulary.end_ids.iter().chain(&settings.stop_token_ids));
+pub(super) fn apply(logits: &mut [f32], vocabulary: &Vocabulary, request: &SampleRequest) {
+    let (params, output) = (request.params, &request.tokens[request.prompt_length..]);
+    if output.len() < params.min_new_tokens {
+        bar(logits, vocabulary.end_ids.iter().chain(&params.stop_token_ids));
     }
-    let words = settings.bad_words.iter().filter_map(|word| word.split_last());
+    let words = params.bad_words.iter().filter_map(|word| word.split_last());
     bar(logits, words.filter(|(_, before)| output.ends_with(before)).map(|(last, _)| last));
-    if !settings.allowed_token_ids.is_empty() {
-        bar_all_but(logits, &settings.allowed_token_ids);
+    if !params.allowed_token_ids.is_empty() {
+        bar_all_but(logits, &params.allowed_token_ids);
     }
     if let Some(padding) = logits.get_mut(vocabulary.known..) {
         padding.fill(f32::NEG_INFINITY);
     }
-    if let Some(allowed) = draw.allowed {
+    if let Some(allowed) = request.allowed {
         for (index, logits) in logits.chunks_mut(8).enumerate() {
             let bits = allowed.get(index).copied().unwrap_or(0);
             for (bit, logit) in logits.iter_mut().enumerate() {

@@ -1,6 +1,6 @@
 //! Top-k, top-p, min-p and typical-p. Each finds a threshold without sorting, and keeps whatever ties with it.
 
-use super::Settings;
+use super::SamplingParams;
 use crate::{
     math::{max, sum, sum_pairs},
     memory::LINE,
@@ -9,26 +9,26 @@ use crate::{
 /// `logits` are at most 0, and `odds` are their exponentials. Dropped tokens get minus infinity and 0. `spare` is
 /// three times as long as either.
 #[inline(always)]
-pub(super) fn apply(settings: &Settings, logits: &mut [f32], odds: &mut [f32], spare: &mut [f32]) {
+pub(super) fn apply(params: &SamplingParams, logits: &mut [f32], odds: &mut [f32], spare: &mut [f32]) {
     let (keys, spare) = spare.split_at_mut(logits.len());
-    if (1..logits.len()).contains(&settings.top_k) {
-        let least = threshold(logits, odds, |_| 1.0, settings.top_k as f32, spare);
+    if (1..logits.len()).contains(&params.top_k) {
+        let least = threshold(logits, odds, |_| 1.0, params.top_k as f32, spare);
         keep(logits, odds, |_, logit, _| logit >= least);
     }
-    if settings.top_p < 1.0 {
-        let least = threshold(logits, odds, |odds| odds, settings.top_p * sum(odds), spare);
+    if params.top_p < 1.0 {
+        let least = threshold(logits, odds, |odds| odds, params.top_p * sum(odds), spare);
         keep(logits, odds, |_, logit, _| logit >= least);
     }
-    if settings.min_p > 0.0 {
-        let least = settings.min_p.min(1.0);
+    if params.min_p > 0.0 {
+        let least = params.min_p.min(1.0);
         keep(logits, odds, |_, _, odds| odds >= least);
     }
-    if settings.typical_p < 1.0 {
+    if params.typical_p < 1.0 {
         // A token is typical when its surprise is near the entropy, that is, when its logit is near the mean logit.
         let total = sum(odds);
         let mean = sum_pairs(logits, odds, |logit, odds| if odds > 0.0 { logit * odds } else { 0.0 }) / total;
         keys.iter_mut().zip(&*logits).for_each(|(key, logit)| *key = -(logit - mean).abs());
-        let least = threshold(keys, odds, |odds| odds, settings.typical_p * total, spare);
+        let least = threshold(keys, odds, |odds| odds, params.typical_p * total, spare);
         keep(logits, odds, |token, _, _| keys[token] >= least);
     }
 }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The fields of the protocol's `Sampling`, which says what each means.
-pub struct Settings {
+pub struct SamplingParams {
     pub watermark: Option<Watermark>,
     pub repetition_penalty: f32,
     pub frequency_penalty: f32,
@@ -43,11 +43,11 @@ pub struct Vocabulary {
 }
 
 /// A request for the token that follows `tokens`.
-pub struct Draw<'a> {
-    pub settings: &'a Settings,
+pub struct SampleRequest<'a> {
+    pub params: &'a SamplingParams,
     pub tokens: &'a [u32],
     pub prompt_length: usize,
-    /// A bitset of the ids that may be drawn.
+    /// A bitset of the ids that may be sampled.
     pub allowed: Option<&'a [u8]>,
 }
 
@@ -64,18 +64,23 @@ pub enum Fault {
     NothingAllowed,
 }
 
-pub type Outcome = Result<Scored, Fault>;
+pub type SamplerOutput = Result<Scored, Fault>;
 
-/// Draws a token from each row of `logits`, which are used up.
-pub fn sample(cpu: &mut Cpu, logits: &mut [f32], vocabulary: &Vocabulary, draws: &[Draw]) -> Vec<Outcome> {
+/// Samples a token from each row of `logits`, which are used up.
+pub fn sample(
+    cpu: &mut Cpu,
+    logits: &mut [f32],
+    vocabulary: &Vocabulary,
+    requests: &[SampleRequest],
+) -> Vec<SamplerOutput> {
     let isa = cpu.isa;
-    map_rows(cpu, logits, draws.len(), |row, logits, scratch| {
-        dispatch!(isa, |simd| sample_row(simd, logits, vocabulary, &draws[row], scratch))
+    map_rows(cpu, logits, requests.len(), |row, logits, scratch| {
+        dispatch!(isa, |simd| sample_row(simd, logits, vocabulary, &requests[row], scratch))
     })
 }
 
 /// The model's own logprob of a given token in each row of `logits`, which are used up.
-pub fn score(cpu: &mut Cpu, logits: &mut [f32], tokens: &[u32], top_n: usize) -> Vec<Outcome> {
+pub fn score(cpu: &mut Cpu, logits: &mut [f32], tokens: &[u32], top_n: usize) -> Vec<SamplerOutput> {
     let isa = cpu.isa;
     map_rows(cpu, logits, tokens.len(), |row, logits, scratch| {
         dispatch!(isa, |simd| {
@@ -89,16 +94,16 @@ fn map_rows(
     cpu: &mut Cpu,
     logits: &mut [f32],
     rows: usize,
-    work: impl Fn(usize, &mut [f32], &mut Scratch) -> Outcome + Sync,
-) -> Vec<Outcome> {
+    work: impl Fn(usize, &mut [f32], &mut Scratch) -> SamplerOutput + Sync,
+) -> Vec<SamplerOutput> {
     let width = logits.len() / rows.max(1);
     let logits = Disjoint::new(logits);
-    let mut outcomes: Vec<Outcome> = (0..rows).map(|_| Err(Fault::NothingAllowed)).collect();
-    cpu.pool.for_each_chunk(&mut outcomes, 1, |row, outcome, scratch| {
+    let mut outputs: Vec<SamplerOutput> = (0..rows).map(|_| Err(Fault::NothingAllowed)).collect();
+    cpu.pool.for_each_chunk(&mut outputs, 1, |row, output, scratch| {
         // SAFETY: each row is one task.
-        outcome[0] = work(row, unsafe { logits.part(row * width..(row + 1) * width) }, scratch);
+        output[0] = work(row, unsafe { logits.part(row * width..(row + 1) * width) }, scratch);
     });
-    outcomes
+    outputs
 }
 
 #[inline(always)]
@@ -106,38 +111,38 @@ fn sample_row<S: Simd>(
     simd: S,
     logits: &mut [f32],
     vocabulary: &Vocabulary,
-    draw: &Draw,
+    request: &SampleRequest,
     scratch: &mut Scratch,
-) -> Outcome {
-    let settings = draw.settings;
+) -> SamplerOutput {
+    let params = request.params;
     check_finite(logits)?;
     let size = logits.len();
-    let (odds, spare) = scratch.floats((4 + usize::from(settings.raw_logprobs)) * size).split_at_mut(size);
+    let (odds, spare) = scratch.floats((4 + usize::from(params.raw_logprobs)) * size).split_at_mut(size);
     let (spare, raw) = spare.split_at_mut(3 * size);
-    if settings.raw_logprobs {
+    if params.raw_logprobs {
         raw.copy_from_slice(logits);
     }
-    adjust::apply(logits, draw);
-    bans::apply(logits, vocabulary, draw);
+    adjust::apply(logits, request);
+    bans::apply(logits, vocabulary, request);
     let best = max(logits);
     if best == f32::NEG_INFINITY {
         return Err(Fault::NothingAllowed);
     }
-    let is_greedy = settings.temperature == 0.0;
+    let is_greedy = params.temperature == 0.0;
     let token = if is_greedy {
         first_equal(logits, best)
     } else {
-        exponentiate(simd, logits, best, settings.temperature, odds);
-        filter::apply(settings, logits, odds, spare);
-        noise::race(odds, settings.seed, draw.tokens.len())
+        exponentiate(simd, logits, best, params.temperature, odds);
+        filter::apply(params, logits, odds, spare);
+        noise::gumbel_max(odds, params.seed, request.tokens.len())
     };
-    if settings.raw_logprobs {
-        return Ok(score_row(simd, raw, odds, token, settings.top_n));
+    if params.raw_logprobs {
+        return Ok(score_row(simd, raw, odds, token, params.top_n));
     }
     if is_greedy {
         exponentiate(simd, logits, best, 1.0, odds);
     }
-    Ok(describe(logits, odds, token, settings.top_n))
+    Ok(describe(logits, odds, token, params.top_n))
 }
 
 #[inline(always)]

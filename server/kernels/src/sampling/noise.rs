@@ -1,19 +1,19 @@
-//! The random draw. Its noise is a function of seed, position and token id, so there is no generator state to lose
-//! in a preemption or a crash, and another device can draw the same. `text_gen.sampling.noise` is its twin.
+//! Gumbel-max sampling. Its noise is a function of seed, position and token id, so there is no generator state to lose
+//! in a preemption or a crash, and another device samples the same. `text_gen.sampling.noise` is its reference.
 
-/// Draws an index in proportion to `odds`: each runs a race with an exponential waiting time, divided by its odds.
+/// Samples an index in proportion to `odds`: the one whose odds, divided by exponential noise, are highest.
 #[inline(always)]
-pub(super) fn race(odds: &[f32], seed: u64, position: usize) -> usize {
+pub(super) fn gumbel_max(odds: &[f32], seed: u64, position: usize) -> usize {
     const STRETCH: usize = 64;
     let key = mix64(mix64(seed).wrapping_add(position as u64));
-    let speed = |id: usize| odds[id] / -(-uniform(key, id as u32)).ln_1p();
+    let ratio = |id: usize| odds[id] / -(-uniform(key, id as u32)).ln_1p();
     let (mut winner, mut best) = (0, -1.0);
     let mut bounds = [0.0; STRETCH];
     for (first, stretch) in (0..).step_by(STRETCH).zip(odds.chunks(STRETCH)) {
         if !exceeds(stretch, 0.0) {
             continue;
         }
-        // The waiting time is at least the uniform number, which bounds a token's speed with no logarithm.
+        // The noise is at least the uniform number, which bounds a token's ratio with no logarithm.
         let bounds = &mut bounds[..stretch.len()];
         for (offset, (bound, odds)) in bounds.iter_mut().zip(stretch).enumerate() {
             *bound = odds / uniform(key, (first + offset) as u32);
@@ -22,8 +22,8 @@ pub(super) fn race(odds: &[f32], seed: u64, position: usize) -> usize {
             continue;
         }
         for (id, &bound) in (first..).zip(&*bounds) {
-            if bound > best && speed(id) > best {
-                (winner, best) = (id, speed(id));
+            if bound > best && ratio(id) > best {
+                (winner, best) = (id, ratio(id));
             }
         }
     }

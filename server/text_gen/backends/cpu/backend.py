@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_gen import _native, host
-from text_gen.backends.base import Batch, Facts
+from text_gen.backends.base import Batch, ModelInfo
 from text_gen.backends.cpu.cache import cpu_cache_dtype
 from text_gen.backends.cpu.instruction_set import choose_instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
@@ -39,9 +39,10 @@ class CpuBackend(Synchronous):
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))
         self.sampler = CpuSampler(cpu)
         self.block_bytes = sum(
-            _native.cache_block_bytes(self._cache_dtype, heads.keys, heads.size) for heads in find_all(Heads, model)
+            _native.cache_block_bytes(self._cache_dtype, heads.num_kv_heads, heads.head_dim)
+            for heads in find_all(Heads, model)
         )
-        self.facts = Facts.of(model, "cpu", loader.quantize or dtype or loader.stored_dtype, _native.BLOCK_SIZE)
+        self.info = ModelInfo.of(model, "cpu", loader.quantize or dtype or loader.stored_dtype, _native.BLOCK_SIZE)
 
     def free_bytes(self) -> int:
         """In proportion to what a block takes on this rank, since every rank holds the same number of blocks."""

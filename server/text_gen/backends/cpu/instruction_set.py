@@ -28,8 +28,8 @@ def choose_instruction_set() -> str:
 
 def probe(instruction_set: str) -> NDArray[np.float32]:
     """Runs products of every weight type, and attention over two blocks: as a prompt, and as a decode's one row."""
-    tokens, heads = 37, Heads(queries=2, keys=1, size=16, scale=0.25)
-    width = 4 * heads.size
+    tokens, heads = 37, Heads(num_heads=2, num_kv_heads=1, head_dim=16, scale=0.25)
+    width = 4 * heads.head_dim
     numbers = np.sin(np.arange(width * width, dtype=np.float32) ** 2).reshape(width, width)
     matrices = {
         Matrix((Linear(dtype, width, width).whole(),), "silu"): MatrixValues(

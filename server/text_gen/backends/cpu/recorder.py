@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.loading import MatrixValues, NormValues
-from text_gen.layers.ops import Heads, Mixture
+from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Matrix, Norm
 
@@ -51,10 +51,10 @@ class Recorder:
         return self._program.input(self._inputs - 1, width)
 
     def replay(self, batch: Batch | None, *inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Returns the batch's wanted rows, or without a batch as many as the inputs have."""
-        rows, wanted = (len(batch.tokens), len(batch.wanted)) if batch else (len(inputs[0]), len(inputs[0]))
+        """Returns the rows at the batch's `logits_indices`, or without a batch as many as the inputs have."""
+        rows, kept = (len(batch.tokens), len(batch.logits_indices)) if batch else (len(inputs[0]), len(inputs[0]))
         rotations = [batch.rotation(rope) for rope in self._rotations] if batch else []
-        out = np.empty((wanted, self._program.output_width()), np.float32)
+        out = np.empty((kept, self._program.output_width()), np.float32)
         self._program.run(self._weights.cpu, rows, batch, [*inputs, *rotations], out)
         return out
 
@@ -82,9 +82,9 @@ class Recorder:
         )
         return self._program.attend(qkv, rotation, heads, (query_norm, key_norm), self._cache)
 
-    def mix_experts(self, x: int, scores: int, mixture: Mixture) -> int:
-        experts = [(self._weights.matrices[up], self._weights.matrices[down]) for up, down in mixture.experts]
-        return self._program.experts(x, scores, experts, mixture.per_token, mixture.renormalize)
+    def mix_experts(self, x: int, scores: int, moe: MoE) -> int:
+        experts = [(self._weights.matrices[up], self._weights.matrices[down]) for up, down in moe.experts]
+        return self._program.experts(x, scores, experts, moe.top_k, moe.renormalize)
 
     def all_reduce(self, x: int) -> int:
         return self._program.all_reduce(x, self._group) if self._group else x

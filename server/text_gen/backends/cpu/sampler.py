@@ -6,22 +6,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_gen import _native
-from text_gen.sampling.types import Draw, Ids, Outcome, Settings, Tokenization
+from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
 
 
 class CpuSampler:
     def __init__(self, cpu: _native.Cpu) -> None:
         self._cpu = cpu
-        self._settings: dict[int, _native.SamplingSettings] = {}
+        self._params: dict[int, _native.NativeParams] = {}
 
-    def admit(self, slot: int, settings: Settings) -> None:
-        self._settings[slot] = _native.SamplingSettings(settings)
+    def admit(self, slot: int, params: SamplingParams) -> None:
+        self._params[slot] = _native.NativeParams(params)
 
-    def sample(self, logits: NDArray[np.float32], draws: Sequence[Draw], tokenization: Tokenization) -> list[Outcome]:
+    def sample(
+        self, logits: NDArray[np.float32], requests: Sequence[SampleRequest], tokenization: Tokenization
+    ) -> list[SamplerOutput]:
         rows = [
-            (self._settings[slot], tokens, prompt_length, allowed) for slot, tokens, prompt_length, allowed in draws
+            (self._params[slot], tokens, prompt_length, allowed) for slot, tokens, prompt_length, allowed in requests
         ]
         return _native.sample(self._cpu, logits, rows, *tokenization)
 
-    def score(self, logits: NDArray[np.float32], tokens: Ids, top_n: int) -> list[Outcome]:
+    def score(self, logits: NDArray[np.float32], tokens: Ids, top_n: int) -> list[SamplerOutput]:
         return _native.score(self._cpu, logits, tokens, top_n)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from text_gen.backends.base import Extent, Facts, Launched, Work
+from text_gen.backends.base import BatchLimits, Launched, ModelInfo, StepInput
 from text_gen.backends.cuda import cache, choice, rehearsal
 from text_gen.backends.cuda.card import Card
 from text_gen.backends.cuda.graphs import capture_graphs
@@ -26,7 +26,7 @@ from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads
 from text_gen.layers.weights import find_all
 from text_gen.options import GpuOptions, Quantize
-from text_gen.sampling.types import Settings
+from text_gen.sampling.types import SamplingParams
 from text_gen.units import size
 
 logger = logging.getLogger(__name__)
@@ -60,28 +60,28 @@ class CudaBackend:
             fill(self._weights)
         self.kernels = choice.choose_kernels(model, self._weights, trials)
         self.block_bytes = sum(block_bytes(heads, self.attention.block_size, trials.dtype) for heads in self._layers)
-        self.facts = Facts.of(model, "cuda", quantize or dtype, self.attention.block_size)
+        self.info = ModelInfo.of(model, "cuda", quantize or dtype, self.attention.block_size)
         logger.info("Computing in %s on %s, with %s attention", dtype, card.specs.name, self.attention.name)
 
     @property
     def graph_sizes(self) -> list[int]:
         return [graph.rows for graph in self._runner.graphs]
 
-    def prepare(self, extent: Extent) -> None:
+    def prepare(self, limits: BatchLimits) -> None:
         self._card.bind()
-        self._extent, counts = extent, rehearsal.largest_step(extent)
+        self._limits, counts = limits, rehearsal.largest_step(limits)
         wanted = self._options.graph_sizes if self.attention.can_capture else ()
-        self._sizes_to_capture = sorted({min(rows, extent.slots) for rows in wanted}, reverse=True)
+        self._sizes_to_capture = sorted({min(rows, limits.max_num_seqs) for rows in wanted}, reverse=True)
         with self._explaining(f"in a trial step of {sum(counts)} tokens", _SMALLER_STEPS):
-            self._sampler = BatchedSampler(self._card, self.kernels, extent.slots, self.facts.vocab_size)
+            self._sampler = BatchedSampler(self._card, self.kernels, limits.max_num_seqs, self.info.vocab_size)
             self._runner = self._make_runner(blocks=1)
             self._rehearse([1])
             step = self._card.peak_bytes(lambda: self._rehearse(counts))
             decodes = self._decodes(max(self._sizes_to_capture, default=1))
             graph = self._card.peak_bytes(lambda: self._runner.logits_of(decodes))
-        attention = max(self.attention.spare_bytes(heads, extent.length) for heads in self._layers)
+        attention = max(self.attention.spare_bytes(heads, limits.max_model_len) for heads in self._layers)
         # Each graph keeps logits and a block table for each of its rows.
-        row = self.facts.vocab_size * self._weights.dtype.itemsize + 4 * -(-extent.length // self.facts.block_size)
+        row = self.info.vocab_size * self._weights.dtype.itemsize + 4 * -(-limits.max_model_len // self.info.block_size)
         # Steps of many sizes leave gaps in torch's pool, and so do graphs in theirs.
         graphs = 2 * graph + sum(_BYTES_PER_GRAPH + rows * row for rows in self._sizes_to_capture)
         reserved = step * 5 // 4 + attention + graphs + _UNCOUNTED_BYTES
@@ -111,39 +111,41 @@ class CudaBackend:
         remedy = "Lower --cuda-memory-fraction or --max-batch-total-tokens"
         with self._explaining(f"for a KV cache of {size(blocks * self.block_bytes)}", remedy):
             self._runner = runner = self._make_runner(blocks)
-            width = min(-(-self._extent.length // self.facts.block_size), blocks)
+            width = min(-(-self._limits.max_model_len // self.info.block_size), blocks)
             samples = map(self._decodes, self._sizes_to_capture)
             runner.graphs = capture_graphs(self._card, samples, width, runner.logits_of, self._collectives.least)
         if runner.graphs:
             logger.info("Captured CUDA graphs for batches of %s", ", ".join(map(str, self.graph_sizes)))
 
-    def admit(self, slot: int, settings: Settings) -> None:
-        self._sampler.admit(slot, settings)
+    def admit(self, slot: int, params: SamplingParams) -> None:
+        self._sampler.admit(slot, params)
 
-    def launch(self, work: Work) -> Launched:
+    def launch(self, step: StepInput) -> Launched:
         self._card.bind()
         remedy = "Lower --cuda-memory-fraction or --max-batch-prefill-tokens, and see what else uses the GPU"
-        with self._explaining(f"in a step of {len(work.batch.tokens)} tokens", remedy):
-            return self._runner.launch(work)
+        with self._explaining(f"in a step of {len(step.batch.tokens)} tokens", remedy):
+            return self._runner.launch(step)
 
     def _make_runner(self, blocks: int) -> Runner:
-        where, block_size = self._card.where, self.facts.block_size
+        where, block_size = self._card.where, self.info.block_size
         caches = cache.allocate(self._layers, blocks + 1, block_size, self._weights.dtype, where)
         ropes = list(dict.fromkeys(heads.rope for heads in self._layers if heads.rope))
-        stager = Stager(ropes, block_size, blocks, torch.zeros(self._extent.slots, dtype=torch.int64, device=where))
+        stager = Stager(
+            ropes, block_size, blocks, torch.zeros(self._limits.max_num_seqs, dtype=torch.int64, device=where)
+        )
         ops = CudaOps(self._weights, self.kernels, self.attention, self._collectives, caches)
         return Runner(self._model, self._card, ops, stager, self._sampler)
 
     def _rehearse(self, counts: Sequence[int]) -> None:
         for slot in range(len(counts)):
             self.admit(slot, rehearsal.DEMANDING)
-        work = replace(rehearsal.made_up_work(counts, self.facts), leads=self._collectives.rank.index == 0)
-        self._runner.launch(work).wait()
+        step = replace(rehearsal.made_up_work(counts, self.info), is_driver=self._collectives.rank.index == 0)
+        self._runner.launch(step).wait()
 
     def _decodes(self, rows: int) -> Inputs:
         """One made-up row and padding, so that rows which share a place in the cache write the same there."""
         parcel = Parcel()
-        arrive, _ = self._runner.stager.stage(parcel, rehearsal.made_up_work([1], self.facts).batch, rows - 1)
+        arrive, _ = self._runner.stager.stage(parcel, rehearsal.made_up_work([1], self.info).batch, rows - 1)
         parcel.send(self._card)
         return arrive()
 

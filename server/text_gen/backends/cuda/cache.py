@@ -17,7 +17,7 @@ class LayerCache:
 
     @staticmethod
     def over(heads: Heads, memory: torch.Tensor, block_size: int) -> "LayerCache":
-        keys, values = memory.view(2, -1, block_size, heads.keys, heads.size)
+        keys, values = memory.view(2, -1, block_size, heads.num_kv_heads, heads.head_dim)
         slopes = heads.alibi_slopes
         return LayerCache(heads, keys, values, torch.tensor(slopes, device=memory.device) if slopes else None)
 
@@ -26,6 +26,6 @@ def allocate(
     layers: list[Heads], blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
 ) -> dict[Heads, LayerCache]:
     def memory(heads: Heads) -> torch.Tensor:
-        return torch.zeros(2 * blocks * block_size * heads.keys * heads.size, dtype=dtype, device=device)
+        return torch.zeros(2 * blocks * block_size * heads.num_kv_heads * heads.head_dim, dtype=dtype, device=device)
 
-    return {heads: LayerCache.over(heads, memory(heads), block_size) for heads in layers if heads.queries}
+    return {heads: LayerCache.over(heads, memory(heads), block_size) for heads in layers if heads.num_heads}

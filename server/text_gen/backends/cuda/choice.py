@@ -68,7 +68,7 @@ def make_attention(name: str, specs: Specs, dtype: torch.dtype, layers: list[Hea
     _require_ampere(specs)
     if dtype == torch.float32:
         raise Unsuited("flash-attn has no float32")
-    if size := next((heads.size for heads in layers if heads.size > 256 or heads.size % 8), None):
+    if size := next((heads.head_dim for heads in layers if heads.head_dim > 256 or heads.head_dim % 8), None):
         raise Unsuited(f"flash-attn takes no heads of size {size}")
     if find_spec("flash_attn") is None:
         raise Unsuited("flash-attn is not installed")
@@ -119,11 +119,11 @@ def _cases(model: Decoder, weights: Weights) -> Iterator[tuple[str, tuple[object
         yield "gate", case
     for heads in _kinds_of_heads(find_all(Heads, model)):
         yield "rotate_and_cache", (heads,)
-    for mixture in _one_of_each(weights.experts, lambda mixture: weights.experts[mixture].up.shape):
+    for moe in _one_of_each(weights.experts, lambda moe: weights.experts[moe].up.shape):
         # Few rows an expert and many get different tiles.
-        for tokens in (2, 32 * len(mixture.experts) // mixture.per_token + 1):
-            yield "mix_experts", (weights.experts[mixture], mixture.per_token, tokens)
-    grouped = {matrix for mixture in weights.experts for pair in mixture.experts for matrix in pair}
+        for tokens in (2, 32 * len(moe.experts) // moe.top_k + 1):
+            yield "mix_experts", (weights.experts[moe], moe.top_k, tokens)
+    grouped = {matrix for moe in weights.experts for pair in moe.experts for matrix in pair}
     products = {
         (product.weight.shape, product.weight.bits, product.bias is None): (product.weight, product.bias)
         for matrix, product in weights.products.items()
@@ -145,8 +145,10 @@ def _tried(attention: Attention, layers: list[Heads], trials: Trials) -> Attenti
 
 
 def _kinds_of_heads(layers: list[Heads]) -> Iterable[Heads]:
-    present = [heads for heads in layers if heads.queries]
-    return _one_of_each(present, lambda heads: (heads.queries, heads.keys, heads.size, heads.softcap, heads.window))
+    present = [heads for heads in layers if heads.num_heads]
+    return _one_of_each(
+        present, lambda heads: (heads.num_heads, heads.num_kv_heads, heads.head_dim, heads.softcap, heads.window)
+    )
 
 
 def _one_of_each(items: Iterable[Item], kind: Callable[[Item], object]) -> Iterable[Item]:

@@ -79,7 +79,9 @@ class Stager:
         tokens = parcel.add(padded(batch.tokens[order].view(np.int32)), np.int64)
         owners = parcel.add(padded(slots.repeat(counts)), np.int64)
         where = parcel.add(padded(positions), np.int64)
-        cached = parcel.add(padded(batch.places(self.block_size)[order], self.spare_block * self.block_size), np.int64)
+        cached = parcel.add(
+            padded(batch.slot_mapping(self.block_size)[order], self.spare_block * self.block_size), np.int64
+        )
         request_lengths = batch.prompt_lengths[order], batch.admitted_lengths[order]
         angles = {rope: parcel.add(padded(rope.angles(positions, *request_lengths)), np.float32) for rope in self.ropes}
 
@@ -88,4 +90,4 @@ class Stager:
             known = torch.where(given < 0, self.latest.index_select(0, owners()), given)
             return Inputs(known, where(), cached(), {rope: own() for rope, own in angles.items()}, decodes(), chunks())
 
-        return arrive, np.argsort(order)[batch.wanted]
+        return arrive, np.argsort(order)[batch.logits_indices]

@@ -12,7 +12,7 @@ from text_gen.backends.cuda.twins import Kernels
 from text_gen.backends.cuda.weights import Weights
 from text_gen.backends.devices.collectives import Alone, Distributed
 from text_gen.backends.eager.ops import ACTIVATIONS
-from text_gen.layers.ops import Heads, Mixture
+from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Matrix, Norm
 
@@ -73,11 +73,13 @@ class CudaOps:
 
     def attend(self, qkv: Rows, heads: Heads) -> Rows:
         assert self.inputs
-        if not heads.queries:
+        if not heads.num_heads:
             return qkv
         cache, decodes, chunks = self.caches[heads], self.inputs.decodes, self.inputs.chunks
-        by_head = qkv.values.view(len(qkv.values), -1, heads.size)
-        queries, keys, values = by_head.split_with_sizes([heads.queries, heads.keys, heads.keys], dim=1)
+        by_head = qkv.values.view(len(qkv.values), -1, heads.head_dim)
+        queries, keys, values = by_head.split_with_sizes(
+            [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], dim=1
+        )
         if heads.query_norm:
             _, queries = self.kernels.add_norm(queries, None, self.weights.norms[heads.query_norm])
         if heads.key_norm:
@@ -90,11 +92,11 @@ class CudaOps:
         parts += [self.attention.prefill(queries[count:], cache, chunks)] if chunks else []
         return Rows((torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1))
 
-    def mix_experts(self, x: Rows, scores: Rows, mixture: Mixture) -> Rows:
-        shares, chosen = scores.values.softmax(-1, dtype=torch.float32).topk(mixture.per_token)
-        if mixture.renormalize:
+    def mix_experts(self, x: Rows, scores: Rows, moe: MoE) -> Rows:
+        shares, chosen = scores.values.softmax(-1, dtype=torch.float32).topk(moe.top_k)
+        if moe.renormalize:
             shares /= shares.sum(-1, keepdim=True)
-        return Rows(self.kernels.mix_experts(x.values, shares, chosen, self.weights.experts[mixture]))
+        return Rows(self.kernels.mix_experts(x.values, shares, chosen, self.weights.experts[moe]))
 
     def all_reduce(self, x: Rows) -> Rows:
         return x if self.collectives.rank.count == 1 else Rows(self.collectives.all_reduce(x.values))

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from text_gen.backends.base import UNSEEN, Answers, Launched, Work
+from text_gen.backends.base import UNSEEN, Launched, StepInput, StepOutput
 from text_gen.backends.cuda.card import Card
 from text_gen.backends.cuda.graphs import Graph
 from text_gen.backends.cuda.inputs import Inputs, Stager
@@ -16,7 +16,7 @@ from text_gen.backends.cuda.parcel import Parcel
 from text_gen.backends.cuda.sampler.outcomes import Packed, unpack
 from text_gen.backends.cuda.sampler.sampler import BatchedSampler, score
 from text_gen.layers.decoder import Decoder
-from text_gen.sampling.types import Outcome
+from text_gen.sampling.types import SamplerOutput
 
 # Logits take rows times vocabulary, so they are made this many rows at a time.
 LOGIT_ROWS = 128
@@ -32,54 +32,54 @@ class Runner:
         """For every token. This is what a graph holds."""
         return self._head(self._hidden(inputs))
 
-    def launch(self, work: Work) -> Launched:
-        batch, parcel, graph = work.batch, Parcel(), self._graph_for(work)
+    def launch(self, step: StepInput) -> Launched:
+        batch, parcel, graph = step.batch, Parcel(), self._graph_for(step)
         arrive, places = self.stager.stage(parcel, batch, graph.rows - len(batch.slots) if graph else 0)
         scorings = [
             (parcel.add(places[first:][: len(following)][own], np.int64), parcel.add(following[own], np.int64), top_n)
-            for first, following, top_n in work.scorings
+            for first, following, top_n in step.score_requests
             for own in _stretches(len(following))
         ]
-        draws = [
+        samplings = [
             (
-                parcel.add(places[work.drawn_after[own]], np.int64),
-                parcel.add([draw.slot for draw in work.draws[own]], np.int64),
-                self._sampler.stage(parcel, work.draws[own], work.tokenization) if work.leads else None,
+                parcel.add(places[step.sample_indices[own]], np.int64),
+                parcel.add([request.slot for request in step.sample_requests[own]], np.int64),
+                self._sampler.stage(parcel, step.sample_requests[own], step.tokenization) if step.is_driver else None,
             )
-            for own in _stretches(len(work.draws))
+            for own in _stretches(len(step.sample_requests))
         ]
         stop = self._card.stopwatch()
         parcel.send(self._card)
         # Ahead of the forward pass, so that reading it waits only for the step before.
-        needs_latest = work.leads and self._sampler.needs_latest(work.draws)
+        needs_latest = step.is_driver and self._sampler.needs_latest(step.sample_requests)
         latest = self._card.download(self.stager.latest.int()) if needs_latest else None
 
         logits_at = self._forward(arrive(), graph)
         packed = []
         for rows, following, top_n in scorings:
             logits = logits_at(rows())
-            packed += [score(logits, following(), top_n)] if work.leads else []
-        for rows, slots, sample in draws:
+            packed += [score(logits, following(), top_n)] if step.is_driver else []
+        for rows, slots, sample in samplings:
             logits = logits_at(rows())
             if sample:
-                tokens, outcomes = sample(logits, work.masks(), latest)
+                tokens, outcomes = sample(logits, step.masks(), latest)
                 packed.append(outcomes)
             else:
                 tokens = torch.empty_like(slots())
             self._ops.collectives.share(tokens)
             self.stager.latest.index_copy_(0, slots(), tokens)
         read, elapsed = self._download(packed), stop()
-        scored = sum(len(scoring.following) for scoring in work.scorings)
+        scored = sum(len(request.following) for request in step.score_requests)
 
-        def wait() -> Answers:
+        def wait() -> StepOutput:
             outcomes = read()
-            return Answers(outcomes[:scored], outcomes[scored:], elapsed())
+            return StepOutput(outcomes[:scored], outcomes[scored:], elapsed())
 
-        return Launched([UNSEEN] * len(work.draws), wait)
+        return Launched([UNSEEN] * len(step.sample_requests), wait)
 
-    def _graph_for(self, work: Work) -> Graph | None:
-        rows = len(work.batch.slots)
-        return next((graph for graph in self.graphs if len(work.batch.tokens) == rows <= graph.rows), None)
+    def _graph_for(self, step: StepInput) -> Graph | None:
+        rows = len(step.batch.slots)
+        return next((graph for graph in self.graphs if len(step.batch.tokens) == rows <= graph.rows), None)
 
     def _forward(self, inputs: Inputs, graph: Graph | None) -> Callable[[torch.Tensor], torch.Tensor]:
         """Returns what gives the logits of some tokens, in a tensor of their own."""
@@ -94,13 +94,13 @@ class Runner:
     def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._model.logits(self._ops, Rows(hidden)).values
 
-    def _download(self, packed: list[Packed]) -> Callable[[], list[Outcome]]:
+    def _download(self, packed: list[Packed]) -> Callable[[], list[SamplerOutput]]:
         if not packed:
             return list
         download = self._card.download(torch.cat([part.values.flatten() for part in packed]))
         ends, top_n = np.cumsum([part.values.numel() for part in packed]), [part.top_n for part in packed]
 
-        def read() -> list[Outcome]:
+        def read() -> list[SamplerOutput]:
             parts = zip(np.split(download(), ends[:-1]), top_n, strict=True)
             return [outcome for part in parts for outcome in unpack(*part)]
 

@@ -60,10 +60,13 @@ class Trials:
         require_close(kernels.gate(x, activation), twins.gate(x, activation))
 
     def rotate_and_cache(self, kernels: Kernels, heads: Heads) -> None:
-        counts, places = [heads.queries, heads.keys, heads.keys], torch.tensor([9, 2, 15], device=self.card.where)
-        queries, keys, values = self.values(3, sum(counts), heads.size).split_with_sizes(counts, dim=1)
+        counts, places = (
+            [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads],
+            torch.tensor([9, 2, 15], device=self.card.where),
+        )
+        queries, keys, values = self.values(3, sum(counts), heads.head_dim).split_with_sizes(counts, dim=1)
         table = self.values(3, heads.rope.width, dtype=torch.float32) if heads.rope else None
-        memory = self.values(2 * 16 * heads.keys, heads.size)
+        memory = self.values(2 * 16 * heads.num_kv_heads, heads.head_dim)
         expected = memory.clone()
         require_close(
             kernels.rotate_and_cache(queries, keys, values, table, places, LayerCache.over(heads, memory, 8)),
@@ -71,9 +74,9 @@ class Trials:
         )
         require_close(memory, expected)
 
-    def mix_experts(self, kernels: Kernels, experts: ExpertWeights, per_token: int, tokens: int) -> None:
+    def mix_experts(self, kernels: Kernels, experts: ExpertWeights, top_k: int, tokens: int) -> None:
         x, scores = self.values(tokens, experts.up.shape[2]), self.values(tokens, len(experts.up), dtype=torch.float32)
-        shares, chosen = scores.softmax(1).topk(per_token)
+        shares, chosen = scores.softmax(1).topk(top_k)
         require_close(kernels.mix_experts(x, shares, chosen, experts), twins.mix_experts(x, shares, chosen, experts))
 
     def quantized_product(self, kernels: Kernels, weight: Quantized, bias: torch.Tensor | None) -> None:
@@ -100,12 +103,17 @@ class Trials:
         page, where = attention.block_size, self.card.where
         width = -(-max(lengths) // page)
         tables = self._random.permutation(len(lengths) * width).reshape(-1, width)
-        memory = torch.full((2, tables.size * page, heads.keys, heads.size), torch.nan, dtype=self.dtype, device=where)
+        memory = torch.full(
+            (2, tables.size * page, heads.num_kv_heads, heads.head_dim), torch.nan, dtype=self.dtype, device=where
+        )
         # Scores are then near 1 at any scale. Large ones would magnify harmless roundings.
-        queries, expected = self.values(sum(counts), heads.queries, heads.size) / (heads.scale * heads.size**0.5), []
+        queries, expected = (
+            self.values(sum(counts), heads.num_heads, heads.head_dim) / (heads.scale * heads.head_dim**0.5),
+            [],
+        )
         for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
             places = torch.from_numpy((table[:, None] * page + np.arange(page)).ravel()[:length]).to(where)
-            memory[:, places] = cached = self.values(2, length, heads.keys, heads.size)
+            memory[:, places] = cached = self.values(2, length, heads.num_kv_heads, heads.head_dim)
             expected.append(attend_plainly(heads, own, cached[0], cached[1]))
         parcel = Parcel()
         sequences = Sequences.stage(parcel, np.array(counts), np.array(lengths), tables)

@@ -12,7 +12,7 @@ from text_gen.backends.cuda import quantized
 from text_gen.backends.cuda.quantized import Quantized
 from text_gen.backends.loading import STRETCH_VALUES, Loader, MatrixValues
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.ops import Mixture
+from text_gen.layers.ops import MoE
 from text_gen.layers.quantization import bits_by_matrix
 from text_gen.layers.weights import Activation, Matrix, Norm, find_all
 from text_gen.options import Quantize
@@ -57,7 +57,7 @@ class Weights:
         self.dtype, self.device = dtype, device
         self._bits = bits_by_matrix(model, quantize)
         self.products: dict[Matrix, Product] = {}
-        self.experts = {mixture: self._stack(mixture) for mixture in find_all(Mixture, model)}
+        self.experts = {moe: self._stack(moe) for moe in find_all(MoE, model)}
         for matrix in find_all(Matrix, model):
             if matrix not in self.products:
                 bias = self._empty(matrix.outputs) if matrix.has_bias else None
@@ -71,9 +71,9 @@ class Weights:
             _fill(self.norms[norm].weight, stored.weight)
             _fill(self.norms[norm].bias, stored.bias)
 
-    def _stack(self, mixture: Mixture) -> ExpertWeights:
+    def _stack(self, moe: MoE) -> ExpertWeights:
         """Each expert's matrices are slices of the two that the grouped product reads."""
-        ups, downs = zip(*mixture.experts, strict=True)
+        ups, downs = zip(*moe.experts, strict=True)
         if not all(up.gated for up in ups) or any(matrix.has_bias for matrix in ups + downs):
             raise NotImplementedError("the grouped product is for gated experts with no bias")
         stacks = [self._weight(group[0], len(group)) for group in (ups, downs)]

@@ -77,7 +77,7 @@ class Distributed:
     The group is never destroyed: that may wait for a rank that has died, and the launcher kills a shard to end it.
     """
 
-    def __init__(self, rank: Rank, device: torch.device, meeting_file: Path, timeout: timedelta = _PATIENCE) -> None:
+    def __init__(self, rank: Rank, device: torch.device, rendezvous_file: Path, timeout: timedelta = _PATIENCE) -> None:
         self.rank, self._device = rank, device
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -85,7 +85,7 @@ class Distributed:
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")
         on_gpu = device.type == "cuda"
         with explaining_memory(device, "for the links between the shards", "Free the GPU"), _explaining_links():
-            store = dist.FileStore(str(meeting_file), rank.count)  # type: ignore[attr-defined]
+            store = dist.FileStore(str(rendezvous_file), rank.count)  # type: ignore[attr-defined]
             # torch passes the timeout on only to a store that it makes itself. This one would keep its 5 minutes.
             store.set_timeout(timeout)
             dist.init_process_group(

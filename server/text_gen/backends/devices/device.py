@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from text_gen import host
-from text_gen.backends.base import Launched, Work
+from text_gen.backends.base import Launched, StepInput
 from text_gen.backends.devices import gpu
 from text_gen.backends.devices.collectives import Collectives
 from text_gen.backends.synchronous import Synchronous
@@ -45,13 +45,13 @@ class OnDevice(Synchronous):
         # On a GPU the other half is for activations, which no trial step has measured.
         return self.free_bytes() // (4 if self.device.where.type == "cpu" else 2)
 
-    def launch(self, work: Work) -> Launched:
+    def launch(self, step: StepInput) -> Launched:
         if self.device.where.type == "cpu":
-            return super().launch(work)
+            return super().launch(step)
         self._bind()
         remedy = "Lower --max-batch-prefill-tokens, --max-total-tokens or --max-batch-total-tokens"
-        with gpu.explaining_memory(self.device.where, f"in a step of {len(work.batch.tokens)} tokens", remedy):
-            return super().launch(work)
+        with gpu.explaining_memory(self.device.where, f"in a step of {len(step.batch.tokens)} tokens", remedy):
+            return super().launch(step)
 
     def broadcast(self, tokens: Ids) -> None:
         self.device.collectives.broadcast(tokens)

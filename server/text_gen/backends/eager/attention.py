@@ -7,7 +7,7 @@ from text_gen.layers.ops import Heads
 
 
 def block_bytes(heads: Heads, block_size: int, dtype: torch.dtype) -> int:
-    return 2 * block_size * heads.keys * heads.size * dtype.itemsize
+    return 2 * block_size * heads.num_kv_heads * heads.head_dim * dtype.itemsize
 
 
 class PagedCache:
@@ -15,7 +15,7 @@ class PagedCache:
 
     def __init__(self, heads: Heads, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device) -> None:
         self._heads = heads
-        shape = (blocks, block_size, heads.keys, heads.size)
+        shape = (blocks, block_size, heads.num_kv_heads, heads.head_dim)
         self._keys, self._values = (torch.empty(shape, dtype=dtype, device=device) for _ in range(2))
 
     def attend(self, batch: Batch, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -37,14 +37,14 @@ class PagedCache:
 
 def attend_plainly(heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """The queries are those of the sequence's last positions."""
-    grouped = queries.float().reshape(len(queries), heads.keys, -1, heads.size)
+    grouped = queries.float().reshape(len(queries), heads.num_kv_heads, -1, heads.head_dim)
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * heads.scale
     positions = torch.arange(len(keys), device=keys.device)
     distances = positions[-len(queries) :, None] - positions
     if heads.softcap:
         scores = heads.softcap * torch.tanh(scores / heads.softcap)
     if heads.alibi_slopes:
-        scores -= torch.tensor(heads.alibi_slopes, device=keys.device).view(heads.keys, -1, 1, 1) * distances
+        scores -= torch.tensor(heads.alibi_slopes, device=keys.device).view(heads.num_kv_heads, -1, 1, 1) * distances
     hidden = (distances < 0) | (distances >= (heads.window or len(keys)))
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)

@@ -2,7 +2,7 @@
 
 import torch
 
-from text_gen.backends.base import Batch, Facts
+from text_gen.backends.base import Batch, ModelInfo
 from text_gen.backends.devices.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.eager.attention import PagedCache, block_bytes
 from text_gen.backends.eager.ops import EagerOps, Weights
@@ -21,7 +21,7 @@ class EagerBackend(OnDevice):
         self._weights = Weights(loader.matrices(), loader.norms(), self._dtype, device.where)
         self._caches: dict[Heads, PagedCache] = {}
         self.block_bytes = sum(block_bytes(heads, BLOCK_SIZE, self._dtype) for heads in self._heads)
-        self.facts = Facts.of(model, device.where.type, dtype, BLOCK_SIZE)
+        self.info = ModelInfo.of(model, device.where.type, dtype, BLOCK_SIZE)
 
     def allocate(self, blocks: int) -> None:
         where = self.device.where
@@ -29,7 +29,7 @@ class EagerBackend(OnDevice):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         hidden = self._model.hidden(EagerOps(self._weights, self.device.collectives, batch, self._caches))
-        return hidden[batch.wanted.tolist()]
+        return hidden[batch.logits_indices.tolist()]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._model.logits(EagerOps(self._weights, self.device.collectives), hidden)

@@ -14,7 +14,7 @@ from text_gen.backends.base import Batch
 from text_gen.backends.devices.collectives import Alone, Collectives
 from text_gen.backends.eager.attention import PagedCache, rotate
 from text_gen.backends.loading import MatrixValues, NormValues
-from text_gen.layers.ops import Heads, Mixture
+from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Activation, Matrix, Norm
 
@@ -99,9 +99,11 @@ class EagerOps:
 
     def attend(self, qkv: torch.Tensor, heads: Heads) -> torch.Tensor:
         assert self.batch
-        if not heads.queries:
+        if not heads.num_heads:
             return qkv
-        queries, keys, values = qkv.view(len(qkv), -1, heads.size).tensor_split([heads.queries, -heads.keys], dim=1)
+        queries, keys, values = qkv.view(len(qkv), -1, heads.head_dim).tensor_split(
+            [heads.num_heads, -heads.num_kv_heads], dim=1
+        )
         if heads.query_norm:
             queries = self.norm(queries, heads.query_norm)
         if heads.key_norm:
@@ -112,12 +114,12 @@ class EagerOps:
             queries, keys = rotate(queries, self._rotations[heads.rope]), rotate(keys, self._rotations[heads.rope])
         return self.caches[heads].attend(self.batch, queries, keys, values).flatten(1)
 
-    def mix_experts(self, x: torch.Tensor, scores: torch.Tensor, mixture: Mixture) -> torch.Tensor:
-        shares, chosen = scores.float().softmax(-1).topk(mixture.per_token)
-        if mixture.renormalize:
+    def mix_experts(self, x: torch.Tensor, scores: torch.Tensor, moe: MoE) -> torch.Tensor:
+        shares, chosen = scores.float().softmax(-1).topk(moe.top_k)
+        if moe.renormalize:
             shares /= shares.sum(-1, keepdim=True)
         out = torch.zeros_like(x)
-        for number, (up, down) in enumerate(mixture.experts):
+        for number, (up, down) in enumerate(moe.experts):
             rows, places = torch.where(chosen == number)
             out[rows] += self.linear(self.linear(x[rows], up), down) * shares[rows, places, None].to(x.dtype)
         return out

@@ -49,7 +49,7 @@ class GpuAttention:
         parcel, counts = Parcel(), batch.counts.astype(np.int64)
         lengths = batch.starts + counts
         sequences = Sequences.stage(parcel, counts, lengths, batch.tables(np.arange(len(counts)), self.block_size))
-        places = parcel.add(batch.places(self.block_size), np.int64)
+        places = parcel.add(batch.slot_mapping(self.block_size), np.int64)
         parcel.send(self._card)
         self._batch, self._sequences, self._places = batch, sequences(), places()
 

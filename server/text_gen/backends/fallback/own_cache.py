@@ -47,7 +47,7 @@ class OwnCacheBackend(OnDevice):
     def __init__(self, model: Any, device: Device) -> None:
         super().__init__(device)
         self._model = model
-        self.facts = traits.facts(model, paged=False)
+        self.info = traits.model_info(model, paged=False)
         self.block_bytes = traits.cache_values_per_token(model) * model.dtype.itemsize * BLOCK_SIZE
         self._dynamic_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
         self._generations: dict[int, _Generation] = {}
@@ -67,12 +67,12 @@ class OwnCacheBackend(OnDevice):
     @torch.no_grad()
     def forward(self, batch: Batch) -> torch.Tensor:
         tokens = torch.tensor(batch.tokens.tolist(), device=self.device.where)
-        wanted, rows, first = set(batch.wanted.tolist()), [], 0
+        logits_indices, rows, first = set(batch.logits_indices.tolist()), [], 0
         for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):
             prompt_length = int(batch.prompt_lengths[first]) if start == 0 else 0
-            is_scored = not wanted.isdisjoint(range(first, first + prompt_length - 1))
+            is_scored = not logits_indices.isdisjoint(range(first, first + prompt_length - 1))
             for offset, logits in self._run(slot, tokens[first : first + count], prompt_length, is_scored=is_scored):
-                rows += [logits] if first + offset in wanted else []
+                rows += [logits] if first + offset in logits_indices else []
             self._claim(
                 slot, batch.block_tables[slot, start // BLOCK_SIZE : -(-(start + count) // BLOCK_SIZE)].tolist()
             )
@@ -91,7 +91,7 @@ class OwnCacheBackend(OnDevice):
                 self._generations[slot].close()
             self._forget_lengths()
             generation = self._generations[slot] = _Generation(self._model, tokens[:prompt_length])
-            if is_scored and self.facts.is_encoder_decoder:
+            if is_scored and self.info.is_encoder_decoder:
                 yield from enumerate([generation.logits] * (prompt_length - 1))
             elif is_scored:
                 yield from enumerate(self._model(tokens[None, :prompt_length], use_cache=False).logits[0, :-1].float())
@@ -104,7 +104,7 @@ class OwnCacheBackend(OnDevice):
     @torch.no_grad()
     def _shares_state(self) -> bool:
         """Whether a request's next logits change when another has run in between."""
-        tokens = torch.arange(5, 13, device=self.device.where) % self.facts.vocab_size
+        tokens = torch.arange(5, 13, device=self.device.where) % self.info.vocab_size
         alone = _Generation(self._model, tokens[:4])
         alone.advance(tokens[4])
         interrupted, other = _Generation(self._model, tokens[:4]), _Generation(self._model, tokens[4:])

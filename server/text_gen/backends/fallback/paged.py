@@ -91,7 +91,7 @@ class PagedBackend(OnDevice):
         self._model = model
         self._on_gpu: GpuAttention | None = None
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self.facts = traits.facts(model, paged=True)
+        self.info = traits.model_info(model, paged=True)
         try:
             model.set_attn_implementation("eager")
             expected = trial_logits(model)
@@ -105,11 +105,11 @@ class PagedBackend(OnDevice):
 
     @property
     def block_bytes(self) -> int:
-        return sum(block_bytes(heads, self.facts.block_size, self._model.dtype) for heads in self._layers.values())
+        return sum(block_bytes(heads, self.info.block_size, self._model.dtype) for heads in self._layers.values())
 
     def use_gpu_attention(self, card: Card, wanted: str, least: Callable[[int], int]) -> None:
         self._on_gpu = GpuAttention(list(self._layers.values()), self._model.dtype, card, wanted, least)
-        self.facts = replace(self.facts, block_size=self._on_gpu.block_size)
+        self.info = replace(self.info, block_size=self._on_gpu.block_size)
 
     def allocate(self, blocks: int) -> None:
         self._blocks = blocks
@@ -120,16 +120,16 @@ class PagedBackend(OnDevice):
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> torch.Tensor:
-        tokens, positions, wanted = (
+        tokens, positions, logits_indices = (
             torch.from_numpy(column.astype(np.int64)).to(self.device.where)
-            for column in (batch.tokens, batch.positions, batch.wanted)
+            for column in (batch.tokens, batch.positions, batch.logits_indices)
         )
         one_pass = _Pass(batch, self._blocks, self._caches)
         arguments = {"position_ids": positions[None], "use_cache": False, "text_gen_pass": one_pass}
         if self._keeps_logits:
-            logits: torch.Tensor = self._model(tokens[None], **arguments, logits_to_keep=wanted).logits[0]
+            logits: torch.Tensor = self._model(tokens[None], **arguments, logits_to_keep=logits_indices).logits[0]
         else:
-            logits = self._model(tokens[None], **arguments).logits[0, wanted]
+            logits = self._model(tokens[None], **arguments).logits[0, logits_indices]
         if list(one_pass.calls.values()) != [1] * traits.text_config(self._model).num_hidden_layers:
             raise Unfit("not every layer calls the replaced attention once")
         return logits

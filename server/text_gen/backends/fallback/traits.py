@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from text_gen.backends.base import Facts
+from text_gen.backends.base import ModelInfo
 from text_gen.backends.devices.device import BLOCK_SIZE
 
 _DEFAULT_CONTEXT = 2048
@@ -53,13 +53,13 @@ def cache_values_per_token(model: Any) -> int:
 def drop_sampling_defaults(model: Any) -> None:
     """Keeps of the model's generation settings only how its output starts."""
     kept = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "pad_token_id")
-    settings = {name: getattr(model.generation_config, name, None) for name in kept}
-    model.generation_config = type(model.generation_config)(**settings)
+    params = {name: getattr(model.generation_config, name, None) for name in kept}
+    model.generation_config = type(model.generation_config)(**params)
 
 
-def facts(model: Any, *, paged: bool) -> Facts:
+def model_info(model: Any, *, paged: bool) -> ModelInfo:
     context, can_exceed_context = context_length(model)
-    return Facts(
+    return ModelInfo(
         device=model.device.type,
         dtype=str(model.dtype).removeprefix("torch."),
         vocab_size=len(model.get_input_embeddings().weight),

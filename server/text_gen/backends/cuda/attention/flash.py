@@ -45,7 +45,7 @@ class FlashAttention:
         # It splits the width of the tables, which a graph has at its largest, and not the lengths. With as few
         # splits as it would choose, most sequences would lie wholly in the first.
         rows, pages = sequences.tables.shape
-        splits = max(min(pages, _MOST_SPLITS, _MOST_PROGRAMS // (rows * cache.heads.keys)), 1)
+        splits = max(min(pages, _MOST_SPLITS, _MOST_PROGRAMS // (rows * cache.heads.num_kv_heads)), 1)
         out: torch.Tensor = self._single(
             queries[:, None],
             cache.keys,

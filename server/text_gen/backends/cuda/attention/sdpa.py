@@ -27,7 +27,7 @@ class SdpaAttention:
         parts, first, heads = [], 0, cache.heads
         rows = zip(sequences.host_counts.tolist(), sequences.host_lengths.tolist(), strict=True)
         for row, (count, length) in enumerate(rows):
-            stretch = max(self._most_values // (heads.queries * _span(heads, count, length)), 1)
+            stretch = max(self._most_values // (heads.num_heads * _span(heads, count, length)), 1)
             for start in range(0, count, stretch):
                 stop = min(start + stretch, count)
                 own, later = queries[None, first + start : first + stop], count - stop
@@ -47,7 +47,7 @@ class SdpaAttention:
 
 
 def _per_key(heads: Heads) -> int:
-    return max(heads.keys * heads.size, heads.queries)
+    return max(heads.num_kv_heads * heads.head_dim, heads.num_heads)
 
 
 def _span(heads: Heads, count: int, length: int) -> int:
@@ -68,8 +68,8 @@ def _attend(
     keys, values = (cached.flatten(0, 1)[places].transpose(1, 2) for cached in (cache.keys, cache.values))
 
     # The queries of a group go as more queries of one head, since the kernel that a T4 has knows no groups.
-    group = heads.queries // heads.keys
-    grouped = queries.transpose(1, 2).reshape(rows, heads.keys, group * count, heads.size)
+    group = heads.num_heads // heads.num_kv_heads
+    grouped = queries.transpose(1, 2).reshape(rows, heads.num_kv_heads, group * count, heads.head_dim)
     distances = back[-count:].repeat(group)[:, None] - back
     visible = (distances >= 0) & (distances < (heads.window or longest)) & (positions >= 0)[:, None, None]
     if heads.softcap or cache.slopes is not None:
@@ -77,10 +77,10 @@ def _attend(
         if heads.softcap:
             scores = heads.softcap * torch.tanh(scores / heads.softcap)
         if cache.slopes is not None:
-            scores -= cache.slopes[:, None].expand(-1, count).reshape(heads.keys, -1, 1) * distances
+            scores -= cache.slopes[:, None].expand(-1, count).reshape(heads.num_kv_heads, -1, 1) * distances
         out = scores.masked_fill_(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values
     else:
         # cuDNN's would build a plan for every new length.
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             out = functional.scaled_dot_product_attention(grouped, keys, values, visible, scale=heads.scale)
-    return out.reshape(rows, heads.queries, count, heads.size).transpose(1, 2)
+    return out.reshape(rows, heads.num_heads, count, heads.head_dim).transpose(1, 2)

@@ -146,7 +146,9 @@ class TritonAttention:
     def decode(self, queries: torch.Tensor, cache: LayerCache, sequences: Sequences) -> torch.Tensor:
         rows, heads, size = queries.shape
         # Not by the lengths, which change between the replays of a graph.
-        splits = min(max(tiles(4 * self._specs.processors, rows * cache.heads.keys), _FEWEST_SPLITS), _MOST_SPLITS)
+        splits = min(
+            max(tiles(4 * self._specs.processors, rows * cache.heads.num_kv_heads), _FEWEST_SPLITS), _MOST_SPLITS
+        )
         parts, peaks, totals = (
             queries.new_empty(rows, heads, splits, width, dtype=torch.float32) for width in (size, 1, 1)
         )
@@ -170,12 +172,12 @@ class TritonAttention:
         splits: int,
     ) -> None:
         heads, tables = cache.heads, sequences.tables
-        group, window = heads.queries // heads.keys, min(heads.window or _NO_WINDOW, _NO_WINDOW)
-        _attend[tiles(sequences.most_tokens * group, tile_pairs), len(tables), heads.keys * splits](
+        group, window = heads.num_heads // heads.num_kv_heads, min(heads.window or _NO_WINDOW, _NO_WINDOW)
+        _attend[tiles(sequences.most_tokens * group, tile_pairs), len(tables), heads.num_kv_heads * splits](
             *(queries, cache.keys, cache.values, *outputs, sequences.offsets, sequences.lengths),
             *(tables, tables.stride(0), cache.slopes, float(heads.scale), window),
-            *(heads.softcap or None, heads.keys, group, heads.size, cache.keys.shape[1]),
-            *(tile_pairs, self._tile_keys(queries), max(power_of_two(heads.size), 16)),
+            *(heads.softcap or None, heads.num_kv_heads, group, heads.head_dim, cache.keys.shape[1]),
+            *(tile_pairs, self._tile_keys(queries), max(power_of_two(heads.head_dim), 16)),
             num_warps=8 if tile_pairs >= 64 else 4,
             num_stages=3 if self._specs.has_large_shared_memory else 2,
         )

@@ -77,7 +77,7 @@ def _grouped_product(
 def mix_experts(
     specs: Specs, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, experts: ExpertWeights
 ) -> torch.Tensor:
-    count, pairs, per_token = len(experts.up), chosen.numel(), chosen.shape[1]
+    count, pairs, top_k = len(experts.up), chosen.numel(), chosen.shape[1]
     ranked, order = chosen.flatten().sort()
     bounds = torch.searchsorted(ranked, torch.arange(count + 1, device=x.device), out_int32=True)
     # With few rows an expert, the time goes into reading weights, and narrow tiles keep more of the card at it.
@@ -103,5 +103,5 @@ def mix_experts(
         )
         return out
 
-    inner = gate(product(x, experts.up, None, per_token), experts.activation)
-    return product(inner, experts.down, shares.contiguous(), 1).view(len(x), per_token, -1).sum(1)
+    inner = gate(product(x, experts.up, None, top_k), experts.activation)
+    return product(inner, experts.down, shares.contiguous(), 1).view(len(x), top_k, -1).sum(1)

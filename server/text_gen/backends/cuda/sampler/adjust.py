@@ -11,9 +11,9 @@ from text_gen.backends.cuda.card import Card, Download
 from text_gen.backends.cuda.parcel import Parcel
 from text_gen.backends.cuda.sampler.bans import Bans
 from text_gen.sampling.adjust import green_list
-from text_gen.sampling.types import Draw, Settings, Tokenization
+from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
-Row = tuple[Draw, Settings]
+Row = tuple[SampleRequest, SamplingParams]
 # Changes logits in place, once its parcel is sent.
 Change = Callable[[torch.Tensor], None]
 
@@ -38,9 +38,11 @@ class Penalties:
         (numbers,) = (amounts != (1, 0, 0)).any(1).nonzero()
         if not len(numbers):
             return unchanged, unchanged
-        draws = [rows[number][0] for number in numbers]
-        start_counts = self._stage_histories(parcel, [draw for draw in draws if draw.slot not in self._counted])
-        own, slots = parcel.add(numbers, np.int64), parcel.add([draw.slot for draw in draws], np.int64)
+        requests = [rows[number][0] for number in numbers]
+        start_counts = self._stage_histories(
+            parcel, [request for request in requests if request.slot not in self._counted]
+        )
+        own, slots = parcel.add(numbers, np.int64), parcel.add([request.slot for request in requests], np.int64)
         columns = parcel.add(amounts[numbers], np.float32)
 
         def apply(logits: torch.Tensor) -> None:
@@ -56,19 +58,19 @@ class Penalties:
 
         return apply, count
 
-    def _stage_histories(self, parcel: Parcel, draws: Sequence[Draw]) -> Change:
+    def _stage_histories(self, parcel: Parcel, requests: Sequence[SampleRequest]) -> Change:
         """At a slot's first draw the host has all its tokens, since they came with its admission."""
-        if not draws:
+        if not requests:
             return unchanged
         size, places, counts = self._uses.shape[1], [], []
-        for slot, tokens, prompt_length, _ in draws:
+        for slot, tokens, prompt_length, _ in requests:
             ids, order = np.unique(tokens, return_inverse=True)
             uses = 2 * np.bincount(order[prompt_length:], minlength=len(ids))
             uses[order[:prompt_length]] += 1
             places.append(slot * size + ids.astype(np.int64))
             counts.append(uses)
             self._counted.add(slot)
-        slots = parcel.add([draw.slot for draw in draws], np.int64)
+        slots = parcel.add([request.slot for request in requests], np.int64)
         where, values = parcel.add(np.concatenate(places), np.int64), parcel.add(np.concatenate(counts), np.int32)
 
         def start(uses: torch.Tensor) -> None:
@@ -79,13 +81,13 @@ class Penalties:
 
 def stage_biases_and_bans(parcel: Parcel, rows: Sequence[Row], size: int, tokenization: Tokenization) -> Change:
     biased, biases, banned = [], [], []
-    for number, (draw, settings) in enumerate(rows):
-        for token, bias in settings.logit_bias:
+    for number, (request, params) in enumerate(rows):
+        for token, bias in params.logit_bias:
             if token < size:
                 biased.append(number * size + token)
                 biases.append(bias)
-        if len(draw.tokens) - draw.prompt_length < settings.min_new_tokens:
-            stops = (*tokenization.end_ids, *settings.stop_token_ids)
+        if len(request.tokens) - request.prompt_length < params.min_new_tokens:
+            stops = (*tokenization.end_ids, *params.stop_token_ids)
             banned += [number * size + token for token in stops if token < size]
     places, amounts, ends = parcel.add(biased, np.int64), parcel.add(biases, np.float32), parcel.add(banned, np.int64)
 
@@ -117,19 +119,19 @@ def send_late(
     parcel, width = Parcel(), -(-size // 8)
     greens, deltas, allowed = {}, [], {}
 
-    def last_token(draw: Draw) -> int:
-        return int(latest()[draw.slot] if latest and draw.tokens[-1] == UNSEEN else draw.tokens[-1])
+    def last_token(request: SampleRequest) -> int:
+        return int(latest()[request.slot] if latest and request.tokens[-1] == UNSEEN else request.tokens[-1])
 
-    for number, (draw, settings) in enumerate(rows):
-        if settings.watermark:
+    for number, (request, params) in enumerate(rows):
+        if params.watermark:
             is_green = np.zeros(size, bool)
-            is_green[green_list(last_token(draw), settings.watermark[0], size)] = True
+            is_green[green_list(last_token(request), params.watermark[0], size)] = True
             greens[number] = np.packbits(is_green, bitorder="little")
-            deltas.append([settings.watermark[1]])
-        if (mask := masks.get(draw.slot)) is not None:
+            deltas.append([params.watermark[1]])
+        if (mask := masks.get(request.slot)) is not None:
             allowed[number] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
-        if draw.slot in bans:
-            allowed[number] = bans[draw.slot].allowed(draw, last_token) & allowed.get(number, np.uint8(0xFF))
+        if request.slot in bans:
+            allowed[number] = bans[request.slot].allowed(request, last_token) & allowed.get(number, np.uint8(0xFF))
     amounts = parcel.add(deltas, np.float32)
     changes = (
         _stage_bitsets(parcel, greens, lambda logits, is_green: logits + amounts() * is_green),

@@ -6,18 +6,18 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from text_gen.sampling.types import Draw, Settings
+from text_gen.sampling.types import SampleRequest, SamplingParams
 
 
 class Bans:
     """One request's. It must be asked at each of its draws, since it follows the output."""
 
-    def __init__(self, settings: Settings, size: int) -> None:
-        is_allowed = np.full(size, not settings.allowed_token_ids)
-        is_allowed[[token for token in settings.allowed_token_ids if token < size]] = True
+    def __init__(self, params: SamplingParams, size: int) -> None:
+        is_allowed = np.full(size, not params.allowed_token_ids)
+        is_allowed[[token for token in params.allowed_token_ids if token < size]] = True
         # By the tokens that must come before them.
         self._barred: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for word in settings.bad_words:
+        for word in params.bad_words:
             if word and word[-1] < size:
                 self._barred[word[:-1]].append(word[-1])
         is_allowed[self._barred.pop((), [])] = False
@@ -29,14 +29,14 @@ class Bans:
     def follows_output(self) -> bool:
         return bool(self._barred)
 
-    def allowed(self, draw: Draw, last_token: Callable[[Draw], int]) -> NDArray[np.uint8]:
+    def allowed(self, request: SampleRequest, last_token: Callable[[SampleRequest], int]) -> NDArray[np.uint8]:
         if not self.follows_output:
             return self._bitset
         # At a slot's first draw the host has all its tokens, since they came with its admission.
         if self._output is None:
-            self._output = draw.tokens[draw.prompt_length :].tolist()
+            self._output = request.tokens[request.prompt_length :].tolist()
         else:
-            self._output.append(last_token(draw))
+            self._output.append(last_token(request))
         endings = {tuple(self._output[-length:]) for length in self._lengths}
         bitset = self._bitset.copy()
         for token in (token for ending in endings for token in self._barred.get(ending, ())):

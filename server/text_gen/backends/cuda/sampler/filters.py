@@ -11,7 +11,7 @@ from text_gen.backends.cuda.twins import Kernels
 from text_gen.sampling import noise
 
 
-def stage_draws(
+def stage_random_sampling(
     parcel: Parcel, rows: Sequence[Row], size: int, kernels: Kernels
 ) -> Callable[[torch.Tensor, torch.Tensor], None]:
     """The result takes logits whose best is 0 and the greedy tokens, and overwrites both for those rows."""
@@ -35,9 +35,9 @@ def stage_draws(
     # Apart, so that each is aligned.
     columns = [parcel.add(column, np.float32) for column in amounts.T]
     numbers = parcel.add(list(random), np.int64)
-    noise_keys = parcel.add([noise.key(own.seed, len(draw.tokens)) for draw, own in random.values()], np.int64)
+    noise_keys = parcel.add([noise.key(own.seed, len(request.tokens)) for request, own in random.values()], np.int64)
 
-    def draw(all_logits: torch.Tensor, tokens: torch.Tensor) -> None:
+    def sample(all_logits: torch.Tensor, tokens: torch.Tensor) -> None:
         temperature, top_k, top_p, min_p, typical_p = (column() for column in columns)
         logits = all_logits.index_select(0, numbers()).div_(temperature[:, None])
 
@@ -59,4 +59,4 @@ def stage_draws(
         tokens.index_copy_(0, numbers(), (logits.exp() / kernels.waits(noise_keys(), size)).argmax(1))
         all_logits.index_copy_(0, numbers(), logits)
 
-    return draw
+    return sample

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_gen.sampling.types import Fault, Outcome
+from text_gen.sampling.types import Fault, SamplerOutput
 
 _FAULTS: tuple[Fault | None, ...] = (None, "nothing_allowed", "not_finite", "not_finite")
 
@@ -39,11 +39,11 @@ def pack(
     return Packed(values, top_n)
 
 
-def unpack(values: NDArray[np.int32], top_n: Sequence[int]) -> list[Outcome]:
+def unpack(values: NDArray[np.int32], top_n: Sequence[int]) -> list[SamplerOutput]:
     rows = values.reshape(len(top_n), -1)
     middle = 1 + rows.shape[1] // 2
     columns = rows[:, 0].tolist(), rows[:, 1:middle].tolist(), rows.view(np.float32)[:, middle:].tolist()
-    outcomes: list[Outcome] = []
+    outcomes: list[SamplerOutput] = []
     for fault, ids, logprobs, count in zip(*columns, top_n, strict=True):
         top = [pair for pair in zip(ids[1:], logprobs[1:], strict=True) if pair[1] > -math.inf][:count] if count else []
         outcomes.append((0, 0.0, [], _FAULTS[fault]) if fault else (ids[0], logprobs[0], top, None))

@@ -9,10 +9,10 @@ from text_gen.backends.cuda.card import Card, Download
 from text_gen.backends.cuda.parcel import Parcel
 from text_gen.backends.cuda.sampler.adjust import Penalties, send_late, stage_biases_and_bans
 from text_gen.backends.cuda.sampler.bans import Bans
-from text_gen.backends.cuda.sampler.filters import stage_draws
+from text_gen.backends.cuda.sampler.filters import stage_random_sampling
 from text_gen.backends.cuda.sampler.outcomes import Packed, is_finite, pack
 from text_gen.backends.cuda.twins import Kernels
-from text_gen.sampling.types import Draw, Settings, Tokenization
+from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
 # Takes logits, the masks by slot, and the latest token by slot if `needs_latest`. Returns tokens and outcomes.
 Sample = Callable[[torch.Tensor, Mapping[int, bytes], Download | None], tuple[torch.Tensor, Packed]]
@@ -24,29 +24,29 @@ class BatchedSampler:
     def __init__(self, card: Card, kernels: Kernels, slots: int, size: int) -> None:
         self._card, self._kernels, self._size = card, kernels, size
         self._penalties = Penalties(slots, size, card.where)
-        self._settings: dict[int, Settings] = {}
+        self._params: dict[int, SamplingParams] = {}
         # Only for the slots that have any.
         self._bans: dict[int, Bans] = {}
 
-    def admit(self, slot: int, settings: Settings) -> None:
-        self._settings[slot] = settings
+    def admit(self, slot: int, params: SamplingParams) -> None:
+        self._params[slot] = params
         self._penalties.forget(slot)
         self._bans.pop(slot, None)
-        if settings.allowed_token_ids or settings.bad_words:
-            self._bans[slot] = Bans(settings, self._size)
+        if params.allowed_token_ids or params.bad_words:
+            self._bans[slot] = Bans(params, self._size)
 
-    def needs_latest(self, draws: Sequence[Draw]) -> bool:
+    def needs_latest(self, requests: Sequence[SampleRequest]) -> bool:
         return any(
-            self._settings[slot].watermark or (slot in self._bans and self._bans[slot].follows_output)
-            for slot, *_ in draws
+            self._params[slot].watermark or (slot in self._bans and self._bans[slot].follows_output)
+            for slot, *_ in requests
         )
 
-    def stage(self, parcel: Parcel, draws: Sequence[Draw], tokenization: Tokenization) -> Sample:
-        rows = [(draw, self._settings[draw.slot]) for draw in draws]
+    def stage(self, parcel: Parcel, requests: Sequence[SampleRequest], tokenization: Tokenization) -> Sample:
+        rows = [(request, self._params[request.slot]) for request in requests]
         penalize, count = self._penalties.stage(parcel, rows)
         bias_and_ban = stage_biases_and_bans(parcel, rows, self._size, tokenization)
-        draw = stage_draws(parcel, rows, self._size, self._kernels)
-        raw_rows = [number for number, (_, settings) in enumerate(rows) if settings.raw_logprobs]
+        sample_randomly = stage_random_sampling(parcel, rows, self._size, self._kernels)
+        raw_rows = [number for number, (_, params) in enumerate(rows) if params.raw_logprobs]
         raw_numbers = parcel.add(raw_rows, np.int64) if raw_rows else None
 
         def sample(
@@ -61,11 +61,11 @@ class BatchedSampler:
             # The best logit moves to zero before any division, so that no temperature is too small.
             best, tokens = logits.max(1)
             logits -= best.nan_to_num()[:, None]
-            draw(logits, tokens)
+            sample_randomly(logits, tokens)
             count(tokens)
             if raw_numbers and raw is not None:
                 logits.index_copy_(0, raw_numbers(), raw.sub_(raw.amax(1, keepdim=True)))
-            return tokens, pack(logits, tokens, was_finite, best, [settings.top_n for _, settings in rows])
+            return tokens, pack(logits, tokens, was_finite, best, [params.top_n for _, params in rows])
 
         return sample
 
