@@ -1,4 +1,4 @@
-//! The KV blocks: who holds them, and which prefix each finished one stands for.
+//! The block pool and the prefix cache: each KV block's reference count, and which prefix each full one stands for.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -18,7 +18,7 @@ pub enum Prefix {
 
 /// What a full block holds. Tokens and salts are compared in full, so a hash collision cannot cause a false hit.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct BlockKey {
     pub prefix: Prefix,
     pub tokens: Box<[u32]>,
 }
@@ -32,8 +32,8 @@ pub struct Cached {
 
 #[derive(Default)]
 struct Block {
-    holders: u32,
-    key: Option<Key>,
+    ref_count: u32,
+    key: Option<BlockKey>,
     released_at: u64,
 }
 
@@ -43,9 +43,9 @@ pub struct BlockPool {
     blocks: Vec<Block>,
     /// Reused before untouched blocks, which cost a CPU shard no memory yet.
     free: Vec<u32>,
-    /// Cached blocks that nobody holds, by the time of their release.
-    idle: BTreeMap<u64, u32>,
-    cache: HashMap<Key, Cached>,
+    /// Cached blocks with no references, by the time of the last one's release. The first is evicted first (LRU).
+    evictable: BTreeMap<u64, u32>,
+    cache: HashMap<BlockKey, Cached>,
     clock: u64,
 }
 
@@ -55,52 +55,52 @@ impl BlockPool {
             capacity: capacity as usize,
             blocks: Vec::new(),
             free: Vec::new(),
-            idle: BTreeMap::new(),
+            evictable: BTreeMap::new(),
             cache: HashMap::new(),
             clock: 0,
         }
     }
 
     /// How many blocks `allocate` can hand out.
-    pub fn available(&self) -> usize {
-        self.capacity - self.blocks.len() + self.free.len() + self.idle.len()
+    pub fn num_free_blocks(&self) -> usize {
+        self.capacity - self.blocks.len() + self.free.len() + self.evictable.len()
     }
 
     pub fn allocate(&mut self) -> Option<u32> {
         let block = self.free.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
-        self.blocks[block as usize].holders = 1;
+        self.blocks[block as usize].ref_count = 1;
         Some(block)
     }
 
-    pub fn find(&self, key: &Key) -> Option<Cached> {
+    pub fn find(&self, key: &BlockKey) -> Option<Cached> {
         self.cache.get(key).cloned()
     }
 
-    pub fn holders(&self, block: u32) -> u32 {
-        self.blocks[block as usize].holders
+    pub fn ref_count(&self, block: u32) -> u32 {
+        self.blocks[block as usize].ref_count
     }
 
-    /// Takes a share of a block that `find` returned.
-    pub fn hold(&mut self, block: u32) {
+    /// Adds a reference to a block that `find` returned.
+    pub fn touch(&mut self, block: u32) {
         let state = &mut self.blocks[block as usize];
-        if state.holders == 0 {
-            self.idle.remove(&state.released_at);
+        if state.ref_count == 0 {
+            self.evictable.remove(&state.released_at);
         }
-        state.holders += 1;
+        state.ref_count += 1;
     }
 
     /// Gives up a block table, last block first, so that a prefix outlives its continuations in the cache.
-    pub fn release(&mut self, table: &[u32]) {
+    pub fn free(&mut self, table: &[u32]) {
         for &block in table.iter().rev() {
             let now = self.tick();
             let state = &mut self.blocks[block as usize];
-            state.holders -= 1;
-            if state.holders > 0 {
+            state.ref_count -= 1;
+            if state.ref_count > 0 {
                 continue;
             }
             if state.key.is_some() {
                 state.released_at = now;
-                self.idle.insert(now, block);
+                self.evictable.insert(now, block);
             } else {
                 self.free.push(block);
             }
@@ -108,7 +108,7 @@ impl BlockPool {
     }
 
     /// Offers a computed block to the cache, which keeps an equal one if it has it. Returns the prefix that it ends.
-    pub fn publish(&mut self, key: Key, block: u32) -> Prefix {
+    pub fn cache_block(&mut self, key: BlockKey, block: u32) -> Prefix {
         if let Some(cached) = self.find(&key) {
             return cached.prefix;
         }
@@ -119,11 +119,11 @@ impl BlockPool {
     }
 
     /// Takes a block out of the cache. Those who hold it keep it.
-    pub fn forget(&mut self, key: &Key) {
+    pub fn invalidate(&mut self, key: &BlockKey) {
         let Some(Cached { block, .. }) = self.cache.remove(key) else { return };
-        self.hold(block);
+        self.touch(block);
         self.blocks[block as usize].key = None;
-        self.release(&[block]);
+        self.free(&[block]);
     }
 
     fn untouched(&mut self) -> Option<u32> {
@@ -135,8 +135,8 @@ impl BlockPool {
     }
 
     fn evict(&mut self) -> Option<u32> {
-        let (_, block) = self.idle.pop_first()?;
-        let key = self.blocks[block as usize].key.take().expect("an idle block is cached");
+        let (_, block) = self.evictable.pop_first()?;
+        let key = self.blocks[block as usize].key.take().expect("an evictable block is cached");
         self.cache.remove(&key);
         Some(block)
     }
@@ -149,12 +149,15 @@ impl BlockPool {
     /// Checks that the pool's books agree with the block tables.
     #[cfg(test)]
     pub fn audit<'a>(&self, tables: impl Iterator<Item = &'a [u32]>) {
-        let mut holders = vec![0; self.blocks.len()];
-        tables.flatten().for_each(|&block| holders[block as usize] += 1);
-        assert!(self.blocks.iter().map(|block| block.holders).eq(holders.iter().copied()), "holders are miscounted");
-        let mut unheld: Vec<u32> = self.free.iter().chain(self.idle.values()).copied().collect();
+        let mut ref_counts = vec![0; self.blocks.len()];
+        tables.flatten().for_each(|&block| ref_counts[block as usize] += 1);
+        assert!(
+            self.blocks.iter().map(|block| block.ref_count).eq(ref_counts.iter().copied()),
+            "references are miscounted"
+        );
+        let mut unheld: Vec<u32> = self.free.iter().chain(self.evictable.values()).copied().collect();
         unheld.sort_unstable();
-        let expected = (0..holders.len() as u32).filter(|&block| holders[block as usize] == 0);
+        let expected = (0..ref_counts.len() as u32).filter(|&block| ref_counts[block as usize] == 0);
         assert!(expected.eq(unheld), "a block has leaked, or is free twice");
         assert_eq!(self.cache.len(), self.blocks.iter().filter(|block| block.key.is_some()).count());
     }

@@ -1,4 +1,4 @@
-//! Divides a step's budget among the prompts.
+//! Chunked prefill: divides a step's token budget among the prompts.
 //!
 //! The oldest prompt is sure of half, so none starves. The rest goes to those with the fewest tokens left, so a short
 //! one does not wait for a long one.
@@ -22,7 +22,7 @@ pub struct Prefill {
     pub least: usize,
 }
 
-pub struct Budget {
+pub struct TokenBudget {
     total: u64,
     /// What a token costs from each position on.
     prices: Vec<(usize, u64)>,
@@ -30,7 +30,7 @@ pub struct Budget {
     prefills: Vec<(Prefill, u64)>,
 }
 
-impl Budget {
+impl TokenBudget {
     pub fn new(config: &Config, limits: &[ChunkLimit], has_decodes: bool) -> Self {
         let total = config.prefill_tokens as u64 * UNIT;
         let price = |limit: &ChunkLimit| {

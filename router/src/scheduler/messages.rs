@@ -167,7 +167,7 @@ pub struct Load {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Stats {
     pub preemptions: u64,
-    /// Requests that were seated ahead of an older one.
+    /// Requests that were admitted ahead of an older one.
     pub overtakes: u64,
     pub cached_tokens: u64,
     /// Times that a request began to wait for a block that another was computing.

@@ -1,8 +1,8 @@
 //! Decides what the shards of one group compute: the queue, the token budget, the KV blocks and preemption.
 //!
 //! A state machine with no sockets, clock, tokenizer or protobuf. Requests, cancels and results go in; steps and
-//! events come out. A request has tokens known and tokens computed, and each step narrows the gap, so prefill, decode,
-//! a cache hit and a resume are one path.
+//! events come out. This is continuous batching: each step computes the KV cache for tokens that do not have it yet,
+//! whether they are prompt or output. So chunked prefill, decode, a prefix cache hit and a resume are one path.
 //!
 //! Shards run steps in order. So a slot or block can be handed on while a step in flight still uses it: the new
 //! owner's step comes later.
@@ -42,9 +42,9 @@ pub struct Scheduler {
 }
 
 /// One copy of a request, which any number of schedulers can look up in their caches.
-pub struct Probe(Sequence);
+pub struct PrefixQuery(Sequence);
 
-impl Probe {
+impl PrefixQuery {
     pub fn new(request: &Request) -> Self {
         Self(Sequence::new(request.clone()))
     }
@@ -78,7 +78,7 @@ impl Scheduler {
     ///
     /// `add` continues the request that is returned: here, only once its steps in flight have come back.
     pub fn remove(&mut self, id: RequestId) -> Option<Request> {
-        let sequence = self.running_index(id).map(|index| self.unseat(index));
+        let sequence = self.running_index(id).map(|index| self.stop_running(index));
         sequence.or_else(|| self.waiting.remove(&id)).map(|sequence| sequence.request)
     }
 
@@ -97,7 +97,7 @@ impl Scheduler {
     }
 
     /// How many of a request's tokens the prefix cache would spare it.
-    pub fn cached_tokens(&self, Probe(sequence): &Probe) -> usize {
+    pub fn cached_tokens(&self, PrefixQuery(sequence): &PrefixQuery) -> usize {
         self.cached_blocks(sequence).count() * self.config.block_size
     }
 
@@ -129,7 +129,7 @@ impl Scheduler {
             waiting: self.waiting.len(),
             running: self.running.len(),
             running_max_tokens: self.running_max_tokens,
-            cache_usage: 1.0 - self.pool.available() as f64 / f64::from(self.config.blocks),
+            cache_usage: 1.0 - self.pool.num_free_blocks() as f64 / f64::from(self.config.blocks),
         }
     }
 
@@ -169,7 +169,7 @@ impl Scheduler {
                 // Every later block is found by way of the first.
                 let start = sequence.empty_prefix(&self.config);
                 if spoils_cache && let Some(first) = sequence.key(&start, 0, &self.config) {
-                    self.pool.forget(&first);
+                    self.pool.invalidate(&first);
                 }
                 Some(Event::Failed(message))
             }
@@ -182,7 +182,7 @@ impl Scheduler {
                 events.extend(sequence.accept_scores(row, output.scores).map(|event| (row.request, event)));
                 let event = output.sampled.map(|sampled| sequence.accept_token(sampled, &self.config));
                 if let Some(index) = index {
-                    self.running[index].publish(computed, &mut self.pool, &self.config);
+                    self.running[index].cache_full_blocks(computed, &mut self.pool, &self.config);
                 }
                 event
             }
@@ -199,15 +199,15 @@ impl Scheduler {
     }
 
     fn preempt_youngest(&mut self) {
-        let sequence = self.unseat(self.running.len() - 1);
+        let sequence = self.stop_running(self.running.len() - 1);
         self.waiting.insert(sequence.request.id, sequence);
         self.stats.preemptions += 1;
     }
 
-    fn unseat(&mut self, index: usize) -> Sequence {
-        let Running { sequence, seat } = self.running.remove(index);
-        self.pool.release(&seat.blocks);
-        self.free_slots.push(seat.slot);
+    fn stop_running(&mut self, index: usize) -> Sequence {
+        let Running { sequence, allocation } = self.running.remove(index);
+        self.pool.free(&allocation.blocks);
+        self.free_slots.push(allocation.slot);
         self.running_max_tokens -= sequence.max_tokens();
         sequence
     }

@@ -1,6 +1,6 @@
 //! Choosing the next step.
 //!
-//! The running requests say what they need, `queue` seats more, and `budget` divides the prompt tokens. Then they get
+//! The running requests say what they need, `queue` admits more, and `budget` divides the prompt tokens. Then they get
 //! their rows, oldest first. A request takes blocks only from younger ones, which have no row in the step yet. So the
 //! oldest always advances, unless the caller holds it back, and none starves.
 
@@ -8,21 +8,22 @@ use std::collections::HashMap;
 
 use super::{
     Scheduler,
-    blocks::Key,
-    budget::Budget,
+    blocks::BlockKey,
+    budget::TokenBudget,
     messages::{Admission, BlockEdit, RequestId, Row, Step},
-    sequence::{Running, Seat},
+    sequence::{Allocation, Running},
 };
 
-pub(super) struct Draft {
+/// The step that is being planned.
+pub(super) struct Plan {
     /// How many positions each request is to get.
     counts: Vec<(RequestId, usize)>,
-    pub budget: Budget,
+    pub budget: TokenBudget,
     /// Blocks that running requests need to reach their next token. Admitting into them would only cause preemptions.
-    pub owed_blocks: usize,
-    /// The blocks that will be published next, each with the oldest request that computes it. Rebuilt for every step,
-    /// so a request that leaves has nothing to hand over: its follower finds the block unclaimed, and computes it.
-    claimed: HashMap<Key, RequestId>,
+    pub reserved_blocks: usize,
+    /// The blocks that will be cached next, each with the oldest request that computes it. Rebuilt for every step, so
+    /// a request that leaves has nothing to hand over: one that waited finds the block unclaimed, and computes it.
+    claimed: HashMap<BlockKey, RequestId>,
 }
 
 impl Scheduler {
@@ -33,19 +34,19 @@ impl Scheduler {
         if self.in_flight.len() >= self.config.pipeline_depth {
             return None;
         }
-        let mut draft = self.survey_running(&is_held);
-        while self.reclaim_for_head(draft.owed_blocks) {
-            draft = self.survey_running(&is_held);
+        let mut plan = self.schedule_running(&is_held);
+        while self.reclaim_for_head(plan.reserved_blocks) {
+            plan = self.schedule_running(&is_held);
         }
-        self.admit(&mut draft, &is_held);
-        draft.counts.extend(draft.budget.divide());
-        draft.counts.sort_unstable();
+        self.admit(&mut plan, &is_held);
+        plan.counts.extend(plan.budget.divide());
+        plan.counts.sort_unstable();
 
         let mut step = Step { id: self.next_step_id, ..Step::default() };
-        for (id, count) in draft.counts {
+        for (id, count) in plan.counts {
             // An older request may just have preempted it.
             if let Some(index) = self.running_index(id)
-                && self.reserve(index, count)
+                && self.allocate_blocks(index, count)
             {
                 self.push_row(index, count, &mut step);
             }
@@ -58,94 +59,100 @@ impl Scheduler {
         Some(step)
     }
 
-    fn survey_running(&mut self, is_held: &impl Fn(RequestId) -> bool) -> Draft {
-        let has_decodes = self.running.iter().any(|running| running.is_decoding() && !running.sequence.is_spent());
-        let budget = Budget::new(&self.config, &self.chunk_limits, has_decodes);
-        let mut draft = Draft { counts: Vec::new(), budget, owed_blocks: 0, claimed: HashMap::new() };
-        (0..self.running.len()).for_each(|index| self.survey(index, &mut draft, is_held));
-        draft
+    fn schedule_running(&mut self, is_held: &impl Fn(RequestId) -> bool) -> Plan {
+        let has_decodes =
+            self.running.iter().any(|running| running.is_decoding() && !running.sequence.reached_max_tokens());
+        let budget = TokenBudget::new(&self.config, &self.chunk_limits, has_decodes);
+        let mut plan = Plan { counts: Vec::new(), budget, reserved_blocks: 0, claimed: HashMap::new() };
+        (0..self.running.len()).for_each(|index| self.schedule_request(index, &mut plan, is_held));
+        plan
     }
 
     /// Notes what a running request needs of the step.
-    pub(super) fn survey(&mut self, index: usize, draft: &mut Draft, is_held: &impl Fn(RequestId) -> bool) {
+    pub(super) fn schedule_request(&mut self, index: usize, plan: &mut Plan, is_held: &impl Fn(RequestId) -> bool) {
         let sequence = &self.running[index].sequence;
         let id = sequence.request.id;
-        let wants_row = !sequence.is_spent() && !is_held(id) && self.settle_scale(index);
+        let wants_row = !sequence.reached_max_tokens() && !is_held(id) && self.restart_if_rescaled(index);
         // Also without a row: the blocks that its steps in flight compute are worth waiting for.
-        let is_unblocked = self.catch_up(index, draft);
+        let is_unblocked = self.use_prefix_cache(index, plan);
         let running = &self.running[index];
-        draft.owed_blocks += running.owed_blocks(&self.config);
+        plan.reserved_blocks += running.reserved_blocks(&self.config);
         if !(wants_row && is_unblocked) {
             return;
         }
         if running.is_decoding() {
-            draft.counts.push((id, 1));
+            plan.counts.push((id, 1));
         } else {
-            draft.budget.add(running.sequence.prefill_from(running.seat.scheduled, &self.config));
+            plan.budget.add(running.sequence.prefill_from(running.allocation.num_computed_tokens, &self.config));
         }
     }
 
     /// Starts a sequence again when it has outgrown its scale. False while the tokens to admit are still in flight.
-    fn settle_scale(&mut self, index: usize) -> bool {
-        let Running { sequence, seat } = &mut self.running[index];
+    fn restart_if_rescaled(&mut self, index: usize) -> bool {
+        let Running { sequence, allocation } = &mut self.running[index];
         let scale = sequence.scale(&self.config);
-        if scale != seat.scale && sequence.rows_in_flight == 0 {
-            self.pool.release(&seat.blocks);
-            *seat = Seat::new(seat.slot, sequence, &self.config);
+        if scale != allocation.scale && sequence.rows_in_flight == 0 {
+            self.pool.free(&allocation.blocks);
+            *allocation = Allocation::new(allocation.slot, sequence, &self.config);
             self.stats.rescales += 1;
         }
-        scale == seat.scale
+        scale == allocation.scale
     }
 
     /// Takes what the cache has. False if the request should wait for an older one to compute its next block.
-    fn catch_up(&mut self, index: usize, draft: &mut Draft) -> bool {
+    fn use_prefix_cache(&mut self, index: usize, plan: &mut Plan) -> bool {
         let running = &mut self.running[index];
         self.stats.cached_tokens += running.take_cached(&mut self.pool, &self.config) as u64;
         let id = running.sequence.request.id;
-        let is_claimed = running.next_key(&self.config).is_some_and(|key| {
-            *draft.claimed.entry(key).and_modify(|owner| *owner = id.min(*owner)).or_insert(id) < id
-        });
-        let follows = is_claimed && running.can_reuse_next(&self.config);
-        match (running.seat.is_following, follows) {
+        let is_claimed = running
+            .next_block_key(&self.config)
+            .is_some_and(|key| *plan.claimed.entry(key).and_modify(|owner| *owner = id.min(*owner)).or_insert(id) < id);
+        let waits = is_claimed && running.can_reuse_next(&self.config);
+        match (running.allocation.waits_for_block, waits) {
             (false, true) => self.stats.waits += 1,
             (true, false) => self.stats.takeovers += 1,
             _ => {}
         }
-        running.seat.is_following = follows;
-        !follows
+        running.allocation.waits_for_block = waits;
+        !waits
     }
 
     /// Finds blocks for `count` more positions, preempting the youngest if it must. The youngest itself waits.
-    fn reserve(&mut self, index: usize, count: usize) -> bool {
+    fn allocate_blocks(&mut self, index: usize, count: usize) -> bool {
         let running = &self.running[index];
-        let needed = running.blocks_short_of(running.seat.scheduled + count, &self.config);
-        while self.pool.available() < needed {
+        let needed = running.num_blocks_to_allocate(running.allocation.num_computed_tokens + count, &self.config);
+        while self.pool.num_free_blocks() < needed {
             if index + 1 == self.running.len() {
                 return false;
             }
             self.preempt_youngest();
         }
         let blocks = (0..needed).map(|_| self.pool.allocate().expect("the blocks were counted"));
-        self.running[index].seat.blocks.extend(blocks);
+        self.running[index].allocation.blocks.extend(blocks);
         true
     }
 
     fn push_row(&mut self, index: usize, count: usize, step: &mut Step) {
-        let Running { sequence, seat } = &mut self.running[index];
-        let (request, slot, start) = (sequence.request.id, seat.slot, seat.scheduled);
+        let Running { sequence, allocation } = &mut self.running[index];
+        let (request, slot, start) = (sequence.request.id, allocation.slot, allocation.num_computed_tokens);
         let prompt_length = sequence.request.prompt_length;
-        if seat.announced.is_none() {
+        if allocation.num_sent_blocks.is_none() {
             step.admissions.push(Admission { request, slot, tokens: sequence.request.tokens.clone(), prompt_length });
         }
-        let announced = seat.announced.replace(seat.blocks.len()).unwrap_or(0);
-        let edits = (announced..seat.blocks.len()).map(|index| BlockEdit { slot, index, block: seat.blocks[index] });
+        let num_sent_blocks = allocation.num_sent_blocks.replace(allocation.blocks.len()).unwrap_or(0);
+        let edits = (num_sent_blocks..allocation.blocks.len()).map(|index| BlockEdit {
+            slot,
+            index,
+            block: allocation.blocks[index],
+        });
         step.block_edits.extend(edits);
 
-        seat.scheduled += count;
-        let sample = seat.scheduled == sequence.known();
-        let score = start + 1 < prompt_length && sequence.next_to_score().is_some_and(|next| next < seat.scheduled);
+        allocation.num_computed_tokens += count;
+        let sample = allocation.num_computed_tokens == sequence.num_tokens();
+        let score = start + 1 < prompt_length
+            && sequence.next_to_score().is_some_and(|next| next < allocation.num_computed_tokens);
         sequence.rows_in_flight += 1;
-        sequence.unseen_tokens += usize::from(sample);
+        sequence.num_output_placeholders += usize::from(sample);
         step.rows.push(Row { request, slot, start, count, sample, score });
     }
 }

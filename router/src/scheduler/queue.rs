@@ -1,6 +1,6 @@
-//! Choosing which waiting requests get a seat.
+//! Choosing which waiting requests are admitted.
 //!
-//! The head of the queue is seated when it fits and the step has room for it. Until then, much smaller requests may
+//! The head of the queue is admitted when it fits and the step has room for it. Until then, much smaller requests may
 //! overtake it. They only borrow what they hold: when the head's turn has come and they alone are in its way, they are
 //! preempted. So any number of them can pass, and the head still starts when the requests before it have made room.
 
@@ -10,8 +10,8 @@ use super::{
     Scheduler,
     budget::SMALLER,
     messages::RequestId,
-    plan::Draft,
-    sequence::{Demand, Running, Seat, Sequence},
+    plan::Plan,
+    sequence::{Allocation, Demand, Running, Sequence},
 };
 
 /// An overtaker is the first to be preempted, so it needs room for all requests to grow by up to this many tokens.
@@ -19,7 +19,7 @@ const HEADROOM_TOKENS: usize = 128;
 
 impl Scheduler {
     /// Preempts the requests that have overtaken the head, if that lets it in. Says whether there were any.
-    pub(super) fn reclaim_for_head(&mut self, mut owed_blocks: usize) -> bool {
+    pub(super) fn reclaim_for_head(&mut self, mut reserved_blocks: usize) -> bool {
         let Some((&id, head)) = self.waiting.first_key_value() else { return false };
         let first_younger = self.running.partition_point(|running| running.sequence.request.id < id);
         let (older, younger) = self.running.split_at(first_younger);
@@ -28,57 +28,57 @@ impl Scheduler {
         }
         let shared: Vec<_> = self.cached_blocks(head).collect();
         let gain = |running: &Running| {
-            let blocks = running.seat.blocks.iter().enumerate();
+            let blocks = running.allocation.blocks.iter().enumerate();
             let own =
-                blocks.filter(|&(index, block)| self.pool.holders(*block) == 1 && shared.get(index) != Some(block));
-            own.count() + running.owed_blocks(&self.config)
+                blocks.filter(|&(index, block)| self.pool.ref_count(*block) == 1 && shared.get(index) != Some(block));
+            own.count() + running.reserved_blocks(&self.config)
         };
-        let lack = (owed_blocks + self.demand(head).blocks).saturating_sub(self.pool.available());
+        let lack = (reserved_blocks + self.demand(head).blocks).saturating_sub(self.pool.num_free_blocks());
         // That leaves out the blocks which they share with each other. The oldest request of all is sure to fit.
         if !older.is_empty() && younger.iter().map(gain).sum::<usize>() < lack {
             return false;
         }
         let before = self.running.len();
-        while self.running.len() > first_younger && !self.fits(self.demand(&self.waiting[&id]), owed_blocks) {
-            owed_blocks -= self.running[self.running.len() - 1].owed_blocks(&self.config);
+        while self.running.len() > first_younger && !self.fits(self.demand(&self.waiting[&id]), reserved_blocks) {
+            reserved_blocks -= self.running[self.running.len() - 1].reserved_blocks(&self.config);
             self.preempt_youngest();
         }
         self.running.len() < before
     }
 
-    pub(super) fn admit(&mut self, draft: &mut Draft, is_held: &impl Fn(RequestId) -> bool) {
+    pub(super) fn admit(&mut self, plan: &mut Plan, is_held: &impl Fn(RequestId) -> bool) {
         let (head, head_tokens) = loop {
             let Some((&id, head)) = self.waiting.first_key_value() else { return };
             // A preempted request's steps may yet bring tokens, which its admission has to hold.
             if head.rows_in_flight > 0 || self.free_slots.is_empty() {
                 return;
             }
-            if !self.can_start(head, self.demand(head), 0, draft) {
-                break (id, head.known());
+            if !self.can_start(head, self.demand(head), 0, plan) {
+                break (id, head.num_tokens());
             }
-            let index = self.seat(id);
-            self.survey(index, draft, is_held);
+            let index = self.start_running(id);
+            self.schedule_request(index, plan, is_held);
         };
         let mut after = head;
         while !self.free_slots.is_empty()
-            && let Some(id) = self.next_overtaker(after, head_tokens / SMALLER, draft)
+            && let Some(id) = self.next_overtaker(after, head_tokens / SMALLER, plan)
         {
-            let index = self.seat(id);
-            self.survey(index, draft, is_held);
+            let index = self.start_running(id);
+            self.schedule_request(index, plan, is_held);
             self.stats.overtakes += 1;
             after = id;
         }
     }
 
     /// The first request behind `after` that can start, and has at most `most_tokens` to compute.
-    fn next_overtaker(&mut self, after: RequestId, most_tokens: usize, draft: &Draft) -> Option<RequestId> {
+    fn next_overtaker(&mut self, after: RequestId, most_tokens: usize, plan: &Plan) -> Option<RequestId> {
         let mut looked_up = Vec::new();
         let found = self.waiting.range((Excluded(after), Unbounded)).find(|&(&id, sequence)| {
-            let growth = (sequence.max_tokens() - sequence.known()).min(HEADROOM_TOKENS);
+            let growth = (sequence.max_tokens() - sequence.num_tokens()).min(HEADROOM_TOKENS);
             let headroom = (self.running.len() + 1) * growth / self.config.block_size;
             let passes = |demand: Demand| {
-                sequence.known() - demand.cached_tokens <= most_tokens
-                    && self.can_start(sequence, demand, headroom, draft)
+                sequence.num_tokens() - demand.cached_tokens <= most_tokens
+                    && self.can_start(sequence, demand, headroom, plan)
             };
             // A long queue of long prompts cannot be looked up in the cache at every step.
             sequence.rows_in_flight == 0 && sequence.last_demand.is_none_or(passes) && {
@@ -94,33 +94,33 @@ impl Scheduler {
         found
     }
 
-    fn can_start(&self, sequence: &Sequence, demand: Demand, headroom: usize, draft: &Draft) -> bool {
-        self.fits(demand, draft.owed_blocks + headroom)
-            && draft.budget.has_room_for(sequence.prefill_from(demand.cached_tokens, &self.config))
+    fn can_start(&self, sequence: &Sequence, demand: Demand, headroom: usize, plan: &Plan) -> bool {
+        self.fits(demand, plan.reserved_blocks + headroom)
+            && plan.budget.has_room_for(sequence.prefill_from(demand.cached_tokens, &self.config))
     }
 
     fn fits(&self, demand: Demand, spare_blocks: usize) -> bool {
-        !self.free_slots.is_empty() && self.pool.available() >= demand.blocks + spare_blocks
+        !self.free_slots.is_empty() && self.pool.num_free_blocks() >= demand.blocks + spare_blocks
     }
 
     /// Returns its index among the running.
-    fn seat(&mut self, id: RequestId) -> usize {
+    fn start_running(&mut self, id: RequestId) -> usize {
         let slot = self.free_slots.pop().expect("a request that fits has a slot");
         let sequence = Sequence { last_demand: None, ..self.waiting.remove(&id).expect("it is waiting") };
-        let seat = Seat::new(slot, &sequence, &self.config);
+        let allocation = Allocation::new(slot, &sequence, &self.config);
         let index = self.running.partition_point(|running| running.sequence.request.id < id);
         self.running_max_tokens += sequence.max_tokens();
-        self.running.insert(index, Running { sequence, seat });
+        self.running.insert(index, Running { sequence, allocation });
         index
     }
 
     fn demand(&self, sequence: &Sequence) -> Demand {
         let size = self.config.block_size;
-        let all = Demand { cached_tokens: 0, blocks: sequence.known().div_ceil(size) };
+        let all = Demand { cached_tokens: 0, blocks: sequence.num_tokens().div_ceil(size) };
         // Only cached blocks that others hold come free.
         self.cached_blocks(sequence).fold(all, |demand, block| Demand {
             cached_tokens: demand.cached_tokens + size,
-            blocks: demand.blocks - usize::from(self.pool.holders(block) > 0),
+            blocks: demand.blocks - usize::from(self.pool.ref_count(block) > 0),
         })
     }
 

@@ -1,7 +1,7 @@
-//! One request's progress: the tokens known, and the tokens computed.
+//! One request's progress: its tokens, and how many of them are computed.
 
 use super::{
-    blocks::{BlockPool, Key, Prefix},
+    blocks::{BlockKey, BlockPool, Prefix},
     budget::Prefill,
     messages::{Config, Event, Finish, LengthScaling, Request, Row, Sampled, Score},
 };
@@ -11,12 +11,12 @@ pub struct Sequence {
     pub request: Request,
     pub rows_in_flight: usize,
     /// Tokens that steps in flight will sample. The shard can use them before they are seen here.
-    pub unseen_tokens: usize,
+    pub num_output_placeholders: usize,
     /// While it waits: what the cache said when it was last asked.
     pub last_demand: Option<Demand>,
 }
 
-/// What it would take to seat a waiting sequence.
+/// What it would take to admit a waiting sequence.
 #[derive(Clone, Copy)]
 pub struct Demand {
     pub cached_tokens: usize,
@@ -26,11 +26,12 @@ pub struct Demand {
 
 impl Sequence {
     pub fn new(request: Request) -> Self {
-        Self { request, rows_in_flight: 0, unseen_tokens: 0, last_demand: None }
+        Self { request, rows_in_flight: 0, num_output_placeholders: 0, last_demand: None }
     }
 
-    pub fn known(&self) -> usize {
-        self.request.tokens.len() + self.unseen_tokens
+    /// The prompt and the output, with the placeholders.
+    pub fn num_tokens(&self) -> usize {
+        self.request.tokens.len() + self.num_output_placeholders
     }
 
     pub fn max_tokens(&self) -> usize {
@@ -38,13 +39,13 @@ impl Sequence {
     }
 
     /// Whether every token that the request may have is sampled, or about to be.
-    pub fn is_spent(&self) -> bool {
-        self.known() - self.request.prompt_length >= self.request.max_new_tokens
+    pub fn reached_max_tokens(&self) -> bool {
+        self.num_tokens() - self.request.prompt_length >= self.request.max_new_tokens
     }
 
     pub fn prefill_from(&self, start: usize, config: &Config) -> Prefill {
         let least = if config.can_chunk { 1 } else { self.request.prompt_length.saturating_sub(start).max(1) };
-        Prefill { request: self.request.id, start, tokens: self.known() - start, least }
+        Prefill { request: self.request.id, start, tokens: self.num_tokens() - start, least }
     }
 
     /// The first prompt position that still has to be scored.
@@ -57,7 +58,7 @@ impl Sequence {
         let prompt_length = self.request.prompt_length;
         match config.length_scaling {
             Some(LengthScaling::PromptLength(threshold)) if prompt_length > threshold => prompt_length,
-            Some(LengthScaling::Switch(threshold)) if self.known() > threshold => 1,
+            Some(LengthScaling::Switch(threshold)) if self.num_tokens() > threshold => 1,
             _ => 0,
         }
     }
@@ -76,9 +77,9 @@ impl Sequence {
     }
 
     /// The cache key of a block, once all its tokens have been seen.
-    pub fn key(&self, prefix: &Prefix, index: usize, config: &Config) -> Option<Key> {
+    pub fn key(&self, prefix: &Prefix, index: usize, config: &Config) -> Option<BlockKey> {
         let tokens = self.request.tokens.get(index * config.block_size..(index + 1) * config.block_size)?;
-        Some(Key { prefix: prefix.clone(), tokens: tokens.into() })
+        Some(BlockKey { prefix: prefix.clone(), tokens: tokens.into() })
     }
 
     /// Keeps the scores that are news. A resumed row can start before the last position that was reported.
@@ -91,7 +92,7 @@ impl Sequence {
 
     pub fn accept_token(&mut self, sampled: Sampled, config: &Config) -> Event {
         let request = &mut self.request;
-        self.unseen_tokens -= 1;
+        self.num_output_placeholders -= 1;
         request.tokens.push(sampled.id);
         let finish = if request.tokens.len() - request.prompt_length >= request.max_new_tokens {
             Some(Finish::Length)
@@ -104,95 +105,103 @@ impl Sequence {
     }
 }
 
-/// A sequence's place on the shards.
-pub struct Seat {
+/// A running sequence's slot and blocks.
+pub struct Allocation {
     pub slot: u32,
     pub scale: usize,
     pub blocks: Vec<u32>,
     /// Positions that are computed, or will be by a step in flight.
-    pub scheduled: usize,
+    pub num_computed_tokens: usize,
     /// How many entries of the block table the shards have. `None` until they have been sent the sequence.
-    pub announced: Option<usize>,
+    pub num_sent_blocks: Option<usize>,
     /// How many leading blocks came from the cache or were offered to it, and the prefix that they make.
-    pub published: usize,
+    pub num_cached_blocks: usize,
     pub prefix: Prefix,
     /// Whether an older request was computing the next block when this one last looked.
-    pub is_following: bool,
+    pub waits_for_block: bool,
 }
 
-impl Seat {
+impl Allocation {
     pub fn new(slot: u32, sequence: &Sequence, config: &Config) -> Self {
         Self {
             slot,
             scale: sequence.scale(config),
             blocks: Vec::new(),
-            scheduled: 0,
-            announced: None,
-            published: 0,
+            num_computed_tokens: 0,
+            num_sent_blocks: None,
+            num_cached_blocks: 0,
             prefix: sequence.empty_prefix(config),
-            is_following: false,
+            waits_for_block: false,
         }
     }
 }
 
 pub struct Running {
     pub sequence: Sequence,
-    pub seat: Seat,
+    pub allocation: Allocation,
 }
 
 impl Running {
     /// Whether all that it has left to compute is its last sampled token.
     pub fn is_decoding(&self) -> bool {
-        self.seat.scheduled >= self.sequence.request.prompt_length && self.seat.scheduled + 1 == self.sequence.known()
+        self.allocation.num_computed_tokens >= self.sequence.request.prompt_length
+            && self.allocation.num_computed_tokens + 1 == self.sequence.num_tokens()
     }
 
     pub fn is_prefilling(&self) -> bool {
-        !self.is_decoding() && !self.sequence.is_spent()
+        !self.is_decoding() && !self.sequence.reached_max_tokens()
     }
 
     /// How many more blocks it needs to reach its next token.
-    pub fn owed_blocks(&self, config: &Config) -> usize {
-        if self.sequence.is_spent() { 0 } else { self.blocks_short_of(self.sequence.known(), config) }
+    pub fn reserved_blocks(&self, config: &Config) -> usize {
+        if self.sequence.reached_max_tokens() {
+            0
+        } else {
+            self.num_blocks_to_allocate(self.sequence.num_tokens(), config)
+        }
     }
 
     /// The key of the first block that the cache has not had from, or given to, this sequence.
-    pub fn next_key(&self, config: &Config) -> Option<Key> {
-        config.share_blocks.then(|| self.sequence.key(&self.seat.prefix, self.seat.published, config))?
+    pub fn next_block_key(&self, config: &Config) -> Option<BlockKey> {
+        config
+            .share_blocks
+            .then(|| self.sequence.key(&self.allocation.prefix, self.allocation.num_cached_blocks, config))?
     }
 
     /// Whether that block is untouched, and another request's copy of it would do.
     pub fn can_reuse_next(&self, config: &Config) -> bool {
-        self.seat.blocks.len() == self.seat.published && self.seat.published < self.sequence.reusable_blocks(config)
+        self.allocation.blocks.len() == self.allocation.num_cached_blocks
+            && self.allocation.num_cached_blocks < self.sequence.reusable_blocks(config)
     }
 
     /// Skips the blocks that the cache has, and returns how many tokens that saved.
     pub fn take_cached(&mut self, pool: &mut BlockPool, config: &Config) -> usize {
-        let before = self.seat.scheduled;
+        let before = self.allocation.num_computed_tokens;
         while self.can_reuse_next(config)
-            && let Some(cached) = self.next_key(config).and_then(|key| pool.find(&key))
+            && let Some(cached) = self.next_block_key(config).and_then(|key| pool.find(&key))
         {
-            pool.hold(cached.block);
-            self.seat.blocks.push(cached.block);
-            self.seat.prefix = cached.prefix;
-            self.seat.published += 1;
-            self.seat.scheduled += config.block_size;
-            self.seat.is_following = false;
+            pool.touch(cached.block);
+            self.allocation.blocks.push(cached.block);
+            self.allocation.prefix = cached.prefix;
+            self.allocation.num_cached_blocks += 1;
+            self.allocation.num_computed_tokens += config.block_size;
+            self.allocation.waits_for_block = false;
         }
-        self.seat.scheduled - before
+        self.allocation.num_computed_tokens - before
     }
 
     /// Offers the cache the full blocks among the first `computed` positions.
-    pub fn publish(&mut self, computed: usize, pool: &mut BlockPool, config: &Config) {
-        while self.seat.published < computed / config.block_size
-            && let Some(key) = self.next_key(config)
+    pub fn cache_full_blocks(&mut self, computed: usize, pool: &mut BlockPool, config: &Config) {
+        while self.allocation.num_cached_blocks < computed / config.block_size
+            && let Some(key) = self.next_block_key(config)
         {
-            self.seat.prefix = pool.publish(key, self.seat.blocks[self.seat.published]);
-            self.seat.published += 1;
+            self.allocation.prefix = pool.cache_block(key, self.allocation.blocks[self.allocation.num_cached_blocks]);
+            self.allocation.num_cached_blocks += 1;
         }
     }
 
     /// How many more blocks it takes to hold `positions`.
-    pub fn blocks_short_of(&self, positions: usize, config: &Config) -> usize {
-        positions.div_ceil(config.block_size).saturating_sub(self.seat.blocks.len())
+    pub fn num_blocks_to_allocate(&self, positions: usize, config: &Config) -> usize {
+        positions.div_ceil(config.block_size).saturating_sub(self.allocation.blocks.len())
     }
 }

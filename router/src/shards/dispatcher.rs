@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     metrics::METRICS,
-    scheduler::{Event, Probe, Request, RequestId},
+    scheduler::{Event, PrefixQuery, Request, RequestId},
 };
 
 /// A replica with this many more requests than the least busy one, and half as many again, is clearly busier.
@@ -363,8 +363,8 @@ fn choose<'a>(replicas: &'a mut [Replica], request: &Request) -> Option<&'a mut 
     if open.len() == 1 {
         return open.pop();
     }
-    let probe = Probe::new(request);
+    let query = PrefixQuery::new(request);
     open.into_iter().min_by_key(|replica| {
-        (request.tokens.len() - replica.scheduler.cached_tokens(&probe), replica.scheduler.open_requests())
+        (request.tokens.len() - replica.scheduler.cached_tokens(&query), replica.scheduler.open_requests())
     })
 }

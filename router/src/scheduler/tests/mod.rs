@@ -163,7 +163,7 @@ fn only_requests_with_equal_salts_share_blocks_or_wait_for_them() {
 }
 
 #[test]
-fn a_follower_takes_over_when_the_owner_leaves() {
+fn a_request_that_waits_for_a_block_computes_it_when_the_owner_leaves() {
     let mut world = World::new(roomy(1));
     let owner = world.add(prompt(64, 0, 1), 1, true, false);
     world.add(prompt(64, 1, 1), 1, true, false);
@@ -206,7 +206,7 @@ fn an_error_that_may_have_spoiled_earlier_chunks_takes_them_out_of_the_cache() {
             scored: None,
             salt: None,
         };
-        assert_eq!(40 - world.scheduler.cached_tokens(&Probe::new(&again)), cost_afterwards);
+        assert_eq!(40 - world.scheduler.cached_tokens(&PrefixQuery::new(&again)), cost_afterwards);
     }
 }
 

@@ -137,7 +137,7 @@ impl Shard {
         let slot = self.slots.get_mut(&row.slot).expect("a row for an empty slot");
         let (size, end) = (self.config.block_size, row.start + row.count);
         assert_eq!(slot.request, row.request, "a row runs in another request's slot");
-        assert!(row.count > 0 && end <= slot.tokens.len(), "a row goes past the known tokens");
+        assert!(row.count > 0 && end <= slot.tokens.len(), "a row goes past the slot's tokens");
         assert_eq!(row.sample, end == slot.tokens.len(), "exactly the row that reaches the end samples");
         assert!(self.config.can_chunk || end >= slot.prompt_length, "a prompt was chunked");
         assert_eq!(slot.scale, self.model.scale(slot.prompt_length, slot.tokens.len()), "a slot outgrew its scale");

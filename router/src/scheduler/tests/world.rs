@@ -132,7 +132,7 @@ impl World {
             assert!(steps.len() < 100_000, "the requests never end");
         }
         assert!(self.open.is_empty(), "requests {:?} were lost", self.open());
-        assert_eq!(self.scheduler.pool.available(), self.config.blocks as usize, "blocks have leaked");
+        assert_eq!(self.scheduler.pool.num_free_blocks(), self.config.blocks as usize, "blocks have leaked");
         steps
     }
 
@@ -169,7 +169,7 @@ impl World {
 
     fn audit(&self) {
         let Scheduler { pool, running, waiting, free_slots, .. } = &self.scheduler;
-        pool.audit(running.iter().map(|running| running.seat.blocks.as_slice()));
+        pool.audit(running.iter().map(|running| running.allocation.blocks.as_slice()));
         assert_eq!(running.len() + free_slots.len(), self.config.slots as usize, "a slot has leaked");
         assert_eq!(running.len() + waiting.len(), self.open.len(), "a request is kept after its end, or lost");
         let max_tokens: usize = running.iter().map(|running| running.sequence.max_tokens()).sum();
