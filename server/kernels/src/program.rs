@@ -79,6 +79,21 @@ impl Op {
         };
         operands.into_iter().flatten()
     }
+
+    /// Whether it needs every row of the batch, because it reads the rows' places or carries something between them.
+    /// There is no wildcard here: a new operation that was wrongly given only the sampled rows would fail in silence.
+    fn needs_all_rows(&self) -> bool {
+        match self {
+            Self::Embed { .. } | Self::Attention { .. } => true,
+            Self::Input { .. }
+            | Self::Norm { .. }
+            | Self::Linear { .. }
+            | Self::AddScaled { .. }
+            | Self::Experts { .. }
+            | Self::AllReduce { .. }
+            | Self::AllGather { .. } => false,
+        }
+    }
 }
 
 /// The last operation's value is the program's output.
@@ -115,7 +130,7 @@ impl Program {
         for operand in op.operands() {
             self.values[operand].last_use = value;
         }
-        if matches!(op, Op::Embed { .. } | Op::Attention { .. }) {
+        if op.needs_all_rows() {
             self.last_on_all_rows = Some(value);
         }
         self.values.push(Stored { width, last_use: value, own_norm, buffer: None });
