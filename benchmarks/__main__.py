@@ -84,7 +84,7 @@ def measure_rates(
             server.pause()
         for workload in (name for name in options.workloads if name in WORKLOADS):
             for repeat in range(0 if options.warm_up else 1, options.repeats + 1):
-                trial = prompts.trial(WORKLOADS[workload])
+                run = prompts.make_run(WORKLOADS[workload])
                 names = [name for name in servers if name != TWO_SHARDS or workload == "single"]
                 # Each round starts with another, since whoever follows the machine's turn meets its after-effects.
                 first = repeat % len(names)
@@ -92,11 +92,11 @@ def measure_rates(
                     server = servers[name]
                     begin(workload, repeat, name)
                     with server.turn():
-                        result = asyncio.run(workloads.run(server.endpoint, trial))
+                        result = asyncio.run(workloads.measure(server.endpoint, run))
                     print(f"{result.rate:.1f} tokens/s", file=sys.stderr)
                     if repeat:
                         figures.add(name, workload, result.rate)
-                    if repeat and trial.late:
+                    if repeat and run.late:
                         figures.add(name, WORST_GAP, result.worst_gap)
                 if repeat and costs:
                     machines.append(Machine.measure())

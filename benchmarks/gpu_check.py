@@ -1,4 +1,4 @@
-"""Checks the CUDA back end on a card, and then times a model of Llama-3-8B's shape with random weights.
+"""Checks the CUDA back end on a GPU, and then times a model of Llama-3-8B's shape with random weights.
 
 It runs from the source tree with torch, Triton, transformers and safetensors, and needs about 24 GiB of GPU memory.
 The exit status is 1 if a check fails. A missed target is only reported.
@@ -31,20 +31,19 @@ import torch
 import transformers
 
 from text_gen import models
-from text_gen.backends.cuda import choice
-from text_gen.backends.cuda.backend import CudaBackend
-from text_gen.backends.cuda.card import Card, CudaCard
-from text_gen.backends.cuda.parcel import Parcel
-from text_gen.backends.cuda.quantized import Quantized
-from text_gen.backends.cuda.rehearsal import DEMANDING
-from text_gen.backends.cuda.sampler.outcomes import unpack
-from text_gen.backends.cuda.sampler.sampler import BatchedSampler
-from text_gen.backends.cuda.stand_in import StandInCard
-from text_gen.backends.cuda.trials import Mismatch, Trials
-from text_gen.backends.cuda.weights import ExpertWeights, NormWeights, Weights
-from text_gen.backends.devices import gpu
-from text_gen.backends.devices.collectives import Alone
 from text_gen.backends.loading import Loader
+from text_gen.backends.torch import gpu, selection
+from text_gen.backends.torch.backend import CudaBackend
+from text_gen.backends.torch.collectives import Alone
+from text_gen.backends.torch.device import CudaDevice, Device
+from text_gen.backends.torch.profiling import DEMANDING
+from text_gen.backends.torch.quantized import Quantized
+from text_gen.backends.torch.sampler.outputs import unpack
+from text_gen.backends.torch.sampler.sampler import BatchedSampler
+from text_gen.backends.torch.self_tests import Mismatch, SelfTests
+from text_gen.backends.torch.staging import StagingBuffer
+from text_gen.backends.torch.stand_in import StandInDevice
+from text_gen.backends.torch.weights import ExpertWeights, NormWeights, Weights
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.engine.engine import Engine
@@ -123,7 +122,7 @@ class Requests:
 
 @contextmanager
 def _never_waiting() -> Iterator[None]:
-    """Makes torch raise at an operation that waits for the card."""
+    """Makes torch raise at an operation that waits for the GPU."""
     set_mode = torch.cuda.set_sync_debug_mode if torch.cuda.is_initialized() else lambda _: None  # type: ignore[no-untyped-call]
     set_mode("error")
     try:
@@ -134,7 +133,7 @@ def _never_waiting() -> Iterator[None]:
 
 @dataclass
 class Session:
-    card: Card
+    device: Device
     scale: Scale
     dtype: str
     failures: list[str] = field(default_factory=list)
@@ -143,7 +142,7 @@ class Session:
         began = time.perf_counter()
         try:
             work()
-        except choice.Unsuited as reason:
+        except selection.Unsuited as reason:
             print(f"skipped {name}: {reason}")
             return False
         except Exception:
@@ -154,9 +153,9 @@ class Session:
         return True
 
     def check_kernels(self) -> None:
-        trials, config = Trials(self.card, getattr(torch, self.dtype)), self.scale.timed
+        self_tests, config = SelfTests(self.device, getattr(torch, self.dtype)), self.scale.timed
         width, inner, size = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-        weight, bias = trials.values(2, width, dtype=torch.float32)
+        weight, bias = self_tests.values(2, width, dtype=torch.float32)
         up, down = (self._random(8, *sides) / sides[1] ** 0.5 for sides in ((2 * inner, width), (width, inner)))
         cases: list[tuple[Any, ...]] = [
             ("add_norm", NormWeights(weight, None, 1e-5, centered=False)),
@@ -164,25 +163,25 @@ class Session:
             *(("gate", inner, activation) for activation in ("silu", "gelu", "gelu_tanh")),
             ("rotate_and_cache", self._heads()),
             *(("mix_experts", ExpertWeights(up, down, "silu"), 2, tokens) for tokens in (1, self.scale.prompt // 4)),
-            ("waits", size),
+            ("exponential_noise", size),
             ("threshold", size),
         ]
         for bits in (8, 4):
             ups, downs = Quantized.of(up[:2], bits), Quantized.of(down[:2], bits)
-            cases += [("quantized_product", downs[0], trials.values(width))]
+            cases += [("quantized_matmul", downs[0], self_tests.values(width))]
             cases += [("mix_experts", ExpertWeights(ups, downs, "silu"), 2, tokens) for tokens in (1, 33)]
 
         def run(name: str, *arguments: object) -> None:
-            getattr(trials, name)(choice.triton_kernels(self.card.specs), *arguments)
+            getattr(self_tests, name)(selection.triton_kernels(self.device.specs), *arguments)
 
         for case in cases:
             self.check(f"kernel {case[0]}", partial(run, *case))
 
     def check_sampler(self) -> None:
-        size, history, parcel = self.scale.timed["vocab_size"], np.arange(9, dtype=np.uint32), Parcel()
+        size, history, staging = self.scale.timed["vocab_size"], np.arange(9, dtype=np.uint32), StagingBuffer()
         requests = [SampleRequest(slot, history, 4, b"\x55" * size if slot == 1 else None) for slot in range(4)]
         logits, plain = 4 * torch.randn(4, size, generator=torch.Generator().manual_seed(0)), EagerSampler()
-        batched = BatchedSampler(self.card, choice.triton_kernels(self.card.specs), 4, size)
+        batched = BatchedSampler(self.device, selection.triton_kernels(self.device.specs), 4, size)
         banning = replace(
             DEMANDING, allowed_token_ids=tuple(range(0, size, 3)), bad_words=((8, 6),), raw_logprobs=False
         )
@@ -191,24 +190,24 @@ class Session:
         ):
             plain.admit(slot, params)
             batched.admit(slot, params)
-        on_card, tokenization = logits.to(self.card.where, copy=True), Tokenization(size - 1, [0])
+        on_device, tokenization = logits.to(self.device.where, copy=True), Tokenization(size - 1, [0])
         with _never_waiting():
-            sample = batched.stage(parcel, requests, tokenization)
-            parcel.send(self.card)
-            _, (values, top_n) = sample(on_card, {1: b"\x55" * size}, None)
-        outcomes = unpack(self.card.download(values)(), top_n)
-        for actual, expected in zip(outcomes, plain.sample(logits, requests, tokenization), strict=True):
+            sample = batched.stage(staging, requests, tokenization)
+            staging.send(self.device)
+            _, (values, top_n) = sample(on_device, {1: b"\x55" * size}, None)
+        outputs = unpack(self.device.download(values)(), top_n)
+        for actual, expected in zip(outputs, plain.sample(logits, requests, tokenization), strict=True):
             if actual[0] != expected[0] or not abs(actual[1] - expected[1]) < 1e-3:
-                raise Mismatch(f"the card drew {actual[:2]}, and the CPU {expected[:2]}")
+                raise Mismatch(f"the GPU drew {actual[:2]}, and the CPU {expected[:2]}")
 
     def check_attention(self, name: str) -> None:
-        trials, plain, long = Trials(self.card, getattr(torch, self.dtype)), self._heads(), self.scale.prompt
-        attention = choice.make_attention(name, self.card.specs, trials.dtype, [plain])
+        self_tests, plain, long = SelfTests(self.device, getattr(torch, self.dtype)), self._heads(), self.scale.prompt
+        attention = selection.make_attention(name, self.device.specs, self_tests.dtype, [plain])
         slopes = tuple(2.0 ** (-8 * (head + 1) / plain.num_heads) for head in range(plain.num_heads))
         windowed = replace(plain, window=long // 3, softcap=2.0)
         for heads in (plain, windowed, replace(plain, alibi_slopes=slopes)):
             for counts in ([long // 4, 2, 3], [1, 1, 1]):
-                trials.attention(attention, heads, counts, [long, long // 2 + 1, 3])
+                self_tests.attention(attention, heads, counts, [long, long // 2 + 1, 3])
 
     def check_model(self, family: str, attention: str, graph_sizes: tuple[int, ...]) -> None:
         # With every expert chosen, no rounding can change which ones a token gets.
@@ -225,7 +224,7 @@ class Session:
             reference.save_pretrained(folder)
             model = models.describe(Config.read(Path(folder)), Rank())
             fill = partial(Weights.load, loader=Loader(model, read_tensors(Path(folder))))
-            backend = CudaBackend(model, fill, "float16", self.card, Alone(), _options(attention, graph_sizes))
+            backend = CudaBackend(model, fill, "float16", self.device, Alone(), _options(attention, graph_sizes))
         prompts = [torch.randint(config.vocab_size, [length]).tolist() for length in self.scale.checked_prompts]
         requests = Requests(backend, 4, max(map(len, prompts)) + self.scale.decodes, sum(map(len, prompts)))
         if backend.attention.can_capture and backend.graph_sizes != list(graph_sizes):
@@ -251,11 +250,11 @@ class Session:
     def time_transformers(self) -> tuple[float, float]:
         """Seconds for the long prompt, and for a decode at batch 1."""
         config = transformers.AutoConfig.for_model("llama", **self.scale.timed)
-        with self.card.where:
+        with self.device.where:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype)).eval()  # type: ignore[no-untyped-call]
 
         def seconds(length: int, new_tokens: int) -> float:
-            ids = torch.randint(config.vocab_size, [1, length], device=self.card.where)
+            ids = torch.randint(config.vocab_size, [1, length], device=self.device.where)
             options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": new_tokens, "do_sample": False}
             return self._seconds(lambda: model.generate(ids, **options))
 
@@ -265,7 +264,7 @@ class Session:
     def time_ours(self, attention: str, rates: tuple[float, float], theirs: tuple[float, float]) -> None:
         scale, heads = self.scale, self._heads()
         model = models.describe(Config(Path("config.json"), scale.timed | {"model_type": "llama"}), Rank())
-        backend = CudaBackend(model, _randomize, self.dtype, self.card, Alone(), _options(attention, scale.batches))
+        backend = CudaBackend(model, _randomize, self.dtype, self.device, Alone(), _options(attention, scale.batches))
         long = Requests(backend, 1, scale.prompt + 1, scale.prompt + 1)
         prompt = np.random.default_rng(0).integers(model.vocabulary.size, size=scale.prompt).tolist()
         prefill = self._seconds(lambda: list(long.generate([prompt], 1)))
@@ -295,7 +294,7 @@ class Session:
         return Heads(config["num_attention_heads"], config["num_key_value_heads"], size, size**-0.5, rope)
 
     def _random(self, *sides: int) -> torch.Tensor:
-        return torch.randn(sides, dtype=getattr(torch, self.dtype), device=self.card.where)
+        return torch.randn(sides, dtype=getattr(torch, self.dtype), device=self.device.where)
 
     def _seconds(self, work: Callable[[], object]) -> float:
         """The median, by the host's clock, after one run to warm up."""
@@ -303,7 +302,7 @@ class Session:
         for _ in range(self.scale.repeats + 1):
             began = time.perf_counter()
             work()
-            self.card.stopwatch()()()
+            self.device.stopwatch()()()
             times.append(time.perf_counter() - began)
         return statistics.median(times[1:])
 
@@ -313,7 +312,7 @@ def _options(attention: Any, graph_sizes: Sequence[int]) -> GpuOptions:
 
 
 def _randomize(weights: Weights) -> None:
-    for product in weights.products.values():
+    for product in weights.linears.values():
         assert isinstance(product.weight, torch.Tensor)
         product.weight.normal_(std=0.02)
     for norm in weights.norms.values():
@@ -335,15 +334,19 @@ def main() -> int:
     arguments = parser.parse_args()
     logging.basicConfig(format="        %(levelname)s %(message)s", stream=sys.stdout)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    card: Card = CudaCard(gpu.claim(Rank())) if arguments.device == "cuda" else StandInCard()
-    card.bind()
-    session = Session(card, TINY if arguments.tiny else FULL, gpu.choose_dtype(card.specs.capability, "bfloat16", None))
-    print(f"{card.specs.name}, {session.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
+    device: Device = CudaDevice(gpu.claim(Rank())) if arguments.device == "cuda" else StandInDevice()
+    device.bind()
+    session = Session(
+        device, TINY if arguments.tiny else FULL, gpu.choose_dtype(device.specs.capability, "bfloat16", None)
+    )
+    print(f"{device.specs.name}, {session.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
 
     session.check_kernels()
     session.check("sampler", session.check_sampler)
     usable = [
-        name for name in choice.ATTENTIONS if session.check(f"{name} attention", partial(session.check_attention, name))
+        name
+        for name in selection.ATTENTIONS
+        if session.check(f"{name} attention", partial(session.check_attention, name))
     ]
     for name in usable:
         cases = [("llama", ()), ("mixtral", (4,))] if name != "sdpa" else [("llama", ())]
@@ -352,7 +355,7 @@ def main() -> int:
             session.check(title, partial(session.check_model, family, name, sizes))
 
     rates, theirs = session.time_hardware(), session.time_transformers()
-    print(f"The card copies {rates[0] / 1e9:.0f} GB/s, and multiplies at {rates[1] / 1e12:.0f} TFLOP/s")
+    print(f"The GPU copies {rates[0] / 1e9:.0f} GB/s, and multiplies at {rates[1] / 1e12:.0f} TFLOP/s")
     for name in [name for name in usable if name != "sdpa"] or usable:
         gc.collect()
         session.check(f"timing with {name} attention", partial(session.time_ours, name, rates, theirs))

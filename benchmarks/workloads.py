@@ -45,7 +45,7 @@ WORKLOADS = {
 
 
 @dataclass(frozen=True)
-class Trial:
+class Run:
     """One run's requests, to be sent unchanged to each server."""
 
     workload: Workload
@@ -73,12 +73,12 @@ class Prompts:
         one_token = (word for word in words if word.islower() and self._count(f"a {word}") == self._count("a") + 1)
         self._words = list(islice(one_token, _VOCABULARY))
 
-    def trial(self, workload: Workload) -> Trial:
+    def make_run(self, workload: Workload) -> Run:
         shared = self._text(workload.shared_tokens) if workload.shared_tokens else ""
         tokens_in = workload.shared_tokens + workload.tokens_in
         requests = [self.request(tokens_in, workload.tokens_out, shared) for _ in range(workload.streams)]
         late = self.request(workload.late_tokens_in, 1) if workload.late_tokens_in else None
-        return Trial(workload, requests, late)
+        return Run(workload, requests, late)
 
     def request(self, tokens_in: int, tokens_out: int, prefix: str = "") -> Request:
         return Request(self._text(tokens_in, prefix), tokens_out)
@@ -95,8 +95,8 @@ class Prompts:
         return len(self._tokenizer.encode(text))
 
 
-async def run(endpoint: Endpoint, trial: Trial) -> Result:
-    workload, under_way = trial.workload, [asyncio.Event() for _ in trial.requests]
+async def measure(endpoint: Endpoint, run: Run) -> Result:
+    workload, under_way = run.workload, [asyncio.Event() for _ in run.requests]
 
     async def stream(request: Request, event: asyncio.Event) -> list[float]:
         reply = await complete(endpoint, request, lambda count: event.set() if count == _HEAD_START else None)
@@ -106,10 +106,10 @@ async def run(endpoint: Endpoint, trial: Trial) -> Result:
     async def interrupt() -> list[float]:
         for event in under_way:
             await event.wait()
-        return _checked(await complete(endpoint, trial.late), workload.late_tokens_in, 1).gaps if trial.late else []
+        return _checked(await complete(endpoint, run.late), workload.late_tokens_in, 1).gaps if run.late else []
 
     start = time.perf_counter()
-    streams = await asyncio.gather(*map(stream, trial.requests, under_way), interrupt())
+    streams = await asyncio.gather(*map(stream, run.requests, under_way), interrupt())
     seconds = time.perf_counter() - start
     return Result(workload.counted_tokens / seconds, max((gap for gaps in streams for gap in gaps), default=0.0))
 

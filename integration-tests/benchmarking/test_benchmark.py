@@ -32,9 +32,9 @@ def prompts(smol_folder):
 )
 def test_prompts_have_exact_lengths_and_prefixes(prompts, smol_folder, name, lengths, shared, counted):
     tokenizer = Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
-    trials = [prompts.trial(workloads.WORKLOADS[name]) for _ in range(2)]
-    ids, again = ([tokenizer.encode(each.prompt).ids for each in [*t.requests, t.late] if each] for t in trials)
-    assert [len(each) for each in ids] == lengths and trials[0].workload.counted_tokens == counted
+    runs = [prompts.make_run(workloads.WORKLOADS[name]) for _ in range(2)]
+    ids, again = ([tokenizer.encode(each.prompt).ids for each in [*t.requests, t.late] if each] for t in runs)
+    assert [len(each) for each in ids] == lengths and runs[0].workload.counted_tokens == counted
     assert common_tokens(ids[0], again[0]) < 4
     for other in ids[1:]:
         assert shared <= common_tokens(ids[0], other) < shared + 4
@@ -42,12 +42,12 @@ def test_prompts_have_exact_lengths_and_prefixes(prompts, smol_folder, name, len
 
 def test_a_workload_runs_and_a_wrong_token_count_is_caught(server, prompts):
     endpoint = Endpoint(f"http://127.0.0.1:{server.client.base_url.port}", SMOL)
-    trial = prompts.trial(workloads.Workload(streams=2, tokens_in=8, tokens_out=12, late_tokens_in=20))
-    result = asyncio.run(workloads.run(endpoint, trial))
-    assert 0 < result.worst_gap < trial.workload.counted_tokens / result.rate
-    assert len(asyncio.run(complete(endpoint, trial.requests[0])).arrivals) == 12
+    run = prompts.make_run(workloads.Workload(streams=2, tokens_in=8, tokens_out=12, late_tokens_in=20))
+    result = asyncio.run(workloads.measure(endpoint, run))
+    assert 0 < result.worst_gap < run.workload.counted_tokens / result.rate
+    assert len(asyncio.run(complete(endpoint, run.requests[0])).arrivals) == 12
     with pytest.raises(BenchmarkError, match=r"9 tokens in and 12 out, but got \(8, 12\)"):
-        asyncio.run(workloads.run(endpoint, replace(trial, workload=replace(trial.workload, tokens_in=9))))
+        asyncio.run(workloads.measure(endpoint, replace(run, workload=replace(run.workload, tokens_in=9))))
 
 
 def test_ratios_are_of_medians_and_to_the_best_peer_in_each_column():

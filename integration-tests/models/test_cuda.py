@@ -31,7 +31,7 @@ def ask_all(server):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("shards", [1, 2])
-def test_a_cpu_standing_in_for_the_card_gives_the_cpu_back_ends_answers(smol_folder, shards):
+def test_a_cpu_standing_in_for_the_gpu_gives_the_cpu_back_ends_answers(smol_folder, shards):
     flags = ["--dtype", "float32", "--max-batch-prefill-tokens", 40, "--max-batch-size", 4]
     with Server(*flags, model=smol_folder) as server:
         expected = ask_all(server)

@@ -10,9 +10,9 @@ os.environ["TRITON_INTERPRET"] = "1"
 @pytest.fixture
 def without_triton(monkeypatch):
     """As if it were not installed."""
-    for name in [name for name in sys.modules if name.startswith("text_gen.backends.cuda.kernels")]:
+    for name in [name for name in sys.modules if name.startswith("text_gen.backends.torch.kernels")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.delattr("text_gen.backends.cuda.kernels", raising=False)
+    monkeypatch.delattr("text_gen.backends.torch.kernels", raising=False)
     monkeypatch.setitem(sys.modules, "triton", None)
 
 

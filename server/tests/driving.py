@@ -10,15 +10,15 @@ import torch
 
 from text_gen import _native, models
 from text_gen.backends.cpu.backend import CpuBackend
-from text_gen.backends.cuda.backend import CudaBackend
-from text_gen.backends.cuda.stand_in import StandInCard
-from text_gen.backends.cuda.weights import Weights
-from text_gen.backends.devices.collectives import Alone
-from text_gen.backends.devices.device import Device
 from text_gen.backends.eager.backend import EagerBackend
+from text_gen.backends.eager.device import RankDevice
 from text_gen.backends.fallback.loading import load_fallback
 from text_gen.backends.fallback.source import Source
 from text_gen.backends.loading import Loader
+from text_gen.backends.torch.backend import CudaBackend
+from text_gen.backends.torch.collectives import Alone
+from text_gen.backends.torch.stand_in import StandInDevice
+from text_gen.backends.torch.weights import Weights
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.engine.engine import Engine
@@ -38,27 +38,27 @@ def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", qu
     """`group` is the native one for the CPU back end, and `Collectives` for the others."""
     if kind == "fallback":
         return load_fallback(
-            Source.find(folder, trust_remote_code=False), Device(torch.device("cpu"), group or Alone()), dtype
+            Source.find(folder, trust_remote_code=False), RankDevice(torch.device("cpu"), group or Alone()), dtype
         )
     model = models.describe(Config.read(folder), rank)
     loader = Loader(model, read_tensors(folder), quantize=quantize)
     if kind == "cpu":
         return CpuBackend(model, loader, dtype, rank, group)
-    return EagerBackend(model, loader, dtype, Device(torch.device("cpu"), group or Alone()))
+    return EagerBackend(model, loader, dtype, RankDevice(torch.device("cpu"), group or Alone()))
 
 
-def load_cuda(folder, dtype="float32", card=None, collectives=None, quantize=None, **options):
-    """The CUDA back end, with the CPU as its card."""
+def load_cuda(folder, dtype="float32", device=None, collectives=None, quantize=None, **options):
+    """The CUDA back end, with the CPU as its GPU."""
     collectives = collectives or Alone()
     model = models.describe(Config.read(folder), collectives.rank)
     fill = partial(Weights.load, loader=Loader(model, read_tensors(folder)))
     options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
-    return CudaBackend(model, fill, dtype, card or StandInCard(), collectives, options, quantize)
+    return CudaBackend(model, fill, dtype, device or StandInDevice(), collectives, options, quantize)
 
 
 def start_engine(backend, is_driver=True):
     tokens = SLOT_BLOCKS * backend.info.block_size
-    # The small step only keeps a GPU's rehearsal short.
+    # The small step only keeps a GPU's dummy run short.
     return Engine(
         backend, Limits(4, backend.info.vocab_size, tokens, 4 * tokens, step_tokens=6), [], is_driver=is_driver
     )

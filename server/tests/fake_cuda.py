@@ -1,7 +1,7 @@
 """Runs the CUDA back end on tensors that claim to be on a GPU and hold nothing, so a model of any size will do.
 
 `python fake_cuda.py MODEL DTYPE[+FORMAT] [CAPABILITY...]` exits with an error if a step mixes devices or waits for
-one, or if a kernel that it launches does not compile for, or fit, a card. It changes torch and Triton for good, so it
+one, or if a kernel that it launches does not compile for, or fit, a GPU. It changes torch and Triton for good, so it
 is a program of its own.
 """
 
@@ -19,11 +19,11 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from text_gen import models
-from text_gen.backends.cuda import backend, choice, graphs, rehearsal
-from text_gen.backends.cuda.card import Specs
-from text_gen.backends.cuda.stand_in import StandInCard
-from text_gen.backends.cuda.twins import Kernels
-from text_gen.backends.devices.collectives import Alone
+from text_gen.backends.torch import backend, graphs, profiling, selection
+from text_gen.backends.torch.collectives import Alone
+from text_gen.backends.torch.device import Specs
+from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step
@@ -32,7 +32,7 @@ from text_gen.options import GpuOptions
 from text_gen.sampling.types import SamplingParams
 
 GPU = torch.device("cuda", 0)
-CARDS = {
+GPUS = {
     80: Specs("A100", (8, 0), 108, 163 << 10),
     89: Specs("L4", (8, 9), 58, 99 << 10),
     90: Specs("H100", (9, 0), 132, 227 << 10),
@@ -66,7 +66,7 @@ MODELS = {
 }
 
 
-class FakeCard(StandInCard):
+class FakeDevice(StandInDevice):
     where = GPU
 
     def upload(self, size, parts):
@@ -125,25 +125,25 @@ class Compiler:
 
 
 def start(name, dtype, specs, attention, kernels):
-    """Trials need values, so the choices are made here."""
+    """Self-tests need values, so the choices are made here."""
     dtype, _, quantize = dtype.partition("+")
     fields = MODELS[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
     model = models.describe(Config(Path("config.json"), fields), Rank())
     with (
-        patch.object(choice, "choose_attention", lambda *_: choice.make_attention(attention, specs, None, [])),
-        patch.object(choice, "choose_kernels", lambda *_: kernels),
+        patch.object(selection, "choose_attention", lambda *_: selection.make_attention(attention, specs, None, [])),
+        patch.object(selection, "choose_kernels", lambda *_: kernels),
         patch.object(graphs, "require_close", lambda *_: None),
-        patch("text_gen.backends.cuda.sampler.adjust.green_list", lambda *_: np.arange(9)),
+        patch("text_gen.backends.torch.sampler.adjust.green_list", lambda *_: np.arange(9)),
     ):
-        card, options = FakeCard(specs, 60 << 30), GpuOptions(graph_sizes=(1, 8))
-        loaded = backend.CudaBackend(model, lambda _: None, dtype, card, Alone(), options, quantize or None)
+        device, options = FakeDevice(specs, 60 << 30), GpuOptions(graph_sizes=(1, 8))
+        loaded = backend.CudaBackend(model, lambda _: None, dtype, device, Alone(), options, quantize or None)
         engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], is_driver=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
     return engine
 
 
 def run_steps(engine):
-    demanding = replace(rehearsal.DEMANDING, watermark=None, allowed_token_ids=(2, 5), bad_words=((0, 5),))
+    demanding = replace(profiling.DEMANDING, watermark=None, allowed_token_ids=(2, 5), bad_words=((0, 5),))
     admissions = [
         Admit(slot, np.zeros(length, np.uint32), length, demanding if slot % 2 else SamplingParams())
         for slot, length in enumerate([4100, 17, *[3] * 9])
@@ -176,18 +176,18 @@ def check_that_faults_show():
 
 def main(name, dtype, *capabilities):
     check_that_faults_show()
-    run_steps(start(name, dtype, CARDS[90], "sdpa", Kernels()))
+    run_steps(start(name, dtype, GPUS[90], "sdpa", Kernels()))
     for capability in map(int, capabilities):
-        specs, compiler = CARDS[capability], Compiler(capability)
+        specs, compiler = GPUS[capability], Compiler(capability)
         with compiler.installed:
-            engine = start(name, dtype, specs, "triton", choice.triton_kernels(specs))
+            engine = start(name, dtype, specs, "triton", selection.triton_kernels(specs))
             warmed = set(compiler.kernels)
             run_steps(engine)
         assert not (late := [kernel.name for key, kernel in compiler.kernels.items() if key not in warmed]), late
         for kernel in compiler.kernels.values():
             print(specs.name, kernel.name, kernel.metadata.shared)
             assert kernel.asm["cubin"] and kernel.metadata.shared <= specs.shared_bytes
-            if kernel.name in ("_attend", "_grouped_product", "_quantized_product") and "float32" not in dtype:
+            if kernel.name in ("_attend", "_grouped_matmul", "_quantized_matmul") and "float32" not in dtype:
                 assert "mma" in kernel.asm["ptx"], "it does not use the tensor cores"
 
 

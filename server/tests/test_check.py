@@ -149,15 +149,15 @@ def test_the_widest_quantized_format_that_fits_is_offered(large, quantize, memor
 
 
 def test_host_and_gpus_are_judged_apart(large):
-    cards = [gpus.Gpu(78 * GIB, 80 * GIB, has_bfloat16=False)] * 4
-    assert run(large, Machine(16 * GIB, cards), on_gpu=True, shards=2).plan.dtype == "float16"
-    [fault] = refusal(large, Machine(16 * GIB, cards), on_gpu=True)
+    four_gpus = [gpus.Gpu(78 * GIB, 80 * GIB, has_bfloat16=False)] * 4
+    assert run(large, Machine(16 * GIB, four_gpus), on_gpu=True, shards=2).plan.dtype == "float16"
+    [fault] = refusal(large, Machine(16 * GIB, four_gpus), on_gpu=True)
     assert (
         fault.startswith("The model does not fit in the memory of GPU 0")
         and "Pass --num-shard 2, or --quantize int8;" in fault
     )
-    assert "memory of the host" in refusal(large, Machine(GIB // 2, cards), on_gpu=True, shards=2)[0]
-    assert "Pass --num-shard 4" in refusal(large, Machine(16 * GIB, cards), on_gpu=True, shards=5)[0]
+    assert "memory of the host" in refusal(large, Machine(GIB // 2, four_gpus), on_gpu=True, shards=2)[0]
+    assert "Pass --num-shard 4" in refusal(large, Machine(16 * GIB, four_gpus), on_gpu=True, shards=5)[0]
 
 
 def test_the_memory_fraction_bounds_a_gpu(large):
@@ -166,7 +166,7 @@ def test_the_memory_fraction_bounds_a_gpu(large):
     assert "40.0 GiB is available" in fault and "Pass --cuda-memory-fraction 1" in fault
 
 
-def test_bfloat16_is_refused_on_a_card_without_it(large):
+def test_bfloat16_is_refused_on_a_gpu_without_it(large):
     machine = Machine(16 * GIB, [gpus.Gpu(78 * GIB, 80 * GIB, False)] * 2)
     [fault] = refusal(large, machine, on_gpu=True, shards=2, dtype="bfloat16")
     assert fault.startswith("--dtype bfloat16 cannot be used")

@@ -1,4 +1,4 @@
-"""Whole steps of the CUDA back end through the real engine, with the CPU as its card."""
+"""Whole steps of the CUDA back end through the real engine, with the CPU as its GPU."""
 
 import multiprocessing
 from dataclasses import replace
@@ -11,10 +11,10 @@ from checkpoints import assert_matches, load_reference, random_ids, reference_lo
 from driving import RANK_SECONDS, admit, complete, launch, load_backend, load_cuda, start_engine, step
 from families import FAMILIES, VARIANTS, save_case
 
-from text_gen.backends.cuda.attention.sdpa import SdpaAttention
-from text_gen.backends.cuda.stand_in import StandInCard
-from text_gen.backends.cuda.twins import Kernels
-from text_gen.backends.devices.collectives import Alone, Distributed
+from text_gen.backends.torch.attention.sdpa import SdpaAttention
+from text_gen.backends.torch.collectives import Alone, Distributed
+from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
@@ -60,10 +60,10 @@ def test_through_the_flash_adapter_a_model_matches_transformers(folder, flash_at
 def test_a_model_from_transformers_gets_the_same_attention(tmp_path, family, attention):
     backend = load_backend(save_case(tmp_path, family), "fallback")
     expected = busy_steps(start_engine(backend), ahead=False)
-    backend.use_gpu_attention(card := CountingCard(), attention, Alone().least)
-    card.calls.clear()
+    backend.use_gpu_attention(device := CountingDevice(), attention, Alone().least)
+    device.calls.clear()
     assert_same_results(busy_steps(start_engine(backend), ahead=False), expected)
-    assert card.calls == ["upload"] * len(expected)
+    assert device.calls == ["upload"] * len(expected)
 
 
 def busy_steps(engine, *, ahead):
@@ -104,7 +104,7 @@ def assert_same_results(results, references):
                 np.testing.assert_allclose(getattr(actual.details[row], name), values, atol=1e-4)
 
 
-class CountingCard(StandInCard):
+class CountingDevice(StandInDevice):
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -128,28 +128,28 @@ class CapturableSdpa(SdpaAttention):
 
     can_capture = True
 
-    def decode(self, queries, cache, sequences):
-        return super().decode(queries, cache, replace(sequences, host_lengths=sequences.lengths.numpy()))
+    def decode(self, queries, cache, metadata):
+        return super().decode(queries, cache, replace(metadata, seq_lens_cpu=metadata.seq_lens.numpy()))
 
 
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
 def test_steps_launched_ahead_and_replayed_give_what_the_cpu_gives(folder, on_cpu, attention):
-    backend = load_cuda(folder, card=(card := CountingCard()), attention=attention)
+    backend = load_cuda(folder, device=(device := CountingDevice()), attention=attention)
     if attention == "sdpa":
         backend.attention, backend.kernels = CapturableSdpa(), Kernels()
     engine = start_engine(backend)
-    card.calls.clear()
+    device.calls.clear()
     assert_same_results(busy_steps(engine, ahead=True), on_cpu)
-    assert [int(call[-1]) for call in card.calls if "replay" in call] == [4, 4, 4, 1, 4]
+    assert [int(call[-1]) for call in device.calls if "replay" in call] == [4, 4, 4, 1, 4]
 
     step(engine, [(1, 6, 1, SAMPLE)])
-    card.calls.clear()
+    device.calls.clear()
     launch(engine, [(0, 9, 1, SAMPLE), (1, 7, 1, SAMPLE)])
-    assert card.calls == ["upload", "replay 4", "download"]
+    assert device.calls == ["upload", "replay 4", "download"]
 
 
 def test_more_rows_than_logits_are_made_of_at_once(folder, on_cpu, without_triton, monkeypatch):
-    monkeypatch.setattr("text_gen.backends.cuda.runner.LOGIT_ROWS", 3)
+    monkeypatch.setattr("text_gen.backends.torch.runner.LOGIT_ROWS", 3)
     assert_same_results(busy_steps(start_engine(load_cuda(folder)), ahead=True), on_cpu)
 
 

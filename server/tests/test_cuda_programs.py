@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-KERNELS = {"_add_norm", "_gate", "_rotate_and_cache", "_attend", "_join_splits", "_waits", "_threshold"}
+KERNELS = {"_add_norm", "_gate", "_rotate_and_cache", "_attend", "_join_splits", "_exponential_noise", "_threshold"}
 # Compiling takes minutes on busy cores.
 SECONDS = 900
 pytestmark = pytest.mark.timeout(SECONDS + 10)
@@ -46,11 +46,11 @@ def thorough(*values):
 def test_on_fake_gpus_no_step_waits_and_every_kernel_compiles_and_fits(model, dtype, capabilities):
     compiled = set(re.findall(r" (_\w+) ", run(HERE / "fake_cuda.py", model, dtype, *capabilities.split())))
     assert compiled >= KERNELS - ({"_gate"} if "bloom" in model else set())
-    assert ("_grouped_product" in compiled) == (model in ("mixtral", "qwen3-30b"))
-    assert ("_quantized_product" in compiled) == ("+" in dtype)
+    assert ("_grouped_matmul" in compiled) == (model in ("mixtral", "qwen3-30b"))
+    assert ("_quantized_matmul" in compiled) == ("+" in dtype)
 
 
-def test_the_script_for_a_card_runs_without_one_or_the_native_module():
+def test_the_script_for_a_gpu_runs_without_one_or_the_native_module():
     script = HERE.parent.parent / "benchmarks/gpu_check.py"
     absent = "sys.modules.update(dict.fromkeys(['text_gen._native', 'grpc']))"
     output = run(

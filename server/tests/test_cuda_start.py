@@ -15,11 +15,10 @@ from driving import admit, complete, load_cuda, start_engine, step
 
 from text_gen import gpus
 from text_gen.backends.base import BatchLimits
-from text_gen.backends.cuda import choice, rehearsal, twins
-from text_gen.backends.cuda.card import Specs
-from text_gen.backends.cuda.stand_in import StandInCard
-from text_gen.backends.cuda.twins import Kernels
-from text_gen.backends.devices import gpu
+from text_gen.backends.torch import gpu, profiling, reference, selection
+from text_gen.backends.torch.device import Specs
+from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SAMPLE, Limits
 from text_gen.errors import Failure
@@ -36,7 +35,7 @@ def folder(tmp_path_factory):
 
 def test_a_t4_gets_plain_torch_and_float16(folder, flash_attn, caplog):
     caplog.set_level(logging.INFO)
-    backend = load_cuda(folder, gpu.choose_dtype(T4.capability, "bfloat16", None), StandInCard(T4))
+    backend = load_cuda(folder, gpu.choose_dtype(T4.capability, "bfloat16", None), StandInDevice(T4))
     assert backend.kernels == Kernels()
     assert "Computing in float16 on Tesla T4, with sdpa attention" in caplog.text
     assert "needs compute capability 8.0, and Tesla T4 has 7.5" in caplog.text
@@ -62,9 +61,9 @@ def test_a_forced_attention_is_used_or_refused_by_name(folder, flash_attn, witho
 
 
 def test_one_wrong_kernel_falls_back_alone(folder, monkeypatch, caplog):
-    kernels = replace(choice.triton_kernels(StandInCard().specs), gate=lambda x, _: twins.gate(x, "relu"))
-    monkeypatch.setattr(choice, "triton_kernels", lambda _: kernels)
-    assert load_cuda(folder, attention="sdpa").kernels == replace(kernels, gate=twins.gate)
+    kernels = replace(selection.triton_kernels(StandInDevice().specs), gate=lambda x, _: reference.gate(x, "relu"))
+    monkeypatch.setattr(selection, "triton_kernels", lambda _: kernels)
+    assert load_cuda(folder, attention="sdpa").kernels == replace(kernels, gate=reference.gate)
     assert "Using plain torch, which is slower, for gate: Mismatch" in caplog.text
 
 
@@ -74,13 +73,13 @@ def test_a_failed_capture_leaves_a_server_without_graphs(folder, without_triton,
         if fault == "cannot replay":
             raise RuntimeError("CUDA error: out of memory")
 
-    class Card(StandInCard):
+    class Device(StandInDevice):
         def capture(self, work):
             if fault == "raises":
                 raise RuntimeError("operation not permitted when stream is capturing")
             return replay, super().capture(work)[1]
 
-    backend = load_cuda(folder, card=Card())
+    backend = load_cuda(folder, device=Device())
     backend.attention.can_capture = True
     assert_matches(folder, *complete(start_engine(backend), random_ids(9), 3))
     assert backend.graph_sizes == []
@@ -89,8 +88,8 @@ def test_a_failed_capture_leaves_a_server_without_graphs(folder, without_triton,
 
 KILLED_SHARD = """
 import os, signal
-from text_gen.backends.cuda import choice, stand_in
-choice.triton_kernels(stand_in.StandInCard().specs)
+from text_gen.backends.torch import selection, stand_in
+selection.triton_kernels(stand_in.StandInDevice().specs)
 print(os.environ["TRITON_CACHE_DIR"], os.listdir(os.environ["TRITON_CACHE_DIR"]), flush=True)
 os.killpg(0, signal.SIGKILL)
 """
@@ -112,13 +111,13 @@ def test_kernels_whose_cache_cannot_be_made_get_one_that_goes_with_a_killed_shar
 @pytest.mark.parametrize(
     "limits", [BatchLimits(128, 4224, 8192), BatchLimits(128, 4224, 500), BatchLimits(2, 4098, 9), BatchLimits(1, 2, 2)]
 )
-def test_the_trial_step_is_as_large_as_any(limits):
-    counts = rehearsal.largest_step(limits)
+def test_the_dummy_step_is_as_large_as_any(limits):
+    counts = profiling.largest_step(limits)
     assert len(counts) == limits.max_num_seqs and max(counts) <= limits.max_model_len
     assert sum(counts) >= min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
 
 
-class MeasuredCard(StandInCard):
+class MeasuredDevice(StandInDevice):
     peak = 0
 
     def peak_bytes(self, work):
@@ -127,9 +126,9 @@ class MeasuredCard(StandInCard):
 
 
 def cache_bytes(folder, mebibytes, peak=0, cache_tokens=None, **options):
-    card = MeasuredCard(memory=mebibytes * MIB)
-    card.peak = peak * MIB
-    backend = load_cuda(folder, "float16", card, graph_sizes=(), **options)
+    device = MeasuredDevice(memory=mebibytes * MIB)
+    device.peak = peak * MIB
+    backend = load_cuda(folder, "float16", device, graph_sizes=(), **options)
     limits = Limits(2, 211, 2**20, cache_tokens, step_tokens=4)
     return Engine(backend, limits, [], is_driver=True).blocks * backend.block_bytes
 

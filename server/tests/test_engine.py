@@ -88,7 +88,7 @@ def test_a_cache_that_cannot_fit_is_refused(folder):
     [
         ("text_gen.shard", ["torch", "transformers"]),
         (
-            "text_gen.engine.engine, text_gen.models, text_gen.backends.eager.backend, text_gen.backends.cuda.backend",
+            "text_gen.engine.engine, text_gen.models, text_gen.backends.eager.backend, text_gen.backends.torch.backend",
             ["text_gen._native", "grpc", "triton", "opentelemetry"],
         ),
         ("text_gen.backends.fallback.loading", ["text_gen._native", "grpc", "opentelemetry"]),

@@ -11,10 +11,10 @@ from driving import admit, complete, in_group, load_backend, start_engine, step
 from families import FOREIGN, save_case
 from safetensors.torch import load_file, save_file
 
-from text_gen.backends.devices.collectives import SharedMemory
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.source import Source
 from text_gen.backends.fallback.survey import survey
+from text_gen.backends.torch.collectives import SharedMemory
 from text_gen.engine.messages import SAMPLE
 from text_gen.errors import Failure
 
@@ -52,7 +52,7 @@ def test_matches_transformers_on_one_and_two_ranks(tmp_path, case, caplog, monke
 
 
 @pytest.mark.parametrize("case", ["mamba", "bloom post-norm", "lfm2"])
-def test_the_trial_catches_a_model_that_mixes_tokens_behind_the_hook(tmp_path, case, monkeypatch):
+def test_the_probe_catches_a_model_that_mixes_tokens_behind_the_hook(tmp_path, case, monkeypatch):
     monkeypatch.setattr(traits, "why_not_paged", lambda model: None)
     backend = load_backend(save_case(tmp_path, case), "fallback")
     assert not backend.info.can_chunk

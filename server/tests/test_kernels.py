@@ -1,4 +1,4 @@
-"""Each Rust operation against its torch twin, on every instruction set that this processor has."""
+"""Each Rust operation against its torch reference, on every instruction set that this processor has."""
 
 from dataclasses import replace
 
@@ -11,10 +11,10 @@ from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu import instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
-from text_gen.backends.cuda.quantized import Quantized
 from text_gen.backends.eager import ops as eager
 from text_gen.backends.eager.attention import PagedCache
 from text_gen.backends.loading import MatrixValues, NormValues
+from text_gen.backends.torch.quantized import Quantized
 from text_gen.checkpoint.tensors import STORAGE, convert
 from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
@@ -24,7 +24,7 @@ BLOCK = _native.BLOCK_SIZE
 CPU = torch.device("cpu")
 
 
-class Twins:
+class Harness:
     """Random weights, and one function of `Ops` run on both back ends."""
 
     def __init__(self, cpu):
@@ -66,77 +66,77 @@ class Twins:
 
 
 @pytest.fixture(params=_native.instruction_sets())
-def twins(request):
-    return Twins(_native.Cpu(request.param, 3))
+def harness(request):
+    return Harness(_native.Cpu(request.param, 3))
 
 
 @pytest.mark.parametrize("dtype", STORAGE)
-def test_product_at_every_tile_height(twins, dtype):
-    matrix = twins.matrix(150, 53, dtype, bias=True)
+def test_product_at_every_tile_height(harness, dtype):
+    matrix = harness.matrix(150, 53, dtype, bias=True)
     for rows in [*range(1, 27), 97, 205]:
-        twins.check(lambda ops, x, y: ops.linear(x, matrix, y), twins.random(rows, 53), twins.random(rows, 150))
+        harness.check(lambda ops, x, y: ops.linear(x, matrix, y), harness.random(rows, 53), harness.random(rows, 150))
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (32, 16), (300, 3301), (40, 0), (0, 40)])
 @pytest.mark.parametrize("gated", [False, True])
-def test_product_of_deep_tiny_and_empty_matrices(twins, outputs, inputs, gated):
-    matrix = twins.matrix(outputs * (1 + gated), inputs, bias=True, gated=gated)
+def test_product_of_deep_tiny_and_empty_matrices(harness, outputs, inputs, gated):
+    matrix = harness.matrix(outputs * (1 + gated), inputs, bias=True, gated=gated)
     for rows in (1, 2, 29, 101):
-        twins.check(lambda ops, x: ops.linear(x, matrix), twins.random(rows, inputs))
+        harness.check(lambda ops, x: ops.linear(x, matrix), harness.random(rows, inputs))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
 @pytest.mark.parametrize("gated", [False, True])
-def test_activation(twins, activation, gated):
-    matrix = twins.matrix(90, 1, "float32", activation=activation, gated=gated)
+def test_activation(harness, activation, gated):
+    matrix = harness.matrix(90, 1, "float32", activation=activation, gated=gated)
     x = np.concatenate([np.linspace(-6, 6, 97), [-1e4, -100, 100, 1e4]], dtype=np.float32)[:, None]
-    twins.check(lambda ops, x: ops.linear(x, matrix), x)
+    harness.check(lambda ops, x: ops.linear(x, matrix), x)
 
 
 @pytest.mark.parametrize("dtype", STORAGE)
 @pytest.mark.parametrize("bits", [8, 4])
-def test_weights_are_quantized_to_the_bit_as_torch_does_it(twins, dtype, bits):
-    table = twins.matrix(70, 150, dtype)
-    values = twins.matrices[table] = replace(twins.matrices[table], bits=bits)
+def test_weights_are_quantized_to_the_bit_as_torch_does_it(harness, dtype, bits):
+    table = harness.matrix(70, 150, dtype)
+    values = harness.matrices[table] = replace(harness.matrices[table], bits=bits)
     values.parts[0][3, :40] = values.parts[0][:, 7] = 0
     expected = Quantized.of(torch.from_numpy(convert(values.parts[0], dtype, "float32")), bits).to(torch.float32)
-    ops = twins.record(lambda ops: ops.embed(table, 0), [])
+    ops = harness.record(lambda ops: ops.embed(table, 0), [])
     np.testing.assert_array_equal(ops.replay(Batch.of_prompt(np.arange(70, dtype=np.uint32), BLOCK)), expected)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(75, 53), (40, 0), (0, 40)])
 @pytest.mark.parametrize("bits", [8, 4])
-def test_quantized_product_with_every_part_of_the_epilogue(twins, outputs, inputs, bits):
-    matrix = twins.matrix(2 * outputs, inputs, "float32", bias=True, activation="silu", gated=True)
-    values = twins.matrices[matrix] = replace(twins.matrices[matrix], bits=bits)
-    operands = twins.random(29, inputs), twins.random(29, outputs)
-    actual = twins.record(lambda ops, x, y: ops.linear(x, matrix, y), [inputs, outputs]).replay(None, *operands)
+def test_quantized_product_with_every_part_of_the_epilogue(harness, outputs, inputs, bits):
+    matrix = harness.matrix(2 * outputs, inputs, "float32", bias=True, activation="silu", gated=True)
+    values = harness.matrices[matrix] = replace(harness.matrices[matrix], bits=bits)
+    operands = harness.random(29, inputs), harness.random(29, outputs)
+    actual = harness.record(lambda ops, x, y: ops.linear(x, matrix, y), [inputs, outputs]).replay(None, *operands)
     if matrix.size:
         values.parts[0] = Quantized.of(torch.from_numpy(values.parts[0]), bits).to(torch.float32).numpy()
     # Activations are rounded to one part in 32767 of their row's largest.
-    np.testing.assert_allclose(actual, twins.eager(lambda ops, x, y: ops.linear(x, matrix, y), operands), atol=1e-3)
+    np.testing.assert_allclose(actual, harness.eager(lambda ops, x, y: ops.linear(x, matrix, y), operands), atol=1e-3)
 
 
-def test_softcap(twins):
-    matrix = twins.matrix(50, 1, softcap=30.0)
-    twins.check(lambda ops, x: ops.linear(x, matrix), np.array([[-1e5], [-40], [0.01], [3], [1e5]], np.float32))
+def test_softcap(harness):
+    matrix = harness.matrix(50, 1, softcap=30.0)
+    harness.check(lambda ops, x: ops.linear(x, matrix), np.array([[-1e5], [-40], [0.01], [3], [1e5]], np.float32))
 
 
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize("width", [5, 64, 583])
-def test_norm(twins, width, centered):
-    norm = twins.norm(width, centered)
-    twins.check(lambda ops, x: ops.norm(x, norm), twins.random(40, width) * 3 + 1)
+def test_norm(harness, width, centered):
+    norm = harness.norm(width, centered)
+    harness.check(lambda ops, x: ops.norm(x, norm), harness.random(40, width) * 3 + 1)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 53), (205, 53), (101, 1601)])
 @pytest.mark.parametrize("bits", [None, 8])
-def test_a_product_that_applies_its_own_norm_equals_the_two_apart(twins, rows, width, bits):
-    norm, matrix, x = twins.norm(width, centered=True), twins.matrix(width, width), twins.random(rows, width)
-    twins.matrices[matrix] = replace(twins.matrices[matrix], bits=bits)
+def test_a_product_that_applies_its_own_norm_equals_the_two_apart(harness, rows, width, bits):
+    norm, matrix, x = harness.norm(width, centered=True), harness.matrix(width, width), harness.random(rows, width)
+    harness.matrices[matrix] = replace(harness.matrices[matrix], bits=bits)
 
     def run(function):
-        return twins.record(function, [width]).replay(None, x)
+        return harness.record(function, [width]).replay(None, x)
 
     def as_residual_too(ops, x):
         normed = ops.norm(x, norm)
@@ -147,23 +147,23 @@ def test_a_product_that_applies_its_own_norm_equals_the_two_apart(twins, rows, w
     np.testing.assert_array_equal(run(as_residual_too), apart + run(lambda ops, x: ops.norm(x, norm)))
 
 
-def test_add_and_scale(twins):
-    twins.check(lambda ops, a, b: ops.add(a, ops.scale(b, 2.5)), twins.random(90, 77), twins.random(90, 77))
+def test_add_and_scale(harness):
+    harness.check(lambda ops, a, b: ops.add(a, ops.scale(b, 2.5)), harness.random(90, 77), harness.random(90, 77))
 
 
 @pytest.mark.parametrize("dtype", STORAGE)
 @pytest.mark.parametrize("by_position", [False, True])
-def test_embedding_gives_zeros_for_rows_of_other_ranks(twins, dtype, by_position):
-    table = twins.matrix(70, 21, dtype)
-    batch = Batch.of_prompt(twins.rng.permutation(100).astype(np.uint32), BLOCK)
-    twins.check(lambda ops: ops.embed(table, 10, by_position=by_position), batch=batch)
+def test_embedding_gives_zeros_for_rows_of_other_ranks(harness, dtype, by_position):
+    table = harness.matrix(70, 21, dtype)
+    batch = Batch.of_prompt(harness.rng.permutation(100).astype(np.uint32), BLOCK)
+    harness.check(lambda ops: ops.embed(table, 10, by_position=by_position), batch=batch)
 
 
 @pytest.mark.parametrize("renormalize", [False, True])
-def test_experts(twins, renormalize):
-    experts = tuple((twins.matrix(70, 40, activation="silu", gated=True), twins.matrix(40, 35)) for _ in range(5))
+def test_experts(harness, renormalize):
+    experts = tuple((harness.matrix(70, 40, activation="silu", gated=True), harness.matrix(40, 35)) for _ in range(5))
     moe = MoE(experts, 3, renormalize)
-    twins.check(lambda ops, x, scores: ops.mix_experts(x, scores, moe), twins.random(33, 40), twins.random(33, 5))
+    harness.check(lambda ops, x, scores: ops.mix_experts(x, scores, moe), harness.random(33, 40), harness.random(33, 5))
 
 
 def ragged(tables, spans):
@@ -181,31 +181,31 @@ def rope(width):
 
 
 ATTENTIONS = {
-    "grouped": lambda twins: Heads(6, 2, 64, 0.125, rope(64)),
-    "odd size, part rotated": lambda twins: Heads(2, 2, 40, 0.2, rope(16)),
-    "more queries than a tile": lambda twins: Heads(17, 1, 8, 0.3),
-    "window": lambda twins: Heads(4, 2, 16, 0.25, rope(16), window=35),
-    "window of one": lambda twins: Heads(2, 1, 16, 0.25, window=1),
-    "softcap": lambda twins: Heads(2, 1, 16, 1.0, softcap=2.0),
-    "alibi": lambda twins: Heads(4, 2, 16, 0.25, alibi_slopes=(0.5, 0.2, 0.05, 0.01)),
-    "norms": lambda twins: Heads(4, 2, 24, 0.2, rope(24), query_norm=twins.norm(24), key_norm=twins.norm(24)),
+    "grouped": lambda harness: Heads(6, 2, 64, 0.125, rope(64)),
+    "odd size, part rotated": lambda harness: Heads(2, 2, 40, 0.2, rope(16)),
+    "more queries than a tile": lambda harness: Heads(17, 1, 8, 0.3),
+    "window": lambda harness: Heads(4, 2, 16, 0.25, rope(16), window=35),
+    "window of one": lambda harness: Heads(2, 1, 16, 0.25, window=1),
+    "softcap": lambda harness: Heads(2, 1, 16, 1.0, softcap=2.0),
+    "alibi": lambda harness: Heads(4, 2, 16, 0.25, alibi_slopes=(0.5, 0.2, 0.05, 0.01)),
+    "norms": lambda harness: Heads(4, 2, 24, 0.2, rope(24), query_norm=harness.norm(24), key_norm=harness.norm(24)),
 }
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 2e-3)])
 @pytest.mark.parametrize("kind", ATTENTIONS)
-def test_attention_over_scattered_blocks(twins, kind, dtype, tolerance):
-    heads = ATTENTIONS[kind](twins)
+def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
+    heads = ATTENTIONS[kind](harness)
     width, tables = (
         (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim,
-        twins.rng.permutation(12).astype(np.uint32).reshape(3, 4),
+        harness.rng.permutation(12).astype(np.uint32).reshape(3, 4),
     )
-    qkv = twins.random(3, 4 * BLOCK, width)
+    qkv = harness.random(3, 4 * BLOCK, width)
 
     def attend(ops, x):
         return ops.attend(x, heads)
 
-    ops = twins.record(attend, [width], (dtype, 12))
+    ops = harness.record(attend, [width], (dtype, 12))
     caches = {heads: PagedCache(heads, 12, BLOCK, getattr(torch, dtype), CPU)}
     # What a failed request left in the blocks must not reach the next.
     ops.replay(ragged(tables, dict.fromkeys(range(3), range(4 * BLOCK))), np.full((12 * BLOCK, width), np.nan, "f"))
@@ -218,24 +218,24 @@ def test_attention_over_scattered_blocks(twins, kind, dtype, tolerance):
     ):
         batch, x = ragged(tables, spans), np.concatenate([qkv[slot, span] for slot, span in spans.items()])
         actual = ops.replay(batch, x)
-        np.testing.assert_allclose(actual, twins.eager(attend, [x], batch, caches), atol=tolerance, equal_nan=False)
+        np.testing.assert_allclose(actual, harness.eager(attend, [x], batch, caches), atol=tolerance, equal_nan=False)
         chunks.append(actual[batch.slots.repeat(batch.counts) == 0])
     np.testing.assert_array_equal(np.concatenate(chunks), ops.replay(ragged(tables, {1: range(101)}), qkv[0, :101]))
 
 
 @pytest.mark.parametrize(("dtype", "bad"), [("float16", 1e5), ("float16", np.nan), ("float32", -np.inf)])
-def test_a_value_that_is_not_finite_in_the_cache_spoils_only_the_queries_that_see_it(twins, dtype, bad):
-    ops = twins.record(lambda ops, x: ops.attend(x, Heads(1, 1, 8, 0.3, window=4)), [24], (dtype, 1))
-    batch, x = Batch.of_prompt(np.zeros(24, np.uint32), BLOCK), twins.random(24, 24)
+def test_a_value_that_is_not_finite_in_the_cache_spoils_only_the_queries_that_see_it(harness, dtype, bad):
+    ops = harness.record(lambda ops, x: ops.attend(x, Heads(1, 1, 8, 0.3, window=4)), [24], (dtype, 1))
+    batch, x = Batch.of_prompt(np.zeros(24, np.uint32), BLOCK), harness.random(24, 24)
     expected = ops.replay(batch, x)
     x[13, -1], expected[13:17] = bad, np.nan
     np.testing.assert_array_equal(ops.replay(batch, x), expected)
 
 
-def test_only_wanted_rows_come_out(twins):
-    heads, matrix = Heads(1, 1, 8, 0.3), twins.matrix(24, 8)
-    ops = twins.record(lambda ops, x: ops.linear(ops.attend(x, heads), matrix, x), [24], ("float32", 1))
-    batch, x = Batch.of_prompt(np.zeros(20, np.uint32), BLOCK), twins.random(20, 24)
+def test_only_wanted_rows_come_out(harness):
+    heads, matrix = Heads(1, 1, 8, 0.3), harness.matrix(24, 8)
+    ops = harness.record(lambda ops, x: ops.linear(ops.attend(x, heads), matrix, x), [24], ("float32", 1))
+    batch, x = Batch.of_prompt(np.zeros(20, np.uint32), BLOCK), harness.random(20, 24)
     whole = ops.replay(batch, x)
     for logits_indices in ([], [19], [0, 3, 4, 18]):
         np.testing.assert_array_equal(

@@ -13,9 +13,9 @@ from families import FAMILIES, save_case
 from safetensors.torch import load_file, save_file
 
 from text_gen import models
-from text_gen.backends.cuda.quantized import Quantized
-from text_gen.backends.cuda.twins import Kernels
 from text_gen.backends.loading import Loader
+from text_gen.backends.torch.quantized import Quantized
+from text_gen.backends.torch.reference import Kernels
 from text_gen.checkpoint.config import Config
 from text_gen.layers.quantization import bits_by_matrix
 from text_gen.layers.split import Rank

@@ -1,4 +1,4 @@
-"""The Rust sampler, its torch twin and a GPU's, against each other and against transformers' processors."""
+"""The Rust sampler, its torch reference and a GPU's, against each other and against transformers' processors."""
 
 from dataclasses import replace
 
@@ -9,12 +9,12 @@ import transformers
 
 from text_gen import _native
 from text_gen.backends.cpu.sampler import CpuSampler
-from text_gen.backends.cuda.choice import triton_kernels
-from text_gen.backends.cuda.parcel import Parcel
-from text_gen.backends.cuda.sampler.outcomes import unpack
-from text_gen.backends.cuda.sampler.sampler import BatchedSampler, score
-from text_gen.backends.cuda.stand_in import StandInCard
-from text_gen.backends.cuda.twins import Kernels
+from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.sampler.outputs import unpack
+from text_gen.backends.torch.sampler.sampler import BatchedSampler, score
+from text_gen.backends.torch.selection import triton_kernels
+from text_gen.backends.torch.staging import StagingBuffer
+from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.sampling.eager import EagerSampler
 from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
@@ -30,18 +30,21 @@ class Batched:
     """A GPU's sampler, on torch or on Triton, behind the interface of the others."""
 
     def __init__(self, name):
-        self.card, self.params = StandInCard(), {}
-        self.kernels = triton_kernels(self.card.specs) if name == "batched triton" else Kernels()
+        self.device, self.params = StandInDevice(), {}
+        self.kernels = triton_kernels(self.device.specs) if name == "batched triton" else Kernels()
 
     def admit(self, slot, params):
         self.params[slot] = params
 
     def sample(self, logits, requests, tokenization):
-        sampler, parcel = BatchedSampler(self.card, self.kernels, max(self.params) + 1, logits.shape[1]), Parcel()
+        sampler, staging = (
+            BatchedSampler(self.device, self.kernels, max(self.params) + 1, logits.shape[1]),
+            StagingBuffer(),
+        )
         for slot, params in self.params.items():
             sampler.admit(slot, params)
-        sample = sampler.stage(parcel, requests, tokenization)
-        parcel.send(self.card)
+        sample = sampler.stage(staging, requests, tokenization)
+        staging.send(self.device)
         _, (values, top_n) = sample(logits, {request.slot: request.allowed for request in requests}, None)
         return unpack(values.numpy(), top_n)
 
@@ -118,20 +121,20 @@ def test_frequency_and_presence_count_the_output_only(sampler):
 
 
 def test_every_device_draws_the_same_tokens(sampler):
-    twin = Adapter("torch")
+    reference = Adapter("torch")
     for seed in [*range(40), 2**64 - 1]:
         params = SamplingParams(temperature=2, top_p=0.95 if seed % 2 else 1, seed=seed)
-        assert sampler.sample_one(params)[0] == twin.sample_one(params)[0]
+        assert sampler.sample_one(params)[0] == reference.sample_one(params)[0]
 
 
 def test_a_row_gets_in_a_batch_what_it_gets_alone(sampler):
-    twin, logits = Adapter("torch"), np.stack([np.roll(LOGITS, slot) for slot in range(len(CASES))])
+    reference, logits = Adapter("torch"), np.stack([np.roll(LOGITS, slot) for slot in range(len(CASES))])
     requests, expected = [], []
     for slot, (params, _) in enumerate(CASES):
         params, allowed = replace(params, seed=slot, top_n=slot % 3), b"\xaa" * 100 if slot % 4 == 1 else None
         sampler.sampler.admit(slot, params)
         requests.append(SampleRequest(slot, HISTORY, PROMPT_LENGTH, allowed))
-        expected.append(twin.sample_one(params, logits[slot], allowed=allowed))
+        expected.append(reference.sample_one(params, logits[slot], allowed=allowed))
     for actual, alone in zip(sampler.sampler.sample(sampler.wrap(logits), requests, EVERY_ID), expected, strict=True):
         assert actual[:2] == pytest.approx(alone[:2], abs=1e-5)
         assert dict(actual[2]) == pytest.approx(dict(alone[2]), abs=1e-5)
@@ -195,14 +198,14 @@ def test_a_non_finite_logit_fails_its_row_alone(sampler, bad):
     requests = [SampleRequest(0, HISTORY, PROMPT_LENGTH)] * 2
     sampled = sampler.sampler.sample(sampler.wrap(logits.copy()), requests, EVERY_ID)
     scored = sampler.sampler.score(sampler.wrap(logits.copy()), HISTORY[:2], 0)
-    assert [outcome[3] for outcome in sampled + scored] == ["not_finite", None] * 2
+    assert [output[3] for output in sampled + scored] == ["not_finite", None] * 2
 
 
 def test_scores(sampler):
     logits = np.random.default_rng(1).standard_normal((len(HISTORY), SIZE), np.float32) * 40
-    outcomes = sampler.sampler.score(sampler.wrap(logits.copy()), HISTORY, 3)
+    outputs = sampler.sampler.score(sampler.wrap(logits.copy()), HISTORY, 3)
     for expected, token, (_, logprob, top, _) in zip(
-        torch.tensor(logits).log_softmax(1), HISTORY, outcomes, strict=True
+        torch.tensor(logits).log_softmax(1), HISTORY, outputs, strict=True
     ):
         assert logprob == pytest.approx(float(expected[int(token)]), abs=1e-4)
         assert [token for token, _ in top] == expected.topk(3).indices.tolist()
@@ -242,8 +245,8 @@ def test_a_row_with_every_token_barred_fails_alone(sampler):
     for slot, params in enumerate(rows):
         sampler.sampler.admit(slot, params)
     requests = [SampleRequest(slot, HISTORY, PROMPT_LENGTH) for slot in range(len(rows))]
-    outcomes = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), requests, EVERY_ID)
-    assert [fault or token for token, _, _, fault in outcomes] == ["nothing_allowed"] * 3 + [5, LOGITS.argmax()]
+    outputs = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), requests, EVERY_ID)
+    assert [fault or token for token, _, _, fault in outputs] == ["nothing_allowed"] * 3 + [5, LOGITS.argmax()]
 
 
 def test_raw_logprobs_are_the_models_own_and_leave_the_draw_alone(sampler):
@@ -255,8 +258,8 @@ def test_raw_logprobs_are_the_models_own_and_leave_the_draw_alone(sampler):
     for slot, params in enumerate(rows):
         sampler.sampler.admit(slot, params)
     requests = [SampleRequest(slot, HISTORY, PROMPT_LENGTH, b"\x5a" * 100) for slot in range(len(rows))]
-    outcomes = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), requests, Tokenization(700, []))
-    adjusted, raw = outcomes[: len(rows) // 2], outcomes[len(rows) // 2 :]
+    outputs = sampler.sampler.sample(sampler.wrap(np.stack([LOGITS] * len(rows))), requests, Tokenization(700, []))
+    adjusted, raw = outputs[: len(rows) // 2], outputs[len(rows) // 2 :]
     expected = torch.tensor(LOGITS).log_softmax(0)
     best = dict(zip(expected.topk(4).indices.tolist(), expected.topk(4).values.tolist(), strict=True))
     for (token, logprob, top, fault), other in zip(raw, adjusted, strict=True):

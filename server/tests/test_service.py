@@ -10,7 +10,7 @@ from checkpoints import random_ids, save_tiny
 from driving import complete, load_backend, load_cuda, start_engine
 
 from text_gen import _native
-from text_gen.backends.cuda.stand_in import StandInCard
+from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.generation import GenerationConfig, SamplingDefaults
 from text_gen.engine.messages import MASKED, SAMPLE
 from text_gen.errors import Failure
@@ -21,7 +21,7 @@ PROMPT = random_ids(5)
 SECONDS = 60
 
 
-class SlowCard(StandInCard):
+class SlowDevice(StandInDevice):
     """Its results arrive only while `running` is set."""
 
     def __init__(self):
@@ -81,7 +81,7 @@ def call(tmp_path_factory, request):
 @pytest.fixture(params=["cpu", "cuda"])
 def backend(request, folder, without_triton):
     """One whose steps are done when their launch returns, and one that runs behind the host."""
-    return load_backend(folder) if request.param == "cpu" else load_cuda(folder, card=SlowCard())
+    return load_backend(folder) if request.param == "cpu" else load_cuda(folder, device=SlowDevice())
 
 
 def step(number, flags=SAMPLE, slot=0, **settings):
@@ -124,15 +124,15 @@ def test_bans_and_raw_logprobs_reach_the_sampler(call, backend):
 
 
 def test_a_step_is_launched_while_the_last_is_running(folder, call, without_triton):
-    card = SlowCard()
-    caller = call(load_cuda(folder, card=card))
+    device = SlowDevice()
+    caller = call(load_cuda(folder, device=device))
     results = caller.run()
-    card.launches = threading.Semaphore(0)
-    card.running.clear()
+    device.launches = threading.Semaphore(0)
+    device.running.clear()
     for number in range(2):
         caller.send(step=step(number))
-        assert card.launches.acquire(timeout=SECONDS)
-    card.running.set()
+        assert device.launches.acquire(timeout=SECONDS)
+    device.running.set()
     caller.finish()
     expected, _ = complete(start_engine(load_backend(folder)), PROMPT, 2)
     assert list(map(token, results)) == expected[-2:]

@@ -39,7 +39,7 @@ def visible() -> list[Gpu] | None:
     try:
         rows = _query("index,uuid,name,memory.free,memory.total,compute_cap")
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-        # Unless told otherwise, CUDA numbers cards of different kinds by speed, and nvidia-smi by slot.
+        # Unless told otherwise, CUDA numbers GPUs of different kinds by speed, and nvidia-smi by slot.
         is_ordered = len({row[2] for row in rows}) == 1 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
         if not is_ordered or "MIG" in (listed or ""):
             return None
@@ -76,7 +76,7 @@ def unusable(reason: str, found: Software | None = None) -> Failure:
     elif not found.driver_cuda:
         remedy = "Install NVIDIA's driver, or give the container --gpus all"
     else:
-        remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that driver and torch suit each other and the card"
+        remedy = "Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that driver and torch suit each other and the GPU"
     why = f"{reason}; {driver}, and torch {found.torch} is built {build}"
     return Failure("Cannot run on a GPU", why, f"{remedy}. To serve on the CPU, pass --device cpu")
 

@@ -11,7 +11,6 @@ elif "serve" in sys.orig_argv:
     sys.modules["triton"] = None
     import torch
 
-    from text_gen.backends.cuda import card, stand_in
-    from text_gen.backends.devices import gpu
+    from text_gen.backends.torch import device, gpu, stand_in
 
-    gpu.claim, card.CudaCard = lambda rank: torch.device("cpu"), lambda where: stand_in.StandInCard()
+    gpu.claim, device.CudaDevice = lambda rank: torch.device("cpu"), lambda where: stand_in.StandInDevice()

@@ -2,7 +2,7 @@
 //!
 //! Weights keep their stored type and are widened in registers, and arithmetic is float32, unless they are quantized.
 //! Every output element has one order of summation, whatever else the batch holds and however the work falls to
-//! threads, so a row's result depends on that row alone.
+//! threads, so a row's result depends on that row alone. That is batch invariance.
 
 mod attention;
 mod batch;

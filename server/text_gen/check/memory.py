@@ -137,7 +137,7 @@ def faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Fa
 
 
 def warnings(options: CheckOptions, machine: Machine) -> Iterator[str]:
-    # How much NCCL takes depends on its release and on how the cards are linked, so too little is no certain fault.
+    # How much NCCL takes depends on its release and on how the GPUs are linked, so too little is no certain fault.
     if options.on_gpu and options.shards > 1 and machine.shared_memory < options.shards * _NCCL_SHARED_MEMORY:
         yield (
             f"/dev/shm has {size(machine.shared_memory)} free, which may be too little for NCCL. Give it 1 GiB: "

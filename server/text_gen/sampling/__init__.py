@@ -1,1 +1,1 @@
-"""From logits to tokens. `types` is shared by all back ends; the rest is the plain torch twin of the CPU kernels."""
+"""From logits to tokens. `types` is shared by all back ends; the rest is the torch reference of the CPU kernels."""

@@ -6,7 +6,7 @@ import torch
 
 from text_gen.sampling.adjust import adjust
 from text_gen.sampling.filters import apply_filters
-from text_gen.sampling.noise import race
+from text_gen.sampling.noise import gumbel_max
 from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
 
 
@@ -45,7 +45,7 @@ def _sample(
         token = int(logits.argmax())
     else:
         logits = apply_filters(logits / params.temperature, params)
-        token = race(logits.exp(), params.seed, len(request.tokens))
+        token = gumbel_max(logits.exp(), params.seed, len(request.tokens))
     return _describe(logits if raw is None else raw, token, params.top_n)
 
 

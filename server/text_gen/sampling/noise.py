@@ -1,4 +1,4 @@
-"""The random draw, with noise that is a function of seed, position and token id, and the same on every device."""
+"""Gumbel-max sampling. Its noise is a function of seed, position and token id, and the same on every device."""
 
 import torch
 
@@ -6,9 +6,11 @@ _BITS_32 = 2**32 - 1
 _BITS_64 = 2**64 - 1
 
 
-def race(odds: torch.Tensor, seed: int, position: int) -> int:
-    """Draws an index in proportion to `odds`: the first to end an exponential wait, divided by its odds, wins."""
-    return int((odds / waits(torch.tensor([key(seed, position)], device=odds.device), len(odds))[0]).argmax())
+def gumbel_max(odds: torch.Tensor, seed: int, position: int) -> int:
+    """Samples an index in proportion to `odds`: the one whose odds, divided by exponential noise, are highest."""
+    return int(
+        (odds / exponential_noise(torch.tensor([key(seed, position)], device=odds.device), len(odds))[0]).argmax()
+    )
 
 
 def key(seed: int, position: int) -> int:
@@ -16,8 +18,8 @@ def key(seed: int, position: int) -> int:
     return (_mix64(_mix64(seed) + position) ^ 2**63) - 2**63
 
 
-def waits(keys: torch.Tensor, size: int) -> torch.Tensor:
-    """For each key, the wait of every token id."""
+def exponential_noise(keys: torch.Tensor, size: int) -> torch.Tensor:
+    """For each key, the noise of every token id."""
     ids, keys = torch.arange(size, device=keys.device), keys[:, None]
     bits = _mix32((_mix32(ids ^ (keys & _BITS_32)) + (keys >> 32)) & _BITS_32)
     uniform = (((bits >> 1).float() + 0.5) / 2**31).clamp(max=1 - 2**-24)

@@ -17,7 +17,7 @@ from text_gen.options import ShardOptions, cannot_quantize
 if TYPE_CHECKING:
     import torch
 
-    from text_gen.backends.devices.collectives import Alone, Distributed
+    from text_gen.backends.torch.collectives import Alone, Distributed
 
 logger = logging.getLogger(__name__)
 
@@ -38,37 +38,37 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
         model = models.describe(untied, rank)
     loader = Loader(model, tensors, progress, quantize)
     if options.on_gpu:
-        from text_gen.backends.cuda.backend import CudaBackend
-        from text_gen.backends.cuda.card import CudaCard
-        from text_gen.backends.cuda.weights import Weights
-        from text_gen.backends.devices.gpu import choose_dtype
+        from text_gen.backends.torch.backend import CudaBackend
+        from text_gen.backends.torch.device import CudaDevice
+        from text_gen.backends.torch.gpu import choose_dtype
+        from text_gen.backends.torch.weights import Weights
 
         where, collectives = _claim_gpu(options, rank)
-        card = CudaCard(where)
-        dtype = choose_dtype(card.specs.capability, loader.stored_dtype, options.dtype)
+        device = CudaDevice(where)
+        dtype = choose_dtype(device.specs.capability, loader.stored_dtype, options.dtype)
         fill = partial(Weights.load, loader=loader)
-        return CudaBackend(model, fill, dtype, card, collectives, options.gpu, quantize)
+        return CudaBackend(model, fill, dtype, device, collectives, options.gpu, quantize)
     return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options))
 
 
 def _through_transformers(options: ShardOptions, rank: Rank) -> Backend:
     import torch
 
-    from text_gen.backends.cuda.card import CudaCard
-    from text_gen.backends.devices.collectives import Alone, SharedMemory
-    from text_gen.backends.devices.device import Device
-    from text_gen.backends.devices.gpu import explaining_memory
+    from text_gen.backends.eager.device import RankDevice
     from text_gen.backends.fallback.loading import load_fallback
     from text_gen.backends.fallback.paged import PagedBackend
     from text_gen.backends.fallback.source import Source
+    from text_gen.backends.torch.collectives import Alone, SharedMemory
+    from text_gen.backends.torch.device import CudaDevice
+    from text_gen.backends.torch.gpu import explaining_memory
 
     source = Source.find(options.folder, trust_remote_code=options.trust_remote_code)
     if options.on_gpu:
         where, ranks = _claim_gpu(options, rank)
         with explaining_memory(where, "for the weights", "Free the GPU, or raise --num-shard"):
-            backend = load_fallback(source, Device(where, ranks, options.gpu.memory_fraction), options.dtype)
+            backend = load_fallback(source, RankDevice(where, ranks, options.gpu.memory_fraction), options.dtype)
         if isinstance(backend, PagedBackend):
-            backend.use_gpu_attention(CudaCard(where), options.gpu.attention, ranks.least)
+            backend.use_gpu_attention(CudaDevice(where), options.gpu.attention, ranks.least)
         elif options.gpu.attention != "auto":
             logger.warning("--attention does nothing for a model that keeps transformers' own cache")
         return backend
@@ -76,7 +76,7 @@ def _through_transformers(options: ShardOptions, rank: Rank) -> Backend:
     logger.info("Computing with torch on %d thread%s", threads, "s" * (threads > 1))
     group = _cpu_group(options)
     collectives = SharedMemory(rank, group) if group else Alone()
-    return load_fallback(source, Device(torch.device("cpu"), collectives), options.dtype)
+    return load_fallback(source, RankDevice(torch.device("cpu"), collectives), options.dtype)
 
 
 def _cpu_group(options: ShardOptions) -> _native.Group | None:
@@ -85,8 +85,8 @@ def _cpu_group(options: ShardOptions) -> _native.Group | None:
 
 
 def _claim_gpu(options: ShardOptions, rank: Rank) -> tuple["torch.device", "Alone | Distributed"]:
-    from text_gen.backends.devices.collectives import Alone, Distributed
-    from text_gen.backends.devices.gpu import claim
+    from text_gen.backends.torch.collectives import Alone, Distributed
+    from text_gen.backends.torch.gpu import claim
 
     _set_torch_threads(rank)
     where = claim(rank)

@@ -3,8 +3,8 @@
 import torch
 
 from text_gen.backends.base import Batch, ModelInfo
-from text_gen.backends.devices.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.eager.attention import PagedCache, block_bytes
+from text_gen.backends.eager.device import BLOCK_SIZE, OnDevice, RankDevice
 from text_gen.backends.eager.ops import EagerOps, Weights
 from text_gen.backends.loading import Loader
 from text_gen.layers.decoder import Decoder
@@ -13,7 +13,7 @@ from text_gen.layers.weights import find_all
 
 
 class EagerBackend(OnDevice):
-    def __init__(self, model: Decoder, loader: Loader, dtype: str | None, device: Device) -> None:
+    def __init__(self, model: Decoder, loader: Loader, dtype: str | None, device: RankDevice) -> None:
         super().__init__(device)
         dtype = device.choose_dtype(loader.stored_dtype, dtype)
         self._model, self._heads = model, find_all(Heads, model)

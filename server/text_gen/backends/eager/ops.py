@@ -1,4 +1,4 @@
-"""The torch twin of each operation."""
+"""The torch reference of each operation."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from text_gen.backends.base import Batch
-from text_gen.backends.devices.collectives import Alone, Collectives
 from text_gen.backends.eager.attention import PagedCache, rotate
 from text_gen.backends.loading import MatrixValues, NormValues
+from text_gen.backends.torch.collectives import Alone, Collectives
 from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Activation, Matrix, Norm
@@ -120,8 +120,8 @@ class EagerOps:
             shares /= shares.sum(-1, keepdim=True)
         out = torch.zeros_like(x)
         for number, (up, down) in enumerate(moe.experts):
-            rows, places = torch.where(chosen == number)
-            out[rows] += self.linear(self.linear(x[rows], up), down) * shares[rows, places, None].to(x.dtype)
+            rows, indices = torch.where(chosen == number)
+            out[rows] += self.linear(self.linear(x[rows], up), down) * shares[rows, indices, None].to(x.dtype)
         return out
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:

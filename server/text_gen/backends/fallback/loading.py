@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 import torch
 
 from text_gen.backends.base import Backend
-from text_gen.backends.devices.device import Device
+from text_gen.backends.eager.device import RankDevice
 from text_gen.backends.fallback import splitting, traits
 from text_gen.backends.fallback.own_cache import OwnCacheBackend
-from text_gen.backends.fallback.paged import PagedBackend, Unfit, trial_logits
+from text_gen.backends.fallback.paged import PagedBackend, Unfit, probe_logits
 from text_gen.backends.fallback.source import Source, explained
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-def load_fallback(source: Source, device: Device, dtype: str | None) -> Backend:
+def load_fallback(source: Source, device: RankDevice, dtype: str | None) -> Backend:
     rank = device.collectives.rank
     stored = str(getattr(source.config, "dtype", None)).removeprefix("torch.")
     target = getattr(torch, device.choose_dtype(stored, dtype))
@@ -48,9 +48,9 @@ def load_fallback(source: Source, device: Device, dtype: str | None) -> Backend:
     return OwnCacheBackend(model, device)
 
 
-def _split(model: Any, cuts: list[splitting.Cut], device: Device) -> PagedBackend:
+def _split(model: Any, cuts: list[splitting.Cut], device: RankDevice) -> PagedBackend:
     with explained("transformers cannot run the model"):
-        unsplit = trial_logits(model)
+        unsplit = probe_logits(model)
     splitting.apply_cuts(cuts, device.collectives.rank)
     # First with no collective, so that a rank whose part raises leaves no other waiting.
     backend = _on_all_ranks(device, lambda: PagedBackend(model.to(device.where), device))
@@ -60,17 +60,17 @@ def _split(model: Any, cuts: list[splitting.Cut], device: Device) -> PagedBacken
     return backend
 
 
-def _on_all_ranks(device: Device, trial: Callable[[], Result]) -> Result:
-    """Raises `Unfit` on every rank if the trial does on any."""
+def _on_all_ranks(device: RankDevice, probe: Callable[[], Result]) -> Result:
+    """Raises `Unfit` on every rank if the probe does on any."""
 
     def failures(own: int) -> float:
         return float(device.collectives.all_reduce(torch.tensor([float(own)], device=device.where)))
 
     try:
-        result = trial()
+        result = probe()
     except Unfit:
         failures(1)
         raise
     if failures(0):
-        raise Unfit("its trial failed on another shard")
+        raise Unfit("its probe failed on another shard")
     return result

@@ -13,7 +13,7 @@ import transformers
 from greenlet import getcurrent, greenlet
 
 from text_gen.backends.base import Batch
-from text_gen.backends.devices.device import BLOCK_SIZE, Device, OnDevice
+from text_gen.backends.eager.device import BLOCK_SIZE, OnDevice, RankDevice
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.source import explained
 
@@ -44,7 +44,7 @@ class _Generation:
 class OwnCacheBackend(OnDevice):
     """Blocks hold nothing here. They only count tokens, which bounds the memory of the caches."""
 
-    def __init__(self, model: Any, device: Device) -> None:
+    def __init__(self, model: Any, device: RankDevice) -> None:
         super().__init__(device)
         self._model = model
         self.info = traits.model_info(model, paged=False)

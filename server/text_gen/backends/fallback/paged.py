@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from text_gen.backends.base import Batch
-from text_gen.backends.cuda.card import Card
-from text_gen.backends.devices.device import BLOCK_SIZE, Device, OnDevice
 from text_gen.backends.eager.attention import PagedCache, block_bytes
+from text_gen.backends.eager.device import BLOCK_SIZE, OnDevice, RankDevice
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.gpu_attention import GpuAttention, GpuCache
+from text_gen.backends.torch.device import Device
 from text_gen.layers.ops import Heads
 from text_gen.sampling.types import Ids
 
@@ -72,21 +72,21 @@ def _attend(
 transformers.AttentionInterface.register(_ATTENTION, _attend)
 
 
-def _trial_prompt(model: Any) -> Ids:
+def _probe_prompt(model: Any) -> Ids:
     return (np.arange(12, dtype=np.uint32) * 7 + 5) % len(model.get_input_embeddings().weight)
 
 
 @torch.no_grad()
-def trial_logits(model: Any) -> torch.Tensor:
+def probe_logits(model: Any) -> torch.Tensor:
     """From the model's own attention."""
-    tokens = torch.tensor([_trial_prompt(model).tolist()], device=model.device)
+    tokens = torch.tensor([_probe_prompt(model).tolist()], device=model.device)
     logits: torch.Tensor = model(tokens, use_cache=False).logits[0]
     return logits.float().cpu()
 
 
 class PagedBackend(OnDevice):
-    def __init__(self, model: Any, device: Device) -> None:
-        """Raises `Unfit` unless a trial shows that the model gives the same answer this way."""
+    def __init__(self, model: Any, device: RankDevice) -> None:
+        """Raises `Unfit` unless a probe shows that the model gives the same answer this way."""
         super().__init__(device)
         self._model = model
         self._on_gpu: GpuAttention | None = None
@@ -94,21 +94,21 @@ class PagedBackend(OnDevice):
         self.info = traits.model_info(model, paged=True)
         try:
             model.set_attn_implementation("eager")
-            expected = trial_logits(model)
+            expected = probe_logits(model)
             model.set_attn_implementation(_ATTENTION)
             self.check_against(expected)
         except Unfit:
             raise
         except Exception as error:
-            raise Unfit(f"a trial ended in {type(error).__name__}: {error}") from error
+            raise Unfit(f"a probe ended in {type(error).__name__}: {error}") from error
         self._layers = {module: heads for module, (heads, _) in self._caches.items()}
 
     @property
     def block_bytes(self) -> int:
         return sum(block_bytes(heads, self.info.block_size, self._model.dtype) for heads in self._layers.values())
 
-    def use_gpu_attention(self, card: Card, wanted: str, least: Callable[[int], int]) -> None:
-        self._on_gpu = GpuAttention(list(self._layers.values()), self._model.dtype, card, wanted, least)
+    def use_gpu_attention(self, device: Device, requested: str, least: Callable[[int], int]) -> None:
+        self._on_gpu = GpuAttention(list(self._layers.values()), self._model.dtype, device, requested, least)
         self.info = replace(self.info, block_size=self._on_gpu.block_size)
 
     def allocate(self, blocks: int) -> None:
@@ -139,8 +139,8 @@ class PagedBackend(OnDevice):
         return hidden
 
     def check_against(self, expected: torch.Tensor) -> None:
-        """Raises `Unfit` unless the trial prompt gets the `expected` logits, in two chunks and beside other tokens."""
-        tokens = _trial_prompt(self._model)
+        """Raises `Unfit` unless the probe prompt gets the `expected` logits, in two chunks and beside other tokens."""
+        tokens = _probe_prompt(self._model)
         self.allocate(2)
         self.forward(Batch.of_prompt(tokens[:7], BLOCK_SIZE))
         slots, starts, counts = np.array([[1, 0], [0, 7], [4, 5]], np.uint32)

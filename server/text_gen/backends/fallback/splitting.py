@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from text_gen.backends.devices.collectives import Collectives
 from text_gen.backends.fallback.traits import text_config
+from text_gen.backends.torch.collectives import Collectives
 from text_gen.layers.split import Rank
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from text_gen.backends.base import ModelInfo
-from text_gen.backends.devices.device import BLOCK_SIZE
+from text_gen.backends.eager.device import BLOCK_SIZE
 
 _DEFAULT_CONTEXT = 2048
 
@@ -13,7 +13,7 @@ def text_config(model: Any) -> Any:
 
 
 def why_not_paged(model: Any) -> str | None:
-    """What rules paged attention out before anything has run. A trial of the loaded model has the last word."""
+    """What rules paged attention out before anything has run. A probe of the loaded model has the last word."""
     config = text_config(model)
     if config.is_encoder_decoder:
         return "it is an encoder-decoder"

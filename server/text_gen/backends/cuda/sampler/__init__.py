@@ -1,4 +1,0 @@
-"""Samples and scores many rows at once on the device, by the rules and with the noise of `text_gen.sampling`.
-
-The host knows each row's settings, so it queues only the passes that some row asks for.
-"""

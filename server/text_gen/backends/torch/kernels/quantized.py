@@ -1,0 +1,91 @@
+"""The product with quantized weights, which are widened a tile at a time and never written out."""
+
+import torch
+import triton
+import triton.language as tl
+
+from text_gen.backends.torch.kernels.common import dot, narrow, tiles
+from text_gen.backends.torch.quantized import Quantized
+from text_gen.layers import quantization
+
+GROUP = tl.constexpr(quantization.GROUP)
+# Up to this many rows the time goes into reading weights, and narrow tiles keep more of the GPU at it.
+THIN_ROWS = 32
+
+
+@triton.jit
+def widened_tile(
+    levels: tl.tensor,
+    scales: tl.tensor,
+    input_scales: tl.tensor,
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    first: tl.tensor,
+    BITS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """The weights of `rows` from input `first` on, as float32 `(inputs, outputs)`, with zeros outside the matrix."""
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    GROUP_BYTES: tl.constexpr = GROUP * BITS // 8
+    groups = first // GROUP + tl.arange(0, TILE_INPUTS // GROUP)
+    factors = tl.load(
+        scales + rows[:, None] * GROUPS + groups[None, :], is_row[:, None] & (groups < GROUPS)[None, :], 0.0
+    )
+    indices = first // GROUP * GROUP_BYTES + tl.arange(0, TILE_INPUTS * BITS // 8)
+    is_stored = is_row[:, None] & (indices < GROUPS * GROUP_BYTES)[None, :]
+    values = tl.load(levels + rows[:, None] * (GROUPS * GROUP_BYTES) + indices[None, :], is_stored, 0).to(tl.int32)
+    if BITS == 4:
+        values = tl.interleave(((values & 15) ^ 8) - 8, values >> 4)
+    grouped = tl.reshape(values.to(tl.float32), [TILE_OUTPUTS, TILE_INPUTS // GROUP, GROUP])
+    evened = tl.reshape(grouped * factors.to(tl.float32)[:, :, None], [TILE_OUTPUTS, TILE_INPUTS])
+    inputs = first + tl.arange(0, TILE_INPUTS)
+    return tl.trans(evened * tl.load(input_scales + inputs, inputs < INPUTS, 0.0)[None, :])
+
+
+@triton.jit(do_not_specialize=["count"])
+def _quantized_matmul(
+    x: tl.tensor,
+    levels: tl.tensor,
+    scales: tl.tensor,
+    input_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    BITS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    columns = tl.program_id(1).to(tl.int64) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    is_row, is_column, steps = rows < count, columns < OUTPUTS, tl.arange(0, TILE_INPUTS)
+    left = x + rows[:, None] * INPUTS + steps[None, :]
+    total = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
+    for done in range(0, INPUTS, TILE_INPUTS):
+        a = tl.load(left + done, is_row[:, None] & (steps < INPUTS - done)[None, :], 0.0)
+        b = widened_tile(
+            levels, scales, input_scales, columns, is_column, done, BITS, INPUTS, TILE_OUTPUTS, TILE_INPUTS
+        )
+        total = dot(a, narrow(b, a.dtype), total)
+    if bias is not None:
+        total += tl.load(bias + columns, is_column, 0.0).to(tl.float32)[None, :]
+    written = is_row[:, None] & is_column[None, :]
+    tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], narrow(total, out.dtype.element_ty), written)
+
+
+def quantized_matmul(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
+    (outputs, inputs), is_thin = weight.shape, len(x) <= THIN_ROWS
+    tile_rows, tile_outputs, input_bytes = (16, 32, 512) if is_thin else (128, 128, 128)
+    out = x.new_empty(len(x), outputs)
+    if out.numel():
+        _quantized_matmul[tiles(len(x), tile_rows), tiles(outputs, tile_outputs)](
+            *(x.contiguous(), weight.levels, weight.scales, weight.input_scales, bias, out, len(x)),
+            *(weight.bits, outputs, inputs, tile_rows, tile_outputs, input_bytes // x.itemsize),
+            num_warps=4 if is_thin else 8,
+            num_stages=3,
+        )
+    return out

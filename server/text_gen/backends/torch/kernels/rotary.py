@@ -1,0 +1,88 @@
+"""Rotates queries and keys, and writes keys and values to the cache."""
+
+import torch
+import triton
+import triton.language as tl
+
+from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.kernels.common import narrow, power_of_two, tiles
+
+_HEADS_AT_ONCE = 8
+
+
+@triton.jit
+def _move(
+    source: tl.tensor,
+    target: tl.tensor,
+    present: tl.tensor,
+    table: tl.tensor,
+    HALF: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """`source` and `target` are columns of pointers to heads. The first `2 * HALF` values are rotated on the way."""
+    if HALF > 0:
+        pairs = tl.arange(0, PAIRS)[None, :]
+        cosines, sines = tl.load(table + pairs, pairs < HALF, 0.0), tl.load(table + HALF + pairs, pairs < HALF, 0.0)
+        turned = present & (pairs < HALF)
+        a = tl.load(source + pairs, turned, 0.0).to(tl.float32)
+        b = tl.load(source + HALF + pairs, turned, 0.0).to(tl.float32)
+        tl.store(target + pairs, narrow(a * cosines - b * sines, target.dtype.element_ty), turned)
+        tl.store(target + HALF + pairs, narrow(b * cosines + a * sines, target.dtype.element_ty), turned)
+    if 2 * HALF < SIZE:
+        rest = 2 * HALF + tl.arange(0, TILE)[None, :]
+        copied = present & (rest < SIZE)
+        tl.store(target + rest, tl.load(source + rest, copied, 0.0), copied)
+
+
+@triton.jit
+def _rotate_and_cache(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    cached_keys: tl.tensor,
+    cached_values: tl.tensor,
+    slot_mapping: tl.tensor,
+    table: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HALF: tl.constexpr,
+    HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS
+    heads = first + tl.arange(0, HEADS)[:, None]
+    within = heads * SIZE
+    if HALF > 0:
+        table += token * 2 * HALF
+    source, target = queries + token * QUERY_STRIDE + within, out + token * QUERIES * SIZE + within
+    _move(source, target, heads < QUERIES, table, HALF, SIZE, PAIRS, TILE)
+    if first < KEYS:
+        cached = tl.load(slot_mapping + token).to(tl.int64) * KEYS * SIZE + within
+        _move(keys + token * KEY_STRIDE + within, cached_keys + cached, heads < KEYS, table, HALF, SIZE, PAIRS, TILE)
+        _move(values + token * VALUE_STRIDE + within, cached_values + cached, heads < KEYS, table, 0, SIZE, PAIRS, TILE)
+
+
+def rotate_and_cache(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    table: torch.Tensor | None,
+    slot_mapping: torch.Tensor,
+    cache: LayerCache,
+) -> torch.Tensor:
+    (tokens, heads, size), half = queries.shape, 0 if table is None else table.shape[1] // 2
+    out = queries.new_empty(queries.shape)
+    _rotate_and_cache[tokens, tiles(heads, _HEADS_AT_ONCE)](
+        *(queries, keys, values, out, cache.keys, cache.values, slot_mapping, table),
+        *(queries.stride(0), keys.stride(0), values.stride(0), heads, keys.shape[1], size, half),
+        *(_HEADS_AT_ONCE, power_of_two(half), power_of_two(size)),
+    )
+    return out

@@ -1,0 +1,41 @@
+"""Memory profiling: dummy runs warm the kernels up and show how much memory real steps take."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from text_gen.backends.base import Batch, BatchLimits, ModelInfo, ScoreRequest, StepInput
+from text_gen.backends.torch.runner import LOGIT_ROWS
+from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
+
+# Every pass of the sampler.
+DEMANDING = SamplingParams(
+    (0.5, 2.0), 1.1, 0.1, 0.1, ((0, 1.0),), 1, 0.9, 40, 0.9, 0.01, 0.9, top_n=5, bad_words=((1,),), raw_logprobs=True
+)
+
+
+def largest_step(limits: BatchLimits) -> list[int]:
+    """The token count of each row: a decode in most slots, and as few chunks of prompts as hold the rest."""
+    rest = max(limits.max_num_batched_tokens - limits.max_num_seqs, 1)
+    chunks = min(-(-rest // limits.max_model_len), limits.max_num_seqs)
+    return [1] * (limits.max_num_seqs - chunks) + [min(-(-rest // chunks) + 1, limits.max_model_len)] * chunks
+
+
+def dummy_step(counts: Sequence[int], info: ModelInfo) -> StepInput:
+    """A prompt in each slot, all in block 0. Each is sampled under a mask, and the batch's first tokens are scored."""
+    sizes, size = np.array(counts, np.uint32), info.vocab_size
+    positions = np.concatenate([np.arange(count, dtype=np.uint32) for count in counts])
+    tokens = (np.arange(len(positions), dtype=np.uint32) * 7 + 5) % size
+    batch = replace(
+        Batch.of_prompt(tokens, info.block_size),
+        slots=np.arange(len(sizes), dtype=np.uint32),
+        starts=np.zeros_like(sizes),
+        counts=sizes,
+        positions=positions,
+        block_tables=np.zeros((len(sizes), -(-max(counts) // info.block_size)), np.uint32),
+    )
+    requests = [SampleRequest(slot, tokens[:count], count) for slot, count in enumerate(counts)]
+    masks = dict.fromkeys(range(len(counts)), b"\xff" * (size // 8 + 1))
+    score_requests, lasts = [ScoreRequest(0, tokens[:LOGIT_ROWS], DEMANDING.top_n)], (sizes.cumsum() - 1).tolist()
+    return StepInput(batch, score_requests, requests, lasts, Tokenization(size, [0]), lambda: masks, is_driver=True)

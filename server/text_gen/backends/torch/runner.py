@@ -1,0 +1,123 @@
+"""Queues a step: one copy in, the forward pass, the sampler, and one copy out. It never waits for the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from text_gen.backends.base import UNSEEN, Launched, StepInput, StepOutput
+from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.graphs import Graph
+from text_gen.backends.torch.inputs import InputBuilder, Inputs
+from text_gen.backends.torch.ops import CudaOps, Rows
+from text_gen.backends.torch.sampler.outputs import Packed, unpack
+from text_gen.backends.torch.sampler.sampler import BatchedSampler, score
+from text_gen.backends.torch.staging import StagingBuffer
+from text_gen.layers.decoder import Decoder
+from text_gen.sampling.types import SamplerOutput
+
+# Logits take rows times vocabulary, so they are made this many rows at a time.
+LOGIT_ROWS = 128
+
+
+class Runner:
+    def __init__(
+        self, model: Decoder, device: Device, ops: CudaOps, input_builder: InputBuilder, sampler: BatchedSampler
+    ) -> None:
+        self._model, self._device, self._ops, self.input_builder, self._sampler = (
+            model,
+            device,
+            ops,
+            input_builder,
+            sampler,
+        )
+        # From the smallest up.
+        self.graphs: Sequence[Graph] = ()
+
+    def logits_of(self, inputs: Inputs) -> torch.Tensor:
+        """For every token. This is what a graph holds."""
+        return self._head(self._hidden(inputs))
+
+    def launch(self, step: StepInput) -> Launched:
+        batch, staging, graph = step.batch, StagingBuffer(), self._graph_for(step)
+        arrive, indices = self.input_builder.stage(staging, batch, graph.rows - len(batch.slots) if graph else 0)
+        scorings = [
+            (
+                staging.add(indices[first:][: len(following)][own], np.int64),
+                staging.add(following[own], np.int64),
+                top_n,
+            )
+            for first, following, top_n in step.score_requests
+            for own in _stretches(len(following))
+        ]
+        samplings = [
+            (
+                staging.add(indices[step.sample_indices[own]], np.int64),
+                staging.add([request.slot for request in step.sample_requests[own]], np.int64),
+                self._sampler.stage(staging, step.sample_requests[own], step.tokenization) if step.is_driver else None,
+            )
+            for own in _stretches(len(step.sample_requests))
+        ]
+        stop = self._device.stopwatch()
+        staging.send(self._device)
+        # Ahead of the forward pass, so that reading it waits only for the step before.
+        needs_last_sampled = step.is_driver and self._sampler.needs_last_sampled(step.sample_requests)
+        last_sampled = self._device.download(self.input_builder.last_sampled.int()) if needs_last_sampled else None
+
+        logits_at = self._forward(arrive(), graph)
+        packed = []
+        for rows, following, top_n in scorings:
+            logits = logits_at(rows())
+            packed += [score(logits, following(), top_n)] if step.is_driver else []
+        for rows, slots, sample in samplings:
+            logits = logits_at(rows())
+            if sample:
+                tokens, outputs = sample(logits, step.masks(), last_sampled)
+                packed.append(outputs)
+            else:
+                tokens = torch.empty_like(slots())
+            self._ops.collectives.share(tokens)
+            self.input_builder.last_sampled.index_copy_(0, slots(), tokens)
+        read, elapsed = self._download(packed), stop()
+        scored = sum(len(request.following) for request in step.score_requests)
+
+        def wait() -> StepOutput:
+            outputs = read()
+            return StepOutput(outputs[:scored], outputs[scored:], elapsed())
+
+        return Launched([UNSEEN] * len(step.sample_requests), wait)
+
+    def _graph_for(self, step: StepInput) -> Graph | None:
+        rows = len(step.batch.slots)
+        return next((graph for graph in self.graphs if len(step.batch.tokens) == rows <= graph.rows), None)
+
+    def _forward(self, inputs: Inputs, graph: Graph | None) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Returns what gives the logits of some tokens, in a tensor of their own."""
+        if graph:
+            return partial(graph.replay(inputs).index_select, 0)
+        hidden = self._hidden(inputs)
+        return lambda rows: self._head(hidden.index_select(0, rows))
+
+    def _hidden(self, inputs: Inputs) -> torch.Tensor:
+        return self._model.hidden(replace(self._ops, inputs=inputs)).values
+
+    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._model.logits(self._ops, Rows(hidden)).values
+
+    def _download(self, packed: list[Packed]) -> Callable[[], list[SamplerOutput]]:
+        if not packed:
+            return list
+        download = self._device.download(torch.cat([part.values.flatten() for part in packed]))
+        ends, top_n = np.cumsum([part.values.numel() for part in packed]), [part.top_n for part in packed]
+
+        def read() -> list[SamplerOutput]:
+            parts = zip(np.split(download(), ends[:-1]), top_n, strict=True)
+            return [output for part in parts for output in unpack(*part)]
+
+        return read
+
+
+def _stretches(count: int) -> list[slice]:
+    return [slice(start, start + LOGIT_ROWS) for start in range(0, count, LOGIT_ROWS)]

@@ -1,0 +1,109 @@
+"""A rank's weights on its device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from text_gen.backends.loading import STRETCH_VALUES, Loader, MatrixValues
+from text_gen.backends.torch import quantized
+from text_gen.backends.torch.quantized import Quantized
+from text_gen.layers.decoder import Decoder
+from text_gen.layers.ops import MoE
+from text_gen.layers.quantization import bits_by_matrix
+from text_gen.layers.weights import Activation, Matrix, Norm, find_all
+from text_gen.options import Quantize
+
+
+@dataclass(frozen=True)
+class LinearWeights:
+    weight: torch.Tensor | Quantized
+    bias: torch.Tensor | None = None
+
+    def load(self, values: MatrixValues) -> None:
+        if isinstance(self.weight, Quantized):
+            self.weight.fill(partial(_stretches, values, quantized.STRETCH_VALUES, self.weight.levels.device))
+        else:
+            for rows, weights in _stretches(values, STRETCH_VALUES, self.weight.device):
+                self.weight[rows].copy_(weights)
+        _fill(self.bias, values.bias)
+
+
+@dataclass(frozen=True)
+class NormWeights:
+    # Both are float32.
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    epsilon: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    # Both are `(experts, outputs, inputs)`.
+    up: torch.Tensor | Quantized
+    down: torch.Tensor | Quantized
+    activation: Activation
+
+
+class Weights:
+    def __init__(
+        self, model: Decoder, dtype: torch.dtype, device: torch.device, quantize: Quantize | None = None
+    ) -> None:
+        """Takes all the memory first, so that a model that does not fit says so before any file is read."""
+        self.dtype, self.device = dtype, device
+        self._bits = bits_by_matrix(model, quantize)
+        self.linears: dict[Matrix, LinearWeights] = {}
+        self.experts = {moe: self._stack(moe) for moe in find_all(MoE, model)}
+        for matrix in find_all(Matrix, model):
+            if matrix not in self.linears:
+                bias = self._empty(matrix.outputs) if matrix.has_bias else None
+                self.linears[matrix] = LinearWeights(self._weight(matrix), bias)
+        self.norms = {norm: self._norm(norm) for norm in find_all(Norm, model)}
+
+    def load(self, loader: Loader) -> None:
+        for matrix, values in loader.matrices():
+            self.linears[matrix].load(values)
+        for norm, stored in loader.norms():
+            _fill(self.norms[norm].weight, stored.weight)
+            _fill(self.norms[norm].bias, stored.bias)
+
+    def _stack(self, moe: MoE) -> ExpertWeights:
+        """Each expert's matrices are slices of the two that the grouped product reads."""
+        ups, downs = zip(*moe.experts, strict=True)
+        if not all(up.gated for up in ups) or any(matrix.has_bias for matrix in ups + downs):
+            raise NotImplementedError("the grouped product is for gated experts with no bias")
+        stacks = [self._weight(group[0], len(group)) for group in (ups, downs)]
+        for group, stack in zip((ups, downs), stacks, strict=True):
+            self.linears |= {matrix: LinearWeights(stack[index]) for index, matrix in enumerate(group)}
+        return ExpertWeights(stacks[0], stacks[1], ups[0].activation)
+
+    def _norm(self, norm: Norm) -> NormWeights:
+        weight = torch.empty(norm.width, dtype=torch.float32, device=self.device)
+        return NormWeights(weight, torch.empty_like(weight) if norm.bias else None, float(norm.epsilon), norm.centered)
+
+    def _weight(self, matrix: Matrix, *stack: int) -> torch.Tensor | Quantized:
+        shape = (*stack, matrix.outputs, matrix.inputs)
+        return Quantized.empty(shape, self._bits[matrix], self.device) if matrix in self._bits else self._empty(*shape)
+
+    def _empty(self, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+
+def _stretches(values: MatrixValues, most: int, device: torch.device) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Moved as stored, so that the device does any conversion."""
+    first = 0
+    for part in values.parts:
+        stretch = max(most // max(part.shape[1], 1), 1)
+        for start in range(0, len(part) if part.size else 0, stretch):
+            rows = torch.from_numpy(np.array(part[start : start + stretch])).view(getattr(torch, values.dtype))
+            yield slice(first, first + len(rows)), rows.to(device)
+            first += len(rows)
+
+
+def _fill(target: torch.Tensor | None, values: NDArray[np.float32] | None) -> None:
+    if target is not None and values is not None and values.size:
+        target.copy_(torch.from_numpy(np.array(values)).to(target.device))
