@@ -40,9 +40,14 @@ pub fn start_request(flags: &control::Limits, tokenizer_size: u32, tokenizer_eos
     }
 }
 
+/// The smaller of each pool.
+pub fn smaller_pools(one: &StartResponse, other: &StartResponse) -> Vec<u32> {
+    one.pool_blocks.iter().zip(&other.pool_blocks).map(|(one, other)| *one.min(other)).collect()
+}
+
 impl Limits {
     pub fn resolve(flags: &control::Limits, shard: &StartResponse) -> Result<Self, Failure> {
-        let cache_tokens = shard.blocks.saturating_mul(shard.block_size);
+        let cache_tokens = blocks(shard)?.saturating_mul(shard.block_size);
         let is_cpu = shard.device.starts_with("cpu");
         let default_prefill = if is_cpu && shard.can_chunk { CPU_PREFILL_TOKENS } else { GPU_PREFILL_TOKENS };
         let prefill_tokens = flags.max_batch_prefill_tokens.unwrap_or(default_prefill);
@@ -86,18 +91,29 @@ impl Limits {
     pub fn scheduler_config(&self, shard: &StartResponse) -> Config {
         Config {
             block_size: shard.block_size as usize,
-            blocks: shard.blocks,
+            blocks: shard.pool_blocks[0],
             slots: self.flags.slots(),
             prefill_tokens: self.prefill_tokens as usize,
             pipeline_depth: shard.pipeline_depth.max(1) as usize,
             can_chunk: shard.can_chunk,
             share_blocks: shard.can_share_blocks && self.flags.prefix_caching,
+            can_verify_drafts: shard.can_verify_drafts,
             length_scaling: shard.length_scaling.map(|scaling| match scaling.kind() {
                 Kind::PromptLength => LengthScaling::PromptLength(scaling.threshold as usize),
                 Kind::Switch => LengthScaling::Switch(scaling.threshold as usize),
             }),
             eos_token_ids: shard.eos_token_ids.clone(),
         }
+    }
+}
+
+fn blocks(shard: &StartResponse) -> Result<u32, Failure> {
+    match (&shard.cache_groups[..], &shard.pool_blocks[..]) {
+        ([group], &[blocks]) if *group == text_gen_proto::CacheGroup::default() => Ok(blocks),
+        (groups, _) => Err(impossible(
+            format!("The router manages one group of full attention, and the model has {groups:?}."),
+            "Choose another model.".to_owned(),
+        )),
     }
 }
 

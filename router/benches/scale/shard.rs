@@ -58,7 +58,9 @@ impl Shard for SimulatedShard {
             vocab_size: request.get_ref().tokenizer_size,
             context_length: 32_768,
             block_size: 32,
-            blocks: 32_768,
+            pool_blocks: vec![32_768],
+            cache_groups: vec![CacheGroup::default()],
+            can_verify_drafts: true,
             can_chunk: true,
             can_share_blocks: true,
             pipeline_depth: self.device.pipeline_depth,
@@ -115,6 +117,8 @@ fn answer(step: &Step, cost: Duration) -> StepResult {
         step_id: step.id,
         tokens: (0..samples).flat_map(|_| rand::random_range(0..WORDS).to_le_bytes()).collect(),
         logprobs: (-1.5f32).to_le_bytes().repeat(samples),
+        // A random word is as good as never its draft, so each row yields one.
+        token_counts: if step.drafts.is_empty() { Vec::new() } else { 1u32.to_le_bytes().repeat(samples) },
         device_nanoseconds: cost.as_nanos() as u64,
         ..StepResult::default()
     }

@@ -11,11 +11,13 @@ pub struct Config {
     pub blocks: u32,
     /// How many requests may run at once.
     pub slots: u32,
-    /// Prompt tokens in one step. Decodes come on top, one a slot, so no budget can starve them.
+    /// Prompt tokens in one step. Decodes come on top, one a slot, so no budget can starve them. Drafts get what
+    /// is left of the two together.
     pub prefill_tokens: usize,
     pub pipeline_depth: usize,
     pub can_chunk: bool,
     pub share_blocks: bool,
+    pub can_verify_drafts: bool,
     pub length_scaling: Option<LengthScaling>,
     pub eos_token_ids: Vec<u32>,
 }
@@ -49,6 +51,12 @@ pub struct Request {
     pub ignore_eos: bool,
     /// How many prompt positions have been scored, if the request wants that.
     pub scored: Option<usize>,
+    pub extra_keys: ExtraKeys,
+}
+
+/// What decides, beside its tokens, which cached blocks a request may use.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct ExtraKeys {
     /// Requests share cached blocks only if their salts are equal.
     pub salt: Option<Arc<str>>,
 }
@@ -60,6 +68,15 @@ pub struct Step {
     pub admissions: Vec<Admission>,
     pub block_edits: Vec<BlockEdit>,
     pub rows: Vec<Row>,
+    /// The draft tokens of all rows, end to end.
+    pub drafts: Vec<u32>,
+}
+
+impl Step {
+    pub fn rows_with_drafts(&self) -> impl Iterator<Item = (&Row, &[u32])> {
+        let mut drafts = self.drafts.as_slice();
+        self.rows.iter().map(move |row| (row, drafts.split_off(..row.num_drafts).expect("every draft is listed")))
+    }
 }
 
 #[derive(Debug)]
@@ -83,8 +100,17 @@ pub struct Row {
     pub slot: u32,
     pub start: usize,
     pub count: usize,
+    /// How many of its last positions hold draft tokens.
+    pub num_drafts: usize,
     pub sample: bool,
     pub score: bool,
+}
+
+impl Row {
+    /// Whether it computes more than one token that is no draft.
+    pub fn is_prefill(&self) -> bool {
+        self.count - self.num_drafts > 1
+    }
 }
 
 #[derive(Debug)]
@@ -103,7 +129,8 @@ pub struct RowError {
 
 #[derive(Debug, Default)]
 pub struct RowOutput {
-    pub sampled: Option<Sampled>,
+    /// If the row samples: its accepted drafts, and one token more.
+    pub sampled: Vec<Sampled>,
     pub scores: Vec<Score>,
 }
 
@@ -176,4 +203,7 @@ pub struct Stats {
     pub takeovers: u64,
     /// Requests computed again because they grew into another length scale.
     pub rescales: u64,
+    /// Drafts whose result has come back, and those of them that were right.
+    pub draft_tokens: u64,
+    pub accepted_draft_tokens: u64,
 }

@@ -9,6 +9,7 @@
 
 mod blocks;
 mod budget;
+mod drafts;
 mod messages;
 mod plan;
 mod queue;
@@ -34,8 +35,9 @@ pub struct Scheduler {
     /// Summed as they come and go, since every replica's load is read after any replica's step.
     running_max_tokens: usize,
     waiting: BTreeMap<RequestId, Sequence>,
-    /// A result is read against these records, never against the slot's present owner.
-    in_flight: VecDeque<(u64, Vec<Row>)>,
+    /// A result is read against these records, never against the slot's present owner. They keep only their rows
+    /// and drafts.
+    in_flight: VecDeque<Step>,
     next_step_id: u64,
     chunk_limits: Vec<ChunkLimit>,
     stats: Stats,
@@ -89,7 +91,7 @@ impl Scheduler {
 
     /// The rows of the step whose result comes next.
     pub fn awaited(&self) -> Option<&[Row]> {
-        self.in_flight.front().map(|(_, rows)| rows.as_slice())
+        self.in_flight.front().map(|step| step.rows.as_slice())
     }
 
     pub fn open_requests(&self) -> usize {
@@ -108,14 +110,14 @@ impl Scheduler {
     /// Takes the result of the oldest step in flight, and appends what it means for each request to `events`.
     pub fn complete(&mut self, result: StepResult, events: &mut Vec<(RequestId, Event)>) -> Result<(), BadResult> {
         let bad = |fault| BadResult { step_id: result.step_id, fault };
-        let Some((_, rows)) = self.in_flight.pop_front().filter(|(id, _)| *id == result.step_id) else {
+        let Some(step) = self.in_flight.pop_front().filter(|step| step.id == result.step_id) else {
             return Err(bad("came out of turn"));
         };
-        if rows.len() != result.rows.len() {
+        if step.rows.len() != result.rows.len() {
             return Err(bad("has the wrong number of rows"));
         }
-        for (row, output) in rows.iter().zip(result.rows) {
-            self.complete_row(row, output, events).map_err(bad)?;
+        for ((row, drafts), output) in step.rows_with_drafts().zip(result.rows) {
+            self.complete_row(row, drafts, output, events).map_err(bad)?;
         }
         Ok(())
     }
@@ -137,7 +139,7 @@ impl Scheduler {
     /// flight. `add` continues them.
     pub fn into_requests(self) -> impl Iterator<Item = (Request, Option<Range<usize>>)> {
         let mut positions = HashMap::new();
-        for row in self.in_flight.iter().flat_map(|(_, rows)| rows) {
+        for row in self.in_flight.iter().flat_map(|step| &step.rows) {
             let span = positions.entry(row.request).or_insert(row.start..row.start);
             *span = span.start.min(row.start)..span.end.max(row.start + row.count);
         }
@@ -151,6 +153,7 @@ impl Scheduler {
     fn complete_row(
         &mut self,
         row: &Row,
+        drafts: &[u32],
         output: Result<RowOutput, RowError>,
         events: &mut Vec<(RequestId, Event)>,
     ) -> Result<(), &'static str> {
@@ -164,33 +167,53 @@ impl Scheduler {
             },
         };
         sequence.rows_in_flight -= 1;
-        let event = match output {
+        let RowOutput { sampled, scores } = match output {
+            Ok(output) => output,
             Err(RowError { message, spoils_cache }) => {
                 // Every later block is found by way of the first.
                 let start = sequence.empty_prefix(&self.config);
                 if spoils_cache && let Some(first) = sequence.key(&start, 0, &self.config) {
                     self.pool.invalidate(&first);
                 }
-                Some(Event::Failed(message))
-            }
-            Ok(output) => {
-                let computed = row.start + row.count;
-                let scores = if row.score { computed.min(sequence.request.prompt_length - 1) - row.start } else { 0 };
-                if output.scores.len() != scores || output.sampled.is_some() != row.sample {
-                    return Err("does not hold what a row asked for");
-                }
-                events.extend(sequence.accept_scores(row, output.scores).map(|event| (row.request, event)));
-                let event = output.sampled.map(|sampled| sequence.accept_token(sampled, &self.config));
-                if let Some(index) = index {
-                    self.running[index].cache_full_blocks(computed, &mut self.pool, &self.config);
-                }
-                event
+                self.remove(row.request);
+                events.push((row.request, Event::Failed(message)));
+                return Ok(());
             }
         };
-        if event.as_ref().is_some_and(Event::is_last) {
+        let last_scored = (row.start + row.count).min(sequence.request.prompt_length - 1);
+        if scores.len() != if row.score { last_scored - row.start } else { 0 } || sampled.is_empty() == row.sample {
+            return Err("does not hold what a row asked for");
+        }
+        let accepted = sampled.len().saturating_sub(1);
+        if !sampled[..accepted].iter().map(|token| &token.id).eq(drafts.iter().take(accepted)) {
+            return Err("goes on after a token that was not its draft");
+        }
+        self.stats.draft_tokens += drafts.len() as u64;
+        self.stats.accepted_draft_tokens += accepted as u64;
+        sequence.num_output_placeholders -= usize::from(row.sample);
+        sequence.has_drafts_in_flight = false;
+
+        events.extend(sequence.accept_scores(row, scores).map(|event| (row.request, event)));
+        let (mut computed, mut has_ended) = (row.start + row.count - row.num_drafts, false);
+        for (index, token) in sampled.into_iter().enumerate() {
+            // It was sampled after a draft, whose position is thereby good.
+            computed += usize::from(index > 0);
+            let event = sequence.accept_token(token, &self.config);
+            has_ended = event.is_last();
+            events.push((row.request, event));
+            if has_ended {
+                break;
+            }
+        }
+        if let Some(running) = index.map(|index| &mut self.running[index]) {
+            if row.num_drafts > 0 {
+                running.roll_back(computed, &mut self.pool, &self.config);
+            }
+            running.cache_full_blocks(computed, &mut self.pool, &self.config);
+        }
+        if has_ended {
             self.remove(row.request);
         }
-        events.extend(event.map(|event| (row.request, event)));
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use super::{
     Scheduler,
     blocks::BlockKey,
     budget::TokenBudget,
-    messages::{Admission, BlockEdit, RequestId, Row, Step},
+    messages::{Admission, Request, RequestId, Row, Step},
     sequence::{Allocation, Running},
 };
 
@@ -30,7 +30,14 @@ impl Scheduler {
     /// The next step to send, if there is work and the pipeline has room. Call it until it returns `None`.
     ///
     /// A request that `is_held` gets no row, but keeps its place and its blocks.
-    pub fn plan(&mut self, is_held: impl Fn(RequestId) -> bool) -> Option<Step> {
+    ///
+    /// `propose` is the source of draft tokens. It is asked for each decoding request that has no row in flight, oldest
+    /// first, with the most drafts that the request may have. Those that it returns are sent.
+    pub fn plan(
+        &mut self,
+        is_held: impl Fn(RequestId) -> bool,
+        propose: impl FnMut(&Request, usize) -> Vec<u32>,
+    ) -> Option<Step> {
         if self.in_flight.len() >= self.config.pipeline_depth {
             return None;
         }
@@ -54,8 +61,10 @@ impl Scheduler {
         if step.rows.is_empty() {
             return None;
         }
+        self.add_drafts(&mut step, propose);
         self.next_step_id += 1;
-        self.in_flight.push_back((step.id, step.rows.clone()));
+        let (rows, drafts) = (step.rows.clone(), step.drafts.clone());
+        self.in_flight.push_back(Step { id: step.id, rows, drafts, ..Step::default() });
         Some(step)
     }
 
@@ -72,7 +81,8 @@ impl Scheduler {
     pub(super) fn schedule_request(&mut self, index: usize, plan: &mut Plan, is_held: &impl Fn(RequestId) -> bool) {
         let sequence = &self.running[index].sequence;
         let id = sequence.request.id;
-        let wants_row = !sequence.reached_max_tokens() && !is_held(id) && self.restart_if_rescaled(index);
+        let can_run = !sequence.reached_max_tokens() && !sequence.has_drafts_in_flight;
+        let wants_row = can_run && !is_held(id) && self.restart_if_rescaled(index);
         // Also without a row: the blocks that its steps in flight compute are worth waiting for.
         let is_unblocked = self.use_prefix_cache(index, plan);
         let running = &self.running[index];
@@ -139,13 +149,7 @@ impl Scheduler {
         if allocation.num_sent_blocks.is_none() {
             step.admissions.push(Admission { request, slot, tokens: sequence.request.tokens.clone(), prompt_length });
         }
-        let num_sent_blocks = allocation.num_sent_blocks.replace(allocation.blocks.len()).unwrap_or(0);
-        let edits = (num_sent_blocks..allocation.blocks.len()).map(|index| BlockEdit {
-            slot,
-            index,
-            block: allocation.blocks[index],
-        });
-        step.block_edits.extend(edits);
+        allocation.send_blocks(&mut step.block_edits);
 
         allocation.num_computed_tokens += count;
         let sample = allocation.num_computed_tokens == sequence.num_tokens();
@@ -153,6 +157,6 @@ impl Scheduler {
             && sequence.next_to_score().is_some_and(|next| next < allocation.num_computed_tokens);
         sequence.rows_in_flight += 1;
         sequence.num_output_placeholders += usize::from(sample);
-        step.rows.push(Row { request, slot, start, count, sample, score });
+        step.rows.push(Row { request, slot, start, count, num_drafts: 0, sample, score });
     }
 }

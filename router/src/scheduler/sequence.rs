@@ -3,14 +3,16 @@
 use super::{
     blocks::{BlockKey, BlockPool, Prefix},
     budget::Prefill,
-    messages::{Config, Event, Finish, LengthScaling, Request, Row, Sampled, Score},
+    messages::{BlockEdit, Config, Event, Finish, LengthScaling, Request, Row, Sampled, Score},
 };
 
 /// The part that survives a preemption.
 pub struct Sequence {
     pub request: Request,
     pub rows_in_flight: usize,
-    /// Tokens that steps in flight will sample. The shard can use them before they are seen here.
+    /// Until their result is back, nobody knows where its next row starts.
+    pub has_drafts_in_flight: bool,
+    /// Tokens that steps in flight are sure to sample. The shard can use them before they are seen here.
     pub num_output_placeholders: usize,
     /// While it waits: what the cache said when it was last asked.
     pub last_demand: Option<Demand>,
@@ -26,7 +28,7 @@ pub struct Demand {
 
 impl Sequence {
     pub fn new(request: Request) -> Self {
-        Self { request, rows_in_flight: 0, num_output_placeholders: 0, last_demand: None }
+        Self { request, rows_in_flight: 0, has_drafts_in_flight: false, num_output_placeholders: 0, last_demand: None }
     }
 
     /// The prompt and the output, with the placeholders.
@@ -41,6 +43,16 @@ impl Sequence {
     /// Whether every token that the request may have is sampled, or about to be.
     pub fn reached_max_tokens(&self) -> bool {
         self.num_tokens() - self.request.prompt_length >= self.request.max_new_tokens
+    }
+
+    /// How many drafts it may have: all that they yield must fit, and be computed at the same scale.
+    pub fn most_drafts(&self, config: &Config) -> usize {
+        let length = self.request.tokens.len();
+        let before_switch = match config.length_scaling {
+            Some(LengthScaling::Switch(threshold)) if length <= threshold => threshold - length,
+            _ => usize::MAX,
+        };
+        (self.max_tokens() - length - 1).min(before_switch)
     }
 
     pub fn prefill_from(&self, start: usize, config: &Config) -> Prefill {
@@ -65,7 +77,7 @@ impl Sequence {
 
     /// What comes before its first block.
     pub fn empty_prefix(&self, config: &Config) -> Prefix {
-        Prefix::Empty { scale: self.scale(config), salt: self.request.salt.clone() }
+        Prefix::Empty { scale: self.scale(config), salt: self.request.extra_keys.salt.clone() }
     }
 
     /// How many leading blocks may come from the cache, which holds no logits: not the last token, nor one to score.
@@ -92,7 +104,6 @@ impl Sequence {
 
     pub fn accept_token(&mut self, sampled: Sampled, config: &Config) -> Event {
         let request = &mut self.request;
-        self.num_output_placeholders -= 1;
         request.tokens.push(sampled.id);
         let finish = if request.tokens.len() - request.prompt_length >= request.max_new_tokens {
             Some(Finish::Length)
@@ -110,7 +121,7 @@ pub struct Allocation {
     pub slot: u32,
     pub scale: usize,
     pub blocks: Vec<u32>,
-    /// Positions that are computed, or will be by a step in flight.
+    /// Positions that are computed, or will be by a step in flight. Drafts count once they are accepted.
     pub num_computed_tokens: usize,
     /// How many entries of the block table the shards have. `None` until they have been sent the sequence.
     pub num_sent_blocks: Option<usize>,
@@ -133,6 +144,13 @@ impl Allocation {
             prefix: sequence.empty_prefix(config),
             waits_for_block: false,
         }
+    }
+
+    /// Tells the shards of the blocks that are new to them.
+    pub fn send_blocks(&mut self, edits: &mut Vec<BlockEdit>) {
+        let sent = self.num_sent_blocks.replace(self.blocks.len()).unwrap_or(0);
+        let edit = |index| BlockEdit { slot: self.slot, index, block: self.blocks[index] };
+        edits.extend((sent..self.blocks.len()).map(edit));
     }
 }
 
@@ -198,6 +216,15 @@ impl Running {
             self.allocation.prefix = pool.cache_block(key, self.allocation.blocks[self.allocation.num_cached_blocks]);
             self.allocation.num_cached_blocks += 1;
         }
+    }
+
+    /// Keeps the positions of the accepted drafts, and gives back the blocks that only the others needed.
+    pub fn roll_back(&mut self, computed: usize, pool: &mut BlockPool, config: &Config) {
+        let allocation = &mut self.allocation;
+        let kept = computed.div_ceil(config.block_size);
+        pool.free(&allocation.blocks.split_off(kept));
+        allocation.num_computed_tokens = computed;
+        allocation.num_sent_blocks = Some(kept);
     }
 
     /// How many more blocks it takes to hold `positions`.

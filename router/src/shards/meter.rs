@@ -19,7 +19,7 @@ pub struct Meter {
 
 impl Meter {
     pub fn sent(&mut self, step: &Step) {
-        let is_prefill = !step.admissions.is_empty() || step.rows.iter().any(|row| row.count > 1);
+        let is_prefill = !step.admissions.is_empty() || step.rows.iter().any(|row| row.is_prefill());
         let steps = if is_prefill { &METRICS.prefill } else { &METRICS.decode };
         steps.count.inc();
         METRICS.step_size.observe(step.rows.len() as f64);

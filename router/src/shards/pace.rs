@@ -41,7 +41,7 @@ pub struct Chunks {
 
 impl Chunks {
     pub fn of(rows: &[Row]) -> Self {
-        let chunks = rows.iter().filter(|row| row.count > 1);
+        let chunks = rows.iter().filter(|row| row.is_prefill());
         let tokens: usize = chunks.clone().map(|row| row.count).sum();
         Self { tokens, mean_start: chunks.map(|row| row.start * row.count).sum::<usize>() / tokens.max(1) }
     }

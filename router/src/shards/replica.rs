@@ -104,7 +104,11 @@ impl Replica {
                     events.push((id, Event::Failed(why)));
                 }
             }
-            let step = if self.masker.owes() { None } else { self.scheduler.plan(|id| self.masker.holds_back(id)) };
+            let step = if self.masker.owes() {
+                None
+            } else {
+                self.scheduler.plan(|id| self.masker.holds_back(id), |_, _| Vec::new())
+            };
             let Some(step) = step else { return self.meter.count(self.scheduler.stats()) };
             self.meter.sent(&step);
             self.masker.sent(&step);

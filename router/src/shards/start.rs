@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     limits::{self, Limits},
-    scheduler::{Event, Request, RequestId, Scheduler},
+    scheduler::{Event, ExtraKeys, Request, RequestId, Scheduler},
 };
 
 /// What holds for every group.
@@ -77,7 +77,8 @@ impl Starter {
 
 /// Open requests were checked against the first group's limits, and must go on as they began.
 fn check_likeness(first: &StartResponse, later: StartResponse) -> Result<(), Failure> {
-    let later = StartResponse { device: first.device.clone(), blocks: later.blocks.min(first.blocks), ..later };
+    let later =
+        StartResponse { device: first.device.clone(), pool_blocks: limits::smaller_pools(first, &later), ..later };
     if later == *first {
         return Ok(());
     }
@@ -101,7 +102,7 @@ async fn warm_up(replica: &mut Replica, profile: &Profile, mut tokens: Vec<u32>)
         max_new_tokens,
         ignore_eos: true,
         scored: None,
-        salt: None,
+        extra_keys: ExtraKeys::default(),
     };
     replica.add(Work { request, lookahead: None });
 

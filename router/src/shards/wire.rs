@@ -25,7 +25,7 @@ pub fn encode_step(
     proto::Step {
         id: step.id,
         admissions: admissions.collect(),
-        block_edits: pack(step.block_edits.iter().flat_map(|edit| [edit.slot, edit.index as u32, edit.block])),
+        block_edits: pack(step.block_edits.iter().flat_map(|edit| [edit.slot, 0, edit.index as u32, edit.block])),
         slots: column(|row| row.slot),
         starts: column(|row| row.start as u32),
         counts: column(|row| row.count as u32),
@@ -38,6 +38,10 @@ pub fn encode_step(
                     | flag(row.sample && is_masked(row.request), RowFlag::Masked)
             })
             .collect(),
+        draft_counts: if step.drafts.is_empty() { Vec::new() } else { column(|row| row.num_drafts as u32) },
+        drafts: pack(step.drafts),
+        restores: Vec::new(),
+        snapshots: Vec::new(),
     }
 }
 
@@ -45,21 +49,20 @@ pub fn encode_step(
 pub fn decode_result(result: proto::StepResult, rows: &[Row]) -> Result<StepResult, BadResult> {
     let step_id = result.step_id;
     let bad = |fault| BadResult { step_id, fault };
-    let column_bytes = 4 * rows.iter().filter(|row| row.sample).count();
+    let counts = token_counts(&result.token_counts, rows).ok_or(bad("has wrong token counts"))?;
+    let column_bytes = 4 * counts.iter().sum::<usize>();
     if result.tokens.len() != column_bytes || result.logprobs.len() != column_bytes {
         return Err(bad("has the wrong number of tokens"));
     }
     let mut samples = unpack(&result.tokens)
         .zip(unpack(&result.logprobs))
         .map(|(id, bits)| Sampled { id, score: Score { logprob: f32::from_bits(bits), top: Vec::new() } });
-    let mut outputs: Vec<_> = rows
-        .iter()
-        .map(|row| RowOutput { sampled: row.sample.then(|| samples.next()).flatten(), scores: Vec::new() })
-        .collect();
+    let output = |count| RowOutput { sampled: samples.by_ref().take(count).collect(), scores: Vec::new() };
+    let mut outputs: Vec<_> = counts.into_iter().map(output).collect();
     for details in result.details {
         let output = outputs.get_mut(details.row as usize).ok_or(bad("has details of a row that was not sent"))?;
-        if let Some(sampled) = &mut output.sampled {
-            sampled.score.top = pairs(details.top);
+        for (sampled, top) in output.sampled.iter_mut().zip(details.top) {
+            sampled.score.top = pairs(Some(top));
         }
         let mut tops = details.prompt_top.into_iter();
         let scores = details.prompt_logprobs.into_iter().map(|logprob| Score { logprob, top: pairs(tops.next()) });
@@ -73,6 +76,22 @@ pub fn decode_result(result: proto::StepResult, rows: &[Row]) -> Result<StepResu
     Ok(StepResult { step_id, rows })
 }
 
+/// How many tokens each row yielded, unless the column does not fit the rows.
+fn token_counts(column: &[u8], rows: &[Row]) -> Option<Vec<usize>> {
+    if column.is_empty() && rows.iter().all(|row| row.num_drafts == 0) {
+        return Some(rows.iter().map(|row| usize::from(row.sample)).collect());
+    }
+    if column.len() != 4 * rows.iter().filter(|row| row.sample).count() {
+        return None;
+    }
+    let mut counts = unpack(column).map(|count| count as usize);
+    let count = |row: &Row| match row.sample {
+        true => counts.next().filter(|count| (1..=row.num_drafts + 1).contains(count)),
+        false => Some(0),
+    };
+    rows.iter().map(count).collect()
+}
+
 fn pairs(top: Option<proto::TopTokens>) -> Vec<(u32, f32)> {
     top.map_or_else(Vec::new, |top| top.ids.into_iter().zip(top.logprobs).collect())
 }
@@ -83,4 +102,56 @@ fn pack(values: impl IntoIterator<Item = u32>) -> Vec<u8> {
 
 fn unpack(bytes: &[u8]) -> impl Iterator<Item = u32> {
     bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A chunk of a prompt, a decode with two drafts, and one with none.
+    fn rows() -> Vec<Row> {
+        let row = |slot, count, num_drafts, sample| Row {
+            request: 0,
+            slot,
+            start: 9,
+            count,
+            num_drafts,
+            sample,
+            score: false,
+        };
+        vec![row(0, 5, 0, false), row(1, 3, 2, true), row(2, 1, 0, true)]
+    }
+
+    fn result(tokens: &[u32], counts: &[u32]) -> proto::StepResult {
+        let (tokens, token_counts) = (pack(tokens.iter().copied()), pack(counts.iter().copied()));
+        proto::StepResult { logprobs: vec![0; tokens.len()], tokens, token_counts, ..Default::default() }
+    }
+
+    #[test]
+    fn drafts_are_counted_for_every_row_or_for_none() {
+        let encode =
+            |rows, drafts| encode_step(Step { rows, drafts, ..Step::default() }, |_| unreachable!(), |_| false);
+        let step = encode(rows(), vec![7, 8]);
+        assert_eq!((step.counts, step.draft_counts, step.drafts), (pack([5, 3, 1]), pack([0, 2, 0]), pack([7, 8])));
+        assert!(encode(rows()[2..].to_vec(), Vec::new()).draft_counts.is_empty());
+    }
+
+    #[test]
+    fn each_row_gets_the_tokens_that_it_yielded() {
+        let top = [20, 21].map(|id| proto::TopTokens { ids: vec![id], logprobs: vec![-1.0] }).into();
+        let details = vec![proto::RowDetails { row: 1, top, ..Default::default() }];
+        let decoded = decode_result(proto::StepResult { details, ..result(&[7, 3, 4], &[2, 1]) }, &rows()).unwrap();
+        let tokens = |output: RowOutput| output.sampled.into_iter().map(|token| (token.id, token.score.top)).collect();
+        let tokens: Vec<Vec<_>> = decoded.rows.into_iter().map(Result::unwrap).map(tokens).collect();
+        assert_eq!(tokens, [vec![], vec![(7, vec![(20, -1.0)]), (3, vec![(21, -1.0)])], vec![(4, vec![])]]);
+    }
+
+    #[test]
+    fn token_counts_must_fit_the_rows_and_the_tokens() {
+        let fault = |tokens, counts| decode_result(result(tokens, counts), &rows()).unwrap_err().fault;
+        for counts in [&[][..], &[2], &[0, 1], &[4, 1], &[1, 2], &[1, 1, 1]] {
+            assert_eq!(fault(&[1, 2], counts), "has wrong token counts", "{counts:?}");
+        }
+        assert_eq!(fault(&[1, 2], &[2, 1]), "has the wrong number of tokens");
+    }
 }

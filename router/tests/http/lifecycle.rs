@@ -25,7 +25,7 @@ async fn it_reports_the_stage_until_a_step_has_run() {
     assert_eq!((status, &body["error"]), (503, &json!("Model is not available: downloading")));
 
     rig.send_model().await;
-    rig.send_group(vec![Ok(facts()), Ok(StartResponse { blocks: 10, ..facts() })]).await;
+    rig.send_group(vec![Ok(facts()), Ok(StartResponse { pool_blocks: vec![10], ..facts() })]).await;
     let brake = rig.shards[0].brake.clone().try_write_owned().unwrap();
     until(async || rig.shards.iter().all(|shard| shard.step_count() > 0)).await;
     assert_eq!(rig.get("/health").await.0, 503);
@@ -58,7 +58,7 @@ async fn impossible_limits_are_refused_with_flags_and_numbers() {
         (total(5000), facts(), "--max-total-tokens is 5000, but the model's context is 4096 tokens."),
         (
             total(200),
-            StartResponse { blocks: 10, ..facts() },
+            StartResponse { pool_blocks: vec![10], ..facts() },
             "--max-total-tokens is 200, but the KV cache holds only 160 tokens.",
         ),
         (

@@ -100,7 +100,9 @@ async fn a_later_group_must_be_like_the_first() {
     let mut rig = Rig::ready(flags()).await;
     rig.shards[0].crash.notify_one();
     rig.loss().await;
-    for other in [StartResponse { blocks: 1023, ..facts() }, StartResponse { dtype: "float16".into(), ..facts() }] {
+    for other in
+        [StartResponse { pool_blocks: vec![1023], ..facts() }, StartResponse { dtype: "float16".into(), ..facts() }]
+    {
         rig.send_group(vec![Ok(other)]).await;
         assert_eq!(rig.failure().await.what, "The new shards differ from the first ones");
         assert_eq!(rig.shards[0].start.lock().unwrap().as_ref().unwrap().cache_tokens, Some(1024 * 16));

@@ -28,7 +28,9 @@ pub fn facts() -> StartResponse {
         context_length: 4096,
         eos_token_ids: vec![EOS],
         block_size: 16,
-        blocks: 1024,
+        pool_blocks: vec![1024],
+        cache_groups: vec![CacheGroup::default()],
+        can_verify_drafts: true,
         can_chunk: true,
         can_share_blocks: true,
         pipeline_depth: 2,
@@ -136,42 +138,58 @@ pub fn words(bytes: &[u8]) -> Vec<u32> {
 fn compute(step: Step, masks: Vec<Vec<u8>>, script: Option<&str>, slots: &mut HashMap<u32, Admit>) -> StepResult {
     slots.extend(step.admissions.into_iter().map(|admit| (admit.slot, admit)));
     let mut result = StepResult { step_id: step.id, ..StepResult::default() };
-    let mut masks = masks.into_iter();
-    let (starts, counts) = (words(&step.starts), words(&step.counts));
+    // Only rank 0 is sent masks.
+    let (is_driver, mut masks) = (!masks.is_empty(), masks.into_iter());
+    let (starts, counts, draft_counts) = (words(&step.starts), words(&step.counts), words(&step.draft_counts));
+    let mut all_drafts = words(&step.drafts).into_iter();
     for (row, slot) in words(&step.slots).iter().enumerate() {
-        let (admit, end) = (&slots[slot], starts[row] + counts[row]);
+        let drafts: Vec<_> =
+            all_drafts.by_ref().take(draft_counts.get(row).map_or(0, |&count| count as usize)).collect();
+        let (admit, end) = (&slots[slot], starts[row] + counts[row] - drafts.len() as u32);
+        let has = |flag| step.flags[row] & flag as u8 != 0;
         let mut details = RowDetails { row: row as u32, ..RowDetails::default() };
-        if step.flags[row] & RowFlag::Score as u8 != 0 {
+        if has(RowFlag::Score) {
             details.prompt_logprobs =
                 (starts[row] + 1..=end.min(admit.prompt_length - 1)).map(|p| -(p as f32)).collect();
         }
-        if step.flags[row] & RowFlag::Sample as u8 != 0 {
-            let mut token = match script {
-                Some(text) => {
-                    text.as_bytes().get((end - admit.prompt_length) as usize).map_or(EOS, |&byte| byte.into())
+        if has(RowFlag::Sample) {
+            let mask_count = if has(RowFlag::Masked) && is_driver { drafts.len() + 1 } else { 0 };
+            let masks: Vec<_> = (0..mask_count).map(|_| masks.next().expect("each position has a mask")).collect();
+            for (index, position) in (end..).enumerate() {
+                let token = sample(admit, position, script, masks.get(index));
+                if token == POISON as u32 {
+                    // After an accepted draft, the fault is left for the next step to meet.
+                    if index > 0 {
+                        break;
+                    }
+                    let message = "the logits are not finite".to_owned();
+                    result.errors.push(RowError { row: row as u32, message, spoils_cache: true });
                 }
-                None => words(&admit.tokens)[(end % admit.prompt_length) as usize],
-            };
-            if step.flags[row] & RowFlag::Masked as u8 != 0
-                && let Some(mask) = masks.next()
-            {
-                let allows = |id: &u32| mask.get(*id as usize / 8).is_some_and(|byte| byte >> (id % 8) & 1 == 1);
-                token = [token].into_iter().chain(0..=EOS).find(allows).expect("a mask allows something");
+                result.tokens.extend(token.to_le_bytes());
+                result.logprobs.extend((-(position as f32)).to_le_bytes());
+                let top = 0..admit.sampling.as_ref().unwrap().top_n;
+                let logprobs = top.clone().map(|place| -((position + place) as f32)).collect();
+                details.top.push(TopTokens { ids: top.map(|place| token + place).collect(), logprobs });
+                if drafts.get(index) != Some(&token) || token == POISON as u32 {
+                    break;
+                }
             }
-            result.tokens.extend(token.to_le_bytes());
-            result.logprobs.extend((-(end as f32)).to_le_bytes());
-            let top = 0..admit.sampling.as_ref().unwrap().top_n;
-            let logprobs = top.clone().map(|place| -((end + place) as f32)).collect();
-            details.top = Some(TopTokens { ids: top.map(|place| token + place).collect(), logprobs });
-            if token == POISON as u32 {
-                result.errors.push(RowError {
-                    row: row as u32,
-                    message: "the logits are not finite".to_owned(),
-                    spoils_cache: true,
-                });
+            if !draft_counts.is_empty() {
+                result.token_counts.extend((details.top.len() as u32).to_le_bytes());
             }
         }
         result.details.push(details);
     }
+    assert_eq!(masks.len(), 0, "there are more masks than positions");
     result
+}
+
+fn sample(admit: &Admit, position: u32, script: Option<&str>, mask: Option<&Vec<u8>>) -> u32 {
+    let token = match script {
+        Some(text) => text.as_bytes().get((position - admit.prompt_length) as usize).map_or(EOS, |&byte| byte.into()),
+        None => words(&admit.tokens)[(position % admit.prompt_length) as usize],
+    };
+    let Some(mask) = mask else { return token };
+    let allows = |id: &u32| mask.get(*id as usize / 8).is_some_and(|byte| byte >> (id % 8) & 1 == 1);
+    [token].into_iter().chain(0..=EOS).find(allows).expect("a mask allows something")
 }

@@ -1,11 +1,13 @@
 //! Random schedules, and a few chosen ones, against the simulated shard.
 
+mod drafts;
 mod fairness;
 mod shard;
 mod world;
 
 use std::panic::catch_unwind;
 
+use drafts::Drafter;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use shard::VOCABULARY;
 use world::World;
@@ -26,6 +28,7 @@ fn random_config(rng: &mut StdRng) -> Config {
         pipeline_depth: rng.random_range(1..=2),
         can_chunk: rng.random_bool(0.85),
         share_blocks: rng.random_bool(0.85),
+        can_verify_drafts: rng.random_bool(0.9),
         length_scaling: *scalings.choose(rng).unwrap(),
         eos_token_ids: vec![0],
     }
@@ -62,6 +65,7 @@ fn run_random_schedule(seed: u64) -> World {
     let crash_rate = *[0.0, 0.005, 0.1].choose(rng).unwrap();
     let holds = rng.random_bool(0.3);
     let mut world = World::new(config.clone());
+    world.drafter = Drafter::random(rng);
     for _ in 0..150 {
         match rng.random_range(0..200) {
             _ if rng.random_bool(crash_rate) => world.crash(),
@@ -108,6 +112,8 @@ fn random_schedules_keep_every_invariant() {
     assert_common("a wait", |stats| stats.waits);
     assert_common("a take-over", |stats| stats.takeovers);
     assert_common("a change of scale", |stats| stats.rescales);
+    assert_common("an accepted draft", |stats| stats.accepted_draft_tokens);
+    assert_common("a rejected draft", |stats| stats.draft_tokens - stats.accepted_draft_tokens);
     assert!(runs.iter().map(|world| world.steps_lost as u64).sum::<u64>() > SEEDS);
     assert!(runs.iter().map(|world| world.finished.len() as u64).sum::<u64>() > 5 * SEEDS);
 }
@@ -121,6 +127,7 @@ fn roomy(pipeline_depth: usize) -> Config {
         pipeline_depth,
         can_chunk: true,
         share_blocks: true,
+        can_verify_drafts: true,
         length_scaling: None,
         eos_token_ids: Vec::new(),
     }
@@ -204,7 +211,7 @@ fn an_error_that_may_have_spoiled_earlier_chunks_takes_them_out_of_the_cache() {
             max_new_tokens: 1,
             ignore_eos: true,
             scored: None,
-            salt: None,
+            extra_keys: ExtraKeys::default(),
         };
         assert_eq!(40 - world.scheduler.cached_tokens(&PrefixQuery::new(&again)), cost_afterwards);
     }

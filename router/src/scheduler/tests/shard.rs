@@ -99,13 +99,17 @@ impl Shard {
         }
         for edit in &step.block_edits {
             let table = &mut self.slots.get_mut(&edit.slot).expect("an edit to an empty slot").table;
-            assert_eq!(edit.index, table.len(), "a block table has a gap");
+            assert!(edit.index <= table.len(), "a block table has a gap");
+            table.truncate(edit.index);
             assert!(edit.block < self.config.blocks, "block {} does not exist", edit.block);
             table.push(edit.block);
         }
         self.check_batch(&step.rows);
         step.rows.iter().for_each(|row| self.check_salt(row, salts));
-        StepResult { step_id: step.id, rows: step.rows.iter().map(|row| self.run_row(row, fails(row))).collect() }
+        StepResult {
+            step_id: step.id,
+            rows: step.rows_with_drafts().map(|(row, drafts)| self.run_row(row, drafts, fails(row))).collect(),
+        }
     }
 
     /// Rows run at the same time, so none may touch a block that another writes.
@@ -119,9 +123,11 @@ impl Shard {
                 assert_eq!(users, 1, "block {written} is written while it is shared");
             }
         }
-        let is_decode = |row: &&Row| row.count == 1 && row.start >= self.slots[&row.slot].prompt_length;
+        let is_decode = |row: &&Row| !row.is_prefill() && row.start >= self.slots[&row.slot].prompt_length;
         let prefill: usize = rows.iter().filter(|row| !is_decode(row)).map(|row| row.count).sum();
         assert!(prefill <= self.config.prefill_tokens, "a step has {prefill} prompt tokens");
+        let all: usize = rows.iter().map(|row| row.count).sum();
+        assert!(all <= self.config.prefill_tokens + self.config.slots as usize, "a step has {all} tokens");
     }
 
     fn check_salt(&mut self, row: &Row, salts: &Salts) {
@@ -133,10 +139,12 @@ impl Shard {
         self.writers.extend(written.iter().map(|&block| (block, row.request)));
     }
 
-    fn run_row(&mut self, row: &Row, fails: bool) -> Result<RowOutput, RowError> {
+    fn run_row(&mut self, row: &Row, drafts: &[u32], fails: bool) -> Result<RowOutput, RowError> {
         let slot = self.slots.get_mut(&row.slot).expect("a row for an empty slot");
         let (size, end) = (self.config.block_size, row.start + row.count);
         assert_eq!(slot.request, row.request, "a row runs in another request's slot");
+        let known = slot.tokens.len();
+        slot.tokens.extend(drafts);
         assert!(row.count > 0 && end <= slot.tokens.len(), "a row goes past the slot's tokens");
         assert_eq!(row.sample, end == slot.tokens.len(), "exactly the row that reaches the end samples");
         assert!(self.config.can_chunk || end >= slot.prompt_length, "a prompt was chunked");
@@ -154,8 +162,15 @@ impl Shard {
                 assert_eq!(*cell, Some(contents), "request {} reads stale position {position}", row.request);
             }
         }
-        let sampled = row.sample.then(|| sample(slot.request, expected[end - 1]));
-        slot.tokens.extend(sampled.as_ref().map(|sampled| sampled.id));
+        slot.tokens.truncate(known);
+        let mut sampled = Vec::new();
+        for &contents in expected[known - 1..].iter().filter(|_| row.sample) {
+            sampled.push(sample(slot.request, contents));
+            slot.tokens.push(sampled[sampled.len() - 1].id);
+            if drafts.get(sampled.len() - 1) != slot.tokens.last() {
+                break;
+            }
+        }
         let scored = (row.start..end).filter(|position| row.score && position + 1 < slot.prompt_length);
         let scores = scored.map(|position| score(expected[position + 1])).collect();
         let error = RowError { message: "failed".to_owned(), spoils_cache: row.request.is_multiple_of(2) };

@@ -5,7 +5,10 @@ use std::{
     sync::Arc,
 };
 
-use super::shard::{Model, Salts, Shard};
+use super::{
+    drafts::Drafter,
+    shard::{Model, Salts, Shard},
+};
 use crate::scheduler::*;
 
 struct Client {
@@ -26,6 +29,7 @@ pub struct World {
     pub held: BTreeSet<RequestId>,
     /// For the requests that are added from here on.
     pub salt: Option<&'static str>,
+    pub drafter: Drafter,
     salts: Salts,
     config: Config,
     shard: Shard,
@@ -42,6 +46,7 @@ impl World {
             steps_lost: 0,
             held: BTreeSet::new(),
             salt: None,
+            drafter: Drafter::new(0, 0.0),
             salts: Salts::new(),
             shard: Shard::new(&config),
             open: BTreeMap::new(),
@@ -59,7 +64,8 @@ impl World {
         self.next_id += 1;
         let (scored, salt) = (score.then_some(0), self.salt.map(Arc::from));
         self.salts.insert(id, salt.clone());
-        let request = Request { id, tokens, prompt_length, max_new_tokens, ignore_eos, scored, salt };
+        let request =
+            Request { id, tokens, prompt_length, max_new_tokens, ignore_eos, scored, extra_keys: ExtraKeys { salt } };
         self.scheduler.add(request.clone());
         self.open.insert(id, Client { request, scores: Vec::new(), was_failed: false });
         id
@@ -90,7 +96,14 @@ impl World {
     /// Fills the pipeline.
     pub fn plan(&mut self) {
         while self.in_flight.len() < self.config.pipeline_depth {
-            let step = self.scheduler.plan(|id| self.held.contains(&id));
+            let propose = |request: &Request, most| {
+                assert!(self.config.can_verify_drafts && most > 0, "drafts are asked for, and none can be sent");
+                assert_eq!(request.tokens, self.open[&request.id].request.tokens);
+                let mut rows = self.in_flight.iter().flat_map(|step| &step.rows);
+                assert!(rows.all(|row| row.request != request.id), "drafts are asked for with a row in flight");
+                self.drafter.propose(&Model(self.config.length_scaling), request)
+            };
+            let step = self.scheduler.plan(|id| self.held.contains(&id), propose);
             let is_idle = step.is_none();
             step.iter().flat_map(|step| &step.rows).for_each(|row| self.check_row(row));
             self.in_flight.extend(step);
@@ -103,7 +116,7 @@ impl World {
                 return;
             }
         }
-        assert!(self.scheduler.plan(|_| false).is_none(), "the pipeline is overfull");
+        assert!(self.scheduler.plan(|_| false, |_, _| Vec::new()).is_none(), "the pipeline is overfull");
     }
 
     /// Runs the oldest step in flight, if there is one, and returns it.

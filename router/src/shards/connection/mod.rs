@@ -71,7 +71,7 @@ impl Ranks {
         let (ranks, responses): (Vec<_>, Vec<_>) = try_join_all(starts).await?.into_iter().unzip();
         let facts = responses
             .into_iter()
-            .reduce(|first, other| StartResponse { blocks: first.blocks.min(other.blocks), ..first })
+            .reduce(|first, other| StartResponse { pool_blocks: crate::limits::smaller_pools(&first, &other), ..first })
             .ok_or_else(|| shard_failure("A shard group is empty".to_owned(), "It has no addresses.".to_owned()))?;
 
         let (inbox, results) = mpsc::unbounded_channel();
