@@ -51,7 +51,7 @@ def test_the_deepest_body_and_schema_that_are_allowed_work(server):
     assert server.generate("a", max_new_tokens=2, grammar={"type": "json", "value": schema})["generated_text"][0] == "["
 
 
-def helpers(server):
+def sandboxes(server):
     return [child for child in psutil.Process(server.children()["router"]).children() if is_running(child.pid)]
 
 
@@ -66,8 +66,8 @@ def test_schemas_that_would_take_gigabytes_are_refused_and_hold_up_no_other(serv
         assert reply.status_code == 422 and "to compile. Make it smaller" in reply.text, reply.text
 
 
-def begin_a_long_trial(server):
-    """Returns the client's connection, and the helper, which has a minute of work left."""
+def begin_a_long_compile(server):
+    """Returns the client's connection, and the sandbox, which has a minute of work left."""
     # At each level, all pairs are compared again, as the last two keep them from being told apart.
     schema = {"oneOf": [{"const": f"v{number}"} for number in [*range(15_000), 14_999]]}
     for _ in range(55):
@@ -78,47 +78,49 @@ def begin_a_long_trial(server):
         f"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
     )
     connection.sendall(f"{head}\r\n\r\n{body}".encode())
-    [helper] = wait_until(lambda: [one for one in helpers(server) if one.cpu_times().user > 0.3], "a busy helper", 20)
-    return connection, helper
+    [sandbox] = wait_until(
+        lambda: [one for one in sandboxes(server) if one.cpu_times().user > 0.3], "a busy sandbox", 20
+    )
+    return connection, sandbox
 
 
-def test_a_trial_ends_by_a_kill_or_with_its_client_or_with_the_router(smol_folder):
+def test_a_sandbox_ends_by_a_kill_or_with_its_client_or_with_the_router(smol_folder):
     with Server(model=smol_folder) as server:
-        connection, helper = begin_a_long_trial(server)
-        helper.kill()
+        connection, sandbox = begin_a_long_compile(server)
+        sandbox.kill()
         with connection, connection.makefile() as reply:
             assert reply.readline().split()[1] == "429"
         server.wait_for_log("ended while it tried a grammar.*SIGKILL")
 
-        connection, helper = begin_a_long_trial(server)
+        connection, sandbox = begin_a_long_compile(server)
         # Neither the port nor the control stream.
-        assert helper.num_fds() == 3
+        assert sandbox.num_fds() == 3
         connection.close()
-        wait_until(lambda: not is_running(helper.pid), "the helper to be killed", seconds=5)
+        wait_until(lambda: not is_running(sandbox.pid), "the sandbox to be killed", seconds=5)
 
-        connection, helper = begin_a_long_trial(server)
+        connection, sandbox = begin_a_long_compile(server)
         with connection:
             # So that the launcher kills nothing.
             server.process.send_signal(signal.SIGSTOP)
             try:
                 os.kill(server.children()["router"], signal.SIGKILL)
-                wait_until(lambda: not is_running(helper.pid), "the helper to end", seconds=5)
+                wait_until(lambda: not is_running(sandbox.pid), "the sandbox to end", seconds=5)
             finally:
                 server.process.send_signal(signal.SIGCONT)
 
 
-def test_only_a_new_grammar_needs_a_helper_and_one_that_dies_while_idle_fails_no_request(smol_folder):
+def test_only_a_new_grammar_needs_a_sandbox_and_one_that_dies_while_idle_fails_no_request(smol_folder):
     def ask(number):
         assert server.client.post("/generate", json=constrained({"const": number})).status_code == 200
-        return helpers(server)
+        return sandboxes(server)
 
     numbers = itertools.count()
     with Server(model=smol_folder) as server:
         # On a slow machine the first may not be kept.
-        for helper in wait_until(lambda: ask(next(numbers)), "an idle helper"):
+        for sandbox in wait_until(lambda: ask(next(numbers)), "an idle sandbox"):
             with contextlib.suppress(psutil.NoSuchProcess):
-                helper.kill()
-        wait_until(lambda: not helpers(server), "its end")
+                sandbox.kill()
+        wait_until(lambda: not sandboxes(server), "its end")
         assert ask(0) == []
         ask(next(numbers))
     assert "compiled untried" not in server.log

@@ -51,16 +51,16 @@ def test_a_signal_to_every_process_at_once_drains(smol_folder, number):
         children, counts = server.children(), itertools.count(1)
         shard = children["shard 0"]
 
-        def grammar_helpers():
+        def grammar_sandboxes():
             """The router keeps the process that tries grammars only if it was quick."""
             server.generate("a", max_new_tokens=1, grammar={"type": "regex", "value": "a" * next(counts)})
             return [one.pid for one in psutil.Process(children["router"]).children() if is_running(one.pid)]
 
         # A drain ends an idle one, so it gets the signal a little earlier.
-        [helper] = wait_until(grammar_helpers, "a grammar helper")
-        os.kill(helper, number)
+        [sandbox] = wait_until(grammar_sandboxes, "a grammar sandbox")
+        os.kill(sandbox, number)
         time.sleep(0.2)
-        assert is_running(helper)
+        assert is_running(sandbox)
 
         os.kill(shard, signal.SIGSTOP)
         stream = server.accepted_stream("Counting: 1, 2, 3,", max_new_tokens=20)
@@ -76,7 +76,7 @@ def test_a_signal_to_every_process_at_once_drains(smol_folder, number):
         assert list(stream)[-1]["index"] == 20
         assert server.wait_for_exit() == 0
     assert "ERROR" not in server.log and "WARN" not in server.log
-    wait_until(lambda: not any(map(is_running, [helper, *children.values()])), "all processes to go")
+    wait_until(lambda: not any(map(is_running, [sandbox, *children.values()])), "all processes to go")
 
 
 def test_under_nohup_a_hangup_stops_nothing_and_sigterm_to_the_router_drains(tiny):

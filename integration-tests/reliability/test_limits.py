@@ -18,13 +18,13 @@ from harness import LAUNCHER, Server, wait_until
 
 COUNTING = "Counting: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
 HEAD = "POST {} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n"
-PLACES = 4
+PERMITS = 4
 
 
 @pytest.fixture(scope="module")
 def small(smol_folder):
-    """Few places, a small cache and little patience."""
-    flags = ["--max-concurrent-requests", PLACES, "--max-batch-size", 2, "--max-batch-total-tokens", 4096]
+    """Few permits, a small cache and little patience."""
+    flags = ["--max-concurrent-requests", PERMITS, "--max-batch-size", 2, "--max-batch-total-tokens", 4096]
     with Server(*flags, "--client-timeout", 4, model=smol_folder) as server:
         yield server
 
@@ -59,7 +59,7 @@ def wait_for_load(server, running, queued):
 def assert_all_is_free(server):
     wait_for_load(server, 0, 0)
     wait_until(lambda: server.metrics()["kv_cache_usage"] == 0, "the cache to be free")
-    body = {"prompt": "a", "n": PLACES, "max_tokens": 1}
+    body = {"prompt": "a", "n": PERMITS, "max_tokens": 1}
     assert server.client.post("/v1/completions", json=body).status_code == 200
 
 
@@ -134,11 +134,11 @@ def test_huge_prompts_hold_up_no_other_while_they_are_tokenized(server):
 def test_with_a_full_queue_probes_pass_and_clients_that_leave_free_everything(small, path):
     before, shard = small.metrics(), small.children()["shard 0"]
     with contextlib.ExitStack() as stack:
-        for _ in range(PLACES):
+        for _ in range(PERMITS):
             stack.enter_context(
                 connect(small, request(path, {"inputs": COUNTING, "parameters": {"max_new_tokens": 2000}}))
             )
-        wait_for_load(small, 2, PLACES - 2)
+        wait_for_load(small, 2, PERMITS - 2)
         os.kill(shard, signal.SIGSTOP)
         try:
             assert small.client.post(path, json={"inputs": "a"}).status_code == 429
@@ -151,16 +151,16 @@ def test_with_a_full_queue_probes_pass_and_clients_that_leave_free_everything(sm
     assert_all_is_free(small)
     after = small.metrics()
     assert after['batch_inference_count{method="decode"}'] == sent
-    assert after['request_failure{err="dropped"}'] - before['request_failure{err="dropped"}'] == PLACES
+    assert after['request_failure{err="dropped"}'] - before['request_failure{err="dropped"}'] == PERMITS
 
 
 def test_a_request_that_waits_does_not_hold_its_parsed_body(small):
     router = psutil.Process(small.children()["router"])
     before, body = router.memory_info().rss, {"inputs": COUNTING, "parameters": {"max_new_tokens": 2000}}
     with contextlib.ExitStack() as stack:
-        for _ in range(PLACES):
+        for _ in range(PERMITS):
             stack.enter_context(connect(small, request("/", body | {"unknown": [0] * 660_000})))
-        wait_for_load(small, 2, PLACES - 2)
+        wait_for_load(small, 2, PERMITS - 2)
         assert router.memory_info().rss - before < 50 << 20
     assert_all_is_free(small)
 

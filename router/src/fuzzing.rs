@@ -11,15 +11,20 @@ use serde_json::{Map, Value, json};
 use crate::{
     chat::{
         Compiled,
-        answer::{CallFormat, Choice, MARKERS, Part, Shape, Tags, Thinking, Tool, Tools},
+        answer::{Choice, MARKERS, OutputFormat, Part, Tags, Thinking, Tool, ToolCallFormat, Tools},
     },
     grammar::{Compiler, Grammar, Guide, NotCompiled},
     text::{Decoder, StopMatcher, StopMode, Tokenizer},
 };
 
 pub const EOS: u32 = 256;
-pub const FORMATS: [CallFormat; 5] =
-    [CallFormat::Hermes, CallFormat::Llama3, CallFormat::Mistral, CallFormat::MistralArgs, CallFormat::Plain];
+pub const FORMATS: [ToolCallFormat; 5] = [
+    ToolCallFormat::Hermes,
+    ToolCallFormat::Llama3,
+    ToolCallFormat::Mistral,
+    ToolCallFormat::MistralArgs,
+    ToolCallFormat::Plain,
+];
 pub const THINKS: [Option<Thinking>; 3] =
     [None, Some(Thinking { tags: Tags::ALL[0], is_open: false }), Some(Thinking { tags: Tags::ALL[0], is_open: true })];
 const SHAPES: usize = FORMATS.len() * THINKS.len() * 2;
@@ -86,10 +91,10 @@ pub fn walk(input: &[u8]) {
     // Once the choices run out, it heads for the end.
     for choice in choices.iter().map(Some).chain([None; 200]) {
         let allowed = allowed(&mut guide);
-        let mut wishes = choice.map(|&byte| byte.into()).into_iter().chain([EOS, 34, 125, 93]);
+        let mut preferred = choice.map(|&byte| byte.into()).into_iter().chain([EOS, 34, 125, 93]);
         let id = match choice.filter(|&&byte| !allowed.contains(&byte.into())) {
             Some(&byte) => allowed[allowed.len() - 1 - usize::from(u8::MAX - byte) % allowed.len()],
-            None => wishes.find(|id| allowed.contains(id)).unwrap_or(allowed[allowed.len() - 1]),
+            None => preferred.find(|id| allowed.contains(id)).unwrap_or(allowed[allowed.len() - 1]),
         };
         if id == EOS {
             check_calls(&shape, &String::from_utf8(bytes).unwrap());
@@ -103,7 +108,7 @@ pub fn walk(input: &[u8]) {
 /// Any pattern or schema is compiled or refused. One that spells out a text allows that text, and no longer one.
 pub fn grammar(input: &[u8]) {
     let Ok(text) = str::from_utf8(input) else { return };
-    let compile = |grammar| guide(&Shape::default(), Some(&grammar));
+    let compile = |grammar| guide(&OutputFormat::default(), Some(&grammar));
     let given = serde_json::from_str(text).map_or_else(|_| Grammar::Regex(text.to_owned()), Grammar::Schema);
     assert!(compile(given).err().is_none_or(|error| !error.contains("gave up")), "the compiler panicked");
 
@@ -140,7 +145,7 @@ fn fields(input: &[u8]) -> Vec<String> {
     input.split(|&byte| byte == 0xFF).map(|field| String::from_utf8_lossy(field).into_owned()).collect()
 }
 
-pub fn guide(shape: &Shape, given: Option<&Grammar>) -> Result<Guide, String> {
+pub fn guide(shape: &OutputFormat, given: Option<&Grammar>) -> Result<Guide, String> {
     static COMPILER: LazyLock<Arc<Compiler>> =
         LazyLock::new(|| Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &MARKERS, None)));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
@@ -151,14 +156,14 @@ pub fn guide(shape: &Shape, given: Option<&Grammar>) -> Result<Guide, String> {
     }
 }
 
-pub fn shape(format: CallFormat, choice: Choice, thinking: Option<Thinking>, parallel: bool) -> Shape {
+pub fn shape(format: ToolCallFormat, choice: Choice, thinking: Option<Thinking>, parallel: bool) -> OutputFormat {
     let tool = |name: &str, parameters| Tool { name: name.to_owned(), parameters, strict: true };
     let city = json!({"properties": {"city": {"type": "string", "maxLength": 12}}, "required": ["city"]});
     let callable = vec![tool("get_time", json!({"properties": {}})), tool("time", city)];
-    Shape { thinking, calls: Some((format, Tools { callable, choice, parallel })) }
+    OutputFormat { thinking, calls: Some((format, Tools { callable, choice, parallel })) }
 }
 
-fn numbered_shape(number: usize) -> Shape {
+fn numbered_shape(number: usize) -> OutputFormat {
     // The three counts have no common factor, so every shape has a number.
     shape(FORMATS[number % 5], [Choice::Auto, Choice::Required][number % 2], THINKS[number % 3], true)
 }
@@ -184,7 +189,7 @@ pub struct Answer {
 }
 
 /// Whole and a letter at a time, which have to agree.
-pub fn parse(shape: &Shape, text: &str) -> Answer {
+pub fn parse(shape: &OutputFormat, text: &str) -> Answer {
     let read = |pieces: Vec<String>| {
         let (mut parser, mut answer) = (shape.parser(), Answer::default());
         let parts: Vec<_> = pieces.iter().flat_map(|piece| parser.push(piece, false)).collect();
@@ -204,7 +209,7 @@ pub fn parse(shape: &Shape, text: &str) -> Answer {
 }
 
 /// For a whole answer that the grammar of a `shape` has allowed. Returns the number of calls.
-pub fn check_calls(shape: &Shape, text: &str) -> usize {
+pub fn check_calls(shape: &OutputFormat, text: &str) -> usize {
     let (answer, (_, tools)) = (parse(shape, text), shape.calls.as_ref().unwrap());
     assert!(tools.choice == Choice::Auto || !answer.calls.is_empty() && answer.content.is_empty(), "{text:?}");
     for (name, arguments) in &answer.calls {

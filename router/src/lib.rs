@@ -28,7 +28,7 @@ use std::{
 };
 
 use clap::Parser;
-use grammar::trial;
+use grammar::sandbox;
 pub use lifecycle::serve;
 use socket2::SockRef;
 
@@ -46,8 +46,8 @@ struct Args {
 
 /// Runs the router and returns its exit status. `args` starts with the program's name.
 pub fn main(args: Vec<OsString>) -> i32 {
-    if args.get(1).is_some_and(|first| first == trial::FLAG) {
-        return trial::serve().is_err().into();
+    if args.get(1).is_some_and(|first| first == sandbox::FLAG) {
+        return sandbox::serve().is_err().into();
     }
     let args = match Args::try_parse_from(args) {
         Ok(args) => args,

@@ -1,4 +1,4 @@
-//! The router's life, as the launcher directs it over the control stream.
+//! Starts, runs and drains the router, as the launcher directs over the control stream.
 
 use std::{collections::HashSet, io, sync::Arc, time::Duration};
 
@@ -10,10 +10,10 @@ use tokio::{
 
 use crate::{
     api, connections,
-    engine::{Engine, Gate, Reader},
-    grammar::trial::Trials,
+    engine::{Engine, InputProcessor, ServerState},
+    grammar::sandbox::CompileSandbox,
     metrics::METRICS,
-    shards::{Fleet, News, Profile, Vocabulary},
+    shards::{ReplicaEvent, ReplicaInfo, ReplicaSet, Vocabulary},
     telemetry::Exporter,
 };
 
@@ -29,15 +29,15 @@ pub async fn serve(listener: TcpListener, control: UnixStream) -> io::Result<()>
     };
     let exporter = settings.otlp.as_ref().map(Exporter::start).transpose()?;
     let timeouts = settings.timeouts;
-    let gate = Arc::new(Gate::closed("starting", timeouts.recovery));
-    let routes = api::routes(gate.clone(), &settings.http, timeouts.client, exporter.as_ref().map(Exporter::tracer));
+    let state = Arc::new(ServerState::new("starting", timeouts.recovery));
+    let routes = api::routes(state.clone(), &settings.http, timeouts.client, exporter.as_ref().map(Exporter::tracer));
     let (stop, stopped) = watch::channel(());
     let limit = connections::limit(settings.limits.max_concurrent_requests);
     let http = tokio::spawn(connections::serve(listener, routes, limit, timeouts.client, stopped));
 
     let run_directory = settings.run_directory.clone();
-    let (fleet, news) = Fleet::new(settings.limits.clone(), timeouts.step)?;
-    let ending = Lifecycle::new(*settings, gate, fleet, reports).run(commands, news).await;
+    let (replicas, events) = ReplicaSet::new(settings.limits.clone(), timeouts.step)?;
+    let ending = Lifecycle::new(*settings, state, replicas, reports).run(commands, events).await;
     drop(stop);
     if let Ok(Ending::Drained) = ending {
         drop(tokio::time::timeout(FLUSH_TIMEOUT, http).await);
@@ -58,11 +58,11 @@ enum Ending {
 
 struct Lifecycle {
     settings: Settings,
-    gate: Arc<Gate>,
-    fleet: Fleet,
+    state: Arc<ServerState>,
+    replicas: ReplicaSet,
     reports: control::Sender<Report>,
-    places: Arc<Semaphore>,
-    model: Option<(Model, Arc<Reader>)>,
+    permits: Arc<Semaphore>,
+    model: Option<(Model, Arc<InputProcessor>)>,
     /// The ids of the groups that have ever served, and of those that do now.
     known: HashSet<u32>,
     serving: HashSet<u32>,
@@ -70,25 +70,30 @@ struct Lifecycle {
 }
 
 impl Lifecycle {
-    fn new(settings: Settings, gate: Arc<Gate>, fleet: Fleet, reports: control::Sender<Report>) -> Self {
-        let places = Arc::new(Semaphore::new(settings.limits.max_concurrent_requests as usize));
+    fn new(
+        settings: Settings,
+        state: Arc<ServerState>,
+        replicas: ReplicaSet,
+        reports: control::Sender<Report>,
+    ) -> Self {
+        let permits = Arc::new(Semaphore::new(settings.limits.max_concurrent_requests as usize));
         let (known, serving) = Default::default();
-        Self { settings, gate, fleet, reports, places, model: None, known, serving, is_draining: false }
+        Self { settings, state, replicas, reports, permits, model: None, known, serving, is_draining: false }
     }
 
     async fn run(
         mut self,
         mut commands: control::Receiver<Command>,
-        mut news: mpsc::UnboundedReceiver<News>,
+        mut events: mpsc::UnboundedReceiver<ReplicaEvent>,
     ) -> io::Result<Ending> {
         if let Err(failure) = check_release(&self.settings) {
             self.fail(failure).await;
         }
         loop {
-            let all_places = self.places.clone().acquire_many_owned(self.settings.limits.max_concurrent_requests);
+            let all_permits = self.permits.clone().acquire_many_owned(self.settings.limits.max_concurrent_requests);
             tokio::select! {
                 command = commands.receive() => match command {
-                    Ok(Some(command)) => if let Err(failure) = self.obey(command).await {
+                    Ok(Some(command)) => if let Err(failure) = self.handle_command(command).await {
                         self.fail(failure).await;
                     },
                     Ok(None) => return Ok(Ending::LauncherGone),
@@ -96,40 +101,40 @@ impl Lifecycle {
                     Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Ok(Ending::LauncherGone),
                     Err(error) => return Err(error),
                 },
-                news = news.recv() => self.pass_on(news.ok_or_else(|| io::Error::other("its scheduler has stopped"))?).await,
-                _ = all_places, if self.is_draining => return Ok(Ending::Drained),
+                event = events.recv() => self.handle_event(event.ok_or_else(|| io::Error::other("its scheduler has stopped"))?).await,
+                _ = all_permits, if self.is_draining => return Ok(Ending::Drained),
             }
         }
     }
 
-    async fn obey(&mut self, command: Command) -> Result<(), Failure> {
+    async fn handle_command(&mut self, command: Command) -> Result<(), Failure> {
         match command {
             Command::Configure(_) => return Err(settings_came_twice()),
             Command::Stage(stage) => {
                 if !self.is_draining && self.known.is_empty() {
-                    self.gate.close(&stage);
+                    self.state.set_unavailable(&stage);
                 }
             }
             Command::Model(model) => {
-                let reader = load_reader(&model).await?;
-                if let Some(fault) = reader.template.fault() {
+                let processor = load_processor(&model).await?;
+                if let Some(fault) = processor.template.fault() {
                     tracing::warn!("Chat requests will be refused: {fault}");
                 }
-                self.model = Some((model, Arc::new(reader)));
+                self.model = Some((model, Arc::new(processor)));
             }
             Command::Group(group) => {
                 // Another release and a bad tokenizer have been reported already.
-                if let (Ok(()), Some((_, reader))) = (check_release(&self.settings), &self.model) {
-                    let sample = reader.tokenizer.encode("Is the model ready?", true).unwrap_or_default();
-                    let (size, end_ids) = (reader.tokenizer.size(), reader.end_ids.clone());
-                    self.fleet.join(group, Vocabulary { size, end_ids, sample });
+                if let (Ok(()), Some((_, processor))) = (check_release(&self.settings), &self.model) {
+                    let sample = processor.tokenizer.encode("Is the model ready?", true).unwrap_or_default();
+                    let (size, end_ids) = (processor.tokenizer.size(), processor.end_ids.clone());
+                    self.replicas.join(group, Vocabulary { size, end_ids, sample });
                 }
             }
-            Command::Diagnosis { group, cause } => self.fleet.diagnose(group, cause),
+            Command::Diagnosis { group, cause } => self.replicas.diagnose(group, cause),
             Command::Drain => self.drain(),
             Command::Abandon(why) => {
                 self.drain();
-                self.fleet.abandon(why);
+                self.replicas.abandon(why);
             }
         }
         Ok(())
@@ -137,49 +142,50 @@ impl Lifecycle {
 
     fn drain(&mut self) {
         self.is_draining = true;
-        self.gate.close("draining");
+        self.state.set_unavailable("draining");
     }
 
-    async fn pass_on(&mut self, news: News) {
-        let report = match news {
-            News::Joined(group, profile) => Report::Ready(self.welcome(group, profile)),
-            News::Lost(loss) => {
+    async fn handle_event(&mut self, event: ReplicaEvent) {
+        let report = match event {
+            ReplicaEvent::Joined(group, info) => Report::Ready(self.on_ready(group, info)),
+            ReplicaEvent::Lost(loss) => {
                 self.serving.remove(&loss.group);
                 Report::Lost(loss)
             }
-            News::Verdict(group, verdict) => Report::Verdict { group, verdict },
-            News::Broken => {
+            ReplicaEvent::Verdict(group, verdict) => Report::Verdict { group, verdict },
+            ReplicaEvent::Broken => {
                 tracing::error!(
                     "The server is broken: request after request crashes the shards, and none succeeds. /health and \
                      /live fail until one does. Look for the cause in the shards' errors"
                 );
-                return self.gate.set_broken(true);
+                return self.state.set_broken(true);
             }
-            News::Mended => {
+            ReplicaEvent::Recovered => {
                 tracing::info!("A request has succeeded, so /health and /live pass again");
-                return self.gate.set_broken(false);
+                return self.state.set_broken(false);
             }
         };
-        self.gate.set_outage(self.serving.is_empty());
+        self.state.set_outage(self.serving.is_empty());
         self.report(report).await;
     }
 
-    fn welcome(&mut self, group: u32, profile: Arc<Profile>) -> Ready {
+    fn on_ready(&mut self, group: u32, info: Arc<ReplicaInfo>) -> Ready {
         if self.known.is_empty() && !self.is_draining {
-            let (model, reader) = self.model.clone().expect("no group is started without a model");
-            let trials = self.settings.router_command.clone().map(Trials::new);
-            let engine = Engine::new(model, reader, profile.clone(), self.fleet.clone(), self.places.clone(), trials);
-            self.gate.open(Arc::new(engine));
+            let (model, processor) = self.model.clone().expect("no group is started without a model");
+            let sandbox = self.settings.router_command.clone().map(CompileSandbox::new);
+            let engine =
+                Engine::new(model, processor, info.clone(), self.replicas.clone(), self.permits.clone(), sandbox);
+            self.state.set_ready(Arc::new(engine));
         }
         if !self.known.insert(group) {
             METRICS.restarts.inc();
         }
         self.serving.insert(group);
-        let Profile { facts, limits, .. } = &*profile;
+        let ReplicaInfo { shard, limits, .. } = &*info;
         Ready {
             group,
-            device: facts.device.clone(),
-            dtype: facts.dtype.clone(),
+            device: shard.device.clone(),
+            dtype: shard.dtype.clone(),
             max_input_tokens: limits.max_input_tokens,
             max_total_tokens: limits.max_total_tokens,
             cache_tokens: limits.cache_tokens,
@@ -188,7 +194,7 @@ impl Lifecycle {
 
     async fn fail(&mut self, failure: Failure) {
         if !self.is_draining {
-            self.gate.close(&format!("failed: {}", failure.what));
+            self.state.set_unavailable(&format!("failed: {}", failure.what));
         }
         self.report(Report::Failed(failure)).await;
     }
@@ -210,9 +216,9 @@ fn check_release(settings: &Settings) -> Result<(), Failure> {
     Ok(())
 }
 
-async fn load_reader(model: &Model) -> Result<Reader, Failure> {
+async fn load_processor(model: &Model) -> Result<InputProcessor, Failure> {
     let (path, config) = (model.tokenizer.clone(), model.tokenizer_config.clone());
-    let loaded = tokio::task::spawn_blocking(move || Reader::load(&path, config.as_deref())).await;
+    let loaded = tokio::task::spawn_blocking(move || InputProcessor::load(&path, config.as_deref())).await;
     loaded.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| Failure {
         what: "The tokenizer cannot be loaded".to_owned(),
         why: format!("{}: {error}", model.tokenizer.display()),

@@ -3,10 +3,10 @@
 {{- fail "autoscaling.queueSize is not a setting. Set autoscaling.openRequests, which counts running requests too" }}
 {{- end }}
 {{- $flag := regexFind "--max-concurrent-requests[= ][0-9]+" (join " " .Values.args) }}
-{{- $places := regexFind "[0-9]+" $flag | default "128" | atoi }}
-{{- /* The gauge stops at the number of places, and Kubernetes ignores a value within 10% of the target. */}}
-{{- if le (float64 $places) (mulf .Values.autoscaling.openRequests 1.1) }}
-{{- fail (printf "A pod refuses work at %d open requests, so none would ever be added. Lower autoscaling.openRequests (%v), or raise --max-concurrent-requests in args" $places .Values.autoscaling.openRequests) }}
+{{- $limit := regexFind "[0-9]+" $flag | default "128" | atoi }}
+{{- /* The gauge stops at --max-concurrent-requests, and Kubernetes ignores a value within 10% of the target. */}}
+{{- if le (float64 $limit) (mulf .Values.autoscaling.openRequests 1.1) }}
+{{- fail (printf "A pod refuses work at %d open requests, so none would ever be added. Lower autoscaling.openRequests (%v), or raise --max-concurrent-requests in args" $limit .Values.autoscaling.openRequests) }}
 {{- end }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

@@ -17,9 +17,9 @@ use subtle::ConstantTimeEq;
 use text_gen_control::{Http, Secret};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::{ApiError, body::discard, refusals::Reason, turn_away};
+use super::{ApiError, body::discard, refusals::Reason, reject};
 
-const PREFLIGHT_LIFE: Duration = Duration::from_secs(600);
+const PREFLIGHT_MAX_AGE: Duration = Duration::from_secs(600);
 const PROBES: [&str; 5] = ["/", "/health", "/healthz", "/live", "/ping"];
 /// The first segments of the routes whose files are part of the program.
 const STATIC_PAGES: [&str; 3] = ["api-doc", "docs", "playground"];
@@ -70,7 +70,7 @@ pub async fn require_host(State(listed): State<Arc<[String]>>, request: Request,
         String::from_utf8_lossy(host)
     );
     let error = ApiError::http(StatusCode::FORBIDDEN, "forbidden", message);
-    turn_away(request, error.logged_as("the Host header has a name that --allowed-hosts does not list")).await
+    reject(request, error.logged_as("the Host header has a name that --allowed-hosts does not list")).await
 }
 
 fn is_allowed(host: &[u8], listed: &[String]) -> bool {
@@ -98,7 +98,7 @@ pub fn cors(origins: &[String]) -> CorsLayer {
         // Besides `Content-Type` and `Authorization`, OpenAI's client sends headers of its own.
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers(Any)
-        .max_age(PREFLIGHT_LIFE)
+        .max_age(PREFLIGHT_MAX_AGE)
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use super::ApiError;
-use crate::engine::{Error, Gate};
+use crate::engine::{Error, ServerState};
 
 /// How long a refused body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(2);
@@ -40,16 +40,16 @@ const MAX_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
 
 /// Bounds the time and the memory of the bodies that are being read.
 #[derive(Clone)]
-pub struct Intake {
+pub struct BodyReader {
     timeout: Duration,
     room: Arc<Semaphore>,
     /// Slow bodies are parsed one at a time, since each takes many times its length until it is translated.
-    slow_turn: Arc<Semaphore>,
+    slow_permit: Arc<Semaphore>,
 }
 
-impl Intake {
+impl BodyReader {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, room: Arc::new(Semaphore::new(SHARED_BYTES)), slow_turn: Arc::new(Semaphore::new(1)) }
+        Self { timeout, room: Arc::new(Semaphore::new(SHARED_BYTES)), slow_permit: Arc::new(Semaphore::new(1)) }
     }
 }
 
@@ -64,14 +64,14 @@ fn no_room() -> ApiError {
 /// Gives the body to `translate`. For a large one, that runs on another thread.
 pub async fn read_json<T: Send + 'static>(
     request: Request,
-    gate: &Gate,
+    server: &ServerState,
     translate: impl FnOnce(Value) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     let (head, body) = request.into_parts();
-    let intake: &Intake = head.extensions.get().expect("every route is under the layer that adds it");
+    let reader: &BodyReader = head.extensions.get().expect("every route is under the layer that adds it");
     let mut chunks = body.into_data_stream();
-    let reading = timeout(intake.timeout, read(&head.headers, &mut chunks, gate, &intake.room)).await;
-    let (bytes, share, limit) = match reading.map_err(|_| ApiError::late("body", intake.timeout))? {
+    let reading = timeout(reader.timeout, read(&head.headers, &mut chunks, server, &reader.room)).await;
+    let (bytes, share, limit) = match reading.map_err(|_| ApiError::late("body", reader.timeout))? {
         Ok(read) => read,
         Err(error) => {
             discard(chunks).await;
@@ -90,9 +90,9 @@ pub async fn read_json<T: Send + 'static>(
     if is_quick {
         return work();
     }
-    let turn = intake.slow_turn.clone().acquire_owned().await;
+    let permit = reader.slow_permit.clone().acquire_owned().await;
     let translated = spawn_blocking(move || {
-        let _turn = turn;
+        let _permit = permit;
         work()
     })
     .await;
@@ -120,10 +120,10 @@ pub async fn discard(mut chunks: BodyDataStream) {
 async fn read(
     headers: &HeaderMap,
     chunks: &mut BodyDataStream,
-    gate: &Gate,
+    server: &ServerState,
     room: &Arc<Semaphore>,
 ) -> Result<(Vec<u8>, OwnedSemaphorePermit, usize), ApiError> {
-    let limit = gate.engine()?.profile.limits.body_bytes;
+    let limit = server.engine()?.info.limits.body_bytes;
     check_content_type(headers)?;
     check_content_encoding(headers)?;
     let mut bytes = Vec::new();

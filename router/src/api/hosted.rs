@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::{ApiError, body::read_json, openai, replies, tgi};
 use crate::{
     chat::answer::Part,
-    engine::{self, Engine, Error, Gate, Output},
+    engine::{self, Engine, Error, Output, ServerState},
 };
 
 #[derive(Serialize, JsonSchema)]
@@ -24,13 +24,13 @@ pub struct Predictions {
 }
 
 enum Invocation {
-    Tgi((engine::Request, tgi::Wishes)),
+    Tgi((engine::Request, tgi::ReplyOptions)),
     /// An error is kept, to be told in OpenAI's shape.
     OpenAi(Result<openai::Translated, ApiError>),
 }
 
-pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let full_text = tgi::root_full_text(&gate);
+pub async fn invocations(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
+    let full_text = tgi::root_full_text(&server);
     let translate =
         move |body: Value| match ["inputs", "messages", "prompt"].into_iter().find(|field| !body[field].is_null()) {
             Some("inputs") => tgi::translate(body, full_text).map(Invocation::Tgi),
@@ -38,17 +38,19 @@ pub async fn invocations(State(gate): State<Arc<Gate>>, http: Request) -> Result
             Some(_) => Ok(Invocation::OpenAi(openai::Translated::completion(body))),
             None => Err(Error::invalid("inputs", "is missing. Send it, `messages` or `prompt`").into()),
         };
-    match read_json(http, &gate, translate).await? {
-        Invocation::Tgi((request, wishes)) => tgi::answer_as_root(&*gate.engine()?, request, wishes).await,
-        Invocation::OpenAi(Ok(request)) => Ok(request.answer(&gate).await.into_response()),
+    match read_json(http, &server, translate).await? {
+        Invocation::Tgi((request, reply_options)) => {
+            tgi::answer_as_root(&*server.engine()?, request, reply_options).await
+        }
+        Invocation::OpenAi(Ok(request)) => Ok(request.answer(&server).await.into_response()),
         Invocation::OpenAi(Err(error)) => Ok(openai::Refusal::from(error).into_response()),
     }
 }
 
-pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let ready = gate.engine();
-    let (requests, preambles) = read_json(http, &gate, |body| translate_instances(body, &*ready?)).await?;
-    let engine = gate.engine()?;
+pub async fn vertex(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
+    let ready = server.engine();
+    let (requests, preambles) = read_json(http, &server, |body| translate_instances(body, &*ready?)).await?;
+    let engine = server.engine()?;
     let generations = engine.generate_all(requests).await?;
     let sequences = try_join_all(generations.into_iter().map(|generations| tgi::ranked(generations, false))).await?;
     Ok(replies::json(sequences[0][0].1.reservation(), move || {
@@ -59,7 +61,7 @@ pub async fn vertex(State(gate): State<Arc<Gate>>, http: Request) -> Result<Resp
 
 /// The requests, and what goes before the text of each.
 fn translate_instances(mut body: Value, engine: &Engine) -> Result<(Vec<engine::Request>, Vec<String>), ApiError> {
-    let flags = &engine.profile.limits.flags;
+    let flags = &engine.info.limits.flags;
     let most = flags.max_client_batch_size.min(flags.max_concurrent_requests) as usize;
     let instances = match body.get_mut("instances").map(Value::take) {
         Some(Value::Array(instances)) if (1..=most).contains(&instances.len()) => instances,
@@ -69,7 +71,7 @@ fn translate_instances(mut body: Value, engine: &Engine) -> Result<(Vec<engine::
         if instance["inputs"].is_null() && !instance["messages"].is_null() {
             return Ok((openai::chat_request(&instance)?, String::new()));
         }
-        tgi::translate(instance, false).map(|(request, wishes)| (request, wishes.preamble))
+        tgi::translate(instance, false).map(|(request, reply_options)| (request, reply_options.preamble))
     };
     instances.into_iter().map(translate).collect()
 }

@@ -17,7 +17,7 @@ use super::{
     events, openai, replies, shapes, status,
 };
 use crate::{
-    engine::{Dialect, Error, FinishReason, Gate, Generation, Prompt, Request, Sampling},
+    engine::{Dialect, Error, FinishReason, Generation, Prompt, Request, Sampling, ServerState},
     grammar::Grammar,
     text::StopMode,
 };
@@ -28,9 +28,9 @@ const DIALECT: Dialect = Dialect {
     max_new_tokens: "max_new_tokens",
     min_new_tokens: "min_new_tokens",
     top_n: "",
-    copies: "",
+    num_samples: "",
     grammar: "json_schema",
-    default_max_copies: 1,
+    default_max_num_samples: 1,
     default_max_stops: 32,
     default_max_top_n: 0,
     assured_new_tokens: 1,
@@ -83,13 +83,13 @@ pub struct Reply {
     finish_reason: &'static str,
 }
 
-pub async fn generate(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, ApiError> {
+pub async fn generate(State(server): State<Arc<ServerState>>, http: extract::Request) -> Result<Response, ApiError> {
     let translate = |body| fields(&body).and_then(|body: Body| Ok((body.stream == Some(true), body.translate()?)));
-    let (streams, (request, mut preambles)) = read_json(http, &gate, translate).await?;
+    let (streams, (request, mut preambles)) = read_json(http, &server, translate).await?;
     if streams && request.prompts.len() > 1 {
         return Err(Error::invalid("stream", "takes only one prompt").into());
     }
-    let mut generations = gate.engine()?.generate(request).await?;
+    let mut generations = server.engine()?.generate(request).await?;
     if streams {
         return Ok(stream(generations.remove(0), preambles.remove(0)));
     }
@@ -102,8 +102,8 @@ pub async fn generate(State(gate): State<Arc<Gate>>, http: extract::Request) -> 
     Ok(replies::json(reservation, || replies.collect::<Vec<_>>()))
 }
 
-pub async fn health(gate: State<Arc<Gate>>) -> Response {
-    let response = status::health(gate).await;
+pub async fn health(server: State<Arc<ServerState>>) -> Response {
+    let response = status::health(server).await;
     if response.status().is_success() { "ok".into_response() } else { response }
 }
 

@@ -2,7 +2,6 @@
 
 mod access;
 mod body;
-mod crowd;
 mod docs;
 mod error;
 mod events;
@@ -10,6 +9,7 @@ mod extensions;
 mod grammar;
 mod hosted;
 mod lazy;
+mod load_shedding;
 mod mii;
 mod openai;
 mod openapi;
@@ -34,18 +34,18 @@ use axum::{
     middleware::{from_fn, from_fn_with_state},
     response::{IntoResponse, Response},
 };
-pub use crowd::{Crowded, displaced, late_head, log_unreadable_head};
 use error::ApiError;
+pub use load_shedding::{OverConnectionLimit, evicted, late_head, log_unreadable_head};
 use opentelemetry_sdk::trace::SdkTracer;
 use text_gen_control::Http;
 
-use crate::engine::Gate;
+use crate::engine::ServerState;
 
 /// A request meets the layers last to first, so a page can read a 401, and a stranger causes no span.
-pub fn routes(gate: Arc<Gate>, http: &Http, body_timeout: Duration, tracer: Option<SdkTracer>) -> Router {
+pub fn routes(server: Arc<ServerState>, http: &Http, body_timeout: Duration, tracer: Option<SdkTracer>) -> Router {
     let http = Arc::new(http.clone());
-    let mut routes = handlers(http.clone()).with_state(gate).layer(Extension(body::Intake::new(body_timeout)));
-    routes = routes.layer(from_fn(crowd::refuse_work));
+    let mut routes = handlers(http.clone()).with_state(server).layer(Extension(body::BodyReader::new(body_timeout)));
+    routes = routes.layer(from_fn(load_shedding::shed_load));
     if let Some(tracer) = tracer {
         routes = routes.layer(from_fn_with_state(tracer, trace::in_span));
     }
@@ -62,18 +62,18 @@ pub fn routes(gate: Arc<Gate>, http: &Http, body_timeout: Duration, tracer: Opti
 }
 
 /// Refuses a request before it reaches a handler, in the shape of its path's API.
-async fn turn_away(request: Request, error: ApiError) -> Response {
+async fn reject(request: Request, error: ApiError) -> Response {
     let is_openai = request.uri().path().starts_with("/v1/");
     body::discard(request.into_body().into_data_stream()).await;
     if is_openai { openai::Refusal::from(error).into_response() } else { error.into_response() }
 }
 
-fn handlers(http: Arc<Http>) -> Router<Arc<Gate>> {
+fn handlers(http: Arc<Http>) -> Router<Arc<ServerState>> {
     let (routes, document) = routes::all(http.api_key.is_some()).finish();
     routes
         .merge(docs::routes(&document))
         .merge(playground::routes())
-        .fallback(move |gate: State<Arc<Gate>>, request: Request| other_path(http.clone(), gate, request))
+        .fallback(move |server: State<Arc<ServerState>>, request: Request| other_path(http.clone(), server, request))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             let message = format!("{} does not take {method}", uri.path());
             ApiError::http(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
@@ -81,13 +81,13 @@ fn handlers(http: Arc<Http>) -> Router<Arc<Gate>> {
 }
 
 /// Vertex AI's paths are compared as text: as routes they could clash with ours, or be read as patterns.
-async fn other_path(http: Arc<Http>, gate: State<Arc<Gate>>, request: Request) -> Response {
+async fn other_path(http: Arc<Http>, server: State<Arc<ServerState>>, request: Request) -> Response {
     let path = request.uri().path();
     match *request.method() {
         Method::POST if http.predict_route.as_deref() == Some(path) => {
-            hosted::vertex(gate, request).await.into_response()
+            hosted::vertex(server, request).await.into_response()
         }
-        Method::GET | Method::HEAD if http.health_route.as_deref() == Some(path) => status::health(gate).await,
+        Method::GET | Method::HEAD if http.health_route.as_deref() == Some(path) => status::health(server).await,
         _ => ApiError::http(StatusCode::NOT_FOUND, "not_found", format!("There is no route {path}")).into_response(),
     }
 }

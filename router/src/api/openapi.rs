@@ -13,7 +13,7 @@ use serde_json::{Map, Value, json};
 use text_gen_control::VERSION;
 
 use super::{access, outcome::retry_after};
-use crate::engine::Gate;
+use crate::engine::ServerState;
 
 const JSON: &str = "application/json";
 const ABOUT: &str = "TGI's routes and OpenAI's, for one model. A body is JSON in UTF-8, `null` means unset, and \
@@ -21,7 +21,7 @@ const ABOUT: &str = "TGI's routes and OpenAI's, for one model. A body is JSON in
     cancels its request. `GET /info` has this server's limits. Every reply has an `X-Request-Id`, which is the request's own if it sent one.";
 
 pub struct Api {
-    router: Router<Arc<Gate>>,
+    router: Router<Arc<ServerState>>,
     paths: Value,
     sections: Vec<Value>,
     /// A type's optional fields differ between reading and writing it.
@@ -57,7 +57,12 @@ impl Api {
         self.sections.push(json!({"name": name, "description": about}));
     }
 
-    pub fn get<T: 'static>(&mut self, path: &str, handler: impl Handler<T, Arc<Gate>>, summary: &str) -> Operation<'_> {
+    pub fn get<T: 'static>(
+        &mut self,
+        path: &str,
+        handler: impl Handler<T, Arc<ServerState>>,
+        summary: &str,
+    ) -> Operation<'_> {
         self.router = std::mem::take(&mut self.router).route(path, get(handler));
         self.describe("get", path, summary)
     }
@@ -65,7 +70,7 @@ impl Api {
     pub fn post<Body: JsonSchema, T: 'static>(
         &mut self,
         path: &str,
-        handler: impl Handler<T, Arc<Gate>>,
+        handler: impl Handler<T, Arc<ServerState>>,
         summary: &str,
     ) -> Operation<'_> {
         self.router = std::mem::take(&mut self.router).route(path, post(handler));
@@ -96,7 +101,7 @@ impl Api {
         Operation { fields, replies: &mut self.replies }
     }
 
-    pub fn finish(mut self) -> (Router<Arc<Gate>>, Value) {
+    pub fn finish(mut self) -> (Router<Arc<ServerState>>, Value) {
         let mut schemas: Map<_, _> = self.requests.take_definitions(true);
         for (name, schema) in self.replies.take_definitions(true) {
             assert!(schemas.insert(name, schema).is_none(), "a request's type and a reply's have one name");

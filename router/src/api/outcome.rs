@@ -33,7 +33,7 @@ pub async fn record(request: Request, next: Next) -> Response {
     response
 }
 
-/// In seconds. A place may be free after any step, but a start takes a while.
+/// In seconds. A permit may be free after any step, but a start takes a while.
 pub fn retry_after(status: StatusCode) -> Option<u32> {
     match status {
         StatusCode::TOO_MANY_REQUESTS => Some(1),

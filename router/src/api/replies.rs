@@ -35,10 +35,10 @@ pub fn json<T: Serialize>(reservation: Arc<Reservation>, build: impl FnOnce() ->
 /// The thread ends when the pieces are dropped.
 pub fn in_pieces(
     reservation: Arc<Reservation>,
-    write: impl FnOnce(&mut BufWriter<Outlet>) -> io::Result<()> + Send + 'static,
+    write: impl FnOnce(&mut BufWriter<ChannelWriter>) -> io::Result<()> + Send + 'static,
 ) -> Pieces {
     let (sender, pieces) = mpsc::channel(2);
-    let mut output = BufWriter::with_capacity(PIECE_BYTES, Outlet(sender.clone()));
+    let mut output = BufWriter::with_capacity(PIECE_BYTES, ChannelWriter(sender.clone()));
     let writer = thread::Builder::new().name("reply".to_owned()).spawn(move || {
         let _share = reservation.beside(WRITER_BYTES);
         // It fails only if the client has left.
@@ -51,9 +51,9 @@ pub fn in_pieces(
     ReceiverStream::new(pieces)
 }
 
-pub struct Outlet(mpsc::Sender<io::Result<Bytes>>);
+pub struct ChannelWriter(mpsc::Sender<io::Result<Bytes>>);
 
-impl Write for Outlet {
+impl Write for ChannelWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
         self.0.blocking_send(Ok(Bytes::copy_from_slice(piece))).map_err(|_| io::ErrorKind::BrokenPipe)?;

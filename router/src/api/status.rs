@@ -13,7 +13,7 @@ use serde::Serialize;
 use text_gen_control::VERSION;
 
 use super::{ApiError, outcome::Probe, tgi};
-use crate::engine::Gate;
+use crate::engine::ServerState;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Unhealthy {
@@ -70,17 +70,17 @@ pub struct Info {
 }
 
 /// Takes no place in the queue and sends nothing to the shards, so it is quick under any load.
-pub async fn health(State(gate): State<Arc<Gate>>) -> Response {
-    probe(gate.ailment())
+pub async fn health(State(server): State<Arc<ServerState>>) -> Response {
+    probe(server.readiness_failure())
 }
 
 /// Fails only when a restart from outside may be the cure. In most such cases the launcher exits by itself.
-pub async fn live(State(gate): State<Arc<Gate>>) -> Response {
-    probe(gate.breakage())
+pub async fn live(State(server): State<Arc<ServerState>>) -> Response {
+    probe(server.liveness_failure())
 }
 
-fn probe(ailment: Option<String>) -> Response {
-    match ailment {
+fn probe(readiness_failure: Option<String>) -> Response {
+    match readiness_failure {
         Some(stage) => {
             let body = Unhealthy { error: "unhealthy", error_type: "healthcheck", stage };
             (StatusCode::SERVICE_UNAVAILABLE, Extension(Probe), Json(body)).into_response()
@@ -93,19 +93,19 @@ pub async fn metrics() -> impl IntoResponse {
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], crate::metrics::render())
 }
 
-pub async fn info(State(gate): State<Arc<Gate>>) -> Result<Json<Info>, ApiError> {
-    let engine = gate.engine()?;
-    let (limits, facts) = (&engine.profile.limits, &engine.profile.facts);
+pub async fn info(State(server): State<Arc<ServerState>>) -> Result<Json<Info>, ApiError> {
+    let engine = server.engine()?;
+    let (limits, shard) = (&engine.info.limits, &engine.info.shard);
     Ok(Json(Info {
         model_id: engine.model.id.clone(),
         model_sha: engine.model.sha.clone(),
-        model_pipeline_tag: if facts.is_encoder_decoder { "text2text-generation" } else { "text-generation" },
-        model_dtype: facts.dtype.clone(),
-        model_device_type: facts.device.split(':').next().map(String::from),
+        model_pipeline_tag: if shard.is_encoder_decoder { "text2text-generation" } else { "text-generation" },
+        model_dtype: shard.dtype.clone(),
+        model_device_type: shard.device.split(':').next().map(String::from),
         supports_chat: engine.supports_chat(),
-        eos_token_ids: facts.eos_token_ids.clone(),
+        eos_token_ids: shard.eos_token_ids.clone(),
         max_concurrent_requests: limits.flags.max_concurrent_requests,
-        max_best_of: tgi::DIALECT.max_copies(limits),
+        max_best_of: tgi::DIALECT.max_num_samples(limits),
         max_stop_sequences: tgi::DIALECT.max_stops(limits),
         max_input_tokens: limits.max_input_tokens,
         max_input_length: limits.max_input_tokens,

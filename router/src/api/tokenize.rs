@@ -16,7 +16,7 @@ use super::{
     openai, replies,
 };
 use crate::{
-    engine::{Gate, Prompt, Reading, Tokenized},
+    engine::{EncodeOptions, Prompt, ServerState, Tokenized},
     text::Span,
 };
 
@@ -51,18 +51,18 @@ pub struct ChatReply {
     templated_text: String,
 }
 
-pub async fn text(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let Body { inputs, add_special_tokens } = read_json(http, &gate, |body| fields(&body)).await?;
-    let reading = Reading { field: "inputs", add_special_tokens };
-    let (Tokenized { text, spans }, reservation) = gate.engine()?.tokenize(Prompt::Text(inputs), reading).await?;
+pub async fn text(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
+    let Body { inputs, add_special_tokens } = read_json(http, &server, |body| fields(&body)).await?;
+    let options = EncodeOptions { field: "inputs", add_special_tokens };
+    let (Tokenized { text, spans }, reservation) = server.engine()?.tokenize(Prompt::Text(inputs), options).await?;
     Ok(replies::json(reservation, || tokens(text, spans)))
 }
 
-pub async fn chat(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
+pub async fn chat(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
     let translate = |body| Ok((Prompt::Chat(openai::conversation(&body)?), fields(&body)?));
-    let (prompt, ChatOptions { add_special_tokens }) = read_json(http, &gate, translate).await?;
-    let reading = Reading { field: "messages", add_special_tokens };
-    let (Tokenized { text, spans }, reservation) = gate.engine()?.tokenize(prompt, reading).await?;
+    let (prompt, ChatOptions { add_special_tokens }) = read_json(http, &server, translate).await?;
+    let options = EncodeOptions { field: "messages", add_special_tokens };
+    let (Tokenized { text, spans }, reservation) = server.engine()?.tokenize(prompt, options).await?;
     Ok(replies::json(reservation, || ChatReply {
         tokenize_response: tokens(text.clone(), spans),
         templated_text: text,

@@ -6,9 +6,9 @@ use serde_json::Value;
 
 use super::{
     Conversation, Fields, Template,
-    answer::{MARKERS, Shape},
+    answer::{MARKERS, OutputFormat},
 };
-use crate::text::{ControlTokens, Reach, unescape};
+use crate::text::{ControlTokens, EscapeScope, unescape};
 
 /// Escapes a text, but for the control tokens given.
 type Escape<'a> = &'a dyn Fn(&mut String, &[&str]);
@@ -20,8 +20,9 @@ impl Template {
         chat: Conversation,
         control: &ControlTokens,
         is_token: impl Fn(&str) -> bool,
-    ) -> Result<(String, Shape), String> {
-        let (exact, safe) = (chat.clone().escaped(control, Reach::Spellings), chat.escaped(control, Reach::Brackets));
+    ) -> Result<(String, OutputFormat), String> {
+        let (exact, safe) =
+            (chat.clone().escaped(control, EscapeScope::Spellings), chat.escaped(control, EscapeScope::Brackets));
         if exact == safe {
             return self.render(safe, is_token);
         }
@@ -33,8 +34,8 @@ impl Template {
 }
 
 impl Conversation {
-    fn escaped(mut self, control: &ControlTokens, reach: Reach) -> Self {
-        let escape: Escape = &|text, kept| control.escape(text, kept, reach);
+    fn escaped(mut self, control: &ControlTokens, scope: EscapeScope) -> Self {
+        let escape: Escape = &|text, kept| control.escape(text, kept, scope);
         for message in &mut self.messages {
             // The model writes the tags of thinking and of calls itself, and a system prompt may teach them.
             let may_tag = matches!(message["role"].as_str(), Some("assistant" | "system" | "developer"));
@@ -47,9 +48,9 @@ impl Conversation {
                 other => escape_value(other, escape),
             }
         }
-        if let Some(offer) = &mut self.offer {
-            offer.listed.iter_mut().for_each(|tool| escape_value(tool, escape));
-            offer.prompt.iter_mut().for_each(|prompt| escape(prompt, &MARKERS));
+        if let Some(tool_config) = &mut self.tool_config {
+            tool_config.listed.iter_mut().for_each(|tool| escape_value(tool, escape));
+            tool_config.prompt.iter_mut().for_each(|prompt| escape(prompt, &MARKERS));
         }
         self
     }

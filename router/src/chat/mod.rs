@@ -10,7 +10,7 @@ mod template;
 
 use std::path::Path;
 
-use answer::{CallFormat, MARKERS, Shape, Tags, Thinking, Tools};
+use answer::{MARKERS, OutputFormat, Tags, Thinking, ToolCallFormat, Tools};
 pub use files::eos_tokens;
 pub use history::call_id;
 use serde_json::{Map, Value};
@@ -25,7 +25,7 @@ pub struct Conversation {
     pub ending: Ending,
     /// More variables for the template.
     pub variables: Fields,
-    pub offer: Option<Offer>,
+    pub tool_config: Option<ToolConfig>,
 }
 
 /// Where the prompt stops.
@@ -54,13 +54,13 @@ impl Conversation {
             size_of::<Value>() + inside
         }
         let fields = self.messages.iter().chain([&self.variables]).flat_map(Fields::values);
-        fields.chain(self.offer.iter().flat_map(|offer| &offer.listed)).map(size).sum()
+        fields.chain(self.tool_config.iter().flat_map(|tool_config| &tool_config.listed)).map(size).sum()
     }
 }
 
 /// The tools of a request.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Offer {
+pub struct ToolConfig {
     /// As the template gets them.
     pub listed: Vec<Value>,
     /// Goes after the user's last words.
@@ -118,11 +118,11 @@ impl Template {
     /// The prompt, with all the special tokens that it needs, and the shape of its answer. Slow on a long chat.
     ///
     /// `is_token` tells of a model that thinks although its template does not show it.
-    fn render(&self, chat: Conversation, is_token: impl Fn(&str) -> bool) -> Result<(String, Shape), String> {
-        let Conversation { mut messages, ending, mut variables, offer } = chat;
-        let template = self.for_tools.as_ref().filter(|_| offer.is_some()).unwrap_or(&self.default).as_ref()?;
-        let format = CallFormat::of_template(&template.source);
-        if matches!(format, CallFormat::Mistral | CallFormat::MistralArgs) {
+    fn render(&self, chat: Conversation, is_token: impl Fn(&str) -> bool) -> Result<(String, OutputFormat), String> {
+        let Conversation { mut messages, ending, mut variables, tool_config } = chat;
+        let template = self.for_tools.as_ref().filter(|_| tool_config.is_some()).unwrap_or(&self.default).as_ref()?;
+        let format = ToolCallFormat::of_template(&template.source);
+        if matches!(format, ToolCallFormat::Mistral | ToolCallFormat::MistralArgs) {
             messages.iter_mut().for_each(history::shorten_ids);
         }
         if variables.get("documents").and_then(Value::as_array).is_some_and(|all| !all.is_empty())
@@ -139,7 +139,7 @@ impl Template {
         if !knows_tools && !template.source.contains("tool_calls") {
             messages = history::spell_out_calls(messages);
         }
-        let calls = offer.map(|Offer { listed, prompt, mut tools }| {
+        let calls = tool_config.map(|ToolConfig { listed, prompt, mut tools }| {
             if let Some((message, prompt)) = messages.iter_mut().rfind(|message| message["role"] == "user").zip(prompt)
             {
                 history::append(message, &prompt, "\n\n");
@@ -147,13 +147,13 @@ impl Template {
             if !knows_tools {
                 history::describe_tools(&mut messages, &listed);
             }
-            if CallFormat::has_xml_arguments(&template.source) {
+            if ToolCallFormat::has_xml_arguments(&template.source) {
                 tools.callable.iter_mut().for_each(|tool| tool.strict = true);
             }
             variables.insert("tools".to_owned(), listed.into());
             // Llama 3's template would refuse the conversation that follows several calls.
             tools.parallel &= !template.source.contains("single tool-call");
-            (if knows_tools { format } else { CallFormat::Plain }, tools)
+            (if knows_tools { format } else { ToolCallFormat::Plain }, tools)
         });
         let last = messages.last().filter(|_| ending == Ending::Open);
         let begun = last.map(|last| history::content(last).to_owned());
@@ -161,7 +161,7 @@ impl Template {
         let is_used = |tag: &str| template.source.contains(tag) || is_token(tag) || prompt.trim_end().ends_with(tag);
         let tags = Tags::ALL.into_iter().find(|tags| is_used(tags.open) || is_used(tags.close));
         let thinking = tags.and_then(|tags| Thinking::after(tags, &prompt, begun.as_deref().unwrap_or_default()));
-        Ok((prompt, Shape { thinking, calls }))
+        Ok((prompt, OutputFormat { thinking, calls }))
     }
 }
 
@@ -181,12 +181,15 @@ mod tests {
             let template = Template { default: Compiled::new("file", &source, Fields::new()), for_tools: None };
             let callable = vec![Tool { name: "f".to_owned(), parameters: json!({}), strict: false }];
             let tools = Tools { callable, choice: Choice::Auto, parallel: true };
-            let offer = Some(Offer { listed: vec![json!({})], prompt: None, tools });
+            let tool_config = Some(ToolConfig { listed: vec![json!({})], prompt: None, tools });
             let messages = vec![serde_json::from_value(json!({"role": "user", "content": "hi"})).unwrap()];
-            let chat = Conversation { messages, ending: Ending::NewTurn, variables: Fields::new(), offer };
+            let chat = Conversation { messages, ending: Ending::NewTurn, variables: Fields::new(), tool_config };
             let (prompt, shape) = template.render(chat, |_| false).unwrap();
             let (format, tools) = shape.calls.unwrap();
-            assert_eq!((prompt, format, tools.callable[0].strict), (format!("1 {how}"), CallFormat::Hermes, strict));
+            assert_eq!(
+                (prompt, format, tools.callable[0].strict),
+                (format!("1 {how}"), ToolCallFormat::Hermes, strict)
+            );
         }
     }
 }

@@ -87,13 +87,20 @@ pub async fn serve(
             table.evict_one();
             drop(tokio::time::timeout(EVICTION_PAUSE, connections.join_next()).await);
         }
-        connections.spawn(talk(socket, Arc::new(table.add()), routes.clone(), limit, timeout, stop.clone()));
+        connections.spawn(serve_connection(
+            socket,
+            Arc::new(table.add()),
+            routes.clone(),
+            limit,
+            timeout,
+            stop.clone(),
+        ));
     }
     drop(listener);
     while connections.join_next().await.is_some() {}
 }
 
-async fn talk(
+async fn serve_connection(
     mut stream: TcpStream,
     entry: Arc<Entry>,
     routes: Router,
@@ -111,7 +118,7 @@ async fn talk(
         let request = if has_room {
             request.map(|body| Body::new(RequestBody { body, entry: entry.clone() }))
         } else {
-            request.extensions_mut().insert(api::Crowded(limit));
+            request.extensions_mut().insert(api::OverConnectionLimit(limit));
             request.map(Body::new)
         };
         routes.call(request).map(|response| {
@@ -133,17 +140,17 @@ async fn talk(
         () = entry.evicted() => None,
     };
     let has_begun = !connection.into_parts().read_buf.is_empty() || is_unanswered.load(Ordering::Relaxed);
-    let last_words = match outcome {
+    let raw_reply = match outcome {
         Some(Err(error)) if error.is_parse() => return api::log_unreadable_head(&error),
         Some(Err(error)) if error.is_timeout() && has_begun => api::late_head(timeout),
-        None if has_begun => api::displaced(limit),
+        None if has_begun => api::evicted(limit),
         // Between requests a connection is closed without a word, which a client could take for its next reply.
         _ => return,
     };
-    drop(stream.try_write(last_words.as_bytes()));
+    drop(stream.try_write(raw_reply.as_bytes()));
 }
 
-/// Ends the connection of a client that has vanished, or that takes none of its reply, so that its place is freed.
+/// Ends the connection of a client that has vanished, or that takes none of its reply, so that its permit is freed.
 fn give_up_on_silence(socket: &TcpStream, timeout: Duration) {
     let socket = SockRef::from(socket);
     drop(socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(timeout)));

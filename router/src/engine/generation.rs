@@ -8,8 +8,8 @@ use std::{
 
 use super::{
     Error, FinishReason, Reservation, Scores,
+    admission::Permit,
     detokenizer::Detokenizer,
-    places::Place,
     report::{self, Success},
     scores::Tokens,
 };
@@ -18,7 +18,7 @@ use crate::{
     metrics::{Lengths, METRICS},
     request_id::RequestId,
     scheduler::{Event, Score},
-    shards::Ticket,
+    shards::JobHandle,
     text::Decoder,
 };
 
@@ -65,11 +65,11 @@ pub(super) struct Accepted {
     pub reservation: Arc<Reservation>,
 }
 
-/// An open request. Dropping it cancels the request and frees its place.
+/// An open request. Dropping it cancels the request and frees its permit.
 pub struct Generation {
     accepted: Accepted,
-    /// Given up with the last token, so that a client's next request never finds its own place still taken.
-    place: Option<(Ticket, Place)>,
+    /// Given up with the last token, so that a client's next request never finds its own permit still taken.
+    permit: Option<(JobHandle, Permit)>,
     prompt: Option<Tokens>,
     detokenizer: Detokenizer,
     generated: u32,
@@ -79,15 +79,20 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub(super) fn new(accepted: Accepted, prompt: Tokens, detokenizer: Detokenizer, place: (Ticket, Place)) -> Self {
+    pub(super) fn new(
+        accepted: Accepted,
+        prompt: Tokens,
+        detokenizer: Detokenizer,
+        permit: (JobHandle, Permit),
+    ) -> Self {
         METRICS.requests.inc();
-        let (place, prompt) = (Some(place), Some(prompt));
-        Self { accepted, place, prompt, detokenizer, generated: 0, logprob_sum: 0.0, started: None, last_token: None }
+        let (permit, prompt) = (Some(permit), Some(prompt));
+        Self { accepted, permit, prompt, detokenizer, generated: 0, logprob_sum: 0.0, started: None, last_token: None }
     }
 
     /// The next token. After one with a `finish`, or after an error, there is no more.
     pub async fn next(&mut self) -> Option<Result<Output, Error>> {
-        self.place.as_ref()?;
+        self.permit.as_ref()?;
         let (mut tokens, mut parts) = (self.no_tokens(), Vec::new());
         let finish = self.advance(Some(&mut tokens), &mut parts).await;
         Some(finish.map(|finish| self.output(tokens, parts, finish)))
@@ -154,7 +159,7 @@ impl Generation {
         parts: &mut Vec<Part>,
     ) -> Result<Option<FinishReason>, Error> {
         let (sampled, finish, at) = loop {
-            let update = self.place.as_mut().expect("the sequence has not ended").0.next().await;
+            let update = self.permit.as_mut().expect("the sequence has not ended").0.next().await;
             self.started = update.started;
             match update.event {
                 Event::PromptScores(scores) => self.keep_prompt_scores(scores),
@@ -180,7 +185,7 @@ impl Generation {
             reason = delta.finish;
         }
         if let Some(reason) = reason {
-            self.place = None;
+            self.permit = None;
             self.record_success(reason);
         }
         Ok(reason)
@@ -203,7 +208,7 @@ impl Generation {
     }
 
     fn fail(&mut self, error: Error) -> Error {
-        self.place = None;
+        self.permit = None;
         METRICS.count_failure("generation");
         report::failure(&error, &self.accepted.request_id);
         error
@@ -234,7 +239,7 @@ impl Generation {
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        if self.place.is_some() {
+        if self.permit.is_some() {
             METRICS.count_failure("dropped");
             tracing::info!(generated_tokens = self.generated, request_id = %self.accepted.request_id, "Cancelled: the client has left");
         }

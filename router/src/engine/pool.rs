@@ -10,16 +10,16 @@ const LONG_BYTES: usize = 64 << 10;
 const HUGE_BYTES: usize = 512 << 10;
 
 pub struct Pool {
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// One fewer, so that long prompts never take every thread.
-    long_turns: Arc<Semaphore>,
-    huge_turn: Arc<Semaphore>,
+    long_permits: Arc<Semaphore>,
+    huge_permit: Arc<Semaphore>,
 }
 
 impl Pool {
     pub fn new(threads: u32) -> Self {
-        let turns = |count: u32| Arc::new(Semaphore::new(count.max(1) as usize));
-        Self { turns: turns(threads), long_turns: turns(threads.saturating_sub(1)), huge_turn: turns(1) }
+        let permits = |count: u32| Arc::new(Semaphore::new(count.max(1) as usize));
+        Self { permits: permits(threads), long_permits: permits(threads.saturating_sub(1)), huge_permit: permits(1) }
     }
 
     /// Work that has not begun when its caller leaves is never done.
@@ -28,14 +28,14 @@ impl Pool {
         bytes: usize,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, JoinError> {
-        let long_turn = if (LONG_BYTES..HUGE_BYTES).contains(&bytes) {
-            self.long_turns.clone().acquire_owned().await.ok()
+        let long_permit = if (LONG_BYTES..HUGE_BYTES).contains(&bytes) {
+            self.long_permits.clone().acquire_owned().await.ok()
         } else {
             None
         };
-        let turn = if bytes < HUGE_BYTES { &self.turns } else { &self.huge_turn }.clone().acquire_owned().await;
+        let permit = if bytes < HUGE_BYTES { &self.permits } else { &self.huge_permit }.clone().acquire_owned().await;
         tokio::task::spawn_blocking(move || {
-            let _held = (long_turn, turn);
+            let _held = (long_permit, permit);
             work()
         })
         .await

@@ -50,13 +50,13 @@ impl Success<'_> {
         let Self { request_id, parameters, seed, prompt_tokens, generated_tokens, finish_reason, timings } = self;
         let trace_id = get_active_span(|span| {
             let ids = Some(span.span_context()).filter(|ids| ids.is_sampled())?;
-            let facts = vec![
+            let attributes = vec![
                 KeyValue::new("parameters", parameters.to_owned()),
                 KeyValue::new("prompt_tokens", prompt_tokens as i64),
                 KeyValue::new("generated_tokens", i64::from(generated_tokens)),
                 KeyValue::new("finish_reason", format!("{finish_reason:?}")),
             ];
-            span.add_event("Success", facts);
+            span.add_event("Success", attributes);
             Some(ids.trace_id().to_string())
         });
         // Queries written for TGI's log look for these in the span.

@@ -21,10 +21,10 @@ pub struct Dialect {
     pub max_new_tokens: &'static str,
     pub min_new_tokens: &'static str,
     pub top_n: &'static str,
-    pub copies: &'static str,
+    pub num_samples: &'static str,
     pub grammar: &'static str,
     /// The caps that hold where no flag sets one.
-    pub default_max_copies: u32,
+    pub default_max_num_samples: u32,
     pub default_max_stops: u32,
     pub default_max_top_n: u32,
     /// A `max_new_tokens` above this means "as many as fit". A smaller one has to fit.
@@ -63,7 +63,7 @@ pub struct Request {
     pub truncate: Option<Truncate>,
     pub cache_salt: Option<String>,
     /// How many sequences to generate from each prompt. Unset: one.
-    pub copies: Option<i64>,
+    pub num_samples: Option<i64>,
     /// Unset: all the room that is left.
     pub max_new_tokens: Option<i64>,
     /// Caps the prompt and its output together.
@@ -94,8 +94,8 @@ impl Prompt {
 }
 
 impl Dialect {
-    pub fn max_copies(&self, limits: &Limits) -> u32 {
-        limits.flags.max_best_of.unwrap_or(self.default_max_copies)
+    pub fn max_num_samples(&self, limits: &Limits) -> u32 {
+        limits.flags.max_best_of.unwrap_or(self.default_max_num_samples)
     }
 
     pub fn max_stops(&self, limits: &Limits) -> u32 {
@@ -126,7 +126,7 @@ impl Request {
             add_special_tokens: None,
             truncate: None,
             cache_salt: None,
-            copies: None,
+            num_samples: None,
             max_new_tokens: None,
             max_length: None,
             ignore_eos: false,
@@ -143,20 +143,22 @@ impl Request {
     }
 
     /// How many sequences each prompt gets. Together they must fit an idle server.
-    pub(super) fn count_copies(&self, limits: &Limits) -> Result<usize, Error> {
-        let (dialect, prompts, places) = (self.dialect, self.prompts.len(), limits.flags.max_concurrent_requests);
-        let copies = within(dialect.copies, self.copies, 1, dialect.max_copies(limits))?.unwrap_or(1) as usize;
+    pub(super) fn check_num_samples(&self, limits: &Limits) -> Result<usize, Error> {
+        let (dialect, prompts, permits) = (self.dialect, self.prompts.len(), limits.flags.max_concurrent_requests);
+        let num_samples =
+            within(dialect.num_samples, self.num_samples, 1, dialect.max_num_samples(limits))?.unwrap_or(1) as usize;
         let most = limits.flags.max_client_batch_size as usize;
         if !(1..=most).contains(&prompts) {
             let problem = format!("must hold from 1 to {most} prompts. Given: {prompts}");
             return Err(Error::invalid(dialect.prompt, problem));
         }
-        if prompts * copies > places as usize {
-            let field = if copies > 1 { dialect.copies } else { dialect.prompt };
-            let problem = format!("makes {} sequences, but --max-concurrent-requests is {places}", prompts * copies);
+        if prompts * num_samples > permits as usize {
+            let field = if num_samples > 1 { dialect.num_samples } else { dialect.prompt };
+            let problem =
+                format!("makes {} sequences, but --max-concurrent-requests is {permits}", prompts * num_samples);
             return Err(Error::invalid(field, problem));
         }
-        Ok(copies)
+        Ok(num_samples)
     }
 
     /// Checks all that can be checked without tokenizing, and returns the sampling for the shards, but for its seed
@@ -225,7 +227,7 @@ impl Request {
 
     /// The field that constrains the output, if any does.
     pub(super) fn constraint(&self) -> Option<&'static str> {
-        let has_tools = matches!(self.prompts.first(), Some(Prompt::Chat(chat)) if chat.offer.is_some());
+        let has_tools = matches!(self.prompts.first(), Some(Prompt::Chat(chat)) if chat.tool_config.is_some());
         if has_tools { Some("tools") } else { self.grammar.as_ref().map(|_| self.dialect.grammar) }
     }
 

@@ -1,4 +1,4 @@
-//! Takes a request that has been checked and has its places, and queues a job for each of its sequences.
+//! Takes a request that has been checked and has its permits, and queues a job for each of its sequences.
 
 use std::{
     collections::HashSet,
@@ -10,11 +10,11 @@ use std::{
 use text_gen_proto::{self as proto, TokenSequence};
 
 use super::{
-    Engine, Error, Generation, Prompt, Reader, Reading, Request, Reservation, Scores, detokenizer::Detokenizer,
-    generation::Accepted, memory::MAX_REQUEST_BYTES, places::Place, report, scores::Tokens,
+    EncodeOptions, Engine, Error, Generation, InputProcessor, Prompt, Request, Reservation, Scores, admission::Permit,
+    detokenizer::Detokenizer, generation::Accepted, memory::MAX_REQUEST_BYTES, report, scores::Tokens,
 };
 use crate::{
-    chat::answer::Shape,
+    chat::answer::OutputFormat,
     metrics::METRICS,
     request_id::RequestId,
     scheduler,
@@ -24,11 +24,11 @@ use crate::{
 };
 
 /// What the tokenizer and the chat template make of a request.
-struct Read {
+struct ProcessedInputs {
     /// Each prompt's tokens, and whether it had more.
     prompts: Vec<(Vec<u32>, bool)>,
     /// Only a chat has one, and a chat comes alone.
-    shape: Option<Shape>,
+    format: Option<OutputFormat>,
     grammar_source: Option<Result<String, String>>,
     bad_words: Vec<TokenSequence>,
 }
@@ -38,29 +38,30 @@ impl Engine {
         &self,
         mut request: Request,
         mut sampling: proto::Sampling,
-        places: Vec<Place>,
+        permits: Vec<Permit>,
         reservation: &Arc<Reservation>,
         arrived: Instant,
     ) -> Result<Vec<Generation>, Error> {
-        let (dialect, limits, constraint) = (request.dialect, &self.profile.limits, request.constraint());
-        let (copies, bytes) = (places.len() / request.prompts.len(), request.prompts.iter().map(Prompt::size).sum());
-        let work = self.reading(&mut request);
-        let (read, places) = self.on_pool(places, bytes, dialect.prompt, work).await?;
-        let Read { prompts, shape, grammar_source, bad_words } = read;
+        let (dialect, limits, constraint) = (request.dialect, &self.info.limits, request.constraint());
+        let (num_samples, bytes) =
+            (permits.len() / request.prompts.len(), request.prompts.iter().map(Prompt::size).sum());
+        let work = self.processing(&mut request);
+        let (inputs, permits) = self.on_pool(permits, bytes, dialect.prompt, work).await?;
+        let ProcessedInputs { prompts, format, grammar_source, bad_words } = inputs;
         sampling.bad_words.extend(bad_words);
         self.check_some_token_is_allowed(&sampling)?;
         if dialect.takes_model_defaults {
             request.stop.extend_from_slice(&limits.sampling_defaults.stop_strings);
         }
         let fit = |(tokens, _): &(Vec<u32>, bool)| {
-            dialect.check_prompt(tokens, limits, self.profile.facts.vocab_size)?;
+            dialect.check_prompt(tokens, limits, self.info.shard.vocab_size)?;
             request.room_after(tokens.len(), limits)
         };
         let rooms: Vec<_> = prompts.iter().map(fit).collect::<Result<_, Error>>()?;
         let prompt_tokens = prompts.iter().map(|(tokens, _)| tokens.len()).sum();
-        reservation.extend(reply_bytes(&request, &sampling, copies, (bytes, prompt_tokens), &rooms)?)?;
+        reservation.extend(reply_bytes(&request, &sampling, num_samples, (bytes, prompt_tokens), &rooms)?)?;
         let mut guides = match constraint.zip(grammar_source) {
-            Some((field, source)) => self.guides(field, source, shape.as_ref(), places.len()).await?,
+            Some((field, source)) => self.guides(field, source, format.as_ref(), permits.len()).await?,
             None => Vec::new(),
         };
 
@@ -68,7 +69,7 @@ impl Engine {
         let mut jobs = Vec::new();
         for ((prompt, was_truncated), room) in prompts.into_iter().zip(rooms) {
             let first_seed = request.sampling.seed.unwrap_or_else(rand::random);
-            jobs.extend((0..copies as u64).map(|copy| {
+            jobs.extend((0..num_samples as u64).map(|copy| {
                 let job = Job {
                     request: scheduler::Request {
                         id: self.next_id.fetch_add(1, Ordering::Relaxed),
@@ -86,14 +87,14 @@ impl Engine {
                 (job, was_truncated, room)
             }));
         }
-        jobs.iter().try_for_each(|(job, ..)| self.fleet.vet(job)).map_err(|why| {
+        jobs.iter().try_for_each(|(job, ..)| self.replicas.check_denylist(job)).map_err(|why| {
             METRICS.requests.inc();
             METRICS.count_failure("generation");
             Error::Generation(why)
         })?;
 
         let stop_token_ids: Arc<[u32]> = sampling.stop_token_ids.as_slice().into();
-        let generations = jobs.into_iter().zip(places).map(|((job, was_truncated, room), place)| {
+        let generations = jobs.into_iter().zip(permits).map(|((job, was_truncated, room), permit)| {
             self.lengths.input.observe(job.request.prompt_length as f64);
             self.lengths.max_new.observe(room as f64);
             let accepted = Accepted {
@@ -108,20 +109,20 @@ impl Engine {
                 lengths: self.lengths,
                 reservation: reservation.clone(),
             };
-            let (ids, new_text) = (job.request.tokens.clone(), Decoder::for_new_text(self.reader.tokenizer.clone()));
+            let (ids, new_text) = (job.request.tokens.clone(), Decoder::for_new_text(self.processor.tokenizer.clone()));
             let detokenizer = Detokenizer {
-                decoder: match self.profile.facts.is_encoder_decoder {
+                decoder: match self.info.shard.is_encoder_decoder {
                     true => new_text.clone(),
-                    false => Decoder::new(self.reader.tokenizer.clone(), &ids),
+                    false => Decoder::new(self.processor.tokenizer.clone(), &ids),
                 },
                 stops: StopMatcher::new(request.stop.clone(), request.stop_mode),
                 stop_token_ids: stop_token_ids.clone(),
                 skip_special_tokens: request.skip_special_tokens,
                 min_tokens: sampling.min_new_tokens,
-                parser: shape.as_ref().map(Shape::parser),
+                parser: format.as_ref().map(OutputFormat::parser),
             };
             let prompt = Tokens { decoder: new_text, ids, scores: Vec::new(), is_cut: false };
-            Generation::new(accepted, prompt, detokenizer, (self.fleet.submit(job), place))
+            Generation::new(accepted, prompt, detokenizer, (self.replicas.submit(job), permit))
         });
         Ok(generations.collect())
     }
@@ -131,9 +132,9 @@ impl Engine {
             return Ok(());
         }
         let words = sampling.bad_words.iter().filter(|word| word.ids.len() == 1).map(|word| &word.ids[0]);
-        let ends = sampling.stop_token_ids.iter().chain(&self.profile.facts.eos_token_ids);
+        let ends = sampling.stop_token_ids.iter().chain(&self.info.shard.eos_token_ids);
         let barred: HashSet<_> = words.chain(ends.filter(|_| sampling.min_new_tokens > 0)).collect();
-        if sampling.allowed_token_ids.iter().any(|id| *id < self.reader.tokenizer.size() && !barred.contains(id)) {
+        if sampling.allowed_token_ids.iter().any(|id| *id < self.processor.tokenizer.size() && !barred.contains(id)) {
             return Ok(());
         }
         let problem = "leaves no token: each is a bad word, would end the output too early, or has no text";
@@ -141,26 +142,29 @@ impl Engine {
     }
 
     /// Takes from the request what has to be read on the pool.
-    fn reading(&self, request: &mut Request) -> impl FnOnce(&Reader) -> Result<Read, Error> + Send + use<> {
-        let reading = Reading { field: request.dialect.prompt, add_special_tokens: request.add_special_tokens };
-        let (keep, is_constrained) = (request.kept_tokens(&self.profile.limits), request.constraint().is_some());
-        let most = keep.is_none().then_some(self.profile.limits.max_input_tokens as usize);
+    fn processing(
+        &self,
+        request: &mut Request,
+    ) -> impl FnOnce(&InputProcessor) -> Result<ProcessedInputs, Error> + Send + use<> {
+        let options = EncodeOptions { field: request.dialect.prompt, add_special_tokens: request.add_special_tokens };
+        let (keep, is_constrained) = (request.kept_tokens(&self.info.limits), request.constraint().is_some());
+        let most = keep.is_none().then_some(self.info.limits.max_input_tokens as usize);
         let (given, words) = (mem::take(&mut request.prompts), mem::take(&mut request.sampling.bad_words));
         let grammar = request.grammar.take();
-        move |reader| {
-            let (mut prompts, mut shape, mut bad_words) = (Vec::new(), None, Vec::new());
+        move |processor| {
+            let (mut prompts, mut format, mut bad_words) = (Vec::new(), None, Vec::new());
             for prompt in given {
                 let mut ids;
-                (ids, shape) = reader.ids(prompt, reading, most)?;
-                let keep = keep.filter(|&keep| keep < ids.len()).inspect(|&keep| reader.truncate(&mut ids, keep));
+                (ids, format) = processor.ids(prompt, options, most)?;
+                let keep = keep.filter(|&keep| keep < ids.len()).inspect(|&keep| processor.truncate(&mut ids, keep));
                 prompts.push((ids, keep.is_some()));
             }
             for word in words {
-                bad_words.extend(reader.spellings(&word, "bad_words")?.into_iter().map(|ids| TokenSequence { ids }));
+                bad_words.extend(processor.spellings(&word, "bad_words")?.into_iter().map(|ids| TokenSequence { ids }));
             }
             let grammar_source =
-                is_constrained.then(|| shape.as_ref().unwrap_or(&Shape::default()).grammar(grammar.as_ref()));
-            Ok(Read { prompts, shape, grammar_source, bad_words })
+                is_constrained.then(|| format.as_ref().unwrap_or(&OutputFormat::default()).grammar(grammar.as_ref()));
+            Ok(ProcessedInputs { prompts, format, grammar_source, bad_words })
         }
     }
 }
@@ -169,16 +173,16 @@ impl Engine {
 fn reply_bytes(
     request: &Request,
     sampling: &proto::Sampling,
-    copies: usize,
+    num_samples: usize,
     (prompt_bytes, prompt_tokens): (usize, usize),
     rooms: &[usize],
 ) -> Result<usize, Error> {
     let each = Scores::bytes_each(sampling.top_n as usize);
     let echoed = if request.echo { prompt_bytes.max(prompt_tokens * 2 * size_of::<u32>()) } else { 0 };
-    let held = copies * (echoed + if request.score_prompt { prompt_tokens * each } else { 0 });
+    let held = num_samples * (echoed + if request.score_prompt { prompt_tokens * each } else { 0 });
     let least = if request.ignore_eos { usize::MAX } else { sampling.min_new_tokens as usize };
     let outputs: usize = rooms.iter().map(|room| least.min(*room)).sum();
-    let needed = held + if sampling.top_n > 0 { copies * outputs * each } else { 0 };
+    let needed = held + if sampling.top_n > 0 { num_samples * outputs * each } else { 0 };
     if needed > MAX_REQUEST_BYTES {
         let problem = format!(
             "would need {} MiB for its reply, and the limit is {}. Ask for fewer prompts, choices or logprobs at once",

@@ -15,7 +15,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Guide, NotCompiled, parser, trial::Trials};
+use super::{Guide, NotCompiled, parser, sandbox::CompileSandbox};
 use crate::text::Tokenizer;
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -29,54 +29,66 @@ pub struct Compiler {
     markers: Vec<(&'static str, u32)>,
     /// Built on first use, which keeps the start quick.
     factory: OnceLock<Result<ParserFactory, String>>,
-    turns: Arc<Semaphore>,
-    trials: Option<Trials>,
+    permits: Arc<Semaphore>,
+    sandbox: Option<CompileSandbox>,
 }
 
 impl Compiler {
-    pub fn new(tokenizer: Arc<Tokenizer>, end_ids: &[u32], markers: &[&'static str], trials: Option<Trials>) -> Self {
+    pub fn new(
+        tokenizer: Arc<Tokenizer>,
+        end_ids: &[u32],
+        markers: &[&'static str],
+        sandbox: Option<CompileSandbox>,
+    ) -> Self {
         let end_ids: Vec<u32> = end_ids.iter().copied().filter(|&id| id < tokenizer.size()).collect();
         let special =
             |&name: &&'static str| Some((name, tokenizer.special_id(name).filter(|id| !end_ids.contains(id))?));
         let markers = markers.iter().filter_map(special).collect();
-        Self { tokenizer, end_ids, markers, factory: OnceLock::new(), turns: Arc::new(Semaphore::new(THREADS)), trials }
+        Self {
+            tokenizer,
+            end_ids,
+            markers,
+            factory: OnceLock::new(),
+            permits: Arc::new(Semaphore::new(THREADS)),
+            sandbox,
+        }
     }
 
     /// Returns a guide for each of `sequences`. Of the markers, only those `shown` in the text may be generated.
     ///
-    /// Waits for `patience` to get a turn, and after the trial as long for the outcome. A grammar that is given up on
-    /// then keeps its turn until it is done.
+    /// Waits for `max_wait` to get a permit, and as long for the outcome once the sandbox has passed it. A grammar
+    /// that times out keeps its permit until it is done.
     pub async fn compile(
         self: &Arc<Self>,
         source: String,
         shown: &[&str],
         sequences: usize,
-        patience: Duration,
+        max_wait: Duration,
     ) -> Result<Vec<Guide>, NotCompiled> {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(NotCompiled::Unusable(format!("it must be at most {MAX_SOURCE_BYTES} bytes long")));
         }
         let hidden = self.markers.iter().filter(|(name, _)| !shown.contains(name)).map(|&(_, id)| id).collect();
-        let turn = timeout(patience, self.turns.clone().acquire_owned()).await.map_err(|_| NotCompiled::Busy)?;
-        if let Some(trials) = &self.trials {
-            // So the trial and the same work again usually end before the next in line gives up.
-            trials.hold(&source, patience / 3).await?;
+        let permit = timeout(max_wait, self.permits.clone().acquire_owned()).await.map_err(|_| NotCompiled::Busy)?;
+        if let Some(sandbox) = &self.sandbox {
+            // So the sandbox and the same work again usually end before the next in line gives up.
+            sandbox.check(&source, max_wait / 3).await?;
         }
         let (compiler, (sender, outcome)) = (self.clone(), oneshot::channel());
         let work = move || {
             // Each copy has a lexer of its own, which can be megabytes.
             drop(sender.send(compiler.start(source, hidden).map(|guide| vec![guide; sequences])));
-            drop(turn);
+            drop(permit);
         };
         thread::Builder::new()
             .name("grammar".to_owned())
             .stack_size(parser::STACK_BYTES)
             .spawn(work)
             .map_err(|_| NotCompiled::Busy)?;
-        let outcome = match timeout(patience, outcome).await {
+        let outcome = match timeout(max_wait, outcome).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(_)) => Err("the compiler gave up on it".to_owned()),
-            Err(_) => return Err(NotCompiled::too_much(format!("{patience:?}"))),
+            Err(_) => return Err(NotCompiled::too_much(format!("{max_wait:?}"))),
         };
         outcome.map_err(NotCompiled::Unusable)
     }

@@ -1,13 +1,13 @@
-//! Constrained output: grammars, and the tokens that they allow.
+//! Structured output (guided decoding): grammars, and the token bitmasks that they give.
 
 mod compiler;
 pub mod lark;
 mod parser;
 mod references;
+pub mod sandbox;
 mod size;
 #[cfg(test)]
 mod tests;
-pub mod trial;
 
 pub use compiler::Compiler;
 use llguidance::Matcher;
@@ -34,7 +34,7 @@ impl Grammar {
 pub enum NotCompiled {
     /// The grammar's own fault.
     Unusable(String),
-    /// Other grammars have kept every turn.
+    /// Other grammars have kept every compiler thread busy.
     Busy,
     /// Something else has killed the process that tried it.
     Interrupted,

@@ -1,4 +1,4 @@
-//! llguidance's compiler, with the same limits for a trial as for the real thing.
+//! llguidance's compiler, with the same limits in the sandbox as in the router.
 
 use llguidance::{ParserFactory, TokenParser, api::TopLevelGrammar, toktrie::TokEnv};
 

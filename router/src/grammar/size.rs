@@ -1,7 +1,7 @@
 //! Refuses the schemas that llguidance would take too long to compile, or would compile and then fail to follow.
 //!
 //! It recurses once for each property of an object, and its work grows with their square, or their cube if their
-//! number is limited. What only a `$ref` or an `anyOf` joins is not seen here; the trial covers that.
+//! number is limited. What only a `$ref` or an `anyOf` joins is not seen here; the sandbox covers that.
 
 use std::collections::HashSet;
 
@@ -33,7 +33,7 @@ pub fn check(schema: &Value) -> Result<(), String> {
     let total: usize = objects.iter().map(|object| object.names.len()).sum();
     let excess = (total > MAX_PROPERTIES)
         .then(|| format!("a schema must have at most {MAX_PROPERTIES} properties in all. Given: {total}"));
-    // Both, so that mending one does not only bring up the other.
+    // Both, so that fixing one does not only bring up the other.
     let faults: Vec<_> = objects.iter().find_map(Object::fault).into_iter().chain(excess).collect();
     if faults.is_empty() { Ok(()) } else { Err(faults.join("; and ")) }
 }

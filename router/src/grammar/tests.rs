@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::*;
 use crate::{
-    chat::answer::Shape,
+    chat::answer::OutputFormat,
     fuzzing::{EOS, TOKENIZER, accepts_ids, guide},
 };
 
@@ -14,7 +14,7 @@ fn properties(prefix: &str, count: usize) -> Map<String, Value> {
 }
 
 fn compile(schema: Value) -> Result<Guide, String> {
-    guide(&Shape::default(), Some(&Grammar::Schema(schema)))
+    guide(&OutputFormat::default(), Some(&Grammar::Schema(schema)))
 }
 
 #[test]
@@ -57,15 +57,15 @@ async fn a_slow_grammar_is_refused_and_one_behind_it_is_told_to_try_again() {
     assert!(compiler.compile(r#"start: "a""#.to_owned(), &[], 1, Duration::MAX).await.is_ok());
 }
 
-fn trying_with(command: &[&str]) -> Arc<Compiler> {
-    let trials = trial::Trials::new(command.iter().map(Into::into).collect());
-    Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &[], Some(trials)))
+fn with_sandbox(command: &[&str]) -> Arc<Compiler> {
+    let sandbox = sandbox::CompileSandbox::new(command.iter().map(Into::into).collect());
+    Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &[], Some(sandbox)))
 }
 
 #[tokio::test]
-async fn trials_that_never_end_give_up_their_turns() {
+async fn a_sandbox_that_never_answers_gives_up_its_permit() {
     // It answers the greeting, and nothing after it.
-    let compiler = trying_with(&["sh", "-c", r"printf '\377'; exec sleep 600"]);
+    let compiler = with_sandbox(&["sh", "-c", r"printf '\377'; exec sleep 600"]);
     for _ in 0..3 {
         let outcome = compiler.compile(r#"start: "a""#.to_owned(), &[], 1, Duration::from_millis(30)).await;
         let late = NotCompiled::Unusable("it takes more than 10ms to compile. Make it smaller".to_owned());
@@ -76,7 +76,7 @@ async fn trials_that_never_end_give_up_their_turns() {
 #[tokio::test]
 async fn a_grammar_is_not_blamed_when_no_process_can_try_it() {
     for command in ["/absent", "false"] {
-        assert!(trying_with(&[command]).compile(r#"start: "a""#.to_owned(), &[], 1, Duration::MAX).await.is_ok());
+        assert!(with_sandbox(&[command]).compile(r#"start: "a""#.to_owned(), &[], 1, Duration::MAX).await.is_ok());
     }
 }
 

@@ -1,7 +1,7 @@
-//! Finds the request that crashes shards, without harming those that were merely there.
+//! Finds a poison request, one that crashes shards, without harming those that were merely there.
 //!
-//! Requests that are at the same position at two crashes are suspects. Half of them run with nobody else. Those that
-//! get past that position are cleared, and a crash narrows the search to that half, until one request is left.
+//! Requests that are at the same position at two crashes are suspects. Half of them are quarantined on a replica. Those
+//! that get past that position are cleared, and a crash narrows the search to that half, until one request is left.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -24,12 +24,12 @@ const STRIKES: u32 = 2;
 /// New tokens that clear a request. More than one, since a replay computes the fatal position in another way.
 const CLEARING_TOKENS: u32 = 4;
 /// Bad luck can blame a request too, so that is not held against it for ever.
-const MEMORY: Duration = Duration::from_secs(3600);
-const MAX_CULPRITS: usize = 1024;
+const DENY_FOR: Duration = Duration::from_secs(3600);
+const MAX_DENIED: usize = 1024;
 
-/// What speaks against one request.
+/// The crashes that one request was in flight at.
 #[derive(Default)]
-pub struct Record {
+pub struct CrashRecord {
     /// In a row, and at one position.
     crashes: u32,
     crashes_alone: u32,
@@ -39,15 +39,15 @@ pub struct Record {
     tokens: u32,
 }
 
-impl Record {
+impl CrashRecord {
     /// These positions of the request were in flight at a crash.
-    pub fn strike(&mut self, positions: Range<usize>, was_tried_alone: bool) -> Verdict {
+    pub fn strike(&mut self, positions: Range<usize>, ran_alone: bool) -> Verdict {
         // The next position counts as the same: a request whose decodes are fatal gains one token from each replay.
         if positions.start > self.positions.end || self.positions.start > positions.end {
             *self = Self::default();
         }
         self.crashes += 1;
-        self.crashes_alone += u32::from(was_tried_alone);
+        self.crashes_alone += u32::from(ran_alone);
         (self.positions, self.tokens) = (positions, 0);
         match (self.is_suspect(), self.crashes_alone >= STRIKES) {
             (_, true) => Verdict::Blamed,
@@ -84,8 +84,8 @@ impl Record {
     }
 }
 
-/// Who runs in the next trial: half of the suspects that have been at the most crashes.
-pub fn next_trial<'a>(records: impl Iterator<Item = (RequestId, &'a Record)>) -> Vec<RequestId> {
+/// Who is quarantined next: half of the suspects that have been at the most crashes.
+pub fn next_quarantine<'a>(records: impl Iterator<Item = (RequestId, &'a CrashRecord)>) -> Vec<RequestId> {
     let suspects: Vec<_> = records.filter(|(_, record)| record.is_suspect()).collect();
     let most = suspects.iter().map(|(_, record)| record.crashes).max();
     let mut ids: Vec<_> =
@@ -96,22 +96,22 @@ pub fn next_trial<'a>(records: impl Iterator<Item = (RequestId, &'a Record)>) ->
 
 /// The requests that were blamed, as keyed hashes: no prompt is kept, and nobody can aim a collision at another's.
 #[derive(Default)]
-pub struct Culprits {
+pub struct Denylist {
     key: RandomState,
     /// Oldest first.
     blamed: Mutex<VecDeque<(u64, Instant)>>,
 }
 
-impl Culprits {
+impl Denylist {
     pub fn add(&self, request: &Request, sampling: &Sampling) {
         let mut blamed = self.recent();
-        if blamed.len() == MAX_CULPRITS {
+        if blamed.len() == MAX_DENIED {
             blamed.pop_front();
         }
         blamed.push_back((self.fingerprint(request, sampling), Instant::now()));
     }
 
-    pub fn holds(&self, request: &Request, sampling: &Sampling) -> bool {
+    pub fn contains(&self, request: &Request, sampling: &Sampling) -> bool {
         let blamed = self.recent();
         !blamed.is_empty() && {
             let fingerprint = self.fingerprint(request, sampling);
@@ -121,7 +121,7 @@ impl Culprits {
 
     fn recent(&self) -> MutexGuard<'_, VecDeque<(u64, Instant)>> {
         let mut blamed = self.blamed.lock().expect("nothing panics under this lock");
-        blamed.retain(|(_, since)| since.elapsed() < MEMORY);
+        blamed.retain(|(_, since)| since.elapsed() < DENY_FOR);
         blamed
     }
 
@@ -139,7 +139,7 @@ mod tests {
     use super::*;
 
     fn verdicts(starts: [usize; 4], length: usize) -> [Verdict; 4] {
-        let mut record = Record::default();
+        let mut record = CrashRecord::default();
         starts.map(|start| record.strike(start..start + length, record.is_suspect()))
     }
 

@@ -16,15 +16,15 @@ use text_gen_proto::{Sampling, StepResult};
 use tokio::{sync::mpsc, time::MissedTickBehavior};
 
 use super::{
-    Job, News, Update,
-    blame::{self, Culprits, Record},
-    courier::Courier,
+    Job, ReplicaEvent, Update,
+    blame::{self, CrashRecord, Denylist},
     health::{self, Health},
-    lookahead::Lookahead,
-    meter,
+    mask_prefetcher::MaskPrefetcher,
     outbox::Outbox,
-    replica::{Events, Replica, Work},
+    output_handler::OutputHandler,
+    replica::{Events, Progress, Replica},
     start::{Starter, Vocabulary},
+    step_metrics,
     watchdog::TICK,
 };
 use crate::{
@@ -52,7 +52,7 @@ struct Client {
     traceparent: String,
     updates: Outbox,
     started: Option<Instant>,
-    record: Record,
+    record: CrashRecord,
     /// It was in flight on a group that is lost, and waits to hear why.
     awaits_diagnosis: bool,
 }
@@ -60,20 +60,20 @@ struct Client {
 /// A lost group, until the launcher has said why.
 struct Lost {
     in_flight: Vec<(RequestId, Range<usize>)>,
-    was_trial: bool,
+    was_quarantine: bool,
     /// A step hung or had a bad result, as opposed to a connection that broke.
     step_failed: bool,
 }
 
 pub struct Dispatcher {
     starter: Arc<Starter>,
-    culprits: Arc<Culprits>,
-    news: mpsc::UnboundedSender<News>,
-    courier: Courier,
+    denylist: Arc<Denylist>,
+    notifications: mpsc::UnboundedSender<ReplicaEvent>,
+    output_handler: OutputHandler,
     replicas: Vec<Replica>,
     clients: HashMap<RequestId, Client>,
-    /// The work that no replica has.
-    parked: BTreeMap<RequestId, Work>,
+    /// The sequences that no replica has.
+    parked: BTreeMap<RequestId, Progress>,
     events: Events,
     /// By the group's id.
     lost: HashMap<u32, Lost>,
@@ -85,13 +85,18 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(starter: Starter, culprits: Arc<Culprits>, news: mpsc::UnboundedSender<News>, courier: Courier) -> Self {
+    pub fn new(
+        starter: Starter,
+        denylist: Arc<Denylist>,
+        notifications: mpsc::UnboundedSender<ReplicaEvent>,
+        output_handler: OutputHandler,
+    ) -> Self {
         let (replicas, clients, parked, events, lost, health) = Default::default();
         Self {
             starter: Arc::new(starter),
-            culprits,
-            news,
-            courier,
+            denylist,
+            notifications,
+            output_handler,
             replicas,
             clients,
             parked,
@@ -115,11 +120,11 @@ impl Dispatcher {
                 biased;
                 _ = ticks.tick(), if is_busy => self.watch(),
                 Some((id, outcome)) = starts.next() => match outcome {
-                    Ok((replica, profile)) => {
+                    Ok((replica, info)) => {
                         self.replicas.push(replica);
-                        self.tell(News::Joined(id, profile));
+                        self.notify(ReplicaEvent::Joined(id, info));
                     }
-                    Err(failure) => self.tell(News::Lost(Loss { group: id, failure })),
+                    Err(failure) => self.notify(ReplicaEvent::Lost(Loss { group: id, failure })),
                 },
                 results = poll_fn(|context| poll_replicas(&mut self.replicas, context)) => self.complete(results),
                 first = commands.recv() => match first {
@@ -133,7 +138,7 @@ impl Dispatcher {
                     Command::Cancel(id) => self.forget(id),
                     Command::Diagnosis(group, cause) => {
                         let verdict = self.lost.remove(&group).map(|lost| self.judge(lost, cause));
-                        self.tell(News::Verdict(group, verdict.unwrap_or(Verdict::Unexplained)));
+                        self.notify(ReplicaEvent::Verdict(group, verdict.unwrap_or(Verdict::Unexplained)));
                     }
                     Command::Abandon(why) => self.abandoned = Some(why),
                     Command::Join(group, vocabulary) => {
@@ -153,8 +158,8 @@ impl Dispatcher {
             open.iter().for_each(|(id, _)| self.withdraw(*id));
             self.events = open;
         }
-        self.end_trials();
-        self.place();
+        self.end_quarantines();
+        self.route();
         for replica in &mut self.replicas {
             let settings_of = |id| {
                 let client = self.clients.get_mut(&id).expect("a scheduled request has a client");
@@ -163,7 +168,7 @@ impl Dispatcher {
             };
             replica.feed(settings_of, &mut self.events).await;
         }
-        meter::show_load(self.replicas.iter().map(|replica| replica.scheduler.load()), self.parked.len());
+        step_metrics::record_load(self.replicas.iter().map(|replica| replica.scheduler.load()), self.parked.len());
         self.deliver();
     }
 
@@ -174,11 +179,11 @@ impl Dispatcher {
             traceparent,
             updates,
             started: None,
-            record: Record::default(),
+            record: CrashRecord::default(),
             awaits_diagnosis: false,
         };
         self.clients.insert(request.id, client);
-        self.parked.insert(request.id, Work { request, lookahead: guide.map(Lookahead::new) });
+        self.parked.insert(request.id, Progress { request, prefetcher: guide.map(MaskPrefetcher::new) });
     }
 
     fn forget(&mut self, id: RequestId) {
@@ -220,26 +225,26 @@ impl Dispatcher {
         self.deliver();
         let replica = self.replicas.remove(index);
         let group = replica.id;
-        let mut lost = Lost { in_flight: Vec::new(), was_trial: replica.trial.is_some(), step_failed };
-        for (work, positions) in replica.dissolve() {
-            let id = work.request.id;
+        let mut lost = Lost { in_flight: Vec::new(), was_quarantine: replica.quarantine.is_some(), step_failed };
+        for (progress, positions) in replica.into_progress() {
+            let id = progress.request.id;
             let client = self.clients.get_mut(&id).expect("open work has a client");
             client.awaits_diagnosis = positions.is_some();
             lost.in_flight.extend(positions.map(|positions| (id, positions)));
             METRICS.replays.inc_by(client.started.is_some().into());
-            self.parked.insert(id, work);
+            self.parked.insert(id, progress);
         }
         self.lost.insert(group, lost);
-        self.tell(News::Lost(Loss { group, failure }));
+        self.notify(ReplicaEvent::Lost(Loss { group, failure }));
     }
 
     /// Holds a loss against the requests that were in flight, if one of them can have caused it.
     fn judge(&mut self, lost: Lost, cause: Cause) -> Verdict {
         let is_crash = cause == Cause::Crash || (cause == Cause::Unknown && lost.step_failed);
         let counts = is_crash && !lost.in_flight.is_empty();
-        let was_tried_alone = lost.was_trial && lost.in_flight.len() == 1;
+        let ran_alone = lost.was_quarantine && lost.in_flight.len() == 1;
         // Otherwise a client that gives up on each of its fatal requests would use up the restarts.
-        let is_explained = counts && (mem::take(&mut self.struck_request_left) || lost.was_trial);
+        let is_explained = counts && (mem::take(&mut self.struck_request_left) || lost.was_quarantine);
         let mut verdict = if is_explained { Verdict::Suspected } else { Verdict::Unexplained };
         for (id, positions) in lost.in_flight {
             let Some(client) = self.clients.get_mut(&id) else {
@@ -247,26 +252,26 @@ impl Dispatcher {
                 continue;
             };
             client.awaits_diagnosis = false;
-            let own = if is_crash { client.record.strike(positions, was_tried_alone) } else { Verdict::Unexplained };
+            let own = if is_crash { client.record.strike(positions, ran_alone) } else { Verdict::Unexplained };
             verdict = verdict.max(own);
             if own == Verdict::Blamed {
                 self.blame(id);
             }
         }
         if counts && self.health.note_crash(verdict) {
-            self.tell(News::Broken);
+            self.notify(ReplicaEvent::Broken);
         }
         verdict
     }
 
     /// Fails a request and its repeats.
     fn blame(&mut self, id: RequestId) {
-        let Some(work) = self.parked.remove(&id) else { return };
+        let Some(progress) = self.parked.remove(&id) else { return };
         METRICS.blamed.inc();
-        self.culprits.add(&work.request, &self.clients[&id].sampling);
+        self.denylist.add(&progress.request, &self.clients[&id].sampling);
         self.events.push((id, Event::Failed(blame::BLAMED.to_owned())));
-        self.parked.retain(|&id, work| {
-            let is_repeat = self.culprits.holds(&work.request, &self.clients[&id].sampling);
+        self.parked.retain(|&id, progress| {
+            let is_repeat = self.denylist.contains(&progress.request, &self.clients[&id].sampling);
             self.events.extend(is_repeat.then(|| (id, Event::Failed(blame::REPEAT.to_owned()))));
             !is_repeat
         });
@@ -274,39 +279,39 @@ impl Dispatcher {
     }
 
     /// Takes cleared suspects out, to make way for the next. Their replica is free once its steps have returned.
-    fn end_trials(&mut self) {
+    fn end_quarantines(&mut self) {
         for replica in &mut self.replicas {
-            let Some(mut suspects) = replica.trial.take() else { continue };
+            let Some(mut suspects) = replica.quarantine.take() else { continue };
             let is_cleared = |id: &mut _| self.clients.get(id).is_some_and(|client| !client.record.is_suspect());
             for id in suspects.extract_if(.., is_cleared) {
                 self.health.note_cleared_suspect();
-                self.parked.extend(replica.remove(id).map(|work| (id, work)));
+                self.parked.extend(replica.remove(id).map(|progress| (id, progress)));
             }
-            replica.trial = (!replica.is_idle()).then_some(suspects);
+            replica.quarantine = (!replica.is_idle()).then_some(suspects);
         }
     }
 
     /// Suspects go first, to idle replicas. There will be one: the group that they were lost with comes back.
-    fn place(&mut self) {
-        if self.parked.is_empty() || self.replicas.iter().all(|replica| replica.trial.is_some()) {
+    fn route(&mut self) {
+        if self.parked.is_empty() || self.replicas.iter().all(|replica| replica.quarantine.is_some()) {
             return;
         }
         for replica in self.replicas.iter_mut().filter(|replica| replica.is_idle()) {
             let parked = self.parked.keys().map(|&id| (id, &self.clients[&id]));
             let known = parked.filter(|(_, client)| !client.awaits_diagnosis);
-            let suspects = blame::next_trial(known.map(|(id, client)| (id, &client.record)));
+            let suspects = blame::next_quarantine(known.map(|(id, client)| (id, &client.record)));
             if suspects.is_empty() {
                 break;
             }
-            suspects.iter().filter_map(|id| self.parked.remove(id)).for_each(|work| replica.add(work));
-            replica.trial = Some(suspects);
+            suspects.iter().filter_map(|id| self.parked.remove(id)).for_each(|progress| replica.add(progress));
+            replica.quarantine = Some(suspects);
         }
-        for (id, work) in mem::take(&mut self.parked) {
+        for (id, progress) in mem::take(&mut self.parked) {
             let client = &self.clients[&id];
             let is_free = !client.awaits_diagnosis && !client.record.is_suspect();
-            match is_free.then(|| choose(&mut self.replicas, &work.request)).flatten() {
-                Some(replica) => replica.add(work),
-                None => drop(self.parked.insert(id, work)),
+            match is_free.then(|| choose(&mut self.replicas, &progress.request)).flatten() {
+                Some(replica) => replica.add(progress),
+                None => drop(self.parked.insert(id, progress)),
             }
         }
     }
@@ -329,21 +334,21 @@ impl Dispatcher {
         if has_success {
             self.note_success();
         }
-        self.courier.carry(batch);
+        self.output_handler.send(batch);
     }
 
     fn note_success(&mut self) {
         if self.health.note_success() {
-            self.tell(News::Mended);
+            self.notify(ReplicaEvent::Recovered);
         }
     }
 
-    fn tell(&self, news: News) {
-        drop(self.news.send(news));
+    fn notify(&self, event: ReplicaEvent) {
+        drop(self.notifications.send(event));
     }
 }
 
-/// A result from every replica that has one, so that under load none starves, and they share the work of a turn.
+/// A result from every replica that has one, so that under load none starves, and they share the work of one iteration.
 /// Ready with none if only masks have come.
 fn poll_replicas(replicas: &mut [Replica], context: &mut Context) -> Poll<Results> {
     let ready = replicas.iter_mut().enumerate().filter_map(|(index, replica)| match replica.poll_result(context) {
@@ -351,13 +356,13 @@ fn poll_replicas(replicas: &mut [Replica], context: &mut Context) -> Poll<Result
         Poll::Pending => None,
     });
     let results: Results = ready.collect();
-    let has_news = !results.is_empty() || replicas.iter_mut().any(|replica| replica.poll_masks(context).is_ready());
-    if has_news { Poll::Ready(results) } else { Poll::Pending }
+    let is_ready = !results.is_empty() || replicas.iter_mut().any(|replica| replica.poll_masks(context).is_ready());
+    if is_ready { Poll::Ready(results) } else { Poll::Pending }
 }
 
 /// The replica that has the most of the request's prefix, among those that are not clearly busier than the rest.
 fn choose<'a>(replicas: &'a mut [Replica], request: &Request) -> Option<&'a mut Replica> {
-    let mut open: Vec<_> = replicas.iter_mut().filter(|replica| replica.trial.is_none()).collect();
+    let mut open: Vec<_> = replicas.iter_mut().filter(|replica| replica.quarantine.is_none()).collect();
     let least = open.iter().map(|replica| replica.scheduler.open_requests()).min()?;
     open.retain(|replica| replica.scheduler.open_requests() < least + CLEARLY_MORE.max(least / 2));
     if open.len() == 1 {

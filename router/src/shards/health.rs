@@ -2,7 +2,7 @@
 
 use text_gen_control::Verdict;
 
-use super::blame::Record;
+use super::blame::CrashRecord;
 
 /// The server is broken after this many blamed requests with no success between them.
 const MOST_BLAMED: u32 = 3;
@@ -33,13 +33,13 @@ impl Health {
         self.crashes = 0;
     }
 
-    /// Says whether this has mended a broken server.
+    /// Says whether a broken server has recovered with this.
     pub fn note_success(&mut self) -> bool {
         std::mem::take(self).is_broken
     }
 }
 
 /// Whether a request that has not ended shows that the shards work.
-pub fn is_proof(record: &Record) -> bool {
+pub fn is_proof(record: &CrashRecord) -> bool {
     record.tokens_without_crash() >= PROVING_TOKENS
 }

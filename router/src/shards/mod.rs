@@ -1,21 +1,21 @@
 //! The shard groups, as one place to submit work to. Groups come and go; a submitted job outlives them.
 //!
-//! `dispatcher` keeps the jobs and hands them to groups. `replica` is one life of one group, and `start` begins it.
+//! `dispatcher` keeps the jobs and hands them to groups. `replica` is one incarnation of a group; `start` begins it.
 //! `blame` finds the request that crashes shards, and `health` notices when all do. `masks` pairs steps with the masks
-//! that `lookahead` works out.
+//! that `mask_prefetcher` works out.
 
 mod blame;
+mod chunked_prefill;
 mod connection;
-mod courier;
 mod dispatcher;
 mod health;
-mod lookahead;
+mod mask_prefetcher;
 mod masks;
-mod meter;
 mod outbox;
-mod pace;
+mod output_handler;
 mod replica;
 mod start;
+mod step_metrics;
 mod watchdog;
 mod wire;
 
@@ -26,11 +26,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use blame::Culprits;
-use courier::Courier;
+use blame::Denylist;
 use dispatcher::{Command, Dispatcher};
 use outbox::{Backlog, Inbox};
-pub use start::{Profile, Vocabulary};
+use output_handler::OutputHandler;
+pub use start::{ReplicaInfo, Vocabulary};
 use text_gen_control::{self as control, Cause, Loss, Verdict};
 use text_gen_proto::Sampling;
 use tokio::sync::mpsc;
@@ -57,47 +57,47 @@ pub struct Update {
     pub at: Instant,
 }
 
-pub enum News {
+pub enum ReplicaEvent {
     /// The group with this id has run a step, and takes jobs.
-    Joined(u32, Arc<Profile>),
+    Joined(u32, Arc<ReplicaInfo>),
     Lost(Loss),
     /// On the loss of the group with this id.
     Verdict(u32, Verdict),
     /// Request after request crashes the shards. It comes again with each further crash.
     Broken,
     /// A request has succeeded since.
-    Mended,
+    Recovered,
 }
 
-/// The dispatcher stops when all of these and all tickets are dropped.
+/// The dispatcher stops when all of these and all job handles are dropped.
 #[derive(Clone)]
-pub struct Fleet {
+pub struct ReplicaSet {
     commands: mpsc::UnboundedSender<Command>,
-    culprits: Arc<Culprits>,
+    denylist: Arc<Denylist>,
     backlog: Backlog,
 }
 
-impl Fleet {
+impl ReplicaSet {
     /// Starts with no group, on a thread of its own, so that no HTTP work delays a step. Call it on the runtime
-    /// that will read the tickets.
+    /// that will read the job handles.
     pub fn new(
         flags: control::Limits,
         step_timeout: Option<Duration>,
-    ) -> io::Result<(Self, mpsc::UnboundedReceiver<News>)> {
-        let ((commands, inbox), (outbox, news)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let culprits = Arc::new(Culprits::default());
+    ) -> io::Result<(Self, mpsc::UnboundedReceiver<ReplicaEvent>)> {
+        let ((commands, inbox), (outbox, events)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let denylist = Arc::new(Denylist::default());
         let dispatcher =
-            Dispatcher::new(start::Starter::new(flags, step_timeout), culprits.clone(), outbox, Courier::spawn());
+            Dispatcher::new(start::Starter::new(flags, step_timeout), denylist.clone(), outbox, OutputHandler::spawn());
         thread::Builder::new().name("dispatcher".to_owned()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => runtime.block_on(dispatcher.run(inbox)),
                 Err(error) => tracing::error!(%error, "No runtime for the dispatcher"),
             }
         })?;
-        Ok((Self { commands, culprits, backlog: Backlog::default() }, news))
+        Ok((Self { commands, denylist, backlog: Backlog::default() }, events))
     }
 
-    /// Starts a group and warms it up. The news tells how that went.
+    /// Starts a group and warms it up. A `ReplicaEvent` tells how that went.
     pub fn join(&self, group: control::Group, vocabulary: Vocabulary) {
         drop(self.commands.send(Command::Join(group, vocabulary)));
     }
@@ -113,30 +113,30 @@ impl Fleet {
     }
 
     /// Refuses a repeat of a job that has crashed the shards.
-    pub fn vet(&self, job: &Job) -> Result<(), String> {
-        if self.culprits.holds(&job.request, &job.sampling) { Err(blame::REPEAT.to_owned()) } else { Ok(()) }
+    pub fn check_denylist(&self, job: &Job) -> Result<(), String> {
+        if self.denylist.contains(&job.request, &job.sampling) { Err(blame::REPEAT.to_owned()) } else { Ok(()) }
     }
 
-    pub fn submit(&self, job: Job) -> Ticket {
+    pub fn submit(&self, job: Job) -> JobHandle {
         // Weak, or the dispatcher would keep itself alive.
         let (id, commands) = (job.request.id, self.commands.downgrade());
         let (sender, updates) = self.backlog.channel(move || {
             drop(commands.upgrade().map(|commands| commands.send(Command::Cancel(id))));
         });
-        // If the dispatcher has gone, this drops the sender, and the ticket reports that.
+        // If the dispatcher has gone, this drops the sender, and the handle reports that.
         drop(self.commands.send(Command::Submit(Box::new(job), sender)));
-        Ticket { id, updates, commands: self.commands.clone() }
+        JobHandle { id, updates, commands: self.commands.clone() }
     }
 }
 
 /// A submitted job. Dropping it cancels the job.
-pub struct Ticket {
+pub struct JobHandle {
     id: RequestId,
     updates: Inbox,
     commands: mpsc::UnboundedSender<Command>,
 }
 
-impl Ticket {
+impl JobHandle {
     /// The next update. Not to be called after the last one. Safe to cancel.
     pub async fn next(&mut self) -> Update {
         let gone = || Update {
@@ -148,7 +148,7 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for JobHandle {
     fn drop(&mut self) {
         if !self.updates.is_closed() {
             drop(self.commands.send(Command::Cancel(self.id)));

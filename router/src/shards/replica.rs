@@ -1,4 +1,4 @@
-//! One life of a shard group: feeds its scheduler, and carries out what that decides.
+//! One incarnation of a shard group: feeds its scheduler, and carries out what that decides.
 
 use std::{
     ops::Range,
@@ -10,11 +10,11 @@ use text_gen_control::Failure;
 use text_gen_proto::{Sampling, StepResult};
 
 use super::{
+    chunked_prefill::{ChunkSizer, Chunks},
     connection::{Ranks, shard_failure},
-    lookahead::Lookahead,
+    mask_prefetcher::MaskPrefetcher,
     masks::Masker,
-    meter::Meter,
-    pace::{Chunks, Pace},
+    step_metrics::StepMetrics,
     watchdog::Watchdog,
     wire,
 };
@@ -23,40 +23,49 @@ use crate::scheduler::{BadResult, Event, Request, RequestId, Scheduler};
 pub type Events = Vec<(RequestId, Event)>;
 
 /// All the progress of a sequence. Any replica can go on from it.
-pub struct Work {
+pub struct Progress {
     pub request: Request,
-    pub lookahead: Option<Lookahead>,
+    pub prefetcher: Option<MaskPrefetcher>,
 }
 
 pub struct Replica {
     /// The group's.
     pub id: u32,
     pub scheduler: Scheduler,
-    /// The suspects that have it to themselves.
-    pub trial: Option<Vec<RequestId>>,
+    /// Requests suspected of crashing the shards. They run alone on this replica until they are cleared.
+    pub quarantine: Option<Vec<RequestId>>,
     ranks: Ranks,
     masker: Masker,
-    meter: Meter,
+    metrics: StepMetrics,
     watchdog: Watchdog,
-    pace: Pace,
+    chunk_sizer: ChunkSizer,
 }
 
 impl Replica {
-    pub fn new(id: u32, scheduler: Scheduler, ranks: Ranks, watchdog: Watchdog, pace: Pace) -> Self {
-        Self { id, scheduler, trial: None, ranks, masker: Masker::default(), meter: Meter::default(), watchdog, pace }
+    pub fn new(id: u32, scheduler: Scheduler, ranks: Ranks, watchdog: Watchdog, chunk_sizer: ChunkSizer) -> Self {
+        Self {
+            id,
+            scheduler,
+            quarantine: None,
+            ranks,
+            masker: Masker::default(),
+            metrics: StepMetrics::default(),
+            watchdog,
+            chunk_sizer,
+        }
     }
 
-    pub fn add(&mut self, Work { request, lookahead }: Work) {
-        if let Some(lookahead) = lookahead {
-            self.masker.insert(request.id, lookahead);
+    pub fn add(&mut self, Progress { request, prefetcher }: Progress) {
+        if let Some(prefetcher) = prefetcher {
+            self.masker.insert(request.id, prefetcher);
         }
         self.scheduler.add(request);
     }
 
     /// It may come back to this replica only once its steps in flight have returned.
-    pub fn remove(&mut self, id: RequestId) -> Option<Work> {
-        let lookahead = self.masker.remove(id);
-        Some(Work { request: self.scheduler.remove(id)?, lookahead })
+    pub fn remove(&mut self, id: RequestId) -> Option<Progress> {
+        let prefetcher = self.masker.remove(id);
+        Some(Progress { request: self.scheduler.remove(id)?, prefetcher })
     }
 
     pub fn is_idle(&self) -> bool {
@@ -86,9 +95,9 @@ impl Replica {
         })?;
         self.watchdog.answered(device_time);
         self.masker.answered(device_time);
-        self.pace.observe(chunks, device_time);
-        self.scheduler.limit_chunks(self.pace.limits());
-        self.meter.answered(device_time, began.elapsed());
+        self.chunk_sizer.observe(chunks, device_time);
+        self.scheduler.limit_chunks(self.chunk_sizer.limits());
+        self.metrics.answered(device_time, began.elapsed());
         Ok(())
     }
 
@@ -97,16 +106,17 @@ impl Replica {
         loop {
             // A busy dispatcher may never get to `poll_masks`. It does before it sleeps, so this needs no waker.
             let _ = self.masker.poll(&mut Context::from_waker(Waker::noop()));
-            if let Some((masks, dead_ends)) = self.masker.settle() {
+            if let Some((masks, dead_ends)) = self.masker.take_pending() {
                 self.ranks.send_masks(masks);
                 for (id, why) in dead_ends {
                     self.remove(id);
                     events.push((id, Event::Failed(why)));
                 }
             }
-            let step = if self.masker.owes() { None } else { self.scheduler.plan(|id| self.masker.holds_back(id)) };
-            let Some(step) = step else { return self.meter.count(self.scheduler.stats()) };
-            self.meter.sent(&step);
+            let step =
+                if self.masker.has_pending() { None } else { self.scheduler.plan(|id| self.masker.holds_back(id)) };
+            let Some(step) = step else { return self.metrics.count(self.scheduler.stats()) };
+            self.metrics.sent(&step);
             self.masker.sent(&step);
             self.watchdog.sent(step.rows.iter().map(|row| row.count).sum());
             self.ranks.send(wire::encode_step(step, &mut settings_of, |id| self.masker.constrains(id)));
@@ -125,11 +135,11 @@ impl Replica {
     }
 
     /// The sequences that were open, each with its positions in the steps that are now lost.
-    pub fn dissolve(self) -> impl Iterator<Item = (Work, Option<Range<usize>>)> {
-        let Self { scheduler, mut masker, meter, .. } = self;
-        meter.close();
+    pub fn into_progress(self) -> impl Iterator<Item = (Progress, Option<Range<usize>>)> {
+        let Self { scheduler, mut masker, metrics, .. } = self;
+        metrics.close();
         scheduler
             .into_requests()
-            .map(move |(request, positions)| (Work { lookahead: masker.remove(request.id), request }, positions))
+            .map(move |(request, positions)| (Progress { prefetcher: masker.remove(request.id), request }, positions))
     }
 }

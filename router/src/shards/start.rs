@@ -1,4 +1,4 @@
-//! Starts a group and warms it up. The first group sets the terms, and every later one has to meet them.
+//! Starts a group and warms it up. The first group sets the limits, and every later one has to match it.
 
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
@@ -7,9 +7,9 @@ use text_gen_proto::{Sampling, StartRequest, StartResponse};
 use tokio::sync::Mutex;
 
 use super::{
+    chunked_prefill::ChunkSizer,
     connection::{Ranks, shard_failure},
-    pace::Pace,
-    replica::{Replica, Work},
+    replica::{Progress, Replica},
     watchdog::Watchdog,
 };
 use crate::{
@@ -18,9 +18,9 @@ use crate::{
 };
 
 /// What holds for every group.
-pub struct Profile {
+pub struct ReplicaInfo {
     pub ranks: usize,
-    pub facts: StartResponse,
+    pub shard: StartResponse,
     pub limits: Limits,
 }
 
@@ -35,12 +35,12 @@ pub struct Vocabulary {
 pub struct Starter {
     flags: control::Limits,
     step_timeout: Option<Duration>,
-    profile: Mutex<Option<Arc<Profile>>>,
+    info: Mutex<Option<Arc<ReplicaInfo>>>,
 }
 
 impl Starter {
     pub fn new(flags: control::Limits, step_timeout: Option<Duration>) -> Self {
-        Self { flags, step_timeout, profile: Mutex::default() }
+        Self { flags, step_timeout, info: Mutex::default() }
     }
 
     /// Waits for as long as it takes. The launcher ends a group that makes no progress.
@@ -48,35 +48,35 @@ impl Starter {
         &self,
         group: control::Group,
         vocabulary: Vocabulary,
-    ) -> Result<(Replica, Arc<Profile>), Failure> {
+    ) -> Result<(Replica, Arc<ReplicaInfo>), Failure> {
         let request = limits::start_request(&self.flags, vocabulary.size, vocabulary.end_ids);
-        let mut first = self.profile.lock().await;
-        let (ranks, profile) = match first.clone() {
+        let mut first = self.info.lock().await;
+        let (ranks, info) = match first.clone() {
             None => {
-                let (ranks, facts) = Ranks::start(&group, request).await?;
-                let limits = Limits::resolve(&self.flags, &facts)?;
-                let profile = first.insert(Arc::new(Profile { ranks: group.addresses.len(), facts, limits })).clone();
+                let (ranks, shard) = Ranks::start(&group, request).await?;
+                let limits = Limits::resolve(&self.flags, &shard)?;
+                let info = first.insert(Arc::new(ReplicaInfo { ranks: group.addresses.len(), shard, limits })).clone();
                 drop(first);
-                (ranks, profile)
+                (ranks, info)
             }
-            Some(profile) => {
+            Some(info) => {
                 drop(first);
-                let request = StartRequest { cache_tokens: Some(profile.limits.cache_tokens), ..request };
-                let (ranks, facts) = Ranks::start(&group, request).await?;
-                check_likeness(&profile.facts, facts)?;
-                (ranks, profile)
+                let request = StartRequest { cache_tokens: Some(info.limits.cache_tokens), ..request };
+                let (ranks, shard) = Ranks::start(&group, request).await?;
+                check_compatible(&info.shard, shard)?;
+                (ranks, info)
             }
         };
-        let scheduler = Scheduler::new(profile.limits.scheduler_config(&profile.facts));
-        let pace = Pace::new(self.flags.max_batch_prefill_tokens);
-        let mut replica = Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout), pace);
-        warm_up(&mut replica, &profile, vocabulary.sample).await?;
-        Ok((replica, profile))
+        let scheduler = Scheduler::new(info.limits.scheduler_config(&info.shard));
+        let chunk_sizer = ChunkSizer::new(self.flags.max_batch_prefill_tokens);
+        let mut replica = Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout), chunk_sizer);
+        warm_up(&mut replica, &info, vocabulary.sample).await?;
+        Ok((replica, info))
     }
 }
 
 /// Open requests were checked against the first group's limits, and must go on as they began.
-fn check_likeness(first: &StartResponse, later: StartResponse) -> Result<(), Failure> {
+fn check_compatible(first: &StartResponse, later: StartResponse) -> Result<(), Failure> {
     let later = StartResponse { device: first.device.clone(), blocks: later.blocks.min(first.blocks), ..later };
     if later == *first {
         return Ok(());
@@ -89,11 +89,11 @@ fn check_likeness(first: &StartResponse, later: StartResponse) -> Result<(), Fai
 }
 
 /// Runs a prompt and a decode through the real path.
-async fn warm_up(replica: &mut Replica, profile: &Profile, mut tokens: Vec<u32>) -> Result<(), Failure> {
-    tokens.retain(|&id| id < profile.facts.vocab_size);
-    tokens.resize(tokens.len().clamp(1, profile.limits.max_input_tokens as usize), 0);
+async fn warm_up(replica: &mut Replica, info: &ReplicaInfo, mut tokens: Vec<u32>) -> Result<(), Failure> {
+    tokens.retain(|&id| id < info.shard.vocab_size);
+    tokens.resize(tokens.len().clamp(1, info.limits.max_input_tokens as usize), 0);
     let prompt_length = tokens.len();
-    let max_new_tokens = (profile.limits.max_total_tokens as usize - prompt_length).min(2);
+    let max_new_tokens = (info.limits.max_total_tokens as usize - prompt_length).min(2);
     let request = Request {
         id: RequestId::MAX,
         tokens,
@@ -103,7 +103,7 @@ async fn warm_up(replica: &mut Replica, profile: &Profile, mut tokens: Vec<u32>)
         scored: None,
         salt: None,
     };
-    replica.add(Work { request, lookahead: None });
+    replica.add(Progress { request, prefetcher: None });
 
     let greedy = Sampling { repetition_penalty: 1.0, top_p: 1.0, typical_p: 1.0, ..Sampling::default() };
     let mut events = Vec::new();

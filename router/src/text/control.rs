@@ -15,7 +15,7 @@ const BRACKETS: [char; 5] = ['<', '[', '＜', '﹤', '［'];
 
 /// What gets a mark.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Reach {
+pub enum EscapeScope {
     Spellings,
     /// These too: a template that cuts a word out of a text, or changes its case, can make a control token of any.
     Brackets,
@@ -50,11 +50,11 @@ impl ControlTokens {
     }
 
     /// Marks each control token in `text`, but for those in `kept`.
-    pub fn escape(&self, text: &mut String, kept: &[&str], reach: Reach) {
+    pub fn escape(&self, text: &mut String, kept: &[&str], scope: EscapeScope) {
         let found = self.finder.find_overlapping_iter(&*text).filter(|found| !kept.contains(&&text[found.range()]));
         let own_marks = text.match_indices(MARK).map(|(at, _)| at);
         let mut starts: Vec<_> = found.map(|found| found.start()).chain(own_marks).chain(self.begun(text)).collect();
-        if reach == Reach::Brackets {
+        if scope == EscapeScope::Brackets {
             let is_tag = |rest: &str| {
                 kept.iter().any(|tag| rest.starts_with(tag))
                     || self.tags.is_match(Input::new(rest).anchored(Anchored::Yes))

@@ -107,7 +107,7 @@ fn escaped_text_has_the_tokens_that_it_would_have_with_no_control_tokens() {
             let words = ["<s>", "<|end|>", "<", "<|", "end|>", "s>", "|end|>", " ", "a", "\u{FDD0}"];
             let mut texts = [(); 3].map(|()| draw(rng, &words, 3, 2));
             let text = texts.concat();
-            texts.iter_mut().for_each(|text| control.escape(text, &[], Reach::Spellings));
+            texts.iter_mut().for_each(|text| control.escape(text, &[], EscapeScope::Spellings));
             let escaped = texts.concat();
             let (unescaped, moved) = unescape(&escaped);
             assert_eq!(unescaped, text);
@@ -130,7 +130,7 @@ fn a_normalizer_makes_no_control_token_of_a_text() {
     for mut file in files(true) {
         file["normalizer"] = json!({"type": "NFKC"});
         let mut text = "a＜s＞b<ｓ>".to_owned();
-        control.escape(&mut text, &[], Reach::Brackets);
+        control.escape(&mut text, &[], EscapeScope::Brackets);
         let input = Input { text: &text, escaped: Some(&control), add_special_tokens: false };
         assert!(load(&file).1.ids(input, usize::MAX).unwrap().unwrap().iter().all(|&id| id > 1));
     }

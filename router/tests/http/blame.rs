@@ -46,13 +46,13 @@ async fn only_the_request_that_crashes_twice_alone_fails_and_so_does_its_repeat(
     let mut rig = Rig::ready(flags()).await;
     let brake = rig.shards[0].brake.clone().write_owned().await;
     let before = rig.open("/generate_stream", ask("before", 60)).await;
-    let culprit = rig.open("/generate_stream", fatal("abcde")).await;
+    let poison = rig.open("/generate_stream", fatal("abcde")).await;
     let twin = rig.open("/generate_stream", fatal("abcde")).await;
     let after = rig.open("/generate_stream", ask("after", 60)).await;
     drop(brake);
 
     recover_until_blamed(&mut rig).await;
-    let events = culprit.remaining_events().await;
+    let events = poison.remaining_events().await;
     assert!(events.len() == 6 && events[5]["error"].as_str().unwrap().contains("crashed twice"), "{events:?}");
     assert!(last_event(twin).await["error"].as_str().unwrap().contains("has crashed the shards before"));
     assert_eq!(last_event(before).await["generated_text"], "before".repeat(10));
@@ -67,24 +67,25 @@ async fn only_the_request_that_crashes_twice_alone_fails_and_so_does_its_repeat(
 
 #[tokio::test]
 async fn suspects_are_tried_by_halves() {
-    for place in [0, 13, 31] {
+    for position in [0, 13, 31] {
         let mut rig = Rig::ready(flags()).await;
         let brake = rig.shards[0].brake.clone().write_owned().await;
         let mut streams = Vec::new();
         for index in 0..32 {
-            streams
-                .push(rig.open("/generate_stream", if index == place { fatal("abcde") } else { ask("ab", 40) }).await);
+            streams.push(
+                rig.open("/generate_stream", if index == position { fatal("abcde") } else { ask("ab", 40) }).await,
+            );
         }
         drop(brake);
         assert_eq!(
             [recover(&mut rig, Cause::Crash).await, recover(&mut rig, Cause::Crash).await],
             [Unexplained, Suspected]
         );
-        let first_trial = rig.shards[0].clone();
+        let first_quarantine = rig.shards[0].clone();
         assert!(recover_until_blamed(&mut rig).await <= 6);
         // The warm-up has two steps.
-        assert_eq!(first_trial.steps.lock().unwrap()[2].admissions.len(), 16);
-        assert!(last_event(streams.remove(place)).await["error"].is_string());
+        assert_eq!(first_quarantine.steps.lock().unwrap()[2].admissions.len(), 16);
+        assert!(last_event(streams.remove(position)).await["error"].is_string());
         for stream in streams {
             assert_eq!(last_event(stream).await["generated_text"], "ab".repeat(20));
         }
@@ -147,7 +148,7 @@ async fn three_blamed_requests_in_a_row_fail_the_probes_until_one_succeeds() {
 }
 
 #[tokio::test]
-async fn a_crowd_of_requests_that_all_crash_fails_the_probes_as_soon() {
+async fn many_requests_that_all_crash_fail_the_probes_as_soon() {
     let mut rig = Rig::ready(flags()).await;
     let brake = rig.shards[0].brake.clone().write_owned().await;
     let mut streams = Vec::new();

@@ -72,7 +72,7 @@ async fn the_sequences_of_a_request_are_queued_all_or_none() {
     let four = json!({"prompt": ["a", "b"], "n": 2, "max_tokens": 1, "stream": true});
     assert_eq!(rig.post("/v1/completions", json!({"prompt": "a", "n": 5})).await.0, 400);
     assert_eq!(rig.post("/v1/completions", json!({"prompt": [[1], [999]]})).await.0, 400);
-    // Three places are free, and it borrows the fourth.
+    // Three permits are free, and it borrows the fourth.
     let large = rig.open("/v1/completions", four).await;
     assert_eq!(rig.post("/generate", ask("a", 1)).await.0, 429);
     drop(brake);

@@ -26,7 +26,7 @@ pub struct Body {
     /// Puts the prompt before the text, and with `logprobs` scores it.
     echo: Option<bool>,
     /// Lists each token with its logprob, and so many of the likeliest; by default up to 20.
-    logprobs: Option<LogprobsWish>,
+    logprobs: Option<LogprobsOption>,
 }
 
 #[derive(JsonSchema)]
@@ -44,7 +44,7 @@ enum Prompts {
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a whole number")]
 #[schemars(inline)]
-enum LogprobsWish {
+enum LogprobsOption {
     Top(i64),
     Switch(bool),
 }
@@ -53,9 +53,9 @@ pub fn translate(body: &Value) -> Result<(Request, Delivery, Vec<TextWriter>), A
     let given: Body = fields(body)?;
     let expected = || Error::invalid("prompt", "must be a string, a list of token ids, or a list of either");
     let prompts = prompts(&body["prompt"]).ok_or_else(expected)?;
-    let top_n = given.logprobs.and_then(|wish| match wish {
-        LogprobsWish::Top(count) => Some(count),
-        LogprobsWish::Switch(is_on) => is_on.then_some(0),
+    let top_n = given.logprobs.and_then(|chosen| match chosen {
+        LogprobsOption::Top(count) => Some(count),
+        LogprobsOption::Switch(is_on) => is_on.then_some(0),
     });
     let (mut request, delivery) = options::translate(body, DIALECT, prompts)?;
     request.sampling.top_n = top_n;

@@ -60,7 +60,7 @@ pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
         return Err(Error::invalid("messages", "must hold at least one message").into());
     }
     for (index, message) in messages.iter_mut().enumerate() {
-        tidy(message).map_err(|problem| Error::invalid("messages", format!("item {index}: {problem}")))?;
+        normalize(message).map_err(|problem| Error::invalid("messages", format!("item {index}: {problem}")))?;
     }
     let is_begun = messages.last().is_some_and(|last| last["role"] == "assistant" && !last.contains_key("tool_calls"));
     let ending = match (given.continue_final_message, given.add_generation_prompt) {
@@ -73,7 +73,7 @@ pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
         (_, Some(false)) => Ending::Closed,
         _ => Ending::NewTurn,
     };
-    Ok(Conversation { messages, ending, variables, offer: fields::<ToolFields>(body)?.offer()? })
+    Ok(Conversation { messages, ending, variables, tool_config: fields::<ToolFields>(body)?.tool_config()? })
 }
 
 fn count(value: &Value) -> usize {
@@ -85,7 +85,7 @@ fn count(value: &Value) -> usize {
 }
 
 /// Leaves a message as templates expect it: with no nulls, and with its content as one string.
-fn tidy(message: &mut Fields) -> Result<(), String> {
+fn normalize(message: &mut Fields) -> Result<(), String> {
     message.retain(|_, value| !value.is_null());
     if message.contains_key("function_call") {
         return Err("`function_call` is not supported. Use `tool_calls`".to_owned());
@@ -96,7 +96,7 @@ fn tidy(message: &mut Fields) -> Result<(), String> {
     match message.get_mut("tool_calls") {
         None => {}
         Some(Value::Array(calls)) if calls.is_empty() => drop(message.shift_remove("tool_calls")),
-        Some(Value::Array(calls)) => calls.iter_mut().try_for_each(tidy_call)?,
+        Some(Value::Array(calls)) => calls.iter_mut().try_for_each(normalize_call)?,
         Some(_) => return Err("`tool_calls` must be a list".to_owned()),
     }
     match message.get("content") {
@@ -113,7 +113,7 @@ fn tidy(message: &mut Fields) -> Result<(), String> {
 }
 
 /// Clients send arguments as a string of JSON, and templates expect the object. One that was cut off stays a string.
-fn tidy_call(call: &mut Value) -> Result<(), String> {
+fn normalize_call(call: &mut Value) -> Result<(), String> {
     let function = call.get_mut("function").and_then(Value::as_object_mut);
     let function = function.filter(|function| function.get("name").is_some_and(Value::is_string));
     let arguments = function.ok_or("each of `tool_calls` must have `function.name`")?.entry("arguments");

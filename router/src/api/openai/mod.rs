@@ -25,7 +25,7 @@ use serde_json::Value;
 use super::{ApiError, body::read_json, extensions::Extensions, unsupported::Supported};
 use crate::{
     chat::Conversation,
-    engine::{Error, Gate, Request},
+    engine::{Error, Request, ServerState},
 };
 
 pub type ChatReply = reply::Envelope<chat::Whole>;
@@ -74,12 +74,15 @@ enum Writers {
     Chat(chat::MessageWriter),
 }
 
-pub async fn completions(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, Refusal> {
-    read_json(http, &gate, Translated::completion).await?.answer(&gate).await
+pub async fn completions(State(server): State<Arc<ServerState>>, http: extract::Request) -> Result<Response, Refusal> {
+    read_json(http, &server, Translated::completion).await?.answer(&server).await
 }
 
-pub async fn chat_completions(State(gate): State<Arc<Gate>>, http: extract::Request) -> Result<Response, Refusal> {
-    read_json(http, &gate, Translated::chat).await?.answer(&gate).await
+pub async fn chat_completions(
+    State(server): State<Arc<ServerState>>,
+    http: extract::Request,
+) -> Result<Response, Refusal> {
+    read_json(http, &server, Translated::chat).await?.answer(&server).await
 }
 
 impl Translated {
@@ -94,8 +97,8 @@ impl Translated {
         Ok(Self(request, delivery, Writers::Chat(writer)))
     }
 
-    pub async fn answer(self, gate: &Gate) -> Result<Response, Refusal> {
-        let (Self(request, delivery, writers), engine) = (self, gate.engine()?);
+    pub async fn answer(self, server: &ServerState) -> Result<Response, Refusal> {
+        let (Self(request, delivery, writers), engine) = (self, server.engine()?);
         match writers {
             Writers::Completion(writers) => reply::respond(&engine, request, delivery, writers).await,
             Writers::Chat(writer) => reply::respond(&engine, request, delivery, vec![writer]).await,
@@ -106,7 +109,7 @@ impl Translated {
 /// For a caller that takes one answer, and writes its own reply.
 pub fn chat_request(body: &Value) -> Result<Request, ApiError> {
     let (request, ..) = chat::translate(body, conversation(body)?)?;
-    Error::refuse_any([("n", request.copies > Some(1))])?;
+    Error::refuse_any([("n", request.num_samples > Some(1))])?;
     Ok(request)
 }
 

@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::Refusal;
 use crate::{
     api::ApiError,
-    engine::{Error, Gate},
+    engine::{Error, ServerState},
 };
 
 #[derive(Serialize, JsonSchema)]
@@ -32,15 +32,15 @@ pub struct Model {
     owned_by: String,
 }
 
-pub async fn list(State(gate): State<Arc<Gate>>) -> Result<Json<Models>, Refusal> {
-    Ok(Json(Models { object: "list", data: [served(&gate)?] }))
+pub async fn list(State(server): State<Arc<ServerState>>) -> Result<Json<Models>, Refusal> {
+    Ok(Json(Models { object: "list", data: [served(&server)?] }))
 }
 
 pub async fn one(
-    State(gate): State<Arc<Gate>>,
+    State(server): State<Arc<ServerState>>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Model>, Refusal> {
-    let model = served(&gate)?;
+    let model = served(&server)?;
     // A folder's name begins with a slash, which clients may not double.
     if id.is_ok_and(|Path(id)| id.trim_matches('/') == model.id.trim_matches('/')) {
         return Ok(Json(model));
@@ -49,7 +49,7 @@ pub async fn one(
     Err(ApiError::http(StatusCode::NOT_FOUND, "model_not_found", message).into())
 }
 
-fn served(gate: &Gate) -> Result<Model, Error> {
-    let id = &gate.engine()?.model.id;
+fn served(server: &ServerState) -> Result<Model, Error> {
+    let id = &server.engine()?.model.id;
     Ok(Model { id: id.clone(), object: "model", created: 0, owned_by: id.clone() })
 }

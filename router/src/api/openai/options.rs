@@ -21,9 +21,9 @@ pub const DIALECT: Dialect = Dialect {
     max_new_tokens: "max_tokens",
     min_new_tokens: "min_tokens",
     top_n: "logprobs",
-    copies: "n",
+    num_samples: "n",
     grammar: "response_format",
-    default_max_copies: 16,
+    default_max_num_samples: 16,
     default_max_stops: 32,
     default_max_top_n: 20,
     assured_new_tokens: 1024,
@@ -132,7 +132,7 @@ pub fn translate(body: &Value, mut dialect: Dialect, prompts: Vec<Prompt>) -> Re
     let is_greedy = given.top_p == Some(0.0) || given.do_sample == Some(false);
     let stop_mode = if given.include_stop_str_in_output == Some(true) { StopMode::Include } else { StopMode::Remove };
     let mut request = Request {
-        copies: given.n,
+        num_samples: given.n,
         truncate: truncate.transpose()?,
         max_new_tokens: given.max_completion_tokens.or(given.max_tokens),
         stop: given.stop.map(Texts::into_list).unwrap_or_default(),

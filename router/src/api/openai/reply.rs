@@ -54,11 +54,11 @@ pub async fn respond<W: Writer>(
 ) -> Result<Response, Refusal> {
     let (prompt_top_n, echo) = (request.prompt_top_n.map(|count| count as usize), request.echo);
     let generations = engine.generate(request).await?;
-    let (copies, lists_tokens) = (generations.len() / writers.len(), writers[0].lists_tokens());
+    let (num_samples, lists_tokens) = (generations.len() / writers.len(), writers[0].lists_tokens());
     let parts = generations.iter().enumerate().map(|(index, generation)| Part {
         index,
-        writer: writers[index / copies].for_sequence(generation),
-        prompt_tokens: if index % copies == 0 { generation.prompt_length() } else { 0 },
+        writer: writers[index / num_samples].for_sequence(generation),
+        prompt_tokens: if index % num_samples == 0 { generation.prompt_length() } else { 0 },
         generated_tokens: 0,
         prompt_top_n,
     });

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::{
     api::shapes,
     chat::{
-        Fields, Offer,
+        Fields, ToolConfig,
         answer::{Choice, Tool, Tools},
     },
     engine::Error,
@@ -34,7 +34,7 @@ pub struct ToolFields {
 
 impl ToolFields {
     /// Nothing if the model is not to call any.
-    pub fn offer(self) -> Result<Option<Offer>, Error> {
+    pub fn tool_config(self) -> Result<Option<ToolConfig>, Error> {
         let given = self.tools.unwrap_or_default();
         if given.len() > MAX_TOOLS {
             return Err(Error::invalid(
@@ -45,45 +45,45 @@ impl ToolFields {
         let (mut listed, mut callable, mut names) = (Vec::new(), Vec::new(), HashSet::new());
         for (index, mut fields) in given.into_iter().enumerate() {
             let invalid = |problem| Error::invalid("tools", format!("item {index}: {problem}"));
-            let tool = tidy(&mut fields).map_err(invalid)?;
+            let tool = normalize(&mut fields).map_err(invalid)?;
             if !names.insert(tool.name.clone()) {
                 return Err(invalid(format!("an earlier tool is named `{}` too", tool.name)));
             }
             listed.push(fields.into());
             callable.push(tool);
         }
-        let Some(wish) = Wish::read(self.tool_choice.as_ref())? else { return Ok(None) };
-        if let Some(only) = &wish.only {
+        let Some(chosen) = ToolChoice::read(self.tool_choice.as_ref())? else { return Ok(None) };
+        if let Some(only) = &chosen.only {
             if let Some(name) = only.iter().find(|name| !names.contains(**name)) {
                 return Err(Error::Tool(format!("`tool_choice` names `{name}`, which is not among `tools`")));
             }
             callable.retain(|tool| only.contains(&&*tool.name));
         }
-        match (callable.is_empty(), wish.choice) {
+        match (callable.is_empty(), chosen.choice) {
             (true, Choice::Auto) => Ok(None),
             (true, Choice::Required) => Err(Error::Tool("`tool_choice` requires a call, but there is no tool".into())),
             (false, choice) => {
-                let parallel = !wish.is_one_call && self.parallel_tool_calls != Some(false);
+                let parallel = !chosen.is_one_call && self.parallel_tool_calls != Some(false);
                 let prompt = self.tool_prompt.filter(|prompt| !prompt.is_empty());
-                Ok(Some(Offer { listed, prompt, tools: Tools { callable, choice, parallel } }))
+                Ok(Some(ToolConfig { listed, prompt, tools: Tools { callable, choice, parallel } }))
             }
         }
     }
 }
 
 /// What `tool_choice` asks for.
-struct Wish<'a> {
+struct ToolChoice<'a> {
     choice: Choice,
     only: Option<Vec<&'a str>>,
     is_one_call: bool,
 }
 
-impl<'a> Wish<'a> {
+impl<'a> ToolChoice<'a> {
     fn read(given: Option<&'a Value>) -> Result<Option<Self>, Error> {
         let any = |choice| Self { choice, only: None, is_one_call: false };
         let one = |name| Self { choice: Choice::Required, only: Some(vec![name]), is_one_call: true };
         let Some(given) = given else { return Ok(Some(any(Choice::Auto))) };
-        let wish = match given.as_str() {
+        let chosen = match given.as_str() {
             Some("none") => return Ok(None),
             Some("auto") => Some(any(Choice::Auto)),
             Some("required") => Some(any(Choice::Required)),
@@ -97,7 +97,7 @@ impl<'a> Wish<'a> {
             None => name_in(given).map(one),
         };
         let problem = "must be none, auto, required, a tool's name, or an object that has `function.name`";
-        wish.map(Some).ok_or_else(|| Error::invalid("tool_choice", problem))
+        chosen.map(Some).ok_or_else(|| Error::invalid("tool_choice", problem))
     }
 }
 
@@ -106,7 +106,7 @@ fn name_in(tool: &Value) -> Option<&str> {
 }
 
 /// Leaves a tool as templates expect it: with no null fields, and with its schema under `parameters`.
-fn tidy(tool: &mut Fields) -> Result<Tool, String> {
+fn normalize(tool: &mut Fields) -> Result<Tool, String> {
     tool.retain(|_, value| !value.is_null());
     if let Some(kind) = tool.get("type").filter(|kind| *kind != "function") {
         return Err(format!("a tool of type {kind} is not supported. Send only functions"));

@@ -15,11 +15,11 @@ use axum::{
 use futures_util::future::try_join_all;
 pub use reply::{Reply, StreamEvent};
 use reply::{Sequence, StreamDetails, finish_reason};
-pub use request::{Body, DIALECT, Wishes, translate};
+pub use request::{Body, DIALECT, ReplyOptions, translate};
 use serde::Serialize;
 
 use super::{ApiError, body::read_json, events, replies};
-use crate::engine::{self, Engine, Error, Gate, Generation, Output};
+use crate::engine::{self, Engine, Error, Generation, Output, ServerState};
 
 /// Hosts name their hardware with this. What a header cannot hold is left out.
 static COMPUTE_TYPE: LazyLock<Option<String>> = LazyLock::new(|| {
@@ -27,33 +27,37 @@ static COMPUTE_TYPE: LazyLock<Option<String>> = LazyLock::new(|| {
     Some(name.trim().to_owned()).filter(|name| !name.is_empty())
 });
 
-pub async fn generate(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let (request, wishes) = read_json(http, &gate, |body| translate(body, false)).await?;
-    whole(&*gate.engine()?, request, wishes, |reply| reply).await
+pub async fn generate(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
+    let (request, reply_options) = read_json(http, &server, |body| translate(body, false)).await?;
+    whole(&*server.engine()?, request, reply_options, |reply| reply).await
 }
 
-pub async fn generate_stream(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let (request, wishes) = read_json(http, &gate, |body| translate(body, false)).await?;
-    stream(&*gate.engine()?, request, wishes).await
+pub async fn generate_stream(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
+    let (request, reply_options) = read_json(http, &server, |body| translate(body, false)).await?;
+    stream(&*server.engine()?, request, reply_options).await
 }
 
-pub async fn root(State(gate): State<Arc<Gate>>, http: Request) -> Result<Response, ApiError> {
-    let full_text = root_full_text(&gate);
-    let (request, wishes) = read_json(http, &gate, move |body| translate(body, full_text)).await?;
-    answer_as_root(&*gate.engine()?, request, wishes).await
+pub async fn root(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
+    let full_text = root_full_text(&server);
+    let (request, reply_options) = read_json(http, &server, move |body| translate(body, full_text)).await?;
+    answer_as_root(&*server.engine()?, request, reply_options).await
 }
 
 /// A pipeline of transformers puts the prompt before a text that continues it.
-pub fn root_full_text(gate: &Gate) -> bool {
-    gate.engine().is_ok_and(|engine| !engine.profile.facts.is_encoder_decoder)
+pub fn root_full_text(server: &ServerState) -> bool {
+    server.engine().is_ok_and(|engine| !engine.info.shard.is_encoder_decoder)
 }
 
 /// As a pipeline of transformers answers: with a list.
-pub async fn answer_as_root(engine: &Engine, request: engine::Request, wishes: Wishes) -> Result<Response, ApiError> {
-    if wishes.stream {
-        return stream(engine, request, wishes).await;
+pub async fn answer_as_root(
+    engine: &Engine,
+    request: engine::Request,
+    reply_options: ReplyOptions,
+) -> Result<Response, ApiError> {
+    if reply_options.stream {
+        return stream(engine, request, reply_options).await;
     }
-    whole(engine, request, wishes, |reply| [reply]).await
+    whole(engine, request, reply_options, |reply| [reply]).await
 }
 
 /// Whole sequences, from the highest mean logprob down.
@@ -67,29 +71,29 @@ pub async fn ranked(generations: Vec<Generation>, lists_tokens: bool) -> Result<
 async fn whole<T: Serialize + 'static>(
     engine: &Engine,
     request: engine::Request,
-    wishes: Wishes,
+    reply_options: ReplyOptions,
     wrap: fn(Reply) -> T,
 ) -> Result<Response, ApiError> {
-    let mut others = ranked(engine.generate(request).await?, wishes.details).await?;
+    let mut others = ranked(engine.generate(request).await?, reply_options.details).await?;
     let best = others.remove(0);
-    let headers = (compute_headers(engine, &wishes), usage_headers(&best.1));
+    let headers = (compute_headers(engine, &reply_options), usage_headers(&best.1));
     let body = replies::json(best.1.reservation(), move || {
-        let Sequence { generated_text, mut details } = Sequence::new(best, &wishes);
-        details.best_of_sequences = others.into_iter().map(|other| Sequence::new(other, &wishes)).collect();
-        wrap(Reply { generated_text, details: wishes.details.then_some(details) })
+        let Sequence { generated_text, mut details } = Sequence::new(best, &reply_options);
+        details.best_of_sequences = others.into_iter().map(|other| Sequence::new(other, &reply_options)).collect();
+        wrap(Reply { generated_text, details: reply_options.details.then_some(details) })
     });
     Ok((headers.0, headers.1, body).into_response())
 }
 
-async fn stream(engine: &Engine, request: engine::Request, wishes: Wishes) -> Result<Response, ApiError> {
-    let needs_whole = [("decoder_input_details", wishes.prefill), ("best_of", request.copies > Some(1))];
+async fn stream(engine: &Engine, request: engine::Request, reply_options: ReplyOptions) -> Result<Response, ApiError> {
+    let needs_whole = [("decoder_input_details", reply_options.prefill), ("best_of", request.num_samples > Some(1))];
     if let Some((field, _)) = needs_whole.into_iter().find(|(_, is_used)| *is_used) {
         return Err(Error::invalid(field, "cannot be streamed. Use /generate").into());
     }
     let generation = engine.generate(request).await?.remove(0);
-    let headers = compute_headers(engine, &wishes);
+    let headers = compute_headers(engine, &reply_options);
 
-    let mut text = wishes.preamble;
+    let mut text = reply_options.preamble;
     let stream = events::translated(generation, move |generation, output| {
         let output = match output {
             Ok(output) => output,
@@ -102,7 +106,7 @@ async fn stream(engine: &Engine, request: engine::Request, wishes: Wishes) -> Re
             top_tokens: mem::take(&mut scored.top).into_iter().map(Into::into).collect(),
             token: scored.into(),
             generated_text: output.finish.map(|_| mem::take(&mut text)),
-            details: output.finish.filter(|_| wishes.details).map(|reason| StreamDetails {
+            details: output.finish.filter(|_| reply_options.details).map(|reason| StreamDetails {
                 finish_reason: finish_reason(reason),
                 generated_tokens: generation.generated_tokens(),
                 seed: generation.seed(),
@@ -113,11 +117,11 @@ async fn stream(engine: &Engine, request: engine::Request, wishes: Wishes) -> Re
     Ok((headers, events::respond(stream)).into_response())
 }
 
-fn compute_headers(engine: &Engine, wishes: &Wishes) -> [(&'static str, String); 2] {
-    let device = engine.profile.facts.device.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+fn compute_headers(engine: &Engine, reply_options: &ReplyOptions) -> [(&'static str, String); 2] {
+    let device = engine.info.shard.device.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     [
-        ("x-compute-type", COMPUTE_TYPE.clone().unwrap_or_else(|| format!("{}-{device}", engine.profile.ranks))),
-        ("x-compute-characters", wishes.input_characters.to_string()),
+        ("x-compute-type", COMPUTE_TYPE.clone().unwrap_or_else(|| format!("{}-{device}", engine.info.ranks))),
+        ("x-compute-characters", reply_options.input_characters.to_string()),
     ]
 }
 

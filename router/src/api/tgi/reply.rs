@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::request::Wishes;
+use super::request::ReplyOptions;
 use crate::{
     api::lazy::Lazy,
     engine::{FinishReason, Generation, Output, ScoredToken},
@@ -100,8 +100,8 @@ impl From<ScoredToken> for Token {
 }
 
 impl Sequence {
-    pub fn new((output, generation): (Output, Generation), wishes: &Wishes) -> Self {
-        let prompt = output.prompt.as_ref().filter(|_| wishes.prefill).map(|prompt| prompt.iter(0));
+    pub fn new((output, generation): (Output, Generation), reply_options: &ReplyOptions) -> Self {
+        let prompt = output.prompt.as_ref().filter(|_| reply_options.prefill).map(|prompt| prompt.iter(0));
         let prefill = prompt.into_iter().flatten().map(|ScoredToken { token, logprob, .. }| PrefillToken {
             id: token.id,
             text: token.text,
@@ -114,10 +114,10 @@ impl Sequence {
             seed: generation.seed(),
             prefill: Lazy::new(prefill),
             tokens: Lazy::new(output.tokens.iter(0).map(Into::into)),
-            top_tokens: wishes.top_tokens.then(|| Lazy::new(top_tokens)),
+            top_tokens: reply_options.top_tokens.then(|| Lazy::new(top_tokens)),
             best_of_sequences: Vec::new(),
         };
-        Self { generated_text: [&*wishes.preamble].into_iter().chain(output.words()).collect(), details }
+        Self { generated_text: [&*reply_options.preamble].into_iter().chain(output.words()).collect(), details }
     }
 }
 

@@ -18,9 +18,9 @@ pub const DIALECT: Dialect = Dialect {
     max_new_tokens: "max_new_tokens",
     min_new_tokens: "min_new_tokens",
     top_n: "top_n_tokens",
-    copies: "best_of",
+    num_samples: "best_of",
     grammar: "grammar",
-    default_max_copies: 2,
+    default_max_num_samples: 2,
     default_max_stops: 4,
     default_max_top_n: 5,
     assured_new_tokens: 1024,
@@ -120,7 +120,7 @@ struct Parameters {
 }
 
 /// What the client wants to see in the reply.
-pub struct Wishes {
+pub struct ReplyOptions {
     /// Goes before the generated text.
     pub preamble: String,
     pub stream: bool,
@@ -131,7 +131,7 @@ pub struct Wishes {
 }
 
 /// `full_text` is the route's default for `return_full_text`.
-pub fn translate(mut body: Value, full_text: bool) -> Result<(Request, Wishes), ApiError> {
+pub fn translate(mut body: Value, full_text: bool) -> Result<(Request, ReplyOptions), ApiError> {
     gather_parameters(&mut body)?;
     let Body { inputs, parameters: given, stream } = fields(&body)?;
     let Extended { parameters: extensions } = fields(&body)?;
@@ -139,7 +139,7 @@ pub fn translate(mut body: Value, full_text: bool) -> Result<(Request, Wishes), 
     let samples = given.samples() || extensions.min_p.is_some_and(|share| share != 0.0);
     given.check_best_of(samples)?;
     let (prefill, echo) = (given.decoder_input_details == Some(true), given.return_full_text.unwrap_or(full_text));
-    let wishes = Wishes {
+    let reply_options = ReplyOptions {
         preamble: if echo { inputs.clone() } else { String::new() },
         stream: stream == Some(true),
         details: prefill || given.details == Some(true),
@@ -152,7 +152,7 @@ pub fn translate(mut body: Value, full_text: bool) -> Result<(Request, Wishes), 
         stop.extend(more);
     }
     let mut request = Request {
-        copies: given.best_of,
+        num_samples: given.best_of,
         truncate: given.truncate.map(Truncate::To),
         max_new_tokens: given.max_new_tokens,
         stop,
@@ -175,7 +175,7 @@ pub fn translate(mut body: Value, full_text: bool) -> Result<(Request, Wishes), 
         ..Request::new(DIALECT, vec![Prompt::Text(inputs)], StopMode::Keep)
     };
     extensions.apply(&mut request)?;
-    Ok((request, wishes))
+    Ok((request, reply_options))
 }
 
 /// Moves the parameters that stand beside `inputs` to the others.

@@ -30,7 +30,7 @@ pub enum Choice {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum CallFormat {
+pub enum ToolCallFormat {
     /// `<tool_call>{"name": "f", "arguments": {}}</tool_call>`, also Qwen's.
     Hermes,
     /// `{"name": "f", "parameters": {}}` as the whole answer, perhaps after `<|python_tag|>`.
@@ -43,7 +43,7 @@ pub enum CallFormat {
     Plain,
 }
 
-impl CallFormat {
+impl ToolCallFormat {
     /// The format in which a chat template writes earlier calls.
     pub fn of_template(source: &str) -> Self {
         let has = |text| source.contains(text);
@@ -107,8 +107,8 @@ struct Nesting {
 
 /// The grammar has kept the calls well formed, so this only has to find where their parts lie.
 #[derive(Clone)]
-pub(super) struct CallParser {
-    format: CallFormat,
+pub(super) struct ToolCallParser {
+    format: ToolCallFormat,
     /// Each tool's name, and its head without whitespace.
     heads: Vec<(String, String)>,
     stage: Stage,
@@ -118,10 +118,10 @@ pub(super) struct CallParser {
     has_called: bool,
 }
 
-impl CallParser {
-    pub fn new(format: CallFormat, tools: &Tools) -> Self {
+impl ToolCallParser {
+    pub fn new(format: ToolCallFormat, tools: &Tools) -> Self {
         // One name can end in another, and nothing but the trigger marks where it begins.
-        let lead = if format == CallFormat::MistralArgs { "[TOOL_CALLS]" } else { "" };
+        let lead = if format == ToolCallFormat::MistralArgs { "[TOOL_CALLS]" } else { "" };
         let head = |tool: &Tool| (tool.name.clone(), format!("{lead}{}", format.head(&tool.name).concat()));
         Self {
             format,

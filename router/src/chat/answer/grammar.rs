@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::{CallFormat, Choice, Shape, Thinking, Tool, Tools};
+use super::{Choice, OutputFormat, Thinking, Tool, ToolCallFormat, Tools};
 use crate::grammar::{
     Grammar,
     lark::{self, SPACE, TEXT, literal},
@@ -14,7 +14,7 @@ use crate::grammar::{
 /// For what free text must not be mistaken for: the parsers skip any amount of it.
 const ANY_SPACE: &str = r"/\s*/";
 
-impl Shape {
+impl OutputFormat {
     /// The Lark text that holds an answer to this shape and to the client's own grammar.
     pub fn grammar(&self, given: Option<&Grammar>) -> Result<String, String> {
         let mut rules = match (&self.calls, given) {
@@ -37,14 +37,14 @@ impl Shape {
     }
 }
 
-fn call_rules(format: CallFormat, tools: &Tools, thinking: Option<Thinking>) -> Result<Vec<String>, String> {
+fn call_rules(format: ToolCallFormat, tools: &Tools, thinking: Option<Thinking>) -> Result<Vec<String>, String> {
     let mut rules = Vec::new();
     let (mut calls, mut heads) = (Vec::new(), Vec::new());
     for (index, tool) in tools.callable.iter().enumerate() {
         let words: Vec<_> = format.head(&tool.name).iter().map(|word| literal(word)).collect();
         let lead = match format {
-            CallFormat::MistralArgs => String::new(),
-            CallFormat::Llama3 => format!("({SPACE} \"<|python_tag|>\")? {SPACE}"),
+            ToolCallFormat::MistralArgs => String::new(),
+            ToolCallFormat::Llama3 => format!("({SPACE} \"<|python_tag|>\")? {SPACE}"),
             _ => SPACE.to_owned(),
         };
         rules.push(format!("HEAD_{index}: {lead} {} {SPACE}", words.join(&format!(" {SPACE} "))));
@@ -57,11 +57,11 @@ fn call_rules(format: CallFormat, tools: &Tools, thinking: Option<Thinking>) -> 
 
     // What follows the trigger: `end` closes a call, `again` leads to the next one, and `last` closes them all.
     let (first, end, again, last) = match format {
-        CallFormat::Hermes => ("", r"/\s?\}\s?<\/tool_call>/", r"/\s?<tool_call>/", ""),
-        CallFormat::Mistral => (r"/ ?\[/", r"/\s?\}/", r#"",""#, r#""]""#),
-        CallFormat::MistralArgs => ("", "", r#""[TOOL_CALLS]""#, ""),
-        CallFormat::Llama3 => ("", r"/\s?\}/", r#"";""#, ""),
-        CallFormat::Plain => ("", r"/\s?\}/", r#""\n""#, ""),
+        ToolCallFormat::Hermes => ("", r"/\s?\}\s?<\/tool_call>/", r"/\s?<tool_call>/", ""),
+        ToolCallFormat::Mistral => (r"/ ?\[/", r"/\s?\}/", r#"",""#, r#""]""#),
+        ToolCallFormat::MistralArgs => ("", "", r#""[TOOL_CALLS]""#, ""),
+        ToolCallFormat::Llama3 => ("", r"/\s?\}/", r#"";""#, ""),
+        ToolCallFormat::Plain => ("", r"/\s?\}/", r#""\n""#, ""),
     };
     let more = if tools.parallel { format!("({again} call {end})*") } else { String::new() };
     rules.push(format!("calls: {first} call {end} {more} {last}"));
@@ -77,7 +77,7 @@ fn call_rules(format: CallFormat, tools: &Tools, thinking: Option<Thinking>) -> 
         ),
         (None, Choice::Auto) => {
             let heads = heads.join(" | ");
-            let not_tagged = if format == CallFormat::Llama3 {
+            let not_tagged = if format == ToolCallFormat::Llama3 {
                 format!("& ~({ANY_SPACE} \"<|python_tag|>\" {TEXT})")
             } else {
                 String::new()
@@ -91,8 +91,8 @@ fn call_rules(format: CallFormat, tools: &Tools, thinking: Option<Thinking>) -> 
 }
 
 /// A model that chooses for itself, in a format that it was trained on, is held only to an object, as by OpenAI.
-fn arguments_schema(tool: &Tool, format: CallFormat, choice: Choice) -> Value {
-    if choice == Choice::Auto && !tool.strict && format != CallFormat::Plain {
+fn arguments_schema(tool: &Tool, format: ToolCallFormat, choice: Choice) -> Value {
+    if choice == Choice::Auto && !tool.strict && format != ToolCallFormat::Plain {
         return json!({"type": "object"});
     }
     let mut schema = tool.parameters.clone();

@@ -7,9 +7,9 @@ mod grammar;
 mod tests;
 mod thinking;
 
-use calls::CallParser;
-pub use calls::{CallFormat, Choice, Tool, Tools};
-use thinking::ThoughtSplitter;
+use calls::ToolCallParser;
+pub use calls::{Choice, Tool, ToolCallFormat, Tools};
+use thinking::ReasoningParser;
 pub use thinking::{Tags, Thinking};
 
 /// Tokenizers may make special tokens of these, which the parsers have to see all the same.
@@ -27,9 +27,9 @@ pub const MARKERS: [&str; 9] = [
 
 /// The default is plain text.
 #[derive(Debug, Default)]
-pub struct Shape {
+pub struct OutputFormat {
     pub thinking: Option<Thinking>,
-    pub calls: Option<(CallFormat, Tools)>,
+    pub calls: Option<(ToolCallFormat, Tools)>,
 }
 
 /// A piece of an answer.
@@ -60,7 +60,7 @@ impl Part {
     }
 }
 
-impl Shape {
+impl OutputFormat {
     /// The markers that belong to this shape.
     pub fn markers(&self) -> Vec<&'static str> {
         let tags = self.thinking.iter().flat_map(|thinking| [thinking.tags.open, thinking.tags.close]);
@@ -70,8 +70,8 @@ impl Shape {
     pub fn parser(&self) -> Parser {
         Parser {
             markers: self.markers(),
-            thoughts: self.thinking.map(ThoughtSplitter::new),
-            calls: self.calls.as_ref().map(|(format, tools)| CallParser::new(*format, tools)),
+            reasoning_parser: self.thinking.map(ReasoningParser::new),
+            calls: self.calls.as_ref().map(|(format, tools)| ToolCallParser::new(*format, tools)),
         }
     }
 }
@@ -80,8 +80,8 @@ impl Shape {
 #[derive(Clone)]
 pub struct Parser {
     markers: Vec<&'static str>,
-    thoughts: Option<ThoughtSplitter>,
-    calls: Option<CallParser>,
+    reasoning_parser: Option<ReasoningParser>,
+    calls: Option<ToolCallParser>,
 }
 
 impl Parser {
@@ -92,8 +92,8 @@ impl Parser {
 
     /// What may yet turn out to be a marker is held back, until `is_last`.
     pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Part> {
-        let (reasoning, rest) = match &mut self.thoughts {
-            Some(thoughts) => thoughts.push(text, is_last),
+        let (reasoning, rest) = match &mut self.reasoning_parser {
+            Some(reasoning_parser) => reasoning_parser.push(text, is_last),
             None => (String::new(), text.to_owned()),
         };
         let mut parts = vec![Part::Reasoning(reasoning)];

@@ -12,20 +12,20 @@ fn accepts(guide: Guide, text: &str) -> bool {
     accepts_ids(guide, &TOKENIZER.encode(text, false).unwrap())
 }
 
-fn two_calls(format: CallFormat) -> &'static str {
+fn two_calls(format: ToolCallFormat) -> &'static str {
     match format {
-        CallFormat::Hermes => {
+        ToolCallFormat::Hermes => {
             "<tool_call>\n{\"name\": \"time\", \"arguments\": {\"city\": \"}\\\"é\"}}\n</tool_call>\n\
              <tool_call>\n{\"name\": \"get_time\", \"arguments\": {}}\n</tool_call>"
         }
-        CallFormat::Llama3 => {
+        ToolCallFormat::Llama3 => {
             r#"<|python_tag|>{"name": "time", "parameters": {"city": "}\"é"}}; {"name": "get_time", "parameters": {}}"#
         }
-        CallFormat::Mistral => {
+        ToolCallFormat::Mistral => {
             r#"[TOOL_CALLS] [{"name": "time", "arguments": {"city": "}\"é"}}, {"name": "get_time", "arguments": {}}]"#
         }
-        CallFormat::MistralArgs => r#"[TOOL_CALLS]time[ARGS]{"city": "}\"é"}[TOOL_CALLS]get_time[ARGS]{}"#,
-        CallFormat::Plain => {
+        ToolCallFormat::MistralArgs => r#"[TOOL_CALLS]time[ARGS]{"city": "}\"é"}[TOOL_CALLS]get_time[ARGS]{}"#,
+        ToolCallFormat::Plain => {
             "{\"name\": \"time\", \"arguments\": {\"city\": \"}\\\"é\"}}\n{\"name\": \"get_time\", \"arguments\": {}}"
         }
     }
@@ -86,7 +86,7 @@ fn a_clients_grammar_begins_after_the_thinking() {
         (THINKS[2], "12/3", false),
     ];
     for (thinking, text, is_allowed) in cases {
-        let shape = Shape { thinking, calls: None };
+        let shape = OutputFormat { thinking, calls: None };
         assert_eq!(accepts(guide(&shape, Some(&digits)).unwrap(), text), is_allowed, "{text:?}");
         assert!(!is_allowed || parse(&shape, text).content == "12/3", "{text:?}");
     }
@@ -122,7 +122,7 @@ fn every_walk_through_a_grammar_parses_into_valid_calls() {
 
 #[test]
 fn an_answer_that_is_cut_off_keeps_all_its_text() {
-    let shape = shape(CallFormat::Hermes, Choice::Auto, THINKS[1], true);
+    let shape = shape(ToolCallFormat::Hermes, Choice::Auto, THINKS[1], true);
     assert_eq!(parse(&shape, "<thi").content, "<thi");
     assert_eq!(parse(&shape, "<think>a </thi").reasoning, "a </thi");
     assert_eq!(parse(&shape, "<tool_call>{\"na").content, "<tool_call>{\"na");

@@ -41,14 +41,14 @@ enum Stage {
 
 /// Drops the tags, and the whitespace around them.
 #[derive(Clone)]
-pub(super) struct ThoughtSplitter {
+pub(super) struct ReasoningParser {
     tags: Tags,
     stage: Stage,
     is_after_tag: bool,
     held: String,
 }
 
-impl ThoughtSplitter {
+impl ReasoningParser {
     pub fn new(Thinking { tags, is_open }: Thinking) -> Self {
         let stage = if is_open { Stage::Thinking } else { Stage::Undecided };
         Self { tags, stage, is_after_tag: is_open, held: String::new() }

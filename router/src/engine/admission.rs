@@ -1,6 +1,6 @@
-//! Admission control: each open sequence holds one of the `--max-concurrent-requests` places.
+//! Admission control: each open sequence holds one of the `--max-concurrent-requests` permits.
 //!
-//! A busy server never has many places free at once. So a request needs only one to be free, and borrows the rest,
+//! A busy server never has many permits free at once. So a request needs only one to be free, and borrows the rest,
 //! which the next sequences to end pay back. Fewer than twice the limit are then open.
 
 use std::{
@@ -13,9 +13,9 @@ use tokio::{sync::Semaphore, time::timeout};
 use super::Error;
 use crate::metrics::METRICS;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
-pub(super) struct Places {
+pub(super) struct AdmissionControl {
     limit: u32,
     free: Arc<Semaphore>,
     state: Mutex<State>,
@@ -24,23 +24,23 @@ pub(super) struct Places {
 #[derive(Default)]
 struct State {
     borrowed: usize,
-    /// Whether a request of several sequences may wait for a place. It takes turns with requests of one.
+    /// Whether a request of several sequences may wait for a permit. It takes turns with requests of one.
     may_wait: bool,
 }
 
-pub(super) struct Place(Arc<Places>);
+pub(super) struct Permit(Arc<AdmissionControl>);
 
-impl Places {
+impl AdmissionControl {
     /// `free` starts with `limit` permits, and has them all again when nothing is open.
     pub fn new(free: Arc<Semaphore>, limit: u32) -> Arc<Self> {
         Arc::new(Self { limit, free, state: Mutex::default() })
     }
 
     /// `count` is from 1 to the limit.
-    pub async fn take(self: &Arc<Self>, count: usize) -> Result<Vec<Place>, Error> {
+    pub async fn take(self: &Arc<Self>, count: usize) -> Result<Vec<Permit>, Error> {
         let mut first = self.free.try_acquire().ok();
         if first.is_none() && count > 1 && std::mem::take(&mut self.state().may_wait) {
-            first = timeout(PATIENCE, self.free.acquire()).await.ok().and_then(Result::ok);
+            first = timeout(MAX_WAIT, self.free.acquire()).await.ok().and_then(Result::ok);
         }
         let full = || Error::Overloaded(format!("--max-concurrent-requests allows {} open requests", self.limit));
         first.ok_or_else(full)?.forget();
@@ -48,7 +48,7 @@ impl Places {
         state.may_wait |= count == 1;
         state.borrowed += count - 1 - self.free.forget_permits(count - 1);
         METRICS.open.add(count as i64);
-        Ok((0..count).map(|_| Place(self.clone())).collect())
+        Ok((0..count).map(|_| Permit(self.clone())).collect())
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -56,7 +56,7 @@ impl Places {
     }
 }
 
-impl Drop for Place {
+impl Drop for Permit {
     fn drop(&mut self) {
         METRICS.open.dec();
         let mut state = self.0.state();
@@ -74,12 +74,12 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_large_request_gets_the_next_place_and_then_a_small_one_has_its_turn() {
+    async fn a_large_request_gets_the_next_permit_and_then_a_small_one_has_its_turn() {
         let free = Arc::new(Semaphore::new(4));
-        let places = Places::new(free.clone(), 4);
-        let at_once = |count| places.take(count).now_or_never().expect("it does not wait").ok();
+        let admission = AdmissionControl::new(free.clone(), 4);
+        let at_once = |count| admission.take(count).now_or_never().expect("it does not wait").ok();
         let mut small: Vec<_> = (0..4).map(|_| at_once(1).unwrap()).collect();
-        let mut waiting = Box::pin(places.take(3));
+        let mut waiting = Box::pin(admission.take(3));
         assert!(poll!(&mut waiting).is_pending());
         small.pop();
         assert!(at_once(1).is_none());

@@ -1,4 +1,4 @@
-//! Carries updates from the dispatcher's thread to the one that reads them.
+//! Forwards updates from the dispatcher's thread to the one that reads them.
 //!
 //! Waking a task from another thread takes a system call. So a step's updates cross together, and are handed out there.
 
@@ -8,9 +8,9 @@ use super::{Update, outbox::Outbox};
 
 type Batch = Vec<(Outbox, Update)>;
 
-pub struct Courier(mpsc::UnboundedSender<Batch>);
+pub struct OutputHandler(mpsc::UnboundedSender<Batch>);
 
-impl Courier {
+impl OutputHandler {
     /// Hands out on the caller's runtime, until it is dropped.
     pub fn spawn() -> Self {
         let (sender, mut batches) = mpsc::unbounded_channel::<Batch>();
@@ -22,7 +22,7 @@ impl Courier {
         Self(sender)
     }
 
-    pub fn carry(&self, batch: Batch) {
+    pub fn send(&self, batch: Batch) {
         if !batch.is_empty() {
             drop(self.0.send(batch));
         }

@@ -1,4 +1,4 @@
-//! Whether requests are let in, and what `/health` says.
+//! The state that the routes share: the engine once it serves, and what the readiness and liveness probes say.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -11,7 +11,7 @@ use super::{Engine, Error};
 /// restart it. It ends because a load balancer sends no requests meanwhile, and only a request can show that all is well.
 const BROKEN_FOR: Duration = Duration::from_secs(120);
 
-pub struct Gate {
+pub struct ServerState {
     state: Mutex<State>,
     /// How long the server counts as healthy with no shards.
     recovery_grace: Duration,
@@ -26,16 +26,16 @@ struct State {
     broken: Option<Instant>,
 }
 
-impl Gate {
-    pub fn closed(stage: &str, recovery_grace: Duration) -> Self {
+impl ServerState {
+    pub fn new(stage: &str, recovery_grace: Duration) -> Self {
         Self { state: Mutex::new(State { engine: Err(stage.to_owned()), outage: None, broken: None }), recovery_grace }
     }
 
-    pub fn open(&self, engine: Arc<Engine>) {
+    pub fn set_ready(&self, engine: Arc<Engine>) {
         self.state().engine = Ok(engine);
     }
 
-    pub fn close(&self, stage: &str) {
+    pub fn set_unavailable(&self, stage: &str) {
         self.state().engine = Err(stage.to_owned());
     }
 
@@ -48,8 +48,8 @@ impl Gate {
         self.state().broken = is_broken.then(Instant::now);
     }
 
-    /// The stage, if the server is broken.
-    pub fn breakage(&self) -> Option<String> {
+    /// Why `/live` fails, if it does.
+    pub fn liveness_failure(&self) -> Option<String> {
         let is_broken = self.state().broken.is_some_and(|since| since.elapsed() < BROKEN_FOR);
         is_broken.then(|| "broken: request after request crashes the shards".to_owned())
     }
@@ -58,9 +58,9 @@ impl Gate {
         self.state().engine.clone().map_err(|stage| Error::Unavailable { stage })
     }
 
-    /// The stage, unless the server is healthy.
-    pub fn ailment(&self) -> Option<String> {
-        let breakage = self.breakage();
+    /// Why `/health` fails, if it does.
+    pub fn readiness_failure(&self) -> Option<String> {
+        let liveness_failure = self.liveness_failure();
         let state = self.state();
         let is_overdue = state.outage.is_some_and(|since| since.elapsed() >= self.recovery_grace);
         state
@@ -68,7 +68,7 @@ impl Gate {
             .as_ref()
             .err()
             .cloned()
-            .or(breakage)
+            .or(liveness_failure)
             .or_else(|| is_overdue.then(|| "restarting the shards".to_owned()))
     }
 

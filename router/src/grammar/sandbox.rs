@@ -1,4 +1,4 @@
-//! Tries each grammar in another process first.
+//! Compiles each grammar in a sandbox process first.
 //!
 //! llguidance cannot be interrupted while it compiles, and a small schema can keep it for many minutes and take all
 //! memory. A process can be killed. What it has compiled is of no use here, but shows that the work has an end.
@@ -39,7 +39,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// A process's answer. No text holds this byte.
 const DONE: u8 = 0xFF;
 
-pub struct Trials {
+pub struct CompileSandbox {
     /// Starts a router.
     command: Vec<OsString>,
     /// At most as many as have ever run at once.
@@ -49,7 +49,7 @@ pub struct Trials {
     hasher: RandomState,
 }
 
-impl Trials {
+impl CompileSandbox {
     pub fn new(command: Vec<OsString>) -> Self {
         Self { command, idle: Mutex::default(), passed: Mutex::default(), hasher: RandomState::new() }
     }
@@ -57,7 +57,7 @@ impl Trials {
     /// Fails if `source` is too much work. A grammar that is quickly found to be wrong passes.
     ///
     /// Dropping the future kills the process.
-    pub async fn hold(&self, source: &str, limit: Duration) -> Result<(), NotCompiled> {
+    pub async fn check(&self, source: &str, limit: Duration) -> Result<(), NotCompiled> {
         let hash = self.hasher.hash_one(source);
         if lock(&self.passed).contains(&hash) {
             return Ok(());
@@ -151,7 +151,7 @@ impl Worker {
     }
 }
 
-/// The whole life of a process that tries grammars. It ends with the router, also in the middle of one.
+/// The main function of a sandbox process. It ends with the router, also in the middle of one.
 pub fn serve() -> io::Result<()> {
     // The work that has no bound does not depend on the vocabulary.
     let factory = parser::factory(&ApproximateTokEnv::single_byte_env()).map_err(io::Error::other)?;

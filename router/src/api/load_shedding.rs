@@ -1,4 +1,4 @@
-//! The answers to connections that are too many, too slow, or do not speak HTTP.
+//! Load shedding: the answers to connections that are too many, too slow, or do not speak HTTP.
 
 use std::time::Duration;
 
@@ -13,19 +13,19 @@ use super::{
     ApiError,
     outcome::{REQUEST_ID, retry_after},
     refusals::{self, Reason},
-    turn_away,
+    reject,
 };
 use crate::{engine::Error, request_id::RequestId};
 
 /// Marks a request that came while this many connections were busy, which is the limit.
 #[derive(Clone, Copy)]
-pub struct Crowded(pub u64);
+pub struct OverConnectionLimit(pub u64);
 
 /// Past the limit, probes and scrapers are answered, and work is refused.
-pub async fn refuse_work(request: Request, next: Next) -> Response {
-    let Some(&Crowded(limit)) = request.extensions().get() else { return next.run(request).await };
+pub async fn shed_load(request: Request, next: Next) -> Response {
+    let Some(&OverConnectionLimit(limit)) = request.extensions().get() else { return next.run(request).await };
     let mut response =
-        if request.method().is_safe() { next.run(request).await } else { turn_away(request, full(limit)).await };
+        if request.method().is_safe() { next.run(request).await } else { reject(request, full(limit)).await };
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     response
 }
@@ -35,16 +35,16 @@ fn full(limit: u64) -> ApiError {
 }
 
 pub fn late_head(timeout: Duration) -> String {
-    last_words(&ApiError::late("headers", timeout))
+    raw_reply(&ApiError::late("headers", timeout))
 }
 
 /// For a client that has paused in the middle of its request, and whose connection has to make room.
-pub fn displaced(limit: u64) -> String {
-    last_words(&full(limit))
+pub fn evicted(limit: u64) -> String {
+    raw_reply(&full(limit))
 }
 
 /// A whole HTTP reply, since no handler is there to answer.
-fn last_words(error: &ApiError) -> String {
+fn raw_reply(error: &ApiError) -> String {
     let (status, id, body) = (error.status, RequestId::random(), serde_json::json!(error.body()).to_string());
     refusals::log(status, Some(&error.reason), None, Some(&id));
     let retry = retry_after(status).map(|seconds| format!("retry-after: {seconds}\r\n")).unwrap_or_default();

@@ -4,14 +4,14 @@ use std::{path::Path, sync::Arc};
 
 use super::{Error, Prompt, memory::MAX_REQUEST_BYTES};
 use crate::{
-    chat::{Template, answer::Shape, eos_tokens},
+    chat::{Template, answer::OutputFormat, eos_tokens},
     text::{self, ControlTokens, Input, Span, Tokenizer},
 };
 
 /// Half of what one reply may hold. The rest is for the text.
 const MAX_SHOWN_TOKENS: usize = MAX_REQUEST_BYTES / 2 / size_of::<Span>();
 
-pub struct Reader {
+pub struct InputProcessor {
     pub tokenizer: Arc<Tokenizer>,
     pub template: Template,
     /// The tokenizer's `eos_token`. The model's configs may name others.
@@ -23,7 +23,7 @@ pub struct Reader {
 
 /// How to read the prompts of one request.
 #[derive(Clone, Copy)]
-pub struct Reading {
+pub struct EncodeOptions {
     /// Names them in errors.
     pub field: &'static str,
     /// Unset: only to a plain text, since a template writes its own.
@@ -36,7 +36,7 @@ pub struct Tokenized {
     pub spans: Vec<Span>,
 }
 
-impl Reader {
+impl InputProcessor {
     /// Loads a `tokenizer.json`, and the chat template beside it.
     pub fn load(path: &Path, tokenizer_config: Option<&Path>) -> tokenizers::Result<Self> {
         let folder = path.parent().unwrap_or(path);
@@ -55,19 +55,19 @@ impl Reader {
     pub(super) fn ids(
         &self,
         prompt: Prompt,
-        reading: Reading,
+        options: EncodeOptions,
         most: Option<usize>,
-    ) -> Result<(Vec<u32>, Option<Shape>), Error> {
+    ) -> Result<(Vec<u32>, Option<OutputFormat>), Error> {
         if let Prompt::Tokens(ids) = prompt {
             return Ok((ids, None));
         }
-        let (text, shape) = self.text(prompt, reading.field)?;
+        let (text, format) = self.text(prompt, options.field)?;
         let most = most.unwrap_or(usize::MAX);
         let enough = most.saturating_mul(2);
-        let ids = self.tokenizer.ids(self.input(&text, shape.is_some(), reading), enough);
+        let ids = self.tokenizer.ids(self.input(&text, format.is_some(), options), enough);
         let too_long =
-            || Error::invalid(reading.field, format!("must have at most {most} tokens. Given: more than {enough}"));
-        Ok((ids.map_err(|error| untokenizable(reading.field, error))?.ok_or_else(too_long)?, shape))
+            || Error::invalid(options.field, format!("must have at most {most} tokens. Given: more than {enough}"));
+        Ok((ids.map_err(|error| untokenizable(options.field, error))?.ok_or_else(too_long)?, format))
     }
 
     /// Drops the earliest tokens until `keep` are left. A model needs its BOS, so that stays.
@@ -79,13 +79,13 @@ impl Reader {
         ids.shrink_to_fit();
     }
 
-    pub(super) fn spans(&self, prompt: Prompt, reading: Reading) -> Result<Tokenized, Error> {
-        let (text, shape) = self.text(prompt, reading.field)?;
-        let spans = self.tokenizer.spans(self.input(&text, shape.is_some(), reading), MAX_SHOWN_TOKENS);
+    pub(super) fn spans(&self, prompt: Prompt, options: EncodeOptions) -> Result<Tokenized, Error> {
+        let (text, format) = self.text(prompt, options.field)?;
+        let spans = self.tokenizer.spans(self.input(&text, format.is_some(), options), MAX_SHOWN_TOKENS);
         let too_long =
-            || Error::invalid(reading.field, format!("must have at most {MAX_SHOWN_TOKENS} tokens. Send it in parts"));
-        let mut spans = spans.map_err(|error| untokenizable(reading.field, error))?.ok_or_else(too_long)?;
-        if shape.is_none() {
+            || Error::invalid(options.field, format!("must have at most {MAX_SHOWN_TOKENS} tokens. Send it in parts"));
+        let mut spans = spans.map_err(|error| untokenizable(options.field, error))?.ok_or_else(too_long)?;
+        if format.is_none() {
             return Ok(Tokenized { text, spans });
         }
         let (text, moved) = text::unescape(&text);
@@ -104,20 +104,20 @@ impl Reader {
     }
 
     /// A chat's text is escaped, and comes with a shape.
-    fn text(&self, prompt: Prompt, field: &'static str) -> Result<(String, Option<Shape>), Error> {
+    fn text(&self, prompt: Prompt, field: &'static str) -> Result<(String, Option<OutputFormat>), Error> {
         match prompt {
             Prompt::Text(text) => Ok((text, None)),
             Prompt::Chat(conversation) => {
                 let rendered =
                     self.template.render_escaped(conversation, &self.control, |name| self.tokenizer.is_added(name));
-                rendered.map(|(text, shape)| (text, Some(shape))).map_err(Error::Template)
+                rendered.map(|(text, format)| (text, Some(format))).map_err(Error::Template)
             }
             Prompt::Tokens(_) => Err(Error::invalid(field, "must be text")),
         }
     }
 
-    fn input<'a>(&'a self, text: &'a str, is_chat: bool, reading: Reading) -> Input<'a> {
-        let add_special_tokens = reading.add_special_tokens.unwrap_or(!is_chat);
+    fn input<'a>(&'a self, text: &'a str, is_chat: bool, options: EncodeOptions) -> Input<'a> {
+        let add_special_tokens = options.add_special_tokens.unwrap_or(!is_chat);
         Input { text, escaped: is_chat.then_some(&self.control), add_special_tokens }
     }
 }

@@ -1,4 +1,4 @@
-//! Sizes the chunks of prompts by measured time, so that neither a stream nor a new request waits long for a step.
+//! Adaptive chunked prefill: sizes chunks by measured time, so that no stream or new request waits long for a step.
 //!
 //! A token attends to all before it, so its cost grows with its position. Costs are therefore kept by bands of
 //! positions, each twice as wide as the last.
@@ -23,7 +23,7 @@ const BANDS: usize = 12;
 
 /// Times are in seconds. Most are moving means, since costs change with the batch.
 #[derive(Default)]
-pub struct Pace {
+pub struct ChunkSizer {
     /// `--max-batch-prefill-tokens`. The user has then chosen how long a step is: as long as such a chunk takes at
     /// the start of a prompt.
     chosen: Option<u32>,
@@ -47,7 +47,7 @@ impl Chunks {
     }
 }
 
-impl Pace {
+impl ChunkSizer {
     pub fn new(chosen: Option<u32>) -> Self {
         Self { chosen, ..Self::default() }
     }
@@ -99,20 +99,20 @@ fn start_of(band: usize) -> usize {
 mod tests {
     use super::*;
 
-    fn observe(pace: &mut Pace, tokens: usize, mean_start: usize, milliseconds: f64) {
-        pace.observe(Chunks { tokens, mean_start }, Duration::from_secs_f64(milliseconds / 1e3));
+    fn observe(sizer: &mut ChunkSizer, tokens: usize, mean_start: usize, milliseconds: f64) {
+        sizer.observe(Chunks { tokens, mean_start }, Duration::from_secs_f64(milliseconds / 1e3));
     }
 
     #[test]
     fn a_chunk_settles_at_the_time_of_ten_decodes() {
         for (decode_ms, token_ms, expected) in [(15.0, 1.0, 135), (8.0, 0.025, 2880), (1.0, 5.0, LEAST_TOKENS)] {
-            let mut pace = Pace::default();
-            observe(&mut pace, 0, 0, decode_ms);
+            let mut sizer = ChunkSizer::default();
+            observe(&mut sizer, 0, 0, decode_ms);
             for _ in 0..20 {
-                let tokens = pace.limits()[0].beside_decodes;
-                observe(&mut pace, tokens, 0, decode_ms + token_ms * tokens as f64);
+                let tokens = sizer.limits()[0].beside_decodes;
+                observe(&mut sizer, tokens, 0, decode_ms + token_ms * tokens as f64);
             }
-            let tokens = pace.limits()[0].beside_decodes;
+            let tokens = sizer.limits()[0].beside_decodes;
             assert!(tokens.abs_diff(expected) <= expected / 50, "{tokens} for {expected}");
         }
     }
@@ -120,17 +120,17 @@ mod tests {
     #[test]
     fn the_steps_of_a_lone_prompt_do_not_grow_with_its_context() {
         for (chosen, budget, most_ms) in [(None, 512, 700.0), (Some(1024), 1024, 1400.0)] {
-            let mut pace = Pace::new(chosen);
-            observe(&mut pace, 0, 0, 15.0);
+            let mut sizer = ChunkSizer::new(chosen);
+            observe(&mut sizer, 0, 0, 15.0);
             // The second prompt starts where a token is cheap again.
             for _ in 0..2 {
                 let mut start = 0;
                 while start < 32_000 {
-                    let limit = pace.limits().into_iter().rfind(|limit| limit.from <= start).unwrap();
+                    let limit = sizer.limits().into_iter().rfind(|limit| limit.from <= start).unwrap();
                     let tokens = limit.alone.min(budget);
                     let took = tokens as f64 * (1.0 + start as f64 / 3000.0);
                     assert!(took < most_ms && took > most_ms / 4.0, "{tokens} tokens at {start} take {took} ms");
-                    observe(&mut pace, tokens, start, took);
+                    observe(&mut sizer, tokens, start, took);
                     start += tokens;
                 }
             }

@@ -12,12 +12,12 @@ use crate::{
 
 /// For one replica.
 #[derive(Default)]
-pub struct Meter {
+pub struct StepMetrics {
     in_flight: VecDeque<(&'static Steps, Instant)>,
     counted: Stats,
 }
 
-impl Meter {
+impl StepMetrics {
     pub fn sent(&mut self, step: &Step) {
         let is_prefill = !step.admissions.is_empty() || step.rows.iter().any(|row| row.count > 1);
         let steps = if is_prefill { &METRICS.prefill } else { &METRICS.decode };
@@ -48,7 +48,7 @@ impl Meter {
 }
 
 /// `parked` requests wait for a replica.
-pub fn show_load(loads: impl ExactSizeIterator<Item = Load>, parked: usize) {
+pub fn record_load(loads: impl ExactSizeIterator<Item = Load>, parked: usize) {
     let replicas = loads.len();
     let total = loads.fold(Load { waiting: parked, ..Load::default() }, |total, load| Load {
         waiting: total.waiting + load.waiting,

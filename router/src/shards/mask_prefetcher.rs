@@ -22,40 +22,40 @@ static SLOW: LazyLock<ThreadPool> = LazyLock::new(|| pool("slow masks", 2));
 const ALLOWANCE: Duration = Duration::from_millis(1);
 const GRACE: Duration = Duration::from_millis(20);
 /// A sequence that has left the heavy part of its grammar is quick again within 80 tokens.
-const MAX_DEBT: Duration = Duration::from_millis(100);
+const MAX_OVERRUN: Duration = Duration::from_millis(100);
 
 /// It moves between replicas with its sequence, also while a mask is under way.
-pub struct Lookahead {
+pub struct MaskPrefetcher {
     state: State,
-    debt: Debt,
+    overrun: Overrun,
 }
 
 enum State {
-    Working(oneshot::Receiver<(Box<Found>, Duration)>),
-    Ready(Box<Found>),
+    Working(oneshot::Receiver<(Box<Computed>, Duration)>),
+    Ready(Box<Computed>),
     Ended(String),
 }
 
-struct Found {
+struct Computed {
     guide: Guide,
     mask: Result<Vec<u8>, String>,
 }
 
-impl Lookahead {
+impl MaskPrefetcher {
     pub fn new(guide: Guide) -> Self {
-        Self { state: start(guide, &QUICK), debt: Debt::default() }
+        Self { state: start(guide, &QUICK), overrun: Overrun::default() }
     }
 
     /// Whether its masks take too long for a step to wait for.
     pub fn is_slow(&self) -> bool {
-        self.debt.is_excessive()
+        self.overrun.is_excessive()
     }
 
     /// The next mask, or why there is none, once `poll` has found it done.
     pub fn mask(&self) -> Option<Result<&[u8], &str>> {
         match &self.state {
             State::Working(_) => None,
-            State::Ready(found) => Some(found.mask.as_deref().map_err(String::as_str)),
+            State::Ready(computed) => Some(computed.mask.as_deref().map_err(String::as_str)),
             State::Ended(why) => Some(Err(why)),
         }
     }
@@ -64,9 +64,9 @@ impl Lookahead {
     pub fn poll(&mut self, context: &mut Context, forward_pass: Duration) -> Poll<()> {
         if let State::Working(outcome) = &mut self.state {
             self.state = match ready!(outcome.poll_unpin(context)) {
-                Ok((found, took)) => {
-                    self.debt.charge(took.saturating_sub(forward_pass));
-                    State::Ready(found)
+                Ok((computed, took)) => {
+                    self.overrun.charge(took.saturating_sub(forward_pass));
+                    State::Ready(computed)
                 }
                 Err(_) => State::Ended("working out its next tokens has crashed".to_owned()),
             };
@@ -77,9 +77,9 @@ impl Lookahead {
     /// `token` was sampled under the last mask.
     pub fn push(&mut self, token: u32) {
         let unasked = State::Ended("a token came before its mask".to_owned());
-        if let State::Ready(mut found) = std::mem::replace(&mut self.state, unasked) {
-            found.guide.push(token);
-            self.state = start(found.guide, if self.is_slow() { &SLOW } else { &QUICK });
+        if let State::Ready(mut computed) = std::mem::replace(&mut self.state, unasked) {
+            computed.guide.push(token);
+            self.state = start(computed.guide, if self.is_slow() { &SLOW } else { &QUICK });
         }
     }
 }
@@ -90,7 +90,7 @@ fn start(mut guide: Guide, pool: &ThreadPool) -> State {
         if !sender.is_closed() {
             let began = Instant::now();
             let mask = guide.mask();
-            drop(sender.send((Box::new(Found { guide, mask }), began.elapsed())));
+            drop(sender.send((Box::new(Computed { guide, mask }), began.elapsed())));
         }
     });
     State::Working(outcome)
@@ -105,11 +105,11 @@ fn pool(name: &'static str, cores_per_thread: usize) -> ThreadPool {
 
 /// By how much a sequence's masks have overrun their allowance of late.
 #[derive(Default)]
-struct Debt(Duration);
+struct Overrun(Duration);
 
-impl Debt {
+impl Overrun {
     fn charge(&mut self, delay: Duration) {
-        self.0 = (self.0 + delay).saturating_sub(ALLOWANCE).min(MAX_DEBT);
+        self.0 = (self.0 + delay).saturating_sub(ALLOWANCE).min(MAX_OVERRUN);
     }
 
     fn is_excessive(&self) -> bool {
@@ -122,10 +122,10 @@ mod tests {
     use super::*;
 
     fn slow_after_each(delays_ms: &[u64]) -> Vec<bool> {
-        let mut debt = Debt::default();
+        let mut overrun = Overrun::default();
         let charge = |&delay| {
-            debt.charge(Duration::from_millis(delay));
-            debt.is_excessive()
+            overrun.charge(Duration::from_millis(delay));
+            overrun.is_excessive()
         };
         delays_ms.iter().map(charge).collect()
     }
