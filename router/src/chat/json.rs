@@ -1,11 +1,10 @@
 //! The `tojson` filter, which in transformers is Python's `json.dumps`.
 
 use minijinja::{
-    Error, Value,
+    Error, ErrorKind, Value,
     value::{Kwargs, Serde, ValueKind},
 };
 
-use super::python::fault;
 use crate::text::MARK;
 
 /// The most that a template may write.
@@ -39,6 +38,11 @@ pub fn dumps(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Resu
     let mut writer = Writer { text: String::new(), ensure_ascii, sort_keys, indent, comma, colon };
     writer.value(value, 0)?;
     Ok(writer.text)
+}
+
+/// An error that a template or its input has caused.
+pub fn fault(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
 /// JSON on one line, spaced as models have seen it in their training.

@@ -1,13 +1,13 @@
 //! Makes minijinja behave as Jinja does in transformers.
 
 use minijinja::{
-    Environment, Error, ErrorKind, State, Value,
+    Environment, Error, State, Value,
     syntax::SyntaxConfig,
     value::{ValueKind, from_args},
 };
 use minijinja_contrib::pycompat;
 
-use super::json;
+use super::json::{self, fault};
 
 pub fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
@@ -37,10 +37,6 @@ pub fn environment() -> Environment<'static> {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(|error| fault(error.to_string()))
     });
     environment
-}
-
-pub fn fault(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.into())
 }
 
 /// Python also counts the four ASCII separators.

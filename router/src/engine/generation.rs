@@ -1,16 +1,12 @@
 //! The one stream of output that every API translates from.
 
-use std::{
-    mem,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{mem, sync::Arc, time::Instant};
 
 use super::{
     Error, FinishReason, Reservation, Scores,
     admission::Permit,
     detokenizer::Detokenizer,
-    report::{self, Success},
+    report::{self, Success, Timings},
     scores::Tokens,
 };
 use crate::{
@@ -38,15 +34,6 @@ impl Output {
     pub fn words(&self) -> impl Iterator<Item = &str> {
         self.parts.iter().filter_map(|part| if let Part::Content(words) = part { Some(&**words) } else { None })
     }
-}
-
-#[derive(Debug, Clone, Copy)]
-pub struct Timings {
-    pub total: Duration,
-    pub validation: Duration,
-    pub queue: Duration,
-    pub inference: Duration,
-    pub per_token: Duration,
 }
 
 /// A request that has been checked and queued.

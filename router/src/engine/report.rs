@@ -1,12 +1,14 @@
 //! What the log and the request's trace say of a sequence that has ended. Neither gets any of the user's text.
 
+use std::time::Duration;
+
 use opentelemetry::{
     KeyValue,
     trace::{Status, get_active_span},
 };
 use text_gen_proto::Sampling;
 
-use super::{Error, FinishReason, generation::Timings};
+use super::{Error, FinishReason};
 use crate::request_id::RequestId;
 
 /// The settings that are not off. Stop strings and grammars are the user's text, so they are only counted.
@@ -33,6 +35,15 @@ pub fn parameters(sampling: &Sampling, max_new_tokens: usize, stops: usize, has_
     let reals = reals.iter().filter(|(_, value, off)| value != off).map(|(name, value, _)| format!("{name}: {value}"));
     let switches = switches.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| format!("{name}: true"));
     counts.chain(reals).chain(switches).collect::<Vec<_>>().join(", ")
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Timings {
+    pub total: Duration,
+    pub validation: Duration,
+    pub queue: Duration,
+    pub inference: Duration,
+    pub per_token: Duration,
 }
 
 pub struct Success<'a> {
