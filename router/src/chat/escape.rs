@@ -5,7 +5,7 @@ use std::mem;
 use serde_json::Value;
 
 use super::{
-    Conversation, Fields, Template,
+    Conversation, JsonObject, Message, Role, Template, ToolCall,
     answer::{MARKERS, OutputFormat},
 };
 use crate::text::{ControlTokens, EscapeScope, unescape};
@@ -36,11 +36,7 @@ impl Template {
 impl Conversation {
     fn escaped(mut self, control: &ControlTokens, scope: EscapeScope) -> Self {
         let escape: Escape = &|text, kept| control.escape(text, kept, scope);
-        for message in &mut self.messages {
-            // The model writes the tags of thinking and of calls itself, and a system prompt may teach them.
-            let may_tag = matches!(message["role"].as_str(), Some("assistant" | "system" | "developer"));
-            escape_fields(message, escape, if may_tag { &MARKERS } else { &[] });
-        }
+        self.messages.iter_mut().for_each(|message| escape_message(message, escape));
         for variable in self.variables.values_mut() {
             match variable {
                 // It may be what the template opens the answer with.
@@ -56,27 +52,48 @@ impl Conversation {
     }
 }
 
+fn escape_message(message: &mut Message, escape: Escape) {
+    let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message;
+    // The model writes the tags of thinking and of calls itself, and a system prompt may teach them.
+    let may_tag = matches!(role, Role::Assistant | Role::System | Role::Developer);
+    content.iter_mut().for_each(|text| escape(text, if may_tag { &MARKERS } else { &[] }));
+    reasoning.iter_mut().for_each(|text| escape(text, &[]));
+    if let Role::Other(name) = role
+        && !is_word(name)
+    {
+        escape(name, &[]);
+    }
+    for ToolCall { id, name, arguments, extra, function_extra } in tool_calls {
+        escape(name, &[]);
+        id.iter_mut().chain([arguments]).for_each(|value| escape_value(value, escape));
+        [extra, function_extra].into_iter().for_each(|fields| escape_fields(fields, escape));
+    }
+    tool_call_id.iter_mut().for_each(|id| escape_value(id, escape));
+    escape_fields(extra, escape);
+}
+
 fn escape_value(value: &mut Value, escape: Escape) {
     match value {
         Value::String(text) => escape(text, &[]),
         Value::Array(items) => items.iter_mut().for_each(|item| escape_value(item, escape)),
-        Value::Object(fields) => escape_fields(fields, escape, &[]),
+        Value::Object(fields) => escape_fields(fields, escape),
         _ => {}
     }
 }
 
-fn escape_fields(fields: &mut Fields, escape: Escape, kept_in_content: &[&str]) {
-    // Templates compare names and roles with words of their own, and a tokenizer may have made one of those special.
-    let is_word = |text: &str| text.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+fn escape_fields(fields: &mut JsonObject, escape: Escape) {
     for (mut name, mut value) in mem::take(fields) {
-        match (name.as_str(), &mut value) {
-            ("role", Value::String(role)) if is_word(role) => {}
-            ("content", Value::String(text)) => escape(text, kept_in_content),
-            (_, value) => escape_value(value, escape),
+        if !(name == "role" && value.as_str().is_some_and(is_word)) {
+            escape_value(&mut value, escape);
         }
         if !is_word(&name) {
             escape(&mut name, &[]);
         }
         fields.insert(name, value);
     }
+}
+
+/// Templates compare names and roles with words of their own, and a tokenizer may have made one of those special.
+fn is_word(text: &str) -> bool {
+    text.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
 }

@@ -4,7 +4,7 @@ use std::{fs, io, path::Path};
 
 use serde_json::Value;
 
-use super::Fields;
+use super::JsonObject;
 
 const JINJA: &str = "chat_template.jinja";
 const TOOL_JINJA: &str = "additional_chat_templates/tool_use.jinja";
@@ -17,7 +17,7 @@ pub struct Sources {
     pub default: String,
     pub for_tools: Option<String>,
     /// `bos_token` and its like.
-    pub special_tokens: Fields,
+    pub special_tokens: JsonObject,
 }
 
 /// The template and the tokens in the user's own `given_config` outrank those in the model's files.
@@ -61,7 +61,7 @@ pub fn eos_tokens(folder: &Path, given_config: Option<&Path>) -> Vec<String> {
 }
 
 /// As in transformers, the older `special_tokens_map.json` counts only beside a config of its own age, and then wins.
-fn own_settings(folder: &Path) -> Result<Fields, String> {
+fn own_settings(folder: &Path) -> Result<JsonObject, String> {
     let mut settings = read_object(&folder.join(CONFIG))?;
     if !settings.contains_key("added_tokens_decoder") {
         settings.extend(read_object(&folder.join(TOKEN_MAP))?);
@@ -70,7 +70,7 @@ fn own_settings(folder: &Path) -> Result<Fields, String> {
 }
 
 /// The file's name, its default template, and the one for tools.
-fn templates_in(object: &Fields, path: &Path) -> Result<Option<(String, String, Option<String>)>, String> {
+fn templates_in(object: &JsonObject, path: &Path) -> Result<Option<(String, String, Option<String>)>, String> {
     let Some(given) = object.get("chat_template").filter(|given| !given.is_null()) else { return Ok(None) };
     let named = |name: &str| {
         let text = match given {
@@ -86,7 +86,7 @@ fn templates_in(object: &Fields, path: &Path) -> Result<Option<(String, String, 
     Ok(Some((file, default, named("tool_use"))))
 }
 
-fn special_tokens(object: &Fields) -> impl Iterator<Item = (String, Value)> {
+fn special_tokens(object: &JsonObject) -> impl Iterator<Item = (String, Value)> {
     let extras = object.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
     object.iter().filter(|(name, _)| name.ends_with("_token")).chain(extras).filter_map(|(name, token)| {
         let text = token.get("content").unwrap_or(token).as_str()?;
@@ -95,8 +95,8 @@ fn special_tokens(object: &Fields) -> impl Iterator<Item = (String, Value)> {
 }
 
 /// A file that is not there reads as empty.
-fn read_object(path: &Path) -> Result<Fields, String> {
-    let Some(text) = read_text(path)? else { return Ok(Fields::new()) };
+fn read_object(path: &Path) -> Result<JsonObject, String> {
+    let Some(text) = read_text(path)? else { return Ok(JsonObject::new()) };
     serde_json::from_str(&text).map_err(|error| format!("{} is not a JSON object: {error}. Correct it", name_of(path)))
 }
 

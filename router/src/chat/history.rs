@@ -1,10 +1,13 @@
 //! Fits a conversation's tools and earlier calls to what its template can show.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    mem,
+};
 
 use serde_json::{Value, json};
 
-use super::{Fields, json};
+use super::{Message, Role, json};
 
 /// Mistral's templates insist on ids of this many letters or digits.
 const ID_LENGTH: usize = 9;
@@ -20,7 +23,7 @@ pub fn call_id(number: u64) -> String {
 }
 
 /// Replaces the ids that another server made. Equal ones stay equal.
-pub fn shorten_ids(message: &mut Fields) {
+pub fn shorten_ids(message: &mut Message) {
     let shorten = |id: &mut Value| {
         let is_fit = |text: &str| text.len() == ID_LENGTH && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
         if !id.as_str().is_some_and(is_fit) {
@@ -29,32 +32,25 @@ pub fn shorten_ids(message: &mut Fields) {
             *id = call_id(hasher.finish()).into();
         }
     };
-    message.get_mut("tool_call_id").map(shorten);
-    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut);
-    calls.into_iter().flatten().filter_map(|call| call.get_mut("id")).for_each(shorten);
+    let calls = message.tool_calls.iter_mut().flat_map(|call| &mut call.id);
+    calls.chain(&mut message.tool_call_id).for_each(shorten);
 }
 
 /// For a template that knows nothing of tools: calls become the assistant's words, and results the user's.
-pub fn spell_out_calls(messages: Vec<Fields>) -> Vec<Fields> {
-    let mut spelled: Vec<Fields> = Vec::new();
+pub fn spell_out_calls(messages: Vec<Message>) -> Vec<Message> {
+    let mut spelled: Vec<Message> = Vec::new();
     let mut follows_result = false;
     for mut message in messages {
-        for call in message.shift_remove("tool_calls").as_ref().and_then(Value::as_array).into_iter().flatten() {
-            let function = &call["function"];
-            append(
-                &mut message,
-                &json::line(&json!({"name": function["name"], "arguments": function["arguments"]})),
-                "\n",
-            );
+        for call in mem::take(&mut message.tool_calls) {
+            message.append("\n", &json::line(&json!({"name": call.name, "arguments": call.arguments})));
         }
-        let is_result = message["role"] == "tool";
+        let is_result = message.role == Role::Tool;
         if is_result {
-            message["role"] = "user".into();
-            message.insert("content".to_owned(), format!("The function returned: {}", content(&message)).into());
+            (message.role, message.content) = (Role::User, Some(format!("The function returned: {}", message.text())));
         }
         // Many templates demand that roles alternate.
-        match spelled.last_mut().filter(|_| follows_result && message["role"] == "user") {
-            Some(last) => append(last, content(&message), "\n"),
+        match spelled.last_mut().filter(|_| follows_result && message.role == Role::User) {
+            Some(last) => last.append("\n", message.text()),
             None => spelled.push(message),
         }
         follows_result = is_result;
@@ -63,20 +59,10 @@ pub fn spell_out_calls(messages: Vec<Fields>) -> Vec<Fields> {
 }
 
 /// Lists the tools in the first message, since not every template has a system role.
-pub fn describe_tools(messages: &mut [Fields], tools: &[Value]) {
+pub fn describe_tools(messages: &mut [Message], tools: &[Value]) {
     let lines: Vec<_> = tools.iter().map(|tool| json::line(&tool["function"])).collect();
     let text = format!("You can call these functions:\n{}\n{HOW_TO_CALL}", lines.join("\n"));
     if let Some(first) = messages.first_mut() {
-        first.insert("content".to_owned(), format!("{text}\n\n{}", content(first)).into());
+        first.content = Some(format!("{text}\n\n{}", first.text()));
     }
-}
-
-pub fn append(message: &mut Fields, text: &str, gap: &str) {
-    let before = content(message);
-    let joined = if before.is_empty() { text.to_owned() } else { format!("{before}{gap}{text}") };
-    message.insert("content".to_owned(), joined.into());
-}
-
-pub fn content(message: &Fields) -> &str {
-    message.get("content").and_then(Value::as_str).unwrap_or_default()
 }

@@ -5,6 +5,7 @@ mod escape;
 mod files;
 mod history;
 mod json;
+mod message;
 mod python;
 mod template;
 
@@ -13,18 +14,18 @@ use std::path::Path;
 use answer::{MARKERS, OutputFormat, Tags, Thinking, ToolCallFormat, Tools};
 pub use files::eos_tokens;
 pub use history::call_id;
+pub use message::{Message, REASONING_NAMES, Role, ToolCall};
 use serde_json::{Map, Value};
 pub use template::Compiled;
 
-pub type Fields = Map<String, Value>;
+pub type JsonObject = Map<String, Value>;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Conversation {
-    /// Each has a `role`, and its `content`, if any, is a string.
-    pub messages: Vec<Fields>,
+    pub messages: Vec<Message>,
     pub ending: Ending,
     /// More variables for the template.
-    pub variables: Fields,
+    pub variables: JsonObject,
     pub tool_config: Option<ToolConfig>,
 }
 
@@ -53,8 +54,19 @@ impl Conversation {
             };
             size_of::<Value>() + inside
         }
-        let fields = self.messages.iter().chain([&self.variables]).flat_map(Fields::values);
-        fields.chain(self.tool_config.iter().flat_map(|tool_config| &tool_config.listed)).map(size).sum()
+        let messages = self.messages.iter().map(|message| {
+            let calls = message.tool_calls.iter().flat_map(|call| {
+                call.extra.values().chain(call.function_extra.values()).chain(&call.id).chain([&call.arguments])
+            });
+            let texts = message.text().len() + message.reasoning.as_ref().map_or(0, String::len);
+            texts + message.extra.values().chain(&message.tool_call_id).chain(calls).map(size).sum::<usize>()
+        });
+        let fields = self.variables.values();
+        fields
+            .chain(self.tool_config.iter().flat_map(|tool_config| &tool_config.listed))
+            .map(size)
+            .chain(messages)
+            .sum()
     }
 }
 
@@ -140,9 +152,9 @@ impl Template {
             messages = history::spell_out_calls(messages);
         }
         let calls = tool_config.map(|ToolConfig { listed, prompt, mut tools }| {
-            if let Some((message, prompt)) = messages.iter_mut().rfind(|message| message["role"] == "user").zip(prompt)
+            if let Some((message, prompt)) = messages.iter_mut().rfind(|message| message.role == Role::User).zip(prompt)
             {
-                history::append(message, &prompt, "\n\n");
+                message.append("\n\n", &prompt);
             }
             if !knows_tools {
                 history::describe_tools(&mut messages, &listed);
@@ -156,7 +168,7 @@ impl Template {
             (if knows_tools { format } else { ToolCallFormat::Plain }, tools)
         });
         let last = messages.last().filter(|_| ending == Ending::Open);
-        let begun = last.map(|last| history::content(last).to_owned());
+        let begun = last.map(|last| last.text().to_owned());
         let prompt = template.render(messages, variables, begun.as_deref())?;
         let is_used = |tag: &str| template.source.contains(tag) || is_token(tag) || prompt.trim_end().ends_with(tag);
         let tags = Tags::ALL.into_iter().find(|tags| is_used(tags.open) || is_used(tags.close));
@@ -178,12 +190,12 @@ mod tests {
     fn a_model_that_writes_xml_between_hermes_tags_is_held_to_json_and_the_schema() {
         for (how, strict) in [("<tool_call>", false), ("<tool_call><function=", true), ("<tool_call><arg_key>", true)] {
             let source = format!("{{{{ tools | length }}}} {how}");
-            let template = Template { default: Compiled::new("file", &source, Fields::new()), for_tools: None };
+            let template = Template { default: Compiled::new("file", &source, JsonObject::new()), for_tools: None };
             let callable = vec![Tool { name: "f".to_owned(), parameters: json!({}), strict: false }];
             let tools = Tools { callable, choice: Choice::Auto, parallel: true };
             let tool_config = Some(ToolConfig { listed: vec![json!({})], prompt: None, tools });
-            let messages = vec![serde_json::from_value(json!({"role": "user", "content": "hi"})).unwrap()];
-            let chat = Conversation { messages, ending: Ending::NewTurn, variables: Fields::new(), tool_config };
+            let messages = Vec::new();
+            let chat = Conversation { messages, ending: Ending::NewTurn, variables: JsonObject::new(), tool_config };
             let (prompt, shape) = template.render(chat, |_| false).unwrap();
             let (format, tools) = shape.calls.unwrap();
             assert_eq!(

@@ -4,7 +4,7 @@ use std::{collections::HashSet, io};
 
 use minijinja::{Environment, ErrorKind, Value, value::Serde};
 
-use super::{Fields, json::MAX_TEXT_BYTES, python};
+use super::{JsonObject, Message, Role, json::MAX_TEXT_BYTES, python};
 
 /// One unit is an instruction, or 64 bytes of a new value. So this bounds both time and memory.
 const FUEL: u64 = 5_000_000;
@@ -15,13 +15,13 @@ const MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 pub struct Compiled {
     pub source: String,
     environment: Environment<'static>,
-    special_tokens: Fields,
+    special_tokens: JsonObject,
     /// The words inside its tags.
     names: HashSet<String>,
 }
 
 impl Compiled {
-    pub fn new(file: &str, source: &str, special_tokens: Fields) -> Result<Self, String> {
+    pub fn new(file: &str, source: &str, special_tokens: JsonObject) -> Result<Self, String> {
         let mut environment = python::environment();
         environment.set_fuel(Some(FUEL));
         environment
@@ -47,16 +47,18 @@ impl Compiled {
     }
 
     /// With `begun`, the content of the last message, the text ends where that does.
-    pub fn render(&self, mut messages: Vec<Fields>, variables: Fields, begun: Option<&str>) -> Result<String, String> {
+    pub fn render(
+        &self,
+        mut messages: Vec<Message>,
+        variables: JsonObject,
+        begun: Option<&str>,
+    ) -> Result<String, String> {
         let knows_developer = self.source.contains("'developer'") || self.source.contains("\"developer\"");
-        for message in &mut messages {
-            if message["role"] == "developer" && !knows_developer {
-                message["role"] = "system".into();
-            }
-            alias_reasoning(message);
+        for message in messages.iter_mut().filter(|message| message.role == Role::Developer && !knows_developer) {
+            message.role = Role::System;
         }
         if let Some((last, begun)) = messages.last_mut().zip(begun) {
-            last.insert("content".to_owned(), format!("{begun}{MARK}").into());
+            last.content = Some(format!("{begun}{MARK}"));
         }
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.to_owned(), serde_json::Value::Null)));
@@ -73,7 +75,7 @@ impl Compiled {
         }
     }
 
-    fn run(&self, context: &Fields) -> Result<String, String> {
+    fn run(&self, context: &JsonObject) -> Result<String, String> {
         let template = self.environment.get_template(NAME).expect("it was added under this name");
         let mut text = BoundedText::default();
         match template.render_captured_to(Value::from(Serde(context)), &mut text).map(drop) {
@@ -91,16 +93,6 @@ impl Compiled {
 fn fill_missing_content(messages: &mut serde_json::Value) -> bool {
     let lacking = messages.as_array_mut().into_iter().flatten().filter(|message| message["content"].is_null());
     lacking.map(|message| message["content"] = "".into()).count() > 0
-}
-
-/// Templates read earlier reasoning under different names.
-fn alias_reasoning(message: &mut Fields) {
-    let names = ["reasoning_content", "thinking", "reasoning"];
-    if let Some(reasoning) = names.iter().find_map(|name| message.get(*name)).cloned() {
-        let thinking = message.get("thinking").unwrap_or(&reasoning).clone();
-        message.shift_insert(0, "thinking".to_owned(), thinking);
-        message.insert("reasoning_content".to_owned(), reasoning);
-    }
 }
 
 fn cut_at_mark(text: &str, content: &str) -> Result<String, String> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::tools::ToolFields;
 use crate::{
     api::{ApiError, body::fields, shapes, unsupported::thinking_switches},
-    chat::{Conversation, Ending, Fields},
+    chat::{Conversation, Ending, JsonObject, Message, REASONING_NAMES, Role, ToolCall},
     engine::Error,
 };
 
@@ -21,13 +21,13 @@ const MAX_VALUES: usize = 131_072;
 pub struct PromptFields {
     /// By default, a last one from the assistant is continued.
     #[schemars(with = "Vec<shapes::Message>", length(min = 1))]
-    messages: Vec<Fields>,
+    messages: Vec<JsonObject>,
     /// Variables for the chat template, such as `enable_thinking`.
-    chat_template_kwargs: Option<Fields>,
+    chat_template_kwargs: Option<JsonObject>,
     /// The template's variable of this name.
     enable_thinking: Option<bool>,
     /// Sources for the answer, if the template takes them.
-    documents: Option<Vec<Fields>>,
+    documents: Option<Vec<JsonObject>>,
     /// Whether the prompt ends by opening a new turn of the assistant.
     add_generation_prompt: Option<bool>,
     /// Whether the prompt ends inside the last message.
@@ -55,14 +55,11 @@ pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
     if let Some(name) = RESERVED.iter().find(|name| variables.contains_key(**name)) {
         return Err(Error::invalid("chat_template_kwargs", format!("cannot set `{name}`. Leave it out")).into());
     }
-    let mut messages = given.messages;
-    if messages.is_empty() {
-        return Err(Error::invalid("messages", "must hold at least one message").into());
-    }
-    for (index, message) in messages.iter_mut().enumerate() {
-        normalize(message).map_err(|problem| Error::invalid("messages", format!("item {index}: {problem}")))?;
-    }
-    let is_begun = messages.last().is_some_and(|last| last["role"] == "assistant" && !last.contains_key("tool_calls"));
+    let read = |(index, fields)| message(fields).map_err(|problem| format!("item {index}: {problem}"));
+    let messages: Result<Vec<_>, _> = given.messages.into_iter().enumerate().map(read).collect();
+    let messages = messages.map_err(|problem| Error::invalid("messages", problem))?;
+    let last = messages.last().ok_or_else(|| Error::invalid("messages", "must hold at least one message"))?;
+    let is_begun = last.role == Role::Assistant && last.tool_calls.is_empty();
     let ending = match (given.continue_final_message, given.add_generation_prompt) {
         (Some(true), Some(true)) => {
             let problem = "cannot go with `add_generation_prompt`. Set one of them to false";
@@ -84,46 +81,53 @@ fn count(value: &Value) -> usize {
     }
 }
 
-/// Leaves a message as templates expect it: with no nulls, and with its content as one string.
-fn normalize(message: &mut Fields) -> Result<(), String> {
-    message.retain(|_, value| !value.is_null());
-    if message.contains_key("function_call") {
+/// A null is as good as no field, and the parts of the content are joined.
+fn message(mut extra: JsonObject) -> Result<Message, String> {
+    extra.retain(|_, value| !value.is_null());
+    if extra.contains_key("function_call") {
         return Err("`function_call` is not supported. Use `tool_calls`".to_owned());
     }
-    if !message.get("role").is_some_and(Value::is_string) {
-        return Err("`role` must be a string".to_owned());
-    }
-    match message.get_mut("tool_calls") {
-        None => {}
-        Some(Value::Array(calls)) if calls.is_empty() => drop(message.shift_remove("tool_calls")),
-        Some(Value::Array(calls)) => calls.iter_mut().try_for_each(normalize_call)?,
+    let role = Role::named(take_text(&mut extra, "role").ok_or("`role` must be a string")?);
+    let tool_calls: Vec<_> = match take(&mut extra, "tool_calls") {
+        None => Vec::new(),
+        Some(Value::Array(calls)) => calls
+            .into_iter()
+            .map(tool_call)
+            .collect::<Option<_>>()
+            .ok_or("each of `tool_calls` must have `function.name`")?,
         Some(_) => return Err("`tool_calls` must be a list".to_owned()),
-    }
-    match message.get("content") {
-        Some(Value::String(_)) => {}
-        None if !message.contains_key("tool_calls") => drop(message.insert("content".to_owned(), "".into())),
-        None => {}
-        Some(Value::Array(parts)) => {
-            let text: String = parts.iter().map(text_of_part).collect::<Result<_, _>>()?;
-            message["content"] = text.into();
-        }
+    };
+    let content = match take(&mut extra, "content") {
+        None => tool_calls.is_empty().then(String::new),
+        Some(Value::String(text)) => Some(text),
+        Some(Value::Array(parts)) => Some(parts.iter().map(text_of_part).collect::<Result<_, _>>()?),
         Some(_) => return Err("`content` must be a string or a list of parts".to_owned()),
-    }
-    Ok(())
+    };
+    let reasoning = REASONING_NAMES.into_iter().find(|name| extra.contains_key(*name));
+    let reasoning = reasoning.and_then(|name| take_text(&mut extra, name));
+    Ok(Message { role, content, reasoning, tool_calls, tool_call_id: take(&mut extra, "tool_call_id"), extra })
 }
 
 /// Clients send arguments as a string of JSON, and templates expect the object. One that was cut off stays a string.
-fn normalize_call(call: &mut Value) -> Result<(), String> {
-    let function = call.get_mut("function").and_then(Value::as_object_mut);
-    let function = function.filter(|function| function.get("name").is_some_and(Value::is_string));
-    let arguments = function.ok_or("each of `tool_calls` must have `function.name`")?.entry("arguments");
-    let arguments = arguments.or_insert(Value::Null);
-    if arguments.is_null() || arguments == "" {
-        *arguments = Fields::new().into();
-    } else if let Some(Ok(object)) = arguments.as_str().map(serde_json::from_str::<Fields>) {
-        *arguments = object.into();
-    }
-    Ok(())
+fn tool_call(call: Value) -> Option<ToolCall> {
+    let Value::Object(mut extra) = call else { return None };
+    let Value::Object(mut function_extra) = take(&mut extra, "function")? else { return None };
+    let name = take_text(&mut function_extra, "name")?;
+    let arguments = match take(&mut function_extra, "arguments").filter(|given| !given.is_null() && given != "") {
+        None => JsonObject::new().into(),
+        Some(Value::String(text)) => serde_json::from_str(&text).map_or(Value::String(text), Value::Object),
+        Some(other) => other,
+    };
+    Some(ToolCall { id: take(&mut extra, "id"), name, arguments, extra, function_extra })
+}
+
+/// Leaves a null, which keeps the field's position.
+fn take(fields: &mut JsonObject, name: &str) -> Option<Value> {
+    fields.get_mut(name).map(Value::take)
+}
+
+fn take_text(fields: &mut JsonObject, name: &str) -> Option<String> {
+    String::deserialize(fields.get_mut(name).filter(|value| value.is_string())?.take()).ok()
 }
 
 fn text_of_part(part: &Value) -> Result<&str, String> {
@@ -131,5 +135,17 @@ fn text_of_part(part: &Value) -> Result<&str, String> {
         (Some("text"), Some(text)) => Ok(text),
         (Some("text") | None, _) => Err("a part of `content` must have a `type` and a `text`".to_owned()),
         (Some(kind), _) => Err(format!("a part of type `{kind}` is not supported. Send only text")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_template_gets_unknown_fields_and_the_order_of_all() {
+        let call = r#"{"function":{"x":null,"arguments":{"b":1,"a":2},"name":"f"},"type":"function","id":7}"#;
+        let sent = format!(r#"{{"z":[1],"tool_calls":[{call}],"content":"hi","name":"n","role":"critic"}}"#);
+        assert_eq!(Value::from(message(serde_json::from_str(&sent).unwrap()).unwrap()).to_string(), sent);
     }
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::{
     api::shapes,
     chat::{
-        Fields, ToolConfig,
+        JsonObject, ToolConfig,
         answer::{Choice, Tool, Tools},
     },
     engine::Error,
@@ -22,7 +22,7 @@ const MAX_NAME_BYTES: usize = 128;
 pub struct ToolFields {
     /// Functions that the model may call. Not with `response_format`.
     #[schemars(with = "Option<Vec<shapes::Tool>>")]
-    tools: Option<Vec<Fields>>,
+    tools: Option<Vec<JsonObject>>,
     /// Default: `auto`.
     #[schemars(with = "Option<shapes::ToolChoice>")]
     tool_choice: Option<Value>,
@@ -106,7 +106,7 @@ fn name_in(tool: &Value) -> Option<&str> {
 }
 
 /// Leaves a tool as templates expect it: with no null fields, and with its schema under `parameters`.
-fn normalize(tool: &mut Fields) -> Result<Tool, String> {
+fn normalize(tool: &mut JsonObject) -> Result<Tool, String> {
     tool.retain(|_, value| !value.is_null());
     if let Some(kind) = tool.get("type").filter(|kind| *kind != "function") {
         return Err(format!("a tool of type {kind} is not supported. Send only functions"));

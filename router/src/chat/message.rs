@@ -1,0 +1,112 @@
+//! One message of a conversation, whichever API it came by.
+//!
+//! A template may print a message whole, or read a field that only its model knows. So each type here keeps the
+//! client's other fields, and the order of all of them.
+
+use serde_json::Value;
+
+use super::JsonObject;
+
+/// Templates and clients have several names for the assistant's earlier thinking.
+pub const REASONING_NAMES: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Role {
+    System,
+    Developer,
+    User,
+    Assistant,
+    Tool,
+    /// Templates may have roles of their own.
+    Other(String),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Message {
+    pub role: Role,
+    /// Only a message with calls may have none.
+    pub content: Option<String>,
+    pub reasoning: Option<String>,
+    pub tool_calls: Vec<ToolCall>,
+    /// The `id` of the call that this message answers.
+    pub tool_call_id: Option<Value>,
+    /// The fields as the client ordered them. A null marks where one of those above stood.
+    pub extra: JsonObject,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct ToolCall {
+    /// Most clients send a string.
+    pub id: Option<Value>,
+    pub name: String,
+    /// An object, or the text of one that was cut off.
+    pub arguments: Value,
+    /// As `Message::extra`, for the call and for its `function`.
+    pub extra: JsonObject,
+    pub function_extra: JsonObject,
+}
+
+impl Role {
+    pub fn named(name: String) -> Self {
+        let known = [Self::System, Self::Developer, Self::User, Self::Assistant, Self::Tool];
+        known.into_iter().find(|role| role.name() == name).unwrap_or(Self::Other(name))
+    }
+
+    fn name(&self) -> &str {
+        match self {
+            Self::System => "system",
+            Self::Developer => "developer",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+            Self::Other(name) => name,
+        }
+    }
+}
+
+impl Message {
+    pub fn text(&self) -> &str {
+        self.content.as_deref().unwrap_or_default()
+    }
+
+    /// `gap` goes between the content so far, if there is any, and `text`.
+    pub fn append(&mut self, gap: &str, text: &str) {
+        let content = self.content.get_or_insert_default();
+        content.extend([if content.is_empty() { "" } else { gap }, text]);
+    }
+}
+
+/// As a template gets it.
+impl From<Message> for Value {
+    fn from(Message { role, content, reasoning, tool_calls, tool_call_id, mut extra }: Message) -> Self {
+        let sent_as = REASONING_NAMES.into_iter().find(|name| extra.contains_key(*name)).unwrap_or(REASONING_NAMES[0]);
+        let known = [
+            ("role", Some(role.name().into())),
+            ("content", content.map(Value::from)),
+            ("tool_calls", (!tool_calls.is_empty()).then(|| tool_calls.into())),
+            ("tool_call_id", tool_call_id),
+            (sent_as, reasoning.map(Value::from)),
+        ];
+        extra = merged(extra, known);
+        extra.retain(|_, value| !value.is_null());
+        if let Some(reasoning) = extra.get(sent_as).cloned() {
+            let thinking = extra.get("thinking").unwrap_or(&reasoning).clone();
+            extra.shift_insert(0, "thinking".to_owned(), thinking);
+            extra.insert("reasoning_content".to_owned(), reasoning);
+        }
+        extra.into()
+    }
+}
+
+impl From<ToolCall> for Value {
+    fn from(ToolCall { id, name, arguments, extra, function_extra }: ToolCall) -> Self {
+        let function = merged(function_extra, [("name", Some(name.into())), ("arguments", Some(arguments))]);
+        merged(extra, [("id", id), ("function", Some(function.into()))]).into()
+    }
+}
+
+/// A field that is there already keeps its position.
+fn merged<const N: usize>(mut extra: JsonObject, known: [(&str, Option<Value>); N]) -> JsonObject {
+    extra.extend(known.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
+    extra
+}
