@@ -13,7 +13,7 @@ use axum::{
 use futures_util::{Stream, StreamExt, future::ready, stream};
 use serde::Serialize;
 use serde_json::{Serializer, ser::Formatter};
-use tokio::time::timeout;
+use tokio::time::{Instant, interval_at};
 
 use super::replies::{self, Pieces};
 use crate::engine::{Error, Generation, Output, Reservation};
@@ -45,11 +45,9 @@ pub fn translated<T>(
 }
 
 pub fn respond(events: impl Stream<Item = Event> + Send + 'static) -> Response {
-    let kept_alive = stream::unfold(Box::pin(events), |mut events| async {
-        let comment = || Some(Event::Whole(Bytes::from_static(b":\n\n")));
-        Some((timeout(KEEP_ALIVE, events.next()).await.unwrap_or_else(|_| comment())?, events))
-    });
-    let bytes = kept_alive.flat_map(|event| match event {
+    let silences = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
+    let kept_alive = tokio_stream::StreamExt::timeout_repeating(events, silences);
+    let bytes = kept_alive.flat_map(|event| match event.unwrap_or(Event::Whole(Bytes::from_static(b":\n\n"))) {
         Event::Whole(bytes) => stream::once(ready(Ok(bytes))).left_stream(),
         Event::InPieces(pieces) => pieces.right_stream(),
     });

@@ -5,21 +5,24 @@ use std::{
     mem,
 };
 
+use rand::{
+    SeedableRng,
+    distr::{Alphanumeric, SampleString},
+    rngs::StdRng,
+};
 use serde_json::{Value, json};
 
 use super::{Message, Role, json};
 
 /// Mistral's templates insist on ids of this many letters or digits.
 const ID_LENGTH: usize = 9;
-const ALPHABET: &[u8; 62] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
 
 const HOW_TO_CALL: &str = "To call a function, answer with nothing but a line of JSON for each call: \
     {\"name\": \"the function's name\", \"arguments\": {its arguments}}. If no function is needed, answer in words.";
 
 /// The id of a call that this number stands for.
 pub fn call_id(number: u64) -> String {
-    let digits = std::iter::successors(Some(number), |rest| Some(rest / ALPHABET.len() as u64));
-    digits.take(ID_LENGTH).map(|rest| char::from(ALPHABET[rest as usize % ALPHABET.len()])).collect()
+    Alphanumeric.sample_string(&mut StdRng::seed_from_u64(number), ID_LENGTH)
 }
 
 /// Replaces the ids that another server made. Equal ones stay equal.
