@@ -1,12 +1,14 @@
 //! What the log and the request's trace say of a sequence that has ended. Neither gets any of the user's text.
 
+use std::time::Duration;
+
 use opentelemetry::{
     KeyValue,
     trace::{Status, get_active_span},
 };
 use text_gen_proto::Sampling;
 
-use super::{Error, FinishReason, generation::Timings};
+use super::{Error, FinishReason};
 use crate::request_id::RequestId;
 
 /// The settings that are not off. Stop strings and grammars are the user's text, so they are only counted.
@@ -35,6 +37,15 @@ pub fn parameters(sampling: &Sampling, max_new_tokens: usize, stops: usize, has_
     counts.chain(reals).chain(switches).collect::<Vec<_>>().join(", ")
 }
 
+#[derive(Debug, Clone, Copy)]
+pub struct Timings {
+    pub total: Duration,
+    pub validation: Duration,
+    pub queue: Duration,
+    pub inference: Duration,
+    pub per_token: Duration,
+}
+
 pub struct Success<'a> {
     pub request_id: &'a RequestId,
     pub parameters: &'a str,
@@ -50,13 +61,13 @@ impl Success<'_> {
         let Self { request_id, parameters, seed, prompt_tokens, generated_tokens, finish_reason, timings } = self;
         let trace_id = get_active_span(|span| {
             let ids = Some(span.span_context()).filter(|ids| ids.is_sampled())?;
-            let facts = vec![
+            let attributes = vec![
                 KeyValue::new("parameters", parameters.to_owned()),
                 KeyValue::new("prompt_tokens", prompt_tokens as i64),
                 KeyValue::new("generated_tokens", i64::from(generated_tokens)),
                 KeyValue::new("finish_reason", format!("{finish_reason:?}")),
             ];
-            span.add_event("Success", facts);
+            span.add_event("Success", attributes);
             Some(ids.trace_id().to_string())
         });
         // Queries written for TGI's log look for these in the span.
