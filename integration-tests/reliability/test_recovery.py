@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from harness import Server, is_running, wait_until
+from harness import FAULTY, Server, is_running, wait_until
 
 COUNTING = "Counting: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,"
 STORY = {"prompt": "Once upon a time", "max_tokens": 90, "ignore_eos": True, "logprobs": 1}
@@ -24,8 +24,15 @@ REQUESTS = [
 
 
 @pytest.fixture(scope="module")
-def sturdy(smol_folder):
-    with Server("--num-shard", 2, "--step-timeout", 8, "--max-restarts", 100, model=smol_folder) as server:
+def hold(tmp_path_factory):
+    """While this file exists, new shards do not finish loading."""
+    return tmp_path_factory.mktemp("recovery") / "hold"
+
+
+@pytest.fixture(scope="module")
+def sturdy(smol_folder, hold):
+    flags = ["--num-shard", 2, "--step-timeout", 8, "--max-restarts", 100]
+    with Server(*flags, model=smol_folder, env={**FAULTY, "HOLD": hold}) as server:
         yield server
 
 
@@ -75,17 +82,37 @@ def test_streams_go_on_with_the_very_same_tokens(sturdy, undisturbed, role, numb
     assert not is_running(children["shard 0"]) and not is_running(children["shard 1"])
 
 
-def test_shards_that_die_again_while_they_load_are_started_once_more(sturdy, undisturbed):
-    first = sturdy.children()["shard 0"]
+def test_shards_that_die_again_while_they_load_are_started_once_more(sturdy, undisturbed, hold):
     streams = open_streams(sturdy)
+    first, earlier = sturdy.children()["shard 0"], len(sturdy.log)
+    hold.touch()
     os.kill(first, signal.SIGKILL)
     os.kill(wait_until(lambda: {sturdy.children().get("shard 0")} - {first, None}, "a new shard").pop(), signal.SIGKILL)
+    hold.unlink()
     assert finish(streams) == undisturbed
+    wait_until(lambda: "serve again" in sturdy.log[earlier:], "the restart's log line")
+    assert re.findall("Starting the shards again|serve again", sturdy.log[earlier:]) == [
+        *["Starting the shards again"] * 2,
+        "serve again",
+    ]
+
+
+def steps_in_flight(server):
+    metrics = server.metrics()
+    sent, answered, lost = (
+        sum(value for name, value in metrics.items() if name.startswith(f"batch_inference_{kind}{{"))
+        for kind in ["count", "success", "failure"]
+    )
+    return sent - answered - lost
 
 
 def test_freezing_the_whole_server_past_every_timeout_restarts_nothing(sturdy, undisturbed):
     children, streams = sturdy.children(), open_streams(sturdy)
     processes = [sturdy.process.pid, *children.values()]
+    # The step timeout only runs while a step is unanswered, so the shards freeze first.
+    for role in ["shard 0", "shard 1"]:
+        os.kill(children[role], signal.SIGSTOP)
+    wait_until(lambda: steps_in_flight(sturdy) > 0, "an unanswered step")
     for pid in processes:
         os.kill(pid, signal.SIGSTOP)
     time.sleep(11)

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 
 # A prompt that starts with two of these crashes the shard.
@@ -13,6 +14,10 @@ CRASH = 13
 KILL = 14
 
 if "--rank" in sys.orig_argv:
+    # A shard does not start to load while the file that HOLD names exists.
+    while "HOLD" in os.environ and Path(os.environ["HOLD"]).exists():
+        time.sleep(0.01)
+
     from text_gen.engine.engine import Engine
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
