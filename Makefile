@@ -16,13 +16,17 @@ export PATH := $(VIRTUAL_ENV)/bin:$(PATH):$(HOME)/.cargo/bin
 
 # Folders are listed too, so that removing a file counts as a change.
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native \
-	server/transport -path router/fuzz -prune -o -print)
+	-path router/fuzz -prune -o -print)
 # It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
 TGI_CLIENT := text-generation==0.7.0
 EVALUATION := integration-tests/clients/evaluation/.venv
 FUZZ_CASES ?= 300
+STUBS := .venv/stubs
+# Writes text_gen/proto/ into the folder $(1).
+protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) text_gen/proto/shard.proto
 
-.PHONY: help install run lint format test bench test-cuda-offline test-chart test-install test-docker test-evaluation
+.PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation
 .PHONY: test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .NOTPARALLEL:
 
@@ -36,7 +40,10 @@ run: install ## Serve MODEL; ARGS passes flags, as in ARGS="--num-shard 2"
 
 # With --release, the install reuses the build scripts and macros that clippy compiles.
 # The fuzz targets are checked at the workspace's level of optimization, to reuse its work, and without building libFuzzer.
-lint: .venv/.dependencies ## Check formatting, lints and types
+lint: .venv/.dependencies $(STUBS)/.installed ## Check formatting, lints, types, and that the gRPC stubs are current
+	$(call protoc,$(STUBS))
+	@diff --recursive --brief --exclude='__*' $(STUBS)/text_gen/proto server/text_gen/proto || \
+		{ echo "The gRPC stubs do not match proto/shard.proto. Run make stubs" >&2; exit 1; }
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check router/fuzz/src/*.rs
 	PYO3_PYTHON="$(VIRTUAL_ENV)/bin/python" cargo clippy --workspace --release --all-targets --locked -- -D warnings
@@ -51,6 +58,16 @@ format: .venv/.dependencies ## Format the Rust and the Python
 	cargo fmt --all
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
+
+stubs: $(STUBS)/.installed ## Generate the Python gRPC stubs from proto/shard.proto
+	$(call protoc,server)
+
+# Stubs refuse to load on a grpcio or protobuf older than their generator's, so the oldest one makes them.
+# It has no wheels for later Pythons.
+$(STUBS)/.installed: pyproject.toml | .venv/.dependencies
+	uv venv --quiet --clear --python '>=3.11,<3.14' $(STUBS)
+	uv pip install --quiet --python $(STUBS) --resolution lowest-direct --group stubs
+	@touch $@
 
 # With --release and --workspace, cargo picks the profile and the features that the install did, and reuses its work.
 test: install ## Run the Rust, Python and integration tests; ARGS goes to pytest

@@ -1,14 +1,9 @@
 //! Compiles the contract without `protoc`.
 
-use std::{env, error::Error, fs, path::PathBuf};
-
-use prost::Message;
+use std::error::Error;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=shard.proto");
-    let descriptors = protox::compile(["shard.proto"], ["."])?;
-    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    fs::write(out_dir.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().compile_fds(descriptors)?;
+    tonic_prost_build::configure().compile_fds(protox::compile(["shard.proto"], ["."])?)?;
     Ok(())
 }

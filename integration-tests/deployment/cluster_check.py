@@ -17,7 +17,6 @@ from harness import SMOL, wait_until
 from hosts import HEAD, UNROUTED_ADDRESS, Cluster, ServerOn, make_network
 
 from text_gen._native import VERSION
-from text_gen.shard.wire import SERVICE
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -164,7 +163,7 @@ def test_only_the_router_can_drive_the_shards_and_they_end_with_a_killed_launche
                 for method in ["Start", "Run"]:
                     for metadata in [[], [("text-gen-secret", "0" * 64)]]:
                         with pytest.raises(grpc.RpcError) as refused:
-                            channel.unary_unary(f"/{SERVICE}/{method}")(b"", metadata=metadata, timeout=30)
+                            channel.unary_unary(f"/text_gen.v1.Shard/{method}")(b"", metadata=metadata, timeout=30)
                         assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
         assert answers(server) and server.metrics()["shard_restarts"] == 0
         chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}

@@ -18,7 +18,7 @@ from text_gen.cluster.fingerprint import fingerprints, require_same
 from text_gen.cluster.job import Request, Share
 from text_gen.cluster.sizing import Host, choose_share
 from text_gen.errors import Failure
-from text_gen.shard.wire import MESSAGES, SERVICE
+from text_gen.proto import shard_pb2
 
 SECRET = "5e" * 32
 
@@ -41,8 +41,8 @@ def channel(tiny, tmp_path):
 
 
 def test_a_shard_on_tcp_takes_only_calls_with_the_secret(channel):
-    request = MESSAGES["StartRequest"](version=VERSION, max_step_tokens=8, slots=2, tokenizer_size=211)
-    start, run = channel.unary_unary(f"/{SERVICE}/Start"), channel.stream_stream(f"/{SERVICE}/Run")
+    request = shard_pb2.StartRequest(version=VERSION, max_step_tokens=8, slots=2, tokenizer_size=211)
+    start, run = channel.unary_unary("/text_gen.v1.Shard/Start"), channel.stream_stream("/text_gen.v1.Shard/Run")
 
     def options(secret):
         return {"metadata": [] if secret is None else [("text-gen-secret", secret)], "timeout": DEADLINE_SECONDS / 4}
@@ -53,10 +53,9 @@ def test_a_shard_on_tcp_takes_only_calls_with_the_secret(channel):
             assert {starting.code(), run(iter([]), **options(secret)).code()} == {grpc.StatusCode.UNAUTHENTICATED}
 
     refuses_strangers()
-    assert MESSAGES["StartResponse"].FromString(start(request.SerializeToString(), **options(SECRET))).blocks > 0
+    assert shard_pb2.StartResponse.FromString(start(request.SerializeToString(), **options(SECRET))).blocks > 0
     steps = SimpleQueue()
     stream = run(iter(steps.get, None), **options(SECRET))
-    stream.initial_metadata()
     refuses_strangers()
     steps.put(None)
     assert stream.code() == grpc.StatusCode.OK

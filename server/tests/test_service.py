@@ -1,7 +1,8 @@
-"""The shard's service, called through grpcio, which shares no code with it."""
+"""The shard's service, called as the router calls it."""
 
 import threading
 from queue import SimpleQueue
+from urllib.parse import quote
 
 import grpc
 import numpy as np
@@ -14,8 +15,8 @@ from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.generation import GenerationConfig, SamplingDefaults
 from text_gen.engine.messages import MASKED, SAMPLE
 from text_gen.errors import Failure
+from text_gen.proto import shard_pb2, shard_pb2_grpc
 from text_gen.shard.service import Service
-from text_gen.shard.wire import MESSAGES, SERVICE
 
 PROMPT = random_ids(5)
 SECONDS = 60
@@ -39,20 +40,19 @@ class Caller:
     """Plays the router."""
 
     def __init__(self, service, channel):
-        self.service, self._channel, self.requests = service, channel, SimpleQueue()
+        self.service, self.channel, self.requests = service, channel, SimpleQueue()
+        self._stub = shard_pb2_grpc.ShardStub(channel)
 
     def start(self, version=_native.VERSION, **fields):
-        request = MESSAGES["StartRequest"](version=version, max_step_tokens=8, slots=2, tokenizer_size=211, **fields)
-        start = self._channel.unary_unary(f"/{SERVICE}/Start")
-        return MESSAGES["StartResponse"].FromString(start(request.SerializeToString(), timeout=SECONDS))
+        request = shard_pb2.StartRequest(version=version, max_step_tokens=8, slots=2, tokenizer_size=211, **fields)
+        return self._stub.Start(request, timeout=SECONDS)
 
     def run(self):
         self.start()
-        run = self._channel.stream_stream(f"/{SERVICE}/Run", response_deserializer=MESSAGES["StepResult"].FromString)
-        return run(iter(self.requests.get, None), timeout=SECONDS)
+        return self._stub.Run(iter(self.requests.get, None), timeout=SECONDS)
 
     def send(self, **message):
-        self.requests.put(MESSAGES["RunRequest"](**message).SerializeToString())
+        self.requests.put(shard_pb2.RunRequest(**message))
 
     def finish(self):
         self.requests.put(None)
@@ -67,9 +67,10 @@ def folder(tmp_path_factory):
 def call(tmp_path_factory, request):
     def call(backend, is_driver=True, **generation):
         service = Service(backend, GenerationConfig(**generation), is_driver=is_driver)
-        # grpcio would send the socket's path as the authority, which HTTP/2 does not allow.
-        options = [("grpc.default_authority", "localhost")]
-        channel = grpc.insecure_channel(service.listen(tmp_path_factory.mktemp("s") / "shard"), options)
+        # gRPC reads an address as a URI, in which these characters mean something.
+        socket = tmp_path_factory.mktemp("s") / "%41?#"
+        assert service.listen(socket) == f"unix://{socket}" and socket.is_socket()
+        channel = grpc.insecure_channel(f"unix:{quote(str(socket))}")
         caller = Caller(service, channel)
         request.addfinalizer(channel.close)
         request.addfinalizer(caller.finish)
@@ -105,9 +106,7 @@ def test_the_start_gives_the_end_ids_and_only_the_defaults_that_are_set(folder, 
     defaults = SamplingDefaults(temperature=0, top_k=5, bad_words=((3, 4),))
     started = call(load_backend(folder), end_ids=(7, 2), sampling=defaults).start(tokenizer_eos_token_ids=[2, 9])
     assert started.eos_token_ids == [7, 2, 9]
-    assert started.sampling_defaults == MESSAGES["SamplingDefaults"](
-        temperature=0, top_k=5, bad_words=[{"ids": [3, 4]}]
-    )
+    assert started.sampling_defaults == shard_pb2.SamplingDefaults(temperature=0, top_k=5, bad_words=[{"ids": [3, 4]}])
 
 
 def test_bans_and_raw_logprobs_reach_the_sampler(call, backend):
@@ -184,16 +183,14 @@ def test_a_refusal_says_why_and_the_shard_goes_on(folder, call):
     caller.start()
 
 
-def test_a_shard_that_cannot_listen_says_why(folder, tmp_path_factory):
+def test_a_shard_that_cannot_listen_says_why(folder, tmp_path_factory, capfd):
     service = Service(load_backend(folder), GenerationConfig(), is_driver=True)
-    with pytest.raises(Failure, match="No such file or directory"):
+    with pytest.raises(Failure, match=r"Cannot listen on .*absent/shard"):
         service.listen(tmp_path_factory.mktemp("s") / "absent/shard")
-    with pytest.raises(Failure, match="needs a secret"):
-        service.listen_on_tcp("127.0.0.1", "")
+    assert "No such file or directory" in capfd.readouterr().err
 
 
 def test_a_message_that_cannot_be_read_ends_the_call_with_the_reason(folder, call):
     caller = call(load_backend(folder))
-    results = caller.run()
-    caller.requests.put(b"\xff")
-    assert results.code() == grpc.StatusCode.INTERNAL and "failed to decode" in results.details()
+    results = caller.channel.stream_stream("/text_gen.v1.Shard/Run")(iter([b"\xff"]), timeout=SECONDS)
+    assert results.code() == grpc.StatusCode.INTERNAL and "deserializing" in results.details()

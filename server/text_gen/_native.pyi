@@ -1,7 +1,6 @@
 """The Rust module, built from `server/native`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, final
 
 import numpy as np
@@ -16,7 +15,6 @@ from text_gen.sampling.types import Ids, SamplerOutput, SamplingParams
 _Floats = NDArray[np.float32]
 
 VERSION: str
-PROTO_DESCRIPTORS: bytes
 BLOCK_SIZE: int
 
 def run_launcher(python: str, args: Sequence[str]) -> int: ...
@@ -31,33 +29,6 @@ def sample(
     end_ids: Sequence[int],
 ) -> list[SamplerOutput]: ...
 def score(cpu: Cpu, logits: _Floats, tokens: Ids, top_n: int) -> list[SamplerOutput]: ...
-
-@final
-class Listener:
-    @staticmethod
-    def on_socket(path: Path) -> Listener: ...
-    @staticmethod
-    def on_tcp(host: str, secret: str) -> Listener: ...
-    @property
-    def address(self) -> str: ...
-    def accept(self) -> Start | tuple[Requests, Results]: ...
-
-@final
-class Start:
-    @property
-    def request(self) -> bytes: ...
-    def answer(self, response: bytes) -> None: ...
-    def refuse(self, why: str) -> None: ...
-
-@final
-class Requests:
-    def __iter__(self) -> Requests: ...
-    def __next__(self) -> bytes: ...
-
-@final
-class Results:
-    def send(self, result: bytes) -> None: ...
-    def close(self) -> None: ...
 
 @final
 class Cpu:

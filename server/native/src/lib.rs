@@ -1,14 +1,13 @@
-//! `text_gen._native`: the kernels, the shard's transport, and the entry points of launcher and router.
+//! `text_gen._native`: the kernels, and the entry points of launcher and router.
 
 mod arrays;
 mod device;
 mod program;
 mod sampling;
-mod transport;
 
 use std::{ffi::OsString, path::PathBuf};
 
-use pyo3::{prelude::*, types::PyBytes};
+use pyo3::prelude::*;
 
 #[pyfunction]
 fn run_launcher(py: Python<'_>, python: PathBuf, args: Vec<OsString>) -> i32 {
@@ -23,17 +22,12 @@ fn run_router(py: Python<'_>, args: Vec<OsString>) -> i32 {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add("PROTO_DESCRIPTORS", PyBytes::new(module.py(), text_gen_proto::DESCRIPTORS))?;
     module.add("BLOCK_SIZE", text_gen_kernels::BLOCK_SIZE)?;
     module.add_class::<device::Cpu>()?;
     module.add_class::<device::Group>()?;
     module.add_class::<device::Matrix>()?;
     module.add_class::<program::Program>()?;
     module.add_class::<sampling::NativeParams>()?;
-    module.add_class::<transport::Listener>()?;
-    module.add_class::<transport::Requests>()?;
-    module.add_class::<transport::Results>()?;
-    module.add_class::<transport::Start>()?;
     module.add_function(wrap_pyfunction!(device::instruction_sets, module)?)?;
     module.add_function(wrap_pyfunction!(program::cache_block_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::sample, module)?)?;

@@ -1,11 +1,15 @@
-"""Answers the router's calls."""
+"""The gRPC service, which answers the router's calls."""
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, NoReturn
+from typing import NoReturn
+from urllib.parse import quote
+
+import grpc
 
 from text_gen import _native
 from text_gen.backends.base import Backend
@@ -13,98 +17,111 @@ from text_gen.checkpoint.generation import GenerationConfig
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import StepResult
 from text_gen.errors import Failure
+from text_gen.proto import shard_pb2, shard_pb2_grpc
 from text_gen.shard import tracing, wire
+from text_gen.shard.access import Guard
 
-# A `Step` message, when its launch began, and what waits for its result.
-_InFlight = tuple[Any, int, Callable[[], StepResult]]
+# A step, when its launch began, and what waits for its result.
+_InFlight = tuple[shard_pb2.Step, int, Callable[[], StepResult]]
+
+_SERVER_OPTIONS = [
+    # A step's masks can pass the default of 4 MiB.
+    ("grpc.max_receive_message_length", -1),
+    # Bandwidth probes would wake both ends once more at every step, so the window is large from the start.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 16 << 20),
+    # Otherwise another process could share the port, and take the router's connection.
+    ("grpc.so_reuseport", 0),
+    # The router pings shards on other hosts every second, also while they have nothing to say.
+    ("grpc.http2.max_ping_strikes", 0),
+]
 
 
-class Service:
+class Service(shard_pb2_grpc.ShardServicer):
     def __init__(self, backend: Backend, generation: GenerationConfig, *, is_driver: bool) -> None:
-        self._backend, self._generation, self._leads = backend, generation, is_driver
+        self._backend, self._generation, self._is_driver = backend, generation, is_driver
         self._faults: SimpleQueue[BaseException] = SimpleQueue()
 
     def listen(self, socket: Path) -> str:
         """In a folder that only the user can enter. Returns the address as the router takes it."""
         remedy = "Give --shard-uds-path a place where sockets can be made"
-        return self._listen(lambda: _native.Listener.on_socket(socket), str(socket), remedy)
+        self._listen(f"unix:{quote(str(socket))}", [], remedy)
+        return f"unix://{socket}"
 
     def listen_on_tcp(self, ip: str, secret: str) -> str:
-        remedy = "Check that the address is one of this machine's"
-        return self._listen(lambda: _native.Listener.on_tcp(ip, secret), ip, remedy)
+        host = f"[{ip}]" if ":" in ip else ip
+        port = self._listen(f"{host}:0", [Guard(secret)], "Check that the address is one of this machine's")
+        return f"http://{host}:{port}"
 
     def wait(self) -> NoReturn:
-        """Serves until the launcher ends the process, or until a call fails, whose exception is raised here."""
+        """Serves until the launcher ends the process, or until a call fails, whose exception is raised here.
+
+        The other ranks may then be waiting inside a collective, so the only way on is to end the process.
+        """
         raise self._faults.get()
 
-    def _listen(self, bind: Callable[[], _native.Listener], where: str, remedy: str) -> str:
+    def _listen(self, address: str, guards: list[Guard], remedy: str) -> int:
+        # One thread runs every call, since a GPU is chosen for a thread.
+        self._server = grpc.server(ThreadPoolExecutor(1, "calls"), interceptors=guards, options=_SERVER_OPTIONS)
+        shard_pb2_grpc.add_ShardServicer_to_server(self, self._server)
         try:
-            listener = bind()
-        except OSError as error:
-            raise Failure(f"Cannot listen on {where}", str(error), remedy) from None
-        address = listener.address
-        self._spawn("calls", lambda: self._answer_each(listener))
-        return address
+            port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise Failure(f"Cannot listen on {address}", "gRPC has logged the system's reason", remedy) from None
+        self._server.start()
+        return port
 
-    def _spawn(self, name: str, work: Callable[[], None]) -> None:
-        def report_fault() -> None:
-            try:
-                work()
-            except BaseException as fault:
-                # The other ranks may be waiting inside a collective, so the only way on is to end the process.
-                self._faults.put(fault)
-
-        Thread(target=report_fault, name=name, daemon=True).start()
-
-    def _answer_each(self, listener: _native.Listener) -> NoReturn:
-        while True:
-            call = listener.accept()
-            if isinstance(call, _native.Start):
-                self._start(call)
-            else:
-                self._run(*call)
-
-    def _start(self, call: _native.Start) -> None:
-        request = wire.MESSAGES["StartRequest"].FromString(call.request)
+    def Start(self, request: shard_pb2.StartRequest, context: grpc.ServicerContext) -> shard_pb2.StartResponse:
         end_ids = list(dict.fromkeys([*self._generation.end_ids, *request.tokenizer_eos_token_ids]))
         try:
             if request.version != _native.VERSION:
                 why = f"the router is version {request.version} and the shard is version {_native.VERSION}"
                 raise Failure("The installation is mixed", why, "Install text-gen again in a new environment")
-            self._engine = Engine(self._backend, wire.read_limits(request), end_ids, is_driver=self._leads)
+            self._engine = Engine(self._backend, wire.read_limits(request), end_ids, is_driver=self._is_driver)
+            return wire.write_started(self._backend.info, end_ids, self._generation.sampling, self._engine.blocks)
         except Failure as failure:
-            call.refuse(str(failure))
-        else:
-            started = wire.write_started(self._backend.info, end_ids, self._generation.sampling, self._engine.blocks)
-            call.answer(started.SerializeToString())
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(failure))
+        except BaseException as fault:
+            self._faults.put(fault)
+            context.abort(grpc.StatusCode.UNAVAILABLE, "The shard is ending")
 
-    def _run(self, requests: _native.Requests, results: _native.Results) -> None:
-        launched = self._launch_each(map(wire.MESSAGES["RunRequest"].FromString, requests))
-        for step, began, wait in self._run_ahead(launched) if self._backend.is_asynchronous else launched:
-            result = wait()
-            tracing.record(step, began)
-            if self._leads:
-                results.send(wire.write_result(step.id, result, time.perf_counter_ns() - began).SerializeToString())
-        results.close()
+    def Run(
+        self, requests: Iterator[shard_pb2.RunRequest], context: grpc.ServicerContext
+    ) -> Iterator[shard_pb2.StepResult]:
+        launched = self._launch_each(requests)
+        try:
+            # The CPU's kernels take every core, so there a thread that read ahead would only interrupt them.
+            for step, began, wait in _run_ahead(launched) if self._backend.is_asynchronous else launched:
+                result = wait()
+                tracing.record(step, began)
+                if self._is_driver:
+                    yield wire.write_result(step.id, result, time.perf_counter_ns() - began)
+        except GeneratorExit:
+            return
+        except BaseException as fault:
+            self._faults.put(fault)
 
-    def _launch_each(self, requests: Iterator[Any]) -> Iterator[_InFlight]:
-        for request in requests:
-            began = time.perf_counter_ns()
-            try:
+    def _launch_each(self, requests: Iterator[shard_pb2.RunRequest]) -> Iterator[_InFlight]:
+        try:
+            for request in requests:
+                began = time.perf_counter_ns()
                 wait = self._engine.launch(wire.read_step(request.step), lambda: next(requests).masks.allowed)
-            except StopIteration:
-                # The router has left before it sent the masks.
-                return
-            yield request.step, began, wait
+                yield request.step, began, wait
+        except (grpc.RpcError, StopIteration, GeneratorExit):
+            # The router has left, perhaps between a step and its masks.
+            return
+        except BaseException as fault:
+            self._faults.put(fault)
 
-    def _run_ahead(self, launched: Iterator[_InFlight]) -> Iterator[_InFlight]:
-        """Launches on another thread, so that no result waits for the next step or its masks, nor a step for it."""
-        queue: SimpleQueue[_InFlight | None] = SimpleQueue()
 
-        def fill() -> None:
-            for step in launched:
-                queue.put(step)
-            queue.put(None)
+def _run_ahead(launched: Iterator[_InFlight]) -> Iterator[_InFlight]:
+    """Launches on another thread, so that no result waits for the next step or its masks, nor a step for it."""
+    queue: SimpleQueue[_InFlight | None] = SimpleQueue()
 
-        self._spawn("launcher of steps", fill)
-        return iter(queue.get, None)
+    def fill() -> None:
+        for step in launched:
+            queue.put(step)
+        queue.put(None)
+
+    Thread(target=fill, name="launcher of steps", daemon=True).start()
+    return iter(queue.get, None)

@@ -20,13 +20,14 @@ from opentelemetry.trace import Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from text_gen import _native
+from text_gen.proto.shard_pb2 import Step
 
 # A shard is never told that a request has ended, and is itself ended without notice. So runs are closed after this many
 # seconds without a step, and sent after as many again. The router outlasts both when it stops.
 _PAUSE = 0.25
 
 
-def start(endpoint: str, service_name: str, rank: int) -> Callable[[Any, int, int], None]:
+def start(endpoint: str, service_name: str, rank: int) -> Callable[[Step, int, int], None]:
     """Returns what to call after each step. That only queues it, so the next step does not wait."""
     # The router ignores proxies too.
     direct: Any = (("grpc.enable_http_proxy", 0),)
@@ -36,7 +37,7 @@ def start(endpoint: str, service_name: str, rank: int) -> Callable[[Any, int, in
     provider = TracerProvider(DEFAULT_ON, resource, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=_PAUSE * 1000))
     runs = Runs(provider.get_tracer("text-gen-shard"), rank)
-    steps: SimpleQueue[tuple[Any, int, int]] = SimpleQueue()
+    steps: SimpleQueue[tuple[Step, int, int]] = SimpleQueue()
 
     def work() -> NoReturn:
         while True:
@@ -73,7 +74,7 @@ class Runs:
         self._requests: dict[int, _Request] = {}
         self._open: dict[int, _Run] = {}
 
-    def add(self, step: Any, began: int, ended: int) -> None:
+    def add(self, step: Step, began: int, ended: int) -> None:
         for admit in step.admissions:
             self._requests[admit.slot] = _Request(admit.traceparent, admit.prompt_length)
         slots, starts, counts = (np.frombuffer(part, "<u4").tolist() for part in (step.slots, step.starts, step.counts))

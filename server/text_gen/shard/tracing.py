@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
-# Each is given a `Step` message, and when it began and ended in nanoseconds since the epoch.
-_observers: list[Callable[[Any, int, int], None]] = []
+from text_gen.proto.shard_pb2 import Step
+
+# Each is given a step, and when it began and ended in nanoseconds since the epoch.
+_observers: list[Callable[[Step, int, int], None]] = []
 
 
 def export_to(endpoint: str, service_name: str, rank: int) -> None:
@@ -15,8 +16,8 @@ def export_to(endpoint: str, service_name: str, rank: int) -> None:
     _observers.append(spans.start(endpoint, service_name, rank))
 
 
-def record(step: Any, began: int) -> None:
-    """To be called for every `Step` message, in order, once it is done. `began` is from `time.perf_counter_ns`."""
+def record(step: Step, began: int) -> None:
+    """To be called for every step, in order, once it is done. `began` is from `time.perf_counter_ns`."""
     for observe in _observers:
         ended = time.time_ns()
         observe(step, ended - (time.perf_counter_ns() - began), ended)

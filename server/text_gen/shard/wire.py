@@ -1,42 +1,35 @@
-"""Between protobuf messages and the engine's own.
-
-The message classes are built from the descriptors that the Rust side was compiled with, so the two cannot disagree.
-"""
+"""Between protobuf messages and the engine's own."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
 import numpy as np
-from google.protobuf import descriptor_pb2, message_factory
 
 from text_gen import _native
 from text_gen.backends.base import ModelInfo
 from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.checkpoint.generation import SamplingDefaults
 from text_gen.engine.messages import Admit, Limits, Step, StepResult
+from text_gen.proto import shard_pb2
 from text_gen.sampling.types import Ids, SamplingParams, TopTokens
 
-SERVICE = "text_gen.v1.Shard"
 
-_FILES = descriptor_pb2.FileDescriptorSet.FromString(_native.PROTO_DESCRIPTORS).file
-MESSAGES: dict[str, Any] = {name.split(".")[-1]: kind for name, kind in message_factory.GetMessages(_FILES).items()}
-
-
-def read_limits(start: Any) -> Limits:
+def read_limits(start: shard_pb2.StartRequest) -> Limits:
     longest, cache_tokens = start.max_total_tokens or None, start.cache_tokens or None
     return Limits(start.slots, start.tokenizer_size, longest, cache_tokens, start.max_step_tokens)
 
 
-def write_started(info: ModelInfo, end_ids: Sequence[int], defaults: SamplingDefaults, blocks: int) -> Any:
+def write_started(
+    info: ModelInfo, end_ids: Sequence[int], defaults: SamplingDefaults, blocks: int
+) -> shard_pb2.StartResponse:
     info = replace(info, context_length=min(info.context_length, LARGEST_COUNT))
     sampling = asdict(defaults) | {"bad_words": [{"ids": word} for word in defaults.bad_words]}
-    return MESSAGES["StartResponse"](
+    return shard_pb2.StartResponse(
         version=_native.VERSION, eos_token_ids=end_ids, sampling_defaults=sampling, blocks=blocks, **asdict(info)
     )
 
 
-def read_step(step: Any) -> Step:
+def read_step(step: shard_pb2.Step) -> Step:
     return Step(
         admissions=[
             Admit(admit.slot, _column(admit.tokens), admit.prompt_length, _read_sampling_params(admit.sampling))
@@ -50,8 +43,8 @@ def read_step(step: Any) -> Step:
     )
 
 
-def write_result(step_id: int, result: StepResult, nanoseconds: int) -> Any:
-    message = MESSAGES["StepResult"](
+def write_result(step_id: int, result: StepResult, nanoseconds: int) -> shard_pb2.StepResult:
+    message = shard_pb2.StepResult(
         step_id=step_id,
         tokens=np.array(result.tokens, "<u4").tobytes(),
         logprobs=np.array(result.logprobs, "<f4").tobytes(),
@@ -73,7 +66,7 @@ def _column(packed: bytes) -> Ids:
     return np.frombuffer(packed, np.uint32)
 
 
-def _read_sampling_params(sampling: Any) -> SamplingParams:
+def _read_sampling_params(sampling: shard_pb2.Sampling) -> SamplingParams:
     return SamplingParams(
         watermark=(sampling.watermark.gamma, sampling.watermark.delta) if sampling.HasField("watermark") else None,
         repetition_penalty=sampling.repetition_penalty,

@@ -28,7 +28,7 @@ use self::tcp::Witness;
 /// Large enough that no result waits for a window update.
 const WINDOW_BYTES: u32 = 1 << 28;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A host that is cut off closes no connection, so pings find it. A shard answers them on a thread that needs no Python.
+/// A host that is cut off closes no connection, so pings find it. A shard answers them on a thread that needs no GIL.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 

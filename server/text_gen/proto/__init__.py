@@ -1,0 +1,1 @@
+"""The stubs that `make stubs` generates from `proto/shard.proto`."""

@@ -1,0 +1,263 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RowFlag(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NONE: _ClassVar[RowFlag]
+    SAMPLE: _ClassVar[RowFlag]
+    SCORE: _ClassVar[RowFlag]
+    MASKED: _ClassVar[RowFlag]
+NONE: RowFlag
+SAMPLE: RowFlag
+SCORE: RowFlag
+MASKED: RowFlag
+
+class StartRequest(_message.Message):
+    __slots__ = ("version", "max_step_tokens", "slots", "max_total_tokens", "cache_tokens", "tokenizer_size", "tokenizer_eos_token_ids")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    max_step_tokens: int
+    slots: int
+    max_total_tokens: int
+    cache_tokens: int
+    tokenizer_size: int
+    tokenizer_eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, version: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., slots: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., tokenizer_size: _Optional[int] = ..., tokenizer_eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class StartResponse(_message.Message):
+    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    CAN_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    CAN_SHARE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_SCALING_FIELD_NUMBER: _ClassVar[int]
+    CAN_EXCEED_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    IS_ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    device: str
+    dtype: str
+    vocab_size: int
+    context_length: int
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    block_size: int
+    blocks: int
+    can_chunk: bool
+    can_share_blocks: bool
+    pipeline_depth: int
+    length_scaling: LengthScaling
+    can_exceed_context: bool
+    is_encoder_decoder: bool
+    sampling_defaults: SamplingDefaults
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., blocks: _Optional[int] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ...) -> None: ...
+
+class SamplingDefaults(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "bad_words", "frequency_penalty", "presence_penalty", "min_new_tokens", "stop_strings")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    typical_p: float
+    repetition_penalty: float
+    bad_words: _containers.RepeatedCompositeFieldContainer[TokenSequence]
+    frequency_penalty: float
+    presence_penalty: float
+    min_new_tokens: int
+    stop_strings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., min_new_tokens: _Optional[int] = ..., stop_strings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LengthScaling(_message.Message):
+    __slots__ = ("kind", "threshold")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PROMPT_LENGTH: _ClassVar[LengthScaling.Kind]
+        SWITCH: _ClassVar[LengthScaling.Kind]
+    PROMPT_LENGTH: LengthScaling.Kind
+    SWITCH: LengthScaling.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    kind: LengthScaling.Kind
+    threshold: int
+    def __init__(self, kind: _Optional[_Union[LengthScaling.Kind, str]] = ..., threshold: _Optional[int] = ...) -> None: ...
+
+class RunRequest(_message.Message):
+    __slots__ = ("step", "masks")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    step: Step
+    masks: Masks
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("id", "admissions", "block_edits", "slots", "starts", "counts", "flags")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_EDITS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    admissions: _containers.RepeatedCompositeFieldContainer[Admit]
+    block_edits: bytes
+    slots: bytes
+    starts: bytes
+    counts: bytes
+    flags: bytes
+    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., block_edits: _Optional[bytes] = ..., slots: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., flags: _Optional[bytes] = ...) -> None: ...
+
+class Admit(_message.Message):
+    __slots__ = ("slot", "tokens", "prompt_length", "sampling", "traceparent")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    tokens: bytes
+    prompt_length: int
+    sampling: Sampling
+    traceparent: str
+    def __init__(self, slot: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("watermark", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_new_tokens", "stop_token_ids", "allowed_token_ids", "bad_words", "temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "top_n", "raw_logprobs")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    WATERMARK_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TOP_N_FIELD_NUMBER: _ClassVar[int]
+    RAW_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    watermark: Watermark
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    min_new_tokens: int
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    allowed_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    bad_words: _containers.RepeatedCompositeFieldContainer[TokenSequence]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    typical_p: float
+    seed: int
+    top_n: int
+    raw_logprobs: bool
+    def __init__(self, watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_new_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words: _Optional[_Iterable[_Union[TokenSequence, _Mapping]]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_n: _Optional[int] = ..., raw_logprobs: bool = ...) -> None: ...
+
+class TokenSequence(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Watermark(_message.Message):
+    __slots__ = ("gamma", "delta")
+    GAMMA_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    gamma: float
+    delta: float
+    def __init__(self, gamma: _Optional[float] = ..., delta: _Optional[float] = ...) -> None: ...
+
+class Masks(_message.Message):
+    __slots__ = ("step_id", "allowed")
+    STEP_ID_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    step_id: int
+    allowed: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, step_id: _Optional[int] = ..., allowed: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class StepResult(_message.Message):
+    __slots__ = ("step_id", "tokens", "logprobs", "details", "errors", "device_nanoseconds")
+    STEP_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_NANOSECONDS_FIELD_NUMBER: _ClassVar[int]
+    step_id: int
+    tokens: bytes
+    logprobs: bytes
+    details: _containers.RepeatedCompositeFieldContainer[RowDetails]
+    errors: _containers.RepeatedCompositeFieldContainer[RowError]
+    device_nanoseconds: int
+    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., details: _Optional[_Iterable[_Union[RowDetails, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[RowError, _Mapping]]] = ..., device_nanoseconds: _Optional[int] = ...) -> None: ...
+
+class RowDetails(_message.Message):
+    __slots__ = ("row", "top", "prompt_logprobs", "prompt_top")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOP_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    top: TopTokens
+    prompt_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    prompt_top: _containers.RepeatedCompositeFieldContainer[TopTokens]
+    def __init__(self, row: _Optional[int] = ..., top: _Optional[_Union[TopTokens, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[TopTokens, _Mapping]]] = ...) -> None: ...
+
+class TopTokens(_message.Message):
+    __slots__ = ("ids", "logprobs")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class RowError(_message.Message):
+    __slots__ = ("row", "message", "spoils_cache")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    SPOILS_CACHE_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    message: str
+    spoils_cache: bool
+    def __init__(self, row: _Optional[int] = ..., message: _Optional[str] = ..., spoils_cache: bool = ...) -> None: ...
