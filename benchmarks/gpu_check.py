@@ -33,13 +33,20 @@ import transformers
 from text_gen import models
 from text_gen.backends.loading import Loader
 from text_gen.backends.torch import gpu, selection
-from text_gen.backends.torch.backend import CudaBackend
-from text_gen.backends.torch.collectives import Alone
-from text_gen.backends.torch.device import CudaDevice, Device
+from text_gen.backends.torch.attention.reference import self_test
+from text_gen.backends.torch.backend import TorchBackend
+from text_gen.backends.torch.collectives import Collectives
+from text_gen.backends.torch.device import CudaDevice, Device, GpuDevice
+from text_gen.backends.torch.forward import rotate_and_cache
+from text_gen.backends.torch.native import load_native
+from text_gen.backends.torch.ops import add_norm, gate, mix_experts, quantized_matmul
 from text_gen.backends.torch.profiling import DEMANDING
 from text_gen.backends.torch.quantized import Quantized
+from text_gen.backends.torch.registry import Kernels
+from text_gen.backends.torch.sampler.filters import threshold
+from text_gen.backends.torch.sampler.noise import exponential_noise
 from text_gen.backends.torch.sampler.outputs import unpack
-from text_gen.backends.torch.sampler.sampler import BatchedSampler
+from text_gen.backends.torch.sampler.sampler import BatchedSampler, SynchronousSampler
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.backends.torch.stand_in import StandInDevice
@@ -54,7 +61,6 @@ from text_gen.layers.rope import Rope
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
 from text_gen.options import GpuOptions
-from text_gen.sampling.eager import EagerSampler
 from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
 DECODE_TARGET, PREFILL_TARGET = 0.75, 0.60
@@ -87,7 +93,7 @@ TINY = Scale(shape(32, 48, 4, 1, 101), shape(32, 48, 4, 1, 101), (3, 2), 8, 2, (
 class Requests:
     """Plays the router: each slot has blocks of its own."""
 
-    backend: CudaBackend
+    backend: TorchBackend
     slots: int
     length: int
     step_tokens: int
@@ -133,7 +139,7 @@ def _never_waiting() -> Iterator[None]:
 
 @dataclass
 class Session:
-    device: Device
+    device: GpuDevice
     scale: Scale
     dtype: str
     failures: list[str] = field(default_factory=list)
@@ -142,7 +148,7 @@ class Session:
         began = time.perf_counter()
         try:
             work()
-        except selection.Unsuited as reason:
+        except selection.Unsupported as reason:
             print(f"skipped {name}: {reason}")
             return False
         except Exception:
@@ -158,29 +164,30 @@ class Session:
         weight, bias = self_tests.values(2, width, dtype=torch.float32)
         up, down = (self._random(8, *sides) / sides[1] ** 0.5 for sides in ((2 * inner, width), (width, inner)))
         cases: list[tuple[Any, ...]] = [
-            ("add_norm", NormWeights(weight, None, 1e-5, centered=False)),
-            ("add_norm", NormWeights(weight, bias, 1e-5, centered=True)),
-            *(("gate", inner, activation) for activation in ("silu", "gelu", "gelu_tanh")),
-            ("rotate_and_cache", self._heads()),
-            *(("mix_experts", ExpertWeights(up, down, "silu"), 2, tokens) for tokens in (1, self.scale.prompt // 4)),
-            ("exponential_noise", size),
-            ("threshold", size),
+            (add_norm, NormWeights(weight, None, 1e-5, centered=False)),
+            (add_norm, NormWeights(weight, bias, 1e-5, centered=True)),
+            *((gate, inner, activation) for activation in ("silu", "gelu", "gelu_tanh")),
+            (rotate_and_cache, self._heads()),
+            *((mix_experts, ExpertWeights(up, down, "silu"), 2, tokens) for tokens in (1, self.scale.prompt // 4)),
+            (exponential_noise, size),
+            (threshold, size),
         ]
         for bits in (8, 4):
             ups, downs = Quantized.of(up[:2], bits), Quantized.of(down[:2], bits)
-            cases += [("quantized_matmul", downs[0], self_tests.values(width))]
-            cases += [("mix_experts", ExpertWeights(ups, downs, "silu"), 2, tokens) for tokens in (1, 33)]
+            cases += [(quantized_matmul, downs[0], self_tests.values(width))]
+            cases += [(mix_experts, ExpertWeights(ups, downs, "silu"), 2, tokens) for tokens in (1, 33)]
 
-        def run(name: str, *arguments: object) -> None:
-            getattr(self_tests, name)(selection.triton_kernels(self.device.specs), *arguments)
+        def run(reference: Callable[..., Any], *case: object) -> None:
+            selection.triton_kernels(self.device.specs).test(reference, self_tests, *case)
 
         for case in cases:
-            self.check(f"kernel {case[0]}", partial(run, *case))
+            self.check(f"kernel {case[0].__name__}", partial(run, *case))
 
     def check_sampler(self) -> None:
         size, history, staging = self.scale.timed["vocab_size"], np.arange(9, dtype=np.uint32), StagingBuffer()
         requests = [SampleRequest(slot, history, 4, b"\x55" * size if slot == 1 else None) for slot in range(4)]
-        logits, plain = 4 * torch.randn(4, size, generator=torch.Generator().manual_seed(0)), EagerSampler()
+        logits = 4 * torch.randn(4, size, generator=torch.Generator().manual_seed(0))
+        plain = SynchronousSampler(Device(), Kernels(), 4, size)
         batched = BatchedSampler(self.device, selection.triton_kernels(self.device.specs), 4, size)
         banning = replace(
             DEMANDING, allowed_token_ids=tuple(range(0, size, 3)), bad_words=((8, 6),), raw_logprobs=False
@@ -198,7 +205,7 @@ class Session:
         outputs = unpack(self.device.download(values)(), top_n)
         for actual, expected in zip(outputs, plain.sample(logits, requests, tokenization), strict=True):
             if actual[0] != expected[0] or not abs(actual[1] - expected[1]) < 1e-3:
-                raise Mismatch(f"the GPU drew {actual[:2]}, and the CPU {expected[:2]}")
+                raise Mismatch(f"the GPU sampled {actual[:2]}, and the CPU {expected[:2]}")
 
     def check_attention(self, name: str) -> None:
         self_tests, plain, long = SelfTests(self.device, getattr(torch, self.dtype)), self._heads(), self.scale.prompt
@@ -207,7 +214,7 @@ class Session:
         windowed = replace(plain, window=long // 3, softcap=2.0)
         for heads in (plain, windowed, replace(plain, alibi_slopes=slopes)):
             for counts in ([long // 4, 2, 3], [1, 1, 1]):
-                self_tests.attention(attention, heads, counts, [long, long // 2 + 1, 3])
+                self_test(self_tests, attention, heads, counts, [long, long // 2 + 1, 3])
 
     def check_model(self, family: str, attention: str, graph_sizes: tuple[int, ...]) -> None:
         # With every expert chosen, no rounding can change which ones a token gets.
@@ -224,7 +231,7 @@ class Session:
             reference.save_pretrained(folder)
             model = models.describe(Config.read(Path(folder)), Rank())
             fill = partial(Weights.load, loader=Loader(model, read_tensors(Path(folder))))
-            backend = CudaBackend(model, fill, "float16", self.device, Alone(), _options(attention, graph_sizes))
+            backend = load_native(model, fill, "float16", self.device, Collectives(), _options(attention, graph_sizes))
         prompts = [torch.randint(config.vocab_size, [length]).tolist() for length in self.scale.checked_prompts]
         requests = Requests(backend, 4, max(map(len, prompts)) + self.scale.decodes, sum(map(len, prompts)))
         if backend.attention.can_capture and backend.graph_sizes != list(graph_sizes):
@@ -264,7 +271,9 @@ class Session:
     def time_ours(self, attention: str, rates: tuple[float, float], theirs: tuple[float, float]) -> None:
         scale, heads = self.scale, self._heads()
         model = models.describe(Config(Path("config.json"), scale.timed | {"model_type": "llama"}), Rank())
-        backend = CudaBackend(model, _randomize, self.dtype, self.device, Alone(), _options(attention, scale.batches))
+        backend = load_native(
+            model, _randomize, self.dtype, self.device, Collectives(), _options(attention, scale.batches)
+        )
         long = Requests(backend, 1, scale.prompt + 1, scale.prompt + 1)
         prompt = np.random.default_rng(0).integers(model.vocabulary.size, size=scale.prompt).tolist()
         prefill = self._seconds(lambda: list(long.generate([prompt], 1)))
@@ -334,11 +343,9 @@ def main() -> int:
     arguments = parser.parse_args()
     logging.basicConfig(format="        %(levelname)s %(message)s", stream=sys.stdout)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    device: Device = CudaDevice(gpu.claim(Rank())) if arguments.device == "cuda" else StandInDevice()
+    device: GpuDevice = CudaDevice(gpu.claim(Rank())) if arguments.device == "cuda" else StandInDevice()
     device.bind()
-    session = Session(
-        device, TINY if arguments.tiny else FULL, gpu.choose_dtype(device.specs.capability, "bfloat16", None)
-    )
+    session = Session(device, TINY if arguments.tiny else FULL, device.choose_dtype("bfloat16", None))
     print(f"{device.specs.name}, {session.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
 
     session.check_kernels()

@@ -6,17 +6,15 @@ from queue import SimpleQueue
 from threading import Thread
 
 import numpy as np
-import torch
 
 from text_gen import _native, models
 from text_gen.backends.cpu.backend import CpuBackend
-from text_gen.backends.eager.backend import EagerBackend
-from text_gen.backends.eager.device import RankDevice
 from text_gen.backends.fallback.loading import load_fallback
 from text_gen.backends.fallback.source import Source
 from text_gen.backends.loading import Loader
-from text_gen.backends.torch.backend import CudaBackend
-from text_gen.backends.torch.collectives import Alone
+from text_gen.backends.torch.collectives import Collectives
+from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.native import load_native
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import Weights
 from text_gen.checkpoint.config import Config
@@ -35,25 +33,27 @@ RANK_SECONDS = 120
 
 
 def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", quantize=None):
-    """`group` is the native one for the CPU back end, and `Collectives` for the others."""
+    """`group` is the native one for the CPU back end, and `Collectives` for the others, which are torch on the CPU."""
     if kind == "fallback":
-        return load_fallback(
-            Source.find(folder, trust_remote_code=False), RankDevice(torch.device("cpu"), group or Alone()), dtype
-        )
+        return load_from_transformers(folder, dtype, Device(), group)
+    if kind == "torch":
+        return load_cuda(folder, dtype, Device(), group, quantize)
     model = models.describe(Config.read(folder), rank)
-    loader = Loader(model, read_tensors(folder), quantize=quantize)
-    if kind == "cpu":
-        return CpuBackend(model, loader, dtype, rank, group)
-    return EagerBackend(model, loader, dtype, RankDevice(torch.device("cpu"), group or Alone()))
+    return CpuBackend(model, Loader(model, read_tensors(folder), quantize=quantize), dtype, rank, group)
 
 
 def load_cuda(folder, dtype="float32", device=None, collectives=None, quantize=None, **options):
-    """The CUDA back end, with the CPU as its GPU."""
-    collectives = collectives or Alone()
+    """A native model on the torch runner, by default with the CPU standing in for a GPU."""
+    collectives = collectives or Collectives()
     model = models.describe(Config.read(folder), collectives.rank)
     fill = partial(Weights.load, loader=Loader(model, read_tensors(folder)))
     options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
-    return CudaBackend(model, fill, dtype, device or StandInDevice(), collectives, options, quantize)
+    return load_native(model, fill, dtype, device or StandInDevice(), collectives, options, quantize)
+
+
+def load_from_transformers(folder, dtype, device, collectives=None, **options):
+    source = Source.find(folder, trust_remote_code=False)
+    return load_fallback(source, device, collectives or Collectives(), dtype, GpuOptions(**options))
 
 
 def start_engine(backend, is_driver=True):

@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from text_gen import models
-from text_gen.backends.torch import backend, graphs, profiling, selection
-from text_gen.backends.torch.collectives import Alone
+from text_gen.backends.torch import graphs, native, profiling, selection
+from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Specs
-from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
@@ -136,7 +136,7 @@ def start(name, dtype, specs, attention, kernels):
         patch("text_gen.backends.torch.sampler.adjust.green_list", lambda *_: np.arange(9)),
     ):
         device, options = FakeDevice(specs, 60 << 30), GpuOptions(graph_sizes=(1, 8))
-        loaded = backend.CudaBackend(model, lambda _: None, dtype, device, Alone(), options, quantize or None)
+        loaded = native.load_native(model, lambda _: None, dtype, device, Collectives(), options, quantize or None)
         engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], is_driver=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
     return engine

@@ -39,7 +39,7 @@ def case(folder):
     return tuple(map(tuple, words)), free, generate()
 
 
-@pytest.mark.parametrize("kind", ["cpu", "eager", "cuda"])
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_steps_launched_ahead_avoid_the_words(folder, case, without_triton, kind):
     engine = start_engine(load_cuda(folder) if kind == "cuda" else load_backend(folder, kind))
     words, free, expected = case

@@ -8,12 +8,22 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import assert_matches, load_reference, random_ids, reference_logprobs, save_tiny
-from driving import RANK_SECONDS, admit, complete, launch, load_backend, load_cuda, start_engine, step
+from driving import (
+    RANK_SECONDS,
+    admit,
+    complete,
+    launch,
+    load_backend,
+    load_cuda,
+    load_from_transformers,
+    start_engine,
+    step,
+)
 from families import FAMILIES, VARIANTS, save_case
 
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
-from text_gen.backends.torch.collectives import Alone, Distributed
-from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.collectives import Distributed
+from text_gen.backends.torch.registry import REGISTRY, Kernels
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE
 from text_gen.errors import Failure
@@ -36,7 +46,7 @@ def test_on_tritons_kernels_a_model_matches_transformers(tmp_path, case):
     backend = load_cuda(save_case(tmp_path, case), graph_sizes=(2,))
     assert_matches(tmp_path, *complete(start_engine(backend), PROMPT, 3, chunk=30))
     assert (backend.attention.name, backend.graph_sizes) == ("triton", [2])
-    assert not set(vars(backend.kernels).values()) & set(vars(Kernels()).values())
+    assert backend.kernels.replacements.keys() == REGISTRY.keys()
 
 
 @pytest.mark.parametrize("case", [*FAMILIES, *(pytest.param(case, marks=thorough) for case in VARIANTS)])
@@ -57,13 +67,15 @@ def test_through_the_flash_adapter_a_model_matches_transformers(folder, flash_at
 
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
 @pytest.mark.parametrize("family", ["granite", "gemma3_text"])
-def test_a_model_from_transformers_gets_the_same_attention(tmp_path, family, attention):
-    backend = load_backend(save_case(tmp_path, family), "fallback")
-    expected = busy_steps(start_engine(backend), ahead=False)
-    backend.use_gpu_attention(device := CountingDevice(), attention, Alone().least)
+def test_a_model_from_transformers_runs_on_the_same_runner(tmp_path, family, attention):
+    expected = busy_steps(start_engine(load_backend(save_case(tmp_path, family), "fallback")), ahead=False)
+    backend = load_from_transformers(tmp_path, "float32", device := CountingDevice(), attention=attention)
+    engine = start_engine(backend)
+    assert_same_results(busy_steps(engine, ahead=True), expected)
+    step(engine, [(1, 6, 1, SAMPLE)])
     device.calls.clear()
-    assert_same_results(busy_steps(start_engine(backend), ahead=False), expected)
-    assert device.calls == ["upload"] * len(expected)
+    launch(engine, [(0, 9, 1, SAMPLE), (1, 7, 1, SAMPLE)])
+    assert (backend.attention.name, device.calls) == (attention, ["upload", "download"])
 
 
 def busy_steps(engine, *, ahead):
@@ -154,10 +166,8 @@ def test_more_rows_than_logits_are_made_of_at_once(folder, on_cpu, without_trito
 
 
 def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, without_triton):
-    engine, admissions = (
-        start_engine(load_cuda(folder)),
-        [admit(0, PROMPT), admit(1, PROMPT, SamplingParams(temperature=1))],
-    )
+    engine = start_engine(load_cuda(folder))
+    admissions = [admit(0, PROMPT), admit(1, PROMPT, SamplingParams(temperature=1))]
     first = launch(engine, [(0, 0, 35, SAMPLE), (1, 0, 35, SAMPLE | MASKED)], admissions, [b""])
     second = launch(engine, [(0, 35, 1, SAMPLE), (1, 35, 1, SAMPLE)])
     result = first()
@@ -215,13 +225,13 @@ def test_two_ranks_agree_on_the_cache_and_the_answer(folder, on_cpu, on_two_rank
     assert_same_results(results, on_cpu)
 
 
-def run_eager(group, folder):
-    backend = load_backend(folder, "eager", group.rank, group)
+def run_on_cpu(group, folder):
+    backend = load_backend(folder, "torch", group.rank, group)
     return complete(start_engine(backend, is_driver=group.rank.index == 0), random_ids(130), 6)
 
 
-def test_eager_ranks_join_through_torch_distributed(tmp_path, on_two_ranks):
-    (tokens, logprobs), _ = on_two_ranks(run_eager, save_tiny(tmp_path / "model", attention_bias=True, mlp_bias=True))
+def test_ranks_on_the_cpu_join_through_torch_distributed(tmp_path, on_two_ranks):
+    (tokens, logprobs), _ = on_two_ranks(run_on_cpu, save_tiny(tmp_path / "model", attention_bias=True, mlp_bias=True))
     assert_matches(tmp_path / "model", tokens, logprobs, 1e-4)
     assert tokens[130:] == reference_logprobs(load_reference(tmp_path / "model"), tokens)[129:-1].argmax(1).tolist()
 
@@ -229,7 +239,7 @@ def test_eager_ranks_join_through_torch_distributed(tmp_path, on_two_ranks):
 def go_on_alone(group):
     if group.rank.index == 0:
         x = torch.zeros(1, 1)
-        for use in (group.all_reduce, group.share, lambda x: group.all_gather(x, (1, 1)), lambda _: group.least(1)):
+        for use in (group.all_reduce, group.broadcast, lambda x: group.all_gather(x, (1, 1)), lambda _: group.least(1)):
             with pytest.raises(Failure, match=r"The shards cannot reach each other.*another shard has ended"):
                 use(x)
 

@@ -7,11 +7,16 @@ import numpy as np
 import pytest
 import torch
 
+from text_gen.backends.torch.attention.reference import self_test
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.inputs import AttentionMetadata
+from text_gen.backends.torch.ops import add_norm, gate, mix_experts, quantized_matmul
 from text_gen.backends.torch.quantized import Quantized
-from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.registry import Kernels
+from text_gen.backends.torch.sampler.filters import threshold
+from text_gen.backends.torch.sampler.noise import exponential_noise
 from text_gen.backends.torch.selection import make_attention, triton_kernels
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests, require_close
 from text_gen.backends.torch.stand_in import StandInDevice
@@ -49,71 +54,69 @@ def kernels():
 @pytest.mark.parametrize(("width", "centered"), [(72, False), (1030, True)])
 def test_add_norm(self_tests, kernels, width, centered):
     weight, bias = self_tests.values(2, width, dtype=torch.float32)
-    self_tests.add_norm(kernels, NormWeights(weight, bias if centered else None, 0.1, centered))
+    kernels.test(add_norm, self_tests, NormWeights(weight, bias if centered else None, 0.1, centered))
 
 
 @pytest.mark.parametrize("activation", get_args(Activation))
 def test_gate(self_tests, kernels, activation):
-    self_tests.gate(kernels, 1100, activation)
+    kernels.test(gate, self_tests, 1100, activation)
 
 
 def test_a_kernel_rounds_to_the_nearest_as_a_gpu_does(self_tests, kernels):
     x = self_tests.values(2, 2200)
     x[0, :2] = torch.tensor([torch.nan, torch.inf])
-    expected = Kernels().gate(x, "identity")
-    torch.testing.assert_close(kernels.gate(x, "identity"), expected, rtol=0, atol=0, equal_nan=True)
+    expected = gate(x, "identity")
+    torch.testing.assert_close(kernels[gate](x, "identity"), expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("pairs", [0, 5, 12])
 def test_rotate_and_cache(self_tests, kernels, pairs):
-    self_tests.rotate_and_cache(kernels, Heads(18, 9, 24, 1, Rope(np.ones(pairs), 100) if pairs else None))
+    kernels.test(rotate_and_cache, self_tests, Heads(18, 9, 24, 1, Rope(np.ones(pairs), 100) if pairs else None))
 
 
 @pytest.mark.parametrize(("count", "top_k", "tokens"), [(5, 2, 1), (9, 3, 20), (3, 2, 210)])
 def test_experts(self_tests, kernels, count, top_k, tokens):
     experts = ExpertWeights(self_tests.values(count, 140, 136) / 12, self_tests.values(count, 136, 70) / 8, "silu")
-    self_tests.mix_experts(kernels, experts, top_k, tokens)
+    kernels.test(mix_experts, self_tests, experts, top_k, tokens)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantized_product(self_tests, kernels, bits):
     weight = Quantized.of(self_tests.values(140, 300), bits)
     for bias in (None, 9 * self_tests.values(140)):
-        self_tests.quantized_matmul(kernels, weight, bias)
+        kernels.test(quantized_matmul, self_tests, weight, bias)
 
 
 @pytest.mark.parametrize(("bits", "tokens"), [(8, 1), (4, 1), (4, 60)])
 def test_quantized_experts(self_tests, kernels, bits, tokens):
-    up, down = (
-        Quantized.of(self_tests.values(3, 140, 136) / 12, bits),
-        Quantized.of(self_tests.values(3, 136, 70) / 8, bits),
-    )
-    self_tests.mix_experts(kernels, ExpertWeights(up, down, "silu"), 2, tokens)
+    up = Quantized.of(self_tests.values(3, 140, 136) / 12, bits)
+    down = Quantized.of(self_tests.values(3, 136, 70) / 8, bits)
+    kernels.test(mix_experts, self_tests, ExpertWeights(up, down, "silu"), 2, tokens)
 
 
 def test_sampling_kernels(kernels):
-    SelfTests(DEVICE, torch.float32).exponential_noise(kernels, 3000)
-    SelfTests(DEVICE, torch.float32).threshold(kernels, 9000)
+    kernels.test(exponential_noise, SelfTests(DEVICE, torch.float32), 3000)
+    kernels.test(threshold, SelfTests(DEVICE, torch.float32), 9000)
 
 
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize("name", ["triton", "sdpa"])
 def test_attention(self_tests, name, heads, batch):
-    self_tests.attention(make_attention(name, DEVICE.specs, self_tests.dtype, []), HEADS[heads], *BATCHES[batch])
+    self_test(self_tests, make_attention(name, DEVICE.specs, self_tests.dtype, []), HEADS[heads], *BATCHES[batch])
 
 
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("heads", HEADS)
 def test_the_flash_adapter_against_a_model_of_the_librarys_contract(flash_attn, heads, batch):
     attention = make_attention("flash", DEVICE.specs, torch.float16, [HEADS[heads]])
-    SelfTests(DEVICE, torch.float16).attention(attention, HEADS[heads], *BATCHES[batch])
+    self_test(SelfTests(DEVICE, torch.float16), attention, HEADS[heads], *BATCHES[batch])
 
 
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("heads", ["grouped", "all at once"])
 def test_sdpa_in_small_parts(self_tests, heads, batch):
-    self_tests.attention(SdpaAttention(most_values=4000), HEADS[heads], *BATCHES[batch])
+    self_test(self_tests, SdpaAttention(most_values=4000), HEADS[heads], *BATCHES[batch])
 
 
 def test_a_page_past_what_32_bits_can_count(kernels):
@@ -123,7 +126,7 @@ def test_a_page_past_what_32_bits_can_count(kernels):
     page = 2**31 // (32 * 16) + 3
     keys, values = (torch.empty(page + 1, 32, 1, 16, dtype=torch.float16) for _ in range(2))
     cache, new = LayerCache(heads, keys, values, None), self_tests.values(1, 4, 16).split([2, 1, 1], dim=1)
-    queries = kernels.rotate_and_cache(*new, None, torch.tensor([page * 32]), cache)
+    queries = kernels[rotate_and_cache](*new, None, torch.tensor([page * 32]), cache)
     columns = (torch.tensor(column, dtype=torch.int32) for column in ([0, 1], [1], [[page]]))
     out = attention.decode(queries, cache, AttentionMetadata(*columns, np.ones(1), np.ones(1), 1))
     assert keys[page, 0].equal(new[1][0])
@@ -136,11 +139,11 @@ def test_a_self_test_sees_a_window_that_is_off_by_one(self_tests):
             return super().decode(queries, replace(cache, heads=replace(cache.heads, window=18)), metadata)
 
     with pytest.raises(Mismatch):
-        self_tests.attention(Wider(), HEADS["window"], *BATCHES["decodes"])
+        self_test(self_tests, Wider(), HEADS["window"], *BATCHES["decodes"])
 
 
 def test_a_self_test_sees_a_missing_cache_write_and_a_nan(self_tests):
     with pytest.raises(Mismatch):
-        self_tests.rotate_and_cache(Kernels(rotate_and_cache=lambda queries, *_: queries), GROUPED)
+        Kernels({rotate_and_cache: lambda queries, *_: queries}).test(rotate_and_cache, self_tests, GROUPED)
     with pytest.raises(Mismatch):
         require_close(torch.tensor([[1, torch.nan]]), torch.ones(1, 2))

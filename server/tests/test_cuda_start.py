@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,9 +14,10 @@ from driving import admit, complete, load_cuda, start_engine, step
 
 from text_gen import gpus
 from text_gen.backends.base import BatchLimits
-from text_gen.backends.torch import gpu, profiling, reference, selection
+from text_gen.backends.torch import gpu, profiling, selection
 from text_gen.backends.torch.device import Specs
-from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.ops import gate
+from text_gen.backends.torch.registry import REGISTRY, Kernels
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SAMPLE, Limits
@@ -35,13 +35,13 @@ def folder(tmp_path_factory):
 
 def test_a_t4_gets_plain_torch_and_float16(folder, flash_attn, caplog):
     caplog.set_level(logging.INFO)
-    backend = load_cuda(folder, gpu.choose_dtype(T4.capability, "bfloat16", None), StandInDevice(T4))
+    backend = load_cuda(folder, StandInDevice(T4).choose_dtype("bfloat16", None), StandInDevice(T4))
     assert backend.kernels == Kernels()
     assert "Computing in float16 on Tesla T4, with sdpa attention" in caplog.text
     assert "needs compute capability 8.0, and Tesla T4 has 7.5" in caplog.text
     with pytest.raises(Failure, match="--dtype bfloat16 cannot be used"):
-        gpu.choose_dtype(T4.capability, "bfloat16", "bfloat16")
-    assert gpu.choose_dtype((8, 0), "bfloat16", None) == "bfloat16"
+        StandInDevice(T4).choose_dtype("bfloat16", "bfloat16")
+    assert StandInDevice().choose_dtype("bfloat16", None) == "bfloat16"
 
 
 @pytest.mark.parametrize("fault", ["another package", "wrong answer"])
@@ -61,9 +61,10 @@ def test_a_forced_attention_is_used_or_refused_by_name(folder, flash_attn, witho
 
 
 def test_one_wrong_kernel_falls_back_alone(folder, monkeypatch, caplog):
-    kernels = replace(selection.triton_kernels(StandInDevice().specs), gate=lambda x, _: reference.gate(x, "relu"))
+    kernels = selection.triton_kernels(StandInDevice().specs)
+    kernels.replacements[gate] = lambda x, _: gate(x, "relu")
     monkeypatch.setattr(selection, "triton_kernels", lambda _: kernels)
-    assert load_cuda(folder, attention="sdpa").kernels == replace(kernels, gate=reference.gate)
+    assert load_cuda(folder, attention="sdpa").kernels.replacements.keys() == REGISTRY.keys() - {gate}
     assert "Using plain torch, which is slower, for gate: Mismatch" in caplog.text
 
 

@@ -30,7 +30,7 @@ def assert_matches_transformers(folder, tokens, logprobs, tolerance=1e-4):
     assert tokens[len(PROMPT) :] == expected[len(PROMPT) - 1 :].argmax(1).tolist()
 
 
-@pytest.mark.parametrize("kind", ["cpu", "eager"])
+@pytest.mark.parametrize("kind", ["cpu", "torch"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("tied", [False, True])
 def test_llama_matches_transformers(tmp_path, kind, dtype, tied):
@@ -88,7 +88,7 @@ def test_a_cache_that_cannot_fit_is_refused(folder):
     [
         ("text_gen.shard", ["torch", "transformers"]),
         (
-            "text_gen.engine.engine, text_gen.models, text_gen.backends.eager.backend, text_gen.backends.torch.backend",
+            "text_gen.engine.engine, text_gen.models, text_gen.backends.torch.native",
             ["text_gen._native", "grpc", "triton", "opentelemetry"],
         ),
         ("text_gen.backends.fallback.loading", ["text_gen._native", "grpc", "opentelemetry"]),

@@ -29,7 +29,7 @@ def test_matches_transformers(tmp_path, case):
     save_case(tmp_path, case)
     assert set(models.describe(Config.read(tmp_path), Rank()).tensors()) == set(read_tensors(tmp_path))
     assert_matches(tmp_path, *run_alone(tmp_path))
-    assert_matches(tmp_path, *run_alone(tmp_path, "eager"))
+    assert_matches(tmp_path, *run_alone(tmp_path, "torch"))
     assert_matches(tmp_path, *on_ranks(tmp_path, 2, lambda engine: complete(engine, PROMPT, 4)))
 
 

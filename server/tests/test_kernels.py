@@ -1,6 +1,7 @@
 """Each Rust operation against its torch reference, on every instruction set that this processor has."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,17 +12,25 @@ from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu import instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
-from text_gen.backends.eager import ops as eager
-from text_gen.backends.eager.attention import PagedCache
 from text_gen.backends.loading import MatrixValues, NormValues
+from text_gen.backends.torch.attention.sdpa import SdpaAttention
+from text_gen.backends.torch.cache import allocate
+from text_gen.backends.torch.collectives import Collectives
+from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.forward import ForwardContext, rotate_and_cache
+from text_gen.backends.torch.inputs import InputBuilder
+from text_gen.backends.torch.ops import Rows, TorchOps
 from text_gen.backends.torch.quantized import Quantized
+from text_gen.backends.torch.registry import Kernels
+from text_gen.backends.torch.staging import StagingBuffer
+from text_gen.backends.torch.weights import Weights as TorchWeights
 from text_gen.checkpoint.tensors import STORAGE, convert
 from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Linear, Matrix, Norm
 
 BLOCK = _native.BLOCK_SIZE
-CPU = torch.device("cpu")
+CPU = Device()
 
 
 class Harness:
@@ -29,19 +38,19 @@ class Harness:
 
     def __init__(self, cpu):
         self.cpu, self.rng = cpu, np.random.default_rng(0)
-        self.matrices, self.norms = {}, {}
+        self.matrices, self.norms, self.moes = {}, {}, []
 
     def random(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
 
     def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, **epilogue):
-        matrix = Matrix((Linear("weights", outputs, inputs).whole(),), **epilogue)
+        matrix = Matrix((Linear("weights", outputs, inputs, bias).whole(),), **epilogue)
         values = convert(self.random(outputs, inputs) / np.float32(max(inputs, 1) ** 0.5), "float32", dtype)
         self.matrices[matrix] = MatrixValues([values], dtype, self.random(outputs) if bias else None)
         return matrix
 
     def norm(self, width, centered=False):
-        norm = Norm("norm", width, 1e-5, centered)
+        norm = Norm("norm", width, 1e-5, centered, bias=centered)
         self.norms[norm] = NormValues(self.random(width), self.random(width) if centered else None, 1e-5, centered)
         return norm
 
@@ -50,17 +59,24 @@ class Harness:
         function(ops, *map(ops.input, widths))
         return ops
 
-    def eager(self, function, inputs, batch=None, caches=None):
-        weights = eager.Weights(self.matrices.items(), self.norms.items(), torch.float32, CPU)
-        return function(
-            eager.EagerOps(weights, batch=batch, caches=caches or {}), *map(torch.from_numpy, inputs)
-        ).numpy()
+    def reference(self, function, inputs, batch=None, caches=None, kernels=None):
+        weights = TorchWeights((*self.matrices, *self.norms, *self.moes), torch.float32, CPU.where)
+        weights.load(SimpleNamespace(matrices=self.matrices.items, norms=self.norms.items))
+        ops = TorchOps(weights, kernels or Kernels(), Collectives())
+        rows = [torch.from_numpy(x) for x in inputs]
+        if not batch:
+            return function(ops, *map(Rows, rows)).values.numpy()
+        staging, ropes = StagingBuffer(), [heads.rope for heads in caches or () if heads.rope]
+        arrive, moved_to = InputBuilder(ropes, BLOCK, 0, CPU.zeros(32, torch.int64)).stage(staging, batch)
+        staging.send(CPU)
+        ops.context = ForwardContext(ops.kernels, SdpaAttention(), caches, arrive())
+        return function(ops, *(Rows(x[np.argsort(moved_to)]) for x in rows)).values.numpy()[moved_to]
 
     def check(self, function, *inputs, batch=None):
         """Also checks that a row's result is the same to the bit without the other rows."""
         ops = self.record(function, [x.shape[1] for x in inputs])
         actual = ops.replay(batch, *inputs)
-        np.testing.assert_allclose(actual, self.eager(function, inputs, batch), atol=2e-5, rtol=2e-5)
+        np.testing.assert_allclose(actual, self.reference(function, inputs, batch), atol=2e-5, rtol=2e-5)
         if not batch:
             np.testing.assert_array_equal(ops.replay(None, *(x[-1:] for x in inputs)), actual[-1:])
 
@@ -114,7 +130,9 @@ def test_quantized_product_with_every_part_of_the_epilogue(harness, outputs, inp
     if matrix.size:
         values.parts[0] = Quantized.of(torch.from_numpy(values.parts[0]), bits).to(torch.float32).numpy()
     # Activations are rounded to one part in 32767 of their row's largest.
-    np.testing.assert_allclose(actual, harness.eager(lambda ops, x, y: ops.linear(x, matrix, y), operands), atol=1e-3)
+    np.testing.assert_allclose(
+        actual, harness.reference(lambda ops, x, y: ops.linear(x, matrix, y), operands), atol=1e-3
+    )
 
 
 def test_softcap(harness):
@@ -162,7 +180,7 @@ def test_embedding_gives_zeros_for_rows_of_other_ranks(harness, dtype, by_positi
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_experts(harness, renormalize):
     experts = tuple((harness.matrix(70, 40, activation="silu", gated=True), harness.matrix(40, 35)) for _ in range(5))
-    moe = MoE(experts, 3, renormalize)
+    harness.moes.append(moe := MoE(experts, 3, renormalize))
     harness.check(lambda ops, x, scores: ops.mix_experts(x, scores, moe), harness.random(33, 40), harness.random(33, 5))
 
 
@@ -196,17 +214,23 @@ ATTENTIONS = {
 @pytest.mark.parametrize("kind", ATTENTIONS)
 def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
     heads = ATTENTIONS[kind](harness)
-    width, tables = (
-        (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim,
-        harness.rng.permutation(12).astype(np.uint32).reshape(3, 4),
-    )
+    width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+    tables = harness.rng.permutation(12).astype(np.uint32).reshape(3, 4)
     qkv = harness.random(3, 4 * BLOCK, width)
 
     def attend(ops, x):
         return ops.attend(x, heads)
 
     ops = harness.record(attend, [width], (dtype, 12))
-    caches = {heads: PagedCache(heads, 12, BLOCK, getattr(torch, dtype), CPU)}
+    caches = allocate([heads], 12, BLOCK, torch.float32, CPU)
+
+    def cache_rounded(*arguments):
+        queries = rotate_and_cache(*arguments)
+        for part in (caches[heads].keys, caches[heads].values):
+            part.copy_(part.to(getattr(torch, dtype)))
+        return queries
+
+    kernels = Kernels({rotate_and_cache: cache_rounded})
     # What a failed request left in the blocks must not reach the next.
     ops.replay(ragged(tables, dict.fromkeys(range(3), range(4 * BLOCK))), np.full((12 * BLOCK, width), np.nan, "f"))
     chunks = []
@@ -218,7 +242,9 @@ def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
     ):
         batch, x = ragged(tables, spans), np.concatenate([qkv[slot, span] for slot, span in spans.items()])
         actual = ops.replay(batch, x)
-        np.testing.assert_allclose(actual, harness.eager(attend, [x], batch, caches), atol=tolerance, equal_nan=False)
+        np.testing.assert_allclose(
+            actual, harness.reference(attend, [x], batch, caches, kernels), atol=tolerance, equal_nan=False
+        )
         chunks.append(actual[batch.slots.repeat(batch.counts) == 0])
     np.testing.assert_array_equal(np.concatenate(chunks), ops.replay(ragged(tables, {1: range(101)}), qkv[0, :101]))
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from text_gen import models
 from text_gen.backends.loading import Loader
 from text_gen.backends.torch.quantized import Quantized
-from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.registry import REGISTRY
 from text_gen.checkpoint.config import Config
 from text_gen.layers.quantization import bits_by_matrix
 from text_gen.layers.split import Rank
@@ -88,7 +88,7 @@ def test_on_tritons_kernels(tmp_path, case, quantize):
     folder = save_case(tmp_path / "model", case)
     backend = load_cuda(folder, quantize=quantize, graph_sizes=(2,))
     assert_matches(rounded(folder, quantize), *run(start_engine(backend)))
-    assert not set(vars(backend.kernels).values()) & set(vars(Kernels()).values())
+    assert backend.kernels.replacements.keys() == REGISTRY.keys()
 
 
 def test_int4_keeps_the_vocabulary_in_8_bits_and_routers_as_stored(tmp_path):

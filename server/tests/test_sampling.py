@@ -1,4 +1,4 @@
-"""The Rust sampler, its torch reference and a GPU's, against each other and against transformers' processors."""
+"""Rust's sampler, torch's and their reference, against each other and against transformers' processors."""
 
 from dataclasses import replace
 
@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from reference_sampler import ReferenceSampler
 
 from text_gen import _native
 from text_gen.backends.cpu.sampler import CpuSampler
-from text_gen.backends.torch.reference import Kernels
-from text_gen.backends.torch.sampler.outputs import unpack
-from text_gen.backends.torch.sampler.sampler import BatchedSampler, score
+from text_gen.backends.torch.registry import Kernels
+from text_gen.backends.torch.sampler.sampler import SynchronousSampler
 from text_gen.backends.torch.selection import triton_kernels
-from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.backends.torch.stand_in import StandInDevice
-from text_gen.sampling.eager import EagerSampler
 from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
 SIZE = 1003
@@ -26,31 +24,10 @@ LOGITS = np.random.default_rng(0).standard_normal(SIZE, np.float32) * 3
 LOGITS[[7, 9]] = 8, 9
 
 
-class Batched:
-    """A GPU's sampler, on torch or on Triton, behind the interface of the others."""
-
+class Batched(SynchronousSampler):
     def __init__(self, name):
-        self.device, self.params = StandInDevice(), {}
-        self.kernels = triton_kernels(self.device.specs) if name == "batched triton" else Kernels()
-
-    def admit(self, slot, params):
-        self.params[slot] = params
-
-    def sample(self, logits, requests, tokenization):
-        sampler, staging = (
-            BatchedSampler(self.device, self.kernels, max(self.params) + 1, logits.shape[1]),
-            StagingBuffer(),
-        )
-        for slot, params in self.params.items():
-            sampler.admit(slot, params)
-        sample = sampler.stage(staging, requests, tokenization)
-        staging.send(self.device)
-        _, (values, top_n) = sample(logits, {request.slot: request.allowed for request in requests}, None)
-        return unpack(values.numpy(), top_n)
-
-    def score(self, logits, tokens, top_n):
-        values, top_n = score(logits, torch.tensor(tokens.tolist()), top_n)
-        return unpack(values.numpy(), top_n)
+        device = StandInDevice()
+        super().__init__(device, triton_kernels(device.specs) if name == "batched triton" else Kernels(), 32, SIZE)
 
 
 class Adapter:
@@ -58,7 +35,7 @@ class Adapter:
         if name in _native.instruction_sets():
             self.sampler, self.wrap = CpuSampler(_native.Cpu(name, 2)), np.asarray
         else:
-            self.sampler, self.wrap = EagerSampler() if name == "torch" else Batched(name), torch.from_numpy
+            self.sampler, self.wrap = ReferenceSampler() if name == "reference" else Batched(name), torch.from_numpy
 
     def sample_one(self, params, logits=LOGITS, tokenization=EVERY_ID, allowed=None, history=HISTORY):
         self.sampler.admit(0, params)
@@ -75,7 +52,12 @@ class Adapter:
 
 
 @pytest.fixture(
-    params=[*_native.instruction_sets(), "torch", "batched", pytest.param("batched triton", marks=pytest.mark.thorough)]
+    params=[
+        *_native.instruction_sets(),
+        "reference",
+        "batched",
+        pytest.param("batched triton", marks=pytest.mark.thorough),
+    ]
 )
 def sampler(request):
     return Adapter(request.param)
@@ -121,14 +103,14 @@ def test_frequency_and_presence_count_the_output_only(sampler):
 
 
 def test_every_device_draws_the_same_tokens(sampler):
-    reference = Adapter("torch")
+    reference = Adapter("reference")
     for seed in [*range(40), 2**64 - 1]:
         params = SamplingParams(temperature=2, top_p=0.95 if seed % 2 else 1, seed=seed)
         assert sampler.sample_one(params)[0] == reference.sample_one(params)[0]
 
 
 def test_a_row_gets_in_a_batch_what_it_gets_alone(sampler):
-    reference, logits = Adapter("torch"), np.stack([np.roll(LOGITS, slot) for slot in range(len(CASES))])
+    reference, logits = Adapter("reference"), np.stack([np.roll(LOGITS, slot) for slot in range(len(CASES))])
     requests, expected = [], []
     for slot, (params, _) in enumerate(CASES):
         params, allowed = replace(params, seed=slot, top_n=slot % 3), b"\xaa" * 100 if slot % 4 == 1 else None
@@ -147,9 +129,10 @@ def test_draws_follow_the_distribution(varied):
     history, counts = np.zeros(PROMPT_LENGTH + count, np.uint32), np.zeros(len(chances))
     for index in range(count):
         seed, length = (index, PROMPT_LENGTH) if varied == "seed" else (0, PROMPT_LENGTH + index)
-        counts[
-            sampler.sample_one(SamplingParams(temperature=1, seed=seed), np.log(chances), history=history[:length])[0]
-        ] += 1
+        token, *_ = sampler.sample_one(
+            SamplingParams(temperature=1, seed=seed), np.log(chances), history=history[:length]
+        )
+        counts[token] += 1
     # Chi-squared with 6 degrees of freedom passes 22.5 once in a thousand times.
     assert ((counts - count * chances) ** 2 / (count * chances)).sum() < 22.5
 
@@ -221,9 +204,8 @@ def test_token_bans(sampler):
     every_id, beyond = set(range(SIZE)), 2**32 - 1
     assert barred(SamplingParams(allowed_token_ids=(1002, 8, 0, beyond, 8, 9))) == every_id - {0, 8, 9, 1002}
     assert barred(SamplingParams(allowed_token_ids=(1, 2, 900)), allowed=bytes([0b1100])) == every_id - {2}
-    assert barred(SamplingParams(allowed_token_ids=(1, 2), bad_words=((1,),), logit_bias=((1, 100.0),))) == every_id - {
-        2
-    }
+    favoured = SamplingParams(allowed_token_ids=(1, 2), bad_words=((1,),), logit_bias=((1, 100.0),))
+    assert barred(favoured) == every_id - {2}
     stopping = SamplingParams(stop_token_ids=(4, beyond), min_new_tokens=6)
     assert barred(stopping, tokenization=Tokenization(SIZE, [2])) == {2, 4}
     assert barred(replace(stopping, min_new_tokens=5), tokenization=Tokenization(SIZE, [2])) == set()

@@ -1,1 +1,1 @@
-"""From logits to tokens. `types` is shared by all back ends; the rest is the torch reference of the CPU kernels."""
+"""From logits to tokens: the types that the CPU's sampler and torch's share."""

@@ -15,9 +15,8 @@ from text_gen.layers.split import Rank
 from text_gen.options import ShardOptions, cannot_quantize
 
 if TYPE_CHECKING:
-    import torch
-
-    from text_gen.backends.torch.collectives import Alone, Distributed
+    from text_gen.backends.torch.collectives import Collectives
+    from text_gen.backends.torch.device import Device
 
 logger = logging.getLogger(__name__)
 
@@ -38,45 +37,24 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
         model = models.describe(untied, rank)
     loader = Loader(model, tensors, progress, quantize)
     if options.on_gpu:
-        from text_gen.backends.torch.backend import CudaBackend
-        from text_gen.backends.torch.device import CudaDevice
-        from text_gen.backends.torch.gpu import choose_dtype
+        from text_gen.backends.torch.native import load_native
         from text_gen.backends.torch.weights import Weights
 
-        where, collectives = _claim_gpu(options, rank)
-        device = CudaDevice(where)
-        dtype = choose_dtype(device.specs.capability, loader.stored_dtype, options.dtype)
-        fill = partial(Weights.load, loader=loader)
-        return CudaBackend(model, fill, dtype, device, collectives, options.gpu, quantize)
+        device, collectives = _claim_device(options, rank)
+        dtype, fill = device.choose_dtype(loader.stored_dtype, options.dtype), partial(Weights.load, loader=loader)
+        return load_native(model, fill, dtype, device, collectives, options.gpu, quantize)
     return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options))
 
 
 def _through_transformers(options: ShardOptions, rank: Rank) -> Backend:
-    import torch
-
-    from text_gen.backends.eager.device import RankDevice
     from text_gen.backends.fallback.loading import load_fallback
-    from text_gen.backends.fallback.paged import PagedBackend
     from text_gen.backends.fallback.source import Source
-    from text_gen.backends.torch.collectives import Alone, SharedMemory
-    from text_gen.backends.torch.device import CudaDevice
     from text_gen.backends.torch.gpu import explaining_memory
 
     source = Source.find(options.folder, trust_remote_code=options.trust_remote_code)
-    if options.on_gpu:
-        where, ranks = _claim_gpu(options, rank)
-        with explaining_memory(where, "for the weights", "Free the GPU, or raise --num-shard"):
-            backend = load_fallback(source, RankDevice(where, ranks, options.gpu.memory_fraction), options.dtype)
-        if isinstance(backend, PagedBackend):
-            backend.use_gpu_attention(CudaDevice(where), options.gpu.attention, ranks.least)
-        elif options.gpu.attention != "auto":
-            logger.warning("--attention does nothing for a model that keeps transformers' own cache")
-        return backend
-    threads = _set_torch_threads(rank)
-    logger.info("Computing with torch on %d thread%s", threads, "s" * (threads > 1))
-    group = _cpu_group(options)
-    collectives = SharedMemory(rank, group) if group else Alone()
-    return load_fallback(source, RankDevice(torch.device("cpu"), collectives), options.dtype)
+    device, collectives = _claim_device(options, rank)
+    with explaining_memory(device.where, "for the weights", "Free the GPU, or raise --num-shard"):
+        return load_fallback(source, device, collectives, options.dtype, options.gpu)
 
 
 def _cpu_group(options: ShardOptions) -> _native.Group | None:
@@ -84,17 +62,18 @@ def _cpu_group(options: ShardOptions) -> _native.Group | None:
     return None if fd is None else _native.Group(fd, options.rank, options.shards)
 
 
-def _claim_gpu(options: ShardOptions, rank: Rank) -> tuple["torch.device", "Alone | Distributed"]:
-    from text_gen.backends.torch.collectives import Alone, Distributed
-    from text_gen.backends.torch.gpu import claim
-
-    _set_torch_threads(rank)
-    where = claim(rank)
-    return where, Distributed(rank, where, options.rendezvous_file) if rank.count > 1 else Alone()
-
-
-def _set_torch_threads(rank: Rank) -> int:
+def _claim_device(options: ShardOptions, rank: Rank) -> tuple["Device", "Collectives"]:
     import torch
 
+    from text_gen.backends.torch.collectives import Collectives, Distributed, SharedMemory
+    from text_gen.backends.torch.device import CudaDevice, Device
+    from text_gen.backends.torch.gpu import claim
+
     torch.set_num_threads(threads := rank.threads(host.available_cpus()))
-    return threads
+    if options.on_gpu:
+        where = claim(rank)
+        collectives = Distributed(rank, where, options.rendezvous_file) if rank.count > 1 else Collectives()
+        return CudaDevice(where), collectives
+    logger.info("Computing with torch on %d thread%s", threads, "s" * (threads > 1))
+    group = _cpu_group(options)
+    return Device(rank.count), SharedMemory(rank, group) if group else Collectives()

@@ -1,5 +1,5 @@
 //! Gumbel-max sampling. Its noise is a function of seed, position and token id, so there is no generator state to lose
-//! in a preemption or a crash, and another device samples the same. `text_gen.sampling.noise` is its reference.
+//! in a preemption or a crash, and another device samples the same. torch's sampler has it in `noise.py`.
 
 /// Samples an index in proportion to `odds`: the one whose odds, divided by exponential noise, are highest.
 #[inline(always)]

@@ -8,25 +8,35 @@ from typing import Any, TypeVar
 import torch
 
 from text_gen.backends.base import Backend
-from text_gen.backends.eager.device import RankDevice
 from text_gen.backends.fallback import splitting, traits
 from text_gen.backends.fallback.own_cache import OwnCacheBackend
-from text_gen.backends.fallback.paged import PagedBackend, Unfit, probe_logits
+from text_gen.backends.fallback.paged import PagedModel, Unfit, probe_logits
 from text_gen.backends.fallback.source import Source, explained
+from text_gen.backends.torch.backend import TorchBackend
+from text_gen.backends.torch.collectives import Collectives
+from text_gen.backends.torch.device import Device, GpuDevice
+from text_gen.backends.torch.selection import choose_attention
+from text_gen.options import GpuOptions
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-def load_fallback(source: Source, device: RankDevice, dtype: str | None) -> Backend:
-    rank = device.collectives.rank
-    stored = str(getattr(source.config, "dtype", None)).removeprefix("torch.")
+def load_fallback(
+    source: Source, device: Device, collectives: Collectives, dtype: str | None, options: GpuOptions
+) -> Backend:
+    def on_runner(paged: PagedModel) -> Backend:
+        attention = choose_attention(options.attention, paged.shapes.layers, paged.dtype, device, collectives)
+        return TorchBackend(paged, attention, device, collectives, options)
+
+    device.bind()
+    rank, stored = collectives.rank, str(getattr(source.config, "dtype", None)).removeprefix("torch.")
     target = getattr(torch, device.choose_dtype(stored, dtype))
     model = source.load(target)
     attention, reason = model.config._attn_implementation, traits.why_not_paged(model)
     if reason is None and (cuts := splitting.plan_cuts(model, rank)):
         try:
-            return _split(model, cuts, device)
+            return on_runner(_split(model, cuts, device, collectives))
         except Unfit as unfit:
             logger.info("The model's plan for splitting it cannot be used, because %s", unfit)
         del model, cuts
@@ -38,39 +48,37 @@ def load_fallback(source: Source, device: RankDevice, dtype: str | None) -> Back
     model.to(device.where)
     if reason is None:
         try:
-            backend = _on_all_ranks(device, lambda: PagedBackend(model, device))
+            paged = _on_all_ranks(collectives, lambda: PagedModel(model, device))
             logger.info("Serving through transformers with paged attention")
-            return backend
+            return on_runner(paged)
         except Unfit as unfit:
             reason = str(unfit)
             model.set_attn_implementation(attention)
     logger.info("Serving through transformers' own cache, one request after another, because %s", reason)
-    return OwnCacheBackend(model, device)
+    if isinstance(device, GpuDevice) and options.attention != "auto":
+        logger.warning("--attention does nothing for a model that keeps transformers' own cache")
+    return OwnCacheBackend(model, device, collectives, options.memory_fraction)
 
 
-def _split(model: Any, cuts: list[splitting.Cut], device: RankDevice) -> PagedBackend:
+def _split(model: Any, cuts: list[splitting.Cut], device: Device, collectives: Collectives) -> PagedModel:
     with explained("transformers cannot run the model"):
         unsplit = probe_logits(model)
-    splitting.apply_cuts(cuts, device.collectives.rank)
+    splitting.apply_cuts(cuts, collectives.rank)
     # First with no collective, so that a rank whose part raises leaves no other waiting.
-    backend = _on_all_ranks(device, lambda: PagedBackend(model.to(device.where), device))
-    splitting.sum_over_ranks(cuts, device.collectives)
-    _on_all_ranks(device, lambda: backend.check_against(unsplit))
+    paged = _on_all_ranks(collectives, lambda: PagedModel(model.to(device.where), device))
+    splitting.sum_over_ranks(cuts, collectives)
+    _on_all_ranks(collectives, lambda: paged.check_against(unsplit))
     logger.info("Serving through transformers with paged attention, %d modules split among the shards", len(cuts))
-    return backend
+    return paged
 
 
-def _on_all_ranks(device: RankDevice, probe: Callable[[], Result]) -> Result:
+def _on_all_ranks(collectives: Collectives, probe: Callable[[], Result]) -> Result:
     """Raises `Unfit` on every rank if the probe does on any."""
-
-    def failures(own: int) -> float:
-        return float(device.collectives.all_reduce(torch.tensor([float(own)], device=device.where)))
-
     try:
         result = probe()
     except Unfit:
-        failures(1)
+        collectives.least(0)
         raise
-    if failures(0):
+    if not collectives.least(1):
         raise Unfit("its probe failed on another shard")
     return result

@@ -12,10 +12,17 @@ import torch
 import transformers
 from greenlet import getcurrent, greenlet
 
-from text_gen.backends.base import Batch
-from text_gen.backends.eager.device import BLOCK_SIZE, OnDevice, RankDevice
+from text_gen.backends.base import Batch, BatchLimits, Launched, StepInput
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.source import explained
+from text_gen.backends.fallback.traits import BLOCK_SIZE
+from text_gen.backends.synchronous import Synchronous
+from text_gen.backends.torch.collectives import Collectives
+from text_gen.backends.torch.device import Device, GpuDevice
+from text_gen.backends.torch.gpu import explaining_memory
+from text_gen.backends.torch.registry import Kernels
+from text_gen.backends.torch.sampler.sampler import SynchronousSampler
+from text_gen.sampling.types import Ids
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +48,11 @@ class _Generation:
         self.logits = torch.empty(0)
 
 
-class OwnCacheBackend(OnDevice):
+class OwnCacheBackend(Synchronous):
     """Blocks hold nothing here. They only count tokens, which bounds the memory of the caches."""
 
-    def __init__(self, model: Any, device: RankDevice) -> None:
-        super().__init__(device)
-        self._model = model
+    def __init__(self, model: Any, device: Device, collectives: Collectives, gpu_fraction: float) -> None:
+        self._model, self._device, self._collectives, self._gpu_fraction = model, device, collectives, gpu_fraction
         self.info = traits.model_info(model, paged=False)
         self.block_bytes = traits.cache_values_per_token(model) * model.dtype.itemsize * BLOCK_SIZE
         self._dynamic_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
@@ -60,13 +66,35 @@ class OwnCacheBackend(OnDevice):
             logger.warning("This model keeps state outside its cache, so each step computes the whole sequence again")
             model.generation_config.use_cache = False
 
+    def prepare(self, limits: BatchLimits) -> None:
+        self._device.bind()
+        self.sampler = SynchronousSampler(self._device, Kernels(), limits.max_num_seqs, self.info.vocab_size)
+
+    def free_bytes(self) -> int:
+        return self._device.free_bytes(self._gpu_fraction)
+
+    def default_cache_bytes(self) -> int:
+        # On a GPU the other half is for activations, which no dummy run has measured.
+        return self.free_bytes() // (2 if isinstance(self._device, GpuDevice) else 4)
+
+    def launch(self, step: StepInput) -> Launched:
+        self._device.bind()
+        remedy = "Lower --max-batch-prefill-tokens, --max-total-tokens or --max-batch-total-tokens"
+        with explaining_memory(self._device.where, f"in a step of {len(step.batch.tokens)} tokens", remedy):
+            return super().launch(step)
+
+    def broadcast(self, tokens: Ids) -> None:
+        shared = torch.tensor(tokens.tolist(), device=self._device.where)
+        self._collectives.broadcast(shared)
+        tokens[:] = shared.tolist()
+
     def allocate(self, blocks: int) -> None:
         # With no end-of-sequence id and more room than the cache has, only the router ends a request.
         self._model.generation_config.max_new_tokens = blocks * BLOCK_SIZE + 1
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> torch.Tensor:
-        tokens = torch.tensor(batch.tokens.tolist(), device=self.device.where)
+        tokens = torch.tensor(batch.tokens.tolist(), device=self._device.where)
         logits_indices, rows, first = set(batch.logits_indices.tolist()), [], 0
         for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):
             prompt_length = int(batch.prompt_lengths[first]) if start == 0 else 0
@@ -80,7 +108,7 @@ class OwnCacheBackend(OnDevice):
         return torch.stack(rows) if rows else torch.empty(0)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden
+        return traits.fit_logits(hidden, self.info.vocab_size)
 
     def _run(
         self, slot: int, tokens: torch.Tensor, prompt_length: int, *, is_scored: bool
@@ -104,7 +132,7 @@ class OwnCacheBackend(OnDevice):
     @torch.no_grad()
     def _shares_state(self) -> bool:
         """Whether a request's next logits change when another has run in between."""
-        tokens = torch.arange(5, 13, device=self.device.where) % self.info.vocab_size
+        tokens = torch.arange(5, 13, device=self._device.where) % self.info.vocab_size
         alone = _Generation(self._model, tokens[:4])
         alone.advance(tokens[4])
         interrupted, other = _Generation(self._model, tokens[:4]), _Generation(self._model, tokens[4:])

@@ -1,8 +1,7 @@
-"""A transformers model with our paged attention plugged in, so that a ragged batch runs as one long row."""
+"""A transformers model for the runner: with paged attention plugged in, a ragged batch runs as one long row."""
 
 import inspect
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,11 +10,13 @@ import torch
 import transformers
 
 from text_gen.backends.base import Batch
-from text_gen.backends.eager.attention import PagedCache, block_bytes
-from text_gen.backends.eager.device import BLOCK_SIZE, OnDevice, RankDevice
 from text_gen.backends.fallback import traits
-from text_gen.backends.fallback.gpu_attention import GpuAttention, GpuCache
+from text_gen.backends.torch import cache
+from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.forward import ForwardContext
+from text_gen.backends.torch.inputs import InputBuilder
+from text_gen.backends.torch.registry import Kernels, Shapes
 from text_gen.layers.ops import Heads
 from text_gen.sampling.types import Ids
 
@@ -30,11 +31,11 @@ class Unfit(Exception):
 
 @dataclass
 class _Pass:
-    """Reaches each attention layer as a keyword argument. A layer gets its cache when it is first seen."""
+    """Reaches each attention layer as a keyword argument."""
 
-    batch: Batch
-    blocks: int
-    caches: dict[torch.nn.Module, tuple[Heads, PagedCache | GpuCache]]
+    layers: dict[torch.nn.Module, Heads]
+    # None in the first pass, which only finds the layers.
+    context: ForwardContext | None
     calls: Counter[torch.nn.Module] = field(default_factory=Counter)
 
 
@@ -49,24 +50,22 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     if text_gen_pass is None:
         raise Unfit("it does not pass arguments on to its attention")
-    if module not in text_gen_pass.caches:
-        if mask is not None or any(arguments.get(name) is not None for name in _UNKNOWN_ARGUMENTS):
-            raise Unfit("its attention has a mask or a bias of its own")
-        if "sliding_window" not in arguments and getattr(getattr(module, "config", None), "sliding_window", None):
-            raise Unfit("it keeps its sliding window in a mask")
-        if values.shape != keys.shape:
-            raise Unfit("its keys and values differ in size")
-        size, window, softcap = keys.shape[-1], arguments.get("sliding_window"), arguments.get("softcap")
-        scale = arguments.get("scaling") or size**-0.5
-        heads = Heads(queries.shape[1], keys.shape[1], size, scale, window=window, softcap=softcap)
-        text_gen_pass.caches[module] = (
-            heads,
-            PagedCache(heads, text_gen_pass.blocks, BLOCK_SIZE, keys.dtype, keys.device),
-        )
     text_gen_pass.calls[module] += 1
-    _, cache = text_gen_pass.caches[module]
-    by_token = (tensor[0].transpose(0, 1) for tensor in (queries, keys, values))
-    return cache.attend(text_gen_pass.batch, *by_token).contiguous()[None], None
+    if context := text_gen_pass.context:
+        heads = text_gen_pass.layers[module]
+        dtype = context.caches[heads].keys.dtype
+        by_token = (tensor[0].transpose(0, 1).to(dtype).contiguous() for tensor in (queries, keys, values))
+        return context.attend(heads, *by_token).to(queries.dtype).contiguous()[None], None
+    if mask is not None or any(arguments.get(name) is not None for name in _UNKNOWN_ARGUMENTS):
+        raise Unfit("its attention has a mask or a bias of its own")
+    if "sliding_window" not in arguments and getattr(getattr(module, "config", None), "sliding_window", None):
+        raise Unfit("it keeps its sliding window in a mask")
+    if values.shape != keys.shape:
+        raise Unfit("its keys and values differ in size")
+    size, window, softcap = keys.shape[-1], arguments.get("sliding_window"), arguments.get("softcap")
+    scale = arguments.get("scaling") or size**-0.5
+    text_gen_pass.layers[module] = Heads(queries.shape[1], keys.shape[1], size, scale, window=window, softcap=softcap)
+    return queries.transpose(1, 2).contiguous(), None
 
 
 transformers.AttentionInterface.register(_ATTENTION, _attend)
@@ -84,75 +83,70 @@ def probe_logits(model: Any) -> torch.Tensor:
     return logits.float().cpu()
 
 
-class PagedBackend(OnDevice):
-    def __init__(self, model: Any, device: RankDevice) -> None:
+class PagedModel:
+    # transformers' code may wait for the device, or branch on its values.
+    can_capture = False
+
+    def __init__(self, model: Any, device: Device) -> None:
         """Raises `Unfit` unless a probe shows that the model gives the same answer this way."""
-        super().__init__(device)
-        self._model = model
-        self._on_gpu: GpuAttention | None = None
+        self._model, self._device = model, device
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self.info = traits.model_info(model, paged=True)
+        self._layers: dict[torch.nn.Module, Heads] = {}
+        self.info, self.dtype = traits.model_info(model, paged=True), model.dtype
         try:
             model.set_attn_implementation("eager")
             expected = probe_logits(model)
             model.set_attn_implementation(_ATTENTION)
+            positions = torch.arange(2, device=device.where)
+            self._forward(positions, positions, positions, None)
+            self.shapes = Shapes(self.info.vocab_size, list(self._layers.values()))
             self.check_against(expected)
         except Unfit:
             raise
         except Exception as error:
             raise Unfit(f"a probe ended in {type(error).__name__}: {error}") from error
-        self._layers = {module: heads for module, (heads, _) in self._caches.items()}
 
-    @property
-    def block_bytes(self) -> int:
-        return sum(block_bytes(heads, self.info.block_size, self._model.dtype) for heads in self._layers.values())
+    def hidden(self, context: ForwardContext, logits_indices: torch.Tensor | None) -> torch.Tensor:
+        """These are the logits already, since the model's own head may do anything to them."""
+        kept = slice(None) if logits_indices is None else logits_indices
+        return self._forward(context.inputs.tokens, context.inputs.positions, kept, context)
 
-    def use_gpu_attention(self, device: Device, requested: str, least: Callable[[int], int]) -> None:
-        self._on_gpu = GpuAttention(list(self._layers.values()), self._model.dtype, device, requested, least)
-        self.info = replace(self.info, block_size=self._on_gpu.block_size)
-
-    def allocate(self, blocks: int) -> None:
-        self._blocks = blocks
-        self._caches: dict[torch.nn.Module, tuple[Heads, PagedCache | GpuCache]] = {}
-        if self._on_gpu:
-            caches = zip(self._layers.items(), self._on_gpu.allocate(blocks), strict=True)
-            self._caches = {module: (heads, cache) for (module, heads), cache in caches}
-
-    @torch.no_grad()
-    def forward(self, batch: Batch) -> torch.Tensor:
-        tokens, positions, logits_indices = (
-            torch.from_numpy(column.astype(np.int64)).to(self.device.where)
-            for column in (batch.tokens, batch.positions, batch.logits_indices)
-        )
-        one_pass = _Pass(batch, self._blocks, self._caches)
-        arguments = {"position_ids": positions[None], "use_cache": False, "text_gen_pass": one_pass}
-        if self._keeps_logits:
-            logits: torch.Tensor = self._model(tokens[None], **arguments, logits_to_keep=logits_indices).logits[0]
-        else:
-            logits = self._model(tokens[None], **arguments).logits[0, logits_indices]
-        if list(one_pass.calls.values()) != [1] * traits.text_config(self._model).num_hidden_layers:
-            raise Unfit("not every layer calls the replaced attention once")
-        return logits
-
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        # The model's own head has run, with whatever it does to the logits.
-        return hidden
+    def logits(self, kernels: Kernels, hidden: torch.Tensor) -> torch.Tensor:
+        return traits.fit_logits(hidden, self.info.vocab_size)
 
     def check_against(self, expected: torch.Tensor) -> None:
         """Raises `Unfit` unless the probe prompt gets the `expected` logits, in two chunks and beside other tokens."""
-        tokens = _probe_prompt(self._model)
-        self.allocate(2)
-        self.forward(Batch.of_prompt(tokens[:7], BLOCK_SIZE))
+        tokens, attention = _probe_prompt(self._model), SdpaAttention()
+        caches = cache.allocate(self.shapes.layers, 2, attention.block_size, self.dtype, self._device)
+        builder = InputBuilder((), attention.block_size, 0, self._device.zeros(16, torch.int64))
+
+        def run(batch: Batch) -> torch.Tensor:
+            return self.hidden(ForwardContext(Kernels(), attention, caches, builder.send(self._device, batch)), None)
+
+        run(Batch.of_prompt(tokens[:7], attention.block_size))
         slots, starts, counts = np.array([[1, 0], [0, 7], [4, 5]], np.uint32)
-        positions = np.r_[0:4, 7:12].astype(np.uint32)
         mixed = replace(
-            Batch.of_prompt(np.r_[tokens[:7:-1], tokens[7:]], BLOCK_SIZE),
+            Batch.of_prompt(np.r_[tokens[:7:-1], tokens[7:]], attention.block_size),
             slots=slots,
             starts=starts,
             counts=counts,
-            positions=positions,
+            positions=np.r_[0:4, 7:12].astype(np.uint32),
             block_tables=np.array([[0], [1]], np.uint32),
         )
-        error = (self.forward(mixed)[4:].float().cpu() - expected[7:]).norm() / expected[7:].norm()
-        if not error <= max(1e-4, 4 * torch.finfo(self._model.dtype).eps):
+        error = (run(mixed)[4:].float().cpu() - expected[7:]).norm() / expected[7:].norm()
+        if not error <= max(1e-4, 4 * torch.finfo(self.dtype).eps):
             raise Unfit("its answer changes")
+
+    @torch.no_grad()
+    def _forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor | slice, context: ForwardContext | None
+    ) -> torch.Tensor:
+        one_pass = _Pass(self._layers, context)
+        arguments = {"position_ids": positions[None], "use_cache": False, "text_gen_pass": one_pass}
+        if self._keeps_logits and isinstance(kept, torch.Tensor):
+            logits: torch.Tensor = self._model(tokens[None], **arguments, logits_to_keep=kept).logits[0]
+        else:
+            logits = self._model(tokens[None], **arguments).logits[0, kept]
+        if list(one_pass.calls.values()) != [1] * traits.text_config(self._model).num_hidden_layers:
+            raise Unfit("not every layer calls the replaced attention once")
+        return logits

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from text_gen.backends.base import ModelInfo
-from text_gen.backends.eager.device import BLOCK_SIZE
+import torch
+from torch.nn import functional
 
+from text_gen.backends.base import ModelInfo
+
+BLOCK_SIZE = 32
 _DEFAULT_CONTEXT = 2048
 
 
@@ -55,6 +58,12 @@ def drop_sampling_defaults(model: Any) -> None:
     kept = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id", "pad_token_id")
     params = {name: getattr(model.generation_config, name, None) for name in kept}
     model.generation_config = type(model.generation_config)(**params)
+
+
+def fit_logits(logits: torch.Tensor, vocab_size: int) -> torch.Tensor:
+    """A few models have embeddings, such as those for images, that their head has no output for."""
+    missing = vocab_size - logits.shape[1]
+    return functional.pad(logits, (0, missing), value=torch.finfo(logits.dtype).min) if missing else logits
 
 
 def model_info(model: Any, *, paged: bool) -> ModelInfo:

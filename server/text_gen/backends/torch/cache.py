@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from text_gen.backends.torch.device import Device
 from text_gen.layers.ops import Heads
 
 
@@ -22,10 +23,15 @@ class LayerCache:
         return LayerCache(heads, keys, values, torch.tensor(slopes, device=memory.device) if slopes else None)
 
 
-def allocate(
-    layers: list[Heads], blocks: int, block_size: int, dtype: torch.dtype, device: torch.device
-) -> dict[Heads, LayerCache]:
-    def memory(heads: Heads) -> torch.Tensor:
-        return torch.zeros(2 * blocks * block_size * heads.num_kv_heads * heads.head_dim, dtype=dtype, device=device)
+def block_bytes(heads: Heads, block_size: int, dtype: torch.dtype) -> int:
+    return 2 * block_size * heads.num_kv_heads * heads.head_dim * dtype.itemsize
 
-    return {heads: LayerCache.over(heads, memory(heads), block_size) for heads in layers if heads.num_heads}
+
+def allocate(
+    layers: list[Heads], blocks: int, block_size: int, dtype: torch.dtype, device: Device
+) -> dict[Heads, LayerCache]:
+    return {
+        heads: LayerCache.over(heads, device.zeros(blocks * block_bytes(heads, block_size, dtype), dtype), block_size)
+        for heads in layers
+        if heads.num_heads
+    }

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,7 +15,6 @@ from torch.nn import functional
 from text_gen.backends.torch.gpu import explaining_memory, is_out_of_memory
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
-from text_gen.sampling.types import Ids
 
 if TYPE_CHECKING:
     from text_gen import _native
@@ -25,53 +23,52 @@ if TYPE_CHECKING:
 _PATIENCE = timedelta(days=7)
 
 
-class Collectives(Protocol):
-    @property
-    def rank(self) -> Rank: ...
+class Collectives:
+    """Those of a rank that is alone."""
 
-    def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        """May overwrite `x`."""
-
-    def broadcast(self, tokens: Ids) -> None:
-        """Overwrites `tokens` with those of rank 0."""
-
-
-class Alone:
     rank = Rank()
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
+        """May overwrite `x`."""
         return x
-
-    def broadcast(self, tokens: Ids) -> None:
-        pass
 
     def all_gather(self, x: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
+        """Joins the ranks' rows side by side."""
         return x
 
-    def share(self, x: torch.Tensor) -> None:
-        pass
+    def broadcast(self, tokens: torch.Tensor) -> None:
+        """Overwrites `tokens` with those of rank 0, with no wait on a GPU's host."""
 
     def least(self, value: int) -> int:
+        """The minimum over all ranks."""
         return value
 
 
-@dataclass(frozen=True)
-class SharedMemory:
+class SharedMemory(Collectives):
     """Between processes on one host's CPUs."""
 
-    rank: Rank
-    group: "_native.Group"
+    def __init__(self, rank: Rank, group: "_native.Group") -> None:
+        self.rank, self._group = rank, group
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         total = torch.empty(x.shape, dtype=torch.float32)
-        self.group.all_reduce(x.float().contiguous().numpy(), total.numpy())
+        self._group.all_reduce(x.float().contiguous().numpy(), total.numpy())
         return total.to(x.dtype)
 
-    def broadcast(self, tokens: Ids) -> None:
-        self.group.broadcast(tokens)
+    def all_gather(self, x: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
+        # As a sum, in which each rank brings zeros for the columns of the others.
+        return self.all_reduce(functional.pad(x, (sum(widths[: self.rank.index]), sum(widths[self.rank.index + 1 :]))))
+
+    def broadcast(self, tokens: torch.Tensor) -> None:
+        self._group.broadcast(tokens.numpy().view(np.uint32))
+
+    def least(self, value: int) -> int:
+        # In two halves, each of which a float32 holds exactly.
+        high, low = self.all_gather(torch.tensor(divmod(value, 1 << 24))[:, None], (1,) * self.rank.count)
+        return int((high << 24 | low).min())
 
 
-class Distributed:
+class Distributed(Collectives):
     """Through torch.distributed. The ranks meet in a file and talk over loopback, so no port is fixed or open.
 
     The group is never destroyed: that may wait for a rank that has died, and the launcher kills a shard to end it.
@@ -106,22 +103,15 @@ class Distributed:
             dist.all_reduce(x)
         return x
 
-    def broadcast(self, tokens: Ids) -> None:
-        shared = torch.from_numpy(tokens.astype(np.int32)).to(self._device)
-        self.share(shared)
-        tokens[:] = shared.tolist()
-
     def all_gather(self, x: torch.Tensor, widths: tuple[int, ...]) -> torch.Tensor:
-        """Joins the ranks' rows side by side."""
         parts = x.new_empty(len(widths), len(x), max(widths)).unbind()
         with _explaining_links():
             dist.all_gather(list(parts), functional.pad(x, (0, max(widths) - x.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
-    def share(self, x: torch.Tensor) -> None:
-        """Overwrites `x` with that of rank 0, with no wait on a GPU's host."""
+    def broadcast(self, tokens: torch.Tensor) -> None:
         with _explaining_links():
-            dist.broadcast(x, src=0)
+            dist.broadcast(tokens, src=0)
 
     def least(self, value: int) -> int:
         values = torch.tensor([value], device=self._device)

@@ -1,13 +1,18 @@
-"""Every call to CUDA's runtime that a step makes. The rest of the back end is torch, and runs on any device."""
+"""A rank's device. Every call to CUDA's runtime that a step makes is here, so the rest runs on any device."""
 
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_gen.backends.torch import gpu
+from text_gen import gpus, host
+
+# CUDA's own share of a process, which torch does not count.
+_CONTEXT_BYTES = 512 << 20
 
 
 class Specs(NamedTuple):
@@ -28,36 +33,72 @@ Download = Callable[[], NDArray[np.int32]]
 Stopwatch = Callable[[], int]
 
 
-class Device(Protocol):
-    """All work goes into one stream, in order. So nothing on the device needs a second copy for the next step."""
+class Device:
+    """The CPU, which some ranks share. It has done its work by the time that a call returns."""
 
-    @property
-    def where(self) -> torch.device: ...
+    kind = "cpu"
+    where = torch.device("cpu")
 
-    @property
-    def specs(self) -> Specs: ...
+    def __init__(self, ranks: int = 1) -> None:
+        self._ranks = ranks
+
+    def choose_dtype(self, stored: str, asked: str | None) -> str:
+        return asked or "float32"
 
     def bind(self) -> None:
-        """Makes the GPU and its stream those of the calling thread."""
+        """Makes the device and its stream those of the calling thread."""
+
+    def zeros(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """Of `size` bytes. NumPy's zeros, unlike torch's, take no memory until they are written."""
+        return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype)
 
     def upload(self, size: int, parts: Sequence[tuple[int, NDArray[np.uint8]]]) -> torch.Tensor:
         """Queues one copy of `size` bytes, made of parts at their offsets."""
+        return _pack(torch.empty(size, dtype=torch.uint8), parts)
 
-    def download(self, values: torch.Tensor) -> Download: ...
+    def download(self, values: torch.Tensor) -> Download:
+        return values.clone().numpy
 
     def stopwatch(self) -> Callable[[], Stopwatch]:
         """Times what is queued from now until the result is called, in nanoseconds."""
+        began = time.perf_counter_ns()
 
+        def stop() -> Stopwatch:
+            elapsed = time.perf_counter_ns() - began
+            return lambda: elapsed
+
+        return stop
+
+    def free_bytes(self, gpu_fraction: float) -> int:
+        return host.available_memory() // self._ranks
+
+
+class GpuDevice(Device, ABC):
+    """All work goes into one stream, in order. So nothing on the device needs a second copy for the next step."""
+
+    kind = "cuda"
+    specs: Specs
+
+    def choose_dtype(self, stored: str, asked: str | None) -> str:
+        # Older GPUs only emulate bfloat16, though torch says that they support it.
+        has_bfloat16 = self.specs.capability >= (8, 0)
+        if asked == "bfloat16" and not has_bfloat16:
+            raise gpus.no_bfloat16()
+        return asked or gpus.default_dtype(stored, has_bfloat16=has_bfloat16)
+
+    def zeros(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(size // dtype.itemsize, dtype=dtype, device=self.where)
+
+    @abstractmethod
     def capture(self, work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
         """Records `work` without running it. Returns what replays it, and where each replay leaves its output."""
 
+    @abstractmethod
     def peak_bytes(self, work: Callable[[], object]) -> int:
         """The most memory that `work` holds at once."""
 
-    def free_bytes(self, fraction: float) -> int: ...
 
-
-class CudaDevice:
+class CudaDevice(GpuDevice):
     """Pinned buffers come from torch's pool, which hands one out again only when the copies queued on it are done.
 
     So the host cannot overwrite the inputs of a step in flight, however far ahead it runs.
@@ -84,11 +125,7 @@ class CudaDevice:
         torch.cuda.set_stream(self._stream)
 
     def upload(self, size: int, parts: Sequence[tuple[int, NDArray[np.uint8]]]) -> torch.Tensor:
-        pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-        staged = pinned.numpy()
-        for offset, part in parts:
-            staged[offset : offset + len(part)] = part
-        return pinned.to(self.where, non_blocking=True)
+        return _pack(torch.empty(size, dtype=torch.uint8, pin_memory=True), parts).to(self.where, non_blocking=True)
 
     def download(self, values: torch.Tensor) -> Download:
         pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
@@ -133,11 +170,22 @@ class CudaDevice:
         work()
         return torch.cuda.max_memory_reserved(self.where) - before
 
-    def free_bytes(self, fraction: float) -> int:
-        return gpu.free_bytes(self.where, fraction)
+    def free_bytes(self, gpu_fraction: float) -> int:
+        """What this process may still take, if all that it has must stay within that fraction of the GPU."""
+        torch.cuda.synchronize(self.where)
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.where)
+        return max(min(free, int(gpu_fraction * total) - torch.cuda.memory_reserved(self.where) - _CONTEXT_BYTES), 0)
 
     def _mark(self) -> torch.cuda.Event:
         # A thread that waits for a blocking event sleeps, and leaves its core to the router.
         event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
         event.record(self._stream)
         return event
+
+
+def _pack(buffer: torch.Tensor, parts: Sequence[tuple[int, NDArray[np.uint8]]]) -> torch.Tensor:
+    staged = buffer.numpy()
+    for offset, part in parts:
+        staged[offset : offset + len(part)] = part
+    return buffer

@@ -1,4 +1,4 @@
-"""Taking a GPU, and the rules for its types and memory. Both native models and those from transformers use them."""
+"""Taking a GPU, and saying why its memory ran out."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,9 +10,6 @@ from text_gen import gpus
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
 from text_gen.units import size
-
-# CUDA's own share of a process, which torch does not count.
-_CONTEXT_BYTES = 512 << 20
 
 
 def claim(rank: Rank) -> torch.device:
@@ -36,22 +33,6 @@ def claim(rank: Rank) -> torch.device:
     # Some images turn TF32 on, which would leave float32 with 10 bits.
     torch.set_float32_matmul_precision("highest")
     return where
-
-
-def choose_dtype(capability: tuple[int, int], stored: str, asked: str | None) -> str:
-    # Older GPUs only emulate bfloat16, though torch says that they support it.
-    has_bfloat16 = capability >= (8, 0)
-    if asked == "bfloat16" and not has_bfloat16:
-        raise gpus.no_bfloat16()
-    return asked or gpus.default_dtype(stored, has_bfloat16=has_bfloat16)
-
-
-def free_bytes(where: torch.device, fraction: float) -> int:
-    """What this process may still take, if all that it has must stay within `fraction` of the GPU."""
-    torch.cuda.synchronize(where)
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(where)
-    return max(min(free, int(fraction * total) - torch.cuda.memory_reserved(where) - _CONTEXT_BYTES), 0)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.device import GpuDevice
 from text_gen.backends.torch.inputs import Inputs
 from text_gen.backends.torch.self_tests import require_close
 
@@ -36,7 +36,7 @@ class Graph:
         )
         self._copy_in(sample)
 
-    def capture(self, device: Device, logits_of: Callable[[Inputs], torch.Tensor]) -> None:
+    def capture(self, device: GpuDevice, logits_of: Callable[[Inputs], torch.Tensor]) -> None:
         self._replay, self._logits = device.capture(lambda: logits_of(self.inputs))
 
     def replay(self, inputs: Inputs) -> torch.Tensor:
@@ -58,7 +58,7 @@ class Graph:
 
 
 def capture_graphs(
-    device: Device,
+    device: GpuDevice,
     samples: Iterable[Inputs],
     table_width: int,
     logits_of: Callable[[Inputs], torch.Tensor],

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from text_gen.backends.base import Batch
+from text_gen.backends.torch.device import Device
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.layers.rope import Rope
 
@@ -55,6 +56,12 @@ class InputBuilder:
     padding_block: int
     # By slot: the token that was sampled last, which the host may not have seen yet.
     last_sampled: torch.Tensor
+
+    def send(self, device: Device, batch: Batch, padding: int = 0) -> Inputs:
+        staging = StagingBuffer()
+        arrive, _ = self.stage(staging, batch, padding)
+        staging.send(device)
+        return arrive()
 
     def stage(self, staging: StagingBuffer, batch: Batch, padding: int = 0) -> tuple[Callable[[], Inputs], Indices]:
         """Also says where the batch's `logits_indices` end up. Only a batch of decodes can be padded."""

@@ -1,66 +1,75 @@
-"""The operations of one step, queued on the device."""
+"""A native model's operations in torch. The tests hold the CPU's kernels to these too.
 
-from dataclasses import dataclass, field
+A fused kernel is one section below: its self-test, the cases that a model needs tested, and its reference.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from text_gen.backends.eager.ops import ACTIVATIONS
-from text_gen.backends.torch.attention import Attention
-from text_gen.backends.torch.cache import LayerCache
-from text_gen.backends.torch.collectives import Alone, Distributed
-from text_gen.backends.torch.inputs import Inputs
-from text_gen.backends.torch.reference import Kernels
-from text_gen.backends.torch.weights import Weights
+from text_gen.backends.torch.collectives import Collectives
+from text_gen.backends.torch.forward import ForwardContext
+from text_gen.backends.torch.quantized import Quantized, multiply
+from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel, one_of_each
+from text_gen.backends.torch.self_tests import SelfTests, require_close
+from text_gen.backends.torch.weights import ExpertWeights, NormWeights, Weights
 from text_gen.layers.ops import Heads, MoE
-from text_gen.layers.rope import Rope
-from text_gen.layers.weights import Matrix, Norm
+from text_gen.layers.weights import Activation, Matrix, Norm
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
 
 
 @dataclass(slots=True)
 class Rows:
     """The residual addition is deferred, so that it can be fused into the next norm kernel."""
 
-    first: torch.Tensor
-    addend: torch.Tensor | None = None
+    first: Tensor
+    addend: Tensor | None = None
 
     @property
-    def values(self) -> torch.Tensor:
+    def values(self) -> Tensor:
         if self.addend is not None:
             self.first, self.addend = self.first + self.addend, None
         return self.first
 
 
 @dataclass
-class CudaOps:
+class TorchOps:
     weights: Weights
     kernels: Kernels
-    attention: Attention
-    collectives: Alone | Distributed
-    caches: dict[Heads, LayerCache]
+    collectives: Collectives
     # The output head needs none.
-    inputs: Inputs | None = None
-    _rotations: dict[Rope, torch.Tensor] = field(default_factory=dict, init=False)
+    context: ForwardContext | None = None
 
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> Rows:
-        assert self.inputs
-        indices = (self.inputs.positions if by_position else self.inputs.tokens) - first
+        assert self.context
+        indices = (self.context.inputs.positions if by_position else self.context.inputs.tokens) - first
         own = indices.clamp(0, table.outputs - 1)
         rows = self.weights.linears[table].weight.index_select(0, own).to(self.weights.dtype)
         return Rows(rows.masked_fill_((own != indices)[:, None], 0))
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
-        x.first, out = self.kernels.add_norm(x.first, x.addend, self.weights.norms[norm])
+        x.first, out = self.kernels[add_norm](x.first, x.addend, self.weights.norms[norm])
         x.addend = None
         return Rows(out)
 
     def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
-        product = self.weights.linears[matrix]
-        if isinstance(product.weight, torch.Tensor):
-            out = functional.linear(x.values, product.weight, product.bias)
+        own = self.weights.linears[matrix]
+        if isinstance(own.weight, Tensor):
+            out = functional.linear(x.values, own.weight, own.bias)
         else:
-            out = self.kernels.quantized_matmul(x.values, product.weight, product.bias)
-        out = self.kernels.gate(out, matrix.activation) if matrix.gated else ACTIVATIONS[matrix.activation](out)
+            out = self.kernels[quantized_matmul](x.values, own.weight, own.bias)
+        out = self.kernels[gate](out, matrix.activation) if matrix.gated else ACTIVATIONS[matrix.activation](out)
         if matrix.softcap:
             out = matrix.softcap * torch.tanh(out / matrix.softcap)
         return Rows(out, residual.values if residual else None)
@@ -72,31 +81,22 @@ class CudaOps:
         return Rows(x.values * factor)
 
     def attend(self, qkv: Rows, heads: Heads) -> Rows:
-        assert self.inputs
+        assert self.context
         if not heads.num_heads:
             return qkv
-        cache, decodes, chunks = self.caches[heads], self.inputs.decodes, self.inputs.chunks
-        by_head = qkv.values.view(len(qkv.values), -1, heads.head_dim)
-        queries, keys, values = by_head.split_with_sizes(
-            [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads], dim=1
-        )
+        counts = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
+        queries, keys, values = qkv.values.view(len(qkv.values), -1, heads.head_dim).split_with_sizes(counts, dim=1)
         if heads.query_norm:
-            _, queries = self.kernels.add_norm(queries, None, self.weights.norms[heads.query_norm])
+            queries = self.norm(Rows(queries), heads.query_norm).values
         if heads.key_norm:
-            _, keys = self.kernels.add_norm(keys, None, self.weights.norms[heads.key_norm])
-        table = self._rotation(heads.rope) if heads.rope else None
-        queries = self.kernels.rotate_and_cache(queries, keys, values, table, self.inputs.slot_mapping, cache)
-
-        count = len(decodes.seq_lens) if decodes else 0
-        parts = [self.attention.decode(queries[:count], cache, decodes)] if decodes else []
-        parts += [self.attention.prefill(queries[count:], cache, chunks)] if chunks else []
-        return Rows((torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1))
+            keys = self.norm(Rows(keys), heads.key_norm).values
+        return Rows(self.context.attend(heads, queries, keys, values).flatten(1))
 
     def mix_experts(self, x: Rows, scores: Rows, moe: MoE) -> Rows:
         shares, chosen = scores.values.softmax(-1, dtype=torch.float32).topk(moe.top_k)
         if moe.renormalize:
             shares /= shares.sum(-1, keepdim=True)
-        return Rows(self.kernels.mix_experts(x.values, shares, chosen, self.weights.experts[moe]))
+        return Rows(self.kernels[mix_experts](x.values, shares, chosen, self.weights.experts[moe]))
 
     def all_reduce(self, x: Rows) -> Rows:
         return x if self.collectives.rank.count == 1 else Rows(self.collectives.all_reduce(x.values))
@@ -104,9 +104,90 @@ class CudaOps:
     def all_gather(self, x: Rows, widths: tuple[int, ...]) -> Rows:
         return Rows(self.collectives.all_gather(x.values, widths))
 
-    def _rotation(self, rope: Rope) -> torch.Tensor:
-        assert self.inputs
-        if rope not in self._rotations:
-            angles = self.inputs.angles[rope]
-            self._rotations[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
-        return self._rotations[rope]
+
+def _test_norm(tests: SelfTests, kernel: Callable[..., tuple[Tensor, Tensor]], norm: NormWeights) -> None:
+    width = len(norm.weight)
+    x = tests.values(2, width)
+    for rows, addend in ((x, None), (x, tests.values(2, width)), (tests.values(2, 3, width)[:, 1:], None)):
+        for pair in zip(kernel(rows, addend, norm), add_norm(rows, addend, norm), strict=True):
+            require_close(*pair)
+
+
+def _norm_cases(shapes: Shapes) -> Cases:
+    norms = shapes.weights.norms if shapes.weights else {}
+    return [(norms[norm],) for norm in one_of_each(norms, lambda norm: (norm.width, norm.centered, norm.bias))]
+
+
+@has_triton_kernel("rowwise", _test_norm, _norm_cases)
+def add_norm(x: Tensor, addend: Tensor | None, norm: NormWeights) -> tuple[Tensor, Tensor]:
+    """The sum, and its norm. `x` may have a row for each head of each token."""
+    total = x if addend is None else x + addend
+    normalize = functional.layer_norm if norm.centered else functional.rms_norm
+    out = normalize(total.float(), [x.shape[-1]], norm.weight, eps=norm.epsilon)
+    return total, (out if norm.bias is None else out + norm.bias).to(x.dtype)
+
+
+def _test_gate(tests: SelfTests, kernel: Callable[..., Tensor], width: int, activation: Activation) -> None:
+    x = 3 * tests.values(2, 2 * width)
+    require_close(kernel(x, activation), gate(x, activation))
+
+
+def _gate_cases(shapes: Shapes) -> Cases:
+    matrices = shapes.weights.linears if shapes.weights else {}
+    return dict.fromkeys((own.outputs // 2, own.activation) for own in matrices if own.gated and own.outputs)
+
+
+@has_triton_kernel("rowwise", _test_gate, _gate_cases)
+def gate(x: Tensor, activation: Activation) -> Tensor:
+    gates, values = x.tensor_split(2, dim=-1)
+    return ACTIVATIONS[activation](gates) * values
+
+
+def _test_matmul(tests: SelfTests, kernel: Callable[..., Tensor], weight: Quantized, bias: Tensor | None) -> None:
+    # Few rows and many get different tiles.
+    for rows in (2, 33):
+        x = tests.values(rows, weight.inputs)
+        require_close(kernel(x, weight, bias), quantized_matmul(x, weight, bias))
+
+
+def _matmul_cases(shapes: Shapes) -> Cases:
+    linears, moes = (shapes.weights.linears, shapes.weights.experts) if shapes.weights else ({}, {})
+    grouped = {matrix for moe in moes for pair in moe.experts for matrix in pair}
+    return {
+        (own.weight.shape, own.weight.bits, own.bias is None): (own.weight, own.bias)
+        for matrix, own in linears.items()
+        if isinstance(own.weight, Quantized) and matrix.size and matrix not in grouped
+    }.values()
+
+
+@has_triton_kernel("quantized", _test_matmul, _matmul_cases)
+def quantized_matmul(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    return multiply(x, weight, bias)
+
+
+def _test_experts(
+    tests: SelfTests, kernel: Callable[..., Tensor], experts: ExpertWeights, top_k: int, tokens: int
+) -> None:
+    x, scores = tests.values(tokens, experts.up.shape[2]), tests.values(tokens, len(experts.up), dtype=torch.float32)
+    shares, chosen = scores.softmax(1).topk(top_k)
+    require_close(kernel(x, shares, chosen, experts), mix_experts(x, shares, chosen, experts))
+
+
+def _expert_cases(shapes: Shapes) -> Cases:
+    experts = shapes.weights.experts if shapes.weights else {}
+    for moe in one_of_each(experts, lambda moe: experts[moe].up.shape):
+        # Few rows an expert and many get different tiles.
+        for tokens in (2, 32 * len(moe.experts) // moe.top_k + 1):
+            yield experts[moe], moe.top_k, tokens
+
+
+@has_triton_kernel("experts", _test_experts, _expert_cases, takes_specs=True)
+def mix_experts(x: Tensor, shares: Tensor, chosen: Tensor, experts: ExpertWeights) -> Tensor:
+    """Every expert takes every token, since picking its own would need their number on the host."""
+    out = torch.zeros_like(x, dtype=torch.float32)
+    by_expert = shares.new_zeros(len(x), len(experts.up)).scatter_(1, chosen, shares)
+    for index, share in enumerate(by_expert.T[:, :, None]):
+        term = multiply(gate(multiply(x, experts.up[index]), experts.activation), experts.down[index]) * share
+        # An expert may overflow on a token that is not its own.
+        out += term.masked_fill_(share == 0, 0)
+    return out.to(x.dtype)

@@ -1,72 +1,73 @@
 """Queues a step: one copy in, the forward pass, the sampler, and one copy out. It never waits for the device."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
 from text_gen.backends.base import UNSEEN, Launched, StepInput, StepOutput
+from text_gen.backends.torch.attention import Attention
+from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.forward import ForwardContext, Model
 from text_gen.backends.torch.graphs import Graph
 from text_gen.backends.torch.inputs import InputBuilder, Inputs
-from text_gen.backends.torch.ops import CudaOps, Rows
+from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.sampler.outputs import Packed, unpack
 from text_gen.backends.torch.sampler.sampler import BatchedSampler, score
 from text_gen.backends.torch.staging import StagingBuffer
-from text_gen.layers.decoder import Decoder
+from text_gen.layers.ops import Heads
 from text_gen.sampling.types import SamplerOutput
 
 # Logits take rows times vocabulary, so they are made this many rows at a time.
 LOGIT_ROWS = 128
 
 
+@dataclass
 class Runner:
-    def __init__(
-        self, model: Decoder, device: Device, ops: CudaOps, input_builder: InputBuilder, sampler: BatchedSampler
-    ) -> None:
-        self._model, self._device, self._ops, self.input_builder, self._sampler = (
-            model,
-            device,
-            ops,
-            input_builder,
-            sampler,
-        )
-        # From the smallest up.
-        self.graphs: Sequence[Graph] = ()
+    model: Model
+    device: Device
+    collectives: Collectives
+    kernels: Kernels
+    attention: Attention
+    caches: Mapping[Heads, LayerCache]
+    input_builder: InputBuilder
+    sampler: BatchedSampler
+    # From the smallest up.
+    graphs: Sequence[Graph] = ()
 
     def logits_of(self, inputs: Inputs) -> torch.Tensor:
         """For every token. This is what a graph holds."""
-        return self._head(self._hidden(inputs))
+        return self.model.logits(self.kernels, self._hidden(inputs, None))
 
     def launch(self, step: StepInput) -> Launched:
         batch, staging, graph = step.batch, StagingBuffer(), self._graph_for(step)
         arrive, indices = self.input_builder.stage(staging, batch, graph.rows - len(batch.slots) if graph else 0)
+        # A graph has a row for every token, and a forward pass only for `logits_indices`.
+        logits_indices, rows_of = staging.add(indices, np.int64), indices if graph else np.arange(len(indices))
         scorings = [
-            (
-                staging.add(indices[first:][: len(following)][own], np.int64),
-                staging.add(following[own], np.int64),
-                top_n,
-            )
-            for first, following, top_n in step.score_requests
-            for own in _stretches(len(following))
+            (staging.add(rows_of[first:][: len(tokens)][own], np.int64), staging.add(tokens[own], np.int64), top_n)
+            for first, tokens, top_n in step.score_requests
+            for own in _stretches(len(tokens))
         ]
         samplings = [
             (
-                staging.add(indices[step.sample_indices[own]], np.int64),
+                staging.add(rows_of[step.sample_indices[own]], np.int64),
                 staging.add([request.slot for request in step.sample_requests[own]], np.int64),
-                self._sampler.stage(staging, step.sample_requests[own], step.tokenization) if step.is_driver else None,
+                self.sampler.stage(staging, step.sample_requests[own], step.tokenization) if step.is_driver else None,
             )
             for own in _stretches(len(step.sample_requests))
         ]
-        stop = self._device.stopwatch()
-        staging.send(self._device)
+        stop = self.device.stopwatch()
+        staging.send(self.device)
         # Ahead of the forward pass, so that reading it waits only for the step before.
-        needs_last_sampled = step.is_driver and self._sampler.needs_last_sampled(step.sample_requests)
-        last_sampled = self._device.download(self.input_builder.last_sampled.int()) if needs_last_sampled else None
+        needs_last_sampled = step.is_driver and self.sampler.needs_last_sampled(step.sample_requests)
+        last_sampled = self.device.download(self.input_builder.last_sampled.int()) if needs_last_sampled else None
 
-        logits_at = self._forward(arrive(), graph)
+        logits_at = self._forward(arrive(), logits_indices(), graph)
         packed = []
         for rows, following, top_n in scorings:
             logits = logits_at(rows())
@@ -78,7 +79,7 @@ class Runner:
                 packed.append(outputs)
             else:
                 tokens = torch.empty_like(slots())
-            self._ops.collectives.share(tokens)
+            self.collectives.broadcast(tokens)
             self.input_builder.last_sampled.index_copy_(0, slots(), tokens)
         read, elapsed = self._download(packed), stop()
         scored = sum(len(request.following) for request in step.score_requests)
@@ -93,23 +94,22 @@ class Runner:
         rows = len(step.batch.slots)
         return next((graph for graph in self.graphs if len(step.batch.tokens) == rows <= graph.rows), None)
 
-    def _forward(self, inputs: Inputs, graph: Graph | None) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Returns what gives the logits of some tokens, in a tensor of their own."""
+    def _forward(
+        self, inputs: Inputs, logits_indices: torch.Tensor, graph: Graph | None
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
+        """Returns what gives the logits of some rows, in a tensor of their own."""
         if graph:
             return partial(graph.replay(inputs).index_select, 0)
-        hidden = self._hidden(inputs)
-        return lambda rows: self._head(hidden.index_select(0, rows))
+        hidden = self._hidden(inputs, logits_indices)
+        return lambda rows: self.model.logits(self.kernels, hidden.index_select(0, rows))
 
-    def _hidden(self, inputs: Inputs) -> torch.Tensor:
-        return self._model.hidden(replace(self._ops, inputs=inputs)).values
-
-    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._model.logits(self._ops, Rows(hidden)).values
+    def _hidden(self, inputs: Inputs, logits_indices: torch.Tensor | None) -> torch.Tensor:
+        return self.model.hidden(ForwardContext(self.kernels, self.attention, self.caches, inputs), logits_indices)
 
     def _download(self, packed: list[Packed]) -> Callable[[], list[SamplerOutput]]:
         if not packed:
             return list
-        download = self._device.download(torch.cat([part.values.flatten() for part in packed]))
+        download = self.device.download(torch.cat([part.values.flatten() for part in packed]))
         ends, top_n = np.cumsum([part.values.numel() for part in packed]), [part.top_n for part in packed]
 
         def read() -> list[SamplerOutput]:

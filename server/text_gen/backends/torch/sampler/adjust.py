@@ -10,8 +10,9 @@ from text_gen.backends.base import UNSEEN
 from text_gen.backends.torch.device import Device, Download
 from text_gen.backends.torch.sampler.bans import Bans
 from text_gen.backends.torch.staging import StagingBuffer
-from text_gen.sampling.adjust import green_list
 from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
+
+_WATERMARK_KEY = 15_485_863
 
 Row = tuple[SampleRequest, SamplingParams]
 # Changes logits in place, once its staging buffer is sent.
@@ -25,8 +26,8 @@ def unchanged(logits: torch.Tensor) -> None:
 class Penalties:
     """Keeps, for each slot that has penalties, twice how often each token is in its output, plus 1 if in its prompt."""
 
-    def __init__(self, slots: int, size: int, where: torch.device) -> None:
-        self._uses = torch.zeros(slots, size, dtype=torch.int32, device=where)
+    def __init__(self, slots: int, size: int, device: Device) -> None:
+        self._uses = device.zeros(4 * slots * size, torch.int32).view(slots, size)
         self._counted: set[int] = set()
 
     def forget(self, slot: int) -> None:
@@ -89,11 +90,9 @@ def stage_biases_and_bans(staging: StagingBuffer, rows: Sequence[Row], size: int
         if len(request.tokens) - request.prompt_length < params.min_new_tokens:
             stops = (*tokenization.end_ids, *params.stop_token_ids)
             banned += [number * size + token for token in stops if token < size]
-    indices, amounts, ends = (
-        staging.add(biased, np.int64),
-        staging.add(biases, np.float32),
-        staging.add(banned, np.int64),
-    )
+    indices = staging.add(biased, np.int64)
+    amounts = staging.add(biases, np.float32)
+    ends = staging.add(banned, np.int64)
 
     def apply(logits: torch.Tensor) -> None:
         if biased:
@@ -106,6 +105,12 @@ def stage_biases_and_bans(staging: StagingBuffer, rows: Sequence[Row], size: int
             logits[:, tokenization.known :].fill_(-torch.inf)
 
     return apply
+
+
+def green_list(previous: int, gamma: float, size: int) -> NDArray[np.int64]:
+    """The ids that a watermark favours. Its detectors use the CPU's generator, so no other device can make them."""
+    generator = torch.Generator().manual_seed(_WATERMARK_KEY * previous)
+    return torch.randperm(size, generator=generator).numpy()[: int(size * gamma)]
 
 
 def send_late(
@@ -129,7 +134,8 @@ def send_late(
         )
 
     for number, (request, params) in enumerate(rows):
-        if params.watermark:
+        # An encoder-decoder's first token follows none.
+        if params.watermark and len(request.tokens):
             is_green = np.zeros(size, bool)
             is_green[green_list(last_token(request), params.watermark[0], size)] = True
             greens[number] = np.packbits(is_green, bitorder="little")

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.registry import Kernels, has_triton_kernel
+from text_gen.backends.torch.sampler import noise
 from text_gen.backends.torch.sampler.adjust import Row
+from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.staging import StagingBuffer
-from text_gen.sampling import noise
 
 
 def stage_random_sampling(
@@ -42,7 +43,7 @@ def stage_random_sampling(
         logits = all_logits.index_select(0, numbers()).div_(temperature[:, None])
 
         def keep(keys: torch.Tensor, weights: torch.Tensor | None, amount: torch.Tensor) -> None:
-            least = kernels.threshold(keys, weights, amount if weights is None else amount * weights.sum(1))
+            least = kernels[threshold](keys, weights, amount if weights is None else amount * weights.sum(1))
             logits.masked_fill_(keys < least.masked_fill(amount == 0, -torch.inf)[:, None], -torch.inf)
 
         if has_top_k:
@@ -56,7 +57,32 @@ def stage_random_sampling(
             odds = logits.exp()
             mean = (logits * odds).nansum(1, keepdim=True) / odds.sum(1, keepdim=True)
             keep(-(logits - mean).abs(), odds, typical_p)
-        tokens.index_copy_(0, numbers(), (logits.exp() / kernels.exponential_noise(noise_keys(), size)).argmax(1))
+        tokens.index_copy_(
+            0, numbers(), (logits.exp() / kernels[noise.exponential_noise](noise_keys(), size)).argmax(1)
+        )
         all_logits.index_copy_(0, numbers(), logits)
 
     return sample
+
+
+def _test_threshold(tests: SelfTests, kernel: Callable[..., torch.Tensor], size: int) -> None:
+    keys = -tests.values(2, size, dtype=torch.float32).abs()
+    # Whole numbers have the same sum in any order.
+    weights = (3 * tests.values(2, size, dtype=torch.float32)).abs().ceil()
+    targets = torch.tensor([1.0, size // 2], device=tests.device.where)
+    for own in (None, weights):
+        require_close(kernel(keys, own, targets)[:, None], threshold(keys, own, targets)[:, None])
+
+
+@has_triton_kernel("sampling", _test_threshold, lambda shapes: [(shapes.vocab_size,)])
+def threshold(keys: torch.Tensor, weights: torch.Tensor | None, targets: torch.Tensor) -> torch.Tensor:
+    """For each row, the highest key at which the weight of all keys from there up reaches the target.
+
+    Keys are at most 0. Without `weights`, each counts as one.
+    """
+    ranked, order = keys.sort(descending=True)
+    if weights is None:
+        too_few = targets.long()[:, None] - 1
+    else:
+        too_few = (weights.gather(1, order).cumsum(1) < targets[:, None]).sum(1, keepdim=True)
+    return ranked.gather(1, too_few.clamp(0, keys.shape[1] - 1))[:, 0]

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from text_gen.backends.torch.device import Device, Download
-from text_gen.backends.torch.reference import Kernels
+from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.sampler.adjust import Penalties, send_late, stage_biases_and_bans
 from text_gen.backends.torch.sampler.bans import Bans
 from text_gen.backends.torch.sampler.filters import stage_random_sampling
-from text_gen.backends.torch.sampler.outputs import Packed, is_finite, pack
+from text_gen.backends.torch.sampler.outputs import Packed, is_finite, pack, unpack
 from text_gen.backends.torch.staging import StagingBuffer
-from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
+from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
 
 # Takes logits, the masks by slot, and the last token by slot if `needs_last_sampled`. Returns tokens and outputs.
 Sample = Callable[[torch.Tensor, Mapping[int, bytes], Download | None], tuple[torch.Tensor, Packed]]
@@ -23,7 +23,7 @@ class BatchedSampler:
 
     def __init__(self, device: Device, kernels: Kernels, slots: int, size: int) -> None:
         self._device, self._kernels, self._size = device, kernels, size
-        self._penalties = Penalties(slots, size, device.where)
+        self._penalties = Penalties(slots, size, device)
         self._params: dict[int, SamplingParams] = {}
         # Only for the slots that have any.
         self._bans: dict[int, Bans] = {}
@@ -68,6 +68,25 @@ class BatchedSampler:
             return tokens, pack(logits, tokens, was_finite, best, [params.top_n for _, params in rows])
 
         return sample
+
+
+class SynchronousSampler(BatchedSampler):
+    """As a `Sampler`, for a caller that wants the output at once."""
+
+    def sample(
+        self, logits: torch.Tensor, requests: Sequence[SampleRequest], tokenization: Tokenization
+    ) -> list[SamplerOutput]:
+        staging = StagingBuffer()
+        sample = self.stage(staging, requests, tokenization)
+        staging.send(self._device)
+        masks = {request.slot: request.allowed for request in requests if request.allowed is not None}
+        return self._read(sample(logits, masks, None)[1])
+
+    def score(self, logits: torch.Tensor, tokens: Ids, top_n: int) -> list[SamplerOutput]:
+        return self._read(score(logits, torch.tensor(tokens.tolist(), device=logits.device), top_n))
+
+    def _read(self, packed: Packed) -> list[SamplerOutput]:
+        return unpack(self._device.download(packed.values)(), packed.top_n)
 
 
 def score(logits: torch.Tensor, tokens: torch.Tensor, top_n: int) -> Packed:

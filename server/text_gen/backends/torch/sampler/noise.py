@@ -1,16 +1,17 @@
-"""Gumbel-max sampling. Its noise is a function of seed, position and token id, and the same on every device."""
+"""Noise for Gumbel-max sampling, which takes the token whose odds, divided by its noise, are highest.
+
+It is a function of seed, position and token id, and the same on every device.
+"""
+
+from collections.abc import Callable
 
 import torch
 
+from text_gen.backends.torch.registry import has_triton_kernel
+from text_gen.backends.torch.self_tests import SelfTests, require_close
+
 _BITS_32 = 2**32 - 1
 _BITS_64 = 2**64 - 1
-
-
-def gumbel_max(odds: torch.Tensor, seed: int, position: int) -> int:
-    """Samples an index in proportion to `odds`: the one whose odds, divided by exponential noise, are highest."""
-    return int(
-        (odds / exponential_noise(torch.tensor([key(seed, position)], device=odds.device), len(odds))[0]).argmax()
-    )
 
 
 def key(seed: int, position: int) -> int:
@@ -18,6 +19,13 @@ def key(seed: int, position: int) -> int:
     return (_mix64(_mix64(seed) + position) ^ 2**63) - 2**63
 
 
+def _test_noise(tests: SelfTests, kernel: Callable[..., torch.Tensor], size: int) -> None:
+    keys = torch.tensor([5, -(2**63) + 2**31 + 7], device=tests.device.where)
+    # The smallest values decide the sample, so each must be right by itself.
+    require_close(kernel(keys, size)[..., None], exponential_noise(keys, size)[..., None])
+
+
+@has_triton_kernel("sampling", _test_noise, lambda shapes: [(shapes.vocab_size,)])
 def exponential_noise(keys: torch.Tensor, size: int) -> torch.Tensor:
     """For each key, the noise of every token id."""
     ids, keys = torch.arange(size, device=keys.device), keys[:, None]

@@ -1,0 +1,56 @@
+"""Attention in a few lines of torch, and the self-test that holds every implementation to it."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+
+from text_gen.backends.torch.attention import Attention
+from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.inputs import AttentionMetadata
+from text_gen.backends.torch.registry import one_of_each
+from text_gen.backends.torch.self_tests import SelfTests, require_close
+from text_gen.backends.torch.staging import StagingBuffer
+from text_gen.layers.ops import Heads
+
+
+def attend_plainly(heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The queries are those of the sequence's last positions."""
+    grouped = queries.float().reshape(len(queries), heads.num_kv_heads, -1, heads.head_dim)
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * heads.scale
+    positions = torch.arange(len(keys), device=keys.device)
+    distances = positions[-len(queries) :, None] - positions
+    if heads.softcap:
+        scores = heads.softcap * torch.tanh(scores / heads.softcap)
+    if heads.alibi_slopes:
+        scores -= torch.tensor(heads.alibi_slopes, device=keys.device).view(heads.num_kv_heads, -1, 1, 1) * distances
+    hidden = (distances < 0) | (distances >= (heads.window or len(keys)))
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)
+
+
+def self_test(
+    tests: SelfTests, attention: Attention, heads: Heads, counts: Sequence[int], lengths: Sequence[int]
+) -> None:
+    """Of the last `counts` positions of sequences in scattered pages. The rest of the cache is NaN."""
+    page, where, shape = attention.block_size, tests.device.where, (heads.num_kv_heads, heads.head_dim)
+    width, expected = -(-max(lengths) // page), []
+    tables = tests.random.permutation(len(lengths) * width).reshape(-1, width)
+    memory = torch.full((2, tables.size * page, *shape), torch.nan, dtype=tests.dtype, device=where)
+    # Scores are then near 1 at any scale. Large ones would magnify harmless roundings.
+    queries = tests.values(sum(counts), heads.num_heads, heads.head_dim) / (heads.scale * heads.head_dim**0.5)
+    for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
+        slot_mapping = torch.from_numpy((table[:, None] * page + np.arange(page)).ravel()[:length]).to(where)
+        memory[:, slot_mapping] = cached = tests.values(2, length, *shape)
+        expected.append(attend_plainly(heads, own, cached[0], cached[1]))
+    staging = StagingBuffer()
+    metadata = AttentionMetadata.stage(staging, np.array(counts), np.array(lengths), tables)
+    staging.send(tests.device)
+    attend = attention.prefill if max(counts) > 1 else attention.decode
+    actual = attend(queries, LayerCache.over(heads, memory, page), metadata())
+    require_close(actual, torch.cat(expected).to(tests.dtype))
+
+
+def kinds_of_heads(layers: list[Heads]) -> Iterable[Heads]:
+    present = [heads for heads in layers if heads.num_heads]
+    return one_of_each(present, lambda own: (own.num_heads, own.num_kv_heads, own.head_dim, own.softcap, own.window))

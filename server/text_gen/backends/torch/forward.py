@@ -1,0 +1,94 @@
+"""What the runner needs from a model, and the paged attention that it lends one for a forward pass."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from text_gen.backends.base import ModelInfo
+from text_gen.backends.torch.attention import Attention
+from text_gen.backends.torch.attention.reference import kinds_of_heads
+from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.inputs import Inputs
+from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel
+from text_gen.backends.torch.self_tests import SelfTests, require_close
+from text_gen.layers.ops import Heads
+from text_gen.layers.rope import Rope
+
+
+@dataclass
+class ForwardContext:
+    kernels: Kernels
+    attention: Attention
+    caches: Mapping[Heads, LayerCache]
+    inputs: Inputs
+    _rotations: dict[Rope, Tensor] = field(default_factory=dict, init=False)
+
+    def attend(self, heads: Heads, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Rotates, caches the keys and values, and attends causally. All tensors are `(tokens, heads, head_dim)`."""
+        cache, decodes, chunks = self.caches[heads], self.inputs.decodes, self.inputs.chunks
+        table = self._rotation(heads.rope) if heads.rope else None
+        queries = self.kernels[rotate_and_cache](queries, keys, values, table, self.inputs.slot_mapping, cache)
+        count = len(decodes.seq_lens) if decodes else 0
+        parts = [self.attention.decode(queries[:count], cache, decodes)] if decodes else []
+        parts += [self.attention.prefill(queries[count:], cache, chunks)] if chunks else []
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _rotation(self, rope: Rope) -> Tensor:
+        if rope not in self._rotations:
+            angles = self.inputs.angles[rope]
+            self._rotations[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
+        return self._rotations[rope]
+
+
+class Model(Protocol):
+    """One rank's part of a model, with its weights on the device."""
+
+    info: ModelInfo
+    dtype: torch.dtype
+    shapes: Shapes
+    # Whether its forward pass can be replayed in a graph.
+    can_capture: bool
+
+    def hidden(self, context: ForwardContext, logits_indices: Tensor | None) -> Tensor:
+        """A row for each of those tokens, or for every token."""
+
+    def logits(self, kernels: Kernels, hidden: Tensor) -> Tensor:
+        """For some rows of what `hidden` returned."""
+
+
+def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: Heads) -> None:
+    counts = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
+    queries, keys, values = tests.values(3, sum(counts), heads.head_dim).split_with_sizes(counts, dim=1)
+    table = tests.values(3, heads.rope.width, dtype=torch.float32) if heads.rope else None
+    arguments = queries, keys, values, table, torch.tensor([9, 2, 15], device=tests.device.where)
+    memory = tests.values(2 * 16 * heads.num_kv_heads, heads.head_dim)
+    expected = memory.clone()
+    rotated = kernel(*arguments, LayerCache.over(heads, memory, 8))
+    require_close(rotated, rotate_and_cache(*arguments, LayerCache.over(heads, expected, 8)))
+    require_close(memory, expected)
+
+
+def _rotation_cases(shapes: Shapes) -> Cases:
+    return [(heads,) for heads in kinds_of_heads(shapes.layers)]
+
+
+@has_triton_kernel("rotary", _test_rotation, _rotation_cases)
+def rotate_and_cache(
+    queries: Tensor, keys: Tensor, values: Tensor, table: Tensor | None, slot_mapping: Tensor, cache: LayerCache
+) -> Tensor:
+    """Returns the queries, rotated and contiguous. `table` has each token's cosines and then its sines."""
+    if table is not None:
+        queries, keys = _rotate(queries, table), _rotate(keys, table)
+    cache.keys.flatten(0, 1).index_copy_(0, slot_mapping, keys)
+    cache.values.flatten(0, 1).index_copy_(0, slot_mapping, values)
+    return queries.contiguous()
+
+
+def _rotate(x: Tensor, table: Tensor) -> Tensor:
+    cosines, sines = table[:, None].chunk(2, dim=-1)
+    half = cosines.shape[-1]
+    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([a * cosines - b * sines, b * cosines + a * sines, rest], dim=-1).to(x.dtype)
