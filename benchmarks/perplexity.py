@@ -21,7 +21,7 @@ from text_gen.bench.client import BenchmarkError, Endpoint
 from text_gen.checkpoint import files
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import find
-from text_gen.checkpoint.tensors import convert, read_tensors
+from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.quantization import GROUP, bits_by_matrix
@@ -51,7 +51,7 @@ def rounded_by_gguf(folder: Path, quantize: Quantize) -> Iterator[Path]:
     """
     model = models.describe(Config.read(folder), Rank())
     stored = layout.arrange(model, read_tensors(folder)).tensors
-    tensors = {name: np.array(convert(stored[name].view(), stored[name].dtype, EXACT)) for name in model.tensors()}
+    tensors = {name: stored[name].read().astype(EXACT) for name in model.tensors()}
     layers = {piece.linear: bits for matrix, bits in bits_by_matrix(model, quantize).items() for piece in matrix.pieces}
     for linear, bits in layers.items():
         if linear.inputs % GROUP:

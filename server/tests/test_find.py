@@ -157,6 +157,23 @@ def test_tensors_are_checked_before_the_download_where_the_hub_serves_ranges(hub
     assert len(weights_downloaded(hub)) == (0 if serves_ranges else 2)
 
 
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda content: content[:-1], "is damaged: it has"),
+        (lambda content: content[:5], "is damaged: it does not start with"),
+        (lambda content: b"<html>" * 100, "is damaged: it does not start with"),
+        (lambda content: (2).to_bytes(8, "little") + b"[]", "is damaged: it does not start with"),
+        (lambda content: b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
+    ],
+    ids=["cut short", "no header", "a web page", "a list", "a pointer"],
+)
+def test_a_damaged_file_on_the_hub_is_named_before_the_download(hub, damage, words):
+    hub.files[LAST] = damage(hub.files[LAST])
+    [fault] = hub.prepare()[-1]["faults"]
+    assert f"{LAST} {words}" in f"{fault['what']}: {fault['why']}" and not weights_downloaded(hub)
+
+
 def test_a_bin_checkpoint_is_checked_on_the_hub_and_downloaded_when_there_is_no_other(hub, tiny):
     saved = io.BytesIO()
     torch.save(load_reference(tiny).state_dict(), saved)

@@ -24,7 +24,7 @@ from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.backends.torch.weights import Weights as TorchWeights
-from text_gen.checkpoint.tensors import STORAGE, convert
+from text_gen.checkpoint.tensors import FLOATS
 from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Linear, Matrix, Norm
@@ -45,8 +45,8 @@ class Harness:
 
     def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, **epilogue):
         matrix = Matrix((Linear("weights", outputs, inputs, bias).whole(),), **epilogue)
-        values = convert(self.random(outputs, inputs) / np.float32(max(inputs, 1) ** 0.5), "float32", dtype)
-        self.matrices[matrix] = MatrixValues([values], dtype, self.random(outputs) if bias else None)
+        values = (self.random(outputs, inputs) / np.float32(max(inputs, 1) ** 0.5)).astype(dtype)
+        self.matrices[matrix] = MatrixValues.of([values], self.random(outputs) if bias else None)
         return matrix
 
     def norm(self, width, centered=False):
@@ -86,7 +86,7 @@ def harness(request):
     return Harness(_native.Cpu(request.param, 3))
 
 
-@pytest.mark.parametrize("dtype", STORAGE)
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_product_at_every_tile_height(harness, dtype):
     matrix = harness.matrix(150, 53, dtype, bias=True)
     for rows in [*range(1, 27), 97, 205]:
@@ -109,13 +109,13 @@ def test_activation(harness, activation, gated):
     harness.check(lambda ops, x: ops.linear(x, matrix), x)
 
 
-@pytest.mark.parametrize("dtype", STORAGE)
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("bits", [8, 4])
 def test_weights_are_quantized_to_the_bit_as_torch_does_it(harness, dtype, bits):
     table = harness.matrix(70, 150, dtype)
     values = harness.matrices[table] = replace(harness.matrices[table], bits=bits)
     values.parts[0][3, :40] = values.parts[0][:, 7] = 0
-    expected = Quantized.of(torch.from_numpy(convert(values.parts[0], dtype, "float32")), bits).to(torch.float32)
+    expected = Quantized.of(torch.from_numpy(values.parts[0].view(dtype).astype(np.float32)), bits).to(torch.float32)
     ops = harness.record(lambda ops: ops.embed(table, 0), [])
     np.testing.assert_array_equal(ops.replay(Batch.of_prompt(np.arange(70, dtype=np.uint32), BLOCK)), expected)
 
@@ -169,7 +169,7 @@ def test_add_and_scale(harness):
     harness.check(lambda ops, a, b: ops.add(a, ops.scale(b, 2.5)), harness.random(90, 77), harness.random(90, 77))
 
 
-@pytest.mark.parametrize("dtype", STORAGE)
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("by_position", [False, True])
 def test_embedding_gives_zeros_for_rows_of_other_ranks(harness, dtype, by_position):
     table = harness.matrix(70, 21, dtype)
@@ -287,16 +287,6 @@ def test_collectives_add_in_rank_order_and_agree_on_every_rank(widths):
         np.testing.assert_array_equal(reduced, sum(terms))
         np.testing.assert_array_equal(gathered, np.hstack([terms[r, :, :width] for r, width in enumerate(widths)]))
         assert ids.tolist() == [0, 1, 2, 3, 4]
-
-
-@pytest.mark.parametrize("source", STORAGE)
-@pytest.mark.parametrize("target", STORAGE)
-def test_conversion_rounds_as_torch_does(source, target):
-    special = torch.tensor([0, torch.inf, -torch.inf, 1e38, 1e-40, 1 + 2**-8, 1 + 3 * 2**-8])
-    values = torch.cat([torch.randn(5000, generator=torch.Generator().manual_seed(0)), special])
-    values = values.to(getattr(torch, source))
-    converted = convert(values.view(torch.uint8).numpy().view(STORAGE[source]), source, target)
-    assert torch.equal(torch.from_numpy(converted).view(getattr(torch, target)), values.to(getattr(torch, target)))
 
 
 def test_the_fastest_instruction_set_is_chosen():

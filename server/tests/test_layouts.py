@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,12 +10,15 @@ from checkpoints import assert_matches, edit_json, random_ids, save_tiny
 from driving import complete, start_engine
 from safetensors.torch import load_file, save_file
 
+from text_gen import models
+from text_gen.backends.loading import Loader
 from text_gen.check.memory import Machine
 from text_gen.check.run import check
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import find
-from text_gen.checkpoint.tensors import read_tensors
+from text_gen.checkpoint.tensors import FLOATS, read_tensors
 from text_gen.errors import Failure
+from text_gen.layers.split import Rank
 from text_gen.options import CheckOptions, ShardOptions
 from text_gen.shard.backend import load_backend
 
@@ -87,6 +91,36 @@ def test_a_file_that_is_cut_short_anywhere_is_called_damaged(tmp_path, kind):
         os.truncate(path, length)
         with pytest.raises(Failure, match=f"{path.name} is damaged"):
             read_tensors(tmp_path)
+
+
+def test_a_file_that_cannot_be_opened_is_not_called_missing(tmp_path):
+    (tmp_path / "model.safetensors").mkdir()
+    with pytest.raises(Failure, match=r"Cannot read .*: Is a directory"):
+        read_tensors(tmp_path)
+
+
+@pytest.mark.parametrize("source", FLOATS)
+@pytest.mark.parametrize("target", FLOATS)
+def test_weights_are_converted_as_torch_converts_them(tmp_path, source, target):
+    _, copy, tensors = without_weights(tmp_path, dtype=getattr(torch, source), vocab_size=300)
+    tensors[EMBEDDING][0, :7] = torch.tensor([0, torch.inf, -torch.inf, 1e38, 1e-40, 1 + 2**-8, 1 + 3 * 2**-8])
+    save_file(tensors, copy / "model.safetensors")
+    model = models.describe(Config.read(copy), Rank())
+    [table] = dict(Loader(model, read_tensors(copy)).matrices(target))[model.vocabulary.embedding].parts
+    dtype = getattr(torch, target)
+    assert torch.equal(torch.from_numpy(table.copy()).view(dtype), tensors[EMBEDDING].to(dtype))
+
+
+def test_the_checkpoint_is_not_left_mapped_once_it_is_loaded(tmp_path):
+    options = ShardOptions(folder=save_tiny(tmp_path), rendezvous_file=tmp_path / "rendezvous")
+    is_mapped = []
+
+    def look(*_):
+        is_mapped.append(str(tmp_path / "model.safetensors") in Path("/proc/self/maps").read_text())
+
+    backend = load_backend(Config.read(tmp_path), options, look)
+    look()
+    assert backend.info and is_mapped[0] and not is_mapped[-1]
 
 
 @pytest.mark.parametrize(

@@ -8,25 +8,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from text_gen.checkpoint.tensors import STORAGE, Tensor, convert, item_bytes, weights_mismatch
+from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.quantization import bits_by_matrix
 from text_gen.layers.weights import Matrix, Norm, Piece, find_all
 from text_gen.options import Quantize
 
 Progress = Callable[[int, int], None]
-# The most of a matrix that is copied out of its file at once, on the way to a GPU.
+# The most of a matrix that is moved to a GPU at once.
 STRETCH_VALUES = 16 << 20
 
 
 @dataclass(frozen=True)
 class MatrixValues:
-    # One for each piece, as (outputs, inputs) with contiguous rows.
+    # One for each piece, as (outputs, inputs) with contiguous rows. 16-bit values are given as their bits, since
+    # neither torch nor the buffer protocol takes NumPy's bfloat16.
     parts: list[NDArray[Any]]
     dtype: str
     bias: NDArray[np.float32] | None
     # What the back end is to quantize them to.
     bits: int | None = None
+
+    @staticmethod
+    def of(parts: list[NDArray[Any]], bias: NDArray[np.float32] | None, bits: int | None = None) -> "MatrixValues":
+        raw = [part.view(np.uint16) if part.itemsize == 2 else part for part in parts]
+        return MatrixValues(raw, parts[0].dtype.name, bias, bits)
 
 
 @dataclass(frozen=True)
@@ -77,31 +83,33 @@ class Loader:
         return dtypes.pop() if len(dtypes) == 1 else "float32"
 
     def _read_matrix(self, matrix: Matrix, dtype: str) -> MatrixValues:
-        stored = {piece.linear: self._tensors[f"{piece.linear.name}.weight"] for piece in matrix.pieces}
-        views = {linear: tensor.view().T if linear.transposed else tensor.view() for linear, tensor in stored.items()}
-        parts = [_cut(views[piece.linear], piece, stored[piece.linear].dtype, dtype) for piece in matrix.pieces]
-        if not matrix.has_bias:
-            return MatrixValues(parts, dtype, None, self._bits.get(matrix))
-        biases = {linear: self._vector(f"{linear.name}.bias") for linear in stored if linear.bias}
-        bias = [
-            biases[piece.linear][piece.outputs] if piece.adds_bias else np.zeros(len(piece.outputs), np.float32)
-            for piece in matrix.pieces
-        ]
-        return MatrixValues(parts, dtype, np.concatenate(bias), self._bits.get(matrix))
+        parts = [_read_piece(self._tensors[f"{piece.linear.name}.weight"], piece, dtype) for piece in matrix.pieces]
+        bias = np.concatenate([self._bias(piece) for piece in matrix.pieces]) if matrix.has_bias else None
+        return MatrixValues.of(parts, bias, self._bits.get(matrix))
 
-    def _vector(self, name: str) -> NDArray[np.float32]:
-        tensor = self._tensors[name]
-        return np.array(convert(tensor.view(), tensor.dtype, "float32"))
+    def _bias(self, piece: Piece) -> NDArray[np.float32]:
+        if not piece.adds_bias:
+            return np.zeros(len(piece.outputs), np.float32)
+        return self._vector(f"{piece.linear.name}.bias", piece.outputs)
+
+    def _vector(self, name: str, *part: range) -> NDArray[np.float32]:
+        return self._tensors[name].read(*part).astype(np.float32)
 
 
-def _cut(view: NDArray[Any], piece: Piece, source: str, target: str) -> NDArray[Any]:
-    part = view[piece.outputs.start : piece.outputs.stop, piece.inputs.start : piece.inputs.stop]
-    if source == target and part.flags.aligned and part.strides[1] == part.itemsize:
-        return part
-    # In stretches, so that the temporaries of a conversion stay small.
-    copy, stretch = np.empty(part.shape, STORAGE[target]), 256
-    for start in range(0, len(part), stretch):
-        copy[start : start + stretch] = convert(part[start : start + stretch], source, target)
+def _read_piece(tensor: Tensor, piece: Piece, dtype: str) -> NDArray[Any]:
+    def read(outputs: range) -> NDArray[Any]:
+        return tensor.read(piece.inputs, outputs).T if piece.linear.transposed else tensor.read(outputs, piece.inputs)
+
+    if tensor.dtype == dtype and not piece.linear.transposed:
+        part = read(piece.outputs)
+        # A `.bin` file may hold a view whose values are out of order.
+        return part if part.flags.aligned and part.strides[1] == part.itemsize else part.copy()
+    # In stretches, so that only the converted copy is held whole.
+    copy, stretch = np.empty((len(piece.outputs), len(piece.inputs)), dtype), 256
+    # An overflow shows as non-finite logits, whose message says what to do.
+    with np.errstate(over="ignore"):
+        for start in range(0, len(copy), stretch):
+            copy[start : start + stretch] = read(piece.outputs[start : start + stretch])
     return copy
 
 
@@ -112,7 +120,7 @@ def _check_tensors(model: Decoder, tensors: Mapping[str, Tensor]) -> None:
             faults.append(f"`{name}` is missing")
         elif tensors[name].shape != shape:
             faults.append(f"`{name}` has shape {list(tensors[name].shape)}, not {list(shape)}")
-        elif tensors[name].dtype not in STORAGE:
-            faults.append(f"`{name}` is of type {tensors[name].dtype}, not one of {', '.join(STORAGE)}")
+        elif tensors[name].dtype not in FLOATS:
+            faults.append(f"`{name}` is of type {tensors[name].dtype}, not one of {', '.join(FLOATS)}")
     if faults:
         raise weights_mismatch(faults)

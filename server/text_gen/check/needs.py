@@ -8,11 +8,10 @@ from functools import cache
 
 from text_gen import models
 from text_gen.backends.cpu.cache import VALUE_PANEL
-from text_gen.backends.loading import STRETCH_VALUES
 from text_gen.check import weights
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.files import some
-from text_gen.checkpoint.tensors import STORAGE, Tensor, weights_mismatch
+from text_gen.checkpoint.tensors import FLOATS, Tensor, weights_mismatch
 from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.decoder import Decoder
@@ -60,7 +59,7 @@ class Needs:
 def measure(config: Config, stored: Mapping[str, Tensor] | None, ranks: int, *, trust_remote_code: bool) -> Needs:
     """Without the `stored` tensors, the config is taken at its word."""
     try:
-        needs = _native(config, models.describe(config, Rank(), trust_remote_code=trust_remote_code), stored)
+        needs = _native(config, models.describe(config, Rank(), trust_remote_code=trust_remote_code), stored, ranks)
     except NotNative as reason:
         try:
             needs = _through_transformers(config, stored, ranks, trust_remote_code=trust_remote_code)
@@ -77,7 +76,7 @@ def measure(config: Config, stored: Mapping[str, Tensor] | None, ranks: int, *, 
     return needs
 
 
-def _native(config: Config, whole: Decoder, stored: Mapping[str, Tensor] | None) -> Needs:
+def _native(config: Config, whole: Decoder, stored: Mapping[str, Tensor] | None, ranks: int) -> Needs:
     needed, faults, notes = whole.tensors(), [], []
     if stored is not None:
         arranged = layout.arrange(whole, stored)
@@ -96,7 +95,7 @@ def _native(config: Config, whole: Decoder, stored: Mapping[str, Tensor] | None)
         whole.context_length,
         whole.can_exceed_context,
         whole.vocabulary.size,
-        min(max(map(math.prod, needed.values())), STRETCH_VALUES),
+        max(matrix.size for matrix in find_all(Matrix, whole)) // ranks,
         shares,
         faults,
         notes,
@@ -161,7 +160,7 @@ def _stored_dtype(config: Config, stored: Mapping[str, Tensor] | None) -> str:
     """The type of most of the values."""
     values: Counter[str] = Counter()
     for tensor in (stored or {}).values():
-        if tensor.dtype in STORAGE:
+        if tensor.dtype in FLOATS:
             values[tensor.dtype] += math.prod(tensor.shape)
     declared = str(config.fields.get("dtype") or config.fields.get("torch_dtype"))
-    return values.most_common(1)[0][0] if values else declared if declared in STORAGE else "float32"
+    return values.most_common(1)[0][0] if values else declared if declared in FLOATS else "float32"

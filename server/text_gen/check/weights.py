@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from text_gen.check.unused import unaccounted
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.files import some
-from text_gen.checkpoint.tensors import STORAGE, Tensor
+from text_gen.checkpoint.tensors import FLOATS, Tensor
 from text_gen.errors import Failure
 
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -32,7 +32,7 @@ def faults(config: Config, needed: Mapping[str, tuple[int, ...]], stored: Mappin
     for name, shape in needed.items():
         if name not in stored:
             missing[_asking_field(config, name, groups)].append(f"`{name}`")
-        elif stored[name].dtype not in STORAGE:
+        elif stored[name].dtype not in FLOATS:
             mistyped.append(f"`{name}` is {stored[name].dtype}")
         elif stored[name].shape != shape:
             misshapen.append(name)
@@ -54,7 +54,7 @@ def faults(config: Config, needed: Mapping[str, tuple[int, ...]], stored: Mappin
         why += f"; likewise {some([f'`{name}`' for name in misshapen[1:]], 2)}" if misshapen[1:] else ""
         yield Failure(f"The weights have {_count(misshapen)} of the wrong shape", why, _SAME_MODEL)
     if mistyped:
-        remedy = f"Save the model in one of {', '.join(STORAGE)}; quantized weights cannot be read"
+        remedy = f"Save the model in one of {', '.join(FLOATS)}; quantized weights cannot be read"
         yield Failure(f"The weights have {_count(mistyped)} of an unsupported type", some(mistyped, 3), remedy)
     yield from surplus(config, needed, [name for name in stored if name not in needed])
 

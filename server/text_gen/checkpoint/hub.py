@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from text_gen.checkpoint import files, hub_cache, ranges, remote_code
 from text_gen.checkpoint.hub_requests import explain, is_unreachable, retried
-from text_gen.checkpoint.tensors import Tensor, parse_header, read_header
+from text_gen.checkpoint.tensors import Tensor, read_header
 from text_gen.checkpoint.wanted import Wanted
 from text_gen.errors import Failure
 
@@ -46,13 +46,7 @@ class Download:
             self._look_up(name)
         if (self.snapshot / name).exists():
             return read_header(self.snapshot / name)
-        if not (size := self.sizes[name]):
-            return None
-        try:
-            with ranges.open_url(hf_hub_url(self.model, name, revision=self.snapshot.name), size) as stream:
-                return parse_header(Path(self.model, name), stream)
-        except ranges.NoRanges:
-            return None
+        return ranges.read_header(self.model, self.snapshot.name, name, self.sizes[name]) if self.sizes[name] else None
 
     def finish(self, names: list[str]) -> Path:
         """Fetches these files too, and returns a complete snapshot."""

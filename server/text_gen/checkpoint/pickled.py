@@ -2,14 +2,26 @@
 
 Both the zip format and the one before it keep each storage as plain bytes, described by a pickle. As with torch's
 `weights_only`, that pickle can name nothing but tensors and dictionaries, so no code in a checkpoint ever runs.
+
+`torch.load` cannot do this job. With `weights_only`, torch 2.16 refuses the older format, and importing it adds about
+280 MiB and seconds to every shard. It also needs the whole file, so the check would have to wait for the download.
 """
 
+import os
 import pickle
 import struct
 import zipfile
 from collections import OrderedDict
+from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_gen.checkpoint.text import damaged
+from text_gen.errors import Failure
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {
@@ -24,18 +36,26 @@ _STORAGES = {
     "ByteStorage": ("uint8", 1),
     "BoolStorage": ("bool", 1),
 }
+# What the parsers raise when they are given something else.
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, EOFError, OverflowError, MemoryError)
 
 
-class NotOnlyTensors(Exception):
+class _NotOnlyTensors(Exception):
     """Its argument is the class or function that the file asks for."""
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True)
+class Entry:
+    file: Path
     dtype: str
     shape: tuple[int, ...]
     # These two are in bytes.
     offset: int
     strides: tuple[int, ...]
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        """A view, whose mapping lasts as long as it does."""
+        return np.ndarray(self.shape, self.dtype, np.memmap(self.file, mode="r"), self.offset, self.strides)[slices]
 
 
 class _Storage(NamedTuple):
@@ -67,7 +87,7 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case "torch", _ if name in _STORAGES:
                 return _STORAGES[name]
-        raise NotOnlyTensors(f"{module}.{name}")
+        raise _NotOnlyTensors(f"{module}.{name}")
 
     def persistent_load(self, saved: Any) -> _Storage:
         _, (dtype, item_bytes), key, _, length, *view = saved
@@ -76,7 +96,21 @@ class _Unpickler(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(key, dtype, item_bytes, length))
 
 
-def read_entries(stream: IO[bytes], size: int) -> dict[str, Entry]:
+def read_entries(file: Path, stream: IO[bytes]) -> dict[str, Entry]:
+    """`stream` has the contents of `file`, which need not be there yet."""
+    try:
+        return _read_entries(file, stream)
+    except _NotOnlyTensors as error:
+        why = f"loading it would call `{error}`, and code in a checkpoint is never run"
+        remedy = "If you trust the file, load it with torch and save the model with save_pretrained"
+        raise Failure(f"{file} holds more than plain tensors", why, remedy) from None
+    except (*_DAMAGE, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        raise damaged(file, str(error)) from None
+
+
+def _read_entries(file: Path, stream: IO[bytes]) -> dict[str, Entry]:
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
     is_zip = stream.read(4) == b"PK\x03\x04"
     stream.seek(0)
     saved, starts = _read_zip(stream) if is_zip else _read_legacy(stream)
@@ -94,7 +128,7 @@ def read_entries(stream: IO[bytes], size: int) -> dict[str, Entry]:
             starts[storage.key] + first * storage.item_bytes,
             (step * storage.item_bytes for step in strides),
         )
-        entries[str(name)] = Entry(storage.dtype, tuple(shape), offset, tuple(steps))
+        entries[str(name)] = Entry(file, storage.dtype, tuple(shape), offset, tuple(steps))
     if not entries:
         raise ValueError(f"it has no tensors at its top, only {', '.join(map(str, saved))[:200] or 'nothing'}")
     return entries

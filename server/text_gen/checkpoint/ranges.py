@@ -1,23 +1,45 @@
-"""Reads parts of a file on the Hub without downloading it."""
+"""Reads the header of a weight file on the Hub without downloading the file."""
 
 import io
 import re
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
-from huggingface_hub import get_session
+from huggingface_hub import HfApi, errors, get_session, hf_hub_url
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils._headers import build_hf_headers
+
+from text_gen.checkpoint import pickled
+from text_gen.checkpoint.tensors import Tensor
+from text_gen.checkpoint.text import damaged, refuse_pointer
 
 _SECONDS = 15
 # Enough for most headers in one request.
 _BUFFER_BYTES = 1 << 17
 
 
-class NoRanges(Exception):
+class _NoRanges(Exception):
     """The server will not give parts of this file. A download either works or explains why not."""
 
 
-def open_url(url: str, size: int) -> IO[bytes]:
-    return io.BufferedReader(_RemoteFile(url, size), _BUFFER_BYTES)
+def read_header(model: str, commit: str, name: str, size: int) -> dict[str, Tensor] | None:
+    """None if the server will not give parts of the file."""
+    file = Path(model, name)
+    stream = io.BufferedReader(_RemoteFile(hf_hub_url(model, name, revision=commit), size), _BUFFER_BYTES)
+    try:
+        # This read comes first, since the client would take a whole file into memory from a server that ignores ranges.
+        refuse_pointer(file, start := stream.peek())
+        if file.suffix != ".safetensors":
+            return {key: Tensor(entry.dtype, entry.shape) for key, entry in pickled.read_entries(file, stream).items()}
+        tensors = HfApi().parse_safetensors_file_metadata(model, name, revision=commit, timeout=_SECONDS).tensors
+    except (_NoRanges, httpx.HTTPError):
+        return None
+    except (errors.SafetensorsParsingError, TypeError, AttributeError) as error:
+        raise damaged(file, f"it does not start with a safetensors header ({error})") from None
+    end = 8 + int.from_bytes(start[:8], "little") + max((info.data_offsets[1] for info in tensors.values()), default=0)
+    if end != size:
+        raise damaged(file, f"it has {size} bytes, but its tensors end at byte {end}")
+    return {key: Tensor.of_safetensors(info.dtype, info.shape) for key, info in tensors.items()}
 
 
 class _RemoteFile(io.RawIOBase):
@@ -46,9 +68,9 @@ class _RemoteFile(io.RawIOBase):
                 is_part = reply.status_code == 206 and re.match(f"bytes {start}-", reply.headers["Content-Range"])
                 content = reply.read()[: end - start] if is_part else b""
         except Exception as error:
-            raise NoRanges from error
+            raise _NoRanges from error
         if not content:
-            raise NoRanges
+            raise _NoRanges
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

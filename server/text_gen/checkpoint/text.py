@@ -3,8 +3,10 @@
 import codecs
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from text_gen.errors import Failure
 
@@ -26,13 +28,25 @@ def cannot_read(path: Path, error: OSError) -> Failure:
     )
 
 
-def read_text(path: Path) -> str:
-    """Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark, and any line ending."""
+def damaged(path: Path, why: str) -> Failure:
+    return Failure(f"{path} is damaged", why, "Copy or download it again")
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[IO[bytes]]:
+    """Opens one of a model's files, and explains why it cannot be read."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as stream:
+            refuse_pointer(path, stream.peek())
+            yield stream
     except OSError as error:
         raise cannot_read(path, error) from None
-    refuse_pointer(path, content)
+
+
+def read_text(path: Path) -> str:
+    """Takes UTF-8, UTF-16 and UTF-32, with or without a byte order mark, and any line ending."""
+    with open_file(path) as stream:
+        content = stream.read()
     encoding = json.detect_encoding(content)
     try:
         return codecs.decode(content, encoding).replace("\r\n", "\n").replace("\r", "\n")

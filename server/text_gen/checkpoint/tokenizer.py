@@ -7,14 +7,7 @@ from pathlib import Path
 
 from text_gen.checkpoint import files
 from text_gen.checkpoint.find import Found
-from text_gen.checkpoint.text import (
-    cannot_read,
-    read_finite_json,
-    read_json,
-    read_json_object,
-    read_text,
-    refuse_pointer,
-)
+from text_gen.checkpoint.text import open_file, read_finite_json, read_json, read_json_object, read_text
 from text_gen.checkpoint.tokenizer_export import export
 from text_gen.checkpoint.tokenizer_settings import with_settings
 from text_gen.errors import Failure
@@ -97,9 +90,5 @@ def _clean(source: Path) -> bytes:
         return (read_finite_json(source) if source.name in files.TOKENIZER_SETTINGS else read_json(source)[1]).encode()
     if source.suffix not in (".model", ".py"):
         return read_text(source).encode()
-    try:
-        content = source.read_bytes()
-    except OSError as error:
-        raise cannot_read(source, error) from None
-    refuse_pointer(source, content)
-    return content
+    with open_file(source) as stream:
+        return stream.read()

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from text_gen.checkpoint.config import Config, NotNative
-from text_gen.checkpoint.tensors import Tensor, convert
+from text_gen.checkpoint.tensors import Tensor
 from text_gen.layers.decoder import Decoder
 
 # What torch.compile and DistributedDataParallel put before every name.
@@ -78,12 +76,9 @@ def _stored_head(tensors: Mapping[str, Tensor]) -> Tensor | None:
 def _same_values(one: Tensor, other: Tensor) -> bool:
     if one == other or one.shape != other.shape:
         return one == other
-    common, stretch = one.dtype if one.dtype == other.dtype else "float32", 256
-    left, right = one.view(), other.view()
+    rows, columns = map(range, one.shape)
+    stretches = (rows[start : start + 256] for start in rows[::256])
     return all(
-        np.array_equal(
-            convert(left[start : start + stretch], one.dtype, common),
-            convert(right[start : start + stretch], other.dtype, common),
-        )
-        for start in range(0, len(left), stretch)
+        one.read(part, columns).astype("float32").tobytes() == other.read(part, columns).astype("float32").tobytes()
+        for part in stretches
     )

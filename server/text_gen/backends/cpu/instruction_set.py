@@ -9,7 +9,7 @@ from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.loading import MatrixValues
-from text_gen.checkpoint.tensors import STORAGE, convert
+from text_gen.checkpoint.tensors import FLOATS
 from text_gen.layers.ops import Heads
 from text_gen.layers.weights import Linear, Matrix
 
@@ -32,10 +32,10 @@ def probe(instruction_set: str) -> NDArray[np.float32]:
     width = 4 * heads.head_dim
     numbers = np.sin(np.arange(width * width, dtype=np.float32) ** 2).reshape(width, width)
     matrices = {
-        Matrix((Linear(dtype, width, width).whole(),), "silu"): MatrixValues(
-            [convert(numbers / 4, "float32", dtype)], dtype, None, bits
+        Matrix((Linear(dtype, width, width).whole(),), "silu"): MatrixValues.of(
+            [(numbers / 4).astype(dtype)], None, bits
         )
-        for dtype, bits in [("float32", 8), ("float32", 4), *((dtype, None) for dtype in STORAGE)]
+        for dtype, bits in [("float32", 8), ("float32", 4), *((dtype, None) for dtype in FLOATS)]
     }
     weights, outputs = Weights.pack(_native.Cpu(instruction_set, 1), matrices.items(), ()), []
     for cache_dtype in ("float32", "float16"):
