@@ -1,17 +1,16 @@
 """Text and JSON files as editors and Windows tools save them."""
 
-import codecs
+import io
 import json
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import rapidjson
+
 from text_gen.errors import Failure
 
-# Strings are matched too, so that a comma inside one is left alone.
-_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[}\]])')
 _LFS_POINTER = b"version https://git-lfs."
 
 
@@ -49,7 +48,7 @@ def read_text(path: Path) -> str:
         content = stream.read()
     encoding = json.detect_encoding(content)
     try:
-        return codecs.decode(content, encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
     except UnicodeDecodeError as error:
         why = f"byte {error.start} is not valid {encoding.upper()}"
         raise Failure(f"Cannot read {path}", why, "Save the file as UTF-8, or download it again") from None
@@ -59,18 +58,25 @@ def read_json(path: Path) -> tuple[dict[str, Any], str]:
     """The object in a file, and its text as Python's own parser takes it. Trailing commas are forgiven."""
     text = read_text(path)
     try:
-        try:
-            value = json.loads(text)
-        except ValueError:
-            # A space in place of each keeps the positions in the message right.
-            text = _TRAILING_COMMA.sub(lambda match: match[1] or " ", text)
-            value = json.loads(text)
+        value, text = _parse(text)
     except (ValueError, RecursionError) as error:
         why = str(error) if text.strip() else "it is empty"
         raise Failure(f"{path} is not valid JSON", why, "Correct the file, or download it again") from None
     if not isinstance(value, dict):
         raise Failure(f"{path} is not a JSON object", f"it holds a {type(value).__name__}", "Download it again")
     return value, text
+
+
+def _parse(text: str) -> tuple[Any, str]:
+    """Strict text is returned as it is, so that the file itself can go to the router and to transformers."""
+    try:
+        return json.loads(text), text
+    except ValueError:
+        # If this fails too, Python's message is the one to show, since it has a line and a column.
+        with suppress(ValueError):
+            value = rapidjson.loads(text, parse_mode=rapidjson.PM_TRAILING_COMMAS)
+            return value, json.dumps(value)
+        raise
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
