@@ -37,11 +37,11 @@ class Software(NamedTuple):
 def visible() -> list[Gpu] | None:
     """The visible GPUs, without the seconds that starting CUDA takes. None if nvidia-smi cannot tell."""
     try:
-        rows = _query("index,uuid,name,memory.free,memory.total,compute_cap")
+        rows = query("index,uuid,name,memory.free,memory.total,compute_cap")
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         # Unless told otherwise, CUDA numbers GPUs of different kinds by speed, and nvidia-smi by slot.
         is_ordered = len({row[2] for row in rows}) == 1 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        if not is_ordered or "MIG" in (listed or ""):
+        if not rows or not is_ordered or "MIG" in (listed or ""):
             return None
         shown = rows if listed is None else []
         for entry in map(str.strip, listed.split(",")) if listed else ():
@@ -50,7 +50,7 @@ def visible() -> list[Gpu] | None:
                 break
             shown.append(row)
         return [Gpu(int(free) << 20, int(total) << 20, float(level) >= 8) for *_, free, total, level in shown]
-    except (OSError, ValueError, IndexError, subprocess.SubprocessError):
+    except (ValueError, IndexError):
         return None
 
 
@@ -66,9 +66,7 @@ def software() -> Software:
 
 
 def unusable(reason: str, found: Software | None = None) -> Failure:
-    found, release = found or software(), ""
-    with suppress(OSError, IndexError, subprocess.SubprocessError):
-        release = f" {_query('driver_version')[0][0]}"
+    found, release = found or software(), "".join(f" {row[0]}" for row in query("driver_version")[:1])
     driver = f"NVIDIA's driver{release} is for CUDA {found.driver_cuda}" if found.driver_cuda else "there is no driver"
     build = f"for CUDA {found.torch_cuda}" if found.torch_cuda else "without CUDA"
     if not found.torch_cuda:
@@ -90,7 +88,11 @@ def no_bfloat16() -> Failure:
     return Failure("--dtype bfloat16 cannot be used", why, "Pass --dtype float16 or float32, or leave it out")
 
 
-def _query(columns: str) -> list[list[str]]:
-    command = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader,nounits"]
-    lines = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
+def query(columns: str, *, units: bool = False) -> list[list[str]]:
+    """A row for each GPU, or none if nvidia-smi is missing or fails."""
+    command = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader" + ("" if units else ",nounits")]
+    try:
+        lines = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True, timeout=10).splitlines()
+    except (OSError, subprocess.SubprocessError):
+        return []
     return [line.split(", ") for line in lines]

@@ -32,10 +32,9 @@ def signal_at_parent_death(number: int) -> None:
 
 def available_cpus(root: Path = _ROOT) -> int:
     """How many threads can compute at once, given the affinity mask and the CPU quota of every enclosing cgroup."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [_cpu_quota(folder) for folder in _cgroups(root, "cpu")]
     # Rounded down: threads that move in lockstep all wait while one of them is throttled.
-    return max(1, math.floor(min([cpus, *quotas]) / replicas()))
+    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *quotas]) / replicas()))
 
 
 def available_memory(root: Path = _ROOT) -> int:

@@ -1,11 +1,10 @@
 """What `--env` logs: the facts that a report of a fault needs."""
 
 import platform
-import subprocess
 import sys
 from importlib import metadata
 
-from text_gen import _native, host
+from text_gen import _native, gpus, host
 from text_gen.units import size
 
 _PACKAGES = ("torch", "transformers", "tokenizers", "huggingface-hub", "triton", "flash-attn")
@@ -19,7 +18,8 @@ def describe() -> str:
         "packages": ", ".join(f"{name} {_version(name)}" for name in _PACKAGES),
         "cpu": f"{host.available_cpus()} usable; kernels for {', '.join(_native.instruction_sets())}",
         "memory": f"{size(host.available_memory())} available",
-        "gpus": _gpus(),
+        "gpus": "; ".join(map(", ".join, gpus.query("name,memory.total,driver_version", units=True)))
+        or "none that nvidia-smi shows",
     }
     return "\n".join(["Environment:", *(f"  {label:<9}{text}" for label, text in rows.items())])
 
@@ -29,12 +29,3 @@ def _version(package: str) -> str:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "absent"
-
-
-def _gpus() -> str:
-    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
-    try:
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
-    except (OSError, subprocess.SubprocessError):
-        lines = []
-    return "; ".join(lines) or "none that nvidia-smi shows"
