@@ -53,7 +53,7 @@ def test_a_shard_on_tcp_takes_only_calls_with_the_secret(channel):
             assert {starting.code(), run(iter([]), **options(secret)).code()} == {grpc.StatusCode.UNAUTHENTICATED}
 
     refuses_strangers()
-    assert shard_pb2.StartResponse.FromString(start(request.SerializeToString(), **options(SECRET))).blocks > 0
+    assert shard_pb2.StartResponse.FromString(start(request.SerializeToString(), **options(SECRET))).pool_blocks[0] > 0
     steps = SimpleQueue()
     stream = run(iter(steps.get, None), **options(SECRET))
     refuses_strangers()

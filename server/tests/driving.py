@@ -57,7 +57,7 @@ def load_from_transformers(folder, dtype, device, collectives=None, **options):
 
 
 def start_engine(backend, is_driver=True):
-    tokens = SLOT_BLOCKS * backend.info.block_size
+    tokens = SLOT_BLOCKS * backend.cache_layout.block_size
     # The small step only keeps a GPU's dummy run short.
     return Engine(
         backend, Limits(4, backend.info.vocab_size, tokens, 4 * tokens, step_tokens=6), [], is_driver=is_driver
@@ -108,11 +108,18 @@ def step(engine, rows, admissions=(), masks=None):
     return launch(engine, rows, admissions, masks)()
 
 
+def own_blocks(layout, slot):
+    for group, (kind, _, _) in enumerate(layout.groups):
+        first = (group * 4 + slot) * SLOT_BLOCKS
+        blocks = [slot] if kind == "state" else range(first, first + SLOT_BLOCKS)
+        yield from ((slot, group, index, block) for index, block in enumerate(blocks))
+
+
 def launch(engine, rows, admissions=(), masks=None):
     """`rows` are (slot, start, count, flags). Each slot has blocks of its own."""
-    edits = [(a.slot, index, a.slot * SLOT_BLOCKS + index) for a in admissions for index in range(SLOT_BLOCKS)]
+    edits = [edit for admission in admissions for edit in own_blocks(engine.cache_layout, admission.slot)]
     slots, starts, counts, flags = np.array(rows, np.uint32).T.copy()
-    message = Step(admissions, np.array(edits, np.uint32).reshape(-1, 3), slots, starts, counts, bytes(flags.tolist()))
+    message = Step(admissions, np.array(edits, np.uint32).reshape(-1, 4), slots, starts, counts, bytes(flags.tolist()))
     return engine.launch(message, lambda: masks)
 
 

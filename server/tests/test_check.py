@@ -58,7 +58,7 @@ def test_the_plan(large):
         "  device   cpu, bfloat16",
         "  shard 0  65.7 GiB of weights, up to 8.6 GiB of cache",
         "  shard 1  65.7 GiB of weights, up to 8.6 GiB of cache",
-        "  cache    about 28052 tokens",
+        "  cache    about 28032 tokens",
         "  context  8192 tokens a request; the model has 8192",
         "  disk     nothing to download",
     ]

@@ -63,7 +63,7 @@ def test_a_mixed_step_gives_each_row_what_it_gets_alone(folder):
     assert list(result.details) == [2]
     assert result.details[2].prompt_logprobs == alone_logprobs[:49]
     assert [len(top) for top in result.details[2].prompt_top] == [2] * 49
-    assert result.details[2].top[0] == (alone_tokens[50], alone_logprobs[49])
+    assert result.details[2].top[0][0] == (alone_tokens[50], alone_logprobs[49])
 
 
 def test_the_default_cache_is_a_quarter_of_free_memory_over_all_ranks(folder, monkeypatch):
@@ -71,7 +71,8 @@ def test_the_default_cache_is_a_quarter_of_free_memory_over_all_ranks(folder, mo
 
     def run(rank, group):
         backend = load_backend(folder, "cpu", rank, group)
-        return Engine(backend, Limits(128, 211), [], is_driver=rank.index == 0).blocks, backend.block_bytes
+        engine = Engine(backend, Limits(128, 211), [], is_driver=rank.index == 0)
+        return *engine.pool_blocks, *backend.cache_layout.block_bytes
 
     (blocks, first), (other_blocks, second) = in_group(2, run)
     assert first == 2 * second

@@ -11,6 +11,7 @@ from driving import in_group
 from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu import instruction_set
+from text_gen.backends.cpu.cache import BLOCK_SIZE, CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
@@ -29,7 +30,7 @@ from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Linear, Matrix, Norm
 
-BLOCK = _native.BLOCK_SIZE
+BLOCK = BLOCK_SIZE
 CPU = Device()
 
 
@@ -54,7 +55,7 @@ class Harness:
         self.norms[norm] = NormValues(self.random(width), self.random(width) if centered else None, 1e-5, centered)
         return norm
 
-    def record(self, function, widths, cache=("float32", 0)):
+    def record(self, function, widths, cache=None):
         ops = Recorder(Weights.pack(self.cpu, self.matrices.items(), self.norms.items()), cache=cache)
         function(ops, *map(ops.input, widths))
         return ops
@@ -184,6 +185,10 @@ def test_experts(harness, renormalize):
     harness.check(lambda ops, x, scores: ops.mix_experts(x, scores, moe), harness.random(33, 40), harness.random(33, 5))
 
 
+def cache_for(heads, dtype, blocks):
+    return CpuCache(dtype, cpu_cache_layout([heads.cache], dtype), [blocks])
+
+
 def ragged(tables, spans):
     """A batch of `{slot: positions}`."""
     slots, starts, counts = np.array(
@@ -191,7 +196,7 @@ def ragged(tables, spans):
     ).T.copy()
     positions = np.concatenate(list(spans.values())).astype(np.uint32)
     logits_indices = np.arange(len(positions), dtype=np.uint32)
-    return Batch(slots, starts, counts, positions, positions, positions, positions, tables, logits_indices)
+    return Batch(slots, starts, counts, positions, positions, positions, positions, tables[:, None], logits_indices)
 
 
 def rope(width):
@@ -221,7 +226,7 @@ def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
     def attend(ops, x):
         return ops.attend(x, heads)
 
-    ops = harness.record(attend, [width], (dtype, 12))
+    ops = harness.record(attend, [width], cache_for(heads, dtype, 12))
     caches = allocate([heads], 12, BLOCK, torch.float32, CPU)
 
     def cache_rounded(*arguments):
@@ -251,7 +256,8 @@ def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
 
 @pytest.mark.parametrize(("dtype", "bad"), [("float16", 1e5), ("float16", np.nan), ("float32", -np.inf)])
 def test_a_value_that_is_not_finite_in_the_cache_spoils_only_the_queries_that_see_it(harness, dtype, bad):
-    ops = harness.record(lambda ops, x: ops.attend(x, Heads(1, 1, 8, 0.3, window=4)), [24], (dtype, 1))
+    heads = Heads(1, 1, 8, 0.3, window=4)
+    ops = harness.record(lambda ops, x: ops.attend(x, heads), [24], cache_for(heads, dtype, 1))
     batch, x = Batch.of_prompt(np.zeros(24, np.uint32), BLOCK), harness.random(24, 24)
     expected = ops.replay(batch, x)
     x[13, -1], expected[13:17] = bad, np.nan
@@ -260,7 +266,9 @@ def test_a_value_that_is_not_finite_in_the_cache_spoils_only_the_queries_that_se
 
 def test_only_wanted_rows_come_out(harness):
     heads, matrix = Heads(1, 1, 8, 0.3), harness.matrix(24, 8)
-    ops = harness.record(lambda ops, x: ops.linear(ops.attend(x, heads), matrix, x), [24], ("float32", 1))
+    ops = harness.record(
+        lambda ops, x: ops.linear(ops.attend(x, heads), matrix, x), [24], cache_for(heads, "float32", 1)
+    )
     batch, x = Batch.of_prompt(np.zeros(20, np.uint32), BLOCK), harness.random(20, 24)
     whole = ops.replay(batch, x)
     for logits_indices in ([], [19], [0, 3, 4, 18]):

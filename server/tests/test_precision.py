@@ -34,6 +34,6 @@ def test_a_16_bit_cache_loses_them(offset_keys):
 @pytest.mark.parametrize(("dtype", "value_bytes"), [(None, 4), ("float32", 4), ("float16", 2), ("bfloat16", 2)])
 def test_the_plan_has_the_size_of_the_cache_that_the_shard_makes(tmp_path, dtype, value_bytes):
     plan, backend = plan_of(save_tiny(tmp_path, head_dim=40), dtype=dtype), load_backend(tmp_path, dtype=dtype)
-    assert backend.block_bytes // backend.info.block_size == plan.shards[0].cache_bytes // plan.cache_tokens
+    assert backend.cache_layout.block_bytes == (plan.shards[0].cache_bytes // plan.cache_tokens * 32,)
     # Two layers of three heads, whose values are padded.
     assert plan.shards[0].cache_bytes // plan.cache_tokens == value_bytes * 2 * 3 * (40 + 64)

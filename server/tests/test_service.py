@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from checkpoints import random_ids, save_tiny
 from driving import complete, load_backend, load_cuda, start_engine
+from families import save_case
 
 from text_gen import _native
 from text_gen.backends.torch.stand_in import StandInDevice
@@ -85,16 +86,22 @@ def backend(request, folder, without_triton):
     return load_backend(folder) if request.param == "cpu" else load_cuda(folder, device=SlowDevice())
 
 
-def step(number, flags=SAMPLE, slot=0, **settings):
-    def column(*values):
-        return np.array(values, "<u4").tobytes()
+def column(*values):
+    return np.array(values, "<u4").tobytes()
 
+
+def step(number, flags=SAMPLE, slot=0, **settings):
     rows = {"id": number, "slots": column(slot), "flags": bytes([flags])}
     if number:
         return rows | {"starts": column(4 + number), "counts": column(1)}
     sampling = {"repetition_penalty": 1, "top_p": 1, "typical_p": 1} | settings
     admissions = [{"tokens": column(*PROMPT), "prompt_length": 5, "sampling": sampling}]
-    return rows | {"admissions": admissions, "block_edits": column(0, 0, 0), "starts": column(0), "counts": column(5)}
+    return rows | {
+        "admissions": admissions,
+        "block_edits": column(0, 0, 0, 0),
+        "starts": column(0),
+        "counts": column(5),
+    }
 
 
 def token(result):
@@ -107,6 +114,22 @@ def test_the_start_gives_the_end_ids_and_only_the_defaults_that_are_set(folder, 
     started = call(load_backend(folder), end_ids=(7, 2), sampling=defaults).start(tokenizer_eos_token_ids=[2, 9])
     assert started.eos_token_ids == [7, 2, 9]
     assert started.sampling_defaults == shard_pb2.SamplingDefaults(temperature=0, top_k=5, bad_words=[{"ids": [3, 4]}])
+
+
+def test_the_start_describes_the_cache(tmp_path, call):
+    started = call(load_backend(save_case(tmp_path, "gemma2"))).start(cache_tokens=65)
+    assert started.cache_groups == [shard_pb2.CacheGroup(kind="WINDOW", window=20), shard_pb2.CacheGroup(kind="FULL")]
+    assert (started.block_size, started.pool_blocks, started.can_verify_drafts) == (32, [6], True)
+
+
+def test_a_row_with_drafts_yields_several_tokens(folder, call):
+    expected = complete(start_engine(load_backend(folder)), PROMPT, 3)[0][5:]
+    caller = call(load_backend(folder))
+    results, drafts = caller.run(), column(*expected[:2], expected[2] ^ 1)
+    caller.send(step=step(0, top_n=1) | {"counts": column(8), "draft_counts": column(3), "drafts": drafts})
+    result = next(results)
+    assert (result.tokens, result.token_counts) == (column(*expected), column(3))
+    assert [top.ids[0] for top in result.details[0].top] == expected
 
 
 def test_bans_and_raw_logprobs_reach_the_sampler(call, backend):

@@ -9,22 +9,21 @@ from numpy.typing import NDArray
 from text_gen.backends.base import Batch
 from text_gen.backends.loading import NormValues
 from text_gen.layers import weights
+from text_gen.layers.cache import Placement
 from text_gen.layers.ops import Heads
 from text_gen.sampling.types import Ids, SamplerOutput, SamplingParams
 
 _Floats = NDArray[np.float32]
 
 VERSION: str
-BLOCK_SIZE: int
 
 def run_launcher(python: str, args: Sequence[str]) -> int: ...
 def run_router(args: Sequence[str]) -> int: ...
 def instruction_sets() -> list[str]: ...
-def cache_block_bytes(dtype: str, num_kv_heads: int, head_dim: int) -> int: ...
 def sample(
     cpu: Cpu,
     logits: _Floats,
-    requests: Sequence[tuple[NativeParams, Ids, int, bytes | None]],
+    requests: Sequence[tuple[NativeParams, Ids, int, bytes | None, int | None]],
     known: int,
     end_ids: Sequence[int],
 ) -> list[SamplerOutput]: ...
@@ -59,6 +58,9 @@ class Group:
 
 @final
 class Program:
+    def __init__(self, pools: Sequence[tuple[int, int]]) -> None: ...
+    def accept_drafts(self, counts: Ids) -> None: ...
+    def copy_block(self, pool: int, source: int, destination: int) -> None: ...
     def output_width(self) -> int: ...
     def input(self, number: int, width: int) -> int: ...
     def embed(self, table: Matrix, by_position: bool, first: int) -> int: ...
@@ -71,7 +73,8 @@ class Program:
         rotation: int | None,
         heads: Heads,
         norms: tuple[NormValues | None, NormValues | None],
-        cache: tuple[str, int],
+        cache_dtype: str,
+        placement: Placement,
     ) -> int: ...
     def experts(
         self, x: int, scores: int, experts: Sequence[tuple[Matrix, Matrix]], top_k: int, renormalize: bool

@@ -86,15 +86,10 @@ pub fn resolve(request: &RequestFlags, batching: &BatchingFlags) -> Result<Limit
         (tokens, None) => ("--max-input-tokens", tokens),
     };
     let (total, cache) = (request.max_total_tokens, batching.max_batch_total_tokens);
-    for (flag, room) in [("--max-total-tokens", total), ("--max-batch-total-tokens", cache)] {
-        if let Some((input, room)) = input.zip(room).filter(|(input, room)| input >= room) {
-            return Err(format!("{input_flag} ({input}) must be less than {flag} ({room}), to leave room for output"));
-        }
-    }
-    if let Some((total, cache)) = total.zip(cache).filter(|(total, cache)| total > cache) {
+    // The cache is not compared with these here: with sliding windows, a request may be longer than it.
+    if let Some((input, total)) = input.zip(total).filter(|(input, total)| input >= total) {
         return Err(format!(
-            "--max-total-tokens ({total}) must not exceed --max-batch-total-tokens ({cache}), so that a request fits \
-             in the cache"
+            "{input_flag} ({input}) must be less than --max-total-tokens ({total}), to leave room for output"
         ));
     }
     Ok(Limits {
@@ -142,13 +137,8 @@ mod tests {
     #[test]
     fn limits_may_touch_but_not_cross() {
         let resolve = |line| flags(line).resolve(Vec::new()).map(|config| config.limits.max_input_tokens);
-        assert_eq!(resolve("--max-input-length 63 --max-total-tokens 64 --max-batch-total-tokens 64"), Ok(Some(63)));
-        for line in [
-            "--max-input-tokens 64 --max-total-tokens 64",
-            "--max-input-length 64 --max-batch-total-tokens 64",
-            "--max-total-tokens 65 --max-batch-total-tokens 64",
-            "--max-input-tokens 8 --max-input-length 8",
-        ] {
+        assert_eq!(resolve("--max-input-length 63 --max-total-tokens 64 --max-batch-total-tokens 32"), Ok(Some(63)));
+        for line in ["--max-input-tokens 64 --max-total-tokens 64", "--max-input-tokens 8 --max-input-length 8"] {
             let message = resolve(line).unwrap_err();
             assert!(line.split(' ').step_by(2).all(|flag| message.contains(flag)), "{message}");
         }

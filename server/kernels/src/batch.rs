@@ -9,8 +9,18 @@ pub const BLOCK_SIZE: usize = 32;
 pub struct Sequence<'a> {
     /// The positions to compute. Earlier ones are in the cache.
     pub positions: Range<usize>,
-    /// The cache blocks of all positions, in order.
-    pub blocks: &'a [u32],
+    /// How many of the last positions hold drafts, which may yet be rejected.
+    pub drafts: usize,
+    /// A block table for each cache group, end to end. Entries behind a window are stale.
+    pub tables: &'a [u32],
+    pub table_len: usize,
+}
+
+impl<'a> Sequence<'a> {
+    #[inline(always)]
+    pub(crate) fn table(&self, group: usize) -> &'a [u32] {
+        &self.tables[group * self.table_len..][..self.table_len]
+    }
 }
 
 /// The tokens of all sequences, end to end, are the rows of every activation.
@@ -33,13 +43,19 @@ impl Batch<'_> {
         self.logits_indices.get(next).is_some_and(|&row| (row as usize) < rows.end)
     }
 
-    /// Panics unless the batch is whole and no block is written twice, which would be a race between threads.
+    /// Panics unless the batch is whole.
     pub(crate) fn check(&self) {
         assert_eq!(self.rows().count(), self.tokens.len());
         assert!(self.logits_indices.is_sorted_by(|a, b| a < b));
+        assert!(self.sequences.iter().all(|sequence| sequence.drafts < sequence.positions.len()));
+    }
+
+    /// Panics if two sequences write keys to one block of a group, which would be a race between threads.
+    pub(crate) fn check_writes(&self, group: usize) {
         let mut written = Vec::new();
-        for Sequence { positions, blocks } in &self.sequences {
-            written.extend_from_slice(&blocks[positions.start / BLOCK_SIZE..positions.end.div_ceil(BLOCK_SIZE)]);
+        for sequence in &self.sequences {
+            let Range { start, end } = sequence.positions;
+            written.extend_from_slice(&sequence.table(group)[start / BLOCK_SIZE..end.div_ceil(BLOCK_SIZE)]);
         }
         written.sort_unstable();
         assert!(written.is_sorted_by(|a, b| a < b), "two rows write to one cache block");

@@ -6,6 +6,7 @@
 
 mod attention;
 mod batch;
+mod cache;
 mod element;
 mod experts;
 mod group;
@@ -25,8 +26,9 @@ mod tile;
 
 use std::io;
 
-pub use attention::{Attention, AttentionShape, KvCache};
+pub use attention::{Attention, AttentionShape};
 pub use batch::{BLOCK_SIZE, Batch, Sequence};
+pub use cache::{BlockPool, Placement};
 pub use element::{Dtype, Element};
 pub use experts::{Expert, Experts};
 pub use group::Group;

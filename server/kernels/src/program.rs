@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Attention, Batch, Cpu, Experts, Group, KvCache, Matrix, Norm, attention::Inputs, matmul::Input, memory::Buffer,
-    simd::dispatch,
+    Attention, Batch, BlockPool, Cpu, Experts, Group, Matrix, Norm, Placement, attention::Inputs, matmul::Input,
+    memory::Buffer, simd::dispatch,
 };
 
 /// The result of an operation: a row of float32 for each token.
@@ -48,7 +48,6 @@ pub enum Op {
         qkv: Value,
         rotation: Option<Value>,
         attention: Box<Attention>,
-        cache: KvCache,
     },
     Experts {
         x: Value,
@@ -101,6 +100,7 @@ impl Op {
 pub struct Program {
     ops: Vec<Op>,
     values: Vec<Stored>,
+    pools: Vec<BlockPool>,
     /// Buffers of dead values. The last freed is the first reused, as it is still in the cache.
     spare: Vec<Buffer>,
     scratch: Buffer,
@@ -117,6 +117,11 @@ struct Stored {
 }
 
 impl Program {
+    /// Its operations keep what lasts between steps in `pools`.
+    pub fn new(pools: Vec<BlockPool>) -> Self {
+        Self { pools, ..Self::default() }
+    }
+
     /// Appends an operation, or says which widths do not fit.
     pub fn push(&mut self, mut op: Op) -> Result<Value, String> {
         let value = self.ops.len();
@@ -160,6 +165,7 @@ impl Program {
             }
             Op::AddScaled { a, b, .. } => expect(*a, self.width(*b)),
             Op::Attention { qkv, attention, .. } => {
+                self.check_placement(attention.placement, attention.cache_bytes())?;
                 expect(Some(*qkv), attention.shape.inputs()).and(Ok(attention.shape.outputs()))
             }
             Op::Experts { x, scores, experts } => expect(Some(*scores), experts.experts.len()).and(Ok(self.width(*x))),
@@ -167,6 +173,20 @@ impl Program {
             Op::AllGather { widths, .. } => Ok(widths.iter().sum()),
         }
     }
+
+    fn check_placement(&self, Placement { pool, offset, size, .. }: Placement, needed: usize) -> Result<(), String> {
+        if size == needed && self.pools.get(pool).is_some_and(|pool| offset + size <= pool.block_bytes()) {
+            return Ok(());
+        }
+        Err(format!("a layer needs {needed} bytes inside each block, but has {size} from {offset} on in pool {pool}"))
+    }
+
+    pub fn copy_block(&mut self, pool: usize, source: usize, destination: usize) {
+        self.pools[pool].copy_block(source, destination);
+    }
+
+    /// Advances recurrent state over the first `counts[i]` drafts of sequence i of the last run.
+    pub fn accept_drafts(&mut self, _counts: &[u32]) {}
 
     /// Runs on `rows` rows. A program that embeds or attends takes them from `batch`, and outputs its `logits_indices`.
     pub fn run(&mut self, cpu: &mut Cpu, mut rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
@@ -242,10 +262,10 @@ impl Program {
                     out.iter_mut().zip(row_of(a, row)).for_each(|(out, a)| *out += a);
                 }
             }),
-            Op::Attention { qkv, rotation, attention, cache } => {
+            Op::Attention { qkv, rotation, attention } => {
                 let only_for_logits = self.last_on_all_rows == Some(value);
                 let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_for_logits };
-                attention.run(cpu, cache, batch, inputs, out);
+                attention.run(cpu, &mut self.pools[attention.placement.pool], batch, inputs, out);
             }
             Op::Experts { x, scores, experts } => experts.run(cpu, get(*x), get(*scores), out, &mut self.scratch),
             Op::AllReduce { x, group } => group.lock().unwrap().all_reduce(get(*x), out),

@@ -5,8 +5,8 @@ use std::array::from_fn;
 use half::bf16;
 
 use crate::{
-    Activation, Attention, AttentionShape, Batch, Bits, Cpu, Dtype, Element, Epilogue, Isa, KvCache, Matrix, Norm,
-    Sequence, f16,
+    Activation, Attention, AttentionShape, Batch, Bits, BlockPool, Cpu, Dtype, Element, Epilogue, Isa, Matrix, Norm,
+    Placement, Sequence, f16,
     matmul::Input,
     memory::Buffer,
     quantized::{GROUP, put_row, round_group},
@@ -115,7 +115,7 @@ fn a_row_of_a_deep_gated_product_is_the_same_in_any_batch_and_on_any_threads() {
 /// The Python tests hold attention to torch, but an emulated processor runs only these.
 #[test]
 fn attention_matches_the_portable_kernels() {
-    let (shape, tokens) = (AttentionShape { num_heads: 4, num_kv_heads: 2, head_dim: 24 }, [0; 45]);
+    let (shape, tokens) = (AttentionShape { num_heads: 4, num_kv_heads: 2, head_dim: 24, shares_kv: false }, [0; 45]);
     let attention = Attention {
         shape,
         scale: 0.5,
@@ -124,11 +124,13 @@ fn attention_matches_the_portable_kernels() {
         alibi_slopes: None,
         query_norm: None,
         key_norm: None,
+        cache_dtype: Dtype::F16,
+        placement: Placement { group: 0, pool: 0, offset: 0, size: 7168 },
     };
-    let batch =
-        Batch { sequences: vec![Sequence { positions: 0..45, blocks: &[1, 0] }], tokens: &tokens, logits_indices: &[] };
+    let sequence = Sequence { positions: 0..45, drafts: 0, tables: &[1, 0], table_len: 2 };
+    let batch = Batch { sequences: vec![sequence], tokens: &tokens, logits_indices: &[] };
     let attend = |isa| {
-        let mut cache = KvCache::new(Dtype::F16, shape.num_kv_heads, shape.head_dim, 2).unwrap();
+        let mut cache = BlockPool::new(2, attention.cache_bytes()).unwrap();
         let (qkv, mut out) = (numbers(45 * shape.inputs(), 4), vec![0.0; 45 * shape.outputs()]);
         let inputs = crate::attention::Inputs { qkv: &qkv, rotation: &[], only_for_logits: false };
         attention.run(&mut Cpu::new(isa, 2).unwrap(), &mut cache, &batch, inputs, &mut out);

@@ -22,14 +22,12 @@ fn run_router(py: Python<'_>, args: Vec<OsString>) -> i32 {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add("BLOCK_SIZE", text_gen_kernels::BLOCK_SIZE)?;
     module.add_class::<device::Cpu>()?;
     module.add_class::<device::Group>()?;
     module.add_class::<device::Matrix>()?;
     module.add_class::<program::Program>()?;
     module.add_class::<sampling::NativeParams>()?;
     module.add_function(wrap_pyfunction!(device::instruction_sets, module)?)?;
-    module.add_function(wrap_pyfunction!(program::cache_block_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::sample, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::score, module)?)?;
     module.add_function(wrap_pyfunction!(run_launcher, module)?)?;

@@ -4,17 +4,23 @@ use std::sync::Arc;
 
 use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
 use text_gen_kernels::{
-    self as kernels, Attention, AttentionShape, Batch, Expert, Experts, Index, KvCache, Norm, Op, Sequence, Value,
+    self as kernels, Attention, AttentionShape, Batch, BlockPool, Expert, Experts, Index, Norm, Op, Placement,
+    Sequence, Value,
 };
 
 use crate::{
-    arrays::{rows, values, values_mut},
+    arrays::{values, values_mut},
     device::{Cpu, Group, Matrix, parse_dtype},
 };
 
-#[pyfunction]
-pub fn cache_block_bytes(dtype: &str, num_kv_heads: usize, head_dim: usize) -> PyResult<usize> {
-    Ok(KvCache::block_bytes(parse_dtype(dtype)?, num_kv_heads, head_dim))
+/// `text_gen.layers.cache.Placement`.
+#[derive(FromPyObject)]
+struct PlacementFields(usize, usize, usize, usize);
+
+impl From<PlacementFields> for Placement {
+    fn from(PlacementFields(group, pool, offset, size): PlacementFields) -> Self {
+        Self { group, pool, offset, size }
+    }
 }
 
 /// `text_gen.backends.loading.NormValues`.
@@ -43,6 +49,7 @@ struct HeadsFields {
     window: Option<usize>,
     softcap: Option<f32>,
     alibi_slopes: Option<Vec<f32>>,
+    kv_source: Option<Py<PyAny>>,
 }
 
 /// `text_gen.backends.base.Batch`.
@@ -52,17 +59,23 @@ struct BatchFields {
     slots: PyBuffer<u32>,
     starts: PyBuffer<u32>,
     counts: PyBuffer<u32>,
+    draft_counts: PyBuffer<u32>,
     block_tables: PyBuffer<u32>,
     logits_indices: PyBuffer<u32>,
 }
 
 impl BatchFields {
     fn view(&self) -> PyResult<Batch<'_>> {
-        let tables = rows(&self.block_tables)?;
-        let spans = values(&self.starts)?.iter().zip(values(&self.counts)?);
-        let sequences = spans.zip(values(&self.slots)?).map(|((&start, &count), &slot)| Sequence {
+        let &[_, groups, table_len] = self.block_tables.shape() else {
+            return Err(PyValueError::new_err("the block tables do not have three dimensions"));
+        };
+        let (tables, draft_counts) = (values(&self.block_tables)?, values(&self.draft_counts)?);
+        let rows = values(&self.starts)?.iter().zip(values(&self.counts)?).zip(values(&self.slots)?);
+        let sequences = rows.enumerate().map(|(row, ((&start, &count), &slot))| Sequence {
             positions: start as usize..(start + count) as usize,
-            blocks: tables[slot as usize],
+            drafts: draft_counts.get(row).map_or(0, |&drafts| drafts as usize),
+            tables: &tables[slot as usize * groups * table_len..][..groups * table_len],
+            table_len,
         });
         Ok(Batch {
             sequences: sequences.collect(),
@@ -73,7 +86,6 @@ impl BatchFields {
 }
 
 #[pyclass]
-#[derive(Default)]
 pub struct Program(kernels::Program);
 
 impl Program {
@@ -84,9 +96,20 @@ impl Program {
 
 #[pymethods]
 impl Program {
+    /// Allocates the pools, each given as its number of blocks and the bytes of one.
     #[new]
-    fn new() -> Self {
-        Self::default()
+    fn new(pools: Vec<(usize, usize)>) -> PyResult<Self> {
+        let pools = pools.into_iter().map(|(blocks, block_bytes)| BlockPool::new(blocks, block_bytes));
+        Ok(Self(kernels::Program::new(pools.collect::<Result<_, _>>()?)))
+    }
+
+    fn copy_block(&mut self, pool: usize, source: usize, destination: usize) {
+        self.0.copy_block(pool, source, destination);
+    }
+
+    fn accept_drafts(&mut self, counts: PyBuffer<u32>) -> PyResult<()> {
+        self.0.accept_drafts(values(&counts)?);
+        Ok(())
     }
 
     fn output_width(&self) -> usize {
@@ -114,27 +137,28 @@ impl Program {
         self.push(Op::AddScaled { a, b, factor })
     }
 
-    /// Also allocates the layer's cache, of the given dtype and number of blocks.
     fn attend(
         &mut self,
         qkv: Value,
         rotation: Option<Value>,
         heads: HeadsFields,
         norms: (Option<NormFields>, Option<NormFields>),
-        cache: (String, usize),
+        cache_dtype: &str,
+        placement: PlacementFields,
     ) -> PyResult<Value> {
-        let HeadsFields { num_heads, num_kv_heads, head_dim, scale, window, softcap, alibi_slopes } = heads;
+        let HeadsFields { num_heads, num_kv_heads, head_dim, scale, window, softcap, alibi_slopes, kv_source } = heads;
         let attention = Box::new(Attention {
-            shape: AttentionShape { num_heads, num_kv_heads, head_dim },
+            shape: AttentionShape { num_heads, num_kv_heads, head_dim, shares_kv: kv_source.is_some() },
             scale,
             window,
             softcap,
             alibi_slopes,
             query_norm: norms.0.map(NormFields::into_norm).transpose()?,
             key_norm: norms.1.map(NormFields::into_norm).transpose()?,
+            cache_dtype: parse_dtype(cache_dtype)?,
+            placement: placement.into(),
         });
-        let cache = KvCache::new(parse_dtype(&cache.0)?, num_kv_heads, head_dim, cache.1)?;
-        self.push(Op::Attention { qkv, rotation, attention, cache })
+        self.push(Op::Attention { qkv, rotation, attention })
     }
 
     fn experts(

@@ -64,8 +64,8 @@ impl NativeParams {
     }
 }
 
-/// The parameters, the tokens so far, the length of the prompt, and the allowed ids.
-type RequestFields = (Py<NativeParams>, PyBuffer<u32>, usize, Option<PyBuffer<u8>>);
+/// The parameters, the tokens so far, the length of the prompt, the allowed ids, and the draft.
+type RequestFields = (Py<NativeParams>, PyBuffer<u32>, usize, Option<PyBuffer<u8>>, Option<u32>);
 
 /// The token, its logprob, the likeliest tokens, and the name of the fault if there was one.
 type OutputFields = (u32, f32, Vec<(u32, f32)>, Option<&'static str>);
@@ -75,6 +75,7 @@ fn into_fields(output: SamplerOutput) -> OutputFields {
         Ok(Scored { token, logprob, top }) => (token, logprob, top, None),
         Err(Fault::NotFinite) => (0, 0.0, Vec::new(), Some("not_finite")),
         Err(Fault::NothingAllowed) => (0, 0.0, Vec::new(), Some("nothing_allowed")),
+        Err(Fault::Skipped) => (0, 0.0, Vec::new(), None),
     }
 }
 
@@ -86,9 +87,15 @@ pub fn sample(
     known: usize,
     end_ids: Vec<u32>,
 ) -> PyResult<Vec<OutputFields>> {
-    let requests = requests.iter().map(|(params, tokens, prompt_length, allowed)| {
+    let requests = requests.iter().map(|(params, tokens, prompt_length, allowed, draft)| {
         let allowed = allowed.as_ref().map(values).transpose()?;
-        Ok(SampleRequest { params: &params.get().0, tokens: values(tokens)?, prompt_length: *prompt_length, allowed })
+        Ok(SampleRequest {
+            params: &params.get().0,
+            tokens: values(tokens)?,
+            prompt_length: *prompt_length,
+            allowed,
+            draft: *draft,
+        })
     });
     let (requests, logits) = (requests.collect::<PyResult<Vec<_>>>()?, values_mut(&mut logits)?);
     let outputs =

@@ -1,18 +1,25 @@
 """What the engine needs from a loaded model."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from text_gen.layers.cache import CacheLayout
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.rope import LengthScaling, Rope
 from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
 
 # Stands for a token that was sampled on the device. Only the next row of its slot ever reads it.
 UNSEEN = 2**32 - 1
+# Stands for the token of a sample request that ended in a fault.
+FAILED = 2**32 - 2
+
+
+def no_ids() -> Ids:
+    return np.empty(0, np.uint32)
 
 
 @dataclass(frozen=True)
@@ -30,29 +37,31 @@ class Batch:
     positions: Ids
     prompt_lengths: Ids
     admitted_lengths: Ids
-    # By slot.
+    # By slot and cache group. Entries behind a row's window or past its end are stale, and their blocks hold anything.
     block_tables: Ids
     # The indices of the tokens whose logits are needed, ascending.
     logits_indices: Ids
+    # By row: how many of its last positions hold drafts. Empty if no row has any.
+    draft_counts: Ids = field(default_factory=no_ids)
 
     @staticmethod
-    def of_prompt(tokens: Ids, block_size: int) -> "Batch":
-        """One whole prompt in the first blocks of the cache, with logits for every token."""
+    def of_prompt(tokens: Ids, block_size: int, groups: int = 1) -> "Batch":
+        """One whole prompt with logits for every token. Each cache group takes the next blocks, from 0 on."""
         zero, length = np.zeros(1, np.uint32), np.array([len(tokens)], np.uint32)
         positions, lengths = np.arange(len(tokens), dtype=np.uint32), length.repeat(len(tokens))
-        table = np.arange(-(-len(tokens) // block_size), dtype=np.uint32)[None]
-        return Batch(zero, zero, length, tokens, positions, lengths, lengths, table, logits_indices=positions)
+        tables = np.arange(groups * -(-len(tokens) // block_size), dtype=np.uint32).reshape(1, groups, -1)
+        return Batch(zero, zero, length, tokens, positions, lengths, lengths, tables, logits_indices=positions)
 
-    def slot_mapping(self, block_size: int) -> NDArray[np.int64]:
-        """Each token's index in the KV cache: its block times the block size, plus its offset."""
+    def slot_mapping(self, group: int, block_size: int) -> NDArray[np.int64]:
+        """Each token's index in an attention group's KV cache: its block times the block size, plus its offset."""
         blocks, offsets = np.divmod(self.positions.astype(np.int64), block_size)
-        own = self.block_tables[self.slots.repeat(self.counts), blocks].astype(np.int64)
+        own = self.block_tables[self.slots.repeat(self.counts), group, blocks].astype(np.int64)
         return np.asarray(own * block_size + offsets)
 
-    def tables(self, rows: NDArray[np.integer], block_size: int) -> NDArray[np.int64]:
-        """The block tables of some rows, as wide as the longest needs."""
+    def tables(self, group: int, rows: NDArray[np.integer], block_size: int) -> NDArray[np.int64]:
+        """Some rows' block tables in an attention group, as wide as the longest needs."""
         longest = int((self.starts + self.counts)[rows].max())
-        return self.block_tables[self.slots[rows], : -(-longest // block_size)].astype(np.int64)
+        return self.block_tables[self.slots[rows], group, : -(-longest // block_size)].astype(np.int64)
 
     def rotation(self, rope: Rope) -> NDArray[np.float32]:
         return rope.table(self.positions, self.prompt_lengths, self.admitted_lengths)
@@ -66,24 +75,24 @@ class ModelInfo:
     dtype: str
     vocab_size: int
     context_length: int
-    block_size: int
     pipeline_depth: int = 2
     can_chunk: bool = True
     can_share_blocks: bool = True
     length_scaling: LengthScaling | None = None
     can_exceed_context: bool = False
     is_encoder_decoder: bool = False
+    can_verify_drafts: bool = False
 
     @staticmethod
-    def of(model: Decoder, device: str, dtype: str, block_size: int) -> "ModelInfo":
+    def of(model: Decoder, device: str, dtype: str, *, can_verify_drafts: bool) -> "ModelInfo":
         return ModelInfo(
             device,
             dtype,
             model.vocabulary.size,
             model.context_length,
-            block_size,
             length_scaling=model.length_scaling,
             can_exceed_context=model.can_exceed_context,
+            can_verify_drafts=can_verify_drafts,
         )
 
 
@@ -107,11 +116,12 @@ class ScoreRequest(NamedTuple):
 class StepInput:
     batch: Batch
     score_requests: Sequence[ScoreRequest]
+    # A row with drafts has one for each of them and one more, in the order of their positions.
     sample_requests: Sequence[SampleRequest]
     # For each sample request, the entry of `logits_indices` whose logits it samples from.
     sample_indices: list[int]
     tokenization: Tokenization
-    # By slot: the bitset for `SampleRequest.allowed`. The first call waits for the router, so make it late.
+    # By index in `sample_requests`: the bitset for `allowed`. The first call waits for the router, so make it late.
     masks: Callable[[], Mapping[int, bytes]]
     # Only the driver, which is rank 0, samples and scores.
     is_driver: bool
@@ -128,7 +138,8 @@ class StepOutput(NamedTuple):
 
 
 class Launched(NamedTuple):
-    # For each sample request, on every rank. They may be `UNSEEN`.
+    # For each sample request, on every rank. They may be `UNSEEN`, but not in a row with drafts: every rank verifies
+    # those by these tokens, and so must also learn which are `FAILED`.
     tokens: Sequence[int]
     # Any thread may call it.
     wait: Callable[[], StepOutput]
@@ -145,8 +156,7 @@ class Backend(Protocol):
         """Whether `launch` returns before its work is done."""
 
     @property
-    def block_bytes(self) -> int:
-        """What one block of the KV cache takes on this rank."""
+    def cache_layout(self) -> CacheLayout: ...
 
     def prepare(self, limits: BatchLimits) -> None:
         """Comes before the cache is sized."""
@@ -157,11 +167,21 @@ class Backend(Protocol):
     def default_cache_bytes(self) -> int: ...
 
     def agree_on(self, blocks: int) -> int:
-        """How many blocks to allocate, if this rank has room for that many."""
+        """The size of the cache, as `CacheLayout` counts it, if this rank has room for `blocks`."""
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, pool_blocks: Sequence[int]) -> None:
         """Makes an empty cache. Comes before any step."""
 
     def admit(self, slot: int, params: SamplingParams) -> None: ...
 
     def launch(self, step: StepInput) -> Launched: ...
+
+    def accept_drafts(self, counts: Ids) -> None:
+        """Follows the launch of a batch with drafts, and says how many of each row's were accepted.
+
+        The launch leaves recurrent state as it is before a row's drafts, and this advances it over the accepted ones.
+        Keys and values need nothing, since the next row overwrites those of rejected drafts.
+        """
+
+    def copy_states(self, copies: Ids) -> None:
+        """Rows of a state group, a source block and a destination block, in order with each other and with steps."""

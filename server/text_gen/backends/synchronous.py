@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from text_gen.backends.base import Batch, BatchLimits, Launched, StepInput, StepOutput
+from text_gen.backends.base import FAILED, Batch, BatchLimits, Launched, StepInput, StepOutput
 from text_gen.sampling.types import Ids, Sampler, SamplerOutput, SamplingParams
 
 # Logits take rows times vocabulary, so they are made this many rows at a time.
@@ -47,9 +47,9 @@ class Synchronous(ABC):
             if step.is_driver:
                 requests = step.sample_requests[own]
                 if masks := step.masks():
-                    requests = [request._replace(allowed=masks.get(request.slot)) for request in requests]
+                    requests = [one._replace(allowed=masks.get(index)) for index, one in enumerate(requests, start)]
                 output.samples.extend(self.sampler.sample(logits, requests, step.tokenization))
-                tokens[own] = [token for token, *_ in output.samples[own]]
+                tokens[own] = [FAILED if fault else token for token, _, _, fault in output.samples[own]]
             self.broadcast(tokens[own])
         return Launched(tokens.tolist(), lambda: output)
 

@@ -1,15 +1,17 @@
 """Fits a model to the machine's memory, the host's and each GPU's apart, by the same rules as the back ends."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
 from text_gen import gpus, host
-from text_gen.backends.cpu.cache import cpu_cache_dtype
+from text_gen.backends.cpu.cache import BLOCK_SIZE, cpu_cache_dtype, cpu_cache_layout
 from text_gen.check.needs import Needs
+from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.checkpoint.tensors import item_bytes
 from text_gen.errors import Failure
 from text_gen.gpus import Gpu, Software
+from text_gen.layers.cache import CacheFormat, CacheLayout, blocks_within
 from text_gen.options import CheckOptions, GpuOptions, Quantize, cannot_quantize
 from text_gen.units import size
 
@@ -36,17 +38,20 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Pool:
-    """Memory that some shards draw on."""
+class Memory:
+    """That of the host or of one GPU."""
 
     name: str
     available: int
     # Without the cache.
     needed: int
-    bytes_per_token: int = 0
+    # Of the ranks that keep their cache here.
+    caches: Sequence[CacheLayout] = ()
 
-    def room_in_tokens(self) -> int:
-        return max(0, self.available - self.needed) // self.bytes_per_token
+    def room_in_blocks(self, slots: int, limit: int, part: int = 1) -> int:
+        """The largest cache, up to `limit`, that fits one `part`th of what is left."""
+        left = max(0, self.available - self.needed) // part
+        return blocks_within(left, self.caches, slots, limit)
 
 
 @dataclass(frozen=True)
@@ -54,46 +59,65 @@ class Footprint:
     dtype: str
     # These two are by rank.
     weight_bytes: list[int]
-    bytes_per_token: list[int]
-    cache_tokens: int
-    max_total_tokens: int
-    pools: list[Pool]
+    caches: list[CacheLayout]
+    slots: int
+    # The size of the cache, as `CacheLayout` counts it.
+    blocks: int
+    memories: list[Memory]
 
-    def bytes_in(self, pool: Pool) -> int:
-        return pool.needed + self.cache_tokens * pool.bytes_per_token
+    @property
+    def cache_tokens(self) -> int:
+        return self.blocks * BLOCK_SIZE
 
-    def overflowing(self) -> list[Pool]:
-        return [pool for pool in self.pools if self.bytes_in(pool) > pool.available]
+    def longest(self, limit: int) -> int:
+        return self.caches[0].longest(self.blocks, limit)
+
+    def cache_bytes_in(self, memory: Memory) -> int:
+        return sum(cache.total_bytes(self.blocks, self.slots) for cache in memory.caches)
+
+    def shortfall(self, memory: Memory) -> int:
+        return memory.needed + self.cache_bytes_in(memory) - memory.available
+
+    def overflowing(self) -> list[Memory]:
+        return [memory for memory in self.memories if self.shortfall(memory) > 0]
 
     def most_cache_tokens(self) -> int:
-        return min((pool.room_in_tokens() for pool in self.pools if pool.bytes_per_token), default=self.cache_tokens)
+        return (
+            min(memory.room_in_blocks(self.slots, LARGEST_COUNT // BLOCK_SIZE) for memory in self.memories) * BLOCK_SIZE
+        )
 
 
 def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprint:
-    dtype, weight_item, cache_item = _types(needs, options, machine)
-    shares = needs.shares(options.shards, options.quantize)
+    dtype, weight_item = _types(needs, options, machine)
+    shares, on_kernels = needs.shares(options.shards, options.quantize), needs.is_native and not options.on_gpu
     weights = [share.parameters * weight_item + share.quantized_bytes for share in shares]
-    per_token = [
-        (share.cache_per_token + (0 if options.on_gpu else share.cache_padding)) * cache_item for share in shares
-    ]
-    runtime = options.shards * (_RUNTIME if needs.is_native and not options.on_gpu else _RUNTIME_WITH_TORCH)
+    if on_kernels:
+        caches = [cpu_cache_layout(share.cache, cpu_cache_dtype(options.dtype)) for share in shares]
+    else:
+        # A GPU's block size depends on the attention that its shard chooses, and changes only the rounding.
+        caches = [CacheLayout.of(share.cache, CacheFormat(BLOCK_SIZE, item_bytes(dtype))) for share in shares]
+    runtime = options.shards * (_RUNTIME if on_kernels else _RUNTIME_WITH_TORCH)
     staged = options.shards * needs.staged * weight_item
     if options.on_gpu:
-        pools = [Pool("the host", machine.memory, runtime + staged)] + [
-            Pool(f"GPU {rank}", _allowed(gpu, options), _RUNTIME_ON_GPU + weights[rank], per_token[rank])
+        memories = [Memory("the host", machine.memory, runtime + staged)] + [
+            Memory(f"GPU {rank}", _allowed(gpu, options), _RUNTIME_ON_GPU + weights[rank], [caches[rank]])
             for rank, gpu in enumerate((machine.gpus or [])[: options.shards])
         ]
     else:
-        pools = [Pool("the host", machine.memory, runtime + sum(weights), sum(per_token))]
-        if not needs.is_native and runtime + staged > machine.memory >= pools[0].needed:
-            pools.append(Pool("the host while every shard loads the whole model", machine.memory, runtime + staged))
+        memories = [Memory("the host", machine.memory, runtime + sum(weights), caches)]
+        if not needs.is_native and runtime + staged > machine.memory >= memories[0].needed:
+            memories.append(
+                Memory("the host while every shard loads the whole model", machine.memory, runtime + staged)
+            )
 
-    # For a native model on a GPU this is a bound: the shard also leaves room for the largest step, which it measures.
-    part = (1 if needs.is_native else 2) if options.on_gpu else 4
-    longest = options.max_total_tokens or needs.context_length
-    rooms = [pool.room_in_tokens() // part for pool in pools if pool.bytes_per_token]
-    cache = options.cache_tokens or min([options.slots * longest, *rooms])
-    return Footprint(dtype, weights, per_token, cache, options.max_total_tokens or min(longest, cache), pools)
+    if options.cache_tokens:
+        blocks = -(-options.cache_tokens // BLOCK_SIZE)
+    else:
+        # For a native model on a GPU this is a bound: the shard also leaves room for its largest step.
+        part = (1 if needs.is_native else 2) if options.on_gpu else 4
+        useful = caches[0].useful_blocks(options.slots, options.max_total_tokens or needs.context_length)
+        blocks = min(memory.room_in_blocks(options.slots, useful, part) for memory in memories)
+    return Footprint(dtype, weights, caches, options.slots, blocks, memories)
 
 
 def faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Failure]:
@@ -116,24 +140,29 @@ def faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Fa
         return
 
     planned = footprint(needs, options, machine)
+    longest = planned.longest(options.max_total_tokens or needs.context_length)
     if full := planned.overflowing():
-        pool = full[0]
-        cache = f", and {size(planned.cache_tokens * pool.bytes_per_token)} for the cache" * bool(options.cache_tokens)
-        why = f"it needs {size(pool.needed)} for weights and runtime{cache}, and {size(pool.available)} is available"
+        memory = full[0]
+        cache = f", and {size(planned.cache_bytes_in(memory))} for the cache" * bool(options.cache_tokens)
+        why = (
+            f"it needs {size(memory.needed)} for weights and runtime{cache}, and {size(memory.available)} is available"
+        )
         changes = ", or ".join(_changes(needs, options, machine))
-        more = f"{size(planned.bytes_in(pool) - pool.available)} more memory, or choose a smaller model"
+        more = f"{size(planned.shortfall(memory))} more memory, or choose a smaller model"
         remedy = f"Pass {changes}; or find {more}" if changes else f"Find {more}"
-        yield Failure(f"The model does not fit in the memory of {pool.name}", why, remedy)
-    elif planned.max_total_tokens > planned.cache_tokens:
-        why = f"it is {total}, but the cache would hold {planned.cache_tokens} tokens"
-        remedy = f"Pass --max-total-tokens {planned.cache_tokens} or less"
-        if planned.most_cache_tokens() >= planned.max_total_tokens:
-            remedy += f", or --max-batch-total-tokens {total}"
+        yield Failure(f"The model does not fit in the memory of {memory.name}", why, remedy)
+    elif options.max_total_tokens and options.max_total_tokens > longest:
+        why = f"it is {total}, but a cache of {planned.cache_tokens} tokens serves requests of at most {longest}"
+        remedy = f"Pass --max-total-tokens {longest} or less"
+        enough = planned.caches[0].least_blocks(options.max_total_tokens) * BLOCK_SIZE
+        if planned.most_cache_tokens() >= enough:
+            remedy += f", or --max-batch-total-tokens {enough}"
         yield Failure("--max-total-tokens is too high", why, remedy)
-    elif (longest := options.max_input_tokens) and longest >= planned.max_total_tokens:
-        why = f"it is {longest}, but a prompt and its output must fit {planned.max_total_tokens} tokens"
-        remedy = f"Pass {planned.max_total_tokens - 1} or less, or leave it out"
-        yield Failure("--max-input-tokens is too high", why, remedy)
+    elif (prompt := options.max_input_tokens) and prompt >= longest:
+        why = f"it is {prompt}, but a prompt and its output must fit {longest} tokens"
+        if not options.max_total_tokens and longest < needs.context_length:
+            why += ", which is what the cache serves (--max-batch-total-tokens)"
+        yield Failure("--max-input-tokens is too high", why, f"Pass {longest - 1} or less, or leave it out")
 
 
 def warnings(options: CheckOptions, machine: Machine) -> Iterator[str]:
@@ -178,18 +207,14 @@ def _has_bfloat16(options: CheckOptions, machine: Machine) -> bool:
     return all(gpu.has_bfloat16 for gpu in (machine.gpus or [])[: options.shards])
 
 
-def _types(needs: Needs, options: CheckOptions, machine: Machine) -> tuple[str, int, int]:
-    """The dtype, and the bytes of a weight and of a value in the cache."""
+def _types(needs: Needs, options: CheckOptions, machine: Machine) -> tuple[str, int]:
+    """The dtype, and the bytes of a weight."""
     if options.on_gpu:
         dtype = options.dtype or gpus.default_dtype(needs.stored_dtype, has_bfloat16=_has_bfloat16(options, machine))
     elif needs.is_native:
         # The CPU kernels widen weights as they go, so float32 leaves them as stored.
         dtype = options.dtype or needs.stored_dtype
-        return (
-            dtype,
-            item_bytes(needs.stored_dtype if dtype == "float32" else dtype),
-            item_bytes(cpu_cache_dtype(options.dtype)),
-        )
+        return dtype, item_bytes(needs.stored_dtype if dtype == "float32" else dtype)
     else:
         dtype = options.dtype or "float32"
-    return dtype, item_bytes(dtype), item_bytes(dtype)
+    return dtype, item_bytes(dtype)

@@ -2,20 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from text_gen import models
-from text_gen.backends.cpu.cache import VALUE_PANEL
 from text_gen.check import weights
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.files import some
 from text_gen.checkpoint.tensors import FLOATS, Tensor, weights_mismatch
 from text_gen.errors import Failure
 from text_gen.layers import layout
+from text_gen.layers.cache import CacheSpec, KvSpec
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.ops import Heads
 from text_gen.layers.quantization import bits_by_matrix, quantized_bytes
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
@@ -27,13 +26,11 @@ NATIVE = "native"
 
 @dataclass(frozen=True)
 class Share:
-    """What one rank holds. The first two are in values, and leave out what is quantized."""
+    """What one rank holds. `parameters` leaves out what is quantized."""
 
     parameters: int
-    cache_per_token: int
+    cache: Sequence[CacheSpec]
     quantized_bytes: int = 0
-    # The values that the CPU's kernels add to `cache_per_token`.
-    cache_padding: int = 0
 
 
 @dataclass(frozen=True)
@@ -106,9 +103,8 @@ def _share(part: Decoder, quantize: Quantize | None) -> Share:
     quantized = bits_by_matrix(part, quantize)
     return Share(
         sum(matrix.size for matrix in find_all(Matrix, part) if matrix not in quantized),
-        sum(2 * heads.num_kv_heads * heads.head_dim for heads in find_all(Heads, part)),
+        part.cache_specs(),
         sum(quantized_bytes(matrix, bits) for matrix, bits in quantized.items()),
-        sum(heads.num_kv_heads * (-heads.head_dim % VALUE_PANEL) for heads in find_all(Heads, part)),
     )
 
 
@@ -128,7 +124,7 @@ def _through_transformers(
     def shares(ranks: int, _: Quantize | None) -> list[Share]:
         facts = surveyed(ranks)
         return [
-            Share(own, facts.cache_values_per_token // (ranks if own < facts.parameters else 1))
+            Share(own, [KvSpec(1, facts.cache_values_per_token // (ranks if own < facts.parameters else 1) // 2)])
             for own in facts.parameters_by_rank
         ]
 

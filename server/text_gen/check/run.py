@@ -90,7 +90,7 @@ def check(
             "The tokenizer has %d tokens and the model only %d; is it the right one?", tokens, needs.vocab_size
         )
     planned = memory.footprint(needs, options, machine)
-    shards = zip(planned.weight_bytes, planned.bytes_per_token, strict=True)
+    cache_bytes = [cache.total_bytes(planned.blocks, options.slots) for cache in planned.caches]
     plan = Plan(
         model=found.id,
         family=needs.family,
@@ -98,10 +98,10 @@ def check(
         device="cuda" if options.on_gpu else "cpu",
         dtype=planned.dtype,
         quantize=options.quantize,
-        shards=[ShardPlan(weight_bytes, per_token * planned.cache_tokens) for weight_bytes, per_token in shards],
+        shards=[ShardPlan(*sizes) for sizes in zip(planned.weight_bytes, cache_bytes, strict=True)],
         cache_tokens=planned.cache_tokens,
         context_length=needs.context_length,
-        max_total_tokens=planned.max_total_tokens,
+        max_total_tokens=planned.longest(options.max_total_tokens or needs.context_length),
         download_bytes=download_bytes,
         tensors_checked=stored is not None,
     )

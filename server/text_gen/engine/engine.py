@@ -6,8 +6,11 @@ from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
-from text_gen.backends.base import Backend, BatchLimits, ScoreRequest, StepInput, StepOutput
+import numpy as np
+
+from text_gen.backends.base import FAILED, Backend, BatchLimits, ScoreRequest, StepInput, StepOutput
 from text_gen.engine.cache_size import count_blocks
+from text_gen.engine.drafts import count_yielded
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits, RowDetails, Step, StepResult
 from text_gen.engine.slots import Slots
 from text_gen.sampling.types import Fault, SampleRequest, Tokenization
@@ -23,10 +26,12 @@ _FAULTS: dict[Fault, str] = {
 class _Plan(NamedTuple):
     # The batch's tokens whose logits are needed.
     logits_indices: list[int]
-    # Both by row.
+    # By row.
     score_requests: dict[int, ScoreRequest]
-    sample_requests: dict[int, SampleRequest]
+    sample_requests: list[SampleRequest]
     sample_indices: list[int]
+    # For each row that samples, its indices in `sample_requests`.
+    sampled_rows: dict[int, range]
 
 
 class Engine:
@@ -34,11 +39,11 @@ class Engine:
         """Only the driver, which is rank 0, samples, and only its results hold anything."""
         max_length = limits.max_total_tokens or backend.info.context_length
         backend.prepare(BatchLimits(limits.slots, limits.step_tokens, max_length))
-        self.blocks = backend.agree_on(count_blocks(backend, limits, max_length))
-        backend.allocate(self.blocks)
-        self._backend, self._leads = backend, is_driver
-        block_size = backend.info.block_size
-        self._slots = Slots(limits.slots, min(max_length, self.blocks * block_size), block_size)
+        layout, blocks = backend.cache_layout, backend.agree_on(count_blocks(backend, limits, max_length))
+        self.cache_layout, self.pool_blocks = layout, layout.pool_blocks(blocks, limits.slots)
+        backend.allocate(self.pool_blocks)
+        self._backend, self._is_driver = backend, is_driver
+        self._slots = Slots(limits.slots, layout.longest(blocks, max_length), layout)
         self._tokenization = Tokenization(limits.tokenizer_size, end_ids)
 
     def launch(self, step: Step, receive_masks: Callable[[], Sequence[bytes]]) -> Callable[[], StepResult]:
@@ -47,9 +52,13 @@ class Engine:
             self._slots.admit(admit)
             self._backend.admit(admit.slot, admit.params)
         self._slots.edit_block_tables(step.block_edits)
+        if len(step.draft_counts):
+            self._slots.write_drafts(step)
+        if len(step.restores):
+            self._backend.copy_states(step.restores)
 
         plan = self._plan(step)
-        score_requests, sample_requests = list(plan.score_requests.values()), list(plan.sample_requests.values())
+        score_requests, sample_requests = list(plan.score_requests.values()), plan.sample_requests
         if self._backend.info.is_encoder_decoder:
             # Their input is given, not predicted, and no part of the sequence that penalties look at.
             score_requests = []
@@ -57,18 +66,20 @@ class Engine:
                 request._replace(tokens=request.tokens[request.prompt_length :], prompt_length=0)
                 for request in sample_requests
             ]
-        batch, masks = self._slots.batch(step, plan.logits_indices), self._masks(step, receive_masks)
+        batch, masks = self._slots.batch(step, plan.logits_indices), self._masks(step, plan, receive_masks)
         step_input = StepInput(
-            batch, score_requests, sample_requests, plan.sample_indices, self._tokenization, masks, self._leads
+            batch, score_requests, sample_requests, plan.sample_indices, self._tokenization, masks, self._is_driver
         )
         tokens, wait = self._backend.launch(step_input)
-        for request, token in zip(plan.sample_requests.values(), tokens, strict=True):
-            self._slots.tokens[request.slot, len(request.tokens)] = token
-        return lambda: self._result(plan, wait())
+        counts = self._keep_tokens(step, plan, tokens)
+        if len(step.snapshots):
+            self._backend.copy_states(step.snapshots)
+        return lambda: self._result(plan, counts, wait())
 
     def _plan(self, step: Step) -> _Plan:
-        plan, offset, table = _Plan([], {}, {}, []), 0, self._slots.tokens
+        plan, offset, table = _Plan([], {}, [], [], {}), 0, self._slots.tokens
         rows = zip(step.slots.tolist(), step.starts.tolist(), step.counts.tolist(), step.flags, strict=True)
+        draft_counts = step.draft_counts.tolist()
         for row, (slot, start, count, flags) in enumerate(rows):
             end, prompt_length = start + count, int(self._slots.prompt_lengths[slot])
             if flags & SCORE and len(following := table[slot, start + 1 : min(end + 1, prompt_length)]):
@@ -76,19 +87,38 @@ class Engine:
                 plan.logits_indices.extend(range(offset, offset + len(following)))
             offset += count
             if flags & SAMPLE:
-                plan.sample_requests[row] = SampleRequest(slot, table[slot, :end], prompt_length)
-                plan.sample_indices.append(len(plan.logits_indices))
-                plan.logits_indices.append(offset - 1)
+                drafts, first = draft_counts[row] if draft_counts else 0, len(plan.sample_requests)
+                plan.sampled_rows[row] = range(first, first + drafts + 1)
+                # Each position is sampled as if the drafts before it were output already.
+                for length in range(end - drafts, end + 1):
+                    draft = int(table[slot, length]) if length < end else None
+                    plan.sample_requests.append(SampleRequest(slot, table[slot, :length], prompt_length, None, draft))
+                    plan.sample_indices.append(len(plan.logits_indices))
+                    plan.logits_indices.append(offset - 1 - (end - length))
         return plan
 
     @staticmethod
-    def _masks(step: Step, receive: Callable[[], Sequence[bytes]]) -> Callable[[], Mapping[int, bytes]]:
-        slots = [int(step.slots[row]) for row, flags in enumerate(step.flags) if flags & MASKED]
-        return cache(lambda: dict(zip(slots, receive(), strict=True))) if slots else dict
+    def _masks(step: Step, plan: _Plan, receive: Callable[[], Sequence[bytes]]) -> Callable[[], Mapping[int, bytes]]:
+        masked = [index for row, own in plan.sampled_rows.items() if step.flags[row] & MASKED for index in own]
+        return cache(lambda: dict(zip(masked, receive(), strict=True))) if masked else dict
 
-    def _result(self, plan: _Plan, output: StepOutput) -> StepResult:
+    def _keep_tokens(self, step: Step, plan: _Plan, tokens: Sequence[int]) -> list[int]:
+        """Appends what each sampled row yields to its slot, and returns how many tokens that is."""
+        counts = []
+        for own in plan.sampled_rows.values():
+            counts.append(count := count_yielded(plan.sample_requests, tokens, own) if len(own) > 1 else 1)
+            last, token = plan.sample_requests[own[count - 1]], tokens[own[count - 1]]
+            # A step that is already on its way may run a failed row again, so its token must have an embedding.
+            self._slots.tokens[last.slot, len(last.tokens)] = 0 if token == FAILED else token
+        if len(step.draft_counts):
+            accepted = np.zeros_like(step.draft_counts)
+            accepted[list(plan.sampled_rows)] = [count - 1 for count in counts]
+            self._backend.accept_drafts(accepted)
+        return counts
+
+    def _result(self, plan: _Plan, counts: list[int], output: StepOutput) -> StepResult:
         result, scores = StepResult(device_nanoseconds=output.device_nanoseconds), iter(output.scores)
-        if not self._leads:
+        if not self._is_driver:
             return result
         for row, (_, following, top_n) in plan.score_requests.items():
             scored = list(islice(scores, len(following)))
@@ -101,13 +131,18 @@ class Engine:
                     details.prompt_top.append(top)
                 if fault:
                     _fail_row(result, row, fault)
-        for row, (token, logprob, top, fault) in zip(plan.sample_requests, output.samples, strict=True):
-            result.tokens.append(token)
-            result.logprobs.append(logprob)
-            if top:
-                result.details.setdefault(row, RowDetails()).top = top
-            if fault:
-                _fail_row(result, row, fault)
+        for (row, own), count in zip(plan.sampled_rows.items(), counts, strict=True):
+            # A failed row has one entry.
+            count = 1 if row in result.errors else count
+            for token, logprob, top, fault in output.samples[own.start : own.start + count]:
+                result.tokens.append(token)
+                result.logprobs.append(logprob)
+                if top:
+                    result.details.setdefault(row, RowDetails()).top.append(top)
+                if fault:
+                    _fail_row(result, row, fault)
+            if len(plan.sample_requests) > len(counts):
+                result.token_counts.append(count)
         return result
 
 

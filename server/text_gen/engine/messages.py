@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from text_gen.backends.base import no_ids
 from text_gen.sampling.types import Ids, SamplingParams, TopTokens
 
 SAMPLE = 1
@@ -30,17 +31,22 @@ class Admit:
 @dataclass(frozen=True)
 class Step:
     admissions: Sequence[Admit]
-    # Rows of slot, index and block.
+    # Rows of slot, cache group, index and block.
     block_edits: Ids
     slots: Ids
     starts: Ids
     counts: Ids
     flags: bytes
+    draft_counts: Ids = field(default_factory=no_ids)
+    drafts: Ids = field(default_factory=no_ids)
+    # Both are rows of cache group, source block and destination block.
+    restores: Ids = field(default_factory=no_ids)
+    snapshots: Ids = field(default_factory=no_ids)
 
 
 @dataclass
 class RowDetails:
-    top: TopTokens = field(default_factory=list)
+    top: list[TopTokens] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top: list[TopTokens] = field(default_factory=list)
 
@@ -49,6 +55,7 @@ class RowDetails:
 class StepResult:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    token_counts: list[int] = field(default_factory=list)
     # Both by row.
     details: dict[int, RowDetails] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)

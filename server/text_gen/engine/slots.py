@@ -4,14 +4,22 @@ import numpy as np
 
 from text_gen.backends.base import Batch
 from text_gen.engine.messages import Admit, Step
+from text_gen.errors import Failure
+from text_gen.layers.cache import CacheLayout
 from text_gen.sampling.types import Ids
 
 
 class Slots:
-    def __init__(self, count: int, max_length: int, block_size: int) -> None:
-        # Zeroed pages cost nothing until they are written. The last position's sample needs a place too.
-        self.tokens = np.zeros((count, max_length + 1), np.uint32)
-        self.block_tables = np.zeros((count, -(-max_length // block_size)), np.uint32)
+    def __init__(self, count: int, max_length: int, layout: CacheLayout) -> None:
+        """With windows, `max_length` may be more than the cache holds."""
+        try:
+            # Zeroed pages cost nothing until they are written. The last position's sample needs a place too.
+            self.tokens = np.zeros((count, max_length + 1), np.uint32)
+            self.block_tables = np.zeros((count, len(layout.groups), -(-max_length // layout.block_size)), np.uint32)
+        except MemoryError:
+            why = f"there is no memory for the token ids of {count} requests of that length"
+            remedy = "Lower --max-total-tokens or --max-batch-size"
+            raise Failure(f"Requests of {max_length} tokens cannot be served", why, remedy) from None
         self.prompt_lengths = np.zeros(count, np.uint32)
         self.admitted_lengths = np.zeros(count, np.uint32)
         self.top_n = [0] * count
@@ -23,8 +31,15 @@ class Slots:
         self.top_n[admit.slot] = admit.params.top_n
 
     def edit_block_tables(self, edits: Ids) -> None:
-        for slot, index, block in edits.tolist():
-            self.block_tables[slot, index] = block
+        for slot, group, index, block in edits.tolist():
+            self.block_tables[slot, group, index] = block
+
+    def write_drafts(self, step: Step) -> None:
+        """They take a row's last positions. An accepted one is then in its place, and nothing reads the others."""
+        first, ends = 0, (step.starts + step.counts).tolist()
+        for slot, end, count in zip(step.slots.tolist(), ends, step.draft_counts.tolist(), strict=True):
+            self.tokens[slot, end - count : end] = step.drafts[first : first + count]
+            first += count
 
     def batch(self, step: Step, logits_indices: list[int]) -> Batch:
         slots, positions = step.slots, step.starts
@@ -42,4 +57,5 @@ class Slots:
             admitted_lengths=self.admitted_lengths[slots],
             block_tables=self.block_tables,
             logits_indices=np.array(logits_indices, np.uint32),
+            draft_counts=step.draft_counts,
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from text_gen.layers.blocks import Layer
+from text_gen.layers.cache import CacheSpec
 from text_gen.layers.ops import Heads, Ops, Rows
 from text_gen.layers.rope import LengthScaling
 from text_gen.layers.split import Rank
@@ -50,6 +51,10 @@ class Decoder:
     @property
     def length_scaling(self) -> LengthScaling | None:
         return next((heads.rope.length_scaling for heads in find_all(Heads, self) if heads.rope), None)
+
+    def cache_specs(self) -> list[CacheSpec]:
+        """What each layer keeps between steps."""
+        return [layer.cache for layer in find_all(Heads, self)]
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and stored shape of every tensor that this rank reads."""

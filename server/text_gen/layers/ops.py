@@ -1,8 +1,10 @@
 """The operations that a back end provides."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol, TypeVar
 
+from text_gen.layers.cache import KvSpec
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Matrix, Norm
 
@@ -12,7 +14,7 @@ Rows = TypeVar("Rows")
 
 @dataclass(frozen=True, eq=False)
 class Heads:
-    """This rank's attention heads in one layer. Each `Heads` has its own part of the KV cache."""
+    """This rank's attention heads in one layer."""
 
     num_heads: int
     # With fewer of these, several query heads share each one: grouped-query attention (GQA).
@@ -27,6 +29,16 @@ class Heads:
     # Applied to each head before it is rotated.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    # Before the layer was split among ranks.
+    total_kv_heads: int | None = None
+    # An earlier layer with the same KV heads and window, whose keys and values this one reads in place of its own.
+    kv_source: "Heads | None" = None
+
+    @cached_property
+    def cache(self) -> KvSpec:
+        if self.kv_source:
+            return self.kv_source.cache
+        return KvSpec(self.num_kv_heads, self.head_dim, self.window, self.total_kv_heads)
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,10 @@ class Ops(Protocol[Rows]):
     def scale(self, x: Rows, factor: float) -> Rows: ...
 
     def attend(self, qkv: Rows, heads: Heads) -> Rows:
-        """Caches the keys and values, which follow the queries in each row, and attends causally."""
+        """Caches the keys and values, which follow the queries in each row, and attends causally.
+
+        With a `kv_source`, a row holds only queries.
+        """
 
     def mix_experts(self, x: Rows, scores: Rows, moe: MoE) -> Rows: ...
 

@@ -36,7 +36,7 @@ class StartRequest(_message.Message):
     def __init__(self, version: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., slots: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., tokenizer_size: _Optional[int] = ..., tokenizer_eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StartResponse(_message.Message):
-    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults")
+    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "pool_blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults", "cache_groups", "can_verify_drafts")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -44,7 +44,7 @@ class StartResponse(_message.Message):
     CONTEXT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
-    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CAN_CHUNK_FIELD_NUMBER: _ClassVar[int]
     CAN_SHARE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_DEPTH_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,8 @@ class StartResponse(_message.Message):
     CAN_EXCEED_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     IS_ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    CAN_VERIFY_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     dtype: str
@@ -59,7 +61,7 @@ class StartResponse(_message.Message):
     context_length: int
     eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
     block_size: int
-    blocks: int
+    pool_blocks: _containers.RepeatedScalarFieldContainer[int]
     can_chunk: bool
     can_share_blocks: bool
     pipeline_depth: int
@@ -67,7 +69,27 @@ class StartResponse(_message.Message):
     can_exceed_context: bool
     is_encoder_decoder: bool
     sampling_defaults: SamplingDefaults
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., blocks: _Optional[int] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ...) -> None: ...
+    cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
+    can_verify_drafts: bool
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., can_verify_drafts: bool = ...) -> None: ...
+
+class CacheGroup(_message.Message):
+    __slots__ = ("kind", "window", "pool")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FULL: _ClassVar[CacheGroup.Kind]
+        WINDOW: _ClassVar[CacheGroup.Kind]
+        STATE: _ClassVar[CacheGroup.Kind]
+    FULL: CacheGroup.Kind
+    WINDOW: CacheGroup.Kind
+    STATE: CacheGroup.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    kind: CacheGroup.Kind
+    window: int
+    pool: int
+    def __init__(self, kind: _Optional[_Union[CacheGroup.Kind, str]] = ..., window: _Optional[int] = ..., pool: _Optional[int] = ...) -> None: ...
 
 class SamplingDefaults(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "bad_words", "frequency_penalty", "presence_penalty", "min_new_tokens", "stop_strings")
@@ -118,7 +140,7 @@ class RunRequest(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "admissions", "block_edits", "slots", "starts", "counts", "flags")
+    __slots__ = ("id", "admissions", "block_edits", "slots", "starts", "counts", "flags", "draft_counts", "drafts", "restores", "snapshots")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_EDITS_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +148,10 @@ class Step(_message.Message):
     STARTS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     FLAGS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    RESTORES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     admissions: _containers.RepeatedCompositeFieldContainer[Admit]
     block_edits: bytes
@@ -133,7 +159,11 @@ class Step(_message.Message):
     starts: bytes
     counts: bytes
     flags: bytes
-    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., block_edits: _Optional[bytes] = ..., slots: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., flags: _Optional[bytes] = ...) -> None: ...
+    draft_counts: bytes
+    drafts: bytes
+    restores: bytes
+    snapshots: bytes
+    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., block_edits: _Optional[bytes] = ..., slots: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., flags: _Optional[bytes] = ..., draft_counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., restores: _Optional[bytes] = ..., snapshots: _Optional[bytes] = ...) -> None: ...
 
 class Admit(_message.Message):
     __slots__ = ("slot", "tokens", "prompt_length", "sampling", "traceparent")
@@ -217,20 +247,22 @@ class Masks(_message.Message):
     def __init__(self, step_id: _Optional[int] = ..., allowed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("step_id", "tokens", "logprobs", "details", "errors", "device_nanoseconds")
+    __slots__ = ("step_id", "tokens", "logprobs", "details", "errors", "device_nanoseconds", "token_counts")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NANOSECONDS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     tokens: bytes
     logprobs: bytes
     details: _containers.RepeatedCompositeFieldContainer[RowDetails]
     errors: _containers.RepeatedCompositeFieldContainer[RowError]
     device_nanoseconds: int
-    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., details: _Optional[_Iterable[_Union[RowDetails, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[RowError, _Mapping]]] = ..., device_nanoseconds: _Optional[int] = ...) -> None: ...
+    token_counts: bytes
+    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., details: _Optional[_Iterable[_Union[RowDetails, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[RowError, _Mapping]]] = ..., device_nanoseconds: _Optional[int] = ..., token_counts: _Optional[bytes] = ...) -> None: ...
 
 class RowDetails(_message.Message):
     __slots__ = ("row", "top", "prompt_logprobs", "prompt_top")
@@ -239,10 +271,10 @@ class RowDetails(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOP_FIELD_NUMBER: _ClassVar[int]
     row: int
-    top: TopTokens
+    top: _containers.RepeatedCompositeFieldContainer[TopTokens]
     prompt_logprobs: _containers.RepeatedScalarFieldContainer[float]
     prompt_top: _containers.RepeatedCompositeFieldContainer[TopTokens]
-    def __init__(self, row: _Optional[int] = ..., top: _Optional[_Union[TopTokens, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[TopTokens, _Mapping]]] = ...) -> None: ...
+    def __init__(self, row: _Optional[int] = ..., top: _Optional[_Iterable[_Union[TopTokens, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[float]] = ..., prompt_top: _Optional[_Iterable[_Union[TopTokens, _Mapping]]] = ...) -> None: ...
 
 class TopTokens(_message.Message):
     __slots__ = ("ids", "logprobs")

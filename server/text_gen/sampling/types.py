@@ -51,6 +51,8 @@ class SampleRequest(NamedTuple):
     prompt_length: int
     # A bitset of the ids that may be sampled.
     allowed: bytes | None = None
+    # A guess at that token. The next request follows on from it, and its output is not read if the guess is wrong.
+    draft: int | None = None
 
 
 Logits = TypeVar("Logits", contravariant=True)

@@ -78,7 +78,8 @@ class Service(shard_pb2_grpc.ShardServicer):
                 why = f"the router is version {request.version} and the shard is version {_native.VERSION}"
                 raise Failure("The installation is mixed", why, "Install text-gen again in a new environment")
             self._engine = Engine(self._backend, wire.read_limits(request), end_ids, is_driver=self._is_driver)
-            return wire.write_started(self._backend.info, end_ids, self._generation.sampling, self._engine.blocks)
+            cache = self._engine.cache_layout, self._engine.pool_blocks
+            return wire.write_started(self._backend.info, end_ids, self._generation.sampling, *cache)
         except Failure as failure:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(failure))
         except BaseException as fault:

@@ -10,6 +10,7 @@ from text_gen.backends.base import ModelInfo
 from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.checkpoint.generation import SamplingDefaults
 from text_gen.engine.messages import Admit, Limits, Step, StepResult
+from text_gen.layers.cache import CacheLayout
 from text_gen.proto import shard_pb2
 from text_gen.sampling.types import Ids, SamplingParams, TopTokens
 
@@ -20,12 +21,19 @@ def read_limits(start: shard_pb2.StartRequest) -> Limits:
 
 
 def write_started(
-    info: ModelInfo, end_ids: Sequence[int], defaults: SamplingDefaults, blocks: int
+    info: ModelInfo, end_ids: Sequence[int], defaults: SamplingDefaults, cache: CacheLayout, pool_blocks: Sequence[int]
 ) -> shard_pb2.StartResponse:
     info = replace(info, context_length=min(info.context_length, LARGEST_COUNT))
     sampling = asdict(defaults) | {"bad_words": [{"ids": word} for word in defaults.bad_words]}
+    groups = [shard_pb2.CacheGroup(kind=kind.upper(), window=window, pool=pool) for kind, window, pool in cache.groups]
     return shard_pb2.StartResponse(
-        version=_native.VERSION, eos_token_ids=end_ids, sampling_defaults=sampling, blocks=blocks, **asdict(info)
+        version=_native.VERSION,
+        eos_token_ids=end_ids,
+        sampling_defaults=sampling,
+        block_size=cache.block_size,
+        cache_groups=groups,
+        pool_blocks=pool_blocks,
+        **asdict(info),
     )
 
 
@@ -35,11 +43,15 @@ def read_step(step: shard_pb2.Step) -> Step:
             Admit(admit.slot, _column(admit.tokens), admit.prompt_length, _read_sampling_params(admit.sampling))
             for admit in step.admissions
         ],
-        block_edits=_column(step.block_edits).reshape(-1, 3),
+        block_edits=_column(step.block_edits).reshape(-1, 4),
         slots=_column(step.slots),
         starts=_column(step.starts),
         counts=_column(step.counts),
         flags=step.flags,
+        draft_counts=_column(step.draft_counts),
+        drafts=_column(step.drafts),
+        restores=_column(step.restores).reshape(-1, 3),
+        snapshots=_column(step.snapshots).reshape(-1, 3),
     )
 
 
@@ -49,11 +61,12 @@ def write_result(step_id: int, result: StepResult, nanoseconds: int) -> shard_pb
         tokens=np.array(result.tokens, "<u4").tobytes(),
         logprobs=np.array(result.logprobs, "<f4").tobytes(),
         device_nanoseconds=result.device_nanoseconds or nanoseconds,
+        token_counts=np.array(result.token_counts, "<u4").tobytes(),
     )
     for row, details in sorted(result.details.items()):
         message.details.add(
             row=row,
-            top=_write_top(details.top) if details.top else None,
+            top=[_write_top(top) for top in details.top],
             prompt_logprobs=details.prompt_logprobs,
             prompt_top=[_write_top(top) for top in details.prompt_top],
         )

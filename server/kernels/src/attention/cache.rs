@@ -1,55 +1,31 @@
 //! One layer's paged keys and values, laid out as the panels that attention multiplies by.
 
-use std::{io, ops::Range};
+use std::ops::Range;
 
-use memmap2::MmapMut;
+use crate::{BLOCK_SIZE, Element, memory::Disjoint};
 
-use crate::{
-    BLOCK_SIZE, Dtype, Element,
-    memory::{Disjoint, reserve},
-};
-
-pub struct KvCache {
-    memory: MmapMut,
-    pub(super) dtype: Dtype,
-    pub(super) layout: Layout,
-}
-
-impl KvCache {
-    pub fn new(dtype: Dtype, num_kv_heads: usize, head_dim: usize, blocks: usize) -> io::Result<Self> {
-        let memory = reserve(blocks * Self::block_bytes(dtype, num_kv_heads, head_dim))?;
-        Ok(Self { memory, dtype, layout: Layout { num_kv_heads, head_dim, blocks } })
-    }
-
-    pub fn block_bytes(dtype: Dtype, num_kv_heads: usize, head_dim: usize) -> usize {
-        num_kv_heads * Layout { num_kv_heads, head_dim, blocks: 1 }.block_len() * dtype.bytes()
-    }
-
-    pub(super) fn elements<E: Element>(&mut self) -> &mut [E] {
-        bytemuck::cast_slice_mut(&mut self.memory)
-    }
-}
-
-/// `[block][head]`, so that memory is taken from one end as the cache fills. Each holds the keys as
+/// The layer's part of a block has one head after another. Each holds the keys as
 /// `[position / PANEL][dimension][position % PANEL]`, followed by the values as
 /// `[dimension / PANEL][position][dimension % PANEL]`.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
-    pub num_kv_heads: usize,
     pub head_dim: usize,
-    pub blocks: usize,
+    /// Elements from one block of the pool to the next.
+    pub block_stride: usize,
+    /// Elements from the start of a block to the layer's part.
+    pub offset: usize,
+}
+
+/// The elements that one head has in a block.
+#[inline(always)]
+pub(super) fn head_len(head_dim: usize) -> usize {
+    BLOCK_SIZE * (head_dim + head_dim.next_multiple_of(BLOCK_SIZE))
 }
 
 impl Layout {
-    fn block_len(self) -> usize {
-        BLOCK_SIZE * (self.head_dim + self.head_dim.next_multiple_of(BLOCK_SIZE))
-    }
-
     #[inline(always)]
     fn block_start(self, head: usize, table: &[u32], position: usize) -> usize {
-        let block = table[position / BLOCK_SIZE] as usize;
-        assert!(block < self.blocks);
-        (block * self.num_kv_heads + head) * self.block_len()
+        table[position / BLOCK_SIZE] as usize * self.block_stride + self.offset + head * head_len(self.head_dim)
     }
 
     /// The panel of keys that holds `position`.

@@ -5,11 +5,10 @@ mod softmax;
 
 use std::ops::Range;
 
-pub use cache::KvCache;
-use cache::{Layout, Writer};
+use cache::{Layout, Writer, head_len};
 
 use crate::{
-    BLOCK_SIZE, Batch, Cpu, Element, Norm, Sequence,
+    BLOCK_SIZE, Batch, BlockPool, Cpu, Dtype, Element, Norm, Placement, Sequence,
     element::with_element,
     memory::{Disjoint, LINE, Line, Scratch},
     simd::{Simd, dispatch},
@@ -22,11 +21,13 @@ pub struct AttentionShape {
     pub num_heads: usize,
     pub num_kv_heads: usize,
     pub head_dim: usize,
+    /// An earlier layer has cached the keys and values, so the rows hold only queries.
+    pub shares_kv: bool,
 }
 
 impl AttentionShape {
     pub(crate) fn inputs(self) -> usize {
-        (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+        (self.num_heads + if self.shares_kv { 0 } else { 2 * self.num_kv_heads }) * self.head_dim
     }
 
     pub(crate) fn outputs(self) -> usize {
@@ -45,6 +46,8 @@ pub struct Attention {
     /// Applied to each head before it is rotated.
     pub query_norm: Option<Norm>,
     pub key_norm: Option<Norm>,
+    pub cache_dtype: Dtype,
+    pub placement: Placement,
 }
 
 pub(crate) struct Inputs<'a> {
@@ -56,17 +59,25 @@ pub(crate) struct Inputs<'a> {
 }
 
 impl Attention {
-    pub(crate) fn run(&self, cpu: &mut Cpu, cache: &mut KvCache, batch: &Batch, inputs: Inputs, out: &mut [f32]) {
+    /// What it needs of each block.
+    pub(crate) fn cache_bytes(&self) -> usize {
+        self.shape.num_kv_heads * head_len(self.shape.head_dim) * self.cache_dtype.bytes()
+    }
+
+    pub(crate) fn run(&self, cpu: &mut Cpu, pool: &mut BlockPool, batch: &Batch, inputs: Inputs, out: &mut [f32]) {
         let Inputs { qkv, rotation, only_for_logits } = inputs;
         if out.is_empty() {
             return;
         }
-        let layout = cache.layout;
-        assert!(layout.num_kv_heads == self.shape.num_kv_heads && layout.head_dim == self.shape.head_dim);
+        let item = self.cache_dtype.bytes();
+        let (block_stride, offset) = (pool.block_bytes() / item, self.placement.offset / item);
+        let layout = Layout { head_dim: self.shape.head_dim, block_stride, offset };
         let step = Step { attention: self, layout, qkv, rotation, rotated: rotation.len() / batch.tokens.len() };
-        with_element!(cache.dtype, |E| {
-            step.write_cache::<E>(cpu, batch, cache.elements());
-            step.attend::<E>(cpu, batch, only_for_logits, cache.elements(), out);
+        with_element!(self.cache_dtype, |E| {
+            if !self.shape.shares_kv {
+                step.write_cache::<E>(cpu, batch, pool.elements());
+            }
+            step.attend::<E>(cpu, batch, only_for_logits, pool.elements(), out);
         });
     }
 
@@ -89,6 +100,7 @@ struct Step<'a> {
 /// A tile of the queries that share one KV head in one sequence. They are numbered by token, then by head.
 struct Task<'a> {
     sequence: &'a Sequence<'a>,
+    table: &'a [u32],
     first_row: usize,
     kv_head: usize,
     queries: Range<usize>,
@@ -124,7 +136,9 @@ impl Step<'_> {
 
     fn write_cache<E: Element>(&self, cpu: &mut Cpu, batch: &Batch, elements: &mut [E]) {
         const ROWS_PER_TASK: usize = 4;
-        let AttentionShape { num_heads, num_kv_heads, head_dim } = self.attention.shape;
+        let AttentionShape { num_heads, num_kv_heads, head_dim, .. } = self.attention.shape;
+        let cache_group = self.attention.placement.group;
+        batch.check_writes(cache_group);
         let (isa, rows) = (cpu.isa, batch.rows().collect::<Vec<_>>());
         let writer = Writer { elements: Disjoint::new(elements), layout: self.layout, panel: isa.panel() };
         cpu.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task, scratch| {
@@ -144,8 +158,8 @@ impl Step<'_> {
                         wide.fill(f32::NAN);
                     }
                     E::narrow(wide, key);
-                    // SAFETY: `Batch::check` has seen that no two rows have the same place in the cache.
-                    unsafe { writer.write(head, sequence.blocks, position, key, value) };
+                    // SAFETY: `Batch::check_writes` has seen that no two rows have the same place in the cache.
+                    unsafe { writer.write(head, sequence.table(cache_group), position, key, value) };
                 }
             }
         });
@@ -156,13 +170,15 @@ impl Step<'_> {
         let (group, mut tasks) = (num_heads / num_kv_heads, Vec::new());
         let mut first_row = 0;
         for sequence in &batch.sequences {
+            let table = sequence.table(self.attention.placement.group);
             let tiles = Pieces::new(sequence.positions.len() * group, isa.tile_rows());
             let needed = |queries: &Range<usize>| {
                 !only_for_logits
                     || batch.needs_logits_in(first_row + queries.start / group..first_row + queries.end.div_ceil(group))
             };
             for kv_head in 0..num_kv_heads {
-                tasks.extend(tiles.iter().filter(needed).map(|queries| Task { sequence, first_row, kv_head, queries }));
+                let task = |queries| Task { sequence, table, first_row, kv_head, queries };
+                tasks.extend(tiles.iter().filter(needed).map(task));
             }
             first_row += sequence.positions.len();
         }
@@ -184,7 +200,7 @@ impl Step<'_> {
         scratch: &mut Scratch,
     ) {
         let attention = self.attention;
-        let AttentionShape { num_heads, num_kv_heads, head_dim } = attention.shape;
+        let AttentionShape { num_heads, num_kv_heads, head_dim, .. } = attention.shape;
         let (group, rows) = (num_heads / num_kv_heads, task.queries.len());
         let mut queries = [Query::default(); LINE];
         for (query, index) in queries.iter_mut().zip(task.queries.clone()) {
@@ -192,6 +208,7 @@ impl Step<'_> {
             *query = Query { row: task.first_row + token, head, position: task.sequence.positions.start + token };
         }
         let queries = &queries[..rows];
+        // No earlier block may be read, even at weight zero: behind a window it has another owner, and may hold NaN.
         let first = attention.visible(queries[0].position).start / BLOCK_SIZE * BLOCK_SIZE;
         let seen = first..queries[rows - 1].position + 1;
 
@@ -239,7 +256,7 @@ impl Step<'_> {
         tile: &[Line],
         scores: &mut [Line],
     ) {
-        let keys = |position| self.layout.keys(S::PANEL, task.kv_head, task.sequence.blocks, position);
+        let keys = |position| self.layout.keys(S::PANEL, task.kv_head, task.table, position);
         for position in seen.clone().step_by(S::PANEL) {
             let next = keys((position + BLOCK_SIZE).min(seen.end - 1)).start;
             let ahead = Ahead { start: cache.as_ptr().wrapping_add(next), order: Order::contiguous(S::PANEL) };
@@ -270,7 +287,7 @@ impl Step<'_> {
         for dimension in (0..self.layout.head_dim).step_by(S::PANEL) {
             let values = |start: usize| {
                 let positions = start..seen.end.min(start + BLOCK_SIZE);
-                self.layout.values(S::PANEL, task.kv_head, task.sequence.blocks, positions, dimension)
+                self.layout.values(S::PANEL, task.kv_head, task.table, positions, dimension)
             };
             let mut sums = Sums::<S, ROWS>::zero(simd);
             for start in seen.clone().step_by(BLOCK_SIZE) {

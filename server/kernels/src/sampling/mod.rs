@@ -5,6 +5,8 @@ mod bans;
 mod filter;
 mod noise;
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 pub use adjust::Watermark;
 
 use crate::{
@@ -49,6 +51,8 @@ pub struct SampleRequest<'a> {
     pub prompt_length: usize,
     /// A bitset of the ids that may be sampled.
     pub allowed: Option<&'a [u8]>,
+    /// A guess at that token. The next request follows on from it, and its output is not read if the guess is wrong.
+    pub draft: Option<u32>,
 }
 
 pub struct Scored {
@@ -62,6 +66,8 @@ pub struct Scored {
 pub enum Fault {
     NotFinite,
     NothingAllowed,
+    /// It was not sampled, because a draft before it was rejected.
+    Skipped,
 }
 
 pub type SamplerOutput = Result<Scored, Fault>;
@@ -74,8 +80,16 @@ pub fn sample(
     requests: &[SampleRequest],
 ) -> Vec<SamplerOutput> {
     let isa = cpu.isa;
+    // Threads take the positions of a sequence at once, so this only saves the work that has not begun.
+    let rejected: Vec<AtomicBool> = requests.iter().map(|_| AtomicBool::new(false)).collect();
     map_rows(cpu, logits, requests.len(), |row, logits, scratch| {
-        dispatch!(isa, |simd| sample_row(simd, logits, vocabulary, &requests[row], scratch))
+        let mut drafts_before = (0..row).rev().take_while(|&earlier| requests[earlier].draft.is_some());
+        if drafts_before.any(|earlier| rejected[earlier].load(Relaxed)) {
+            return Err(Fault::Skipped);
+        }
+        let output = dispatch!(isa, |simd| sample_row(simd, logits, vocabulary, &requests[row], scratch));
+        rejected[row].store(output.as_ref().ok().map(|scored| scored.token) != requests[row].draft, Relaxed);
+        output
     })
 }
 
@@ -98,7 +112,7 @@ fn map_rows(
 ) -> Vec<SamplerOutput> {
     let width = logits.len() / rows.max(1);
     let logits = Disjoint::new(logits);
-    let mut outputs: Vec<SamplerOutput> = (0..rows).map(|_| Err(Fault::NothingAllowed)).collect();
+    let mut outputs: Vec<SamplerOutput> = (0..rows).map(|_| Err(Fault::Skipped)).collect();
     cpu.pool.for_each_chunk(&mut outputs, 1, |row, output, scratch| {
         // SAFETY: each row is one task.
         output[0] = work(row, unsafe { logits.part(row * width..(row + 1) * width) }, scratch);

@@ -1,22 +1,21 @@
 """A native model on the CPU."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from text_gen import _native, host
 from text_gen.backends.base import Batch, ModelInfo
-from text_gen.backends.cpu.cache import cpu_cache_dtype
+from text_gen.backends.cpu.cache import CpuCache, cpu_cache_dtype, cpu_cache_layout
 from text_gen.backends.cpu.instruction_set import choose_instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
 from text_gen.backends.loading import Loader
 from text_gen.backends.synchronous import Synchronous
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
-from text_gen.layers.weights import find_all
 from text_gen.sampling.types import Ids
 
 logger = logging.getLogger(__name__)
@@ -38,26 +37,30 @@ class CpuBackend(Synchronous):
         self._head = Recorder(self._weights, group)
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))
         self.sampler = CpuSampler(cpu)
-        self.block_bytes = sum(
-            _native.cache_block_bytes(self._cache_dtype, heads.num_kv_heads, heads.head_dim)
-            for heads in find_all(Heads, model)
-        )
-        self.info = ModelInfo.of(model, "cpu", loader.quantize or dtype or loader.stored_dtype, _native.BLOCK_SIZE)
+        self.cache_layout = cpu_cache_layout(model.cache_specs(), self._cache_dtype)
+        self.info = ModelInfo.of(model, "cpu", loader.quantize or dtype or loader.stored_dtype, can_verify_drafts=True)
 
     def free_bytes(self) -> int:
-        """In proportion to what a block takes on this rank, since every rank holds the same number of blocks."""
-        own = np.array([self.block_bytes], np.float32)
-        total = own.copy()
+        """In proportion to what blocks take on this rank, since every rank holds the same number of them."""
+        own = sum(self.cache_layout.block_bytes)
+        total = np.array([own], np.float32)
         if self._group:
-            self._group.all_reduce(own, total)
-        return int(host.available_memory() * (self.block_bytes / float(total[0])))
+            self._group.all_reduce(total.copy(), total)
+        return int(host.available_memory() * (own / max(float(total[0]), 1)))
 
     def default_cache_bytes(self) -> int:
         return self.free_bytes() // 4
 
-    def allocate(self, blocks: int) -> None:
-        self._body = Recorder(self._weights, self._group, (self._cache_dtype, blocks))
+    def allocate(self, pool_blocks: Sequence[int]) -> None:
+        self._body = Recorder(self._weights, self._group, CpuCache(self._cache_dtype, self.cache_layout, pool_blocks))
         self._model.hidden(self._body)
+
+    def accept_drafts(self, counts: Ids) -> None:
+        self._body.accept_drafts(counts)
+
+    def copy_states(self, copies: Ids) -> None:
+        for group, source, destination in copies.tolist():
+            self._body.copy_block(self.cache_layout.groups[group].pool, source, destination)
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         return self._body.replay(batch)

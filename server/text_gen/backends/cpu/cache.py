@@ -1,7 +1,23 @@
 """What a native model's KV cache takes on a CPU. The check and the back end both go by this."""
 
-# The kernels pad a head's values to a multiple of this.
-VALUE_PANEL = 32
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from text_gen.checkpoint.tensors import item_bytes
+from text_gen.layers.cache import CacheFormat, CacheLayout, CacheSpec
+
+# The kernels' block size, to a multiple of which they also pad a head's values. They refuse a layout that differs.
+BLOCK_SIZE = 32
+
+
+class CpuCache(NamedTuple):
+    dtype: str
+    layout: CacheLayout
+    pool_blocks: Sequence[int]
+
+
+def cpu_cache_layout(specs: Iterable[CacheSpec], cache_dtype: str) -> CacheLayout:
+    return CacheLayout.of(specs, CacheFormat(BLOCK_SIZE, item_bytes(cache_dtype), value_multiple=BLOCK_SIZE))
 
 
 def cpu_cache_dtype(asked: str | None) -> str:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from text_gen import _native
 from text_gen.backends.base import Batch
+from text_gen.backends.cpu.cache import BLOCK_SIZE, CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.loading import MatrixValues
 from text_gen.checkpoint.tensors import FLOATS
@@ -39,11 +40,11 @@ def probe(instruction_set: str) -> NDArray[np.float32]:
     }
     weights, outputs = Weights.pack(_native.Cpu(instruction_set, 1), matrices.items(), ()), []
     for cache_dtype in ("float32", "float16"):
-        ops = Recorder(weights, cache=(cache_dtype, 2))
+        ops = Recorder(weights, cache=CpuCache(cache_dtype, cpu_cache_layout([heads.cache], cache_dtype), [2]))
         x = ops.input(width)
         for matrix in matrices:
             x = ops.linear(x, matrix, x)
         ops.attend(x, heads)
-        batches = (Batch.of_prompt(np.zeros(rows, np.uint32), _native.BLOCK_SIZE) for rows in (tokens, 1))
+        batches = (Batch.of_prompt(np.zeros(rows, np.uint32), BLOCK_SIZE) for rows in (tokens, 1))
         outputs += [ops.replay(batch, numbers[: len(batch.tokens)]) for batch in batches]
     return np.concatenate(outputs)

@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from text_gen import _native
 from text_gen.backends.base import Batch
+from text_gen.backends.cpu.cache import CpuCache
 from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Matrix, Norm
+from text_gen.sampling.types import Ids
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,13 @@ class Weights:
 class Recorder:
     """`Ops` whose rows are the numbers of the program's values. The last one recorded is its output."""
 
-    def __init__(
-        self, weights: Weights, group: _native.Group | None = None, cache: tuple[str, int] = ("float32", 0)
-    ) -> None:
-        """`cache` is the type and the number of its blocks."""
+    def __init__(self, weights: Weights, group: _native.Group | None = None, cache: CpuCache | None = None) -> None:
+        """Allocates the `cache`, which a program needs if any of its operations keeps something between steps."""
         self._weights = weights
         self._group = group
         self._cache = cache
-        self._program = _native.Program()
+        pools = zip(cache.pool_blocks, cache.layout.block_bytes, strict=True) if cache else ()
+        self._program = _native.Program(list(pools))
         self._inputs = 0
         self._rotations: dict[Rope, int] = {}
 
@@ -57,6 +58,12 @@ class Recorder:
         out = np.empty((kept, self._program.output_width()), np.float32)
         self._program.run(self._weights.cpu, rows, batch, [*inputs, *rotations], out)
         return out
+
+    def accept_drafts(self, counts: Ids) -> None:
+        self._program.accept_drafts(counts)
+
+    def copy_block(self, pool: int, source: int, destination: int) -> None:
+        self._program.copy_block(pool, source, destination)
 
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> int:
         return self._program.embed(self._weights.matrices[table], by_position, first)
@@ -80,7 +87,9 @@ class Recorder:
         query_norm, key_norm = (
             self._weights.norms[norm] if norm else None for norm in (heads.query_norm, heads.key_norm)
         )
-        return self._program.attend(qkv, rotation, heads, (query_norm, key_norm), self._cache)
+        assert self._cache
+        placement = self._cache.layout.placements[heads.cache]
+        return self._program.attend(qkv, rotation, heads, (query_norm, key_norm), self._cache.dtype, placement)
 
     def mix_experts(self, x: int, scores: int, moe: MoE) -> int:
         experts = [(self._weights.matrices[up], self._weights.matrices[down]) for up, down in moe.experts]

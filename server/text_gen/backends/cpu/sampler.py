@@ -20,9 +20,7 @@ class CpuSampler:
     def sample(
         self, logits: NDArray[np.float32], requests: Sequence[SampleRequest], tokenization: Tokenization
     ) -> list[SamplerOutput]:
-        rows = [
-            (self._params[slot], tokens, prompt_length, allowed) for slot, tokens, prompt_length, allowed in requests
-        ]
+        rows = [(self._params[one.slot], one.tokens, one.prompt_length, one.allowed, one.draft) for one in requests]
         return _native.sample(self._cpu, logits, rows, *tokenization)
 
     def score(self, logits: NDArray[np.float32], tokens: Ids, top_n: int) -> list[SamplerOutput]:

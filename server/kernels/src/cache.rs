@@ -1,0 +1,42 @@
+//! The memory that lasts between steps. `text_gen.layers.cache` decides how layers share it.
+
+use std::io;
+
+use bytemuck::Pod;
+use memmap2::MmapMut;
+
+use crate::memory::reserve;
+
+/// A layer has `size` bytes, from `offset` on, of each block in its group's table.
+#[derive(Clone, Copy)]
+pub struct Placement {
+    pub group: usize,
+    pub pool: usize,
+    pub offset: usize,
+    pub size: usize,
+}
+
+/// Blocks end to end, so that memory is taken from one end as the cache fills.
+pub struct BlockPool {
+    memory: MmapMut,
+    block_bytes: usize,
+}
+
+impl BlockPool {
+    pub fn new(blocks: usize, block_bytes: usize) -> io::Result<Self> {
+        Ok(Self { memory: reserve(blocks * block_bytes)?, block_bytes })
+    }
+
+    pub(crate) fn copy_block(&mut self, source: usize, destination: usize) {
+        let size = self.block_bytes;
+        self.memory.copy_within(source * size..(source + 1) * size, destination * size);
+    }
+
+    pub(crate) fn block_bytes(&self) -> usize {
+        self.block_bytes
+    }
+
+    pub(crate) fn elements<E: Pod>(&mut self) -> &mut [E] {
+        bytemuck::cast_slice_mut(&mut self.memory)
+    }
+}
