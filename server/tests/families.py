@@ -22,6 +22,7 @@ FAMILIES = {
     "gemma2": LLAMA
     | WINDOW
     | {"head_dim": 16, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0},
+    "lfm2": LLAMA | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     "phi": LLAMA,
     "phi3": LLAMA | WINDOW,
     "bloom": SMALL,
@@ -45,6 +46,10 @@ VARIANTS = {
     "qwen3_moe renormalized": {"norm_topk_prob": True, "mlp_only_layers": [], "use_sliding_window": True, **WINDOW},
     "qwen3_moe every other": {"decoder_sparse_step": 2, "mlp_only_layers": []},
     "gemma2 uncapped": {"attn_logit_softcapping": None, "final_logit_softcapping": None, "tie_word_embeddings": False},
+    "lfm2 biased": {"conv_bias": True, "conv_L_cache": 5, "block_multiple_of": 8, "block_ffn_dim_multiplier": 1.5},
+    "lfm2 by indices": {"layer_types": None, "full_attn_idxs": [2], "block_auto_adjust_ff_dim": False},
+    # transformers cannot make its own cache for this one.
+    "lfm2 no attention": {"layer_types": ["conv"] * 3, "tie_word_embeddings": False, "use_cache": False},
     "phi head norms": {"qk_layernorm": True},
     "phi3 part rotated": {"partial_rotary_factor": 0.5, "tie_word_embeddings": True},
     "bloom untied": {"num_attention_heads": 4, "tie_word_embeddings": False},
@@ -83,7 +88,6 @@ FOREIGN = {
     "mamba": Foreign("own cache", {"hidden_size": 72, "num_hidden_layers": 2}),
     "mamba2": Foreign("own cache", SMALL | {"num_heads": 9, "head_dim": 16, "n_groups": 1, "chunk_size": 16}),
     "recurrent_gemma": Foreign("own cache", LLAMA | {"num_hidden_layers": 3, "lru_width": 72}),
-    "lfm2": Foreign("own cache", LLAMA | {"layer_types": ["conv", "full_attention"]}),
     "bloom post-norm": Foreign("own cache", SMALL | {"apply_residual_connection_post_layernorm": True}),
     "falcon alibi": Foreign("own cache", SMALL | {"alibi": True, "multi_query": False}),
 }

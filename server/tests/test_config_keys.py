@@ -65,7 +65,7 @@ def is_out_of_reach(family, key):
     rope_keys = ("head_dim", "rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
     if key in rope_keys and not hasattr(defaults, "rope_parameters"):
         return True
-    # A property cannot be set from the file, and convolutions need a `layer_types` that goes to transformers.
+    # A property cannot be set from the file, and spare convolution states in transformers' cache go unused.
     is_fixed = isinstance(member := getattr(type(defaults), key, None), property) and member.fset is None
     return is_fixed or key == "number_of_conv_states"
 

@@ -23,7 +23,7 @@ FEW = tuple(range(3, 11))
 END_IDS = FEW[:2]
 
 
-@pytest.fixture(scope="module", params=["mistral alternating"])
+@pytest.fixture(scope="module", params=["mistral alternating", "lfm2 biased"])
 def folder(request, tmp_path_factory):
     return save_case(tmp_path_factory.mktemp("model"), request.param)
 

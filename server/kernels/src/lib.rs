@@ -7,6 +7,7 @@
 mod attention;
 mod batch;
 mod cache;
+mod convolution;
 mod element;
 mod experts;
 mod group;
@@ -29,6 +30,7 @@ use std::io;
 pub use attention::{Attention, AttentionShape};
 pub use batch::{BLOCK_SIZE, Batch, Sequence};
 pub use cache::{BlockPool, Placement};
+pub use convolution::Convolution;
 pub use element::{Dtype, Element};
 pub use experts::{Expert, Experts};
 pub use group::Group;

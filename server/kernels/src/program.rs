@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Attention, Batch, BlockPool, Cpu, Experts, Group, Matrix, Norm, Placement, attention::Inputs, matmul::Input,
-    memory::Buffer, simd::dispatch,
+    Attention, Batch, BlockPool, Convolution, Cpu, Experts, Group, Matrix, Norm, Placement, attention::Inputs,
+    matmul::Input, memory::Buffer, simd::dispatch,
 };
 
 /// The result of an operation: a row of float32 for each token.
@@ -44,10 +44,18 @@ pub enum Op {
         b: Value,
         factor: f32,
     },
+    Multiply {
+        a: Value,
+        b: Value,
+    },
     Attention {
         qkv: Value,
         rotation: Option<Value>,
         attention: Box<Attention>,
+    },
+    Convolution {
+        x: Value,
+        convolution: Box<Convolution>,
     },
     Experts {
         x: Value,
@@ -70,9 +78,13 @@ impl Op {
     fn operands(&self) -> impl Iterator<Item = Value> {
         let operands = match *self {
             Self::Input { .. } | Self::Embed { .. } => [None, None],
-            Self::Norm { x, .. } | Self::AllReduce { x, .. } | Self::AllGather { x, .. } => [Some(x), None],
+            Self::Norm { x, .. }
+            | Self::Convolution { x, .. }
+            | Self::AllReduce { x, .. }
+            | Self::AllGather { x, .. } => [Some(x), None],
             Self::Linear { x, residual, .. } => [Some(x), residual],
             Self::AddScaled { a, b, .. } => [a, Some(b)],
+            Self::Multiply { a, b } => [Some(a), Some(b)],
             Self::Attention { qkv, rotation, .. } => [Some(qkv), rotation],
             Self::Experts { x, scores, .. } => [Some(x), Some(scores)],
         };
@@ -83,11 +95,12 @@ impl Op {
     /// There is no wildcard here: a new operation that was wrongly given only the sampled rows would fail in silence.
     fn needs_all_rows(&self) -> bool {
         match self {
-            Self::Embed { .. } | Self::Attention { .. } => true,
+            Self::Embed { .. } | Self::Attention { .. } | Self::Convolution { .. } => true,
             Self::Input { .. }
             | Self::Norm { .. }
             | Self::Linear { .. }
             | Self::AddScaled { .. }
+            | Self::Multiply { .. }
             | Self::Experts { .. }
             | Self::AllReduce { .. }
             | Self::AllGather { .. } => false,
@@ -164,6 +177,11 @@ impl Program {
                 expect(Some(*x), matrix.inputs()).and(expect(*residual, matrix.outputs()))
             }
             Op::AddScaled { a, b, .. } => expect(*a, self.width(*b)),
+            Op::Multiply { a, b } => expect(Some(*a), self.width(*b)),
+            Op::Convolution { x, convolution } => {
+                self.check_placement(convolution.placement, convolution.state_bytes())?;
+                expect(Some(*x), convolution.channels())
+            }
             Op::Attention { qkv, attention, .. } => {
                 self.check_placement(attention.placement, attention.cache_bytes())?;
                 expect(Some(*qkv), attention.shape.inputs()).and(Ok(attention.shape.outputs()))
@@ -186,7 +204,13 @@ impl Program {
     }
 
     /// Advances recurrent state over the first `counts[i]` drafts of sequence i of the last run.
-    pub fn accept_drafts(&mut self, _counts: &[u32]) {}
+    pub fn accept_drafts(&mut self, counts: &[u32]) {
+        for op in &mut self.ops {
+            if let Op::Convolution { convolution, .. } = op {
+                convolution.accept_drafts(&mut self.pools[convolution.placement.pool], counts);
+            }
+        }
+    }
 
     /// Runs on `rows` rows. A program that embeds or attends takes them from `batch`, and outputs its `logits_indices`.
     pub fn run(&mut self, cpu: &mut Cpu, mut rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
@@ -262,6 +286,12 @@ impl Program {
                     out.iter_mut().zip(row_of(a, row)).for_each(|(out, a)| *out += a);
                 }
             }),
+            Op::Multiply { a, b } => cpu.for_each_row(out, width, |row, out| {
+                out.iter_mut().zip(row_of(*a, row).iter().zip(row_of(*b, row))).for_each(|(out, (a, b))| *out = a * b);
+            }),
+            Op::Convolution { x, convolution } => {
+                convolution.run(cpu, &mut self.pools[convolution.placement.pool], batch, get(*x), out);
+            }
             Op::Attention { qkv, rotation, attention } => {
                 let only_for_logits = self.last_on_all_rows == Some(value);
                 let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_for_logits };

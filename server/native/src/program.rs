@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
 use text_gen_kernels::{
-    self as kernels, Attention, AttentionShape, Batch, BlockPool, Expert, Experts, Index, Norm, Op, Placement,
-    Sequence, Value,
+    self as kernels, Attention, AttentionShape, Batch, BlockPool, Convolution, Expert, Experts, Index, Norm, Op,
+    Placement, Sequence, Value,
 };
 
 use crate::{
@@ -135,6 +135,14 @@ impl Program {
 
     fn add_scaled(&mut self, a: Option<Value>, b: Value, factor: f32) -> PyResult<Value> {
         self.push(Op::AddScaled { a, b, factor })
+    }
+
+    fn multiply(&mut self, a: Value, b: Value) -> PyResult<Value> {
+        self.push(Op::Multiply { a, b })
+    }
+
+    fn convolve(&mut self, x: Value, filters: &Matrix, placement: PlacementFields) -> PyResult<Value> {
+        self.push(Op::Convolution { x, convolution: Box::new(Convolution::new(&filters.0, placement.into())) })
     }
 
     fn attend(

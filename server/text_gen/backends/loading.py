@@ -98,6 +98,8 @@ class Loader:
 
 def _read_piece(tensor: Tensor, piece: Piece, dtype: str) -> NDArray[Any]:
     def read(outputs: range) -> NDArray[Any]:
+        if piece.linear.depthwise:
+            return tensor.read(outputs, range(1), piece.inputs)[:, 0]
         return tensor.read(piece.inputs, outputs).T if piece.linear.transposed else tensor.read(outputs, piece.inputs)
 
     if tensor.dtype == dtype and not piece.linear.transposed:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from text_gen.layers.blocks import Layer
 from text_gen.layers.cache import CacheSpec
-from text_gen.layers.ops import Heads, Ops, Rows
+from text_gen.layers.ops import Convolution, Heads, Ops, Rows
 from text_gen.layers.rope import LengthScaling
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Linear, Matrix, Norm, find_all
@@ -54,7 +54,8 @@ class Decoder:
 
     def cache_specs(self) -> list[CacheSpec]:
         """What each layer keeps between steps."""
-        return [layer.cache for layer in find_all(Heads, self)]
+        layers: list[Heads | Convolution] = [*find_all(Heads, self), *find_all(Convolution, self)]
+        return [layer.cache for layer in layers]
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and stored shape of every tensor that this rank reads."""

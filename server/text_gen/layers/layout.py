@@ -52,7 +52,8 @@ def untied_if_needed(config: Config, model: Decoder, tensors: Mapping[str, Tenso
     head, embedding = _stored_head(tensors), tensors.get(_embedding_name(model))
     if not _is_tied(model) or head is None or embedding is None or _same_values(head, embedding):
         return None
-    return replace(config, fields=config.fields | {"tie_word_embeddings": False})
+    # The second is LFM2's spelling, which overrules the first.
+    return replace(config, fields=config.fields | {"tie_word_embeddings": False, "tie_embedding": False})
 
 
 def spare_head(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
 
-from text_gen.layers.cache import KvSpec
+from text_gen.layers.cache import KvSpec, StateSpec
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Matrix, Norm
 
@@ -41,6 +41,19 @@ class Heads:
         return KvSpec(self.num_kv_heads, self.head_dim, self.window, self.total_kv_heads)
 
 
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """This rank's channels of a causal depthwise convolution. Its recurrent state is the inputs that it still needs."""
+
+    # A row of taps for each channel, of which the last meets the current position; and the bias and the activation.
+    filters: Matrix
+
+    @cached_property
+    def cache(self) -> StateSpec:
+        positions, all_channels = self.filters.inputs - 1, self.filters.pieces[0].linear.outputs
+        return StateSpec(positions * self.filters.outputs, positions * all_channels)
+
+
 @dataclass(frozen=True)
 class MoE:
     """A mixture of experts. Each expert is a pair of matrices, and a token goes through the `top_k` best."""
@@ -62,6 +75,11 @@ class Ops(Protocol[Rows]):
     def add(self, a: Rows, b: Rows) -> Rows: ...
 
     def scale(self, x: Rows, factor: float) -> Rows: ...
+
+    def multiply(self, a: Rows, b: Rows) -> Rows: ...
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        """Filters each channel along the sequence, which has zeros before position 0."""
 
     def attend(self, qkv: Rows, heads: Heads) -> Rows:
         """Caches the keys and values, which follow the queries in each row, and attends causally.

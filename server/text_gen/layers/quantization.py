@@ -2,7 +2,7 @@
 
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import MoE
-from text_gen.layers.sublayers import Attention, FeedForward
+from text_gen.layers.sublayers import Attention, FeedForward, ShortConvolution
 from text_gen.layers.weights import Matrix, find_all
 from text_gen.options import Quantize
 
@@ -14,12 +14,14 @@ _BITS = {"int8": 8, "int4": 4}
 def bits_by_matrix(model: Decoder, quantize: Quantize | None) -> dict[Matrix, int]:
     """The vocabulary has 8 bits in both formats, since nothing averages out an error in the logits.
 
-    Experts' routers, position tables and projections of the embedding are left out: they are small and sensitive.
+    Experts' routers, convolutions' filters, position tables and projections of the embedding are left out: they are
+    small and sensitive.
     """
     if quantize is None:
         return {}
     layers = (*find_all(Attention, model), *find_all(FeedForward, model), *find_all(MoE, model))
-    bits = dict.fromkeys(find_all(Matrix, layers), _BITS[quantize])
+    projections = tuple((one.gated_values, one.gate, one.output) for one in find_all(ShortConvolution, model))
+    bits = dict.fromkeys(find_all(Matrix, (layers, projections)), _BITS[quantize])
     return bits | dict.fromkeys(find_all(Matrix, model.vocabulary), 8)
 
 

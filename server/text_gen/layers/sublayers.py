@@ -1,10 +1,10 @@
-"""Attention and feed-forward layers, split among ranks. Each yields this rank's term of a sum over all of them."""
+"""Attention, convolution and feed-forward layers, split among ranks. Each yields this rank's term of their sum."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from text_gen.layers.ops import Heads, MoE, Ops, Rows
+from text_gen.layers.ops import Convolution, Heads, MoE, Ops, Rows
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Activation, Linear, Matrix, Piece
 
@@ -41,6 +41,32 @@ class Attention:
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
         return ops.linear(ops.attend(ops.linear(x, self.qkv), self.heads), self.output, residual)
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    """`output(gate(x) * convolve(input_gate(x) * values(x)))`. Channels do not mix, so each rank takes some."""
+
+    gated_values: Matrix
+    convolution: Convolution
+    gate: Matrix
+    output: Matrix
+
+    @staticmethod
+    def split(rank: Rank, inputs: Sequence[Piece], filters: Linear, output: Linear) -> "ShortConvolution":
+        """`inputs` are the input gate, the values and the output gate."""
+        own = rank.share(filters.outputs)
+        input_gate, values, gate = (piece.take_outputs(own) for piece in inputs)
+        return ShortConvolution(
+            Matrix((input_gate, values), gated=True),
+            Convolution(Matrix((filters.whole().take_outputs(own),))),
+            Matrix((gate,)),
+            Matrix((output.whole().take_inputs(own, first_rank=rank.index == 0),)),
+        )
+
+    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
+        mixed = ops.convolve(ops.linear(x, self.gated_values), self.convolution)
+        return ops.linear(ops.multiply(ops.linear(x, self.gate), mixed), self.output, residual)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ class Linear:
     bias: bool = False
     # Stored as (inputs, outputs), as GPT-2's layers are.
     transposed: bool = False
+    # A filter for each output, with a tap for each input. It is stored as (outputs, 1, inputs).
+    depthwise: bool = False
 
     def whole(self) -> "Piece":
         return Piece(self, range(self.outputs), range(self.inputs), self.bias)
@@ -27,7 +29,8 @@ class Linear:
         return [Piece(self, range(start, start + size), inputs, self.bias) for start in range(0, self.outputs, size)]
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        first, last = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        shape = (first, 1, last) if self.depthwise else (first, last)
         return {f"{self.name}.weight": shape} | ({f"{self.name}.bias": (self.outputs,)} if self.bias else {})
 
 

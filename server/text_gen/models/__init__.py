@@ -5,7 +5,7 @@ from collections.abc import Callable
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.split import Rank
-from text_gen.models import gemma, gpt2, llama, megatron, mistral, opt, phi, qwen, shared_keys
+from text_gen.models import gemma, gpt2, lfm2, llama, megatron, mistral, opt, phi, qwen, shared_keys
 
 FAMILIES: dict[str, Callable[[Config, Rank], Decoder]] = {
     "bloom": megatron.bloom,
@@ -13,6 +13,7 @@ FAMILIES: dict[str, Callable[[Config, Rank], Decoder]] = {
     "gemma2": gemma.Gemma2.describe,
     "gpt2": gpt2.describe,
     "gpt_neox": megatron.gpt_neox,
+    "lfm2": lfm2.Lfm2.describe,
     "llama": llama.Llama.describe,
     "mistral": mistral.Mistral.describe,
     "mixtral": mistral.Mixtral.describe,

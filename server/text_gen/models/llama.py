@@ -94,10 +94,13 @@ class Llama:
     def uniform_window(self) -> int | None:
         return self.config.count("sliding_window") if self.config.has("sliding_window") else None
 
-    def sliding_window(self, index: int, slides_by_default: bool = True) -> int | None:
-        """The config's window, if `layer_types` or else the family's rule says that this layer has one."""
+    def layer_type(self, index: int) -> str | None:
         kinds = self.config.fields.get("layer_types")
         if kinds is not None and not (isinstance(kinds, list) and len(kinds) == self.depth):
             raise self.config.invalid("layer_types", f"a list with an entry for each of the {self.depth} layers")
-        slides = kinds[index] == "sliding_attention" if kinds else slides_by_default
+        return str(kinds[index]) if kinds else None
+
+    def sliding_window(self, index: int, slides_by_default: bool = True) -> int | None:
+        """The config's window, if `layer_types` or else the family's rule says that this layer has one."""
+        slides = kind == "sliding_attention" if (kind := self.layer_type(index)) else slides_by_default
         return self.uniform_window() if slides else None

@@ -5,6 +5,8 @@ from text_gen.checkpoint.config import Config
 # The entries of `auto_map` that transformers follows when it loads a model to generate text.
 _OWN_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
+# The families that have other `layer_types` than those.
+_HYBRID_LAYERS = {"lfm2": ("full_attention", "conv")}
 # The families whose attention reads `sliding_window`. In the others only transformers' cache does.
 _WINDOWED = ("gemma2", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
 
@@ -32,7 +34,8 @@ def require_native(config: Config) -> None:
     kinds = config.fields["layer_types"] if config.has("layer_types") else ["sliding_attention"]
     if not isinstance(kinds, list):
         raise config.invalid("layer_types", "a list")
-    if any(kind not in _ATTENTION_LAYERS for kind in kinds):
+    known = _HYBRID_LAYERS.get(config.text("model_type"), _ATTENTION_LAYERS)
+    if config.has("layer_types") and any(kind not in known for kind in kinds):
         raise config.not_native("layer_types")
     may_slide = "sliding_attention" in kinds and config.has("sliding_window")
     is_ours = config.text("model_type") in _WINDOWED

@@ -91,6 +91,16 @@ impl Matrix {
         self.outputs
     }
 
+    /// One value for each output.
+    pub(crate) fn bias(&self) -> Option<&[f32]> {
+        assert!(!self.gated);
+        self.bias.as_ref().map(|bias| &bias[..self.outputs])
+    }
+
+    pub(crate) fn activation(&self) -> Activation {
+        self.activation
+    }
+
     pub(crate) fn multiply(&self, cpu: &mut Cpu, x: Input, residual: Option<&[f32]>, out: &mut [f32]) {
         assert!(x.values.len() == x.rows * self.inputs && out.len() == x.rows * self.outputs);
         assert_eq!(self.panel_width, cpu.isa.panel(), "packed for another instruction set");

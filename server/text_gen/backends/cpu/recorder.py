@@ -10,7 +10,7 @@ from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache
 from text_gen.backends.loading import MatrixValues, NormValues
-from text_gen.layers.ops import Heads, MoE
+from text_gen.layers.ops import Convolution, Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Matrix, Norm
 from text_gen.sampling.types import Ids
@@ -79,6 +79,14 @@ class Recorder:
 
     def scale(self, x: int, factor: float) -> int:
         return self._program.add_scaled(None, x, factor)
+
+    def multiply(self, a: int, b: int) -> int:
+        return self._program.multiply(a, b)
+
+    def convolve(self, x: int, convolution: Convolution) -> int:
+        assert self._cache
+        placement = self._cache.layout.placements[convolution.cache]
+        return self._program.convolve(x, self._weights.matrices[convolution.filters], placement)
 
     def attend(self, qkv: int, heads: Heads) -> int:
         if heads.rope and heads.rope not in self._rotations:
