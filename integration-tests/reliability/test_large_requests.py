@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+import resource
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,26 +22,43 @@ def tokenizer(smol_folder):
 
 
 @pytest.fixture(scope="module")
-def roomy(tokenizer, tmp_path_factory):
+def roomy_folder(tokenizer, tmp_path_factory):
     """A long context and a real tokenizer."""
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     folder = tmp_path_factory.mktemp("roomy")
-    save_tiny(folder, vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=CONTEXT, **sizes)
+    save_tiny(folder, vocab_size=tokenizer.get_vocab_size(), max_position_embeddings=CONTEXT, eos_token_id=2, **sizes)
     tokenizer.save(str(folder / "tokenizer.json"))
-    with Server(model=folder) as server:
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def roomy(roomy_folder):
+    with Server(model=roomy_folder) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def capped(roomy_folder):
+    """Its router is ended if it allocates 300 MiB more."""
+    with Server(model=roomy_folder) as server:
+        router = server.children()["router"]
+        cap = (status_mib(router, "VmData") + 300) << 20
+        resource.prlimit(router, resource.RLIMIT_DATA, (cap, cap))
+        yield server
+
+
+def status_mib(pid, name):
+    return int(re.search(rf"{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) >> 10
 
 
 @contextlib.contextmanager
 def router_grows_by_less_than(server, mib):
-    def peak():
-        return int(re.search(r"VmHWM:\s+(\d+)", (process / "status").read_text())[1]) / 1024
-
-    process = Path(f"/proc/{server.children()['router']}")
-    (process / "clear_refs").write_text("5")
-    before = peak()
+    router = server.children()["router"]
+    Path(f"/proc/{router}/clear_refs").write_text("5")
+    before = status_mib(router, "VmHWM")
     yield
-    assert peak() - before < mib
+    assert status_mib(router, "VmHWM") - before < mib
 
 
 def test_a_huge_text_is_tokenized_in_bounded_memory(roomy):
@@ -95,3 +114,42 @@ def test_large_replies_share_a_bounded_memory_and_small_ones_pass(roomy):
     wait_until(lambda: roomy.metrics()["open_requests"] == 0, "the requests to be cancelled")
     with roomy.client.stream("POST", "/v1/completions", json=large) as reply:
         assert reply.status_code == 200
+
+
+def bodies(share):
+    """Each kind of body that takes far more memory than its length: 4 MB of it, times `share`."""
+    ids = [1] * int(2_000_000 * share)
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": ids}, separators=(",", ":"))}}
+    hello = {"role": "user", "content": "Say hello. " * 6}
+    return {
+        "ids": {"prompt": ids},
+        "texts": {"prompt": ["a"] * (len(ids) // 2)},
+        "chat": {"messages": [hello] * int(43_000 * share)},
+        "arguments": {"messages": [{"role": "assistant", "tool_calls": [call]}, hello]},
+        "schema": {"prompt": "a", "response_format": {"type": "json", "value": {"examples": ids}}},
+        "schema text": {"prompt": "a", "response_format": {"type": "json", "value": call["function"]["arguments"]}},
+    }
+
+
+def burst(server, body):
+    """The replies to 16 copies of a body, sent at once."""
+
+    def post(_):
+        return server.client.post(path, content=content, headers={"Content-Type": "application/json"})
+
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    content = json.dumps(body | {"max_tokens": 1, "truncate_prompt_tokens": 8}, separators=(",", ":"))
+    with ThreadPoolExecutor(16) as threads:
+        return list(threads.map(post, range(16)))
+
+
+@pytest.mark.parametrize("kind", bodies(0))
+def test_under_a_memory_cap_a_burst_is_served_in_turn_or_refused(capped, kind):
+    # One of the sizes lies just inside the budgets, which is where too low an estimate would show.
+    full, *smaller = (burst(capped, bodies(share)[kind]) for share in (1, 1 / 5, 1 / 13, 1 / 50, 1 / 200))
+    assert {reply.status_code for reply in full} <= {413, 429}
+    assert any("MiB of memory, and the server has only" in reply.text for reply in full)
+    served = 400 if kind == "texts" else 200
+    assert {reply.status_code for replies in smaller for reply in replies} <= {served, 413, 429}
+    assert served in {reply.status_code for reply in smaller[-1]}
+    assert capped.generate("a", max_new_tokens=1)

@@ -1,8 +1,8 @@
 //! The HTTP front end and the scheduler.
 //!
 //! Imports run one way: `lifecycle` → `connections` → `api` → `engine` → `shards` → `scheduler`, with `chat`,
-//! `grammar`, `text`, `limits` and `metrics` at the side. HTTP has one thread and the shard groups another; prompts
-//! are read, grammars compiled and masks worked out on pools of their own.
+//! `grammar`, `text`, `limits`, `memory_limit` and `metrics` at the side. HTTP has one thread and the shard groups
+//! another; prompts are read, grammars compiled and masks worked out on pools of their own.
 
 mod api;
 mod chat;
@@ -11,9 +11,11 @@ mod engine;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod grammar;
+mod json_size;
 mod lifecycle;
 mod limits;
 mod logging;
+mod memory_limit;
 mod metrics;
 mod request_id;
 mod scheduler;

@@ -14,26 +14,27 @@ use futures_util::StreamExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    task::spawn_blocking,
-    time::timeout,
-};
+use tokio::time::timeout;
 
 use super::ApiError;
-use crate::engine::{Error, ServerState};
+use crate::{
+    engine::{Budget, Reservation, SerialWorker, ServerState, check_fits},
+    json_size::{self, Counts},
+    memory_limit::Use,
+};
 
 /// How long a refused body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(2);
-/// What each body may hold by itself. The rest comes out of a room that all of them share.
+/// What each body may hold by itself. The rest comes out of a budget that all of them share.
 const OWN_BYTES: usize = 64 << 10;
-const SHARED_BYTES: usize = 256 << 20;
 /// A body with more bytes or values takes over a millisecond to parse.
 const QUICK_BYTES: usize = 512 << 10;
 const QUICK_VALUES: usize = 8192;
 /// Parsed, a list or an object takes some 400 bytes. A body may have one for every so many bytes of its limit.
 const BYTES_PER_CONTAINER: usize = 32;
 const MIN_CONTAINERS: usize = 65_536;
+/// Translating a body copies a field up to three times, but a copy has no spare capacity and so is half as large.
+const PEAK_PER_PARSED_BYTE: usize = 3;
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 /// Above this, a float does not tell which integer was meant.
 const MAX_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
@@ -42,23 +43,19 @@ const MAX_EXACT_INTEGER: f64 = (1u64 << 53) as f64;
 #[derive(Clone)]
 pub struct BodyReader {
     timeout: Duration,
-    room: Arc<Semaphore>,
-    /// Slow bodies are parsed one at a time, since each takes many times its length until it is translated.
-    slow_permit: Arc<Semaphore>,
+    memory: Budget,
+    /// Slow bodies are parsed in turn, since each takes many times its length until it is translated.
+    parser: Arc<SerialWorker>,
 }
 
 impl BodyReader {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, room: Arc::new(Semaphore::new(SHARED_BYTES)), slow_permit: Arc::new(Semaphore::new(1)) }
+        Self {
+            timeout,
+            memory: Budget::new(Use::Bodies, "bodies"),
+            parser: Arc::new(SerialWorker::new("large bodies")),
+        }
     }
-}
-
-fn share_of(bytes: usize) -> usize {
-    bytes.saturating_sub(OWN_BYTES).min(SHARED_BYTES)
-}
-
-fn no_room() -> ApiError {
-    Error::Overloaded("too many large bodies are on their way at once".to_owned()).into()
 }
 
 /// Gives the body to `translate`. For a large one, that runs on another thread.
@@ -70,7 +67,7 @@ pub async fn read_json<T: Send + 'static>(
     let (head, body) = request.into_parts();
     let reader: &BodyReader = head.extensions.get().expect("every route is under the layer that adds it");
     let mut chunks = body.into_data_stream();
-    let reading = timeout(reader.timeout, read(&head.headers, &mut chunks, server, &reader.room)).await;
+    let reading = timeout(reader.timeout, read(&head.headers, &mut chunks, server, &reader.memory)).await;
     let (bytes, share, limit) = match reading.map_err(|_| ApiError::late("body", reader.timeout))? {
         Ok(read) => read,
         Err(error) => {
@@ -78,37 +75,41 @@ pub async fn read_json<T: Send + 'static>(
             return Err(error);
         }
     };
-    let is_quick = bytes.len() <= QUICK_BYTES && count_outside_strings(&bytes, b",[{") <= QUICK_VALUES;
+    if bytes.len() <= QUICK_BYTES && Counts::of(&bytes).values <= QUICK_VALUES {
+        let body = parse(&bytes)?;
+        if embedded_bytes(&body) <= QUICK_BYTES {
+            return translate(body);
+        }
+    }
     let work = move || {
-        let (most, _share) = (MIN_CONTAINERS.max(limit / BYTES_PER_CONTAINER), share);
-        if !is_quick && count_outside_strings(&bytes, b"[{") > most {
+        let (counts, most, _share) = (Counts::of(&bytes), MIN_CONTAINERS.max(limit / BYTES_PER_CONTAINER), share);
+        if counts.containers > most {
             let problem = format!("the body must have at most {most} lists and objects. --payload-limit sets that");
             return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, problem.clone()).logged_as(problem));
         }
-        translate(parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))?)
+        check_fits(Use::Parsing, PEAK_PER_PARSED_BYTE * counts.bytes)?;
+        let body = parse(&bytes)?;
+        check_fits(Use::Parsing, PEAK_PER_PARSED_BYTE * (counts.bytes + embedded_bytes(&body)))?;
+        translate(body)
     };
-    if is_quick {
-        return work();
-    }
-    let permit = reader.slow_permit.clone().acquire_owned().await;
-    let translated = spawn_blocking(move || {
-        let _permit = permit;
-        work()
-    })
-    .await;
-    translated.unwrap_or_else(|error| resume_unwind(error.into_panic()))
+    reader.parser.run(work).await.unwrap_or_else(|panic| resume_unwind(panic))
 }
 
-fn count_outside_strings(json: &[u8], marks: &[u8]) -> usize {
-    let (mut count, mut is_in_string, mut bytes) = (0, false, json.iter());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => is_in_string ^= true,
-            b'\\' => _ = bytes.next(),
-            _ => count += usize::from(!is_in_string && marks.contains(byte)),
+/// What the strings take that hold JSON themselves, and that a translation will parse.
+fn embedded_bytes(value: &Value) -> usize {
+    let of_field = |(name, field): (&String, &Value)| match (name.as_str(), field.as_str()) {
+        ("arguments", Some(text)) => Counts::of(text.as_bytes()).bytes,
+        // A schema may be in a string inside this one, where its values cannot be counted.
+        ("value" | "json_schema" | "schema", Some(text)) if text.trim_start().starts_with(['{', '[']) => {
+            text.len() * json_size::MOST_PER_BYTE
         }
+        _ => embedded_bytes(field),
+    };
+    match value {
+        Value::Array(items) => items.iter().map(embedded_bytes).sum(),
+        Value::Object(fields) => fields.iter().map(of_field).sum(),
+        _ => 0,
     }
-    count
 }
 
 /// Many clients send all of a body before they look for a reply, and would see only a broken pipe.
@@ -116,18 +117,17 @@ pub async fn discard(mut chunks: BodyDataStream) {
     drop(timeout(DISCARD_TIME, async { while let Some(Ok(_)) = chunks.next().await {} }).await);
 }
 
-/// The body, its share of the room, and the limit on its length.
+/// The body, its share of the budget, and the limit on its length.
 async fn read(
     headers: &HeaderMap,
     chunks: &mut BodyDataStream,
     server: &ServerState,
-    room: &Arc<Semaphore>,
-) -> Result<(Vec<u8>, OwnedSemaphorePermit, usize), ApiError> {
+    memory: &Budget,
+) -> Result<(Vec<u8>, Arc<Reservation>, usize), ApiError> {
     let limit = server.engine()?.info.limits.body_bytes;
     check_content_type(headers)?;
     check_content_encoding(headers)?;
-    let mut bytes = Vec::new();
-    let mut share = room.clone().try_acquire_many_owned(0).expect("the room is never closed");
+    let (mut bytes, share) = (Vec::new(), memory.reserve(0)?);
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|error| refuse(StatusCode::BAD_REQUEST, format!("the body broke off: {error}")))?;
         let length = bytes.len() + chunk.len();
@@ -135,8 +135,11 @@ async fn read(
             let problem = format!("the body must be at most {limit} bytes. --payload-limit sets that");
             return Err(refuse(StatusCode::PAYLOAD_TOO_LARGE, problem.clone()).logged_as(problem));
         }
-        let more = share_of(length) - share.num_permits();
-        share.merge(room.clone().try_acquire_many_owned(more as u32).map_err(|_| no_room())?);
+        if length > bytes.capacity() {
+            let capacity = length.next_power_of_two().min(limit);
+            share.extend(capacity.max(OWN_BYTES) - bytes.capacity().max(OWN_BYTES))?;
+            bytes.reserve_exact(capacity - bytes.len());
+        }
         bytes.extend_from_slice(&chunk);
     }
     Ok((bytes, share, limit))
@@ -170,6 +173,7 @@ fn parse(bytes: &[u8]) -> Result<Value, ApiError> {
     if bytes.starts_with(GZIP_MAGIC) {
         return Err(compressed("it is a gzip file"));
     }
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let bad = |problem| refuse(StatusCode::BAD_REQUEST, problem).logged_as("the body is not JSON in UTF-8");
     let text = str::from_utf8(bytes).map_err(|error| bad(format!("the body must be UTF-8: {error}")))?;
     let mut value = serde_json::from_str(text).map_err(|error| match error.to_string() {

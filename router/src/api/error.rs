@@ -70,13 +70,14 @@ impl From<Error> for ApiError {
         let (status, field) = match &error {
             Error::Validation { field, .. } => (StatusCode::UNPROCESSABLE_ENTITY, Some((*field).to_owned())),
             Error::Template(_) | Error::Tool(_) => (StatusCode::UNPROCESSABLE_ENTITY, None),
+            Error::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, None),
             Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, None),
             Error::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, None),
             Error::Generation(_) => (StatusCode::FAILED_DEPENDENCY, None),
         };
         let reason = match &error {
             Error::Validation { field, .. } => Reason::new(format!("`{field}` is not valid")),
-            Error::Overloaded(_) | Error::Unavailable { .. } => Reason::new(error.to_string()),
+            Error::TooLarge { .. } | Error::Overloaded(_) | Error::Unavailable { .. } => Reason::new(error.to_string()),
             Error::Template(_) => Reason::new("the chat template cannot render the messages"),
             Error::Tool(_) => Reason::new("the tools cannot be used"),
             Error::Generation(_) => Reason::new("the shards cannot generate its answer"),

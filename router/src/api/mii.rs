@@ -129,7 +129,7 @@ impl Body {
             (None, Some(messages)) => {
                 Error::refuse_any([("return_full_text", self.return_full_text == Some(true))])?;
                 let chat = json!({"messages": messages, "chat_template_kwargs": self.chat_template_kwargs});
-                vec![Prompt::Chat(openai::conversation(&chat)?)]
+                vec![Prompt::Chat(Box::new(openai::conversation(&chat)?))]
             }
             _ => return Err(Error::invalid("prompts", "or else `messages` must be given, and not both").into()),
         };

@@ -17,7 +17,7 @@ const UNAVAILABLE: Cause = (503, "The server is starting or stopping.");
 const ANY_POST: [Cause; 6] = [
     (400, "The body is not JSON in UTF-8."),
     (408, "The body did not arrive within `--client-timeout`."),
-    (413, "The body is larger than `--payload-limit`."),
+    (413, "The body is larger than `--payload-limit`, or the request would not fit the memory."),
     (415, "The content type is not `application/json`, or the body is compressed."),
     (429, "The server is full. Try again shortly."),
     UNAVAILABLE,

@@ -59,7 +59,7 @@ pub async fn text(State(server): State<Arc<ServerState>>, http: Request) -> Resu
 }
 
 pub async fn chat(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
-    let translate = |body| Ok((Prompt::Chat(openai::conversation(&body)?), fields(&body)?));
+    let translate = |body| Ok((Prompt::Chat(Box::new(openai::conversation(&body)?)), fields(&body)?));
     let (prompt, ChatOptions { add_special_tokens }) = read_json(http, &server, translate).await?;
     let options = EncodeOptions { field: "messages", add_special_tokens };
     let (Tokenized { text, spans }, reservation) = server.engine()?.tokenize(prompt, options).await?;

@@ -6,6 +6,7 @@
 use serde_json::Value;
 
 use super::JsonObject;
+use crate::json_size::{self, ALLOCATION};
 
 /// Templates and clients have several names for the assistant's earlier thinking.
 pub const REASONING_NAMES: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
@@ -67,6 +68,19 @@ impl Role {
 impl Message {
     pub fn text(&self) -> &str {
         self.content.as_deref().unwrap_or_default()
+    }
+
+    /// About how many bytes it holds.
+    pub fn size(&self) -> usize {
+        let values =
+            |values: &[Option<&Value>]| values.iter().flatten().map(|value| json_size::of_value(value)).sum::<usize>();
+        let calls = self.tool_calls.iter().map(|call| {
+            let extras = json_size::of_object(&call.extra) + json_size::of_object(&call.function_extra);
+            size_of::<ToolCall>() + call.name.len() + values(&[call.id.as_ref(), Some(&call.arguments)]) + extras
+        });
+        let texts = self.role.name().len() + self.text().len() + self.reasoning.as_ref().map_or(0, String::len);
+        let extras = values(&[self.tool_call_id.as_ref()]) + json_size::of_object(&self.extra);
+        size_of::<Self>() + ALLOCATION + texts + extras + calls.sum::<usize>()
     }
 
     /// `gap` goes between the content so far, if there is any, and `text`.

@@ -18,6 +18,8 @@ pub use message::{Message, REASONING_NAMES, Role, ToolCall};
 use serde_json::{Map, Value};
 pub use template::Compiled;
 
+use crate::json_size;
+
 pub type JsonObject = Map<String, Value>;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -43,30 +45,11 @@ pub enum Ending {
 impl Conversation {
     /// About how many bytes it holds.
     pub fn size(&self) -> usize {
-        fn size(value: &Value) -> usize {
-            let inside = match value {
-                Value::String(text) => text.len(),
-                Value::Array(items) => items.iter().map(size).sum(),
-                Value::Object(fields) => {
-                    fields.iter().map(|(name, field)| size_of::<Value>() + name.len() + size(field)).sum()
-                }
-                _ => 0,
-            };
-            size_of::<Value>() + inside
-        }
-        let messages = self.messages.iter().map(|message| {
-            let calls = message.tool_calls.iter().flat_map(|call| {
-                call.extra.values().chain(call.function_extra.values()).chain(&call.id).chain([&call.arguments])
-            });
-            let texts = message.text().len() + message.reasoning.as_ref().map_or(0, String::len);
-            texts + message.extra.values().chain(&message.tool_call_id).chain(calls).map(size).sum::<usize>()
-        });
-        let fields = self.variables.values();
-        fields
-            .chain(self.tool_config.iter().flat_map(|tool_config| &tool_config.listed))
-            .map(size)
-            .chain(messages)
-            .sum()
+        let tools = self.tool_config.iter().flat_map(|config| &config.listed);
+        // The grammar has a copy of each tool's schema.
+        let tools: usize = tools.map(|tool| 2 * json_size::of_value(tool)).sum();
+        let prompt = self.tool_config.as_ref().and_then(|config| config.prompt.as_ref()).map_or(0, String::len);
+        self.messages.iter().map(Message::size).sum::<usize>() + json_size::of_object(&self.variables) + tools + prompt
     }
 }
 

@@ -128,6 +128,8 @@ async fn serve_connection(
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(timeout).max_header_size(MAX_HEAD_BYTES);
+    // No budget counts this buffer, which would grow to 400 KiB.
+    builder.max_buf_size(2 * MAX_HEAD_BYTES);
     let mut connection = builder.serve_connection(TokioIo::new(Socket { stream: &mut stream, entry: &entry }), service);
     let outcome = tokio::select! {
         // A request that has arrived is read first, which saves its connection.

@@ -4,6 +4,12 @@
 pub enum Error {
     #[error("Input validation error: `{field}` {problem}")]
     Validation { field: &'static str, problem: String },
+    /// Both are in MiB.
+    #[error(
+        "Input validation error: the request may take {needs} MiB of memory, and the server has only {limit} for it. \
+         Send less at once, or give the server more memory"
+    )]
+    TooLarge { needs: usize, limit: usize },
     #[error("Template error: {0}")]
     Template(String),
     #[error("Tool error: {0}")]
@@ -43,7 +49,7 @@ impl Error {
     /// TGI's `error_type`, by which its clients choose an exception.
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::Validation { .. } => "validation",
+            Self::Validation { .. } | Self::TooLarge { .. } => "validation",
             Self::Template(_) => "template_error",
             Self::Tool(_) => "tool_error",
             Self::Overloaded(_) => "overloaded",

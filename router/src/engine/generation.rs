@@ -50,6 +50,7 @@ pub(super) struct Accepted {
     pub queued: Instant,
     pub lengths: &'static Lengths,
     pub reservation: Arc<Reservation>,
+    pub _sequence_memory: Arc<Reservation>,
 }
 
 /// An open request. Dropping it cancels the request and frees its permit.

@@ -2,14 +2,17 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::{Error, Prompt, memory::MAX_REQUEST_BYTES};
+use super::{Error, Prompt, check_fits, memory::MAX_REQUEST_BYTES};
 use crate::{
     chat::{Template, answer::OutputFormat, eos_tokens},
-    text::{self, ControlTokens, Input, Span, Tokenizer},
+    memory_limit::Use,
+    text::{self, ControlTokens, Input, Span, Tokenizer, encoding_bytes},
 };
 
 /// Half of what one reply may hold. The rest is for the text.
 const MAX_SHOWN_TOKENS: usize = MAX_REQUEST_BYTES / 2 / size_of::<Span>();
+/// A chat is escaped in two ways, and then converted for the template and rendered.
+const CHAT_COPIES: usize = 8;
 
 pub struct InputProcessor {
     pub tokenizer: Arc<Tokenizer>,
@@ -64,6 +67,7 @@ impl InputProcessor {
         let (text, format) = self.text(prompt, options.field)?;
         let most = most.unwrap_or(usize::MAX);
         let enough = most.saturating_mul(2);
+        check_fits(Use::Tokenizing, encoding_bytes(text.len(), enough))?;
         let ids = self.tokenizer.ids(self.input(&text, format.is_some(), options), enough);
         let too_long =
             || Error::invalid(options.field, format!("must have at most {most} tokens. Given: more than {enough}"));
@@ -81,6 +85,7 @@ impl InputProcessor {
 
     pub(super) fn spans(&self, prompt: Prompt, options: EncodeOptions) -> Result<Tokenized, Error> {
         let (text, format) = self.text(prompt, options.field)?;
+        check_fits(Use::Tokenizing, encoding_bytes(text.len(), MAX_SHOWN_TOKENS))?;
         let spans = self.tokenizer.spans(self.input(&text, format.is_some(), options), MAX_SHOWN_TOKENS);
         let too_long =
             || Error::invalid(options.field, format!("must have at most {MAX_SHOWN_TOKENS} tokens. Send it in parts"));
@@ -108,8 +113,9 @@ impl InputProcessor {
         match prompt {
             Prompt::Text(text) => Ok((text, None)),
             Prompt::Chat(conversation) => {
+                check_fits(Use::Tokenizing, CHAT_COPIES * conversation.size())?;
                 let rendered =
-                    self.template.render_escaped(conversation, &self.control, |name| self.tokenizer.is_added(name));
+                    self.template.render_escaped(*conversation, &self.control, |name| self.tokenizer.is_added(name));
                 rendered.map(|(text, format)| (text, Some(format))).map_err(Error::Template)
             }
             Prompt::Tokens(_) => Err(Error::invalid(field, "must be text")),

@@ -26,9 +26,9 @@ pub use error::Error;
 use futures_util::future::try_join_all;
 pub use generation::{Generation, Output};
 pub use input_processor::{EncodeOptions, InputProcessor, Tokenized};
-pub use memory::Reservation;
-use memory::{Budget, MAX_REQUEST_BYTES};
+pub use memory::{Budget, Reservation, check_fits};
 use pool::Pool;
+pub use pool::SerialWorker;
 pub use request::{Dialect, Prompt, Request, Truncate};
 pub use sampling::Sampling;
 pub use scores::{ScoredToken, Scores};
@@ -39,6 +39,7 @@ use tokio::sync::Semaphore;
 use crate::{
     chat::answer::{MARKERS, OutputFormat},
     grammar::{Compiler, Guide, NotCompiled, sandbox::CompileSandbox},
+    memory_limit::{self, Use},
     metrics::{Lengths, METRICS},
     shards::{ReplicaInfo, ReplicaSet},
 };
@@ -56,6 +57,7 @@ pub struct Engine {
     /// One for each open sequence, from before it is tokenized.
     admission: Arc<AdmissionControl>,
     prompt_memory: Budget,
+    sequence_memory: Budget,
     reply_memory: Budget,
     next_id: AtomicU64,
     lengths: &'static Lengths,
@@ -70,6 +72,7 @@ impl Engine {
         permits: Arc<Semaphore>,
         sandbox: Option<CompileSandbox>,
     ) -> Self {
+        memory_limit::measure();
         METRICS.cache_tokens.set(info.limits.cache_tokens.into());
         let lengths = METRICS.lengths(&info.limits);
         let pool = Pool::new(info.limits.flags.validation_workers);
@@ -77,8 +80,9 @@ impl Engine {
             Arc::new(Compiler::new(processor.tokenizer.clone(), &info.shard.eos_token_ids, &MARKERS, sandbox));
         Self {
             admission: AdmissionControl::new(permits, info.limits.flags.max_concurrent_requests),
-            prompt_memory: Budget::new("prompts"),
-            reply_memory: Budget::new("replies"),
+            prompt_memory: Budget::new(Use::Prompts, "prompts"),
+            sequence_memory: Budget::new(Use::Sequences, "sequences"),
+            reply_memory: Budget::new(Use::Replies, "replies"),
             next_id: AtomicU64::new(0),
             model,
             info,
@@ -154,11 +158,12 @@ impl Engine {
         field: &'static str,
         work: impl FnOnce(&InputProcessor) -> Result<T, Error> + Send + 'static,
     ) -> Result<(T, Vec<Permit>), Error> {
-        let (processor, held) = (self.processor.clone(), self.prompt_memory.reserve(bytes.min(MAX_REQUEST_BYTES))?);
+        let (processor, held) = (self.processor.clone(), self.prompt_memory.reserve(bytes)?);
         let task = self.pool.run(bytes, move || {
             let _held = held;
             Ok((work(&processor)?, permits))
         });
-        task.await.unwrap_or_else(|panic| Err(Error::invalid(field, format!("cannot be tokenized: {panic}"))))
+        task.await
+            .unwrap_or_else(|_| Err(Error::invalid(field, "cannot be tokenized: the tokenizer has crashed on it")))
     }
 }

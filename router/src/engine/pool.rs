@@ -1,8 +1,13 @@
 //! The threads on which prompts are read, and grammars written out.
 
-use std::sync::Arc;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    thread,
+};
 
-use tokio::{sync::Semaphore, task::JoinError};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use tokio::sync::{Semaphore, oneshot};
 
 /// A text of this size takes some tens of milliseconds to tokenize.
 const LONG_BYTES: usize = 64 << 10;
@@ -13,32 +18,55 @@ pub struct Pool {
     permits: Arc<Semaphore>,
     /// One fewer, so that long prompts never take every thread.
     long_permits: Arc<Semaphore>,
-    huge_permit: Arc<Semaphore>,
+    huge: SerialWorker,
+}
+
+/// Does work that takes much memory: one piece at a time, and always on one thread. The allocator keeps a heap for each
+/// thread, so on changing threads every heap would grow to the size of that work.
+pub struct SerialWorker {
+    permit: Arc<Semaphore>,
+    thread: ThreadPool,
 }
 
 impl Pool {
     pub fn new(threads: u32) -> Self {
         let permits = |count: u32| Arc::new(Semaphore::new(count.max(1) as usize));
-        Self { permits: permits(threads), long_permits: permits(threads.saturating_sub(1)), huge_permit: permits(1) }
+        let huge = SerialWorker::new("huge prompts");
+        Self { permits: permits(threads), long_permits: permits(threads.saturating_sub(1)), huge }
     }
 
-    /// Work that has not begun when its caller leaves is never done.
+    /// Work that has not begun when its caller leaves is never done. The error is a panic.
     pub async fn run<T: Send + 'static>(
         &self,
         bytes: usize,
         work: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T, JoinError> {
-        let long_permit = if (LONG_BYTES..HUGE_BYTES).contains(&bytes) {
-            self.long_permits.clone().acquire_owned().await.ok()
-        } else {
-            None
+    ) -> thread::Result<T> {
+        let long_permit = match bytes {
+            ..LONG_BYTES => None,
+            LONG_BYTES..HUGE_BYTES => self.long_permits.clone().acquire_owned().await.ok(),
+            _ => return self.huge.run(work).await,
         };
-        let permit = if bytes < HUGE_BYTES { &self.permits } else { &self.huge_permit }.clone().acquire_owned().await;
-        tokio::task::spawn_blocking(move || {
+        let permit = self.permits.clone().acquire_owned().await;
+        let task = tokio::task::spawn_blocking(move || {
             let _held = (long_permit, permit);
             work()
-        })
-        .await
+        });
+        task.await.map_err(|error| Box::new(error) as _)
+    }
+}
+
+impl SerialWorker {
+    pub fn new(name: &'static str) -> Self {
+        let thread = ThreadPoolBuilder::new().num_threads(1).thread_name(move |_| name.to_owned()).build();
+        Self { permit: Arc::new(Semaphore::new(1)), thread: thread.expect("threads can be started") }
+    }
+
+    /// As `Pool::run`.
+    pub async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> thread::Result<T> {
+        let (permit, (sender, outcome)) = (self.permit.clone().acquire_owned().await, oneshot::channel());
+        // The permit goes with the outcome, so that no more work is done until that has been taken over.
+        self.thread.spawn(move || drop(sender.send((catch_unwind(AssertUnwindSafe(work)), permit))));
+        outcome.await.expect("a panic is sent too").0
     }
 }
 

@@ -41,7 +41,7 @@ pub struct Dialect {
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
-    Chat(Conversation),
+    Chat(Box<Conversation>),
 }
 
 /// How many tokens to keep of a prompt. They are its last ones, after any BOS.
@@ -83,11 +83,11 @@ pub struct Request {
 }
 
 impl Prompt {
-    /// About how many bytes it holds that have yet to be tokenized.
+    /// About how many bytes it holds.
     pub(super) fn size(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),
-            Self::Tokens(_) => 0,
+            Self::Tokens(ids) => ids.capacity() * size_of::<u32>(),
             Self::Chat(conversation) => conversation.size(),
         }
     }
@@ -140,6 +140,14 @@ impl Request {
             grammar: None,
             sampling: Sampling::default(),
         }
+    }
+
+    /// About how many bytes it holds until it is tokenized, once `check` has passed.
+    pub(super) fn size(&self) -> usize {
+        let prompts: usize = self.prompts.iter().map(Prompt::size).sum();
+        let ids = self.stop_token_ids.capacity() + self.sampling.allowed_token_ids.as_ref().map_or(0, Vec::capacity);
+        // The reply's writer has a copy of what it repeats.
+        prompts * (1 + usize::from(self.echo)) + ids * size_of::<u32>() + self.grammar.as_ref().map_or(0, Grammar::size)
     }
 
     /// How many sequences each prompt gets. Together they must fit an idle server.

@@ -11,10 +11,11 @@ use text_gen_proto::{self as proto, TokenSequence};
 
 use super::{
     EncodeOptions, Engine, Error, Generation, InputProcessor, Prompt, Request, Reservation, Scores, admission::Permit,
-    detokenizer::Detokenizer, generation::Accepted, memory::MAX_REQUEST_BYTES, report, scores::Tokens,
+    check_fits, detokenizer::Detokenizer, generation::Accepted, memory::MAX_REQUEST_BYTES, report, scores::Tokens,
 };
 use crate::{
     chat::answer::OutputFormat,
+    memory_limit::Use,
     metrics::METRICS,
     request_id::RequestId,
     scheduler,
@@ -22,6 +23,9 @@ use crate::{
     telemetry,
     text::{Decoder, StopMatcher},
 };
+
+/// A prompt's tokens are kept by the scheduler, whose list doubles with the first output, and by the reply.
+const BYTES_PER_TOKEN: usize = 3 * size_of::<u32>();
 
 /// What the tokenizer and the chat template make of a request.
 struct ProcessedInputs {
@@ -45,8 +49,8 @@ impl Engine {
         let (dialect, limits, constraint) = (request.dialect, &self.info.limits, request.constraint());
         let (num_samples, bytes) =
             (permits.len() / request.prompts.len(), request.prompts.iter().map(Prompt::size).sum());
-        let work = self.processing(&mut request);
-        let (inputs, permits) = self.on_pool(permits, bytes, dialect.prompt, work).await?;
+        let (size, work) = (request.size(), self.processing(&mut request));
+        let (inputs, permits) = self.on_pool(permits, size, dialect.prompt, work).await?;
         let ProcessedInputs { prompts, format, grammar_source, bad_words } = inputs;
         sampling.bad_words.extend(bad_words);
         self.check_some_token_is_allowed(&sampling)?;
@@ -60,6 +64,7 @@ impl Engine {
         let rooms: Vec<_> = prompts.iter().map(fit).collect::<Result<_, Error>>()?;
         let prompt_tokens = prompts.iter().map(|(tokens, _)| tokens.len()).sum();
         reservation.extend(reply_bytes(&request, &sampling, num_samples, (bytes, prompt_tokens), &rooms)?)?;
+        let sequence_memory = self.sequence_memory.reserve(num_samples * prompt_tokens * BYTES_PER_TOKEN)?;
         let mut guides = match constraint.zip(grammar_source) {
             Some((field, source)) => self.guides(field, source, format.as_ref(), permits.len()).await?,
             None => Vec::new(),
@@ -108,6 +113,7 @@ impl Engine {
                 queued: Instant::now(),
                 lengths: self.lengths,
                 reservation: reservation.clone(),
+                _sequence_memory: sequence_memory.clone(),
             };
             let (ids, new_text) = (job.request.tokens.clone(), Decoder::for_new_text(self.processor.tokenizer.clone()));
             let detokenizer = Detokenizer {
@@ -152,6 +158,8 @@ impl Engine {
         let (given, words) = (mem::take(&mut request.prompts), mem::take(&mut request.sampling.bad_words));
         let grammar = request.grammar.take();
         move |processor| {
+            // A schema is copied as its grammar is written out.
+            check_fits(Use::Tokenizing, grammar.as_ref().map_or(0, |grammar| 2 * grammar.size()))?;
             let (mut prompts, mut format, mut bad_words) = (Vec::new(), None, Vec::new());
             for prompt in given {
                 let mut ids;

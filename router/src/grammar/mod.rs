@@ -21,6 +21,14 @@ pub enum Grammar {
 }
 
 impl Grammar {
+    /// About how many bytes it holds.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Regex(pattern) => pattern.len(),
+            Self::Schema(schema) => crate::json_size::of_value(schema),
+        }
+    }
+
     /// As the body of a rule.
     pub fn to_lark(&self) -> Result<String, String> {
         match self {

@@ -6,7 +6,6 @@
 use std::{
     collections::HashSet,
     ffi::OsString,
-    fs,
     hash::{BuildHasher, RandomState},
     io::{self, Read, Write},
     os::unix::process::ExitStatusExt,
@@ -27,6 +26,7 @@ use tokio::{
 };
 
 use super::{NotCompiled, parser};
+use crate::memory_limit;
 
 /// Makes a router run `serve` and nothing else.
 pub const FLAG: &str = "--try-grammars";
@@ -174,10 +174,8 @@ pub fn serve() -> io::Result<()> {
 /// Counts from what the process has by now, of which Python's start-up hooks may have taken any amount. Only Linux
 /// tells that; elsewhere the deadline is all that bounds the memory.
 fn limit_memory() {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let field = status.lines().find_map(|line| line.strip_prefix("VmData:")?.strip_suffix("kB"));
-    if let Some(kibibytes) = field.and_then(|number| number.trim().parse::<u64>().ok()) {
-        let bytes = (kibibytes << 10) + (MAX_MEBIBYTES << 20);
+    if let Some(used) = memory_limit::kibibytes("/proc/self/status".as_ref(), "VmData:") {
+        let bytes = used as u64 + (MAX_MEBIBYTES << 20);
         drop(Resource::DATA.set(bytes, bytes));
     }
     drop(Resource::CORE.set(0, 0));

@@ -8,11 +8,10 @@ use std::sync::{
 use tokio::sync::mpsc;
 
 use super::Update;
-use crate::scheduler::Event;
+use crate::{memory_limit::Use, scheduler::Event};
 
 /// A reader that is no further behind than this is never cut off.
 const OWN_BYTES: usize = 64 << 10;
-const SHARED_BYTES: usize = 128 << 20;
 const TOO_SLOW: &str = "the client reads more slowly than the model writes, and the server cannot hold more for it";
 
 /// The bytes that all readers have yet to take.
@@ -56,7 +55,7 @@ impl Outbox {
         let top = if let Event::Token { sampled, .. } = &update.event { size_of_val(&*sampled.score.top) } else { 0 };
         let bytes = size_of::<(Update, Charge)>() + top;
         let (own, all) = (account.own.fetch_add(bytes, Relaxed), account.all.0.fetch_add(bytes, Relaxed));
-        if own > OWN_BYTES && all > SHARED_BYTES && !update.event.is_last() {
+        if own > OWN_BYTES && all > Use::Streams.limit() && !update.event.is_last() {
             account.is_cut_off.store(true, Relaxed);
             (account.cancel)();
             update.event = Event::Failed(TOO_SLOW.to_owned());
@@ -106,7 +105,7 @@ mod tests {
         let ((slow, mut unread), (quick, mut read)) = (channel(), channel());
         (0..1000).for_each(|_| slow.send(token()));
         assert_eq!(cancels.load(Relaxed), 0);
-        backlog.0.fetch_add(SHARED_BYTES, Relaxed);
+        backlog.0.fetch_add(Use::Streams.limit(), Relaxed);
         for _ in 0..1000 {
             slow.send(token());
             quick.send(token());
@@ -118,6 +117,6 @@ mod tests {
             events.push(update.event);
         }
         assert_eq!(events[1000..], [Event::Failed(TOO_SLOW.to_owned())]);
-        assert_eq!((cancels.load(Relaxed), backlog.0.load(Relaxed)), (1, SHARED_BYTES));
+        assert_eq!((cancels.load(Relaxed), backlog.0.load(Relaxed)), (1, Use::Streams.limit()));
     }
 }

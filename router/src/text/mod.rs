@@ -16,3 +16,4 @@ pub use decoder::{Decoder, Token};
 pub use encoder::{Input, Span};
 pub use stops::{StopMatcher, StopMode};
 pub use tokenizer::Tokenizer;
+pub use windows::encoding_bytes;

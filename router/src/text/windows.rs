@@ -16,6 +16,12 @@ pub(super) struct Windows {
 
 pub(super) const WINDOWS: Windows = Windows { bytes: 64 << 10, overlap: 4 << 10, max_bytes: 512 << 10 };
 
+/// About the most memory that the window and the tokens of a text take, if reading stops after `most` tokens.
+pub fn encoding_bytes(text_bytes: usize, most: usize) -> usize {
+    let tokens = text_bytes.min(most.saturating_add(WINDOWS.bytes));
+    330 * text_bytes.min(WINDOWS.bytes) + tokens * (2 * size_of::<Span>() + size_of::<u32>())
+}
+
 impl Windows {
     /// The tokens of `text`, or only the first ones once there are more than `most`.
     pub fn tokenize(self, text: &str, most: usize, tokenize: impl Fn(&str) -> Result<Vec<Span>>) -> Result<Vec<Span>> {

@@ -33,7 +33,7 @@ pub fn translate(body: &Value, conversation: Conversation) -> Result<(Request, D
         return Err(Error::invalid("top_logprobs", "needs `logprobs` to be true").into());
     }
     let has_tools = conversation.tool_config.is_some();
-    let (mut request, delivery) = options::translate(body, DIALECT, vec![Prompt::Chat(conversation)])?;
+    let (mut request, delivery) = options::translate(body, DIALECT, vec![Prompt::Chat(Box::new(conversation))])?;
     if has_tools && request.grammar.is_some() {
         return Err(Error::Tool("`tools` cannot go with `response_format`. Leave one out".to_owned()).into());
     }

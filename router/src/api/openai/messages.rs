@@ -105,6 +105,10 @@ fn message(mut extra: JsonObject) -> Result<Message, String> {
     };
     let reasoning = REASONING_NAMES.into_iter().find(|name| extra.contains_key(*name));
     let reasoning = reasoning.and_then(|name| take_text(&mut extra, name));
+    // That is the order anyway, and a long chat takes a third of the memory without the marks.
+    if extra.keys().eq(["role", "content"]) {
+        extra = JsonObject::new();
+    }
     Ok(Message { role, content, reasoning, tool_calls, tool_call_id: take(&mut extra, "tool_call_id"), extra })
 }
 
