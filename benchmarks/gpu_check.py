@@ -99,9 +99,9 @@ class Requests:
     step_tokens: int
 
     def __post_init__(self) -> None:
-        info = self.backend.info
-        self._blocks = -(-self.length // info.block_size)
-        cache_tokens = self.slots * self._blocks * info.block_size
+        info, block_size = self.backend.info, self.backend.cache_layout.block_size
+        self._blocks = -(-self.length // block_size)
+        cache_tokens = self.slots * self._blocks * block_size
         limits = Limits(self.slots, info.vocab_size, None, cache_tokens, self.step_tokens)
         self._engine = Engine(self.backend, limits, [], is_driver=True)
 
@@ -112,7 +112,7 @@ class Requests:
             Admit(slot, np.array(ids, np.uint32), len(ids), SamplingParams()) for slot, ids in enumerate(prompts)
         ]
         blocks = np.arange(len(prompts) * self._blocks, dtype=np.uint32)
-        edits = np.stack([blocks // self._blocks, blocks % self._blocks, blocks], axis=1)
+        edits = np.stack([blocks // self._blocks, np.zeros_like(blocks), blocks % self._blocks, blocks], axis=1)
         first = Step(admissions, edits, slots, np.zeros_like(slots), lengths, bytes([SAMPLE] * len(slots)))
         wait = self._launch(first)
         for done in range(new_tokens - 1):
@@ -199,7 +199,7 @@ class Session:
             batched.admit(slot, params)
         on_device, tokenization = logits.to(self.device.where, copy=True), Tokenization(size - 1, [0])
         with _never_waiting():
-            sample = batched.stage(staging, requests, tokenization)
+            sample = batched.stage(staging, batched.rows(requests), tokenization)
             staging.send(self.device)
             _, (values, top_n) = sample(on_device, {1: b"\x55" * size}, None)
         outputs = unpack(self.device.download(values)(), top_n)

@@ -1,5 +1,6 @@
 import os
 import sys
+from threading import Lock
 
 import pytest
 
@@ -23,3 +24,17 @@ def flash_attn(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "flash_attn", flash_contract)
     return flash_contract
+
+
+@pytest.fixture
+def loading_in_turns(monkeypatch):
+    """transformers changes torch's global state as it loads, so ranks that are threads take turns at that."""
+    from text_gen.backends.fallback.source import Source
+
+    load, turn = Source.load, Lock()
+
+    def load_in_turn(*arguments):
+        with turn:
+            return load(*arguments)
+
+    monkeypatch.setattr(Source, "load", load_in_turn)

@@ -1,8 +1,8 @@
 """Runs the CUDA back end on tensors that claim to be on a GPU and hold nothing, so a model of any size will do.
 
-`python fake_cuda.py MODEL DTYPE[+FORMAT] [CAPABILITY...]` exits with an error if a step mixes devices or waits for
-one, or if a kernel that it launches does not compile for, or fit, a GPU. It changes torch and Triton for good, so it
-is a program of its own.
+`python fake_cuda.py MODEL DTYPE[+FORMAT] [CAPABILITY...]` exits with an error if a step mixes devices, if it reads a
+value other than through a download, or if a kernel that it launches does not compile for, or fit, a GPU. It changes
+torch and Triton for good, so it is a program of its own.
 """
 
 import sys
@@ -13,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton
+from paging import ids
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -61,6 +62,14 @@ MODELS = {
         "head_dim": 128,
         "num_experts": 128,
         "num_experts_per_tok": 8,
+    },
+    "lfm2-1.2b": {
+        "model_type": "lfm2",
+        "vocab_size": 65536,
+        "hidden_size": 2048,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+        "layer_types": ["conv", "full_attention"],
     },
     "bloom-3b": {"model_type": "bloom", "vocab_size": 250880, "hidden_size": 2560, "num_attention_heads": 32},
 }
@@ -148,18 +157,23 @@ def run_steps(engine):
         Admit(slot, np.zeros(length, np.uint32), length, demanding if slot % 2 else SamplingParams())
         for slot, length in enumerate([4100, 17, *[3] * 9])
     ]
-    for rows in (
-        [(0, 0, 4096, SCORE)],
-        [(1, 0, 17, SAMPLE | MASKED), *((slot, 0, 3, SAMPLE) for slot in range(2, 11))],
-        [(0, 4096, 4, SCORE | SAMPLE), (1, 17, 1, SAMPLE)],
-        [(0, 4100, 1, SAMPLE)],
-        [(0, 4101, 1, SAMPLE), (1, 18, 1, SAMPLE | MASKED), (2, 3, 1, SAMPLE)],
-        [(1, 19, 1, SAMPLE), *((slot, 3, 1, SAMPLE) for slot in range(3, 11))],
+    copies = ids([(len(engine.cache_layout.groups) - 1, 0, 1)] if len(engine.pool_blocks) > 1 else [])
+    # Each has rows, and how many drafts each row ends with.
+    for rows, drafts in (
+        ([(0, 0, 4096, SCORE)], 0),
+        ([(1, 0, 17, SAMPLE | MASKED), *((slot, 0, 3, SAMPLE) for slot in range(2, 11))], 0),
+        ([(0, 4096, 4, SCORE | SAMPLE), (1, 17, 1, SAMPLE)], 0),
+        ([(0, 4100, 1, SAMPLE)], 0),
+        ([(0, 4101, 1, SAMPLE), (1, 18, 1, SAMPLE | MASKED), (2, 3, 1, SAMPLE)], 0),
+        ([(1, 19, 1, SAMPLE), *((slot, 3, 1, SAMPLE) for slot in range(3, 11))], 0),
+        ([(0, 4102, 3, SAMPLE), (1, 20, 3, SAMPLE)], 2),
+        ([(slot, 4, 6, SAMPLE) for slot in range(2, 11)], 5),
     ):
-        slots, starts, counts, flags = np.array(rows, np.uint32).T.copy()
-        step = Step(admissions, np.empty((0, 3), np.uint32), slots, starts, counts, bytes(flags.tolist()))
+        slots, starts, counts, flags = ids(rows).T.copy()
+        columns = ids([]).reshape(0, 4), slots, starts, counts, bytes(flags.tolist())
+        drafted = ids([drafts] * len(rows) if drafts else []), ids([5] * drafts * len(rows))
         with OnlyTheGpu():
-            engine.launch(step, lambda: [b"\xff"])
+            engine.launch(Step(admissions, *columns, *drafted, copies, copies), lambda: [b"\xff"])
         admissions = []
 
 

@@ -1,13 +1,13 @@
 """Whole steps of the CUDA back end through the real engine, with the CPU as its GPU."""
 
 import multiprocessing
-from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
 import pytest
 import torch
 from checkpoints import assert_matches, load_reference, random_ids, reference_logprobs, save_tiny
+from doubles import CapturableSdpa, CountingDevice
 from driving import (
     RANK_SECONDS,
     admit,
@@ -21,10 +21,8 @@ from driving import (
 )
 from families import FAMILIES, VARIANTS, save_case
 
-from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.collectives import Distributed
 from text_gen.backends.torch.registry import REGISTRY, Kernels
-from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
@@ -60,7 +58,7 @@ def test_without_triton_a_model_matches_transformers(tmp_path, without_triton, c
 def test_through_the_flash_adapter_a_model_matches_transformers(folder, flash_attn, without_triton):
     backend = load_cuda(folder, "float16")
     tokens, logprobs = complete(start_engine(backend), random_ids(254), 5, chunk=150)
-    assert (backend.attention.name, backend.info.block_size, backend.graph_sizes) == ("flash", 256, [1, 4])
+    assert (backend.attention.name, backend.cache_layout.block_size, backend.graph_sizes) == ("flash", 256, [1, 4])
     expected = reference_logprobs(load_reference(folder), tokens)
     np.testing.assert_allclose(logprobs, expected[range(len(logprobs)), tokens[1:]], atol=0.03)
 
@@ -114,34 +112,6 @@ def assert_same_results(results, references):
         for row, details in expected.details.items():
             for name, values in vars(details).items():
                 np.testing.assert_allclose(getattr(actual.details[row], name), values, atol=1e-4)
-
-
-class CountingDevice(StandInDevice):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def upload(self, *arguments):
-        self.calls.append("upload")
-        return super().upload(*arguments)
-
-    def download(self, values):
-        self.calls.append("download")
-        download = super().download(values)
-        return lambda: self.calls.append("wait") or download()
-
-    def capture(self, work):
-        replay, output = super().capture(work)
-        return lambda: self.calls.append(f"replay {len(output)}") or replay(), output
-
-
-class CapturableSdpa(SdpaAttention):
-    """Far quicker than Triton's interpreter."""
-
-    can_capture = True
-
-    def decode(self, queries, cache, metadata):
-        return super().decode(queries, cache, replace(metadata, seq_lens_cpu=metadata.seq_lens.numpy()))
 
 
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])

@@ -39,6 +39,7 @@ def thorough(*values):
         thorough("mixtral", "float32+int8", "89"),
         thorough("bloom-3b", "float16+int8", "89"),
         thorough("gemma-2-9b", "bfloat16", "89 90"),
+        thorough("lfm2-1.2b", "bfloat16", "89"),
         thorough("qwen3-30b", "bfloat16", "89"),
         thorough("bloom-3b", "float16", "80"),
     ],

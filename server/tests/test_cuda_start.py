@@ -131,7 +131,7 @@ def cache_bytes(folder, mebibytes, peak=0, cache_tokens=None, **options):
     device.peak = peak * MIB
     backend = load_cuda(folder, "float16", device, graph_sizes=(), **options)
     limits = Limits(2, 211, 2**20, cache_tokens, step_tokens=4)
-    return Engine(backend, limits, [], is_driver=True).blocks * backend.block_bytes
+    return Engine(backend, limits, [], is_driver=True).pool_blocks[0] * backend.cache_layout.block_bytes[0]
 
 
 def test_the_cache_gets_what_the_largest_step_and_the_fraction_leave(folder, flash_attn, without_triton):
@@ -147,7 +147,7 @@ def test_the_cache_gets_what_the_largest_step_and_the_fraction_leave(folder, fla
 
 def test_a_restart_gets_the_first_cache_though_a_little_less_is_free(folder, flash_attn, without_triton):
     first, backend = cache_bytes(folder, 450), load_cuda(folder, "float16")
-    tokens = first // backend.block_bytes * backend.info.block_size
+    tokens = first // backend.cache_layout.block_bytes[0] * backend.cache_layout.block_size
     assert cache_bytes(folder, 446, cache_tokens=tokens) == first
 
 

@@ -1,6 +1,6 @@
 """Models with no native family, on the engine itself, against transformers."""
 
-from threading import Lock
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,8 +15,10 @@ from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.source import Source
 from text_gen.backends.fallback.survey import survey
 from text_gen.backends.torch.collectives import SharedMemory
+from text_gen.checkpoint.tensors import read_tensors
 from text_gen.engine.messages import SAMPLE
 from text_gen.errors import Failure
+from text_gen.layers.cache import CacheFormat, CacheLayout
 
 PROMPT = random_ids(70)
 
@@ -25,28 +27,30 @@ def run(backend, is_driver=True):
     return complete(start_engine(backend, is_driver), PROMPT, 5, chunk=40 if backend.info.can_chunk else len(PROMPT))
 
 
-def run_on_two_ranks(folder, monkeypatch):
-    # Loading changes torch's global state, so ranks that are threads take turns at it.
-    load, turn = Source.load, Lock()
-
-    def load_in_turn(*arguments):
-        with turn:
-            return load(*arguments)
+def run_on_two_ranks(folder):
+    """With the cache layout of each."""
 
     def run_rank(rank, group):
-        return run(load_backend(folder, "fallback", group=SharedMemory(rank, group)), is_driver=rank.index == 0)
+        backend = load_backend(folder, "fallback", group=SharedMemory(rank, group))
+        return run(backend, is_driver=rank.index == 0), backend.cache_layout
 
-    monkeypatch.setattr(Source, "load", load_in_turn)
-    return in_group(2, run_rank)[0]
+    (answer, layout), (_, other_layout) = in_group(2, run_rank)
+    return answer, [layout, other_layout]
 
 
 @pytest.mark.parametrize("case", FOREIGN)
-def test_matches_transformers_on_one_and_two_ranks(tmp_path, case, caplog, monkeypatch):
+def test_matches_transformers_on_one_and_two_ranks(tmp_path, case, caplog, loading_in_turns):
     caplog.set_level("INFO", "text_gen")
     backend = load_backend(save_case(tmp_path, case), "fallback")
-    assert backend.info.can_chunk == (FOREIGN[case].route != "own cache"), caplog.text
+    assert backend.info.can_chunk == backend.info.can_verify_drafts == (FOREIGN[case].route != "own cache"), caplog.text
     assert_matches(tmp_path, *run(backend))
-    assert_matches(tmp_path, *run_on_two_ranks(tmp_path, monkeypatch))
+    answer, layouts = run_on_two_ranks(tmp_path)
+    assert_matches(tmp_path, *answer)
+    # The check plans by the layout that the shards have.
+    shapes = {name: tensor.shape for name, tensor in read_tensors(tmp_path).items()}
+    surveyed = survey(Source.find(tmp_path, trust_remote_code=False), shapes, 2).cache_by_rank
+    for specs, layout in zip(surveyed, layouts, strict=True):
+        assert replace(CacheLayout.of(specs, CacheFormat(32, 4)), placements=layout.placements) == layout
     assert ("modules split" in caplog.text) == (FOREIGN[case].route == "split")
     assert ("every shard holds all of it" in caplog.text) == (FOREIGN[case].route != "split")
 
@@ -59,11 +63,11 @@ def test_the_probe_catches_a_model_that_mixes_tokens_behind_the_hook(tmp_path, c
     assert_matches(tmp_path, *run(backend))
 
 
-def test_a_split_that_changes_the_answer_is_given_up(tmp_path, caplog, monkeypatch):
+def test_a_split_that_changes_the_answer_is_given_up(tmp_path, caplog, monkeypatch, loading_in_turns):
     # An activation that looks at the whole width, of which the plan knows nothing.
     monkeypatch.setitem(transformers.activations.ACT2FN, "softmax", (torch.nn.Softmax, {"dim": -1}))
     save_tiny(tmp_path, hidden_act="softmax")
-    assert_matches(tmp_path, *run_on_two_ranks(tmp_path, monkeypatch))
+    assert_matches(tmp_path, *run_on_two_ranks(tmp_path)[0])
     assert "every shard holds all of it" in caplog.text
 
 

@@ -15,7 +15,7 @@ from text_gen.backends.cpu.cache import BLOCK_SIZE, CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
-from text_gen.backends.torch.cache import allocate
+from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device
 from text_gen.backends.torch.forward import ForwardContext, rotate_and_cache
@@ -26,12 +26,18 @@ from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.backends.torch.weights import Weights as TorchWeights
 from text_gen.checkpoint.tensors import FLOATS
+from text_gen.layers.cache import CacheFormat, CacheLayout
 from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Linear, Matrix, Norm
 
 BLOCK = BLOCK_SIZE
 CPU = Device()
+
+
+def torch_cache(layers, blocks):
+    layout = CacheLayout.of([heads.cache for heads in layers], CacheFormat(BLOCK, 4))
+    return PagedCache(layout, [blocks], layers, torch.float32, CPU)
 
 
 class Harness:
@@ -60,17 +66,18 @@ class Harness:
         function(ops, *map(ops.input, widths))
         return ops
 
-    def reference(self, function, inputs, batch=None, caches=None, kernels=None):
+    def reference(self, function, inputs, batch=None, cache=None, kernels=None):
         weights = TorchWeights((*self.matrices, *self.norms, *self.moes), torch.float32, CPU.where)
         weights.load(SimpleNamespace(matrices=self.matrices.items, norms=self.norms.items))
         ops = TorchOps(weights, kernels or Kernels(), Collectives())
         rows = [torch.from_numpy(x) for x in inputs]
         if not batch:
             return function(ops, *map(Rows, rows)).values.numpy()
-        staging, ropes = StagingBuffer(), [heads.rope for heads in caches or () if heads.rope]
-        arrive, moved_to = InputBuilder(ropes, BLOCK, 0, CPU.zeros(32, torch.int64)).stage(staging, batch)
+        cache = cache or torch_cache([Heads(1, 1, 8, 1)], 4)
+        staging, ropes = StagingBuffer(), [heads.rope for heads in cache.layers if heads.rope]
+        arrive, moved_to = InputBuilder(ropes, cache, CPU.zeros(32, torch.int64)).stage(staging, batch)
         staging.send(CPU)
-        ops.context = ForwardContext(ops.kernels, SdpaAttention(), caches, arrive())
+        ops.context = ForwardContext(ops.kernels, SdpaAttention(), cache, arrive())
         return function(ops, *(Rows(x[np.argsort(moved_to)]) for x in rows)).values.numpy()[moved_to]
 
     def check(self, function, *inputs, batch=None):
@@ -227,11 +234,11 @@ def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
         return ops.attend(x, heads)
 
     ops = harness.record(attend, [width], cache_for(heads, dtype, 12))
-    caches = allocate([heads], 12, BLOCK, torch.float32, CPU)
+    cache = torch_cache([heads], 12)
 
     def cache_rounded(*arguments):
         queries = rotate_and_cache(*arguments)
-        for part in (caches[heads].keys, caches[heads].values):
+        for part in (cache.layers[heads].keys, cache.layers[heads].values):
             part.copy_(part.to(getattr(torch, dtype)))
         return queries
 
@@ -248,10 +255,25 @@ def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
         batch, x = ragged(tables, spans), np.concatenate([qkv[slot, span] for slot, span in spans.items()])
         actual = ops.replay(batch, x)
         np.testing.assert_allclose(
-            actual, harness.reference(attend, [x], batch, caches, kernels), atol=tolerance, equal_nan=False
+            actual, harness.reference(attend, [x], batch, cache, kernels), atol=tolerance, equal_nan=False
         )
         chunks.append(actual[batch.slots.repeat(batch.counts) == 0])
     np.testing.assert_array_equal(np.concatenate(chunks), ops.replay(ragged(tables, {1: range(101)}), qkv[0, :101]))
+
+
+def test_attention_to_the_keys_and_values_of_an_earlier_layer(harness):
+    first = Heads(4, 2, 16, 0.25, rope(16), window=40, query_norm=harness.norm(16), key_norm=harness.norm(16))
+    second, tables = replace(first, kv_source=first), np.array([[2, 0, 1]], np.uint32)
+
+    def attend(ops, qkv, queries):
+        return ops.add(ops.attend(qkv, first), ops.attend(queries, second))
+
+    ops, cache = harness.record(attend, [128, 64], cache_for(first, "float32", 3)), torch_cache([first, second], 3)
+    for span in (range(75), range(75, 76)):
+        batch, inputs = ragged(tables, {0: span}), [harness.random(len(span), width) for width in (128, 64)]
+        np.testing.assert_allclose(
+            ops.replay(batch, *inputs), harness.reference(attend, inputs, batch, cache), atol=2e-5
+        )
 
 
 @pytest.mark.parametrize(("dtype", "bad"), [("float16", 1e5), ("float16", np.nan), ("float32", -np.inf)])

@@ -58,11 +58,6 @@ class Batch:
         own = self.block_tables[self.slots.repeat(self.counts), group, blocks].astype(np.int64)
         return np.asarray(own * block_size + offsets)
 
-    def tables(self, group: int, rows: NDArray[np.integer], block_size: int) -> NDArray[np.int64]:
-        """Some rows' block tables in an attention group, as wide as the longest needs."""
-        longest = int((self.starts + self.counts)[rows].max())
-        return self.block_tables[self.slots[rows], group, : -(-longest // block_size)].astype(np.int64)
-
     def rotation(self, rope: Rope) -> NDArray[np.float32]:
         return rope.table(self.positions, self.prompt_lengths, self.admitted_lengths)
 

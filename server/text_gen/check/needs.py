@@ -13,7 +13,7 @@ from text_gen.checkpoint.files import some
 from text_gen.checkpoint.tensors import FLOATS, Tensor, weights_mismatch
 from text_gen.errors import Failure
 from text_gen.layers import layout
-from text_gen.layers.cache import CacheSpec, KvSpec
+from text_gen.layers.cache import CacheSpec
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.quantization import bits_by_matrix, quantized_bytes
 from text_gen.layers.split import Rank
@@ -123,10 +123,7 @@ def _through_transformers(
 
     def shares(ranks: int, _: Quantize | None) -> list[Share]:
         facts = surveyed(ranks)
-        return [
-            Share(own, [KvSpec(1, facts.cache_values_per_token // (ranks if own < facts.parameters else 1) // 2)])
-            for own in facts.parameters_by_rank
-        ]
+        return list(map(Share, facts.parameters_by_rank, facts.cache_by_rank))
 
     facts, faults = surveyed(ranks), []
     if stored is not None and facts.faults:

@@ -65,7 +65,7 @@ def _split(model: Any, cuts: list[splitting.Cut], device: Device, collectives: C
         unsplit = probe_logits(model)
     splitting.apply_cuts(cuts, collectives.rank)
     # First with no collective, so that a rank whose part raises leaves no other waiting.
-    paged = _on_all_ranks(collectives, lambda: PagedModel(model.to(device.where), device))
+    paged = _on_all_ranks(collectives, lambda: PagedModel(model.to(device.where), device, cuts))
     splitting.sum_over_ranks(cuts, collectives)
     _on_all_ranks(collectives, lambda: paged.check_against(unsplit))
     logger.info("Serving through transformers with paged attention, %d modules split among the shards", len(cuts))

@@ -5,7 +5,7 @@ token. So whatever a model does between steps is done, with no knowledge of it h
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,16 +15,18 @@ from greenlet import getcurrent, greenlet
 from text_gen.backends.base import Batch, BatchLimits, Launched, StepInput
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.source import explained
-from text_gen.backends.fallback.traits import BLOCK_SIZE
 from text_gen.backends.synchronous import Synchronous
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice
 from text_gen.backends.torch.gpu import explaining_memory
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.sampler.sampler import SynchronousSampler
+from text_gen.layers.cache import CacheFormat, CacheLayout
 from text_gen.sampling.types import Ids
 
 logger = logging.getLogger(__name__)
+
+BLOCK_SIZE = 32
 
 
 class _Generation:
@@ -54,7 +56,8 @@ class OwnCacheBackend(Synchronous):
     def __init__(self, model: Any, device: Device, collectives: Collectives, gpu_fraction: float) -> None:
         self._model, self._device, self._collectives, self._gpu_fraction = model, device, collectives, gpu_fraction
         self.info = traits.model_info(model, paged=False)
-        self.block_bytes = traits.cache_values_per_token(model) * model.dtype.itemsize * BLOCK_SIZE
+        form = CacheFormat(BLOCK_SIZE, model.dtype.itemsize)
+        self.cache_layout = CacheLayout.of(traits.kv_specs(model, paged=False), form)
         self._dynamic_ropes = [module for module in model.modules() if getattr(module, "rope_type", None) == "dynamic"]
         self._generations: dict[int, _Generation] = {}
         self._owners: dict[int, _Generation] = {}
@@ -88,9 +91,15 @@ class OwnCacheBackend(Synchronous):
         self._collectives.broadcast(shared)
         tokens[:] = shared.tolist()
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, pool_blocks: Sequence[int]) -> None:
         # With no end-of-sequence id and more room than the cache has, only the router ends a request.
-        self._model.generation_config.max_new_tokens = blocks * BLOCK_SIZE + 1
+        self._model.generation_config.max_new_tokens = pool_blocks[0] * BLOCK_SIZE + 1
+
+    def accept_drafts(self, counts: Ids) -> None:
+        raise NotImplementedError("transformers' cache cannot be rolled back, so `can_verify_drafts` is false")
+
+    def copy_states(self, copies: Ids) -> None:
+        raise NotImplementedError("transformers keeps the states, so the layout has no group for them")
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> torch.Tensor:
@@ -101,9 +110,8 @@ class OwnCacheBackend(Synchronous):
             is_scored = not logits_indices.isdisjoint(range(first, first + prompt_length - 1))
             for offset, logits in self._run(slot, tokens[first : first + count], prompt_length, is_scored=is_scored):
                 rows += [logits] if first + offset in logits_indices else []
-            self._claim(
-                slot, batch.block_tables[slot, start // BLOCK_SIZE : -(-(start + count) // BLOCK_SIZE)].tolist()
-            )
+            blocks = batch.block_tables[slot, 0, start // BLOCK_SIZE : -(-(start + count) // BLOCK_SIZE)]
+            self._claim(slot, blocks.tolist())
             first += count
         return torch.stack(rows) if rows else torch.empty(0)
 

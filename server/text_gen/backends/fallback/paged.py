@@ -2,6 +2,7 @@
 
 import inspect
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,12 +12,14 @@ import transformers
 
 from text_gen.backends.base import Batch
 from text_gen.backends.fallback import traits
-from text_gen.backends.torch import cache
+from text_gen.backends.fallback.splitting import Cut
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
+from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.device import Device
 from text_gen.backends.torch.forward import ForwardContext
 from text_gen.backends.torch.inputs import InputBuilder
 from text_gen.backends.torch.registry import Kernels, Shapes
+from text_gen.layers.cache import CacheFormat, CacheLayout, CacheSpec
 from text_gen.layers.ops import Heads
 from text_gen.sampling.types import Ids
 
@@ -53,7 +56,7 @@ def _attend(
     text_gen_pass.calls[module] += 1
     if context := text_gen_pass.context:
         heads = text_gen_pass.layers[module]
-        dtype = context.caches[heads].keys.dtype
+        dtype = context.cache.layers[heads].keys.dtype
         by_token = (tensor[0].transpose(0, 1).to(dtype).contiguous() for tensor in (queries, keys, values))
         return context.attend(heads, *by_token).to(queries.dtype).contiguous()[None], None
     if mask is not None or any(arguments.get(name) is not None for name in _UNKNOWN_ARGUMENTS):
@@ -87,7 +90,7 @@ class PagedModel:
     # transformers' code may wait for the device, or branch on its values.
     can_capture = False
 
-    def __init__(self, model: Any, device: Device) -> None:
+    def __init__(self, model: Any, device: Device, cuts: Sequence[Cut] = ()) -> None:
         """Raises `Unfit` unless a probe shows that the model gives the same answer this way."""
         self._model, self._device = model, device
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
@@ -99,7 +102,11 @@ class PagedModel:
             model.set_attn_implementation(_ATTENTION)
             positions = torch.arange(2, device=device.where)
             self._forward(positions, positions, positions, None)
+            for cut in cuts:
+                if cut.module in self._layers:
+                    self._layers[cut.module] = replace(self._layers[cut.module], total_kv_heads=cut.total_kv_heads)
             self.shapes = Shapes(self.info.vocab_size, list(self._layers.values()))
+            self.cache_specs: list[CacheSpec] = [heads.cache for heads in self._layers.values()]
             self.check_against(expected)
         except Unfit:
             raise
@@ -117,13 +124,15 @@ class PagedModel:
     def check_against(self, expected: torch.Tensor) -> None:
         """Raises `Unfit` unless the probe prompt gets the `expected` logits, in two chunks and beside other tokens."""
         tokens, attention = _probe_prompt(self._model), SdpaAttention()
-        caches = cache.allocate(self.shapes.layers, 2, attention.block_size, self.dtype, self._device)
-        builder = InputBuilder((), attention.block_size, 0, self._device.zeros(16, torch.int64))
+        layout = CacheLayout.of(self.cache_specs, CacheFormat(attention.block_size, self.dtype.itemsize))
+        groups = len(layout.groups)
+        cache = PagedCache(layout, [2 * groups], self.shapes.layers, self.dtype, self._device)
+        builder = InputBuilder((), cache, self._device.zeros(16, torch.int64))
 
         def run(batch: Batch) -> torch.Tensor:
-            return self.hidden(ForwardContext(Kernels(), attention, caches, builder.send(self._device, batch)), None)
+            return self.hidden(ForwardContext(Kernels(), attention, cache, builder.send(self._device, batch)), None)
 
-        run(Batch.of_prompt(tokens[:7], attention.block_size))
+        run(Batch.of_prompt(tokens[:7], attention.block_size, groups))
         slots, starts, counts = np.array([[1, 0], [0, 7], [4, 5]], np.uint32)
         mixed = replace(
             Batch.of_prompt(np.r_[tokens[:7:-1], tokens[7:]], attention.block_size),
@@ -131,7 +140,7 @@ class PagedModel:
             starts=starts,
             counts=counts,
             positions=np.r_[0:4, 7:12].astype(np.uint32),
-            block_tables=np.array([[0], [1]], np.uint32),
+            block_tables=np.arange(2 * groups, dtype=np.uint32).reshape(2, groups, 1),
         )
         error = (run(mixed)[4:].float().cpu() - expected[7:]).norm() / expected[7:].norm()
         if not error <= max(1e-4, 4 * torch.finfo(self.dtype).eps):

@@ -26,6 +26,9 @@ class Cut:
     inputs: range
     # For attention: how many of this rank's queries share a key.
     group: int | None = None
+    # And the KV heads of this rank, and of the whole layer.
+    num_kv_heads: int | None = None
+    total_kv_heads: int | None = None
 
 
 def plan_cuts(model: Any, rank: Rank) -> list[Cut]:
@@ -61,7 +64,7 @@ def _cut(
     own_queries, own_keys = rank.heads(queries, kv_width // size)
     query_rows, key_rows = (range(own.start * size, own.stop * size) for own in (own_queries, own_keys))
     outputs = {"q_proj": query_rows, "k_proj": key_rows, "v_proj": key_rows}
-    return Cut(module, outputs, summed, query_rows, len(own_queries) // len(own_keys))
+    return Cut(module, outputs, summed, query_rows, len(own_queries) // len(own_keys), len(own_keys), kv_width // size)
 
 
 def apply_cuts(cuts: list[Cut], rank: Rank) -> None:

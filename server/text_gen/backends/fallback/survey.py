@@ -1,12 +1,13 @@
 """What can be known of a transformers model without its weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from text_gen.backends.fallback import splitting, traits
 from text_gen.backends.fallback.source import Source, tensor_faults
+from text_gen.layers.cache import KvSpec
 from text_gen.layers.split import Rank
 
 
@@ -17,7 +18,7 @@ class Survey:
     # Every shard loads all of them, and then drops those of the others.
     parameters: int
     parameters_by_rank: tuple[int, ...]
-    cache_values_per_token: int
+    cache_by_rank: tuple[list[KvSpec], ...]
     context_length: int
     can_exceed_context: bool
     vocab_size: int
@@ -37,22 +38,29 @@ def survey(source: Source, shapes: Mapping[str, tuple[int, ...]], ranks: int) ->
         model, report = model_class.from_pretrained(None, state_dict=empty, device_map="meta", **source.options())
     reason, parameters = traits.why_not_paged(model), sum(parameter.numel() for parameter in model.parameters())
 
-    def kept(rank: Rank) -> int:
+    cuts_by_rank = [[] if reason else splitting.plan_cuts(model, Rank(index, ranks)) for index in range(ranks)]
+
+    def kept(cuts: list[splitting.Cut]) -> int:
         dropped = 0
-        for cut in [] if reason else splitting.plan_cuts(model, rank):
+        for cut in cuts:
             spread, summed = [getattr(cut.module, name) for name in cut.outputs], getattr(cut.module, cut.summed)
             rows = sum(linear.out_features for linear in spread) - sum(map(len, cut.outputs.values()))
             dropped += rows * spread[0].in_features
             dropped += (summed.in_features - len(cut.inputs)) * summed.out_features
         return int(parameters - dropped)
 
+    def cache(cuts: list[splitting.Cut]) -> list[KvSpec]:
+        specs = traits.kv_specs(model, paged=reason is None)
+        own = next((cut.num_kv_heads for cut in cuts if cut.num_kv_heads), None)
+        return [replace(spec, num_kv_heads=own, total_kv_heads=spec.num_kv_heads) if own else spec for spec in specs]
+
     # A buffer that is not loaded is computed from the config.
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     return Survey(
         reason,
         parameters,
-        tuple(kept(Rank(index, ranks)) for index in range(ranks)),
-        traits.cache_values_per_token(model),
+        tuple(map(kept, cuts_by_rank)),
+        tuple(map(cache, cuts_by_rank)),
         *traits.context_length(model),
         len(model.get_input_embeddings().weight),
         tensor_faults(report),

@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from text_gen.backends.base import ModelInfo
+from text_gen.layers.cache import KvSpec
 
-BLOCK_SIZE = 32
 _DEFAULT_CONTEXT = 2048
 
 
@@ -44,13 +44,20 @@ def context_length(model: Any) -> tuple[int, bool]:
     return _DEFAULT_CONTEXT, True
 
 
-def cache_values_per_token(model: Any) -> int:
-    """An estimate, which takes every layer to be attention."""
+def kv_specs(model: Any, *, paged: bool) -> list[KvSpec]:
+    """By the config. For a model on its own cache this is an estimate, which takes every layer to be full attention."""
     config = text_config(model)
-    layers, width = getattr(config, "num_hidden_layers", 1), getattr(config, "hidden_size", 1024)
-    queries, keys = getattr(config, "num_attention_heads", None), getattr(config, "num_key_value_heads", None)
-    share = keys / queries if isinstance(keys, int) and isinstance(queries, int) else 1
-    return int(2 * layers * width * share)
+
+    def count(name: str, default: int) -> int:
+        return value if isinstance(value := getattr(config, name, None), int) and value > 0 else default
+
+    width, num_heads = count("hidden_size", 1024), count("num_attention_heads", 0)
+    shape = (
+        (count("num_key_value_heads", num_heads), count("head_dim", width // num_heads)) if num_heads else (1, width)
+    )
+    window = count("sliding_window", 0) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * count("num_hidden_layers", 1)
+    return [KvSpec(*shape, window if paged and kind == "sliding_attention" else None) for kind in kinds]
 
 
 def drop_sampling_defaults(model: Any) -> None:
@@ -73,9 +80,9 @@ def model_info(model: Any, *, paged: bool) -> ModelInfo:
         dtype=str(model.dtype).removeprefix("torch."),
         vocab_size=len(model.get_input_embeddings().weight),
         context_length=context,
-        block_size=BLOCK_SIZE,
         can_chunk=paged,
         can_share_blocks=paged,
+        can_verify_drafts=paged,
         can_exceed_context=can_exceed_context,
         is_encoder_decoder=model.config.is_encoder_decoder,
     )

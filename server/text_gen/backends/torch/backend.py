@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-import torch
-
 from text_gen.backends.base import BatchLimits, Launched, StepInput
-from text_gen.backends.torch import cache, profiling, selection
+from text_gen.backends.torch import profiling, selection
 from text_gen.backends.torch.attention import Attention
+from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice
 from text_gen.backends.torch.forward import Model
@@ -19,8 +18,9 @@ from text_gen.backends.torch.inputs import InputBuilder, Inputs
 from text_gen.backends.torch.runner import Runner
 from text_gen.backends.torch.sampler.sampler import BatchedSampler
 from text_gen.errors import Failure
+from text_gen.layers.cache import CacheFormat, CacheLayout
 from text_gen.options import GpuOptions
-from text_gen.sampling.types import SamplingParams
+from text_gen.sampling.types import Ids, SamplingParams
 from text_gen.units import size
 
 logger = logging.getLogger(__name__)
@@ -39,8 +39,8 @@ class TorchBackend:
         self._model, self._device, self._collectives, self._options = model, device, collectives, options
         self._layers, self.attention = model.shapes.layers, attention
         self.kernels = selection.choose_kernels(model.shapes, model.dtype, device)
-        self.block_bytes = sum(cache.block_bytes(heads, attention.block_size, model.dtype) for heads in self._layers)
-        self.info = replace(model.info, block_size=attention.block_size)
+        self.cache_layout = CacheLayout.of(model.cache_specs, CacheFormat(attention.block_size, model.dtype.itemsize))
+        self.info = model.info
         self.is_asynchronous = isinstance(device, GpuDevice)
         if isinstance(device, GpuDevice):
             dtype = str(model.dtype).removeprefix("torch.")
@@ -54,7 +54,7 @@ class TorchBackend:
         self._device.bind()
         self._limits = limits
         requested = self._options.graph_sizes if self.attention.can_capture and self._model.can_capture else ()
-        self._sizes_to_capture = sorted({min(rows, limits.max_num_seqs) for rows in requested}, reverse=True)
+        self._sizes_to_capture = sorted({min(rows, limits.max_num_batched_tokens) for rows in requested}, reverse=True)
         with self._explaining("for the sampler", _SMALLER_STEPS):
             self._sampler = BatchedSampler(self._device, self.kernels, limits.max_num_seqs, self.info.vocab_size)
         self._room = self._profile(self._device) if isinstance(self._device, GpuDevice) else self._device.free_bytes(1)
@@ -65,19 +65,20 @@ class TorchBackend:
     def default_cache_bytes(self) -> int:
         if not isinstance(self._device, GpuDevice):
             return self._room // 4
-        return max(self._room - min(_DRIFT_BYTES, self._room // 8), self.block_bytes)
+        return max(self._room - min(_DRIFT_BYTES, self._room // 8), self._least_cache_bytes)
 
     def agree_on(self, blocks: int) -> int:
         return self._collectives.least(blocks)
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, pool_blocks: Sequence[int]) -> None:
         remedy = "Lower --cuda-memory-fraction or --max-batch-total-tokens"
-        with self._explaining(f"for a KV cache of {size(blocks * self.block_bytes)}", remedy):
-            self._runner = runner = self._make_runner(blocks)
+        total = sum(count * own for count, own in zip(pool_blocks, self.cache_layout.block_bytes, strict=True))
+        with self._explaining(f"for a KV cache of {size(total)}", remedy):
+            self._runner = runner = self._make_runner(pool_blocks)
             if isinstance(self._device, GpuDevice):
-                width = min(-(-self._limits.max_model_len // self.info.block_size), blocks)
+                widths = [min(width, pool_blocks[0]) for width in self._table_widths()]
                 samples = map(self._decodes, self._sizes_to_capture)
-                runner.graphs = capture_graphs(self._device, samples, width, runner.logits_of, self._collectives.least)
+                runner.graphs = capture_graphs(self._device, samples, widths, runner.logits_of, self._collectives.least)
         if runner.graphs:
             logger.info("Captured CUDA graphs for batches of %s", ", ".join(map(str, self.graph_sizes)))
 
@@ -90,25 +91,43 @@ class TorchBackend:
         with self._explaining(f"in a step of {len(step.batch.tokens)} tokens", remedy):
             return self._runner.launch(step)
 
+    def accept_drafts(self, counts: Ids) -> None:
+        self._device.bind()
+        self._runner.accept_drafts(counts)
+
+    def copy_states(self, copies: Ids) -> None:
+        self._device.bind()
+        self._runner.cache.copy_states(copies)
+
+    @property
+    def _least_cache_bytes(self) -> int:
+        return self.cache_layout.total_bytes(1, self._limits.max_num_seqs)
+
+    def _table_widths(self) -> list[int]:
+        """For each cache group, the most blocks that a decode reads. A window may start inside a block."""
+        block_size, length = self.cache_layout.block_size, self._limits.max_model_len
+        spans = [min(own.window + block_size - 1, length) if own.window else length for own in self.cache_layout.groups]
+        return [-(-span // block_size) for span in spans]
+
     def _profile(self, device: GpuDevice) -> int:
         """The bytes that the largest step and the graphs leave for the cache."""
         counts, length = profiling.largest_step(self._limits), self._limits.max_model_len
         with self._explaining(f"in a dummy run of {sum(counts)} tokens", _SMALLER_STEPS):
-            self._runner = self._make_runner(blocks=1)
+            self._runner = self._make_runner([1] * len(self.cache_layout.block_bytes))
             self._dummy_run([1])
             step = device.peak_bytes(lambda: self._dummy_run(counts))
             decodes = self._decodes(max(self._sizes_to_capture, default=1))
             graph = device.peak_bytes(lambda: self._runner.logits_of(decodes))
-        attention = max(self.attention.spare_bytes(heads, length) for heads in self._layers)
-        # Each graph keeps logits and a block table for each of its rows.
-        row = self.info.vocab_size * self._model.dtype.itemsize + 4 * -(-length // self.info.block_size)
+        attention = max((self.attention.spare_bytes(heads, length) for heads in self._layers), default=0)
+        # Each graph keeps logits and block tables for each of its rows.
+        row = self.info.vocab_size * self._model.dtype.itemsize + 4 * sum(self._table_widths())
         # Steps of many sizes leave gaps in torch's pool, and so do graphs in theirs.
         graphs = 2 * graph + sum(_BYTES_PER_GRAPH + rows * row for rows in self._sizes_to_capture)
         reserved, fraction = step * 5 // 4 + attention + graphs + _UNCOUNTED_BYTES, self._options.memory_fraction
         free = device.free_bytes(fraction)
-        # The cache has a block more than requests can use.
-        room = free - reserved - self.block_bytes
-        if room < self.block_bytes:
+        # Each pool has a block more than requests can use.
+        room = free - reserved - sum(self.cache_layout.block_bytes)
+        if room < self._least_cache_bytes:
             why = (
                 f"{size(free)} is left after the weights at --cuda-memory-fraction {fraction:g}, "
                 f"and steps of up to {sum(counts)} tokens need {size(reserved)}"
@@ -118,22 +137,23 @@ class TorchBackend:
         logger.info("Keeping %s for steps, which leaves %s for the KV cache", size(reserved), size(room))
         return room
 
-    def _make_runner(self, blocks: int) -> Runner:
-        model, device, block_size = self._model, self._device, self.info.block_size
-        caches = cache.allocate(self._layers, blocks + 1, block_size, model.dtype, device)
+    def _make_runner(self, pool_blocks: Sequence[int]) -> Runner:
+        model, device = self._model, self._device
+        cache = PagedCache(self.cache_layout, pool_blocks, self._layers, model.dtype, device)
         ropes = list(dict.fromkeys(heads.rope for heads in self._layers if heads.rope))
-        builder = InputBuilder(ropes, block_size, blocks, device.zeros(8 * self._limits.max_num_seqs, torch.int64))
-        return Runner(model, device, self._collectives, self.kernels, self.attention, caches, builder, self._sampler)
+        builder = InputBuilder(ropes, cache, self._sampler.last_sampled)
+        return Runner(model, device, self._collectives, self.kernels, self.attention, cache, builder, self._sampler)
 
     def _dummy_run(self, counts: Sequence[int]) -> None:
         for slot in range(len(counts)):
             self.admit(slot, profiling.DEMANDING)
-        step = replace(profiling.dummy_step(counts, self.info), is_driver=self._collectives.rank.index == 0)
-        self._runner.launch(step).wait()
+        step = profiling.dummy_step(counts, self.info.vocab_size, self.cache_layout)
+        self._runner.launch(replace(step, is_driver=self._collectives.rank.index == 0)).wait()
 
     def _decodes(self, rows: int) -> Inputs:
         """One dummy row and padding, so that rows which share a slot in the cache write the same there."""
-        return self._runner.input_builder.send(self._device, profiling.dummy_step([1], self.info).batch, rows - 1)
+        step = profiling.dummy_step([1], self.info.vocab_size, self.cache_layout)
+        return self._runner.input_builder.send(self._device, step.batch, rows - 1)
 
     def _explaining(self, doing: str, remedy: str) -> AbstractContextManager[None]:
         return explaining_memory(self._device.where, doing, remedy)

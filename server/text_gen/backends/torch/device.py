@@ -50,7 +50,7 @@ class Device:
 
     def zeros(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         """Of `size` bytes. NumPy's zeros, unlike torch's, take no memory until they are written."""
-        return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype)
+        return torch.from_numpy(np.zeros(size, np.uint8)).view(dtype) if size else torch.empty(0, dtype=dtype)
 
     def upload(self, size: int, parts: Sequence[tuple[int, NDArray[np.uint8]]]) -> torch.Tensor:
         """Queues one copy of `size` bytes, made of parts at their offsets."""

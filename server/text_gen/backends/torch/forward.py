@@ -1,6 +1,6 @@
-"""What the runner needs from a model, and the paged attention that it lends one for a forward pass."""
+"""What the runner needs from a model, and the paged cache that it lends one for a forward pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,10 +10,11 @@ from torch import Tensor
 from text_gen.backends.base import ModelInfo
 from text_gen.backends.torch.attention import Attention
 from text_gen.backends.torch.attention.reference import kinds_of_heads
-from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.cache import LayerCache, PagedCache
 from text_gen.backends.torch.inputs import Inputs
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel
 from text_gen.backends.torch.self_tests import SelfTests, require_close
+from text_gen.layers.cache import CacheSpec, StateSpec
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
 
@@ -22,19 +23,53 @@ from text_gen.layers.rope import Rope
 class ForwardContext:
     kernels: Kernels
     attention: Attention
-    caches: Mapping[Heads, LayerCache]
+    cache: PagedCache
     inputs: Inputs
+    # Each advances a layer's recurrent state over the accepted drafts, given how many those are in each row.
+    on_accept: list[Callable[[Tensor], None]] = field(default_factory=list, init=False)
     _rotations: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def attend(self, heads: Heads, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Rotates, caches the keys and values, and attends causally. All tensors are `(tokens, heads, head_dim)`."""
-        cache, decodes, chunks = self.caches[heads], self.inputs.decodes, self.inputs.chunks
-        table = self._rotation(heads.rope) if heads.rope else None
-        queries = self.kernels[rotate_and_cache](queries, keys, values, table, self.inputs.slot_mapping, cache)
+        cache, table = self.cache.layers[heads], self._rotation(heads.rope) if heads.rope else None
+        slot_mapping, decodes, chunks = self.inputs.attention[self.cache.layout.placements[heads.cache].group]
+        if heads.kv_source:
+            queries = (queries if table is None else _rotate(queries, table)).contiguous()
+        else:
+            queries = self.kernels[rotate_and_cache](queries, keys, values, table, slot_mapping, cache)
         count = len(decodes.seq_lens) if decodes else 0
         parts = [self.attention.decode(queries[:count], cache, decodes)] if decodes else []
         parts += [self.attention.prefill(queries[count:], cache, chunks)] if chunks else []
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def recent_inputs(self, spec: StateSpec, x: Tensor, count: int) -> Tensor:
+        """Each token's input after the `count` before it, as float32 `(tokens, count + 1, channels)`.
+
+        The layer's state holds a sequence's last `count` inputs. This advances it up to each row's drafts.
+        """
+        assert self.inputs.state
+        blocks, firsts, counts, moved_to, rows, offsets, most_drafts = self.inputs.state
+        states, shape = self.cache.view(spec), (len(blocks), count, x.shape[1])
+        is_new = self.inputs.positions[moved_to[firsts]] == 0
+        earlier = states.index_select(0, blocks).masked_fill_(is_new[:, None], 0).view(shape)
+        source = torch.cat([x.float(), earlier.flatten(0, 1)])
+
+        def gather(rows: Tensor, offsets: Tensor, ahead: int) -> Tensor:
+            indices = offsets[:, None] + torch.arange(-count, ahead, device=x.device)
+            in_step = moved_to[(firsts[rows][:, None] + indices).clamp(0, len(x) - 1)]
+            return source[torch.where(indices < 0, len(x) + (rows[:, None] + 1) * count + indices, in_step)]
+
+        every_row = torch.arange(len(blocks), device=x.device)
+        tails = gather(every_row, counts, most_drafts)
+        states.index_copy_(0, blocks, tails[:, :count].flatten(1))
+
+        def accept(accepted: Tensor) -> None:
+            kept = accepted[:, None] + torch.arange(count, device=accepted.device)
+            states.index_copy_(0, blocks, tails[every_row[:, None], kept].flatten(1))
+
+        if most_drafts:
+            self.on_accept.append(accept)
+        return gather(rows, offsets, 1)
 
     def _rotation(self, rope: Rope) -> Tensor:
         if rope not in self._rotations:
@@ -49,6 +84,7 @@ class Model(Protocol):
     info: ModelInfo
     dtype: torch.dtype
     shapes: Shapes
+    cache_specs: list[CacheSpec]
     # Whether its forward pass can be replayed in a graph.
     can_capture: bool
 
@@ -64,10 +100,11 @@ def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: Heads
     queries, keys, values = tests.values(3, sum(counts), heads.head_dim).split_with_sizes(counts, dim=1)
     table = tests.values(3, heads.rope.width, dtype=torch.float32) if heads.rope else None
     arguments = queries, keys, values, table, torch.tensor([9, 2, 15], device=tests.device.where)
-    memory = tests.values(2 * 16 * heads.num_kv_heads, heads.head_dim)
+    # Two blocks of 8 tokens, each with another layer's part after it.
+    memory = tests.values(2, 2, 2 * 8 * heads.num_kv_heads, heads.head_dim)
     expected = memory.clone()
-    rotated = kernel(*arguments, LayerCache.over(heads, memory, 8))
-    require_close(rotated, rotate_and_cache(*arguments, LayerCache.over(heads, expected, 8)))
+    rotated = kernel(*arguments, LayerCache.over(heads, memory[:, 0]))
+    require_close(rotated, rotate_and_cache(*arguments, LayerCache.over(heads, expected[:, 0])))
     require_close(memory, expected)
 
 
@@ -82,8 +119,8 @@ def rotate_and_cache(
     """Returns the queries, rotated and contiguous. `table` has each token's cosines and then its sines."""
     if table is not None:
         queries, keys = _rotate(queries, table), _rotate(keys, table)
-    cache.keys.flatten(0, 1).index_copy_(0, slot_mapping, keys)
-    cache.values.flatten(0, 1).index_copy_(0, slot_mapping, values)
+    blocks, offsets = slot_mapping // cache.keys.shape[1], slot_mapping % cache.keys.shape[1]
+    cache.keys[blocks, offsets], cache.values[blocks, offsets] = keys, values
     return queries.contiguous()
 
 

@@ -1,10 +1,11 @@
 """Decodes as CUDA graphs: one launch in place of hundreds, for a batch that is padded to the graph's size."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
+from torch.nn import functional
 
 from text_gen.backends.torch.device import GpuDevice
 from text_gen.backends.torch.inputs import Inputs
@@ -16,51 +17,41 @@ logger = logging.getLogger(__name__)
 class Graph:
     """A graph reads the addresses that it was captured with, so a step's inputs are copied there, on the device."""
 
-    def __init__(self, sample: Inputs, table_width: int) -> None:
-        assert sample.decodes
-        self.rows, decodes = len(sample.tokens), sample.decodes
-        # No row reads its table past its length, so what an earlier step left there does no harm.
-        tables = decodes.block_tables.new_zeros(self.rows, table_width)
-        self.inputs = Inputs(
-            sample.tokens.clone(),
-            sample.positions.clone(),
-            sample.slot_mapping.clone(),
-            {rope: angles.clone() for rope, angles in sample.angles.items()},
-            replace(
-                decodes,
-                query_start_loc=decodes.query_start_loc.clone(),
-                seq_lens=decodes.seq_lens.clone(),
-                block_tables=tables,
-            ),
-            chunks=None,
-        )
-        self._copy_in(sample)
+    def __init__(self, sample: Inputs, table_widths: Sequence[int]) -> None:
+        """Takes over the tensors of `sample`. `table_widths` has the longest block table of each cache group."""
+        self.rows, attention = len(sample.tokens), {}
+        for group, own in sample.attention.items():
+            assert own.decodes
+            # No row reads its table past its length, so what an earlier step left there does no harm.
+            tables = functional.pad(own.decodes.block_tables, (0, table_widths[group] - 1))
+            attention[group] = own._replace(decodes=replace(own.decodes, block_tables=tables))
+        self.inputs = replace(sample, attention=attention)
 
     def capture(self, device: GpuDevice, logits_of: Callable[[Inputs], torch.Tensor]) -> None:
         self._replay, self._logits = device.capture(lambda: logits_of(self.inputs))
 
     def replay(self, inputs: Inputs) -> torch.Tensor:
         """The logits, which the next replay of any graph may overwrite."""
-        self._copy_in(inputs)
+        for own, given in zip(_varying(self.inputs), _varying(inputs), strict=True):
+            own.narrow(-1, 0, given.shape[-1]).copy_(given)
         self._replay()
         return self._logits
 
-    def _copy_in(self, inputs: Inputs) -> None:
-        own = self.inputs
-        assert own.decodes and inputs.decodes
-        own.tokens.copy_(inputs.tokens)
-        own.positions.copy_(inputs.positions)
-        own.slot_mapping.copy_(inputs.slot_mapping)
-        for rope, angles in own.angles.items():
-            angles.copy_(inputs.angles[rope])
-        own.decodes.seq_lens.copy_(inputs.decodes.seq_lens)
-        own.decodes.block_tables[:, : inputs.decodes.block_tables.shape[1]].copy_(inputs.decodes.block_tables)
+
+def _varying(inputs: Inputs) -> Iterator[torch.Tensor]:
+    """All that differs between two batches of as many decodes."""
+    yield from (inputs.tokens, inputs.positions, *inputs.angles.values())
+    for slot_mapping, decodes, _ in inputs.attention.values():
+        assert decodes
+        yield from (slot_mapping, decodes.seq_lens, decodes.block_tables)
+    if inputs.state:
+        yield inputs.state.blocks
 
 
 def capture_graphs(
     device: GpuDevice,
     samples: Iterable[Inputs],
-    table_width: int,
+    table_widths: Sequence[int],
     logits_of: Callable[[Inputs], torch.Tensor],
     least: Callable[[int], int],
 ) -> list[Graph]:
@@ -79,7 +70,7 @@ def capture_graphs(
 
     graphs: list[Graph] = []
     for sample in samples:
-        graph = Graph(sample, table_width)
+        graph = Graph(sample, table_widths)
         # This also compiles and loads whatever the size needs, which a capture must not do.
         expected = logits_of(graph.inputs)
         if not succeeds(graph.capture, device, logits_of) or not succeeds(compare, graph, sample, expected):

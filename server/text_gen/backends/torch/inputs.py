@@ -1,13 +1,19 @@
-"""A batch as the device sees it: its decodes first, and then its chunks of prompts."""
+"""A batch as the device sees it: its decodes first, and then its chunks of prompts.
+
+Each draft attends as a decode of its own. So it cannot spoil an earlier position, even with NaN, and a step of decodes
+with drafts fits a graph.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from text_gen.backends.base import Batch
+from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.device import Device
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.layers.rope import Rope
@@ -17,11 +23,11 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Some rows of a batch. The tensors are int32."""
+    """Some rows of a batch, in one cache group. The tensors are int32."""
 
     # Where each row's queries start, and where the last one's end.
     query_start_loc: torch.Tensor
-    # With the tokens of this step.
+    # From the start of the row's table, and with the tokens of this step.
     seq_lens: torch.Tensor
     block_tables: torch.Tensor
     # A graph keeps these two as they were at its capture, so no decode that can be captured may look at them.
@@ -37,23 +43,58 @@ class AttentionMetadata:
         return lambda: AttentionMetadata(columns[0](), columns[1](), columns[2](), counts, lengths, int(counts.max()))
 
 
-@dataclass(frozen=True)
-class Inputs:
-    # These have an entry for each token. `slot_mapping` is a token's index in the KV cache.
-    tokens: torch.Tensor
-    positions: torch.Tensor
+def live_blocks(
+    tables: NDArray[Any], slots: NDArray[Any], counts: Indices, lengths: Indices, window: int | None, block_size: int
+) -> tuple[Indices, Indices]:
+    """The lengths and block tables of some rows, without the stale blocks behind their window or past their end.
+
+    So no attention can read one. Attention depends only on distances, which stay the same. `tables` is by slot.
+    """
+    firsts = np.maximum(lengths - counts + 1 - window, 0) // block_size if window else np.zeros_like(lengths)
+    lasts = (lengths - 1) // block_size
+    indices = np.minimum(firsts[:, None] + np.arange((lasts - firsts).max() + 1), lasts[:, None])
+    return lengths - firsts * block_size, tables[slots[:, None], indices]
+
+
+class AttentionInputs(NamedTuple):
+    """For one cache group."""
+
+    # Each token's block times the block size, plus its offset.
     slot_mapping: torch.Tensor
-    angles: dict[Rope, torch.Tensor]
     decodes: AttentionMetadata | None
     chunks: AttentionMetadata | None
+
+
+class StateInputs(NamedTuple):
+    """For recurrent layers, which follow the rows of the batch as the engine gave it."""
+
+    # By row: its state's block, its first token in the engine's order, and how many of its tokens are not drafts.
+    blocks: torch.Tensor
+    firsts: torch.Tensor
+    counts: torch.Tensor
+    # By token in the engine's order: where it is on the device.
+    moved_to: torch.Tensor
+    # By token on the device: its row, and how many tokens of that come before it.
+    rows: torch.Tensor
+    offsets: torch.Tensor
+    most_drafts: int
+
+
+@dataclass(frozen=True)
+class Inputs:
+    # These three have an entry for each token.
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    angles: dict[Rope, torch.Tensor]
+    # By cache group.
+    attention: dict[int, AttentionInputs]
+    state: StateInputs | None
 
 
 @dataclass(frozen=True)
 class InputBuilder:
     ropes: Sequence[Rope]
-    block_size: int
-    # No request has it, so the rows that pad a batch can write there.
-    padding_block: int
+    cache: PagedCache
     # By slot: the token that was sampled last, which the host may not have seen yet.
     last_sampled: torch.Tensor
 
@@ -65,40 +106,79 @@ class InputBuilder:
 
     def stage(self, staging: StagingBuffer, batch: Batch, padding: int = 0) -> tuple[Callable[[], Inputs], Indices]:
         """Also says where the batch's `logits_indices` end up. Only a batch of decodes can be padded."""
-        is_chunk = batch.counts > 1
-        rows = np.argsort(is_chunk, kind="stable")
-        order = np.argsort(is_chunk.repeat(batch.counts), kind="stable")
-        slots, counts = batch.slots[rows], batch.counts[rows].astype(np.int64)
-        lengths, positions = batch.starts[rows] + counts, batch.positions[order]
-
-        def padded(values: NDArray[np.generic], filler: int = 0) -> Indices:
-            rest = np.full((padding, *values.shape[1:]), filler, values.dtype)
-            return np.concatenate([values, rest])
-
-        def metadata(own: slice) -> Callable[[], AttentionMetadata | None]:
-            if not len(slots[own]):
-                return lambda: None
-            tables = batch.tables(rows[own], self.block_size)
-            columns = padded(counts[own], 1), padded(lengths[own], 1), padded(tables, self.padding_block)
-            return AttentionMetadata.stage(staging, *columns)
-
-        decode_count = len(rows) - int(is_chunk.sum())
-        decodes, chunks = metadata(slice(decode_count)), metadata(slice(decode_count, None))
+        stager = _Stager(staging, batch, padding, self.cache)
+        positions = batch.positions[stager.order]
         # As int32, `UNSEEN` is negative.
-        tokens = staging.add(padded(batch.tokens[order].view(np.int32)), np.int64)
-        owners = staging.add(padded(slots.repeat(counts)), np.int64)
-        where = staging.add(padded(positions), np.int64)
-        cached = staging.add(
-            padded(batch.slot_mapping(self.block_size)[order], self.padding_block * self.block_size), np.int64
-        )
-        request_lengths = batch.prompt_lengths[order], batch.admitted_lengths[order]
-        angles = {
-            rope: staging.add(padded(rope.angles(positions, *request_lengths)), np.float32) for rope in self.ropes
-        }
+        tokens = stager.add(batch.tokens[stager.order].view(np.int32))
+        slots, on_device = stager.add(batch.slots.repeat(batch.counts)[stager.order]), stager.add(positions)
+        lengths = batch.prompt_lengths[stager.order], batch.admitted_lengths[stager.order]
+        angles = {rope: stager.add(rope.angles(positions, *lengths), dtype=np.float32) for rope in self.ropes}
+        kinds = [group.kind for group in self.cache.layout.groups]
+        attention = {group: stager.attention(group) for group, kind in enumerate(kinds) if kind != "state"}
+        state = stager.state(kinds.index("state")) if "state" in kinds else None
 
         def arrive() -> Inputs:
-            given = tokens()
-            known = torch.where(given < 0, self.last_sampled.index_select(0, owners()), given)
-            return Inputs(known, where(), cached(), {rope: own() for rope, own in angles.items()}, decodes(), chunks())
+            return Inputs(
+                resolve_unseen(tokens(), slots(), self.last_sampled),
+                on_device(),
+                {rope: own() for rope, own in angles.items()},
+                {group: own() for group, own in attention.items()},
+                state() if state else None,
+            )
 
-        return arrive, np.argsort(order)[batch.logits_indices]
+        return arrive, stager.moved_to[batch.logits_indices]
+
+
+def resolve_unseen(tokens: torch.Tensor, slots: torch.Tensor, last_sampled: torch.Tensor) -> torch.Tensor:
+    """Puts its slot's last sampled token in place of each negative one."""
+    return torch.where(tokens < 0, last_sampled.index_select(0, slots), tokens)
+
+
+class _Stager:
+    """Orders and pads one batch."""
+
+    def __init__(self, staging: StagingBuffer, batch: Batch, padding: int, cache: PagedCache) -> None:
+        self._staging, self._batch, self._padding, self._cache = staging, batch, padding, cache
+        self._drafts = (batch.draft_counts if len(batch.draft_counts) else np.zeros_like(batch.counts)).astype(np.int64)
+        # Attention's rows: each row of the batch without its drafts, and then each of those.
+        slots = batch.slots.repeat(self._drafts + 1)
+        counts = np.ones(len(slots), np.int64)
+        counts[(self._drafts + 1).cumsum() - self._drafts - 1] = batch.counts - self._drafts
+        lengths, is_chunk = batch.positions[counts.cumsum() - 1].astype(np.int64) + 1, counts > 1
+        self._decodes, self._chunks = ((slots[own], counts[own], lengths[own]) for own in (~is_chunk, is_chunk))
+        # For each token on the device, its index in the batch; and the other way round.
+        self.order = np.argsort(is_chunk.repeat(counts), kind="stable")
+        self.moved_to = np.argsort(self.order)
+
+    def add(self, values: NDArray[Any], filler: int = 0, dtype: type[Any] = np.int64) -> Callable[[], torch.Tensor]:
+        return self._staging.add(self._padded(values, filler), dtype)
+
+    def attention(self, group: int) -> Callable[[], AttentionInputs]:
+        block_size, spare = self._cache.layout.block_size, self._cache.padding_blocks[group]
+        tables, window = self._batch.block_tables[:, group], self._cache.layout.groups[group].window
+
+        def metadata(slots: NDArray[Any], counts: Indices, lengths: Indices) -> Callable[[], AttentionMetadata | None]:
+            if not len(slots):
+                return lambda: None
+            lengths, own = live_blocks(tables, slots, counts, lengths, window, block_size)
+            columns = self._padded(counts, 1), self._padded(lengths, 1), self._padded(own, spare)
+            return AttentionMetadata.stage(self._staging, *columns)
+
+        slot_mapping = self.add(self._batch.slot_mapping(group, block_size)[self.order], spare * block_size)
+        decodes, chunks = metadata(*self._decodes), metadata(*self._chunks)
+        return lambda: AttentionInputs(slot_mapping(), decodes(), chunks())
+
+    def state(self, group: int) -> Callable[[], StateInputs]:
+        batch, counts = self._batch, self._padded(self._batch.counts.astype(np.int64), 1)
+        firsts, moved_to = counts.cumsum() - counts, np.r_[self.moved_to, len(self.order) : counts.sum()]
+        order = np.argsort(moved_to)
+        rows = np.arange(len(counts)).repeat(counts)[order]
+        blocks = self._padded(batch.block_tables[batch.slots, group, 0], self._cache.padding_blocks[group])
+        values = blocks, firsts, counts - self._padded(self._drafts, 0), moved_to, rows, order - firsts[rows]
+        columns = [self._staging.add(own, np.int64) for own in values]
+        return lambda: StateInputs._make([*(own() for own in columns), int(self._drafts.max())])
+
+    def _padded(self, values: NDArray[Any], filler: int) -> NDArray[Any]:
+        if not self._padding:
+            return values
+        return np.concatenate([values, np.full((self._padding, *values.shape[1:]), filler, values.dtype)])

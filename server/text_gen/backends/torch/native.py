@@ -25,7 +25,7 @@ class NativeModel:
 
     def __init__(self, decoder: Decoder, weights: Weights, collectives: Collectives, info: ModelInfo) -> None:
         self._decoder, self._weights, self._collectives = decoder, weights, collectives
-        self.info, self.dtype = info, weights.dtype
+        self.info, self.dtype, self.cache_specs = info, weights.dtype, decoder.cache_specs()
         self.shapes = Shapes(info.vocab_size, find_all(Heads, decoder), weights)
 
     def hidden(self, context: ForwardContext, logits_indices: torch.Tensor | None) -> torch.Tensor:
@@ -52,5 +52,5 @@ def load_native(
     remedy = "Free the GPU, raise --num-shard, or choose a smaller model"
     with explaining_memory(device.where, "for the weights", remedy):
         fill(weights := Weights(decoder, target, device.where, quantize))
-    info = ModelInfo.of(decoder, device.kind, quantize or dtype, attention.block_size)
+    info = ModelInfo.of(decoder, device.kind, quantize or dtype, can_verify_drafts=True)
     return TorchBackend(NativeModel(decoder, weights, collectives, info), attention, device, collectives, options)

@@ -17,7 +17,7 @@ from text_gen.backends.torch.quantized import Quantized, multiply
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.weights import ExpertWeights, NormWeights, Weights
-from text_gen.layers.ops import Heads, MoE
+from text_gen.layers.ops import Convolution, Heads, MoE
 from text_gen.layers.weights import Activation, Matrix, Norm
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -80,15 +80,25 @@ class TorchOps:
     def scale(self, x: Rows, factor: float) -> Rows:
         return Rows(x.values * factor)
 
+    def multiply(self, a: Rows, b: Rows) -> Rows:
+        return Rows(a.values * b.values)
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        assert self.context
+        filters, own = convolution.filters, self.weights.linears[convolution.filters]
+        inputs = self.context.recent_inputs(convolution.cache, x.values, filters.inputs - 1)
+        out = (inputs * own.weight.to(torch.float32).T).sum(1)
+        return Rows(ACTIVATIONS[filters.activation](out if own.bias is None else out + own.bias).to(x.values.dtype))
+
     def attend(self, qkv: Rows, heads: Heads) -> Rows:
         assert self.context
         if not heads.num_heads:
             return qkv
-        counts = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
+        counts = [heads.num_heads, *[0 if heads.kv_source else heads.num_kv_heads] * 2]
         queries, keys, values = qkv.values.view(len(qkv.values), -1, heads.head_dim).split_with_sizes(counts, dim=1)
         if heads.query_norm:
             queries = self.norm(Rows(queries), heads.query_norm).values
-        if heads.key_norm:
+        if heads.key_norm and not heads.kv_source:
             keys = self.norm(Rows(keys), heads.key_norm).values
         return Rows(self.context.attend(heads, queries, keys, values).flatten(1))
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from text_gen.backends.base import Batch, BatchLimits, ModelInfo, ScoreRequest, StepInput
+from text_gen.backends.base import Batch, BatchLimits, ScoreRequest, StepInput
 from text_gen.backends.torch.runner import LOGIT_ROWS
+from text_gen.layers.cache import CacheLayout
 from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
 # Every pass of the sampler.
@@ -22,20 +23,24 @@ def largest_step(limits: BatchLimits) -> list[int]:
     return [1] * (limits.max_num_seqs - chunks) + [min(-(-rest // chunks) + 1, limits.max_model_len)] * chunks
 
 
-def dummy_step(counts: Sequence[int], info: ModelInfo) -> StepInput:
+def dummy_step(counts: Sequence[int], size: int, layout: CacheLayout) -> StepInput:
     """A prompt in each slot, all in block 0. Each is sampled under a mask, and the batch's first tokens are scored."""
-    sizes, size = np.array(counts, np.uint32), info.vocab_size
+    sizes = np.array(counts, np.uint32)
     positions = np.concatenate([np.arange(count, dtype=np.uint32) for count in counts])
     tokens = (np.arange(len(positions), dtype=np.uint32) * 7 + 5) % size
     batch = replace(
-        Batch.of_prompt(tokens, info.block_size),
+        Batch.of_prompt(tokens, layout.block_size),
         slots=np.arange(len(sizes), dtype=np.uint32),
         starts=np.zeros_like(sizes),
         counts=sizes,
         positions=positions,
-        block_tables=np.zeros((len(sizes), -(-max(counts) // info.block_size)), np.uint32),
+        block_tables=np.zeros((len(sizes), len(layout.groups), -(-max(counts) // layout.block_size)), np.uint32),
     )
     requests = [SampleRequest(slot, tokens[:count], count) for slot, count in enumerate(counts)]
-    masks = dict.fromkeys(range(len(counts)), b"\xff" * (size // 8 + 1))
-    score_requests, lasts = [ScoreRequest(0, tokens[:LOGIT_ROWS], DEMANDING.top_n)], (sizes.cumsum() - 1).tolist()
+    lasts = (sizes.cumsum() - 1).tolist()
+    # With drafts, a step may sample at each of its tokens.
+    drafts = max(min(len(tokens), LOGIT_ROWS) - len(requests), 0)
+    requests, lasts = [requests[0]._replace(draft=0)] * drafts + requests, lasts[:1] * drafts + lasts
+    masks = dict.fromkeys(range(len(requests)), b"\xff" * (size // 8 + 1))
+    score_requests = [ScoreRequest(0, tokens[:LOGIT_ROWS], DEMANDING.top_n)]
     return StepInput(batch, score_requests, requests, lasts, Tokenization(size, [0]), lambda: masks, is_driver=True)

@@ -1,15 +1,18 @@
-"""Queues a step: one copy in, the forward pass, the sampler, and one copy out. It never waits for the device."""
+"""Queues a step: one copy in, the forward pass, the sampler, and one copy out.
 
-from collections.abc import Callable, Mapping, Sequence
+Only a step with drafts waits for the device, since which of them hold decides what comes next.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
-from text_gen.backends.base import UNSEEN, Launched, StepInput, StepOutput
+from text_gen.backends.base import FAILED, UNSEEN, Batch, Launched, StepInput, StepOutput
 from text_gen.backends.torch.attention import Attention
-from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device
 from text_gen.backends.torch.forward import ForwardContext, Model
@@ -19,11 +22,12 @@ from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.sampler.outputs import Packed, unpack
 from text_gen.backends.torch.sampler.sampler import BatchedSampler, score
 from text_gen.backends.torch.staging import StagingBuffer
-from text_gen.layers.ops import Heads
-from text_gen.sampling.types import SamplerOutput
+from text_gen.sampling.types import Ids, SamplerOutput
 
 # Logits take rows times vocabulary, so they are made this many rows at a time.
 LOGIT_ROWS = 128
+# As int32.
+_FAILED = FAILED - 2**32
 
 
 @dataclass
@@ -33,19 +37,20 @@ class Runner:
     collectives: Collectives
     kernels: Kernels
     attention: Attention
-    caches: Mapping[Heads, LayerCache]
+    cache: PagedCache
     input_builder: InputBuilder
     sampler: BatchedSampler
     # From the smallest up.
     graphs: Sequence[Graph] = ()
+    _on_accept: Sequence[Callable[[torch.Tensor], None]] = ()
 
     def logits_of(self, inputs: Inputs) -> torch.Tensor:
         """For every token. This is what a graph holds."""
         return self.model.logits(self.kernels, self._hidden(inputs, None))
 
     def launch(self, step: StepInput) -> Launched:
-        batch, staging, graph = step.batch, StagingBuffer(), self._graph_for(step)
-        arrive, indices = self.input_builder.stage(staging, batch, graph.rows - len(batch.slots) if graph else 0)
+        batch, staging, graph = step.batch, StagingBuffer(), self._graph_for(step.batch)
+        arrive, indices = self.input_builder.stage(staging, batch, graph.rows - len(batch.tokens) if graph else 0)
         # A graph has a row for every token, and a forward pass only for `logits_indices`.
         logits_indices, rows_of = staging.add(indices, np.int64), indices if graph else np.arange(len(indices))
         scorings = [
@@ -53,34 +58,35 @@ class Runner:
             for first, tokens, top_n in step.score_requests
             for own in _stretches(len(tokens))
         ]
+        sampler_rows = self.sampler.rows(step.sample_requests)
         samplings = [
             (
                 staging.add(rows_of[step.sample_indices[own]], np.int64),
-                staging.add([request.slot for request in step.sample_requests[own]], np.int64),
-                self.sampler.stage(staging, step.sample_requests[own], step.tokenization) if step.is_driver else None,
+                self.sampler.stage(staging, sampler_rows[own], step.tokenization) if step.is_driver else None,
             )
-            for own in _stretches(len(step.sample_requests))
+            for own in _stretches(len(sampler_rows))
         ]
+        slots = staging.add([request.slot for request in step.sample_requests], np.int64)
         stop = self.device.stopwatch()
         staging.send(self.device)
         # Ahead of the forward pass, so that reading it waits only for the step before.
         needs_last_sampled = step.is_driver and self.sampler.needs_last_sampled(step.sample_requests)
-        last_sampled = self.device.download(self.input_builder.last_sampled.int()) if needs_last_sampled else None
+        last_sampled = self.device.download(self.sampler.last_sampled.int()) if needs_last_sampled else None
 
         logits_at = self._forward(arrive(), logits_indices(), graph)
-        packed = []
+        packed, sampled, has_drafts = [], [], bool(len(batch.draft_counts))
         for rows, following, top_n in scorings:
             logits = logits_at(rows())
             packed += [score(logits, following(), top_n)] if step.is_driver else []
-        for rows, slots, sample in samplings:
+        for rows, sample in samplings:
             logits = logits_at(rows())
             if sample:
                 tokens, outputs = sample(logits, step.masks(), last_sampled)
                 packed.append(outputs)
+                sampled.append(tokens.masked_fill(outputs.has_failed, _FAILED) if has_drafts else tokens)
             else:
-                tokens = torch.empty_like(slots())
-            self.collectives.broadcast(tokens)
-            self.input_builder.last_sampled.index_copy_(0, slots(), tokens)
+                sampled.append(torch.empty_like(rows()))
+        read_tokens = self._share(sampled, slots(), has_drafts=has_drafts) if sampled else list
         read, elapsed = self._download(packed), stop()
         scored = sum(len(request.following) for request in step.score_requests)
 
@@ -88,11 +94,23 @@ class Runner:
             outputs = read()
             return StepOutput(outputs[:scored], outputs[scored:], elapsed())
 
-        return Launched([UNSEEN] * len(step.sample_requests), wait)
+        return Launched(read_tokens(), wait)
 
-    def _graph_for(self, step: StepInput) -> Graph | None:
-        rows = len(step.batch.slots)
-        return next((graph for graph in self.graphs if len(step.batch.tokens) == rows <= graph.rows), None)
+    def accept_drafts(self, counts: Ids) -> None:
+        if self._on_accept:
+            staging = StagingBuffer()
+            accepted = staging.add(counts, np.int64)
+            staging.send(self.device)
+            for advance in self._on_accept:
+                advance(accepted())
+        self._on_accept = ()
+
+    def _graph_for(self, batch: Batch) -> Graph | None:
+        tokens, drafts = len(batch.tokens), int(batch.draft_counts.sum())
+        # A graph cannot hold recurrent state back until the drafts are verified.
+        if tokens > len(batch.slots) + drafts or (drafts and self.cache.layout.groups[-1].kind == "state"):
+            return None
+        return next((graph for graph in self.graphs if tokens <= graph.rows), None)
 
     def _forward(
         self, inputs: Inputs, logits_indices: torch.Tensor, graph: Graph | None
@@ -104,7 +122,20 @@ class Runner:
         return lambda rows: self.model.logits(self.kernels, hidden.index_select(0, rows))
 
     def _hidden(self, inputs: Inputs, logits_indices: torch.Tensor | None) -> torch.Tensor:
-        return self.model.hidden(ForwardContext(self.kernels, self.attention, self.caches, inputs), logits_indices)
+        context = ForwardContext(self.kernels, self.attention, self.cache, inputs)
+        self._on_accept = context.on_accept
+        return self.model.hidden(context, logits_indices)
+
+    def _share(self, sampled: list[torch.Tensor], slots: torch.Tensor, *, has_drafts: bool) -> Callable[[], list[int]]:
+        """Gives every rank the driver's tokens, and returns what reads them for the engine."""
+        tokens = torch.cat(sampled) if len(sampled) > 1 else sampled[0]
+        self.collectives.broadcast(tokens)
+        if has_drafts:
+            # The engine verifies the drafts by them, and puts the tokens that hold into their slots.
+            download = self.device.download(tokens.int())
+            return lambda: list(download().view(np.uint32).tolist())
+        self.sampler.last_sampled.index_copy_(0, slots, tokens)
+        return lambda: [UNSEEN] * len(tokens)
 
     def _download(self, packed: list[Packed]) -> Callable[[], list[SamplerOutput]]:
         if not packed:

@@ -7,7 +7,7 @@ import torch
 
 from text_gen.backends.torch.attention import Attention
 from text_gen.backends.torch.cache import LayerCache
-from text_gen.backends.torch.inputs import AttentionMetadata
+from text_gen.backends.torch.inputs import AttentionMetadata, live_blocks
 from text_gen.backends.torch.registry import one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.staging import StagingBuffer
@@ -32,22 +32,31 @@ def attend_plainly(heads: Heads, queries: torch.Tensor, keys: torch.Tensor, valu
 def self_test(
     tests: SelfTests, attention: Attention, heads: Heads, counts: Sequence[int], lengths: Sequence[int]
 ) -> None:
-    """Of the last `counts` positions of sequences in scattered pages. The rest of the cache is NaN."""
+    """Of the last `counts` positions of sequences in scattered pages.
+
+    The rest of the cache is NaN, as are the pages behind a window, and another layer's part of each page.
+    """
     page, where, shape = attention.block_size, tests.device.where, (heads.num_kv_heads, heads.head_dim)
     width, expected = -(-max(lengths) // page), []
     tables = tests.random.permutation(len(lengths) * width).reshape(-1, width)
-    memory = torch.full((2, tables.size * page, *shape), torch.nan, dtype=tests.dtype, device=where)
+    memory = torch.full((tables.size, 2, 2 * page, *shape), torch.nan, dtype=tests.dtype, device=where)
+    cache = LayerCache.over(heads, memory[:, 1])
     # Scores are then near 1 at any scale. Large ones would magnify harmless roundings.
     queries = tests.values(sum(counts), heads.num_heads, heads.head_dim) / (heads.scale * heads.head_dim**0.5)
     for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
-        slot_mapping = torch.from_numpy((table[:, None] * page + np.arange(page)).ravel()[:length]).to(where)
-        memory[:, slot_mapping] = cached = tests.values(2, length, *shape)
-        expected.append(attend_plainly(heads, own, cached[0], cached[1]))
-    staging = StagingBuffer()
-    metadata = AttentionMetadata.stage(staging, np.array(counts), np.array(lengths), tables)
+        keys, values = tests.values(2, length, *shape)
+        expected.append(attend_plainly(heads, own, keys, values))
+        first = max(length - len(own) + 1 - (heads.window or length), 0) // page * page
+        indices, offsets = np.divmod(np.arange(first, length), page)
+        live = torch.from_numpy(table[indices]).to(where), torch.from_numpy(offsets).to(where)
+        cache.keys[live], cache.values[live] = keys[first:], values[first:]
+    staging, query_lens = StagingBuffer(), np.array(counts)
+    live_lengths, tables = live_blocks(
+        tables, np.arange(len(tables)), query_lens, np.array(lengths), heads.window, page
+    )
+    metadata = AttentionMetadata.stage(staging, query_lens, live_lengths, tables)
     staging.send(tests.device)
-    attend = attention.prefill if max(counts) > 1 else attention.decode
-    actual = attend(queries, LayerCache.over(heads, memory, page), metadata())
+    actual = (attention.prefill if max(counts) > 1 else attention.decode)(queries, cache, metadata())
     require_close(actual, torch.cat(expected).to(tests.dtype))
 
 

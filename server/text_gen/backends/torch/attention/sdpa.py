@@ -66,8 +66,8 @@ def _attend(
     positions = lengths[:, None] + back
     # A short row is padded with its own first key, and never with what another request left in a page.
     own = positions.clamp(min=0)
-    slot_mapping = tables.gather(1, own // block_size).long() * block_size + own % block_size
-    keys, values = (cached.flatten(0, 1)[slot_mapping].transpose(1, 2) for cached in (cache.keys, cache.values))
+    blocks, offsets = tables.gather(1, own // block_size), own % block_size
+    keys, values = (cached[blocks, offsets].transpose(1, 2) for cached in (cache.keys, cache.values))
 
     # The queries of a group go as more queries of one head, since the kernel that a T4 has knows no groups.
     group = heads.num_heads // heads.num_kv_heads

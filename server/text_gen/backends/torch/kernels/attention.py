@@ -41,6 +41,7 @@ def _attend(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PAGE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_SIZE: tl.constexpr,
@@ -79,7 +80,7 @@ def _attend(
         # Past its end a page holds what an earlier request left, perhaps NaN, which a weight of zero would not hide.
         is_key = seen < stop
         pages = tl.load(table + seen // PAGE, is_key, 0).to(tl.int64)
-        cached = (((pages * PAGE + seen % PAGE) * KEYS + key_head) * SIZE)[:, None] + dimensions[None, :]
+        cached = (pages * PAGE_STRIDE + (seen % PAGE * KEYS + key_head) * SIZE)[:, None] + dimensions[None, :]
         key = tl.load(keys + cached, is_key[:, None] & is_dimension, 0.0)
         scores = dot(query, tl.trans(key), tl.zeros([TILE_PAIRS, TILE_KEYS], tl.float32)) * scale
         distances = positions[:, None] - seen[None, :]
@@ -176,7 +177,14 @@ class TritonAttention:
         _attend[tiles(metadata.max_query_len * group, tile_pairs), len(tables), heads.num_kv_heads * splits](
             *(queries, cache.keys, cache.values, *outputs, metadata.query_start_loc, metadata.seq_lens),
             *(tables, tables.stride(0), cache.slopes, float(heads.scale), window),
-            *(heads.softcap or None, heads.num_kv_heads, group, heads.head_dim, cache.keys.shape[1]),
+            *(
+                heads.softcap or None,
+                heads.num_kv_heads,
+                group,
+                heads.head_dim,
+                cache.keys.shape[1],
+                cache.keys.stride(0),
+            ),
             *(tile_pairs, self._tile_keys(queries), max(power_of_two(heads.head_dim), 16)),
             num_warps=8 if tile_pairs >= 64 else 4,
             num_stages=3 if self._specs.has_large_shared_memory else 2,

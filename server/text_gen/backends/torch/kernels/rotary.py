@@ -49,6 +49,8 @@ def _rotate_and_cache(
     QUERY_STRIDE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
     VALUE_STRIDE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -65,7 +67,8 @@ def _rotate_and_cache(
     source, target = queries + token * QUERY_STRIDE + within, out + token * QUERIES * SIZE + within
     _move(source, target, heads < QUERIES, table, HALF, SIZE, PAIRS, TILE)
     if first < KEYS:
-        cached = tl.load(slot_mapping + token).to(tl.int64) * KEYS * SIZE + within
+        slot = tl.load(slot_mapping + token).to(tl.int64)
+        cached = slot // PAGE * PAGE_STRIDE + slot % PAGE * KEYS * SIZE + within
         _move(keys + token * KEY_STRIDE + within, cached_keys + cached, heads < KEYS, table, HALF, SIZE, PAIRS, TILE)
         _move(values + token * VALUE_STRIDE + within, cached_values + cached, heads < KEYS, table, 0, SIZE, PAIRS, TILE)
 
@@ -82,7 +85,7 @@ def rotate_and_cache(
     out = queries.new_empty(queries.shape)
     _rotate_and_cache[tokens, tiles(heads, _HEADS_AT_ONCE)](
         *(queries, keys, values, out, cache.keys, cache.values, slot_mapping, table),
-        *(queries.stride(0), keys.stride(0), values.stride(0), heads, keys.shape[1], size, half),
-        *(_HEADS_AT_ONCE, power_of_two(half), power_of_two(size)),
+        *(queries.stride(0), keys.stride(0), values.stride(0), cache.keys.stride(0), cache.keys.shape[1]),
+        *(heads, keys.shape[1], size, half, _HEADS_AT_ONCE, power_of_two(half), power_of_two(size)),
     )
     return out

@@ -23,21 +23,20 @@ class Bans:
         is_allowed[self._barred.pop((), [])] = False
         self._bitset = np.packbits(is_allowed, bitorder="little")
         self._lengths = set(map(len, self._barred))
-        self._output: list[int] | None = None
+        self._output: list[int] = []
 
     @property
     def follows_output(self) -> bool:
         return bool(self._barred)
 
-    def allowed(self, request: SampleRequest, last_token: Callable[[SampleRequest], int]) -> NDArray[np.uint8]:
+    def allowed(self, request: SampleRequest, settled: int, seen: Callable[[int, int], int]) -> NDArray[np.uint8]:
+        """The request's tokens from `settled` on are drafts. `seen` gives a slot's token that may be `UNSEEN`."""
         if not self.follows_output:
             return self._bitset
-        # At a slot's first sample the host has all its tokens, since they came with its admission.
-        if self._output is None:
-            self._output = request.tokens[request.prompt_length :].tolist()
-        else:
-            self._output.append(last_token(request))
-        endings = {tuple(self._output[-length:]) for length in self._lengths}
+        new = request.tokens[request.prompt_length + len(self._output) : settled].tolist()
+        self._output += [seen(request.slot, token) for token in new]
+        output = self._output[-max(self._lengths) :] + request.tokens[settled:].tolist()
+        endings = {tuple(output[-length:]) for length in self._lengths}
         bitset = self._bitset.copy()
         for token in (token for ending in endings for token in self._barred.get(ending, ())):
             bitset[token // 8] &= 0xFF ^ 1 << token % 8

@@ -7,7 +7,7 @@ import torch
 
 from text_gen.backends.torch.registry import Kernels, has_triton_kernel
 from text_gen.backends.torch.sampler import noise
-from text_gen.backends.torch.sampler.adjust import Row
+from text_gen.backends.torch.sampler.rows import Row
 from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.staging import StagingBuffer
 
@@ -16,7 +16,7 @@ def stage_random_sampling(
     staging: StagingBuffer, rows: Sequence[Row], size: int, kernels: Kernels
 ) -> Callable[[torch.Tensor, torch.Tensor], None]:
     """The result takes logits whose best is 0 and the greedy tokens, and overwrites both for those rows."""
-    random = {number: row for number, row in enumerate(rows) if row[1].temperature != 0}
+    random = {number: row for number, row in enumerate(rows) if row.params.temperature != 0}
     if not random:
         return lambda logits, tokens: None
     # In each column but the first, 0 is off.
@@ -29,14 +29,14 @@ def stage_random_sampling(
                 min(own.min_p, 1),
                 max(own.typical_p, 1e-30) if own.typical_p < 1 else 0,
             )
-            for _, own in random.values()
+            for _, own, _, _ in random.values()
         ]
     )
     _, has_top_k, has_top_p, has_min_p, has_typical_p = (column.any() for column in amounts.T)
     # Apart, so that each is aligned.
     columns = [staging.add(column, np.float32) for column in amounts.T]
     numbers = staging.add(list(random), np.int64)
-    noise_keys = staging.add([noise.key(own.seed, len(request.tokens)) for request, own in random.values()], np.int64)
+    noise_keys = staging.add([noise.key(row.params.seed, len(row.request.tokens)) for row in random.values()], np.int64)
 
     def sample(all_logits: torch.Tensor, tokens: torch.Tensor) -> None:
         temperature, top_k, top_p, min_p, typical_p = (column() for column in columns)

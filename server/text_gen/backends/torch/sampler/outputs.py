@@ -18,6 +18,10 @@ class Packed(NamedTuple):
     values: torch.Tensor
     top_n: Sequence[int]
 
+    @property
+    def has_failed(self) -> torch.Tensor:
+        return self.values[:, 0] != 0
+
 
 def is_finite(logits: torch.Tensor) -> torch.Tensor:
     least, most = logits.aminmax(dim=1)

@@ -7,14 +7,16 @@ import torch
 
 from text_gen.backends.torch.device import Device, Download
 from text_gen.backends.torch.registry import Kernels
-from text_gen.backends.torch.sampler.adjust import Penalties, send_late, stage_biases_and_bans
+from text_gen.backends.torch.sampler.adjust import send_late, stage_biases_and_bans
 from text_gen.backends.torch.sampler.bans import Bans
 from text_gen.backends.torch.sampler.filters import stage_random_sampling
 from text_gen.backends.torch.sampler.outputs import Packed, is_finite, pack, unpack
+from text_gen.backends.torch.sampler.penalties import Penalties
+from text_gen.backends.torch.sampler.rows import Row
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
 
-# Takes logits, the masks by slot, and the last token by slot if `needs_last_sampled`. Returns tokens and outputs.
+# Takes logits, the step's masks, and the last token by slot if `needs_last_sampled`. Returns tokens and outputs.
 Sample = Callable[[torch.Tensor, Mapping[int, bytes], Download | None], tuple[torch.Tensor, Packed]]
 
 
@@ -23,7 +25,9 @@ class BatchedSampler:
 
     def __init__(self, device: Device, kernels: Kernels, slots: int, size: int) -> None:
         self._device, self._kernels, self._size = device, kernels, size
-        self._penalties = Penalties(slots, size, device)
+        # By slot. The runner keeps it up to date whenever it leaves a token `UNSEEN`.
+        self.last_sampled = device.zeros(8 * slots, torch.int64)
+        self._penalties = Penalties(size, self.last_sampled, device)
         self._params: dict[int, SamplingParams] = {}
         # Only for the slots that have any.
         self._bans: dict[int, Bans] = {}
@@ -35,18 +39,26 @@ class BatchedSampler:
         if params.allowed_token_ids or params.bad_words:
             self._bans[slot] = Bans(params, self._size)
 
+    def rows(self, requests: Sequence[SampleRequest]) -> list[Row]:
+        """For all the requests of a step."""
+        rows: list[Row] = []
+        for number, request in enumerate(requests):
+            follows_draft = number and requests[number - 1].draft is not None
+            settled = rows[-1].settled if follows_draft else len(request.tokens)
+            rows.append(Row(request, self._params[request.slot], number, settled))
+        return rows
+
     def needs_last_sampled(self, requests: Sequence[SampleRequest]) -> bool:
         return any(
             self._params[slot].watermark or (slot in self._bans and self._bans[slot].follows_output)
             for slot, *_ in requests
         )
 
-    def stage(self, staging: StagingBuffer, requests: Sequence[SampleRequest], tokenization: Tokenization) -> Sample:
-        rows = [(request, self._params[request.slot]) for request in requests]
-        penalize, count = self._penalties.stage(staging, rows)
+    def stage(self, staging: StagingBuffer, rows: Sequence[Row], tokenization: Tokenization) -> Sample:
+        penalize = self._penalties.stage(staging, rows)
         bias_and_ban = stage_biases_and_bans(staging, rows, self._size, tokenization)
         sample_randomly = stage_random_sampling(staging, rows, self._size, self._kernels)
-        raw_rows = [number for number, (_, params) in enumerate(rows) if params.raw_logprobs]
+        raw_rows = [number for number, row in enumerate(rows) if row.params.raw_logprobs]
         raw_numbers = staging.add(raw_rows, np.int64) if raw_rows else None
 
         def sample(
@@ -62,10 +74,9 @@ class BatchedSampler:
             best, tokens = logits.max(1)
             logits -= best.nan_to_num()[:, None]
             sample_randomly(logits, tokens)
-            count(tokens)
             if raw_numbers and raw is not None:
                 logits.index_copy_(0, raw_numbers(), raw.sub_(raw.amax(1, keepdim=True)))
-            return tokens, pack(logits, tokens, was_finite, best, [params.top_n for _, params in rows])
+            return tokens, pack(logits, tokens, was_finite, best, [row.params.top_n for row in rows])
 
         return sample
 
@@ -77,9 +88,9 @@ class SynchronousSampler(BatchedSampler):
         self, logits: torch.Tensor, requests: Sequence[SampleRequest], tokenization: Tokenization
     ) -> list[SamplerOutput]:
         staging = StagingBuffer()
-        sample = self.stage(staging, requests, tokenization)
+        sample = self.stage(staging, self.rows(requests), tokenization)
         staging.send(self._device)
-        masks = {request.slot: request.allowed for request in requests if request.allowed is not None}
+        masks = {number: own.allowed for number, own in enumerate(requests) if own.allowed is not None}
         return self._read(sample(logits, masks, None)[1])
 
     def score(self, logits: torch.Tensor, tokens: Ids, top_n: int) -> list[SamplerOutput]:
