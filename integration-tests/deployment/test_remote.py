@@ -26,12 +26,12 @@ SECRET = "5e" * 32
 @pytest.fixture
 def channel(tiny, tmp_path):
     """To a shard that listens on TCP."""
-    command = [sys.executable, "-m", "text_gen", "serve", tiny, "--device=cpu", "--host=127.0.0.1"]
-    command.append(f"--rendezvous-file={tmp_path / 'rendezvous'}")
+    command = [sys.executable, "-m", "text_gen", "serve", "--rank", "0"]
+    options = {"folder": str(tiny), "device": "cpu", "ip": "127.0.0.1", "rendezvous_file": str(tmp_path / "r")}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as shard:
         try:
             with shard.stdin:
-                shard.stdin.write(SECRET)
+                json.dump(options | {"secret": SECRET}, shard.stdin)
             address = next(event["address"] for event in map(json.loads, shard.stdout) if "address" in event)
             assert address.startswith("http://127.0.0.1:")
             with grpc.insecure_channel(address.removeprefix("http://"), [("grpc.enable_http_proxy", 0)]) as channel:
@@ -86,7 +86,7 @@ def test_a_missing_ray_and_a_missing_head_are_named(tmp_path, ray, cause):
 
 def test_replicas_divide_a_cluster():
     def share(sizes, **flags):
-        request = replace(Request("auto", None, None, 1, 1, "auto", [], "/"), **flags)
+        request = replace(Request("auto", None, None, 1, 1, "auto", {}, "/"), **flags)
         return choose_share(request, [Host("", f"host{index}", *size) for index, size in enumerate(sizes)])
 
     cpus, gpus = [(0, 0), (64, 0), (32, 0)], [(8, 0), (96, 3), (96, 3)]

@@ -4,12 +4,14 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import fields
 
 import pytest
 from checkpoints import LLAMA, as_text, assert_matches, edit_json, random_ids, save_tiny
-from harness import CHECKOUT, LAUNCHER, STAND_IN_GPU, Server
+from harness import CHECKOUT, LAUNCHER, STAND_IN_GPU, Server, options_of
 
 from text_gen._native import VERSION
+from text_gen.options import CheckOptions, GpuOptions, ShardOptions, from_json
 
 TGI_LAUNCHER = LAUNCHER.with_name("text-generation-launcher")
 MANUAL = CHECKOUT / "docs/launcher.md"
@@ -71,6 +73,19 @@ def test_the_manual_has_the_flags_and_defaults_of_the_help():
     defaults = {flag: found[1] for flag, words in entries if (found := re.search(r"\[default:\s+([^]\s]+)]", words))}
     assert len(defaults) > 15
     assert {flag: listed[flag].split("|")[0].strip(" `") for flag in defaults} == defaults
+
+
+def test_the_launcher_sends_every_option_that_a_child_names(tiny):
+    flags = ["--cuda-graphs", "4,0,2,4", "--cuda-memory-fraction", 0.9, "--api-key", "sesame"]
+    with Server(*flags, model=tiny) as server:
+        sent = options_of(server.children()["shard 0"])
+    # A field under another name than its flag's would keep its default in silence.
+    named = {field.name for kind in (CheckOptions, ShardOptions) for field in fields(kind)}
+    assert named - sent.keys() == {"on_gpu", "rank", "run_directory", "ip", "secret"}
+    assert sent["gpu"].keys() == {field.name for field in fields(GpuOptions)}
+    options = from_json(ShardOptions, sent)
+    assert (options.folder, options.gpu) == (tiny.resolve(), GpuOptions("auto", 0.9, (2, 4)))
+    assert "sesame" not in str(sent)
 
 
 def test_each_tuning_hint_is_ignored_with_one_warning(tiny):

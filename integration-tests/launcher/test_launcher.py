@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from harness import SMOL, Server, wait_until
+from harness import SMOL, Server, options_of, wait_until
 
 from deploy import healthcheck
 
@@ -137,8 +137,7 @@ def test_it_starts_from_variables_alone_in_awkward_surroundings(smol_folder, tmp
         assert "pod-7f9c" in server.log and server.url.startswith("http://127.0.0.1:")
         assert "Paris" in server.generate("The capital of France is", max_new_tokens=3)["generated_text"]
 
-        words = Path(f"/proc/{server.children()['shard 0']}/cmdline").read_text().split("\0")
-        run_directory = Path(words[words.index("--socket") + 1]).parents[1]
+        run_directory = Path(options_of(server.children()["shard 0"])["socket"]).parents[1]
         assert stat.S_IMODE(run_directory.stat().st_mode) == 0o700
 
 

@@ -181,6 +181,11 @@ def wait_until(condition, what, seconds=DEADLINE_SECONDS):
     return value
 
 
+def options_of(pid):
+    """What the launcher gave to one of its Python children."""
+    return json.loads(Path(f"/proc/{pid}/fd/0").read_text())
+
+
 def is_running(pid):
     """A zombie does not count: in a container, nothing may reap an orphan."""
     try:

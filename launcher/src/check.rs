@@ -12,7 +12,6 @@ use tokio::process::Command;
 
 use crate::{
     children::{Children, Event},
-    cluster,
     failure::Failures,
     fault::Fault,
     flags::Config,
@@ -24,16 +23,13 @@ use crate::{
 /// Files that the router needs in another form are written to `run_directory`. Without one, no weights are fetched.
 pub fn command(children: &Children, config: &Config, run_directory: Option<&Path>) -> Result<Command, Failure> {
     let shards = &config.shards;
+    let options = config.options(json!({"run_directory": run_directory}));
     if shards.ray.is_some() {
-        return cluster::check(children, config, run_directory);
+        return children.subcommand("cluster", options);
     }
-    let mut command = children.subcommand("prepare");
-    match run_directory {
-        Some(folder) => command.arg("--run-directory").arg(folder),
-        None => command.arg("--check-only"),
-    };
+    let mut command = children.subcommand("prepare", options)?;
     // Replicas are alike, so one of them is checked against its share of the machine.
-    command.args(config.check_arguments()).envs(shards.share_of(*shards.group_ids().start()));
+    command.envs(shards.share_of(*shards.group_ids().start()));
     Ok(command)
 }
 

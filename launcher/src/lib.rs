@@ -2,12 +2,11 @@
 //!
 //! `flags` turns the command line into a `Config`. `supervisor` holds the start-up sequence and reacts to what
 //! `children` report; `group` keeps the shards serving from one `life` to the next, at a `site`: here, or on
-//! a `cluster`. When something goes wrong, `fault` picks the one cause to show.
+//! a Ray cluster. When something goes wrong, `fault` picks the one cause to show.
 
 mod budget;
 mod check;
 mod children;
-mod cluster;
 mod failure;
 mod fault;
 mod flags;

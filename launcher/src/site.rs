@@ -2,13 +2,13 @@
 
 use std::{cell::RefCell, os::fd::AsRawFd, path::Path};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use text_gen_control::{Failure, Secret};
 
 use crate::{
     children::Children,
-    cluster, failure,
+    failure,
     flags::Config,
     life::{Life, Past},
     os,
@@ -29,7 +29,7 @@ impl<'a> Site<'a> {
             Location::Folder(folder) => {
                 Self::Here { snapshot: Snapshot::take(&folder).into(), run_directory: Contents::of(run_directory) }
             }
-            Location::Cluster(terms) => Self::Cluster { terms, secret: cluster::new_secret() },
+            Location::Cluster(terms) => Self::Cluster { terms, secret: new_secret() },
         }
     }
 
@@ -52,12 +52,23 @@ impl<'a> Site<'a> {
                 Ok(Some(Life::new(id, config.shards.count, None, Some(sockets))))
             }
             Self::Cluster { terms, secret } => {
-                let command = cluster::life(children, config, terms, secret, past)?;
+                let life = json!({
+                    "terms": terms,
+                    "secret": secret,
+                    "is_restart": past.has_served,
+                    "failed_hosts": past.failed_hosts,
+                });
+                let command = children.subcommand("cluster", config.options(json!({"life": life})))?;
                 children.spawn(Role::Placement { group: id }, command)?;
                 Ok(Some(Life::new(id, config.shards.count, Some(secret.clone()), None)))
             }
         }
     }
+}
+
+/// 256 random bits, in hexadecimal.
+fn new_secret() -> Secret {
+    rand::random::<[u8; 32]>().map(|byte| format!("{byte:02x}")).concat().into()
 }
 
 /// Returns the folder of the sockets.
@@ -73,15 +84,18 @@ fn start_here(
     let memory = memory.map_err(|error| failure::system("Cannot make the shards' shared memory", &error))?;
     let folder = tempfile::Builder::new().prefix("").tempdir_in(run_directory);
     let folder = folder.map_err(|error| failure::system("Cannot make a folder for the shards' sockets", &error))?;
+    let fd = memory.as_ref().map(AsRawFd::as_raw_fd);
     for rank in 0..shards.count {
-        let mut command = children.subcommand("serve");
-        command.arg(model).arg("--socket").arg(folder.path().join(format!("shard-{rank}")));
-        command.arg("--rendezvous-file").arg(folder.path().join("rendezvous"));
-        command.args(["--rank", &rank.to_string()]).args(config.shard_arguments()).envs(shards.share_of(id));
-        if let Some(fd) = memory.as_ref().map(AsRawFd::as_raw_fd) {
-            command.args(["--shared-memory-fd", &fd.to_string()]);
-            os::inherit(&mut command, vec![fd]);
-        }
+        let own = json!({
+            "folder": model,
+            "socket": folder.path().join(format!("shard-{rank}")),
+            "rendezvous_file": folder.path().join("rendezvous"),
+            "shared_memory_fd": fd,
+        });
+        let mut command = children.subcommand("serve", config.options(own))?;
+        // On the command line, the rank tells shards apart in a list of processes.
+        command.args(["--rank", &rank.to_string()]).envs(shards.share_of(id));
+        os::inherit(&mut command, Vec::from_iter(fd));
         children.spawn(Role::Shard { group: id, rank }, command)?;
     }
     Ok(folder)

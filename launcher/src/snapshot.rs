@@ -60,7 +60,8 @@ struct Stamp {
 
 impl Snapshot {
     pub fn take(folder: &Path) -> Self {
-        let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
+        // The shards get the path in JSON, which holds only UTF-8.
+        let folder = folder.canonicalize().ok().filter(|real| real.to_str().is_some()).unwrap_or(folder.to_owned());
         let paths = fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let read = paths.filter(|path| ENDINGS.iter().any(|ending| path.to_string_lossy().ends_with(ending)));
         let absent = DECISIVE.iter().map(|name| folder.join(name)).filter(|path| path.symlink_metadata().is_err());

@@ -48,7 +48,7 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>, owner: Option<&
     let cannot_start = |error: io::Error| failure::system("The launcher could not start", &error);
     let stop_signals = StopSignals::new().map_err(cannot_start)?;
     let (listener, address) = listener::claim(config.address)?;
-    let run_directory = run_directory::create(config.shards.uds_path.as_deref())?;
+    let run_directory = run_directory::create(config.shards.shard_uds_path.as_deref())?;
     let (control, routers_end) = UnixStream::pair().map_err(cannot_start)?;
     let (commands, reports) = text_gen_control::split(control);
     log.info(format!("text-gen {VERSION} is starting on {address}"));

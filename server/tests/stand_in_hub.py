@@ -39,19 +39,17 @@ class Hub(ThreadingHTTPServer):
     def command(self, *arguments, **variables):
         env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(self.home), "HF_TOKEN": TOKEN}
-        is_child = arguments[0] == "prepare"
-        program = (
-            [sys.executable, "-m", "text_gen"] if is_child else [Path(sys.executable).with_name("text-gen-server")]
-        )
-        return {"args": [*program, *arguments], "env": env | variables}
+        return {"args": [Path(sys.executable).with_name("text-gen-server"), *arguments], "env": env | variables}
 
     def run(self, *arguments, **variables):
         return subprocess.run(**self.command(*arguments, **variables), capture_output=True, text=True, timeout=120)
 
-    def prepare(self, *arguments, **variables):
+    def prepare(self, options=None, **variables):
+        """The events of the launcher's first child, given these fields of `CheckOptions`."""
+        command = self.command(**variables) | {"args": [sys.executable, "-m", "text_gen", "prepare"]}
         with tempfile.TemporaryDirectory() as scratch:
-            extent = () if "--check-only" in arguments else ("--run-directory", scratch)
-            result = self.run("prepare", MODEL, *extent, *arguments, **variables)
+            given = json.dumps({"model": MODEL, "device": "auto", "run_directory": scratch} | (options or {}))
+            result = subprocess.run(**command, input=given, capture_output=True, text=True, timeout=120)
         return [json.loads(line) for line in result.stdout.splitlines()]
 
 

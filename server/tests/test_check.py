@@ -65,18 +65,9 @@ def test_the_plan(large):
 
 
 def test_a_native_model_is_checked_without_heavy_imports(large):
-    command = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "text_gen",
-        "prepare",
-        "--check-only",
-        "--device=cpu",
-        str(large),
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    command = [sys.executable, "-X", "importtime", "-m", "text_gen", "prepare"]
+    options = json.dumps({"model": str(large), "device": "cpu"})
+    result = subprocess.run(command, input=options, capture_output=True, text=True, timeout=120)
     assert json.loads(result.stdout)["event"] in ("plan", "refused")
     assert not re.search(r"\| +(torch|transformers|huggingface_hub|grpc|typer)$", result.stderr, re.MULTILINE)
 

@@ -87,8 +87,8 @@ def hub(tmp_path, tiny):
 
 
 def test_only_the_needed_files_are_downloaded_and_then_no_hub_is_needed(hub, tmp_path):
-    cache = ("--huggingface-hub-cache", str(tmp_path / "elsewhere"))
-    *events, prepared = hub.prepare(*cache)
+    cache = {"hub_cache": str(tmp_path / "elsewhere")}
+    *events, prepared = hub.prepare(cache)
     folder = Path(prepared["folder"])
     assert folder.is_relative_to(tmp_path / "elsewhere") and (prepared["id"], prepared["sha"]) == (MODEL, hub.sha)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == hub.needed
@@ -96,12 +96,12 @@ def test_only_the_needed_files_are_downloaded_and_then_no_hub_is_needed(hub, tmp
     assert {"event": "progress", "task": f"Downloading {LAST}", "done": size, "total": size} in events
 
     hub.requests.clear()
-    assert hub.prepare(*cache, HF_HUB_OFFLINE="1")[-1] == prepared
-    assert hub.prepare(*cache, "--revision", hub.sha)[-1] == prepared
+    assert hub.prepare(cache, HF_HUB_OFFLINE="1")[-1] == prepared
+    assert hub.prepare(cache | {"revision": hub.sha})[-1] == prepared
     assert hub.requests == []
 
     hub.refusals["/"] = (503, "")
-    *events, last = hub.prepare(*cache)
+    *events, last = hub.prepare(cache)
     [warning] = [event["message"] for event in events if event.get("level") == "warning"]
     assert last == prepared and f"cached commit {hub.sha}" in warning and "503" in warning
 
@@ -180,7 +180,7 @@ def test_a_bin_checkpoint_is_checked_on_the_hub_and_downloaded_when_there_is_no_
     hub.files = {name: hub.files[name] for name in ("config.json", "tokenizer.json")}
     hub.files["pytorch_model.bin"] = saved.getvalue()
     hub.sizes["pytorch_model.bin"] = None  # As a mirror lists it.
-    facts = hub.prepare("--check-only")[-1]["facts"]
+    facts = hub.prepare({"run_directory": None})[-1]["facts"]
     assert (facts["tensors_checked"], facts["download_bytes"], weights_downloaded(hub)) == (True, saved.tell(), [])
     assert hub.prepare()[-1]["event"] == "prepared" and weights_downloaded(hub) == ["pytorch_model.bin"]
 
@@ -194,8 +194,8 @@ def test_a_download_that_breaks_off_ends_whole(hub):
 def test_a_tokenizer_is_fetched_without_its_models_weights(hub, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.json"))
     for offline in "01":
-        command = ("prepare", str(folder), "--run-directory", str(tmp_path), "--tokenizer-id", MODEL)
-        prepared = json.loads(hub.run(*command, HF_HUB_OFFLINE=offline).stdout.splitlines()[-1])
+        options = {"model": str(folder), "run_directory": str(tmp_path), "tokenizer_id": MODEL}
+        prepared = hub.prepare(options, HF_HUB_OFFLINE=offline)[-1]
         assert Path(prepared["tokenizer"]).parent.name == hub.sha and weights_downloaded(hub) == []
 
 
@@ -237,14 +237,14 @@ def test_each_of_tgis_variables_gives_the_token(hub, variables, token):
 
 def test_weights_from_elsewhere_are_not_downloaded_and_then_no_hub_is_needed(hub, tiny):
     for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
-        assert hub.prepare("--weights-cache-override", str(tiny), **variables)[-1]["sha"] == hub.sha
+        assert hub.prepare({"weights_folder": str(tiny)}, **variables)[-1]["sha"] == hub.sha
     assert hub.downloaded and not any(name.endswith(".safetensors") for name in hub.downloaded)
 
 
 def test_the_template_for_tools_is_downloaded_and_stays_beside_a_rewritten_tokenizer(hub, tmp_path):
     name = "additional_chat_templates/tool_use.jinja"
     hub.files |= {name: b"tools", "chat_template.jinja": b"plain\r\n"}
-    prepared = json.loads(hub.run("prepare", MODEL, "--run-directory", str(tmp_path)).stdout.splitlines()[-1])
+    prepared = hub.prepare({"run_directory": str(tmp_path)})[-1]
     assert (prepared["sha"], prepared["tokenizer"]) == (hub.sha, str(tmp_path / "tokenizer/tokenizer.json"))
     assert (tmp_path / "tokenizer" / name).read_bytes() == b"tools"
 

@@ -203,7 +203,7 @@ def test_a_start_refuses_changed_code_before_it_runs(hub, tmp_path):
     find(MODEL)
     hub.sha, hub.files["own.py"] = NEW, f"open({str(tmp_path / 'ran')!r}, 'w')".encode()
     with_config(hub, model_type="own", auto_map={"AutoConfig": "own.One"})
-    assert hub.prepare("--trust-remote-code")[-1]["what"] == f"The code that comes with {MODEL} has changed"
+    assert hub.prepare({"trust_remote_code": True})[-1]["what"] == f"The code that comes with {MODEL} has changed"
     assert not (tmp_path / "ran").exists()
 
 

@@ -1,10 +1,13 @@
-"""The flags that the launcher passes on. `children.py` fills these by name, and the code that acts on one reads it."""
+"""The options of the launcher's children. It sends them all its flags, and each class takes those that it names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Literal
+from types import UnionType
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 from text_gen.errors import Failure
+
+_T = TypeVar("_T")
 
 Attention = Literal["auto", "flash", "triton", "sdpa"]
 Quantize = Literal["int8", "int4"]
@@ -58,9 +61,21 @@ class ShardOptions(ModelOptions):
     shared_memory_fd: int | None = None
     socket: Path | None = None
     ip: str | None = None
-    """To listen on if there is no `socket`, for callers with the secret that comes on standard input."""
+    """To listen on if there is no `socket`, for callers with the `secret`."""
+    secret: str = ""
     otlp_endpoint: str | None = None
     otlp_service_name: str = "text-gen"
+
+
+def from_json(kind: type[_T], value: Any) -> _T:
+    """Builds dataclasses, paths and tuples where the annotations of `kind` ask for them."""
+    wanted: Any = get_args(kind)[0] if isinstance(kind, UnionType) else get_origin(kind) or kind
+    if isinstance(wanted, type) and is_dataclass(wanted):
+        types: dict[str, Any] = {field.name: field.type for field in fields(wanted)}
+        value = wanted(**{name: from_json(types[name], value[name]) for name in types if name in value})
+    elif wanted in (Path, tuple) and value is not None:
+        value = wanted(value)
+    return cast(_T, value)
 
 
 def cannot_quantize(quantize: Quantize) -> Failure:

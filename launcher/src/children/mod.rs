@@ -5,12 +5,16 @@ mod watch;
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
+use serde::Serialize;
 use text_gen_control::{Failure, VERSION};
 use tokio::{process::Command, sync::mpsc, time::timeout};
 use tracing::Level;
@@ -95,13 +99,21 @@ impl Children {
     }
 
     /// A command of `text_gen.children`, which the kernel ends if the launcher is killed.
-    pub fn subcommand(&self, name: &str) -> Command {
+    ///
+    /// Its options go in on standard input, since anyone can read a command line.
+    pub fn subcommand(&self, name: &str, options: impl Serialize) -> Result<Command, Failure> {
+        let json = serde_json::to_vec(&options).map_err(|error| Failure {
+            what: "A path cannot be used".into(),
+            why: error.to_string(),
+            remedy: "Rename the file or folder".into(),
+        })?;
+        let input = in_memory(&json).map_err(|error| failure::system("Cannot pass on the options", &error))?;
         let mut command = self.python();
-        command.args(["-m", "text_gen", name]).env("TEXT_GEN_LAUNCHER_VERSION", VERSION);
+        command.args(["-m", "text_gen", name]).stdin(input).env("TEXT_GEN_LAUNCHER_VERSION", VERSION);
         // Otherwise importing NumPy starts a thread for each core, and they compete with the kernels' own.
         command.env("OPENBLAS_NUM_THREADS", "1");
         os::die_with_parent(&mut command);
-        command
+        Ok(command)
     }
 
     pub fn spawn(&mut self, role: Role, mut command: Command) -> Result<(), Failure> {
@@ -166,4 +178,11 @@ impl Children {
         };
         let _ = timeout(limit, all_gone).await;
     }
+}
+
+/// Unlike a pipe, a file takes any amount before its reader runs.
+fn in_memory(content: &[u8]) -> io::Result<File> {
+    let file = File::from(os::shared_memory()?);
+    file.write_all_at(content, 0)?;
+    Ok(file)
 }

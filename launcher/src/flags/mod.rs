@@ -1,8 +1,8 @@
 //! The command line. Flags and their variables have TGI's names, and each module holds the flags of one job.
 
-mod arguments;
 mod limits;
 mod model;
+mod options;
 mod ray;
 mod recovery;
 mod server;
@@ -22,14 +22,13 @@ use self::{
     ray::RayFlags,
     recovery::RecoveryFlags,
     server::{ReportFlags, ServerFlags},
-    shards::{GpuFlags, ShardFlags},
+    shards::GpuFlags,
 };
 
 /// The flags, checked against each other and with their defaults worked out.
 #[derive(Debug)]
 pub struct Config {
     model: ModelFlags,
-    quantize: Option<&'static str>,
     gpu: GpuFlags,
     pub shards: Shards,
     pub address: SocketAddr,
@@ -55,7 +54,7 @@ struct Flags {
     #[command(flatten, next_help_heading = "Model")]
     model: ModelFlags,
     #[command(flatten, next_help_heading = "Shards")]
-    shards: ShardFlags,
+    shards: Shards,
     #[command(flatten, next_help_heading = "GPUs")]
     gpu: GpuFlags,
     #[command(flatten, next_help_heading = "Several machines")]
@@ -93,14 +92,15 @@ impl Config {
 
 impl Flags {
     fn resolve(self, mut warnings: Vec<String>) -> Result<Config, String> {
-        let Self { model, shards, gpu, ray, server, request, batching, recovery, report } = self;
+        let Self { mut model, mut shards, mut gpu, ray, server, request, batching, recovery, report } = self;
         warnings.extend(variables::warnings());
-        let quantize = model.quantize(&mut warnings)?;
+        model.resolve(&mut warnings)?;
+        shards.resolve(ray.resolve())?;
+        gpu.resolve();
         let address = server.address(&mut warnings);
         Ok(Config {
-            shards: shards.resolve(ray.resolve())?,
+            shards,
             model,
-            quantize,
             gpu,
             address,
             http: server.http(address.ip())?,

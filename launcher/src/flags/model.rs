@@ -1,16 +1,18 @@
 //! Which model is served, and what is changed about it.
 
-use std::{ffi::OsString, path::PathBuf};
+use std::path::PathBuf;
 
 use clap::{
     Args,
     builder::{BoolishValueParser, NonEmptyStringValueParser},
 };
+use serde::Serialize;
 
-#[derive(Debug, Args)]
+#[derive(Debug, Args, Serialize)]
 pub struct ModelFlags {
     /// A model on the Hugging Face Hub, or a folder
     #[arg(long, env, value_name = "MODEL", value_parser = NonEmptyStringValueParser::new())]
+    #[serde(rename = "model")]
     model_id: String,
     /// A branch, tag or commit of a Hub model [default: main]
     #[arg(long, env)]
@@ -20,16 +22,19 @@ pub struct ModelFlags {
     tokenizer_id: Option<String>,
     /// A file that replaces tokenizer_config.json, and so the chat template
     #[arg(long, env, value_name = "FILE")]
+    #[serde(rename = "tokenizer_config")]
     tokenizer_config_path: Option<PathBuf>,
     /// Where downloads are kept [default: the Hub's usual cache]
     #[arg(long, env, value_name = "FOLDER")]
+    #[serde(rename = "hub_cache")]
     huggingface_hub_cache: Option<PathBuf>,
     /// Read the weight files from here, and only the config and the tokenizer from the model
     #[arg(long, env, value_name = "FOLDER")]
+    #[serde(rename = "weights_folder")]
     weights_cache_override: Option<PathBuf>,
     /// Run the Python code that comes with the model. Read it first, and pin it with --revision
     #[arg(long, env, value_parser = BoolishValueParser::new())]
-    pub trust_remote_code: bool,
+    trust_remote_code: bool,
     /// Stretch the rotary positions in this way, in place of the model's own [default: linear, if there is a factor]
     #[arg(long, env, value_name = "KIND", value_parser = ["linear", "dynamic"], ignore_case = true)]
     rope_scaling: Option<String>,
@@ -46,25 +51,17 @@ fn factor(text: &str) -> Result<f64, &'static str> {
 }
 
 impl ModelFlags {
-    /// Those that only the check takes, with the model last.
-    pub(super) fn arguments(&self) -> Vec<OsString> {
-        let has_rope = self.rope_scaling.is_some() || self.rope_factor.is_some();
-        let rope_scaling = has_rope.then(|| self.rope_scaling.as_deref().unwrap_or("linear").to_ascii_lowercase());
-        let options: [(&str, Option<OsString>); 7] = [
-            ("--revision=", self.revision.as_ref().map(Into::into)),
-            ("--tokenizer-id=", self.tokenizer_id.as_ref().map(Into::into)),
-            ("--tokenizer-config-path=", self.tokenizer_config_path.as_ref().map(Into::into)),
-            ("--huggingface-hub-cache=", self.huggingface_hub_cache.as_ref().map(Into::into)),
-            ("--weights-cache-override=", self.weights_cache_override.as_ref().map(Into::into)),
-            ("--rope-scaling=", rope_scaling.map(Into::into)),
-            ("--rope-factor=", self.rope_factor.map(|factor| factor.to_string().into())),
-        ];
-        let options = options.into_iter().filter_map(|(flag, value)| Some(OsString::from_iter([flag.into(), value?])));
-        options.chain(["--".into(), self.model_id.clone().into()]).collect()
+    /// Fills in the defaults that depend on another flag, and gives each value one spelling.
+    pub(super) fn resolve(&mut self, warnings: &mut Vec<String>) -> Result<(), String> {
+        self.quantize = self.quantize(warnings)?.map(String::from);
+        let implied = self.rope_factor.map(|_| "linear");
+        self.rope_scaling = self.rope_scaling.as_deref().or(implied).map(str::to_ascii_lowercase);
+        self.rope_factor.get_or_insert(1.0);
+        Ok(())
     }
 
     /// The one place that knows TGI's names of formats.
-    pub(super) fn quantize(&self, warnings: &mut Vec<String>) -> Result<Option<&'static str>, String> {
+    fn quantize(&self, warnings: &mut Vec<String>) -> Result<Option<&'static str>, String> {
         let Some(name) = self.quantize.as_deref().map(str::to_ascii_lowercase) else { return Ok(None) };
         // Up to v0.6 it was a switch for 8-bit bitsandbytes.
         let name = if name == "true" { "bitsandbytes" } else { &name };
@@ -99,10 +96,14 @@ mod tests {
 
     #[test]
     fn a_rope_factor_alone_means_linear() {
-        let arguments = |line| flags(line).model.arguments();
-        assert_eq!(arguments(""), ["--", "m"]);
-        assert_eq!(arguments("--rope-factor 2.5"), ["--rope-scaling=linear", "--rope-factor=2.5", "--", "m"]);
-        assert_eq!(arguments("--rope-scaling Dynamic"), ["--rope-scaling=dynamic", "--", "m"]);
+        for (line, kind, factor) in [
+            ("", None, 1.0),
+            ("--rope-factor 2.5", Some("linear"), 2.5),
+            ("--rope-scaling Dynamic", Some("dynamic"), 1.0),
+        ] {
+            let model = flags(line).resolve(Vec::new()).unwrap().model;
+            assert_eq!((model.rope_scaling.as_deref(), model.rope_factor), (kind, Some(factor)));
+        }
     }
 
     #[test]

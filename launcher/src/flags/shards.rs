@@ -3,25 +3,13 @@
 use std::{env, ops::RangeInclusive, path::PathBuf};
 
 use clap::{Args, builder::BoolishValueParser};
+use serde::Serialize;
 
 use super::{positive, ray::Ray, share};
 use crate::os;
 
-#[derive(Debug)]
+#[derive(Debug, Args, Serialize)]
 pub struct Shards {
-    /// In each replica.
-    pub count: u32,
-    pub replicas: u32,
-    /// As CUDA names them. Empty unless replicas share them out.
-    gpus: Vec<String>,
-    pub device: String,
-    pub dtype: Option<String>,
-    pub uds_path: Option<PathBuf>,
-    pub ray: Option<Ray>,
-}
-
-#[derive(Debug, Args)]
-pub struct ShardFlags {
     /// Where the model runs
     #[arg(long, env, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
@@ -33,17 +21,27 @@ pub struct ShardFlags {
     #[arg(long, env, value_name = "N", value_parser = positive())]
     num_shard: Option<u32>,
     /// How many copies of the model serve behind the one port. They divide the GPUs, the cores and the memory
-    #[arg(long, env, value_name = "N", default_value_t = 1, value_parser = positive())]
-    num_replicas: u32,
+    #[arg(long = "num-replicas", env = "NUM_REPLICAS", value_name = "N", default_value_t = 1, value_parser = positive())]
+    pub replicas: u32,
     /// true demands two or more shards; false makes the default 1
     #[arg(long, env, value_name = "BOOL", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     sharded: Option<bool>,
     /// Keep the shards' sockets in a new private folder PATH-XXXXXX [default: in the temporary folder]
     #[arg(long, env, value_name = "PATH")]
-    shard_uds_path: Option<PathBuf>,
+    pub shard_uds_path: Option<PathBuf>,
+
+    /// In each replica. `resolve` works out this and the rest.
+    #[arg(skip)]
+    #[serde(rename = "shards")]
+    pub count: u32,
+    /// As CUDA names them. Empty unless replicas share them out.
+    #[arg(skip)]
+    gpus: Vec<String>,
+    #[arg(skip)]
+    pub ray: Option<Ray>,
 }
 
-#[derive(Debug, Args)]
+#[derive(Debug, Args, Serialize)]
 pub struct GpuFlags {
     /// The attention kernel. Its variable is TEXT_GEN_ATTENTION, since TGI's ATTENTION means something else
     #[arg(long, env = "TEXT_GEN_ATTENTION", value_name = "KERNEL", default_value = "auto")]
@@ -51,9 +49,11 @@ pub struct GpuFlags {
     attention: String,
     /// The share of each GPU's memory to use
     #[arg(long, env, value_name = "SHARE", default_value_t = 1.0, value_parser = share)]
+    #[serde(rename = "memory_fraction")]
     cuda_memory_fraction: f32,
     /// The batch sizes to capture as CUDA graphs; 0 captures none
     #[arg(long, env, value_name = "N,...", default_value = "1,2,4,8,16,32", value_delimiter = ',')]
+    #[serde(rename = "graph_sizes")]
     cuda_graphs: Vec<u32>,
 }
 
@@ -69,36 +69,22 @@ impl Shards {
         let gpus = gpus.map(|gpus| ("CUDA_VISIBLE_DEVICES", gpus.join(",")));
         gpus.into_iter().chain([("TEXT_GEN_REPLICAS", self.replicas.to_string())]).collect()
     }
-}
 
-impl GpuFlags {
-    pub(super) fn arguments(&self) -> [String; 3] {
-        let sizes: Vec<_> = self.cuda_graphs.iter().map(u32::to_string).collect();
-        [
-            format!("--attention={}", self.attention),
-            format!("--cuda-memory-fraction={}", self.cuda_memory_fraction),
-            format!("--cuda-graphs={}", sizes.join(",")),
-        ]
-    }
-}
-
-impl ShardFlags {
-    pub fn resolve(self, ray: Option<Ray>) -> Result<Shards, String> {
+    pub(super) fn resolve(&mut self, ray: Option<Ray>) -> Result<(), String> {
         // This machine's GPUs say nothing about a cluster's, which Ray deals out.
         let count = self.count(|| {
             let list = env::var("CUDA_VISIBLE_DEVICES").or_else(|_| env::var("NVIDIA_VISIBLE_DEVICES"));
             list.ok().filter(|_| ray.is_none()).map_or(0, |list| count_listed_gpus(&list))
         })?;
-        let gpus = match ray {
-            Some(_) => Vec::new(),
-            None => self.gpus_to_share(count, env::var("CUDA_VISIBLE_DEVICES").ok(), os::count_gpus())?,
-        };
-        let Self { device, dtype, shard_uds_path: uds_path, num_replicas: replicas, .. } = self;
-        Ok(Shards { count, replicas, gpus, device, dtype, uds_path, ray })
+        if ray.is_none() {
+            self.gpus = self.gpus_to_share(count, env::var("CUDA_VISIBLE_DEVICES").ok(), os::count_gpus())?;
+        }
+        (self.count, self.ray) = (count, ray);
+        Ok(())
     }
 
     fn gpus_to_share(&self, count: u32, listed: Option<String>, present: u32) -> Result<Vec<String>, String> {
-        let replicas = self.num_replicas;
+        let replicas = self.replicas;
         let gpus: Vec<_> = match listed.filter(|list| list.trim() != "all") {
             _ if replicas == 1 || self.device == "cpu" => Vec::new(),
             Some(list) => {
@@ -119,7 +105,7 @@ impl ShardFlags {
         let count = match self.num_shard {
             Some(count) => count,
             None if self.sharded == Some(false) || self.device == "cpu" => 1,
-            None => (visible_gpus() / self.num_replicas).max(1),
+            None => (visible_gpus() / self.replicas).max(1),
         };
         if self.sharded == Some(true) && count < 2 {
             return Err(
@@ -127,6 +113,14 @@ impl ShardFlags {
             );
         }
         Ok(count)
+    }
+}
+
+impl GpuFlags {
+    pub(super) fn resolve(&mut self) {
+        self.cuda_graphs.retain(|size| *size > 0);
+        self.cuda_graphs.sort_unstable();
+        self.cuda_graphs.dedup();
     }
 }
 
@@ -165,8 +159,7 @@ mod tests {
     fn replicas_get_gpus_of_their_own() {
         let share = |line, listed: Option<&str>| {
             let gpus = flags(line).shards.gpus_to_share(2, listed.map(String::from), 4)?;
-            let shards =
-                Shards { gpus, count: 2, ..flags(&format!("{line} --device cpu")).resolve(Vec::new())?.shards };
+            let shards = Shards { gpus, count: 2, ..flags(line).shards };
             Ok::<_, String>(shards.group_ids().map(|id| shards.share_of(id).remove(0).1).collect::<Vec<_>>())
         };
         assert_eq!(share("--num-replicas 2", None).unwrap(), ["0,1", "2,3"]);

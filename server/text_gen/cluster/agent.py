@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -82,7 +82,7 @@ class Agent:
         threading.Thread(target=run, daemon=True).start()
 
     def _check(self, *, is_start: bool) -> None:
-        prepared = self._prepare(f"--run-directory={scratch_folder()}" if is_start else "--check-only")
+        prepared = self._prepare(run_directory=str(scratch_folder()) if is_start else None)
         if not is_start:
             return self._emit("checked")
         beside, config = Path(prepared["tokenizer"]).parent, prepared["tokenizer_config"]
@@ -97,18 +97,15 @@ class Agent:
 
     def _serve(self, life: Life) -> None:
         scratch, ranks = scratch_folder(), range(self._request.shards)
-        pin = [f"--revision={life.terms.sha}"] if life.terms.sha else []
-        folder = Path(self._prepare(f"--run-directory={scratch}", *pin)["folder"]).resolve()
+        pin = {"revision": life.terms.sha} if life.terms.sha else {}
+        folder = Path(self._prepare(run_directory=str(scratch), **pin)["folder"]).resolve()
         require_same(folder, life.terms.fingerprints, self._report)
         self._emit("accepted")
 
-        fds = [host.memory_file()] if len(ranks) > 1 else []
-        arguments = [
-            *("serve", str(folder), *life.arguments, f"--device={self._share.device}"),
-            *(f"--host={self._host.address}", f"--rendezvous-file={scratch / 'rendezvous'}"),
-            *(f"--shared-memory-fd={fd}" for fd in fds),
-        ]
-        shards = [self._start([*arguments, "--rank", str(rank)], fds, life.secret) for rank in ranks]
+        fd = host.memory_file() if len(ranks) > 1 else None
+        own = {"folder": str(folder), "ip": self._host.address, "secret": life.secret}
+        own |= {"rendezvous_file": str(scratch / "rendezvous")}
+        shards = [self._start(["serve", "--rank", str(rank)], own, fd) for rank in ranks]
         with ThreadPoolExecutor(len(ranks)) as pool:
             list(pool.map(self._follow_shard, ranks, shards))
 
@@ -119,10 +116,9 @@ class Agent:
         code = shard.follow(relay, lambda line: relay(json.dumps({"level": "warning", "message": line})))
         self._emit("exited", rank=rank, code=code, last_lines=list(shard.last_lines), oom_evidence=shard.oom_evidence())
 
-    def _prepare(self, *more: str) -> Event:
-        """Checks this host, and fetches the model if it lacks it. Of two like flags, the later counts."""
-        *options, dashes, model = self._request.arguments
-        child = self._start(["prepare", *options, f"--device={self._share.device}", *more, dashes, model], [], "")
+    def _prepare(self, **own: str | None) -> Event:
+        """Checks this host, and fetches the model if it lacks it."""
+        child = self._start(["prepare"], own)
         prepared: Event = {}
 
         def sort(line: str) -> None:
@@ -139,9 +135,10 @@ class Agent:
             raise Failure("The process that fetches the model failed", "\n".join([why, *child.last_lines]), remedy)
         return prepared
 
-    def _start(self, arguments: list[str], fds: list[int], given: str) -> Child:
-        divisor = self._host.divisor(self._share, host.available_cpus())
-        return Child(arguments, {"TEXT_GEN_REPLICAS": str(divisor)}, self._request.working_folder, fds, given)
+    def _start(self, arguments: list[str], own: Mapping[str, object], fd: int | None = None) -> Child:
+        options = {**self._request.options, **own, "device": self._share.device, "shared_memory_fd": fd}
+        variables = {"TEXT_GEN_REPLICAS": str(self._host.divisor(self._share, host.available_cpus()))}
+        return Child(arguments, options, variables, self._request.working_folder, [] if fd is None else [fd])
 
 
 def _parse(line: str) -> Event:

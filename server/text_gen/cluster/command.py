@@ -1,18 +1,17 @@
-"""`python -m text_gen cluster`, which reads its job from standard input."""
+"""`python -m text_gen cluster`, which runs the check, or the shards of one replica."""
 
-import json
-import sys
 from pathlib import Path
+from typing import Any
 
 from text_gen.cluster.connection import join
-from text_gen.cluster.job import Life, Request, Terms
+from text_gen.cluster.job import Life, Request
 from text_gen.errors import Failure
+from text_gen.options import from_json
 
 
-def run() -> None:
-    job = json.load(sys.stdin)
-    flags = job["request"]
-    request = Request(**flags.pop("ray"), **flags, working_folder=str(Path.cwd()))
+def run(options: dict[str, Any]) -> None:
+    life, run_directory = options.pop("life", None), options.pop("run_directory", None)
+    request = from_json(Request, options | options["ray"] | {"options": options, "working_folder": str(Path.cwd())})
     join(request.address)
     # Only now is it known that Ray is there.
     from ray.exceptions import RayError
@@ -20,11 +19,10 @@ def run() -> None:
     from text_gen.cluster import relay
 
     try:
-        if life := job.get("life"):
-            relay.live(request, Life(**life | {"terms": Terms.read(life["terms"])}))
+        if life:
+            relay.live(request, from_json(Life, life))
         else:
-            folder = job["check"]["run_directory"]
-            relay.check(request, Path(folder) if folder else None)
+            relay.check(request, Path(run_directory) if run_directory else None)
     except RayError as error:
         what = f"The Ray cluster at {request.address} failed"
         raise Failure(what, str(error).strip(), "Check its head, and `ray status`") from None

@@ -1,4 +1,4 @@
-"""What the launcher asks of a relay, as `launcher/src/cluster.rs` writes it."""
+"""What the launcher asks of a relay, as `launcher/src/site.rs` writes it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +14,8 @@ class Request:
     replicas: int
     shards: int
     device: str
-    # For `children prepare`, with `--` and the model last.
-    arguments: list[str]
+    # All of them, for the children on the host.
+    options: dict[str, Any]
     # Relative paths start here, on the hosts that have it.
     working_folder: str
 
@@ -44,17 +44,11 @@ class Terms:
     sha: str | None
     fingerprints: dict[str, str]
 
-    @staticmethod
-    def read(fields: dict[str, Any]) -> "Terms":
-        return Terms(Share(**fields["share"]), fields["sha"], fields["fingerprints"])
-
 
 @dataclass(frozen=True)
 class Life:
     terms: Terms
     secret: str = field(repr=False)
-    # For `children serve`.
-    arguments: list[str]
     is_restart: bool
     # The addresses of those on which the shards have failed to start since they last served.
     failed_hosts: list[str]

@@ -1,5 +1,6 @@
 """An agent's children, none of which outlasts it, however it ends."""
 
+import json
 import os
 import subprocess
 import sys
@@ -24,10 +25,10 @@ class Child:
     def __init__(
         self,
         arguments: Sequence[str],
+        options: Mapping[str, object],
         variables: Mapping[str, str],
         folder: str,
-        fds: Sequence[int] = (),
-        given: str = "",
+        fds: Sequence[int],
     ) -> None:
         self._oom_kills = _count_oom_kills()
         self._process = subprocess.Popen(
@@ -43,7 +44,7 @@ class Child:
         )
         assert self._process.stdin
         with suppress(BrokenPipeError), self._process.stdin as stdin:
-            stdin.write(given)
+            json.dump(options, stdin)
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     def follow(self, on_output: Callable[[str], None], on_error: Callable[[str], None]) -> int:

@@ -1,7 +1,6 @@
 """From a model's folder to a listening shard."""
 
 import gc
-import sys
 import time
 from typing import NoReturn
 
@@ -29,7 +28,7 @@ def serve(options: ShardOptions) -> NoReturn:
     if options.socket:
         address = service.listen(options.socket)
     else:
-        address = service.listen_on_tcp(str(options.ip), sys.stdin.read().strip())
+        address = service.listen_on_tcp(str(options.ip), options.secret)
     events.emit("listening", address=address)
     service.wait()
 
