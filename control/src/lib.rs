@@ -6,6 +6,7 @@
 mod secret;
 mod settings;
 mod stream;
+mod tls;
 
 use std::path::PathBuf;
 
@@ -13,6 +14,7 @@ pub use secret::Secret;
 use serde::{Deserialize, Serialize};
 pub use settings::{Http, Limits, Otlp, Settings, Timeouts};
 pub use stream::{Receiver, Sender, split};
+pub use tls::{Identity, TLS_NAME, Tls};
 
 /// The release of this build. Launcher, router and shards must agree on it.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -67,10 +69,10 @@ pub struct Model {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub id: u32,
-    /// gRPC endpoints by rank, such as `unix:///tmp/text-gen-x/shard-0` or `http://10.0.0.2:41263`.
+    /// gRPC endpoints by rank, such as `unix:///tmp/text-gen-x/shard-0` or `https://10.0.0.2:41263`.
     pub addresses: Vec<String>,
-    /// What shards that listen on TCP demand of every call.
-    pub secret: Option<Secret>,
+    /// For shards on other hosts.
+    pub tls: Option<Box<Tls>>,
 }
 
 /// What is being served, with every limit worked out.

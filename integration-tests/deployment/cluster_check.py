@@ -17,6 +17,8 @@ from harness import SMOL, wait_until
 from hosts import HEAD, UNROUTED_ADDRESS, Cluster, ServerOn, make_network
 
 from text_gen._native import VERSION
+from text_gen.proto.shard_pb2 import StartRequest
+from text_gen.proto.shard_pb2_grpc import ShardStub
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -160,24 +162,19 @@ def test_only_the_router_can_drive_the_shards_and_they_end_with_a_killed_launche
         assert len(ports) == 2
         for port in ports:
             with grpc.insecure_channel(f"{host.address}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
-                for method in ["Start", "Run"]:
-                    for metadata in [[], [("text-gen-secret", "0" * 64)]]:
-                        with pytest.raises(grpc.RpcError) as refused:
-                            channel.unary_unary(f"/text_gen.v1.Shard/{method}")(b"", metadata=metadata, timeout=30)
-                        assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
+                call = ShardStub(channel).Start.future(StartRequest(version=VERSION), timeout=30)
+                assert call.code() == grpc.StatusCode.UNAVAILABLE
         assert answers(server) and server.metrics()["shard_restarts"] == 0
         chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
         assert server.client.post("/v1/chat/completions", json=chat).status_code == 200
 
-        [relay] = cluster.head.processes("text_gen cluster")
-        secret = json.loads(Path(f"/proc/{relay.pid}/fd/0").read_text())["life"]["secret"]
-        assert len(secret) == 64 and secret not in server.log
+        assert "PRIVATE KEY" not in server.log
         for machine in [cluster.head, host]:
             for process in machine.processes():
                 with contextlib.suppress(psutil.Error):
-                    assert secret not in str([process.cmdline(), process.environ()])
+                    assert "PRIVATE KEY" not in str([process.cmdline(), process.environ()])
             logs = [path for path in machine.files.glob("ray/session_2*/logs/**/*") if path.is_file()]
-            assert logs and not [path for path in logs if secret.encode() in path.read_bytes()]
+            assert logs and not [path for path in logs if b"PRIVATE KEY" in path.read_bytes()]
 
         assert cluster.state() == (4, 1)
         began = time.monotonic()

@@ -1,64 +1,17 @@
 """What serving from other hosts needs, as far as that takes no Ray. `cluster_check.py` has the rest."""
 
-import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 from dataclasses import replace
-from queue import SimpleQueue
 
-import grpc
 import pytest
-from harness import DEADLINE_SECONDS, Server
+from harness import Server
 
-from text_gen._native import VERSION
 from text_gen.cluster.fingerprint import fingerprints, require_same
 from text_gen.cluster.job import Request, Share
 from text_gen.cluster.sizing import Host, choose_share
 from text_gen.errors import Failure
-from text_gen.proto import shard_pb2
-
-SECRET = "5e" * 32
-
-
-@pytest.fixture
-def channel(tiny, tmp_path):
-    """To a shard that listens on TCP."""
-    command = [sys.executable, "-m", "text_gen", "serve", "--rank", "0"]
-    options = {"folder": str(tiny), "device": "cpu", "ip": "127.0.0.1", "rendezvous_file": str(tmp_path / "r")}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as shard:
-        try:
-            with shard.stdin:
-                json.dump(options | {"secret": SECRET}, shard.stdin)
-            address = next(event["address"] for event in map(json.loads, shard.stdout) if "address" in event)
-            assert address.startswith("http://127.0.0.1:")
-            with grpc.insecure_channel(address.removeprefix("http://"), [("grpc.enable_http_proxy", 0)]) as channel:
-                yield channel
-        finally:
-            shard.kill()
-
-
-def test_a_shard_on_tcp_takes_only_calls_with_the_secret(channel):
-    request = shard_pb2.StartRequest(version=VERSION, max_step_tokens=8, slots=2, tokenizer_size=211)
-    start, run = channel.unary_unary("/text_gen.v1.Shard/Start"), channel.stream_stream("/text_gen.v1.Shard/Run")
-
-    def options(secret):
-        return {"metadata": [] if secret is None else [("text-gen-secret", secret)], "timeout": DEADLINE_SECONDS / 4}
-
-    def refuses_strangers():
-        for secret in [None, "", SECRET[:-1], SECRET + "0", SECRET.upper()]:
-            starting = start.future(request.SerializeToString(), **options(secret))
-            assert {starting.code(), run(iter([]), **options(secret)).code()} == {grpc.StatusCode.UNAUTHENTICATED}
-
-    refuses_strangers()
-    assert shard_pb2.StartResponse.FromString(start(request.SerializeToString(), **options(SECRET))).blocks > 0
-    steps = SimpleQueue()
-    stream = run(iter(steps.get, None), **options(SECRET))
-    refuses_strangers()
-    steps.put(None)
-    assert stream.code() == grpc.StatusCode.OK
 
 
 def refusal(*flags, status, env=None):

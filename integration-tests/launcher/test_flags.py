@@ -81,7 +81,7 @@ def test_the_launcher_sends_every_option_that_a_child_names(tiny):
         sent = options_of(server.children()["shard 0"])
     # A field under another name than its flag's would keep its default in silence.
     named = {field.name for kind in (CheckOptions, ShardOptions) for field in fields(kind)}
-    assert named - sent.keys() == {"on_gpu", "rank", "run_directory", "ip", "secret"}
+    assert named - sent.keys() == {"on_gpu", "rank", "run_directory", "ip", "router_certificate"}
     assert sent["gpu"].keys() == {field.name for field in fields(GpuOptions)}
     options = from_json(ShardOptions, sent)
     assert (options.folder, options.gpu) == (tiny.resolve(), GpuOptions("auto", 0.9, (2, 4)))

@@ -30,6 +30,8 @@ def _with_sitecustomize(folder):
 STAND_IN_GPU = _with_sitecustomize("stand_in_gpu")
 # With this one, a test can make its shards crash or wait.
 FAULTY = _with_sitecustomize("faulty_shard")
+# With this one, --ray-address finds a cluster of one host, which is this one on loopback.
+STAND_IN_RAY = _with_sitecustomize("stand_in_ray")
 
 
 class Server:

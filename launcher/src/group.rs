@@ -14,6 +14,7 @@ use crate::{
     flags::Config,
     life::{Life, Past},
     log::Log,
+    output::Endpoint,
     role::{Role, of_replica},
     site::Site,
 };
@@ -92,9 +93,9 @@ impl<'a> Group<'a> {
     }
 
     /// After the last rank, returns the group for the router.
-    pub fn rank_listens(&mut self, rank: u32, address: String) -> Option<control::Group> {
+    pub fn rank_listens(&mut self, rank: u32, endpoint: Endpoint) -> Option<control::Group> {
         let State::Alive { life, .. } = &mut self.state else { return None };
-        life.rank_listens(rank, address).inspect(|_| self.is_with_router = true)
+        life.rank_listens(rank, endpoint).inspect(|_| self.is_with_router = true)
     }
 
     pub fn host(&self) -> Option<&str> {

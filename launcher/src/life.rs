@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
-use text_gen_control::{Failure, Group, Secret};
+use text_gen_control::{Failure, Group, Identity, Tls};
 
 use crate::{
     children::Children,
+    output::Endpoint,
     role::{Role, of_replica},
 };
 
@@ -36,9 +37,11 @@ pub struct Life {
 }
 
 impl Life {
-    pub fn new(id: u32, ranks: u32, secret: Option<Secret>, folder: Option<TempDir>) -> Self {
+    pub fn new(id: u32, ranks: u32, router: Option<Identity>, folder: Option<TempDir>) -> Self {
+        let unknown = vec![String::new(); ranks as usize];
+        let tls = router.map(|router| Box::new(Tls { router, shard_certificates: unknown.clone() }));
         Self {
-            group: Group { id, addresses: vec![String::new(); ranks as usize], secret },
+            group: Group { id, addresses: unknown, tls },
             loading: (0..ranks).collect(),
             without_progress: Duration::ZERO,
             paused_for: vec![Duration::ZERO; ranks as usize],
@@ -48,9 +51,12 @@ impl Life {
     }
 
     /// Notes that a rank listens. After the last one, returns the group for the router.
-    pub fn rank_listens(&mut self, rank: u32, address: String) -> Option<Group> {
+    pub fn rank_listens(&mut self, rank: u32, endpoint: Endpoint) -> Option<Group> {
         self.loading.remove(self.loading.iter().position(|other| *other == rank)?);
-        self.group.addresses[rank as usize] = address;
+        self.group.addresses[rank as usize] = endpoint.address;
+        if let Some(tls) = &mut self.group.tls {
+            tls.shard_certificates[rank as usize] = endpoint.certificate;
+        }
         self.note_progress();
         self.loading.is_empty().then(|| self.group.clone())
     }

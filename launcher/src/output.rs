@@ -25,9 +25,7 @@ pub enum Output {
     },
     Plan(Plan),
     Prepared(Prepared),
-    Listening {
-        address: String,
-    },
+    Listening(Endpoint),
     /// The host that Ray has given a group. `None` while the group waits for another. Each counts as progress.
     Placed {
         host: Option<String>,
@@ -44,6 +42,15 @@ pub enum Output {
         last_lines: VecDeque<String>,
         oom_evidence: Option<String>,
     },
+}
+
+/// Where a shard listens.
+#[derive(Debug, PartialEq, Deserialize)]
+pub struct Endpoint {
+    pub address: String,
+    /// On TCP, the one that the router is to trust.
+    #[serde(default)]
+    pub certificate: String,
 }
 
 /// How a model that has passed the check will be served, for people and for programs.

@@ -4,7 +4,7 @@ use std::{cell::RefCell, os::fd::AsRawFd, path::Path};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use text_gen_control::{Failure, Secret};
+use text_gen_control::{Failure, Identity};
 
 use crate::{
     children::Children,
@@ -20,7 +20,7 @@ use crate::{
 
 pub enum Site<'a> {
     Here { snapshot: RefCell<Snapshot>, run_directory: Contents<'a> },
-    Cluster { terms: Value, secret: Secret },
+    Cluster { terms: Value, router: Identity },
 }
 
 impl<'a> Site<'a> {
@@ -29,7 +29,7 @@ impl<'a> Site<'a> {
             Location::Folder(folder) => {
                 Self::Here { snapshot: Snapshot::take(&folder).into(), run_directory: Contents::of(run_directory) }
             }
-            Location::Cluster(terms) => Self::Cluster { terms, secret: new_secret() },
+            Location::Cluster(terms) => Self::Cluster { terms, router: Identity::generate() },
         }
     }
 
@@ -51,24 +51,19 @@ impl<'a> Site<'a> {
                 let sockets = start_here(children, config, &snapshot.folder, run_directory.path, id)?;
                 Ok(Some(Life::new(id, config.shards.count, None, Some(sockets))))
             }
-            Self::Cluster { terms, secret } => {
+            Self::Cluster { terms, router } => {
                 let life = json!({
                     "terms": terms,
-                    "secret": secret,
+                    "router_certificate": router.certificate,
                     "is_restart": past.has_served,
                     "failed_hosts": past.failed_hosts,
                 });
                 let command = children.subcommand("cluster", config.options(json!({"life": life})))?;
                 children.spawn(Role::Placement { group: id }, command)?;
-                Ok(Some(Life::new(id, config.shards.count, Some(secret.clone()), None)))
+                Ok(Some(Life::new(id, config.shards.count, Some(router.clone()), None)))
             }
         }
     }
-}
-
-/// 256 random bits, in hexadecimal.
-fn new_secret() -> Secret {
-    rand::random::<[u8; 32]>().map(|byte| format!("{byte:02x}")).concat().into()
 }
 
 /// Returns the folder of the sockets.

@@ -28,7 +28,7 @@ use crate::{
     listener,
     log::Log,
     os,
-    output::Prepared,
+    output::{Endpoint, Prepared},
     owner::Owner,
     role::Role,
     run_directory,
@@ -104,7 +104,7 @@ enum Happening {
     Prepared(Prepared),
     Refused(Failures),
     Placed { group: u32, host: Option<String> },
-    Listening { group: u32, rank: u32, address: String },
+    Listening { group: u32, rank: u32, endpoint: Endpoint },
     Lost(Loss),
     Verdict { group: u32, verdict: Verdict },
     Ready(Ready),
@@ -177,8 +177,8 @@ impl<'a> Supervisor<'a> {
             Happening::Refused(failures) => return ControlFlow::Break(Err(failures)),
             Happening::Prepared(prepared) => self.load(prepared).await,
             Happening::Placed { group, host } => self.group(group).is_placed(host),
-            Happening::Listening { group, rank, address } => {
-                if let Some(group) = self.group(group).rank_listens(rank, address) {
+            Happening::Listening { group, rank, endpoint } => {
+                if let Some(group) = self.group(group).rank_listens(rank, endpoint) {
                     self.send(Command::Stage("warming up".into())).await;
                     self.send(Command::Group(group)).await;
                 }
@@ -295,8 +295,8 @@ impl<'a> Supervisor<'a> {
                         Role::Placement { group } => Happening::Placed { group, host },
                         _ => continue,
                     },
-                    Event::Listening(address) => match role {
-                        Role::Shard { group, rank } => Happening::Listening { group, rank, address },
+                    Event::Listening(endpoint) => match role {
+                        Role::Shard { group, rank } => Happening::Listening { group, rank, endpoint },
                         _ => continue,
                     },
                     Event::Failed(failure) => Happening::Fault(Fault::Reported(role, failure)),

@@ -61,8 +61,8 @@ class ShardOptions(ModelOptions):
     shared_memory_fd: int | None = None
     socket: Path | None = None
     ip: str | None = None
-    """To listen on if there is no `socket`, for callers with the `secret`."""
-    secret: str = ""
+    """To listen on if there is no `socket`, for the one caller that has the key of `router_certificate`."""
+    router_certificate: str = ""
     otlp_endpoint: str | None = None
     otlp_service_name: str = "text-gen"
 

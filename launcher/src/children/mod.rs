@@ -24,7 +24,7 @@ use crate::{
     failure::{self, Failures},
     log::{Log, Record},
     os,
-    output::{Plan, Prepared},
+    output::{Endpoint, Plan, Prepared},
     role::Role,
 };
 
@@ -38,8 +38,7 @@ pub enum Event {
     Refused(Failures),
     Prepared(Prepared),
     Placed(Option<String>),
-    /// At this address.
-    Listening(String),
+    Listening(Endpoint),
     Failed(Failure),
     /// Always a child's last event.
     Exited(Exit),

@@ -54,7 +54,7 @@ impl Inbox {
             Output::Refused { faults } => self.send(role, Event::Refused(Failures(faults))),
             Output::Failure(failure) => self.send(role, Event::Failed(failure)),
             Output::Prepared(prepared) => self.send(role, Event::Prepared(prepared)),
-            Output::Listening { address } => self.send(role, Event::Listening(address)),
+            Output::Listening(endpoint) => self.send(role, Event::Listening(endpoint)),
             Output::Placed { host } => self.send(role, Event::Placed(host)),
             Output::Relayed { rank, line } => self.take(role.shard(rank), &line, speakers),
             Output::Exited { rank, code, last_lines, oom_evidence } => {

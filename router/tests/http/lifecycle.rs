@@ -100,7 +100,7 @@ async fn a_remote_shard_that_resets_the_call_is_not_said_to_be_silent() {
     rig.send_model().await;
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let addresses = vec![format!("http://{}", listener.local_addr().unwrap())];
-    rig.command(Command::Group(Group { id: 0, addresses, secret: None })).await;
+    rig.command(Command::Group(Group { id: 0, addresses, tls: None })).await;
     let (mut socket, _) = in_time(listener.accept()).await.unwrap();
     socket.write_all(&SETTINGS).await.unwrap();
     // The body of the call holds the release.

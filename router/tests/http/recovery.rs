@@ -83,7 +83,7 @@ async fn a_remote_shard_that_falls_silent_is_told_from_one_that_closes() {
     for (closes, why) in [(true, "It closed the connection."), (false, "It has answered no ping for 5 s.")] {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let addresses = vec![format!("http://{}", listener.local_addr().unwrap())];
-        rig.command(Command::Group(Group { id: 1, addresses, secret: None })).await;
+        rig.command(Command::Group(Group { id: 1, addresses, tls: None })).await;
         let (mut network, _) = in_time(listener.accept()).await.unwrap();
         let mut shard = UnixStream::connect(rig.directory.join("shard-1-0")).await.unwrap();
         tokio::select! {

@@ -169,7 +169,7 @@ impl Rig {
             self.shards.push(shard);
             addresses.push(format!("unix://{}", path.display()));
         }
-        self.command(Command::Group(Group { id, addresses, secret: None })).await;
+        self.command(Command::Group(Group { id, addresses, tls: None })).await;
     }
 
     pub async fn get(&self, path: &str) -> (u16, Value) {

@@ -19,6 +19,13 @@ fn run_router(py: Python<'_>, args: Vec<OsString>) -> i32 {
     py.detach(|| text_gen_router::main(args))
 }
 
+/// A new private key, and its certificate.
+#[pyfunction]
+fn generate_identity() -> (String, String) {
+    let identity = text_gen_control::Identity::generate();
+    (identity.key.reveal().to_owned(), identity.certificate)
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -32,6 +39,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(program::cache_block_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::sample, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::score, module)?)?;
+    module.add_function(wrap_pyfunction!(generate_identity, module)?)?;
     module.add_function(wrap_pyfunction!(run_launcher, module)?)?;
     module.add_function(wrap_pyfunction!(run_router, module)?)
 }

@@ -103,7 +103,7 @@ class Agent:
         self._emit("accepted")
 
         fd = host.memory_file() if len(ranks) > 1 else None
-        own = {"folder": str(folder), "ip": self._host.address, "secret": life.secret}
+        own = {"folder": str(folder), "ip": self._host.address, "router_certificate": life.router_certificate}
         own |= {"rendezvous_file": str(scratch / "rendezvous")}
         shards = [self._start(["serve", "--rank", str(rank)], own, fd) for rank in ranks]
         with ThreadPoolExecutor(len(ranks)) as pool:

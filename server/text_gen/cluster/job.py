@@ -1,6 +1,6 @@
 """What the launcher asks of a relay, as `launcher/src/site.rs` writes it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -48,7 +48,7 @@ class Terms:
 @dataclass(frozen=True)
 class Life:
     terms: Terms
-    secret: str = field(repr=False)
+    router_certificate: str
     is_restart: bool
     # The addresses of those on which the shards have failed to start since they last served.
     failed_hosts: list[str]

@@ -26,10 +26,10 @@ def serve(options: ShardOptions) -> NoReturn:
     gc.collect()
     service = Service(backend, generation, is_driver=options.rank == 0)
     if options.socket:
-        address = service.listen(options.socket)
+        events.emit("listening", address=service.listen(options.socket))
     else:
-        address = service.listen_on_tcp(str(options.ip), options.secret)
-    events.emit("listening", address=address)
+        address, certificate = service.listen_on_tcp(str(options.ip), options.router_certificate)
+        events.emit("listening", address=address, certificate=certificate)
     service.wait()
 
 

@@ -19,7 +19,6 @@ from text_gen.engine.messages import StepResult
 from text_gen.errors import Failure
 from text_gen.proto import shard_pb2, shard_pb2_grpc
 from text_gen.shard import tracing, wire
-from text_gen.shard.access import Guard
 
 # A step, when its launch began, and what waits for its result.
 _InFlight = tuple[shard_pb2.Step, int, Callable[[], StepResult]]
@@ -45,13 +44,17 @@ class Service(shard_pb2_grpc.ShardServicer):
     def listen(self, socket: Path) -> str:
         """In a folder that only the user can enter. Returns the address as the router takes it."""
         remedy = "Give --shard-uds-path a place where sockets can be made"
-        self._listen(f"unix:{quote(str(socket))}", [], remedy)
+        self._listen(f"unix:{quote(str(socket))}", None, remedy)
         return f"unix://{socket}"
 
-    def listen_on_tcp(self, ip: str, secret: str) -> str:
+    def listen_on_tcp(self, ip: str, router_certificate: str) -> tuple[str, str]:
+        """Returns the address, and the certificate of a key that never leaves this process."""
+        key, certificate = _native.generate_identity()
+        own = [(key.encode(), certificate.encode())]
+        tls = grpc.ssl_server_credentials(own, router_certificate.encode(), require_client_auth=True)
         host = f"[{ip}]" if ":" in ip else ip
-        port = self._listen(f"{host}:0", [Guard(secret)], "Check that the address is one of this machine's")
-        return f"http://{host}:{port}"
+        port = self._listen(f"{host}:0", tls, "Check that the address is one of this machine's")
+        return f"https://{host}:{port}", certificate
 
     def wait(self) -> NoReturn:
         """Serves until the launcher ends the process, or until a call fails, whose exception is raised here.
@@ -60,12 +63,12 @@ class Service(shard_pb2_grpc.ShardServicer):
         """
         raise self._faults.get()
 
-    def _listen(self, address: str, guards: list[Guard], remedy: str) -> int:
+    def _listen(self, address: str, tls: grpc.ServerCredentials | None, remedy: str) -> int:
         # One thread runs every call, since a GPU is chosen for a thread.
-        self._server = grpc.server(ThreadPoolExecutor(1, "calls"), interceptors=guards, options=_SERVER_OPTIONS)
+        self._server = grpc.server(ThreadPoolExecutor(1, "calls"), options=_SERVER_OPTIONS)
         shard_pb2_grpc.add_ShardServicer_to_server(self, self._server)
         try:
-            port = self._server.add_insecure_port(address)
+            port = self._server.add_secure_port(address, tls) if tls else self._server.add_insecure_port(address)
         except RuntimeError:
             raise Failure(f"Cannot listen on {address}", "gRPC has logged the system's reason", remedy) from None
         self._server.start()

@@ -9,18 +9,15 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
-use text_gen_control::{Failure, Group, Secret, VERSION};
+use text_gen_control::{Failure, Group, TLS_NAME, Tls, VERSION};
 use text_gen_proto::{
-    Masks, RunRequest, SECRET_KEY, StartRequest, StartResponse, Step, StepResult, run_request::Message,
-    shard_client::ShardClient,
+    Masks, RunRequest, StartRequest, StartResponse, Step, StepResult, run_request::Message, shard_client::ShardClient,
 };
 use tokio::{sync::mpsc, task::JoinSet, time::timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{
-    Code, Request, Status,
-    metadata::AsciiMetadataValue,
-    service::{Interceptor, interceptor::InterceptedService},
-    transport::{Channel, Endpoint},
+    Code, Status,
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
 };
 
 use self::tcp::Witness;
@@ -32,28 +29,12 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Client = ShardClient<InterceptedService<Channel, Credentials>>;
+type Client = ShardClient<Channel>;
 
 struct Rank {
     client: Client,
     /// For a rank on another host.
     witness: Option<Witness>,
-}
-
-#[derive(Clone)]
-struct Credentials(Option<Secret>);
-
-impl Interceptor for Credentials {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(secret) = &self.0 {
-            let value = AsciiMetadataValue::try_from(secret.reveal());
-            let mut value = value.map_err(|_| Status::internal("The secret is not fit for a header."))?;
-            // Keeps it out of the debug logs of the libraries below.
-            value.set_sensitive(true);
-            request.metadata_mut().insert(SECRET_KEY, value);
-        }
-        Ok(request)
-    }
 }
 
 pub struct Ranks {
@@ -112,13 +93,13 @@ impl Ranks {
 
 async fn start_rank(group: &Group, rank: usize, request: StartRequest) -> Result<(Rank, StartResponse), Failure> {
     let address = &group.addresses[rank];
-    let (channel, witness) = connect(address).await.map_err(|error| {
+    let tls = group.tls.as_ref().map(|tls| tls_config(tls, rank));
+    let (channel, witness) = connect(address, tls).await.map_err(|error| {
         let (what, why) =
             (format!("The router cannot reach shard {rank}"), format!("{address}: {}", root_cause(&*error)));
         if is_remote(address) { network_failure(what, why) } else { shard_failure(what, why) }
     })?;
-    let client = ShardClient::with_interceptor(channel, Credentials(group.secret.clone()));
-    let mut client = client.max_decoding_message_size(usize::MAX);
+    let mut client = ShardClient::new(channel).max_decoding_message_size(usize::MAX);
     let response = match client.start(request).await {
         Ok(response) => response.into_inner(),
         Err(status) if status.code() == Code::FailedPrecondition => {
@@ -140,7 +121,17 @@ async fn start_rank(group: &Group, rank: usize, request: StartRequest) -> Result
     Ok((Rank { client, witness }, response))
 }
 
-async fn connect(address: &str) -> Result<(Channel, Option<Witness>), Box<dyn Error + Send + Sync>> {
+fn tls_config(Tls { router, shard_certificates }: &Tls, rank: usize) -> ClientTlsConfig {
+    ClientTlsConfig::new()
+        .identity(Identity::from_pem(&router.certificate, router.key.reveal()))
+        .ca_certificate(Certificate::from_pem(&shard_certificates[rank]))
+        .domain_name(TLS_NAME)
+}
+
+async fn connect(
+    address: &str,
+    tls: Option<ClientTlsConfig>,
+) -> Result<(Channel, Option<Witness>), Box<dyn Error + Send + Sync>> {
     let endpoint = Endpoint::from_shared(address.to_owned())?
         .connect_timeout(CONNECT_TIMEOUT)
         .initial_stream_window_size(WINDOW_BYTES)
@@ -148,7 +139,13 @@ async fn connect(address: &str) -> Result<(Channel, Option<Witness>), Box<dyn Er
     if !is_remote(address) {
         return Ok((endpoint.connect().await?, None));
     }
-    let connecting = timeout(CONNECT_TIMEOUT, tcp::connect(address)).await;
+    let endpoint = match tls {
+        // tonic goes by the scheme, and would send in the clear.
+        Some(_) if !address.starts_with("https://") => return Err("it has no TLS".into()),
+        Some(tls) => endpoint.tls_config(tls)?,
+        None => endpoint,
+    };
+    let connecting = timeout(CONNECT_TIMEOUT, tcp::connect(endpoint.uri())).await;
     let (connector, witness) = connecting.map_err(|_| format!("no answer for {} s", CONNECT_TIMEOUT.as_secs()))??;
     let endpoint = endpoint.http2_keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_TIMEOUT);
     Ok((endpoint.connect_with_connector(connector).await?, Some(witness)))

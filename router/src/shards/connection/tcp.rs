@@ -11,14 +11,14 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tonic::codegen::Service;
 
-pub async fn connect(address: &str) -> io::Result<(Connector, Witness)> {
-    let stream = TcpStream::connect(address.trim_start_matches("http://")).await?.into_std()?;
+pub async fn connect(address: &Uri) -> io::Result<(Connector, Witness)> {
+    let stream = TcpStream::connect(address.authority().ok_or(ErrorKind::InvalidInput)?.as_str()).await?.into_std()?;
     stream.set_nodelay(true)?;
     let witness = Witness(stream.try_clone()?);
     Ok((Connector(Some(TcpStream::from_std(stream)?)), witness))
 }
 
-/// Gives tonic its one connection. A second one would take the secret to whoever has the port by then.
+/// Gives tonic its one connection. The `Witness` would know nothing of a second one.
 pub struct Connector(Option<TcpStream>);
 
 impl Service<Uri> for Connector {
