@@ -3,6 +3,8 @@
 //! The router starts with no model, so that it can report the stage. All that it needs arrives here, which also
 //! keeps secrets off its command line.
 
+mod limits;
+pub mod parsers;
 mod secret;
 mod settings;
 mod stream;
@@ -10,9 +12,10 @@ mod tls;
 
 use std::path::PathBuf;
 
+pub use limits::Limits;
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
-pub use settings::{Http, Limits, Otlp, Settings, Timeouts};
+pub use settings::{Http, Otlp, Settings, Timeouts};
 pub use stream::{Receiver, Sender, split};
 pub use tls::{Identity, TLS_NAME, Tls};
 

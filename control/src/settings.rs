@@ -2,9 +2,10 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
+use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use crate::Secret;
+use crate::{Limits, Secret, parsers::seconds};
 
 /// The launcher's flags, as far as they concern the router.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -21,13 +22,19 @@ pub struct Settings {
     pub timeouts: Timeouts,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+/// Each field declares a flag of the launcher.
+#[derive(Debug, Clone, Copy, PartialEq, Args, Serialize, Deserialize)]
 pub struct Timeouts {
-    /// For the answer to a step. Unset: worked out from the steps so far.
+    /// Restart the shards when a step takes longer [default: 60, and more where the steps so far have been slow]
+    #[arg(long = "step-timeout", env = "STEP_TIMEOUT", value_name = "SECONDS", value_parser = seconds(1))]
     pub step: Option<Duration>,
-    /// For new shards, until `/health` fails.
+    /// How long /health stays 200 while the shards restart
+    #[arg(long = "recovery-grace", env = "RECOVERY_GRACE", value_name = "SECONDS", value_parser = seconds(0))]
+    #[arg(default_value = "300")]
     pub recovery: Duration,
-    /// For a client to send its headers, to send its body, and to take more of its reply.
+    /// How long a client may take to send its headers or its body, or to read on in its reply
+    #[arg(long = "client-timeout", env = "CLIENT_TIMEOUT", value_name = "SECONDS", value_parser = seconds(1))]
+    #[arg(default_value = "75")]
     pub client: Duration,
 }
 
@@ -52,37 +59,4 @@ pub struct Otlp {
     /// A collector's gRPC address, as `http://HOST:PORT`.
     pub endpoint: String,
     pub service_name: String,
-}
-
-/// The launcher has checked them against each other. An unset limit is worked out from the model and the cache.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Limits {
-    pub max_concurrent_requests: u32,
-    pub max_input_tokens: Option<u32>,
-    pub max_total_tokens: Option<u32>,
-    pub max_batch_prefill_tokens: Option<u32>,
-    pub max_batch_total_tokens: Option<u32>,
-    pub max_batch_size: Option<u32>,
-    pub max_stop_sequences: Option<u32>,
-    pub max_top_n_tokens: Option<u32>,
-    pub max_best_of: Option<u32>,
-    /// Prompts in one request.
-    pub max_client_batch_size: u32,
-    /// Bytes in a request's body.
-    pub payload_limit: Option<u64>,
-    /// Threads that tokenize.
-    pub validation_workers: u32,
-    pub prefix_caching: bool,
-    pub grammar_support: bool,
-    /// The share of the vocabulary that a watermark favours.
-    pub watermark_gamma: f32,
-    /// What it adds to their logits.
-    pub watermark_delta: f32,
-}
-
-impl Limits {
-    /// How many requests a group runs at once.
-    pub fn slots(&self) -> u32 {
-        self.max_concurrent_requests.min(self.max_batch_size.unwrap_or(u32::MAX))
-    }
 }

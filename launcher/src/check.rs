@@ -37,7 +37,7 @@ pub fn command(children: &Children, config: &Config, run_directory: Option<&Path
 pub async fn run_alone(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), Failures> {
     let verdict = verdict(Children::new(python, log.clone()), config).await;
     log.flush();
-    let report = match (&verdict, config.json_output) {
+    let report = match (&verdict, config.report.json_output) {
         (Ok(plan), true) => json!({"ok": true, "plan": plan.facts, "faults": []}).to_string(),
         (Err(Failures(faults)), true) => json!({"ok": false, "plan": null, "faults": faults}).to_string(),
         (Ok(plan), false) => printable(&plan.text),

@@ -75,7 +75,7 @@ impl<'a> Group<'a> {
             log,
             site,
             host: None,
-            budget: Budget::new(config.max_restarts),
+            budget: Budget::new(config.recovery.max_restarts),
             past: Past::default(),
             is_with_router: false,
             owes_diagnosis: false,
@@ -172,9 +172,13 @@ impl<'a> Group<'a> {
             if lacks_host && (any_serves || !self.past.has_served) {
                 life.note_progress();
             }
-            let patience = serving_since.is_none().then_some(self.config.startup_timeout);
+            let patience = serving_since.is_none().then_some(self.config.recovery.startup_timeout);
             if let Err(failure) = life.watch(children, patience) {
-                self.suffers(Fault::Seen(if lacks_host { no_host(self.config.startup_timeout) } else { failure }));
+                self.suffers(Fault::Seen(if lacks_host {
+                    no_host(self.config.recovery.startup_timeout)
+                } else {
+                    failure
+                }));
             }
         }
         if let State::Failing { faults, since } = &self.state
@@ -216,7 +220,8 @@ impl<'a> Group<'a> {
     fn mourn(&mut self, cause: Failure) -> Result<Duration, Failure> {
         let verdict = self.verdict.unwrap_or(Verdict::Unexplained);
         let Some(pause) = self.budget.charge(self.served, verdict) else {
-            let spent = format!("The shards are not started again: --max-restarts is {}", self.config.max_restarts);
+            let spent =
+                format!("The shards are not started again: --max-restarts is {}", self.config.recovery.max_restarts);
             self.log.warn(format!("{spent}, and none is left"));
             return Err(cause);
         };

@@ -50,7 +50,7 @@ pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
     };
     // One thread, which lasts as long as the launcher: a child is killed when the thread that started it ends.
     let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-        Ok(runtime) if config.check_only => runtime.block_on(check::run_alone(python, &config, &log)),
+        Ok(runtime) if config.report.check => runtime.block_on(check::run_alone(python, &config, &log)),
         Ok(runtime) => runtime.block_on(supervisor::run(python, &config, &log, owner.as_ref())),
         Err(error) => Err(failure::system("The launcher could not start", &error).into()),
     };

@@ -124,7 +124,7 @@ impl<'a> Supervisor<'a> {
             limits: self.config.limits.clone(),
             http: self.config.http.clone(),
             otlp: self.config.otlp.clone(),
-            timeouts: self.config.timeouts,
+            timeouts: self.config.recovery.timeouts,
         };
         self.send(Command::Configure(Box::new(settings))).await;
         self.send(Command::Stage("fetching the model".into())).await;
@@ -149,7 +149,7 @@ impl<'a> Supervisor<'a> {
                 return outcome;
             }
             if self.drain_deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                let seconds = self.config.grace_period.as_secs();
+                let seconds = self.config.recovery.graceful_termination_timeout.as_secs();
                 self.log.warn(format!("Ending the requests that are still open after {seconds} s"));
                 return Ok(());
             }
@@ -234,10 +234,10 @@ impl<'a> Supervisor<'a> {
 
     /// Lets open requests finish, for as long as the grace period and the user's patience last.
     async fn drain(&mut self) {
-        let seconds = self.config.grace_period.as_secs();
+        let seconds = self.config.recovery.graceful_termination_timeout.as_secs();
         self.log.info(format!("Stopping: open requests have {seconds} s to finish. Signal again to stop at once"));
         self.send(Command::Drain).await;
-        self.drain_deadline = Some(Instant::now() + self.config.grace_period);
+        self.drain_deadline = Some(Instant::now() + self.config.recovery.graceful_termination_timeout);
     }
 
     /// The first sign of trouble is often a consequence, so this waits a moment for the cause.

@@ -10,14 +10,14 @@ mod shards;
 mod unused;
 mod variables;
 
-use std::{ffi::OsString, net::SocketAddr, os::fd::RawFd, time::Duration};
+use std::{ffi::OsString, net::SocketAddr, os::fd::RawFd};
 
-use clap::{CommandFactory, FromArgMatches, Parser, builder::RangedI64ValueParser, error::ErrorKind};
+use clap::{CommandFactory, FromArgMatches, Parser, error::ErrorKind};
 pub use shards::Shards;
-use text_gen_control::{Http, Limits, Otlp, Timeouts};
+use text_gen_control::{Http, Limits, Otlp};
 
 use self::{
-    limits::{BatchingFlags, RequestFlags},
+    limits::LimitFlags,
     model::ModelFlags,
     ray::RayFlags,
     recovery::RecoveryFlags,
@@ -34,15 +34,10 @@ pub struct Config {
     pub address: SocketAddr,
     pub http: Http,
     pub otlp: Option<Otlp>,
-    pub grace_period: Duration,
     pub limits: Limits,
     pub owner_fd: Option<RawFd>,
-    pub check_only: bool,
-    pub json_output: bool,
-    log_environment: bool,
-    pub startup_timeout: Duration,
-    pub timeouts: Timeouts,
-    pub max_restarts: u32,
+    pub recovery: RecoveryFlags,
+    pub report: ReportFlags,
     /// About the flags, to be logged once there is a log.
     pub warnings: Vec<String>,
 }
@@ -62,9 +57,7 @@ struct Flags {
     #[command(flatten, next_help_heading = "Server")]
     server: ServerFlags,
     #[command(flatten, next_help_heading = "Limits on a request")]
-    request: RequestFlags,
-    #[command(flatten, next_help_heading = "Batching")]
-    batching: BatchingFlags,
+    limits: LimitFlags,
     #[command(flatten, next_help_heading = "Timeouts and restarts")]
     recovery: RecoveryFlags,
     #[command(flatten, next_help_heading = "Checks, logs and traces")]
@@ -92,7 +85,7 @@ impl Config {
 
 impl Flags {
     fn resolve(self, mut warnings: Vec<String>) -> Result<Config, String> {
-        let Self { mut model, mut shards, mut gpu, ray, server, request, batching, recovery, report } = self;
+        let Self { mut model, mut shards, mut gpu, ray, server, limits, recovery, report } = self;
         warnings.extend(variables::warnings());
         model.resolve(&mut warnings)?;
         shards.resolve(ray.resolve())?;
@@ -105,26 +98,13 @@ impl Flags {
             address,
             http: server.http(address.ip())?,
             otlp: report.otlp(),
-            grace_period: Duration::from_secs(recovery.graceful_termination_timeout.into()),
-            limits: limits::resolve(&request, &batching)?,
+            limits: limits::resolve(limits)?,
             owner_fd: server.owner_fd,
-            check_only: report.check,
-            json_output: report.json_output,
-            log_environment: report.env,
-            startup_timeout: Duration::from_secs(recovery.startup_timeout.into()),
-            timeouts: recovery.timeouts(),
-            max_restarts: recovery.max_restarts,
+            recovery,
+            report,
             warnings,
         })
     }
-}
-
-fn positive() -> RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(1..)
-}
-
-fn share(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("it must be above 0 and at most 1")
 }
 
 /// Reads `line` alone, whatever variables are set.

@@ -36,8 +36,8 @@ impl Config {
             cache_tokens: self.limits.max_batch_total_tokens,
             slots: self.limits.slots(),
             otlp_endpoint: self.otlp.as_ref().map(|otlp| otlp.endpoint.as_str()),
-            otlp_service_name: self.otlp.as_ref().map_or("", |otlp| &otlp.service_name),
-            log_environment: self.log_environment,
+            otlp_service_name: &self.report.otlp_service_name,
+            log_environment: self.report.env,
             own,
         }
     }

@@ -2,8 +2,7 @@
 
 use clap::Args;
 use serde::Serialize;
-
-use super::positive;
+use text_gen_control::parsers::positive;
 
 /// As `text_gen.cluster.job` reads it.
 #[derive(Debug, Serialize)]

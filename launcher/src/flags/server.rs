@@ -54,7 +54,7 @@ pub struct ReportFlags {
     /// The service's name in traces
     #[arg(long, env, value_name = "NAME", default_value = "text-generation-inference.router")]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
-    otlp_service_name: String,
+    pub otlp_service_name: String,
 }
 
 impl ServerFlags {

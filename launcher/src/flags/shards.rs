@@ -4,8 +4,9 @@ use std::{env, ops::RangeInclusive, path::PathBuf};
 
 use clap::{Args, builder::BoolishValueParser};
 use serde::Serialize;
+use text_gen_control::parsers::{positive, share};
 
-use super::{positive, ray::Ray, share};
+use super::ray::Ray;
 use crate::os;
 
 #[derive(Debug, Args, Serialize)]

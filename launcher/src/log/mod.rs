@@ -46,7 +46,7 @@ impl Log {
         let understood = filter.is_some();
         let filter = filter.unwrap_or_else(|| Targets::new().with_default(Level::INFO));
         // Standard output is kept for the result of `--check`.
-        let (json, to_stderr) = (config.json_output, config.check_only);
+        let (json, to_stderr) = (config.report.json_output, config.report.check);
         let color = if to_stderr { wants_color(&io::stderr()) } else { wants_color(&io::stdout()) };
         let progress = Arc::new(Progress::new());
         let bars = progress.clone();
