@@ -39,7 +39,7 @@ pub enum Command {
     /// Refuse new requests, finish the open ones, and exit with status 0.
     Drain,
     /// As `Drain`, but no shards will come: open requests fail with this reason.
-    Abandon(String),
+    Abort(String),
 }
 
 /// From the router to the launcher.
@@ -48,7 +48,7 @@ pub enum Command {
 pub enum Report {
     /// A real step has run on the group, and requests are being served.
     Ready(Ready),
-    /// The router has let go of a group, and keeps its requests for another. Comes once for each `Command::Group`.
+    /// The router has dropped a group, and keeps its requests for another. Comes once for each `Command::Group`.
     Lost(Loss),
     /// Answers each `Command::Diagnosis`.
     Verdict { group: u32, verdict: Verdict },
@@ -103,7 +103,7 @@ pub enum Cause {
     /// A shard crashed, reported an error or ran out of memory, which a request can bring about.
     Crash,
     /// Something that no request can bring about, such as a kill or a pause by another process.
-    Outside,
+    External,
     /// It knows only what the router has reported.
     Unknown,
 }

@@ -9,8 +9,8 @@ import pytest
 from harness import Server
 
 from text_gen.cluster.fingerprint import fingerprints, require_same
-from text_gen.cluster.job import Request, Share
-from text_gen.cluster.sizing import Host, choose_share
+from text_gen.cluster.job import Bundle, ClusterRequest
+from text_gen.cluster.sizing import Host, choose_bundle
 from text_gen.errors import Failure
 
 
@@ -38,24 +38,24 @@ def test_a_missing_ray_and_a_missing_head_are_named(tmp_path, ray, cause):
 
 
 def test_replicas_divide_a_cluster():
-    def share(sizes, **flags):
-        request = replace(Request("auto", None, None, 1, 1, "auto", {}, "/"), **flags)
-        return choose_share(request, [Host("", f"host{index}", *size) for index, size in enumerate(sizes)])
+    def bundle(sizes, **flags):
+        request = replace(ClusterRequest("auto", None, None, 1, 1, "auto", {}, "/"), **flags)
+        return choose_bundle(request, [Host("", f"host{index}", *size) for index, size in enumerate(sizes)])
 
     cpus, gpus = [(0, 0), (64, 0), (32, 0)], [(8, 0), (96, 3), (96, 3)]
-    assert [share(cpus, replicas=count).cpus for count in (1, 2, 3, 4, 96)] == [64, 32, 32, 21, 1]
-    assert share(cpus, cpus=8) == Share(8, 0)
-    assert share(gpus, replicas=2, shards=2) == Share(2, 2)
-    assert share(gpus, device="cpu") == Share(96, 0)
-    assert share([(0, 0)], device="cuda", shards=4, wait=60) == Share(4, 4)
+    assert [bundle(cpus, replicas=count).cpus for count in (1, 2, 3, 4, 96)] == [64, 32, 32, 21, 1]
+    assert bundle(cpus, cpus=8) == Bundle(8, 0)
+    assert bundle(gpus, replicas=2, shards=2) == Bundle(2, 2)
+    assert bundle(gpus, device="cpu") == Bundle(96, 0)
+    assert bundle([(0, 0)], device="cuda", shards=4, wait=60) == Bundle(4, 4)
     with pytest.raises(Failure, match="2 CPUs and 2 GPUs on one host, so there is room for 2: host0 has 8 CPUs"):
-        share(gpus, replicas=3, shards=2)
+        bundle(gpus, replicas=3, shards=2)
 
 
 def test_a_replica_computes_on_no_more_cores_than_it_reserved():
     for counted, reserved, threads in [(64, 64, 64), (64, 21, 21), (64, 48, 32), (8, 8, 8), (128, 64, 32)]:
-        assert 64 // Host("", "", counted, 0).divisor(Share(reserved, 0), 64) == threads
-    assert Host("", "", 96, 8).divisor(Share(2, 2), 96) == 4
+        assert 64 // Host("", "", counted, 0).divisor(Bundle(reserved, 0), 64) == threads
+    assert Host("", "", 96, 8).divisor(Bundle(2, 2), 96) == 4
 
 
 def test_a_copy_of_a_model_is_the_same_and_other_weights_are_not(tiny, tmp_path):

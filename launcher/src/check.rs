@@ -11,7 +11,7 @@ use text_gen_control::Failure;
 use tokio::process::Command;
 
 use crate::{
-    children::{Children, Event},
+    children::{ChildEvent, Children},
     failure::Failures,
     fault::Fault,
     flags::Config,
@@ -53,13 +53,13 @@ async fn verdict(mut children: Children, config: &Config) -> Result<Plan, Failur
     let mut verdict = None;
     loop {
         match children.next().await {
-            (_, Event::Plan(plan)) => verdict = Some(Ok(plan)),
-            (_, Event::Refused(failures)) => verdict = Some(Err(failures)),
-            (_, Event::Failed(failure)) => verdict = Some(Err(failure.into())),
-            (role, Event::Exited(exit)) => {
+            (_, ChildEvent::Plan(plan)) => verdict = Some(Ok(plan)),
+            (_, ChildEvent::Refused(failures)) => verdict = Some(Err(failures)),
+            (_, ChildEvent::Failed(failure)) => verdict = Some(Err(failure.into())),
+            (role, ChildEvent::Exited(exit)) => {
                 return verdict.unwrap_or_else(|| Err(Fault::Exited(role, exit).explain().into()));
             }
-            (_, Event::Prepared(_) | Event::Placed(_) | Event::Listening(_)) => {}
+            (_, ChildEvent::Prepared(_) | ChildEvent::Placed(_) | ChildEvent::Listening(_)) => {}
         }
     }
 }

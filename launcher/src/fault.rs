@@ -21,15 +21,15 @@ pub enum Fault {
     Reported(Role, Failure),
     Exited(Role, Exit),
     /// Another process sent this signal to the child, and none to the launcher.
-    ToldToStop(Role, i32),
+    Signalled(Role, i32),
     /// The launcher found it by itself.
-    Seen(Failure),
+    Detected(Failure),
 }
 
 /// How likely a fault is to be the cause, likeliest first.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Suspicion {
-    Seen,
+enum Priority {
+    Detected,
     /// No child dies by a signal because another one has gone.
     Killed,
     /// Nor does one crash without a word.
@@ -51,10 +51,10 @@ impl Faults {
     }
 
     /// How long after the first fault a better explanation is worth waiting for.
-    pub fn patience(&self) -> Duration {
-        match self.cause().map(Fault::suspicion) {
-            Some(Suspicion::Seen | Suspicion::Killed) => Duration::ZERO,
-            Some(Suspicion::Crashed | Suspicion::ShardReport) => Duration::from_millis(200),
+    pub fn settle_time(&self) -> Duration {
+        match self.cause().map(Fault::priority) {
+            Some(Priority::Detected | Priority::Killed) => Duration::ZERO,
+            Some(Priority::Crashed | Priority::ShardReport) => Duration::from_millis(200),
             _ => Duration::from_secs(1),
         }
     }
@@ -68,12 +68,12 @@ impl Faults {
         match self.cause() {
             Some(Fault::Exited(Role::Shard { .. }, exit)) => match exit.status.signal() {
                 Some(libc::SIGKILL) if exit.oom_evidence.is_some() => Cause::Crash,
-                Some(signal) if !CRASHES.contains(&signal) => Cause::Outside,
+                Some(signal) if !CRASHES.contains(&signal) => Cause::External,
                 _ => Cause::Crash,
             },
             Some(Fault::Reported(Role::Shard { .. }, _)) => Cause::Crash,
             Some(Fault::Reported(Role::Router, _)) | None => Cause::Unknown,
-            Some(_) => Cause::Outside,
+            Some(_) => Cause::External,
         }
     }
 
@@ -83,27 +83,27 @@ impl Faults {
             let Fault::Exited(exited, _) = fault else { return false };
             self.0.iter().any(|other| matches!(other, Fault::Reported(role, _) if role == exited))
         };
-        self.0.iter().filter(|fault| !explained(fault)).min_by_key(|fault| fault.suspicion())
+        self.0.iter().filter(|fault| !explained(fault)).min_by_key(|fault| fault.priority())
     }
 }
 
 impl Fault {
     pub fn role(&self) -> Option<Role> {
         match self {
-            Self::Reported(role, _) | Self::Exited(role, _) | Self::ToldToStop(role, _) => Some(*role),
-            Self::Seen(_) => None,
+            Self::Reported(role, _) | Self::Exited(role, _) | Self::Signalled(role, _) => Some(*role),
+            Self::Detected(_) => None,
         }
     }
 
-    fn suspicion(&self) -> Suspicion {
+    fn priority(&self) -> Priority {
         match self {
-            Self::Seen(_) | Self::ToldToStop(..) => Suspicion::Seen,
-            Self::Reported(Role::Router, _) => Suspicion::RouterReport,
-            Self::Reported(..) => Suspicion::ShardReport,
-            Self::Exited(_, exit) if exit.status.signal().is_some() => Suspicion::Killed,
-            Self::Exited(_, exit) if exit.status.success() => Suspicion::Ended,
-            Self::Exited(Role::Router, _) => Suspicion::RouterReport,
-            Self::Exited(..) => Suspicion::Crashed,
+            Self::Detected(_) | Self::Signalled(..) => Priority::Detected,
+            Self::Reported(Role::Router, _) => Priority::RouterReport,
+            Self::Reported(..) => Priority::ShardReport,
+            Self::Exited(_, exit) if exit.status.signal().is_some() => Priority::Killed,
+            Self::Exited(_, exit) if exit.status.success() => Priority::Ended,
+            Self::Exited(Role::Router, _) => Priority::RouterReport,
+            Self::Exited(..) => Priority::Crashed,
         }
     }
 
@@ -115,13 +115,15 @@ impl Fault {
             Role::Placement { group } => format!("The process that holds the placement{}", of_replica(group)),
         };
         match self {
-            Self::Reported(Role::Prepare | Role::Placement { .. }, failure) | Self::Seen(failure) => failure.clone(),
+            Self::Reported(Role::Prepare | Role::Placement { .. }, failure) | Self::Detected(failure) => {
+                failure.clone()
+            }
             Self::Reported(Role::Router, failure) if failure.what.starts_with("The router ") => failure.clone(),
             Self::Reported(role, failure) => {
                 Failure { what: format!("{} failed: {}", who(*role), failure.what), ..failure.clone() }
             }
             Self::Exited(role, exit) => explain_exit(&who(*role), exit),
-            Self::ToldToStop(role, signal) => Failure {
+            Self::Signalled(role, signal) => Failure {
                 what: format!("{} was killed by signal {signal} ({})", who(*role), os::describe_signal(*signal)),
                 why: "another process told it to stop".into(),
                 remedy: SIGNAL_THE_LAUNCHER.into(),
@@ -220,14 +222,14 @@ mod tests {
         };
         assert_eq!(origin(None), Cause::Unknown);
         for (fault, expected) in [
-            (signalled(libc::SIGKILL, None), Cause::Outside),
+            (signalled(libc::SIGKILL, None), Cause::External),
             (signalled(libc::SIGKILL, Some("oom_kill rose")), Cause::Crash),
-            (signalled(libc::SIGQUIT, Some("oom_kill rose")), Cause::Outside),
+            (signalled(libc::SIGQUIT, Some("oom_kill rose")), Cause::External),
             (signalled(libc::SIGSEGV, None), Cause::Crash),
             (exited(SHARDS[0], 3), Cause::Crash),
             (reported(SHARDS[0], "a bug"), Cause::Crash),
-            (Fault::ToldToStop(SHARDS[0], libc::SIGTERM), Cause::Outside),
-            (reported(Role::Placement { group: 0 }, "the host is lost"), Cause::Outside),
+            (Fault::Signalled(SHARDS[0], libc::SIGTERM), Cause::External),
+            (reported(Role::Placement { group: 0 }, "the host is lost"), Cause::External),
         ] {
             let name = format!("{fault:?}");
             assert_eq!(origin(Some(fault)), expected, "{name}");

@@ -1,4 +1,4 @@
-//! Keeps one group of shards serving: when a life ends, it finds the cause, clears the rest away, and starts the next.
+//! Keeps one group of shards serving. When they fail, it finds the cause, ends the rest, and starts them again.
 
 use std::{
     rc::Rc,
@@ -8,51 +8,51 @@ use std::{
 use text_gen_control::{self as control, Cause, Command, Failure, Loss, Verdict};
 
 use crate::{
-    budget::Budget,
     children::Children,
+    executor::Executor,
     fault::{Fault, Faults},
     flags::Config,
-    life::{Life, Past},
+    incarnation::{History, Incarnation},
     log::Log,
     output::Endpoint,
+    restart_budget::RestartBudget,
     role::{Role, of_replica},
-    site::Site,
 };
 
 /// How long the router gets to say that it has let go of shards that are gone, and whether a request is to blame.
-const LETTING_GO: Duration = Duration::from_secs(5);
+const LOSS_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long killed children get to vanish. Freeing a large model's memory takes a while.
-pub const REAPING: Duration = Duration::from_secs(30);
+pub const REAP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Group<'a> {
     pub id: u32,
     config: &'a Config,
     log: &'a Log,
-    site: Rc<Site<'a>>,
-    /// Where Ray has placed the present life.
+    executor: Rc<Executor<'a>>,
+    /// Where Ray has placed the present incarnation.
     host: Option<String>,
-    budget: Budget,
-    past: Past,
+    budget: RestartBudget,
+    history: History,
     /// Set from when the router is given the shards until it has let go of them.
-    is_with_router: bool,
+    is_registered: bool,
     /// The router has reported a loss, and has not been told why.
     owes_diagnosis: bool,
-    /// Of the last life that failed.
+    /// Of the last incarnation that failed.
     origin: Cause,
     /// Unset while the router has yet to give it.
     verdict: Option<Verdict>,
-    /// How long the last life served, and when that ended.
+    /// How long the last incarnation served, and when that ended.
     served: Duration,
     down_since: Option<Instant>,
     state: State,
 }
 
 enum State {
-    Resting {
+    Backoff {
         until: Instant,
     },
-    Alive {
-        life: Life,
+    Running {
+        incarnation: Incarnation,
         serving_since: Option<Instant>,
     },
     /// The first sign of trouble is often a consequence, so this waits a moment for the cause.
@@ -60,7 +60,7 @@ enum State {
         faults: Faults,
         since: Instant,
     },
-    Dying {
+    Terminating {
         cause: Failure,
         since: Instant,
     },
@@ -68,60 +68,60 @@ enum State {
 
 impl<'a> Group<'a> {
     /// `advance` starts it.
-    pub fn new(id: u32, config: &'a Config, log: &'a Log, site: Rc<Site<'a>>) -> Self {
+    pub fn new(id: u32, config: &'a Config, log: &'a Log, executor: Rc<Executor<'a>>) -> Self {
         Self {
             id,
             config,
             log,
-            site,
+            executor,
             host: None,
-            budget: Budget::new(config.recovery.max_restarts),
-            past: Past::default(),
-            is_with_router: false,
+            budget: RestartBudget::new(config.recovery.max_restarts),
+            history: History::default(),
+            is_registered: false,
             owes_diagnosis: false,
             origin: Cause::Unknown,
             verdict: None,
             served: Duration::ZERO,
             down_since: None,
-            state: State::Resting { until: Instant::now() },
+            state: State::Backoff { until: Instant::now() },
         }
     }
 
     /// Whether `advance` has nothing urgent to do.
-    pub fn is_alive(&self) -> bool {
-        matches!(self.state, State::Alive { .. })
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Running { .. })
     }
 
     /// After the last rank, returns the group for the router.
-    pub fn rank_listens(&mut self, rank: u32, endpoint: Endpoint) -> Option<control::Group> {
-        let State::Alive { life, .. } = &mut self.state else { return None };
-        life.rank_listens(rank, endpoint).inspect(|_| self.is_with_router = true)
+    pub fn on_listening(&mut self, rank: u32, endpoint: Endpoint) -> Option<control::Group> {
+        let State::Running { incarnation, .. } = &mut self.state else { return None };
+        incarnation.on_listening(rank, endpoint).inspect(|_| self.is_registered = true)
     }
 
     pub fn host(&self) -> Option<&str> {
         self.host.as_deref()
     }
 
-    pub fn is_placed(&mut self, host: Option<String>) {
-        if let State::Alive { life, .. } = &mut self.state {
-            life.note_progress();
+    pub fn on_placed(&mut self, host: Option<String>) {
+        if let State::Running { incarnation, .. } = &mut self.state {
+            incarnation.note_progress();
             self.host = host;
         }
     }
 
     pub fn is_serving(&self) -> bool {
-        matches!(self.state, State::Alive { serving_since: Some(_), .. })
+        matches!(self.state, State::Running { serving_since: Some(_), .. })
     }
 
     pub fn has_served(&self) -> bool {
-        self.past.has_served
+        self.history.has_served
     }
 
     /// Says whether this is the first time.
-    pub fn serves(&mut self) -> bool {
-        if let State::Alive { serving_since, .. } = &mut self.state {
+    pub fn on_ready(&mut self) -> bool {
+        if let State::Running { serving_since, .. } = &mut self.state {
             *serving_since = Some(Instant::now());
-            self.past.failed_hosts.clear();
+            self.history.failed_hosts.clear();
             if let Some(since) = self.down_since.take() {
                 self.log.info(format!(
                     "The shards{} serve again after {:.1} s",
@@ -130,14 +130,14 @@ impl<'a> Group<'a> {
                 ));
             }
         }
-        !std::mem::replace(&mut self.past.has_served, true)
+        !std::mem::replace(&mut self.history.has_served, true)
     }
 
-    pub fn is_let_go(&mut self, Loss { failure, .. }: Loss) {
+    pub fn on_lost(&mut self, Loss { failure, .. }: Loss) {
         self.owes_diagnosis = true;
-        if std::mem::take(&mut self.is_with_router) {
+        if std::mem::take(&mut self.is_registered) {
             self.verdict = None;
-            self.suffers(Fault::Reported(Role::Router, failure));
+            self.on_fault(Fault::Reported(Role::Router, failure));
         }
     }
 
@@ -147,12 +147,12 @@ impl<'a> Group<'a> {
         is_due.then_some(Command::Diagnosis { group: self.id, cause: self.origin })
     }
 
-    pub fn is_judged(&mut self, verdict: Verdict) {
+    pub fn on_verdict(&mut self, verdict: Verdict) {
         self.verdict.get_or_insert(verdict);
     }
 
-    pub fn suffers(&mut self, fault: Fault) {
-        if let State::Alive { serving_since, .. } = self.state {
+    pub fn on_fault(&mut self, fault: Fault) {
+        if let State::Running { serving_since, .. } = self.state {
             self.served = serving_since.map_or(Duration::ZERO, |since| since.elapsed());
             self.down_since.get_or_insert_with(Instant::now);
             self.state = State::Failing { faults: Faults::default(), since: Instant::now() };
@@ -166,15 +166,15 @@ impl<'a> Group<'a> {
     pub fn advance(&mut self, children: &mut Children, any_serves: bool) -> Result<(), Failure> {
         let id = self.id;
         let is_ours = |role: Role| role.group() == Some(id);
-        if let State::Alive { life, serving_since } = &mut self.state {
+        if let State::Running { incarnation, serving_since } = &mut self.state {
             let lacks_host = self.config.shards.ray.is_some() && self.host.is_none();
             // At the first start --ray-wait decides. Later, a host that stays away is no reason to stop the others.
-            if lacks_host && (any_serves || !self.past.has_served) {
-                life.note_progress();
+            if lacks_host && (any_serves || !self.history.has_served) {
+                incarnation.note_progress();
             }
-            let patience = serving_since.is_none().then_some(self.config.recovery.startup_timeout);
-            if let Err(failure) = life.watch(children, patience) {
-                self.suffers(Fault::Seen(if lacks_host {
+            let timeout = serving_since.is_none().then_some(self.config.recovery.startup_timeout);
+            if let Err(failure) = incarnation.watch(children, timeout) {
+                self.on_fault(Fault::Detected(if lacks_host {
                     no_host(self.config.recovery.startup_timeout)
                 } else {
                     failure
@@ -182,42 +182,42 @@ impl<'a> Group<'a> {
             }
         }
         if let State::Failing { faults, since } = &self.state
-            && since.elapsed() >= faults.patience()
+            && since.elapsed() >= faults.settle_time()
         {
             let mut cause = faults.explain().expect("a group fails with a fault");
             // To the router, a paused shard looks like a step that hangs.
-            self.origin = if children.is_paused(is_ours) { Cause::Outside } else { faults.origin() };
+            self.origin = if children.is_paused(is_ours) { Cause::External } else { faults.origin() };
             if let Some(host) = self.host.take() {
                 cause.what = format!("On {host}: {}", cause.what);
-                self.past.failed_hosts.extend(self.served.is_zero().then_some(host));
+                self.history.failed_hosts.extend(self.served.is_zero().then_some(host));
             }
-            if !self.past.has_served {
+            if !self.history.has_served {
                 return Err(cause);
             }
             children.kill(is_ours);
-            self.state = State::Dying { cause, since: Instant::now() };
+            self.state = State::Terminating { cause, since: Instant::now() };
         }
-        if let State::Dying { cause, since } = &self.state {
-            let is_awaited = (self.is_with_router || self.verdict.is_none()) && since.elapsed() < LETTING_GO;
+        if let State::Terminating { cause, since } = &self.state {
+            let is_awaited = (self.is_registered || self.verdict.is_none()) && since.elapsed() < LOSS_REPORT_TIMEOUT;
             match children.any(is_ours) {
-                true if since.elapsed() > REAPING => return Err(unkillable(cause)),
+                true if since.elapsed() > REAP_TIMEOUT => return Err(unkillable(cause)),
                 false if !is_awaited => {
-                    self.state = State::Resting { until: Instant::now() + self.mourn(cause.clone())? }
+                    self.state = State::Backoff { until: Instant::now() + self.schedule_restart(cause.clone())? }
                 }
                 _ => {}
             }
         }
-        if matches!(self.state, State::Resting { until } if until <= Instant::now())
-            && let Some(life) = self.site.start(children, self.config, id, &self.past)?
+        if matches!(self.state, State::Backoff { until } if until <= Instant::now())
+            && let Some(incarnation) = self.executor.start(children, self.config, id, &self.history)?
         {
-            (self.is_with_router, self.verdict) = (false, Some(Verdict::Unexplained));
-            self.state = State::Alive { life, serving_since: None };
+            (self.is_registered, self.verdict) = (false, Some(Verdict::Unexplained));
+            self.state = State::Running { incarnation, serving_since: None };
         }
         Ok(())
     }
 
-    /// Returns the pause before the next life.
-    fn mourn(&mut self, cause: Failure) -> Result<Duration, Failure> {
+    /// Returns the pause before the next incarnation.
+    fn schedule_restart(&mut self, cause: Failure) -> Result<Duration, Failure> {
         let verdict = self.verdict.unwrap_or(Verdict::Unexplained);
         let Some(pause) = self.budget.charge(self.served, verdict) else {
             let spent =
@@ -254,7 +254,7 @@ fn unkillable(cause: &Failure) -> Failure {
         what: format!("{}, and the shards cannot be started again", cause.what),
         why: format!(
             "one is still there {} s after SIGKILL, so it is stuck in the kernel or a driver",
-            REAPING.as_secs()
+            REAP_TIMEOUT.as_secs()
         ),
         remedy: "Check the GPU and the disk (dmesg), and start again".into(),
     }

@@ -1,26 +1,26 @@
 //! Starts and supervises the router and the shards.
 //!
 //! `flags` turns the command line into a `Config`. `supervisor` holds the start-up sequence and reacts to what
-//! `children` report; `group` keeps the shards serving from one `life` to the next, at a `site`: here, or on
-//! a Ray cluster. When something goes wrong, `fault` picks the one cause to show.
+//! `children` report. `group` keeps the shards serving from one `incarnation` to the next, and `executor` starts them,
+//! on this machine or on Ray. When something goes wrong, `fault` picks the one cause to show.
 
-mod budget;
 mod check;
 mod children;
+mod executor;
 mod failure;
 mod fault;
 mod flags;
 mod group;
-mod life;
+mod incarnation;
 mod listener;
 mod log;
 mod os;
 mod output;
 mod owner;
+mod restart_budget;
 mod role;
 mod run_directory;
 mod signals;
-mod site;
 mod snapshot;
 mod summary;
 mod supervisor;
@@ -58,7 +58,7 @@ pub fn main(python: &Path, args: Vec<OsString>) -> i32 {
     match outcome {
         Ok(()) => 0,
         Err(Failures(failures)) => {
-            owner.iter().for_each(|owner| owner.has_failed(&failures));
+            owner.iter().for_each(|owner| owner.report_failures(&failures));
             failures.iter().for_each(|failure| log.failure(failure));
             log.flush();
             1

@@ -73,7 +73,7 @@ pub struct Prepared {
 #[serde(rename_all = "snake_case")]
 pub enum Location {
     Folder(PathBuf),
-    /// The terms that every life is to keep to. Only `text_gen.cluster` reads them.
+    /// The manifest that every incarnation is to keep to. Only `text_gen.cluster` reads it.
     Cluster(Value),
 }
 

@@ -1,7 +1,7 @@
 //! The program that started the launcher and waits on it, as `text_gen.serve` and `text_gen.pipeline` do.
 //!
 //! It is sent one line of JSON: `{"url"}` once the server is ready, or `{"failures"}`. When it closes its end the launcher
-//! stops, unless it has first sent a byte, which sets the launcher free.
+//! stops, unless it has first sent a byte, which detaches the launcher.
 
 use std::{
     io::{self, Write},
@@ -23,16 +23,16 @@ impl Owner {
         Ok(Self(socket))
     }
 
-    pub fn is_ready(&self, url: &str) {
+    pub fn report_ready(&self, url: &str) {
         self.send(json!({"url": url}));
     }
 
-    pub fn has_failed(&self, failures: &[Failure]) {
+    pub fn report_failures(&self, failures: &[Failure]) {
         self.send(json!({"failures": failures}));
     }
 
-    /// Never ends once the launcher has been set free.
-    pub async fn leaves(&self) {
+    /// Never ends once the launcher has been detached.
+    pub async fn disconnected(&self) {
         let socket = self.0.try_clone().and_then(tokio::net::UnixStream::from_std);
         if async { socket?.read_u8().await }.await.is_ok() {
             std::future::pending().await

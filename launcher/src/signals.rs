@@ -10,7 +10,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::os;
 
 /// Signals this close together are one: a wrapper such as `timeout` passes on a signal that its child has also got.
-const ECHO: Duration = Duration::from_millis(500);
+const DEBOUNCE: Duration = Duration::from_millis(500);
 
 pub struct StopSignals {
     interrupt: Signal,
@@ -39,7 +39,7 @@ impl StopSignals {
                 _ = self.terminate.recv() => {}
                 Some(()) = async { self.hangup.as_mut()?.recv().await }, if self.first.is_none() => {}
             }
-            if self.first.is_none_or(|first| first.elapsed() >= ECHO) {
+            if self.first.is_none_or(|first| first.elapsed() >= DEBOUNCE) {
                 self.first.get_or_insert_with(Instant::now);
                 return;
             }

@@ -29,13 +29,13 @@ const PIECE_BYTES: u64 = 1 << 20;
 pub struct Snapshot {
     /// With links followed, so that a link that is moved to a newer model changes nothing.
     pub folder: PathBuf,
-    files: Vec<Seen>,
+    files: Vec<WatchedFile>,
     key: RandomState,
-    comparing: Option<JoinHandle<Result<Vec<Seen>, Failure>>>,
+    comparing: Option<JoinHandle<Result<Vec<WatchedFile>, Failure>>>,
 }
 
 #[derive(Clone)]
-struct Seen {
+struct WatchedFile {
     path: PathBuf,
     /// Unset if it was not there.
     stamp: Option<Stamp>,
@@ -43,7 +43,7 @@ struct Seen {
     hash: Arc<OnceLock<Option<u64>>>,
 }
 
-impl Seen {
+impl WatchedFile {
     fn first_hash(&self, key: &RandomState) -> Option<u64> {
         *self.hash.get_or_init(|| hash(&self.path, self.stamp, key))
     }
@@ -66,7 +66,7 @@ impl Snapshot {
         let read = paths.filter(|path| ENDINGS.iter().any(|ending| path.to_string_lossy().ends_with(ending)));
         let absent = DECISIVE.iter().map(|name| folder.join(name)).filter(|path| path.symlink_metadata().is_err());
         let mut files: Vec<_> =
-            read.chain(absent).map(|path| Seen { stamp: stamp(&path), path, hash: Arc::default() }).collect();
+            read.chain(absent).map(|path| WatchedFile { stamp: stamp(&path), path, hash: Arc::default() }).collect();
         // The small ones are the likeliest to be touched.
         files.sort_by_key(|file| file.stamp.map(|stamp| stamp.bytes));
         let snapshot = Self { folder, files, key: RandomState::new(), comparing: None };
@@ -95,21 +95,21 @@ impl Snapshot {
         Ok(Poll::Pending)
     }
 
-    fn in_background<T: Send + 'static>(&self, work: fn(Vec<Seen>, &RandomState) -> T) -> Option<JoinHandle<T>> {
+    fn in_background<T: Send + 'static>(&self, work: fn(Vec<WatchedFile>, &RandomState) -> T) -> Option<JoinHandle<T>> {
         let (files, key) = (self.files.clone(), self.key.clone());
         thread::Builder::new().name("hashing".to_owned()).spawn(move || work(files, &key)).ok()
     }
 }
 
 /// Gives a file whose content is the same its new stamp.
-fn compare(file: Seen, key: &RandomState) -> Result<Seen, Failure> {
+fn compare(file: WatchedFile, key: &RandomState) -> Result<WatchedFile, Failure> {
     let now = stamp(&file.path);
     let is_same =
         now == file.stamp || file.first_hash(key).is_some_and(|first| hash(&file.path, now, key) == Some(first));
-    if is_same { Ok(Seen { stamp: now, ..file }) } else { Err(differs(&file)) }
+    if is_same { Ok(WatchedFile { stamp: now, ..file }) } else { Err(differs(&file)) }
 }
 
-fn differs(file: &Seen) -> Failure {
+fn differs(file: &WatchedFile) -> Failure {
     let change = match file.stamp {
         None => "been added",
         Some(_) if file.path.exists() => "changed",

@@ -1,4 +1,4 @@
-//! The launcher's life: start everything in order, watch it, and stop it.
+//! The launcher's main loop: start everything in order, watch it, and stop it.
 
 use std::{
     io, iter,
@@ -19,12 +19,13 @@ use tokio::{
 
 use crate::{
     check,
-    children::{Children, Event},
+    children::{ChildEvent, Children},
+    executor::Executor,
     failure::{self, Failures},
     fault::{Fault, Faults},
     flags::Config,
-    group::{Group, REAPING},
-    life::WATCH_INTERVAL,
+    group::{Group, REAP_TIMEOUT},
+    incarnation::WATCH_INTERVAL,
     listener,
     log::Log,
     os,
@@ -33,13 +34,12 @@ use crate::{
     role::Role,
     run_directory,
     signals::StopSignals,
-    site::Site,
     summary,
 };
 
 /// How long the router gets to tell its clients that the shards have gone.
-const FAREWELL: Duration = Duration::from_secs(1);
-/// How often a group that is between two lives is looked at.
+const ROUTER_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often a group that is between two incarnations is looked at.
 const QUICK_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Serves until told to stop or until something fails. Either way no child is left when it returns.
@@ -71,7 +71,7 @@ pub async fn run(python: &Path, config: &Config, log: &Arc<Log>, owner: Option<&
     let outcome = match supervisor.start(listener, routers_end).await {
         Ok(()) => tokio::select! {
             outcome = supervisor.supervise() => outcome,
-            Some(()) = async { owner?.leaves().await; Some(()) } => Ok(()),
+            Some(()) = async { owner?.disconnected().await; Some(()) } => Ok(()),
         },
         Err(failure) => Err(failure.into()),
     };
@@ -99,7 +99,7 @@ struct Supervisor<'a> {
     drain_deadline: Option<Instant>,
 }
 
-enum Happening {
+enum Event {
     StopSignal,
     Prepared(Prepared),
     Refused(Failures),
@@ -141,10 +141,10 @@ impl<'a> Supervisor<'a> {
     /// Goes on through a drain, since the requests that are finishing may need new shards too.
     async fn supervise(&mut self) -> Result<(), Failures> {
         loop {
-            let interval = if self.groups.iter().all(Group::is_alive) { WATCH_INTERVAL } else { QUICK_INTERVAL };
-            let happening = timeout(interval, self.next()).await.ok();
-            if let Some(happening) = happening.or_else(|| self.signal_to_a_child())
-                && let ControlFlow::Break(outcome) = self.react(happening).await
+            let interval = if self.groups.iter().all(Group::is_running) { WATCH_INTERVAL } else { QUICK_INTERVAL };
+            let event = timeout(interval, self.next()).await.ok();
+            if let Some(event) = event.or_else(|| self.child_stop_signal())
+                && let ControlFlow::Break(outcome) = self.handle(event).await
             {
                 return outcome;
             }
@@ -162,46 +162,46 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Children do not act on a signal to stop. If the launcher has not had it too, it acts for them.
-    fn signal_to_a_child(&mut self) -> Option<Happening> {
-        Some(match self.children.told_to_stop().filter(|_| self.drain_deadline.is_none())? {
+    fn child_stop_signal(&mut self) -> Option<Event> {
+        Some(match self.children.signalled().filter(|_| self.drain_deadline.is_none())? {
             (Role::Router, signal) => {
                 self.log.info(format!("The router was sent signal {signal} ({})", os::describe_signal(signal)));
-                Happening::StopSignal
+                Event::StopSignal
             }
-            (role, signal) => Happening::Fault(Fault::ToldToStop(role, signal)),
+            (role, signal) => Event::Fault(Fault::Signalled(role, signal)),
         })
     }
 
-    async fn react(&mut self, happening: Happening) -> ControlFlow<Result<(), Failures>> {
-        match happening {
-            Happening::Refused(failures) => return ControlFlow::Break(Err(failures)),
-            Happening::Prepared(prepared) => self.load(prepared).await,
-            Happening::Placed { group, host } => self.group(group).is_placed(host),
-            Happening::Listening { group, rank, endpoint } => {
-                if let Some(group) = self.group(group).rank_listens(rank, endpoint) {
+    async fn handle(&mut self, event: Event) -> ControlFlow<Result<(), Failures>> {
+        match event {
+            Event::Refused(failures) => return ControlFlow::Break(Err(failures)),
+            Event::Prepared(prepared) => self.load(prepared).await,
+            Event::Placed { group, host } => self.group(group).on_placed(host),
+            Event::Listening { group, rank, endpoint } => {
+                if let Some(group) = self.group(group).on_listening(rank, endpoint) {
                     self.send(Command::Stage("warming up".into())).await;
                     self.send(Command::Group(group)).await;
                 }
             }
-            Happening::Ready(ready) => {
-                let was_first = self.group(ready.group).serves();
+            Event::Ready(ready) => {
+                let was_first = self.group(ready.group).on_ready();
                 if was_first && self.groups.iter().all(Group::has_served) {
                     self.announce(&ready);
                 }
             }
-            Happening::Lost(loss) => self.group(loss.group).is_let_go(loss),
-            Happening::Verdict { group, verdict } => self.group(group).is_judged(verdict),
-            Happening::StopSignal if self.groups.iter().any(Group::has_served) && self.drain_deadline.is_none() => {
+            Event::Lost(loss) => self.group(loss.group).on_lost(loss),
+            Event::Verdict { group, verdict } => self.group(group).on_verdict(verdict),
+            Event::StopSignal if self.groups.iter().any(Group::has_served) && self.drain_deadline.is_none() => {
                 self.drain().await
             }
-            Happening::StopSignal => return ControlFlow::Break(Ok(())),
-            Happening::Fault(Fault::Exited(Role::Router, exit))
+            Event::StopSignal => return ControlFlow::Break(Ok(())),
+            Event::Fault(Fault::Exited(Role::Router, exit))
                 if exit.status.success() && self.drain_deadline.is_some() =>
             {
                 return ControlFlow::Break(Ok(()));
             }
-            Happening::Fault(fault) => match fault.role().and_then(Role::group) {
-                Some(group) => self.group(group).suffers(fault),
+            Event::Fault(fault) => match fault.role().and_then(Role::group) {
+                Some(group) => self.group(group).on_fault(fault),
                 None => return ControlFlow::Break(Err(self.diagnose(fault).await.into())),
             },
         }
@@ -213,8 +213,8 @@ impl<'a> Supervisor<'a> {
         self.log.info(format!("Loading {} on {}", model.id, summary::count_shards(&self.config.shards)));
         self.send(Command::Model(model)).await;
         self.send(Command::Stage("loading the weights".into())).await;
-        let site = Rc::new(Site::new(location, self.run_directory));
-        let group = |id| Group::new(id, self.config, self.log, site.clone());
+        let executor = Rc::new(Executor::new(location, self.run_directory));
+        let group = |id| Group::new(id, self.config, self.log, executor.clone());
         self.groups = self.config.shards.group_ids().map(group).collect();
     }
 
@@ -229,7 +229,7 @@ impl<'a> Supervisor<'a> {
         self.log.info(summary::text(self.config, &self.model, ready, self.address, &hosts));
         let seconds = self.started.elapsed().as_secs_f64();
         self.log.info(format!("Ready at {} after {seconds:.1} s", listener::url(self.address)));
-        self.owner.inspect(|owner| owner.is_ready(&listener::url(self.address)));
+        self.owner.inspect(|owner| owner.report_ready(&listener::url(self.address)));
     }
 
     /// Lets open requests finish, for as long as the grace period and the user's patience last.
@@ -244,8 +244,8 @@ impl<'a> Supervisor<'a> {
     async fn diagnose(&mut self, first: Fault) -> Failure {
         let (since, mut faults) = (Instant::now(), Faults::default());
         faults.add(first);
-        while let Ok(happening) = timeout_at(since + faults.patience(), self.next()).await {
-            if let Happening::Fault(fault) = happening {
+        while let Ok(event) = timeout_at(since + faults.settle_time(), self.next()).await {
+            if let Event::Fault(fault) = event {
                 faults.add(fault);
             }
         }
@@ -253,55 +253,55 @@ impl<'a> Supervisor<'a> {
     }
 
     async fn stop(&mut self, why: &str) {
-        self.send(Command::Abandon(format!("the server is stopping: {why}"))).await;
+        self.send(Command::Abort(format!("the server is stopping: {why}"))).await;
         // Shards hold nothing worth saving, and a download resumes.
         self.children.kill(|role| role != Role::Router);
-        self.children.wait(FAREWELL).await;
+        self.children.wait(ROUTER_TIMEOUT).await;
         self.children.kill(|_| true);
-        self.children.wait(REAPING).await;
+        self.children.wait(REAP_TIMEOUT).await;
     }
 
     /// A router that cannot be told has died or hangs. Its exit or a deadline deals with that, with a better message.
     async fn send(&mut self, command: Command) {
-        let _ = timeout(FAREWELL, self.commands.send(&command)).await;
+        let _ = timeout(ROUTER_TIMEOUT, self.commands.send(&command)).await;
     }
 
     /// Safe to cancel.
-    async fn next(&mut self) -> Happening {
+    async fn next(&mut self) -> Event {
         loop {
             let reports = &mut self.reports;
             let open = reports.is_some();
             return tokio::select! {
                 biased;
-                () = self.stop_signals.next() => Happening::StopSignal,
+                () = self.stop_signals.next() => Event::StopSignal,
                 report = async { reports.as_mut()?.receive().await.ok()? }, if open => match report {
-                    Some(Report::Ready(ready)) => Happening::Ready(ready),
-                    Some(Report::Lost(loss)) => Happening::Lost(loss),
-                    Some(Report::Verdict { group, verdict }) => Happening::Verdict { group, verdict },
-                    Some(Report::Failed(failure)) => Happening::Fault(Fault::Reported(Role::Router, failure)),
+                    Some(Report::Ready(ready)) => Event::Ready(ready),
+                    Some(Report::Lost(loss)) => Event::Lost(loss),
+                    Some(Report::Verdict { group, verdict }) => Event::Verdict { group, verdict },
+                    Some(Report::Failed(failure)) => Event::Fault(Fault::Reported(Role::Router, failure)),
                     None => {
                         self.reports = None;
                         continue;
                     }
                 },
                 (role, event) = self.children.next() => match event {
-                    Event::Prepared(prepared) => Happening::Prepared(prepared),
-                    Event::Plan(plan) => {
+                    ChildEvent::Prepared(prepared) => Event::Prepared(prepared),
+                    ChildEvent::Plan(plan) => {
                         self.log.info(plan.text);
                         continue;
                     }
-                    Event::Refused(failures) => Happening::Refused(failures),
-                    Event::Placed(host) => match role {
-                        Role::Placement { group } => Happening::Placed { group, host },
+                    ChildEvent::Refused(failures) => Event::Refused(failures),
+                    ChildEvent::Placed(host) => match role {
+                        Role::Placement { group } => Event::Placed { group, host },
                         _ => continue,
                     },
-                    Event::Listening(endpoint) => match role {
-                        Role::Shard { group, rank } => Happening::Listening { group, rank, endpoint },
+                    ChildEvent::Listening(endpoint) => match role {
+                        Role::Shard { group, rank } => Event::Listening { group, rank, endpoint },
                         _ => continue,
                     },
-                    Event::Failed(failure) => Happening::Fault(Fault::Reported(role, failure)),
-                    Event::Exited(_) if role == Role::Prepare && !self.groups.is_empty() => continue,
-                    Event::Exited(exit) => Happening::Fault(Fault::Exited(role, exit)),
+                    ChildEvent::Failed(failure) => Event::Fault(Fault::Reported(role, failure)),
+                    ChildEvent::Exited(_) if role == Role::Prepare && !self.groups.is_empty() => continue,
+                    ChildEvent::Exited(exit) => Event::Fault(Fault::Exited(role, exit)),
                 },
             };
         }

@@ -132,7 +132,7 @@ impl Lifecycle {
             }
             Command::Diagnosis { group, cause } => self.replicas.diagnose(group, cause),
             Command::Drain => self.drain(),
-            Command::Abandon(why) => {
+            Command::Abort(why) => {
                 self.drain();
                 self.replicas.abandon(why);
             }

@@ -38,15 +38,15 @@ if sys.orig_argv[-1] == "cluster":
         return delivered.read_text()
 
     class Placement:
-        def __init__(self, share, avoided=()):
-            self._share = share
+        def __init__(self, bundle, avoided=()):
+            self._bundle = bundle
 
         def wait(self, seconds):
             return HOST
 
         def start_agent(self, request, host):
             carry(request)
-            self._agent = Agent(request, self._share, host)
+            self._agent = Agent(request, self._bundle, host)
             return SimpleNamespace(check=remote(self._agent.check), serve=remote(self._agent.serve))
 
         def events(self, job):

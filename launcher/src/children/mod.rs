@@ -32,7 +32,7 @@ use crate::{
 const SIGNAL_LAG: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
-pub enum Event {
+pub enum ChildEvent {
     Plan(Plan),
     /// All that the check has found wrong.
     Refused(Failures),
@@ -48,7 +48,7 @@ pub enum Event {
 pub struct Exit {
     pub status: ExitStatus,
     pub last_lines: VecDeque<String>,
-    /// The sign that the kernel has killed for lack of memory during this child's life.
+    /// The sign that the kernel has killed for lack of memory while this child ran.
     pub oom_evidence: Option<String>,
 }
 
@@ -58,11 +58,11 @@ pub struct Children {
     /// Process ids of the children whose `Exited` has not been taken yet.
     running: HashMap<Role, u32>,
     /// The children that had been told to stop at the last look, and when that was.
-    told_to_stop: (HashSet<u32>, Instant),
+    signalled: (HashSet<u32>, Instant),
     /// The groups that have reported progress.
     progressed: Arc<Mutex<HashSet<u32>>>,
-    sender: mpsc::UnboundedSender<(Role, Event)>,
-    receiver: mpsc::UnboundedReceiver<(Role, Event)>,
+    sender: mpsc::UnboundedSender<(Role, ChildEvent)>,
+    receiver: mpsc::UnboundedReceiver<(Role, ChildEvent)>,
 }
 
 impl Children {
@@ -72,7 +72,7 @@ impl Children {
             python: python.to_owned(),
             log,
             running: HashMap::new(),
-            told_to_stop: (HashSet::new(), Instant::now()),
+            signalled: (HashSet::new(), Instant::now()),
             progressed: Arc::default(),
             sender,
             receiver,
@@ -128,9 +128,9 @@ impl Children {
     }
 
     /// Safe to cancel.
-    pub async fn next(&mut self) -> (Role, Event) {
+    pub async fn next(&mut self) -> (Role, ChildEvent) {
         let (role, event) = self.receiver.recv().await.expect("a sender is kept beside the receiver");
-        if let Event::Exited(_) = event {
+        if let ChildEvent::Exited(_) = event {
             self.running.remove(&role);
         }
         (role, event)
@@ -141,8 +141,8 @@ impl Children {
     }
 
     /// A child that was sent a signal to stop a while ago, with that signal. To be called now and then.
-    pub fn told_to_stop(&mut self) -> Option<(Role, i32)> {
-        let (earlier, looked) = &self.told_to_stop;
+    pub fn signalled(&mut self) -> Option<(Role, i32)> {
+        let (earlier, looked) = &self.signalled;
         if looked.elapsed() < SIGNAL_LAG {
             return None;
         }
@@ -151,7 +151,7 @@ impl Children {
         let all = earlier.iter().filter_map(|pid| told.get(pid).copied());
         // If the router is among them the server drains, and needs the shards for that.
         let first = all.min_by_key(|(role, _)| *role != Role::Router);
-        self.told_to_stop = (told.into_keys().collect(), Instant::now());
+        self.signalled = (told.into_keys().collect(), Instant::now());
         first
     }
 

@@ -17,7 +17,7 @@ use tokio::{
 };
 use tracing::Level;
 
-use super::{Event, Exit, cgroup::OomKills};
+use super::{ChildEvent, Exit, cgroup::OomKills};
 use crate::{
     failure::Failures,
     log::{Log, Record},
@@ -36,44 +36,44 @@ const LAST_OUTPUT: Duration = Duration::from_millis(500);
 /// Where a child's output goes.
 pub struct Inbox {
     pub log: Arc<Log>,
-    pub events: mpsc::UnboundedSender<(Role, Event)>,
+    pub events: mpsc::UnboundedSender<(Role, ChildEvent)>,
     pub progressed: Arc<Mutex<HashSet<u32>>>,
 }
 
 impl Inbox {
-    /// `speakers` gathers the roles that may have a progress bar open.
-    fn take(&self, role: Role, line: &str, speakers: &mut HashSet<Role>) {
+    /// `sources` gathers the roles that may have a progress bar open.
+    fn take(&self, role: Role, line: &str, sources: &mut HashSet<Role>) {
         match Output::parse(line) {
             Output::Log(record) => self.log.write(&role.to_string(), &record),
             Output::Progress { task, done, total } => {
                 self.progressed.lock().expect("nothing panics under this lock").extend(role.group());
                 self.log.progress(&role.to_string(), &task, done, total);
-                speakers.insert(role);
+                sources.insert(role);
             }
-            Output::Plan(plan) => self.send(role, Event::Plan(plan)),
-            Output::Refused { faults } => self.send(role, Event::Refused(Failures(faults))),
-            Output::Failure(failure) => self.send(role, Event::Failed(failure)),
-            Output::Prepared(prepared) => self.send(role, Event::Prepared(prepared)),
-            Output::Listening(endpoint) => self.send(role, Event::Listening(endpoint)),
-            Output::Placed { host } => self.send(role, Event::Placed(host)),
-            Output::Relayed { rank, line } => self.take(role.shard(rank), &line, speakers),
+            Output::Plan(plan) => self.send(role, ChildEvent::Plan(plan)),
+            Output::Refused { faults } => self.send(role, ChildEvent::Refused(Failures(faults))),
+            Output::Failure(failure) => self.send(role, ChildEvent::Failed(failure)),
+            Output::Prepared(prepared) => self.send(role, ChildEvent::Prepared(prepared)),
+            Output::Listening(endpoint) => self.send(role, ChildEvent::Listening(endpoint)),
+            Output::Placed { host } => self.send(role, ChildEvent::Placed(host)),
+            Output::Relayed { rank, line } => self.take(role.shard(rank), &line, sources),
             Output::Exited { rank, code, last_lines, oom_evidence } => {
                 let status = ExitStatus::from_raw(if code < 0 { -code } else { code << 8 });
-                self.send(role.shard(rank), Event::Exited(Exit { status, last_lines, oom_evidence }));
+                self.send(role.shard(rank), ChildEvent::Exited(Exit { status, last_lines, oom_evidence }));
             }
         }
     }
 
-    fn send(&self, role: Role, event: Event) {
+    fn send(&self, role: Role, event: ChildEvent) {
         drop(self.events.send((role, event)));
     }
 }
 
 pub async fn watch(mut child: Child, pid: u32, role: Role, inbox: Inbox) {
     let oom_kills = OomKills::now(Path::new("/"));
-    let (mut last_lines, mut speakers) = (VecDeque::new(), HashSet::new());
+    let (mut last_lines, mut sources) = (VecDeque::new(), HashSet::new());
 
-    let stdout = for_each_line(child.stdout.take(), |line| inbox.take(role, line, &mut speakers));
+    let stdout = for_each_line(child.stdout.take(), |line| inbox.take(role, line, &mut sources));
     let stderr = for_each_line(child.stderr.take(), |line| {
         inbox.log.write(&role.to_string(), &Record::new(Level::WARN, line));
         if last_lines.len() == LAST_LINES {
@@ -93,10 +93,10 @@ pub async fn watch(mut child: Child, pid: u32, role: Role, inbox: Inbox) {
         }
         status
     };
-    speakers.iter().for_each(|speaker| inbox.log.end_progress(&speaker.to_string()));
+    sources.iter().for_each(|source| inbox.log.end_progress(&source.to_string()));
     let oom_evidence = oom_kills.and_then(|before| before.since());
     // Waiting fails only if something else has reaped the child, and then its status is lost.
-    inbox.send(role, Event::Exited(Exit { status: status.unwrap_or_default(), last_lines, oom_evidence }));
+    inbox.send(role, ChildEvent::Exited(Exit { status: status.unwrap_or_default(), last_lines, oom_evidence }));
 }
 
 async fn for_each_line(pipe: Option<impl AsyncRead + Unpin>, mut handle: impl FnMut(&str)) {

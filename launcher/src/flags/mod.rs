@@ -78,7 +78,7 @@ impl Config {
         let mut command = command.after_help(epilogue).mut_args(variables::choose);
         let matches = command.try_get_matches_from_mut(args)?;
         let flags = Flags::from_arg_matches(&matches)?;
-        let config = unused::judge(&matches).and_then(|warnings| flags.resolve(warnings));
+        let config = unused::check(&matches).and_then(|warnings| flags.resolve(warnings));
         config.map_err(|message| command.error(ErrorKind::ArgumentConflict, message))
     }
 }

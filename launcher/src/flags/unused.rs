@@ -84,7 +84,7 @@ pub fn add_to(command: Command) -> Command {
 }
 
 /// The warnings, or the refusal.
-pub fn judge(matches: &ArgMatches) -> Result<Vec<String>, String> {
+pub fn check(matches: &ArgMatches) -> Result<Vec<String>, String> {
     let given = |table| {
         let is_given = |flag: &Unused| {
             if flag.is_switch { matches.get_flag(flag.name) } else { matches.contains_id(flag.name) }

@@ -95,7 +95,7 @@ async fn suspects_are_tried_by_halves() {
 
 #[tokio::test]
 async fn neither_a_kill_nor_a_broken_connection_is_blamed_on_a_request() {
-    for cause in [Cause::Outside, Cause::Unknown] {
+    for cause in [Cause::External, Cause::Unknown] {
         let mut rig = Rig::ready(flags()).await;
         // Only the launcher's word tells this from a crash: it comes at the same position every time.
         let _stream = rig.open("/generate_stream", fatal("ab")).await;

@@ -115,7 +115,7 @@ async fn when_the_launcher_gives_up_each_open_request_ends_once() {
     until(async || rig.shards[0].admissions().len() == 2).await;
     let native = rig.open("/generate_stream", ask("running", 100)).await;
     let openai = rig.open("/v1/completions", json!({"prompt": "queued", "stream": true})).await;
-    rig.command(Command::Abandon("no more".to_owned())).await;
+    rig.command(Command::Abort("no more".to_owned())).await;
 
     let message = "Request failed during generation: no more";
     let error = json!({"error": message, "error_type": "generation"});

@@ -95,7 +95,7 @@ impl Rig {
 
     /// Waits for the loss of a group, and puts it down to a kill from outside.
     pub async fn loss(&mut self) -> Loss {
-        let (loss, verdict) = self.loss_by(Cause::Outside).await;
+        let (loss, verdict) = self.loss_by(Cause::External).await;
         assert_eq!(verdict, Verdict::Unexplained);
         loss
     }

@@ -15,7 +15,7 @@ from typing import Any
 from text_gen import host
 from text_gen.checkpoint import files
 from text_gen.cluster.fingerprint import fingerprints, require_same
-from text_gen.cluster.job import Life, Request, Share
+from text_gen.cluster.job import Bundle, ClusterRequest, Incarnation
 from text_gen.cluster.processes import Child
 from text_gen.cluster.sizing import Host
 from text_gen.errors import Failure
@@ -33,8 +33,8 @@ _FOR_THE_ROUTER = (files.TOKENIZER, *files.TOKENIZER_SETTINGS)
 class Agent:
     """Its methods return at once, so that silence means a lost host. Each does one job, and ends with its placement."""
 
-    def __init__(self, request: Request, share: Share, where: Host) -> None:
-        self._request, self._share, self._host = request, share, where
+    def __init__(self, request: ClusterRequest, bundle: Bundle, where: Host) -> None:
+        self._request, self._bundle, self._host = request, bundle, where
         self._events: Queue[Event] = Queue(_MOST_EVENTS)
         self._polled = threading.Event()
         threading.Thread(target=self._keep_lease, daemon=True).start()
@@ -43,10 +43,10 @@ class Agent:
         """Ends with `checked`, `refused` or `failure`."""
         self._in_background(lambda: self._check(is_start=is_start))
 
-    def serve(self, life: Life) -> None:
+    def serve(self, incarnation: Incarnation) -> None:
         """Says `began`, then `accepted` and starts the shards, or else ends with `refused` or `failure`."""
         self._emit("began")
-        self._in_background(lambda: self._serve(life))
+        self._in_background(lambda: self._serve(incarnation))
 
     def poll(self) -> list[Event]:
         self._polled.set()
@@ -95,15 +95,15 @@ class Agent:
             tokenizer_config=config and Path(config).read_bytes(),
         )
 
-    def _serve(self, life: Life) -> None:
+    def _serve(self, incarnation: Incarnation) -> None:
         scratch, ranks = scratch_folder(), range(self._request.shards)
-        pin = {"revision": life.terms.sha} if life.terms.sha else {}
+        pin = {"revision": incarnation.manifest.sha} if incarnation.manifest.sha else {}
         folder = Path(self._prepare(run_directory=str(scratch), **pin)["folder"]).resolve()
-        require_same(folder, life.terms.fingerprints, self._report)
+        require_same(folder, incarnation.manifest.fingerprints, self._report)
         self._emit("accepted")
 
         fd = host.memory_file() if len(ranks) > 1 else None
-        own = {"folder": str(folder), "ip": self._host.address, "router_certificate": life.router_certificate}
+        own = {"folder": str(folder), "ip": self._host.address, "router_certificate": incarnation.router_certificate}
         own |= {"rendezvous_file": str(scratch / "rendezvous")}
         shards = [self._start(["serve", "--rank", str(rank)], own, fd) for rank in ranks]
         with ThreadPoolExecutor(len(ranks)) as pool:
@@ -136,8 +136,8 @@ class Agent:
         return prepared
 
     def _start(self, arguments: list[str], own: Mapping[str, object], fd: int | None = None) -> Child:
-        options = {**self._request.options, **own, "device": self._share.device, "shared_memory_fd": fd}
-        variables = {"TEXT_GEN_REPLICAS": str(self._host.divisor(self._share, host.available_cpus()))}
+        options = {**self._request.options, **own, "device": self._bundle.device, "shared_memory_fd": fd}
+        variables = {"TEXT_GEN_REPLICAS": str(self._host.divisor(self._bundle, host.available_cpus()))}
         return Child(arguments, options, variables, self._request.working_folder, [] if fd is None else [fd])
 
 

@@ -4,14 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from text_gen.cluster.connection import join
-from text_gen.cluster.job import Life, Request
+from text_gen.cluster.job import ClusterRequest, Incarnation
 from text_gen.errors import Failure
 from text_gen.options import from_json
 
 
 def run(options: dict[str, Any]) -> None:
-    life, run_directory = options.pop("life", None), options.pop("run_directory", None)
-    request = from_json(Request, options | options["ray"] | {"options": options, "working_folder": str(Path.cwd())})
+    incarnation, run_directory = options.pop("incarnation", None), options.pop("run_directory", None)
+    request = from_json(
+        ClusterRequest, options | options["ray"] | {"options": options, "working_folder": str(Path.cwd())}
+    )
     join(request.address)
     # Only now is it known that Ray is there.
     from ray.exceptions import RayError
@@ -19,8 +21,8 @@ def run(options: dict[str, Any]) -> None:
     from text_gen.cluster import relay
 
     try:
-        if life:
-            relay.live(request, from_json(Life, life))
+        if incarnation:
+            relay.serve(request, from_json(Incarnation, incarnation))
         else:
             relay.check(request, Path(run_directory) if run_directory else None)
     except RayError as error:

@@ -33,7 +33,7 @@ def join(address: str) -> None:
 
     what = f"Cannot join the Ray cluster at {address}"
     if address != "auto":
-        _knock(what, address)
+        _probe(what, address)
     elif re.search("://|^local$", os.environ.get("RAY_ADDRESS", "")):
         raise Failure(
             what, "RAY_ADDRESS names Ray's client, its job server or a new cluster", "Pass the head's HOST:PORT"
@@ -52,7 +52,7 @@ def join(address: str) -> None:
         deadline.cancel()
 
 
-def _knock(what: str, address: str) -> None:
+def _probe(what: str, address: str) -> None:
     try:
         parts = urlsplit(f"//{address}")
         socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_SECONDS).close()

@@ -1,11 +1,11 @@
-"""What the launcher asks of a relay, as `launcher/src/site.rs` writes it."""
+"""What the launcher asks of a relay, as `launcher/src/executor.rs` writes it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 
 @dataclass(frozen=True)
-class Request:
+class ClusterRequest:
     """The launcher's flags."""
 
     address: str
@@ -21,7 +21,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Share:
+class Bundle:
     """What one replica reserves."""
 
     cpus: int
@@ -37,17 +37,17 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What the check settles for every life of every replica."""
+class Manifest:
+    """What the check settles for every incarnation of every replica."""
 
-    share: Share
+    bundle: Bundle
     sha: str | None
     fingerprints: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Life:
-    terms: Terms
+class Incarnation:
+    manifest: Manifest
     router_certificate: str
     is_restart: bool
     # The addresses of those on which the shards have failed to start since they last served.

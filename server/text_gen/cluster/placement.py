@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from text_gen import _native
 from text_gen.cluster.agent import Agent, Event
-from text_gen.cluster.job import Request, Share
+from text_gen.cluster.job import Bundle, ClusterRequest
 from text_gen.cluster.sizing import Host
 from text_gen.errors import Failure
 
@@ -35,12 +35,12 @@ def hosts() -> list[Host]:
 
 
 class Placement:
-    def __init__(self, share: Share, avoided: Collection[str] = ()) -> None:
-        self._share, self._asked, self._has_spoken = share, time.monotonic(), False
+    def __init__(self, bundle: Bundle, avoided: Collection[str] = ()) -> None:
+        self._bundle, self._asked, self._has_logged = bundle, time.monotonic(), False
         # One bundle, since ranks share memory, and need to see each other's GPUs.
-        bundle = {"CPU": share.cpus} | ({"GPU": share.gpus} if share.gpus else {})
+        resources = {"CPU": bundle.cpus} | ({"GPU": bundle.gpus} if bundle.gpus else {})
         selector = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] if avoided else None
-        self._group = ray.util.placement_group([bundle], bundle_label_selector=selector)
+        self._group = ray.util.placement_group([resources], bundle_label_selector=selector)
 
     def wait(self, seconds: float) -> Host | None:
         deadline = time.monotonic() + seconds
@@ -50,12 +50,12 @@ class Placement:
                 # If it has died since, Ray is finding another.
                 if host := next((host for host in hosts() if host.id == node), None):
                     return host
-            if not self._has_spoken and time.monotonic() - self._asked > _QUIET_SECONDS:
-                self._has_spoken = True
-                logger.info("Waiting for a host with %s free", self._share)
+            if not self._has_logged and time.monotonic() - self._asked > _QUIET_SECONDS:
+                self._has_logged = True
+                logger.info("Waiting for a host with %s free", self._bundle)
         return None
 
-    def start_agent(self, request: Request, host: Host) -> Any:
+    def start_agent(self, request: ClusterRequest, host: Host) -> Any:
         # Nested, so that Ray sends its code, and it runs where text-gen is missing too.
         def describe() -> tuple[str, str | None, str]:
             import importlib
@@ -78,8 +78,8 @@ class Placement:
             why = f"{python} has version {version}, and the launcher is version {_native.VERSION}"
             raise Failure("text-gen is of another release", why, remedy)
 
-        options |= {"num_cpus": self._share.cpus, "num_gpus": self._share.gpus, "enable_task_events": False}
-        self._agent = ray.remote(Agent).options(**options).remote(request, self._share, host)
+        options |= {"num_cpus": self._bundle.cpus, "num_gpus": self._bundle.gpus, "enable_task_events": False}
+        self._agent = ray.remote(Agent).options(**options).remote(request, self._bundle, host)
         return self._agent
 
     def events(self, job: Any) -> Iterator[Event]:

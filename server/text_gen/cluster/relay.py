@@ -9,9 +9,9 @@ from pathlib import Path
 from text_gen import events
 from text_gen.checkpoint import files
 from text_gen.cluster.agent import Event
-from text_gen.cluster.job import Life, Request, Share, Terms
+from text_gen.cluster.job import Bundle, ClusterRequest, Incarnation, Manifest
 from text_gen.cluster.placement import Placement, hosts
-from text_gen.cluster.sizing import Host, choose_share
+from text_gen.cluster.sizing import Host, choose_bundle
 from text_gen.errors import Failure
 
 logger = logging.getLogger(__name__)
@@ -22,12 +22,12 @@ _ROOM_SECONDS = 15
 _AVOID_SECONDS = 60
 
 
-def check(request: Request, run_directory: Path | None) -> None:
+def check(request: ClusterRequest, run_directory: Path | None) -> None:
     """Checks on a host that could serve, since this machine need have neither the model nor the means to run it."""
-    share = choose_share(request, hosts())
-    placement = Placement(share)
-    host = _first_host(placement, request, share)
-    logger.info("Checking on %s. Each replica reserves %s", host.address, share)
+    bundle = choose_bundle(request, hosts())
+    placement = Placement(bundle)
+    host = _first_host(placement, request, bundle)
+    logger.info("Checking on %s. Each replica reserves %s", host.address, bundle)
     try:
         agent = placement.start_agent(request, host)
         for event in placement.events(agent.check.remote(is_start=run_directory is not None)):
@@ -40,19 +40,19 @@ def check(request: Request, run_directory: Path | None) -> None:
     if faults := [_on(host, fault) for fault in _faults(event)]:
         events.emit("refused", faults=[vars(fault) for fault in faults])
     elif run_directory:
-        terms = asdict(Terms(share, event["sha"], event["fingerprints"]))
-        events.emit("prepared", id=event["id"], sha=event["sha"], cluster=terms, **_store(event, run_directory))
+        manifest = asdict(Manifest(bundle, event["sha"], event["fingerprints"]))
+        events.emit("prepared", id=event["id"], sha=event["sha"], cluster=manifest, **_store(event, run_directory))
 
 
-def live(request: Request, life: Life) -> None:
+def serve(request: ClusterRequest, incarnation: Incarnation) -> None:
     """Goes on until the launcher ends it, or the host is lost."""
-    share = life.terms.share
-    avoided = {host.id for host in hosts() if host.address in life.failed_hosts}
-    if not _leaves_a_host(avoided, share):
+    bundle = incarnation.manifest.bundle
+    avoided = {host.id for host in hosts() if host.address in incarnation.failed_hosts}
+    if not _leaves_a_host(avoided, bundle):
         avoided.clear()
     while True:
-        placement = Placement(share, avoided)
-        host = placement.wait(_AVOID_SECONDS) if life.is_restart else _first_host(placement, request, share)
+        placement = Placement(bundle, avoided)
+        host = placement.wait(_AVOID_SECONDS) if incarnation.is_restart else _first_host(placement, request, bundle)
         # Only to forgive a host is it worth losing the place in Ray's queue.
         while host is None and not avoided:
             host = placement.wait(_AVOID_SECONDS)
@@ -62,11 +62,11 @@ def live(request: Request, life: Life) -> None:
             continue
         events.emit("placed", host=host.address)
         try:
-            stream = _start_shards(placement, request, life, host)
+            stream = _start_shards(placement, request, incarnation, host)
             break
         except Failure as failure:
             avoided.add(host.id)
-            if not life.is_restart or not _leaves_a_host(avoided, share):
+            if not incarnation.is_restart or not _leaves_a_host(avoided, bundle):
                 raise
             logger.error("%s\nwhy: %s\nfix: %s", *_on(host, failure).args)
             events.emit("placed", host=None)
@@ -76,15 +76,17 @@ def live(request: Request, life: Life) -> None:
         events.emit(**event)
 
 
-def _leaves_a_host(avoided: set[str], share: Share) -> bool:
-    return any(host.holds(share) for host in hosts() if host.id not in avoided)
+def _leaves_a_host(avoided: set[str], bundle: Bundle) -> bool:
+    return any(host.capacity(bundle) for host in hosts() if host.id not in avoided)
 
 
-def _start_shards(placement: Placement, request: Request, life: Life, host: Host) -> Iterator[Event]:
+def _start_shards(
+    placement: Placement, request: ClusterRequest, incarnation: Incarnation, host: Host
+) -> Iterator[Event]:
     """Returns the events that follow."""
     # Each stage starts a Python, on a disk that may be cold. Saying this again restarts --startup-timeout.
     note_progress = partial(events.emit, "placed", host=host.address)
-    stream = placement.events(placement.start_agent(request, host).serve.remote(life))
+    stream = placement.events(placement.start_agent(request, host).serve.remote(incarnation))
     note_progress()
     while (event := next(stream))["event"] != "accepted":
         if faults := _faults(event):
@@ -97,13 +99,13 @@ def _start_shards(placement: Placement, request: Request, life: Life, host: Host
     return stream
 
 
-def _first_host(placement: Placement, request: Request, share: Share) -> Host:
+def _first_host(placement: Placement, request: ClusterRequest, bundle: Bundle) -> Host:
     seconds = request.wait or _ROOM_SECONDS
     if host := placement.wait(seconds):
         return host
     raise Failure(
         "The Ray cluster has no room for a replica",
-        f"no host has had {share} free for {seconds} s",
+        f"no host has had {bundle} free for {seconds} s",
         "See with `ray status` what is using them, lower --ray-cpus, or wait longer with --ray-wait",
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from text_gen.checkpoint.files import some
-from text_gen.cluster.job import Request, Share
+from text_gen.cluster.job import Bundle, ClusterRequest
 from text_gen.errors import Failure
 
 
@@ -16,34 +16,34 @@ class Host:
     cpus: int
     gpus: int
 
-    def holds(self, share: Share) -> int:
+    def capacity(self, bundle: Bundle) -> int:
         """How many replicas fit here."""
-        by_cpus = self.cpus // share.cpus
-        return min(by_cpus, self.gpus // share.gpus) if share.gpus else by_cpus
+        by_cpus = self.cpus // bundle.cpus
+        return min(by_cpus, self.gpus // bundle.gpus) if bundle.gpus else by_cpus
 
-    def divisor(self, share: Share, real_cpus: int) -> int:
+    def divisor(self, bundle: Bundle, real_cpus: int) -> int:
         """The part of the machine that a replica may use. Ray only counts, and may have been given part of it."""
-        if share.gpus:
-            return self.gpus // share.gpus
-        return max(self.holds(share), real_cpus // (share.cpus + 1) + 1)
+        if bundle.gpus:
+            return self.gpus // bundle.gpus
+        return max(self.capacity(bundle), real_cpus // (bundle.cpus + 1) + 1)
 
 
-def choose_share(request: Request, hosts: Sequence[Host]) -> Share:
+def choose_bundle(request: ClusterRequest, hosts: Sequence[Host]) -> Bundle:
     """Refuses a cluster that is too small, unless it has been given time to grow."""
 
-    def room(share: Share) -> int:
-        return sum(host.holds(share) for host in hosts)
+    def room(bundle: Bundle) -> int:
+        return sum(host.capacity(bundle) for host in hosts)
 
     on_gpu = request.device == "cuda" or (request.device == "auto" and any(host.gpus for host in hosts))
-    share = Share(request.cpus or request.shards, request.shards * on_gpu)
+    bundle = Bundle(request.cpus or request.shards, request.shards * on_gpu)
     if not on_gpu and not request.cpus:
-        larger = (Share(cpus, 0) for cpus in range(max((host.cpus for host in hosts), default=0), share.cpus, -1))
-        share = next((one for one in larger if room(one) >= request.replicas), share)
-    if room(share) < request.replicas and not request.wait:
-        have = some([f"{host.address} has {str(Share(host.cpus, host.gpus)) or 'nothing'}" for host in hosts])
+        larger = (Bundle(cpus, 0) for cpus in range(max((host.cpus for host in hosts), default=0), bundle.cpus, -1))
+        bundle = next((one for one in larger if room(one) >= request.replicas), bundle)
+    if room(bundle) < request.replicas and not request.wait:
+        have = some([f"{host.address} has {str(Bundle(host.cpus, host.gpus)) or 'nothing'}" for host in hosts])
         raise Failure(
             f"The Ray cluster is too small for {request.replicas} replica{'s' * (request.replicas > 1)}",
-            f"each needs {share} on one host, so there is room for {room(share)}: {have}",
+            f"each needs {bundle} on one host, so there is room for {room(bundle)}: {have}",
             "Add hosts, or lower --num-replicas, --num-shard or --ray-cpus. If it grows on demand, pass --ray-wait",
         )
-    return share
+    return bundle

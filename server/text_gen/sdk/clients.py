@@ -77,13 +77,13 @@ class Client:
     async def agenerate(
         self, prompts: str | Iterable[str], *, progress: bool = True, **arguments: Unpack[Arguments]
     ) -> Responses:
-        """As `generate`. However many prompts there are, no more are open than the server has places."""
+        """As `generate`. However many prompts there are, no more are open than the server admits."""
         texts, done = listed(prompts), dict[int, Response]()
         jobs = deque(enumerate(texts))
-        places = min(len(texts), await self._count_places()) if len(texts) > 1 else len(texts)
+        concurrency = min(len(texts), await self._max_concurrency()) if len(texts) > 1 else len(texts)
 
         async def work(advance: Callable[[], object]) -> None:
-            nonlocal places
+            nonlocal concurrency
             # One connection each, since httpx's pool is slow to search.
             async with httpx.AsyncClient(**self._settings) as http:
                 while jobs:
@@ -92,18 +92,18 @@ class Client:
                         done[index] = await self._ask(http, wire.body(arguments, prompts=text), retries)
                     except RequestError as error:
                         # The list's own prompts may be what fills the server. This one can follow one of them.
-                        if retries.has_given_up and places > 1:
+                        if retries.has_given_up and concurrency > 1:
                             jobs.appendleft((index, text))
                             break
                         error.add_note(f"This was prompt {index} of {len(texts)}.")
                         raise
                     advance()
-                places -= 1
+                concurrency -= 1
 
         with tqdm(total=len(texts), unit="prompt", delay=_QUIET_SECONDS, disable=not progress or len(texts) < 2) as bar:
             try:
                 async with asyncio.TaskGroup() as workers:
-                    for _ in range(places):
+                    for _ in range(concurrency):
                         workers.create_task(work(bar.update))
             except ExceptionGroup as group:
                 raise group.exceptions[0] from group.exceptions[0].__cause__
@@ -164,15 +164,15 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.__exit__)
 
-    async def _count_places(self) -> int:
+    async def _max_concurrency(self) -> int:
         with wire.reaching(self.url):
             async with httpx.AsyncClient(**self._settings) as http:
                 reply = await _send(http, "GET", "/info", None, Retries(self.max_wait))
                 await reply.aread()
-        places = int(wire.read(reply)["max_concurrent_requests"])
+        concurrency = int(wire.read(reply)["max_concurrent_requests"])
         # Each takes a socket, and the program needs files of its own.
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return places if files == resource.RLIM_INFINITY else min(places, files // 2)
+        return concurrency if files == resource.RLIM_INFINITY else min(concurrency, files // 2)
 
     async def _ask(self, http: httpx.AsyncClient, content: bytes, retries: Retries) -> Response:
         with wire.reaching(self.url):

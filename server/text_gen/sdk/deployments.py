@@ -37,7 +37,7 @@ def serve(
         except BaseException:
             launch.stop()
             raise
-        launch.set_free()
+        launch.detach()
     key = planned.variables.get("API_KEY", os.environ.get("API_KEY"))
     return Client(launch.url, api_key=key, stop=launch.process.stop, owns=True)
 
@@ -81,7 +81,7 @@ class Pipeline(Client):
         self.terminate_server()
 
 
-class _Bystander(Pipeline):
+class _OtherRank(Pipeline):
     """MII runs a script once for each rank, and gives results only to the first. Its server has all the shards."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ def pipeline(
             remedy = "Run the script once, with plain python, and pass tensor_parallel"
             raise refusal("all_rank_output is not supported", "only the first rank talks to the shards", remedy)
         if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) != "0":
-            return _Bystander()
+            return _OtherRank()
     return Pipeline(planned)
 
 

@@ -24,7 +24,7 @@ _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PO
 
 
 class Launch:
-    """A server that is ready. It stops when this process ends, unless it is set free."""
+    """A server that is ready. It stops when this process ends, unless it is detached."""
 
     def __init__(self, plan: Plan, port: int, log: Path) -> None:
         self._link, theirs = socket.socketpair()
@@ -49,7 +49,7 @@ class Launch:
             self.stop()
             raise
 
-    def set_free(self) -> None:
+    def detach(self) -> None:
         with self._link:
             self._link.sendall(b"!")
 

@@ -9,17 +9,17 @@ const REFILL: Duration = Duration::from_secs(15);
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
-pub struct Budget {
-    most: u32,
+pub struct RestartBudget {
+    max_restarts: u32,
     spent: u32,
 }
 
-impl Budget {
-    pub fn new(most: u32) -> Self {
-        Self { most, spent: 0 }
+impl RestartBudget {
+    pub fn new(max_restarts: u32) -> Self {
+        Self { max_restarts, spent: 0 }
     }
 
-    /// Accounts for a life that has ended. Returns the pause before the next, if there may be one.
+    /// Accounts for an incarnation that has ended. Returns the pause before the next, if there may be one.
     pub fn charge(&mut self, served: Duration, verdict: Verdict) -> Option<Duration> {
         self.spent = self.spent.saturating_sub(served.div_duration_f64(REFILL) as u32);
         match verdict {
@@ -28,7 +28,7 @@ impl Budget {
                 self.spent = self.spent.saturating_sub(1);
                 Some(Duration::ZERO)
             }
-            Verdict::Unexplained if self.spent == self.most => None,
+            Verdict::Unexplained if self.spent == self.max_restarts => None,
             Verdict::Unexplained => {
                 let doublings = self.spent.checked_sub(1);
                 self.spent += 1;
@@ -43,28 +43,28 @@ impl Budget {
 mod tests {
     use super::*;
 
-    fn crash(budget: &mut Budget, served: u64) -> Option<f64> {
+    fn crash(budget: &mut RestartBudget, served: u64) -> Option<f64> {
         budget.charge(Duration::from_secs(served), Verdict::Unexplained).map(|pause| pause.as_secs_f64())
     }
 
     #[test]
     fn quick_crashes_back_off_until_the_budget_is_spent() {
-        let mut budget = Budget::new(9);
+        let mut budget = RestartBudget::new(9);
         let pauses: Vec<_> = std::iter::from_fn(|| crash(&mut budget, 1)).collect();
         assert_eq!(pauses, [0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0, 30.0]);
-        assert_eq!(crash(&mut Budget::new(0), 1000), None);
+        assert_eq!(crash(&mut RestartBudget::new(0), 1000), None);
     }
 
     #[test]
     fn serving_refills_it_but_never_above_its_size() {
-        let mut budget = Budget::new(1);
+        let mut budget = RestartBudget::new(1);
         assert!((0..10).all(|_| crash(&mut budget, 15) == Some(0.0)));
         assert_eq!([crash(&mut budget, 1000), crash(&mut budget, 14)], [Some(0.0), None]);
     }
 
     #[test]
     fn the_crashes_of_a_blamed_request_cost_nothing() {
-        let mut budget = Budget::new(1);
+        let mut budget = RestartBudget::new(1);
         let verdicts = [Verdict::Unexplained, Verdict::Suspected, Verdict::Suspected, Verdict::Blamed];
         assert!(verdicts.repeat(3).into_iter().all(|verdict| budget.charge(Duration::ZERO, verdict).is_some()));
     }

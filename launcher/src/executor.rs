@@ -1,4 +1,4 @@
-//! Where shards run. Only starting them differs: from then on, every life reports the same events.
+//! Where shards run. Only starting them differs: from then on, every incarnation reports the same events.
 
 use std::{cell::RefCell, os::fd::AsRawFd, path::Path};
 
@@ -10,7 +10,7 @@ use crate::{
     children::Children,
     failure,
     flags::Config,
-    life::{Life, Past},
+    incarnation::{History, Incarnation},
     os,
     output::Location,
     role::Role,
@@ -18,18 +18,18 @@ use crate::{
     snapshot::Snapshot,
 };
 
-pub enum Site<'a> {
-    Here { snapshot: RefCell<Snapshot>, run_directory: Contents<'a> },
-    Cluster { terms: Value, router: Identity },
+pub enum Executor<'a> {
+    Local { snapshot: RefCell<Snapshot>, run_directory: Contents<'a> },
+    Ray { manifest: Value, router: Identity },
 }
 
-impl<'a> Site<'a> {
+impl<'a> Executor<'a> {
     pub fn new(location: Location, run_directory: &'a Path) -> Self {
         match location {
             Location::Folder(folder) => {
-                Self::Here { snapshot: Snapshot::take(&folder).into(), run_directory: Contents::of(run_directory) }
+                Self::Local { snapshot: Snapshot::take(&folder).into(), run_directory: Contents::of(run_directory) }
             }
-            Location::Cluster(terms) => Self::Cluster { terms, router: Identity::generate() },
+            Location::Cluster(manifest) => Self::Ray { manifest, router: Identity::generate() },
         }
     }
 
@@ -39,35 +39,35 @@ impl<'a> Site<'a> {
         children: &mut Children,
         config: &Config,
         id: u32,
-        past: &Past,
-    ) -> Result<Option<Life>, Failure> {
+        history: &History,
+    ) -> Result<Option<Incarnation>, Failure> {
         match self {
-            Self::Here { snapshot, run_directory } => {
+            Self::Local { snapshot, run_directory } => {
                 run_directory.restore()?;
                 let mut snapshot = snapshot.borrow_mut();
                 if snapshot.check()?.is_pending() {
                     return Ok(None);
                 }
-                let sockets = start_here(children, config, &snapshot.folder, run_directory.path, id)?;
-                Ok(Some(Life::new(id, config.shards.count, None, Some(sockets))))
+                let sockets = start_local(children, config, &snapshot.folder, run_directory.path, id)?;
+                Ok(Some(Incarnation::new(id, config.shards.count, None, Some(sockets))))
             }
-            Self::Cluster { terms, router } => {
-                let life = json!({
-                    "terms": terms,
+            Self::Ray { manifest, router } => {
+                let incarnation = json!({
+                    "manifest": manifest,
                     "router_certificate": router.certificate,
-                    "is_restart": past.has_served,
-                    "failed_hosts": past.failed_hosts,
+                    "is_restart": history.has_served,
+                    "failed_hosts": history.failed_hosts,
                 });
-                let command = children.subcommand("cluster", config.options(json!({"life": life})))?;
+                let command = children.subcommand("cluster", config.options(json!({"incarnation": incarnation})))?;
                 children.spawn(Role::Placement { group: id }, command)?;
-                Ok(Some(Life::new(id, config.shards.count, Some(router.clone()), None)))
+                Ok(Some(Incarnation::new(id, config.shards.count, Some(router.clone()), None)))
             }
         }
     }
 }
 
 /// Returns the folder of the sockets.
-fn start_here(
+fn start_local(
     children: &mut Children,
     config: &Config,
     model: &Path,

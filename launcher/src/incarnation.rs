@@ -1,4 +1,4 @@
-//! One life of a group: the processes that together hold one copy of the model.
+//! One incarnation of a group: the processes that together hold one copy of the model.
 
 use std::time::{Duration, Instant};
 
@@ -15,16 +15,16 @@ pub const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a shard may stay paused. A profiler's pauses are far shorter.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-/// What a group's earlier lives mean for the next.
+/// What a group's earlier incarnations mean for the next.
 #[derive(Default)]
-pub struct Past {
+pub struct History {
     /// Until then a failure is the user's to mend, and another try would only delay the message.
     pub has_served: bool,
     /// Those on which the shards have failed to start since they last served. Ray would pick them again.
     pub failed_hosts: Vec<String>,
 }
 
-pub struct Life {
+pub struct Incarnation {
     group: Group,
     /// The ranks that do not listen yet.
     loading: Vec<u32>,
@@ -32,11 +32,11 @@ pub struct Life {
     /// By rank.
     paused_for: Vec<Duration>,
     last_watched: Instant,
-    /// Holds the sockets of shards on this machine, and goes with the life.
+    /// Holds the sockets of shards on this machine, and goes with the incarnation.
     _folder: Option<TempDir>,
 }
 
-impl Life {
+impl Incarnation {
     pub fn new(id: u32, ranks: u32, router: Option<Identity>, folder: Option<TempDir>) -> Self {
         let unknown = vec![String::new(); ranks as usize];
         let tls = router.map(|router| Box::new(Tls { router, shard_certificates: unknown.clone() }));
@@ -51,7 +51,7 @@ impl Life {
     }
 
     /// Notes that a rank listens. After the last one, returns the group for the router.
-    pub fn rank_listens(&mut self, rank: u32, endpoint: Endpoint) -> Option<Group> {
+    pub fn on_listening(&mut self, rank: u32, endpoint: Endpoint) -> Option<Group> {
         self.loading.remove(self.loading.iter().position(|other| *other == rank)?);
         self.group.addresses[rank as usize] = endpoint.address;
         if let Some(tls) = &mut self.group.tls {
@@ -67,8 +67,8 @@ impl Life {
 
     /// To be called now and then. Fails once a rank is paused, or none has made progress, for too long.
     ///
-    /// Shards that serve report no progress, and so get no `patience`.
-    pub fn watch(&mut self, children: &Children, patience: Option<Duration>) -> Result<(), Failure> {
+    /// Shards that serve report no progress, and so get no `timeout`.
+    pub fn watch(&mut self, children: &Children, timeout: Option<Duration>) -> Result<(), Failure> {
         // A longer gap means that the launcher was frozen too, as by `docker pause`, which is no fault of the shards.
         let passed = self.last_watched.elapsed().min(2 * WATCH_INTERVAL);
         if passed < WATCH_INTERVAL {
@@ -80,7 +80,7 @@ impl Life {
             let is_paused = children.is_paused(|role| role == Role::Shard { group: self.group.id, rank });
             *paused_for = if is_paused { *paused_for + passed } else { Duration::ZERO };
             if *paused_for > LONGEST_PAUSE {
-                let stage = if patience.is_some() { self.stage_of(rank) } else { "while serving" };
+                let stage = if timeout.is_some() { self.stage_of(rank) } else { "while serving" };
                 return Err(Failure {
                     what: format!("Shard {rank}{} is stuck {stage}", of_replica(self.group.id)),
                     why: format!("a signal such as SIGSTOP has kept it paused for {} s", LONGEST_PAUSE.as_secs()),
@@ -88,12 +88,12 @@ impl Life {
                 });
             }
         }
-        let Some(patience) = patience else { return Ok(()) };
+        let Some(timeout) = timeout else { return Ok(()) };
         self.without_progress += passed;
         if children.take_progress(self.group.id) {
             self.note_progress();
         }
-        if self.without_progress <= patience {
+        if self.without_progress <= timeout {
             return Ok(());
         }
         let replica = of_replica(self.group.id);
@@ -102,7 +102,7 @@ impl Life {
                 Some(&rank) => format!("Shard {rank}{replica} is stuck {}", self.stage_of(rank)),
                 None => format!("The shards{replica} are stuck warming up"),
             },
-            why: format!("there has been no progress for {} s", patience.as_secs()),
+            why: format!("there has been no progress for {} s", timeout.as_secs()),
             remedy: "Check the disk that holds the model. If it is only slow, raise --startup-timeout".into(),
         })
     }
