@@ -142,6 +142,14 @@ def test_a_pipelines_server_and_log_go_with_a_process_that_is_killed(tiny):
     wait_until(lambda: not log.parent.exists(), "the log's folder to go")
 
 
+def test_the_five_logs_before_the_present_one_are_kept():
+    for start in range(8):
+        records.rotate_log("name")
+        records.path_of("name", ".log").write_text(str(start))
+    logs = sorted(records.path_of("name", "").parent.iterdir())
+    assert [log.read_text() for log in logs] == list("765432")
+
+
 def test_a_deployment_outlives_its_script_and_is_found_by_name(tiny):
     name = "../team/my model"
     with socket.create_server(("127.0.0.1", 0)) as holder:

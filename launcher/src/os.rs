@@ -1,4 +1,4 @@
-//! Calls into the operating system, with fallbacks for those that only Linux has.
+//! Calls into the operating system.
 
 use std::{
     ffi::CStr,
@@ -31,7 +31,7 @@ pub fn block_stop_signals(command: &mut Command) {
     unsafe { command.pre_exec(block) };
 }
 
-/// The one that such a child has been sent, unless the server ignores it. Always `None` where there is no `/proc`.
+/// The one that such a child has been sent, unless the server ignores it.
 pub fn pending_stop_signal(pid: u32) -> Option<i32> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("ShdPnd:")?.trim(), 16).ok())?;
@@ -54,12 +54,10 @@ pub fn user() -> u32 {
     unsafe { libc::geteuid() }
 }
 
-/// Makes the calling thread give way to the shards. Only Linux has a priority for each thread.
+/// Makes the calling thread give way to the shards. Linux has a priority for each thread.
 pub fn lower_thread_priority() {
-    if cfg!(target_os = "linux") {
-        // SAFETY: setpriority touches no memory.
-        unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
-    }
+    // SAFETY: setpriority touches no memory.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
 }
 
 /// Keeps `fds` open in the child, under the same numbers. No other child gets them.
@@ -81,7 +79,6 @@ pub fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
 }
 
 /// Has the kernel kill the child when the calling thread ends, however that happens.
-#[cfg(target_os = "linux")]
 pub fn die_with_parent(command: &mut Command) {
     let parent = std::process::id();
     let arrange = move || {
@@ -94,22 +91,12 @@ pub fn die_with_parent(command: &mut Command) {
     unsafe { command.pre_exec(arrange) };
 }
 
-/// Other systems have no such call: there, a launcher that is killed outright can leave children behind.
-#[cfg(not(target_os = "linux"))]
-pub fn die_with_parent(_command: &mut Command) {}
-
 /// An empty file with no name, which goes when its last user does and does not count against `/dev/shm`.
-#[cfg(target_os = "linux")]
 pub fn shared_memory() -> io::Result<OwnedFd> {
     // SAFETY: the name is a valid C string.
     let fd = check(unsafe { libc::memfd_create(c"text-gen".as_ptr(), libc::MFD_CLOEXEC) })?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
-}
-
-#[cfg(not(target_os = "linux"))]
-pub fn shared_memory() -> io::Result<OwnedFd> {
-    tempfile::tempfile().map(OwnedFd::from)
 }
 
 /// Kills a child and whatever it has started. It is no error if they have all gone.
@@ -118,7 +105,7 @@ pub fn kill_process_group(leader: u32) {
     unsafe { libc::killpg(leader as libc::pid_t, libc::SIGKILL) };
 }
 
-/// Whether a signal has paused the process. Always false where there is no `/proc`.
+/// Whether a signal has paused the process.
 pub fn is_paused(pid: u32) -> bool {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with('T'))

@@ -13,7 +13,7 @@ use text_gen_control::Failure;
 
 use crate::os;
 
-/// A socket's path may have 107 bytes on Linux and 103 on macOS. This leaves 23 for its own name.
+/// A socket's path may have 107 bytes. This leaves 27 for its own name.
 const LONGEST_PATH: usize = 80;
 
 /// Makes a folder that only this user can enter. It is removed when dropped.

@@ -1,4 +1,4 @@
-//! What the kernel records when it kills a process for lack of memory. Other systems have none of these files.
+//! What the kernel records when it kills a process for lack of memory.
 
 use std::{
     fs,

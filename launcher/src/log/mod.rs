@@ -15,13 +15,7 @@ use clap::builder::styling::{AnsiColor, Style};
 use serde_json::json;
 use text_gen_control::Failure;
 use tracing::Level;
-use tracing_subscriber::{
-    filter::Targets,
-    fmt::{
-        format::Writer,
-        time::{FormatTime, SystemTime},
-    },
-};
+use tracing_subscriber::filter::Targets;
 
 pub use self::record::{Record, printable};
 use self::{
@@ -92,11 +86,8 @@ impl Log {
     }
 
     fn render(&self, source: &str, record: &Record) -> String {
-        if self.json {
-            render_json(&timestamp(), source, record)
-        } else {
-            render(&timestamp(), source, record, self.color)
-        }
+        let time = format!("{:.3}", jiff::Timestamp::now());
+        if self.json { render_json(&time, source, record) } else { render(&time, source, record, self.color) }
     }
 
     /// To be called before the launcher exits, or writes past the log.
@@ -155,14 +146,6 @@ fn parse_filter(setting: &str) -> Option<Targets> {
 
 fn wants_color(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
-}
-
-/// UTC, to the millisecond.
-fn timestamp() -> String {
-    let mut text = String::new();
-    let _ = SystemTime.format_time(&mut Writer::new(&mut text));
-    text.truncate("2000-01-01T00:00:00.000".len());
-    text + "Z"
 }
 
 #[cfg(test)]

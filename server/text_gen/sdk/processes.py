@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,33 +26,14 @@ class Process:
     def stop(self) -> None:
         """Returns when it has gone. The launcher's own grace period bounds that."""
         with contextlib.suppress(ProcessLookupError):
-            self._terminate()
-        while self.is_running():
-            time.sleep(0.02)
-
-    def _terminate(self) -> None:
-        try:
-            # A descriptor keeps naming the process that was checked, whatever becomes of its id.
-            descriptor = os.pidfd_open(self.pid)
-        except (AttributeError, OSError):
             if self.is_running():
                 os.kill(self.pid, signal.SIGTERM)
-            return
-        try:
-            if self.is_running():
-                signal.pidfd_send_signal(descriptor, signal.SIGTERM)
-        finally:
-            os.close(descriptor)
+        while self.is_running():
+            time.sleep(0.02)
 
 
 def _start_time(pid: int) -> str | None:
     """None if it has ended, reaped or not."""
-    if not (_PROC / "self/stat").exists():
-        command = ["ps", "-o", "stat=,lstart=", "-p", str(pid)]
-        words = subprocess.run(
-            command, capture_output=True, text=True, env={**os.environ, "TZ": "UTC", "LC_ALL": "C"}
-        ).stdout.split()
-        return " ".join(words[1:]) if words and not words[0].startswith("Z") else None
     try:
         fields = (_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
     except OSError:

@@ -10,9 +10,9 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from urllib.parse import quote
 
@@ -74,10 +74,7 @@ def write(record: Record) -> None:
 
 def rotate_log(name: str) -> None:
     """Moves the last log to `NAME.log.1`, and each older one a number up, since one may hold the cause of a crash."""
-    paths = [path_of(name, ".log"), *(path_of(name, f".log.{age}") for age in range(1, _OLD_LOGS + 1))]
-    for newer, older in reversed(list(pairwise(paths))):
-        with suppress(FileNotFoundError):
-            newer.replace(older)
+    RotatingFileHandler(path_of(name, ".log"), backupCount=_OLD_LOGS, delay=True).doRollover()
 
 
 @contextmanager
