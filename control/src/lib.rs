@@ -3,16 +3,21 @@
 //! The router starts with no model, so that it can report the stage. All that it needs arrives here, which also
 //! keeps secrets off its command line.
 
+mod limits;
+pub mod parsers;
 mod secret;
 mod settings;
 mod stream;
+mod tls;
 
 use std::path::PathBuf;
 
+pub use limits::Limits;
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
-pub use settings::{Http, Limits, Otlp, Settings, Timeouts};
+pub use settings::{Http, Otlp, Settings, Timeouts};
 pub use stream::{Receiver, Sender, split};
+pub use tls::{Identity, TLS_NAME, Tls};
 
 /// The release of this build. Launcher, router and shards must agree on it.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -34,7 +39,7 @@ pub enum Command {
     /// Refuse new requests, finish the open ones, and exit with status 0.
     Drain,
     /// As `Drain`, but no shards will come: open requests fail with this reason.
-    Abandon(String),
+    Abort(String),
 }
 
 /// From the router to the launcher.
@@ -43,7 +48,7 @@ pub enum Command {
 pub enum Report {
     /// A real step has run on the group, and requests are being served.
     Ready(Ready),
-    /// The router has let go of a group, and keeps its requests for another. Comes once for each `Command::Group`.
+    /// The router has dropped a group, and keeps its requests for another. Comes once for each `Command::Group`.
     Lost(Loss),
     /// Answers each `Command::Diagnosis`.
     Verdict { group: u32, verdict: Verdict },
@@ -67,10 +72,10 @@ pub struct Model {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Group {
     pub id: u32,
-    /// gRPC endpoints by rank, such as `unix:///tmp/text-gen-x/shard-0` or `http://10.0.0.2:41263`.
+    /// gRPC endpoints by rank, such as `unix:///tmp/text-gen-x/shard-0` or `https://10.0.0.2:41263`.
     pub addresses: Vec<String>,
-    /// What shards that listen on TCP demand of every call.
-    pub secret: Option<Secret>,
+    /// For shards on other hosts.
+    pub tls: Option<Box<Tls>>,
 }
 
 /// What is being served, with every limit worked out.
@@ -98,7 +103,7 @@ pub enum Cause {
     /// A shard crashed, reported an error or ran out of memory, which a request can bring about.
     Crash,
     /// Something that no request can bring about, such as a kill or a pause by another process.
-    Outside,
+    External,
     /// It knows only what the router has reported.
     Unknown,
 }

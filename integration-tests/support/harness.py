@@ -30,6 +30,8 @@ def _with_sitecustomize(folder):
 STAND_IN_GPU = _with_sitecustomize("stand_in_gpu")
 # With this one, a test can make its shards crash or wait.
 FAULTY = _with_sitecustomize("faulty_shard")
+# With this one, --ray-address finds a cluster of one host, which is this one on loopback.
+STAND_IN_RAY = _with_sitecustomize("stand_in_ray")
 
 
 class Server:
@@ -179,6 +181,11 @@ def wait_until(condition, what, seconds=DEADLINE_SECONDS):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
         time.sleep(0.01)
     return value
+
+
+def options_of(pid):
+    """What the launcher gave to one of its Python children."""
+    return json.loads(Path(f"/proc/{pid}/fd/0").read_text())
 
 
 def is_running(pid):

@@ -11,8 +11,7 @@ use text_gen_control::Failure;
 use tokio::process::Command;
 
 use crate::{
-    children::{Children, Event},
-    cluster,
+    children::{ChildEvent, Children},
     failure::Failures,
     fault::Fault,
     flags::Config,
@@ -24,16 +23,13 @@ use crate::{
 /// Files that the router needs in another form are written to `run_directory`. Without one, no weights are fetched.
 pub fn command(children: &Children, config: &Config, run_directory: Option<&Path>) -> Result<Command, Failure> {
     let shards = &config.shards;
+    let options = config.options(json!({"run_directory": run_directory}));
     if shards.ray.is_some() {
-        return cluster::check(children, config, run_directory);
+        return children.subcommand("cluster", options);
     }
-    let mut command = children.subcommand("prepare");
-    match run_directory {
-        Some(folder) => command.arg("--run-directory").arg(folder),
-        None => command.arg("--check-only"),
-    };
+    let mut command = children.subcommand("prepare", options)?;
     // Replicas are alike, so one of them is checked against its share of the machine.
-    command.args(config.check_arguments()).envs(shards.share_of(*shards.group_ids().start()));
+    command.envs(shards.share_of(*shards.group_ids().start()));
     Ok(command)
 }
 
@@ -41,7 +37,7 @@ pub fn command(children: &Children, config: &Config, run_directory: Option<&Path
 pub async fn run_alone(python: &Path, config: &Config, log: &Arc<Log>) -> Result<(), Failures> {
     let verdict = verdict(Children::new(python, log.clone()), config).await;
     log.flush();
-    let report = match (&verdict, config.json_output) {
+    let report = match (&verdict, config.report.json_output) {
         (Ok(plan), true) => json!({"ok": true, "plan": plan.facts, "faults": []}).to_string(),
         (Err(Failures(faults)), true) => json!({"ok": false, "plan": null, "faults": faults}).to_string(),
         (Ok(plan), false) => printable(&plan.text),
@@ -57,13 +53,13 @@ async fn verdict(mut children: Children, config: &Config) -> Result<Plan, Failur
     let mut verdict = None;
     loop {
         match children.next().await {
-            (_, Event::Plan(plan)) => verdict = Some(Ok(plan)),
-            (_, Event::Refused(failures)) => verdict = Some(Err(failures)),
-            (_, Event::Failed(failure)) => verdict = Some(Err(failure.into())),
-            (role, Event::Exited(exit)) => {
+            (_, ChildEvent::Plan(plan)) => verdict = Some(Ok(plan)),
+            (_, ChildEvent::Refused(failures)) => verdict = Some(Err(failures)),
+            (_, ChildEvent::Failed(failure)) => verdict = Some(Err(failure.into())),
+            (role, ChildEvent::Exited(exit)) => {
                 return verdict.unwrap_or_else(|| Err(Fault::Exited(role, exit).explain().into()));
             }
-            (_, Event::Prepared(_) | Event::Placed(_) | Event::Listening(_)) => {}
+            (_, ChildEvent::Prepared(_) | ChildEvent::Placed(_) | ChildEvent::Listening(_)) => {}
         }
     }
 }

@@ -5,12 +5,16 @@ mod watch;
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
+    fs::File,
+    io,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
+use serde::Serialize;
 use text_gen_control::{Failure, VERSION};
 use tokio::{process::Command, sync::mpsc, time::timeout};
 use tracing::Level;
@@ -20,7 +24,7 @@ use crate::{
     failure::{self, Failures},
     log::{Log, Record},
     os,
-    output::{Plan, Prepared},
+    output::{Endpoint, Plan, Prepared},
     role::Role,
 };
 
@@ -28,14 +32,13 @@ use crate::{
 const SIGNAL_LAG: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
-pub enum Event {
+pub enum ChildEvent {
     Plan(Plan),
     /// All that the check has found wrong.
     Refused(Failures),
     Prepared(Prepared),
     Placed(Option<String>),
-    /// At this address.
-    Listening(String),
+    Listening(Endpoint),
     Failed(Failure),
     /// Always a child's last event.
     Exited(Exit),
@@ -45,7 +48,7 @@ pub enum Event {
 pub struct Exit {
     pub status: ExitStatus,
     pub last_lines: VecDeque<String>,
-    /// The sign that the kernel has killed for lack of memory during this child's life.
+    /// The sign that the kernel has killed for lack of memory while this child ran.
     pub oom_evidence: Option<String>,
 }
 
@@ -55,11 +58,11 @@ pub struct Children {
     /// Process ids of the children whose `Exited` has not been taken yet.
     running: HashMap<Role, u32>,
     /// The children that had been told to stop at the last look, and when that was.
-    told_to_stop: (HashSet<u32>, Instant),
+    signalled: (HashSet<u32>, Instant),
     /// The groups that have reported progress.
     progressed: Arc<Mutex<HashSet<u32>>>,
-    sender: mpsc::UnboundedSender<(Role, Event)>,
-    receiver: mpsc::UnboundedReceiver<(Role, Event)>,
+    sender: mpsc::UnboundedSender<(Role, ChildEvent)>,
+    receiver: mpsc::UnboundedReceiver<(Role, ChildEvent)>,
 }
 
 impl Children {
@@ -69,7 +72,7 @@ impl Children {
             python: python.to_owned(),
             log,
             running: HashMap::new(),
-            told_to_stop: (HashSet::new(), Instant::now()),
+            signalled: (HashSet::new(), Instant::now()),
             progressed: Arc::default(),
             sender,
             receiver,
@@ -95,13 +98,21 @@ impl Children {
     }
 
     /// A command of `text_gen.children`, which the kernel ends if the launcher is killed.
-    pub fn subcommand(&self, name: &str) -> Command {
+    ///
+    /// Its options go in on standard input, since anyone can read a command line.
+    pub fn subcommand(&self, name: &str, options: impl Serialize) -> Result<Command, Failure> {
+        let json = serde_json::to_vec(&options).map_err(|error| Failure {
+            what: "A path cannot be used".into(),
+            why: error.to_string(),
+            remedy: "Rename the file or folder".into(),
+        })?;
+        let input = in_memory(&json).map_err(|error| failure::system("Cannot pass on the options", &error))?;
         let mut command = self.python();
-        command.args(["-m", "text_gen", name]).env("TEXT_GEN_LAUNCHER_VERSION", VERSION);
+        command.args(["-m", "text_gen", name]).stdin(input).env("TEXT_GEN_LAUNCHER_VERSION", VERSION);
         // Otherwise importing NumPy starts a thread for each core, and they compete with the kernels' own.
         command.env("OPENBLAS_NUM_THREADS", "1");
         os::die_with_parent(&mut command);
-        command
+        Ok(command)
     }
 
     pub fn spawn(&mut self, role: Role, mut command: Command) -> Result<(), Failure> {
@@ -117,9 +128,9 @@ impl Children {
     }
 
     /// Safe to cancel.
-    pub async fn next(&mut self) -> (Role, Event) {
+    pub async fn next(&mut self) -> (Role, ChildEvent) {
         let (role, event) = self.receiver.recv().await.expect("a sender is kept beside the receiver");
-        if let Event::Exited(_) = event {
+        if let ChildEvent::Exited(_) = event {
             self.running.remove(&role);
         }
         (role, event)
@@ -130,8 +141,8 @@ impl Children {
     }
 
     /// A child that was sent a signal to stop a while ago, with that signal. To be called now and then.
-    pub fn told_to_stop(&mut self) -> Option<(Role, i32)> {
-        let (earlier, looked) = &self.told_to_stop;
+    pub fn signalled(&mut self) -> Option<(Role, i32)> {
+        let (earlier, looked) = &self.signalled;
         if looked.elapsed() < SIGNAL_LAG {
             return None;
         }
@@ -140,7 +151,7 @@ impl Children {
         let all = earlier.iter().filter_map(|pid| told.get(pid).copied());
         // If the router is among them the server drains, and needs the shards for that.
         let first = all.min_by_key(|(role, _)| *role != Role::Router);
-        self.told_to_stop = (told.into_keys().collect(), Instant::now());
+        self.signalled = (told.into_keys().collect(), Instant::now());
         first
     }
 
@@ -166,4 +177,11 @@ impl Children {
         };
         let _ = timeout(limit, all_gone).await;
     }
+}
+
+/// Unlike a pipe, a file takes any amount before its reader runs.
+fn in_memory(content: &[u8]) -> io::Result<File> {
+    let file = File::from(os::shared_memory()?);
+    file.write_all_at(content, 0)?;
+    Ok(file)
 }

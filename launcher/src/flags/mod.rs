@@ -1,8 +1,8 @@
 //! The command line. Flags and their variables have TGI's names, and each module holds the flags of one job.
 
-mod arguments;
 mod limits;
 mod model;
+mod options;
 mod ray;
 mod recovery;
 mod server;
@@ -10,40 +10,34 @@ mod shards;
 mod unused;
 mod variables;
 
-use std::{ffi::OsString, net::SocketAddr, os::fd::RawFd, time::Duration};
+use std::{ffi::OsString, net::SocketAddr, os::fd::RawFd};
 
-use clap::{CommandFactory, FromArgMatches, Parser, builder::RangedI64ValueParser, error::ErrorKind};
+use clap::{CommandFactory, FromArgMatches, Parser, error::ErrorKind};
 pub use shards::Shards;
-use text_gen_control::{Http, Limits, Otlp, Timeouts};
+use text_gen_control::{Http, Limits, Otlp};
 
 use self::{
-    limits::{BatchingFlags, RequestFlags},
+    limits::LimitFlags,
     model::ModelFlags,
     ray::RayFlags,
     recovery::RecoveryFlags,
     server::{ReportFlags, ServerFlags},
-    shards::{GpuFlags, ShardFlags},
+    shards::GpuFlags,
 };
 
 /// The flags, checked against each other and with their defaults worked out.
 #[derive(Debug)]
 pub struct Config {
     model: ModelFlags,
-    quantize: Option<&'static str>,
     gpu: GpuFlags,
     pub shards: Shards,
     pub address: SocketAddr,
     pub http: Http,
     pub otlp: Option<Otlp>,
-    pub grace_period: Duration,
     pub limits: Limits,
     pub owner_fd: Option<RawFd>,
-    pub check_only: bool,
-    pub json_output: bool,
-    log_environment: bool,
-    pub startup_timeout: Duration,
-    pub timeouts: Timeouts,
-    pub max_restarts: u32,
+    pub recovery: RecoveryFlags,
+    pub report: ReportFlags,
     /// About the flags, to be logged once there is a log.
     pub warnings: Vec<String>,
 }
@@ -55,7 +49,7 @@ struct Flags {
     #[command(flatten, next_help_heading = "Model")]
     model: ModelFlags,
     #[command(flatten, next_help_heading = "Shards")]
-    shards: ShardFlags,
+    shards: Shards,
     #[command(flatten, next_help_heading = "GPUs")]
     gpu: GpuFlags,
     #[command(flatten, next_help_heading = "Several machines")]
@@ -63,9 +57,7 @@ struct Flags {
     #[command(flatten, next_help_heading = "Server")]
     server: ServerFlags,
     #[command(flatten, next_help_heading = "Limits on a request")]
-    request: RequestFlags,
-    #[command(flatten, next_help_heading = "Batching")]
-    batching: BatchingFlags,
+    limits: LimitFlags,
     #[command(flatten, next_help_heading = "Timeouts and restarts")]
     recovery: RecoveryFlags,
     #[command(flatten, next_help_heading = "Checks, logs and traces")]
@@ -86,45 +78,33 @@ impl Config {
         let mut command = command.after_help(epilogue).mut_args(variables::choose);
         let matches = command.try_get_matches_from_mut(args)?;
         let flags = Flags::from_arg_matches(&matches)?;
-        let config = unused::judge(&matches).and_then(|warnings| flags.resolve(warnings));
+        let config = unused::check(&matches).and_then(|warnings| flags.resolve(warnings));
         config.map_err(|message| command.error(ErrorKind::ArgumentConflict, message))
     }
 }
 
 impl Flags {
     fn resolve(self, mut warnings: Vec<String>) -> Result<Config, String> {
-        let Self { model, shards, gpu, ray, server, request, batching, recovery, report } = self;
+        let Self { mut model, mut shards, mut gpu, ray, server, limits, recovery, report } = self;
         warnings.extend(variables::warnings());
-        let quantize = model.quantize(&mut warnings)?;
+        model.resolve(&mut warnings)?;
+        shards.resolve(ray.resolve())?;
+        gpu.resolve();
         let address = server.address(&mut warnings);
         Ok(Config {
-            shards: shards.resolve(ray.resolve())?,
+            shards,
             model,
-            quantize,
             gpu,
             address,
             http: server.http(address.ip())?,
             otlp: report.otlp(),
-            grace_period: Duration::from_secs(recovery.graceful_termination_timeout.into()),
-            limits: limits::resolve(&request, &batching)?,
+            limits: limits::resolve(limits)?,
             owner_fd: server.owner_fd,
-            check_only: report.check,
-            json_output: report.json_output,
-            log_environment: report.env,
-            startup_timeout: Duration::from_secs(recovery.startup_timeout.into()),
-            timeouts: recovery.timeouts(),
-            max_restarts: recovery.max_restarts,
+            recovery,
+            report,
             warnings,
         })
     }
-}
-
-fn positive() -> RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(1..)
-}
-
-fn share(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("it must be above 0 and at most 1")
 }
 
 /// Reads `line` alone, whatever variables are set.

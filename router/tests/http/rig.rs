@@ -95,7 +95,7 @@ impl Rig {
 
     /// Waits for the loss of a group, and puts it down to a kill from outside.
     pub async fn loss(&mut self) -> Loss {
-        let (loss, verdict) = self.loss_by(Cause::Outside).await;
+        let (loss, verdict) = self.loss_by(Cause::External).await;
         assert_eq!(verdict, Verdict::Unexplained);
         loss
     }
@@ -169,7 +169,7 @@ impl Rig {
             self.shards.push(shard);
             addresses.push(format!("unix://{}", path.display()));
         }
-        self.command(Command::Group(Group { id, addresses, secret: None })).await;
+        self.command(Command::Group(Group { id, addresses, tls: None })).await;
     }
 
     pub async fn get(&self, path: &str) -> (u16, Value) {

@@ -1,11 +1,11 @@
-"""What the launcher asks of a relay, as `launcher/src/cluster.rs` writes it."""
+"""What the launcher asks of a relay, as `launcher/src/executor.rs` writes it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
 @dataclass(frozen=True)
-class Request:
+class ClusterRequest:
     """The launcher's flags."""
 
     address: str
@@ -14,14 +14,14 @@ class Request:
     replicas: int
     shards: int
     device: str
-    # For `children prepare`, with `--` and the model last.
-    arguments: list[str]
+    # All of them, for the children on the host.
+    options: dict[str, Any]
     # Relative paths start here, on the hosts that have it.
     working_folder: str
 
 
 @dataclass(frozen=True)
-class Share:
+class Bundle:
     """What one replica reserves."""
 
     cpus: int
@@ -37,24 +37,18 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What the check settles for every life of every replica."""
+class Manifest:
+    """What the check settles for every incarnation of every replica."""
 
-    share: Share
+    bundle: Bundle
     sha: str | None
     fingerprints: dict[str, str]
 
-    @staticmethod
-    def read(fields: dict[str, Any]) -> "Terms":
-        return Terms(Share(**fields["share"]), fields["sha"], fields["fingerprints"])
-
 
 @dataclass(frozen=True)
-class Life:
-    terms: Terms
-    secret: str = field(repr=False)
-    # For `children serve`.
-    arguments: list[str]
+class Incarnation:
+    manifest: Manifest
+    router_certificate: str
     is_restart: bool
     # The addresses of those on which the shards have failed to start since they last served.
     failed_hosts: list[str]
