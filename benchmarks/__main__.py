@@ -14,7 +14,7 @@ from statistics import median
 from benchmarks import chart, peer_files, peers, workloads
 from benchmarks.contender import Contender, start, text_gen
 from benchmarks.limit import Costs, Machine, highest_rate
-from benchmarks.report import LIMIT, MEMORY, OURS, START, TWO_SHARDS, WORST_GAP, Figures
+from benchmarks.report import LIMIT, MEMORY, NO_SPECULATION, OURS, START, TWO_SHARDS, WORST_GAP, Figures
 from benchmarks.workloads import MODEL, WORKLOADS, Prompts
 from text_gen.bench.client import BenchmarkError, complete
 from text_gen.checkpoint.find import Found, find
@@ -34,6 +34,7 @@ def parse_options() -> argparse.Namespace:
     add("--repeats", type=int, default=3, help="measured runs (default: 3)")
     add("--no-warm-up", dest="warm_up", action="store_false", help="warm up with one short request, not a whole run")
     add("--no-shards", dest="shards", action="store_false", help="leave out the run on two shards")
+    add("--compare-speculation", action="store_true", help="also run text-gen with --speculate 0")
     add("--chart", type=Path, help="draw the rates to this .svg or .png file")
     add("--flags", default="", help='more flags for text-gen-launcher, as in --flags="--dtype float32"')
     add("--peers-folder", type=Path, default=Path(__file__).with_name(".peers"), help="default: benchmarks/.peers")
@@ -46,9 +47,9 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
-def ours(name: str, options: argparse.Namespace, shards: int) -> Contender:
+def ours(name: str, options: argparse.Namespace, shards: int, *flags: str) -> Contender:
     quantize = ["--quantize", options.quantize] if options.quantize else []
-    return text_gen(name, options.model, [*quantize, *shlex.split(options.flags)], shards)
+    return text_gen(name, options.model, [*quantize, *shlex.split(options.flags), *flags], shards)
 
 
 def set_up_peers(options: argparse.Namespace, model: Found) -> list[Contender]:
@@ -102,7 +103,7 @@ def measure_rates(
                     machines.append(Machine.measure())
             if costs:
                 # The best, since a disturbed measurement would flatter the servers.
-                limits = (highest_rate(WORKLOADS[workload], costs, one) for one in machines[-options.repeats :])
+                limits = (highest_rate(run.workload, costs, one) for one in machines[-options.repeats :])
                 figures.add(LIMIT, workload, max(limits))
         for name in servers.keys() - {TWO_SHARDS}:
             figures.add(name, MEMORY, servers[name].resident_bytes() / 2**20)
@@ -131,7 +132,7 @@ def measure_starts(
 
 def begin(workload: str, repeat: int, contender: str) -> None:
     print(
-        f"{workload:8} {f'run {repeat}' if repeat else 'warm-up':8} {contender:20}", end="", file=sys.stderr, flush=True
+        f"{workload:8} {f'run {repeat}' if repeat else 'warm-up':8} {contender:24}", end="", file=sys.stderr, flush=True
     )
 
 
@@ -146,8 +147,9 @@ def main() -> None:
     has_rates, machines = bool(set(options.workloads) & set(WORKLOADS)), []
     if has_rates:
         sharded = [ours(TWO_SHARDS, options, shards=2)] if options.shards and "single" in options.workloads else []
+        plain = [ours(NO_SPECULATION, options, 1, "--speculate", "0")] if options.compare_speculation else []
         costs = None if options.quantize else Costs.of(model.folder)
-        machines = measure_rates(contenders + sharded, options, prompts, costs, figures)
+        machines = measure_rates(contenders + plain + sharded, options, prompts, costs, figures)
     torch_seconds = measure_starts(contenders, options, prompts, figures) if "start" in options.workloads else None
 
     weights = f" in {options.quantize}" if options.quantize else ""

@@ -7,7 +7,8 @@ from text_gen.bench.report import markdown
 
 OURS = "text-gen"
 TWO_SHARDS = "text-gen, 2 shards"
-# A peer that computes in bfloat16 can pass it.
+NO_SPECULATION = "text-gen, --speculate 0"
+# A peer that computes in bfloat16 can pass it, and so can speculation.
 LIMIT = "the limit in float32"
 WORST_GAP = "mixed: worst gap"
 START = "start to first token"
@@ -31,7 +32,7 @@ class Figures:
         """Medians, then ratios."""
         medians = self.medians()
         ours = medians[OURS]
-        peers = [row for name, row in medians.items() if name not in (OURS, TWO_SHARDS, LIMIT)]
+        peers = [row for name, row in medians.items() if name not in (OURS, TWO_SHARDS, NO_SPECULATION, LIMIT)]
         rows = {
             name: {column: _COSTS.get(column, "{:.1f}").format(value) for column, value in row.items()}
             for name, row in medians.items()
@@ -43,6 +44,8 @@ class Figures:
             rows["text-gen / limit"] = {column: f"{ours[column] / limit[column]:.0%}" for column in limit}
         if two := medians.get(TWO_SHARDS):
             rows["2 shards / 1 shard"] = {column: f"{two[column] / ours[column]:.2f}" for column in two}
+        if plain := medians.get(NO_SPECULATION):
+            rows["with / without speculation"] = {column: f"{ours[column] / plain[column]:.2f}" for column in plain}
         return markdown(
             [["", *ours], *([name, *(row.get(column, "") for column in ours)] for name, row in rows.items())]
         )

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +15,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A late request is sent once every other stream has this many tokens.
 _HEAD_START = 8
 _VOCABULARY = 2000
+# It ends inside an edited copy of its own code, which even a small model completes.
+_COPY_PROMPT = Path(__file__).with_name("copy_prompt.txt").read_text().rstrip()
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Workload:
     late_tokens_in: int = 0
     """The prompt of one more request, for a single token, which arrives while the others are decoding."""
     rate_counts_input: bool = False
+    text: str = ""
+    """Follows the `tokens_in` random words of each prompt."""
 
     @property
     def counted_tokens(self) -> int:
@@ -41,6 +45,7 @@ WORKLOADS = {
     "prefill": Workload(streams=1, tokens_in=1024, tokens_out=1, rate_counts_input=True),
     "chat": Workload(streams=8, shared_tokens=512, tokens_in=32, tokens_out=32),
     "mixed": Workload(streams=4, tokens_in=32, tokens_out=96, late_tokens_in=1500),
+    "copy": Workload(streams=1, tokens_in=6, tokens_out=256, text=f"\n\n{_COPY_PROMPT}"),
 }
 
 
@@ -77,6 +82,9 @@ class Prompts:
         shared = self._text(workload.shared_tokens) if workload.shared_tokens else ""
         tokens_in = workload.shared_tokens + workload.tokens_in
         requests = [self.request(tokens_in, workload.tokens_out, shared) for _ in range(workload.streams)]
+        if workload.text:
+            requests = [replace(request, prompt=request.prompt + workload.text) for request in requests]
+            workload = replace(workload, tokens_in=self._count(requests[0].prompt) - workload.shared_tokens)
         late = self.request(workload.late_tokens_in, 1) if workload.late_tokens_in else None
         return Run(workload, requests, late)
 

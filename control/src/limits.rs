@@ -70,6 +70,10 @@ pub struct Limits {
     #[arg(long, env, value_name = "BOOL", default_value = "true", action = clap::ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub prefix_caching: bool,
+    /// The most draft tokens that a step verifies for a request; 0 turns speculative decoding off
+    #[arg(help_heading = BATCHING)]
+    #[arg(long, env, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(..=64))]
+    pub speculate: u32,
 }
 
 impl Limits {

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from difflib import SequenceMatcher
 
 import pytest
 from harness import SMOL
@@ -50,6 +51,16 @@ def test_a_workload_runs_and_a_wrong_token_count_is_caught(server, prompts):
         asyncio.run(workloads.measure(endpoint, replace(run, workload=replace(run.workload, tokens_in=9))))
 
 
+def test_the_model_really_edits_the_code_of_the_copy_workload(server, prompts):
+    run = prompts.make_run(workloads.WORKLOADS["copy"])
+    prompt, count = run.requests[0].prompt, run.workload.tokens_out
+    reply = server.generate(prompt, max_new_tokens=count, decoder_input_details=True)
+    assert len(reply["details"]["prefill"]) == run.workload.tokens_in and reply["details"]["generated_tokens"] == count
+    text = reply["generated_text"]
+    old = prompt[prompt.index("\n    with open") : prompt.index("# New version")]
+    assert "return sales" in text and SequenceMatcher(None, old[: len(text)], text, autojunk=False).ratio() > 0.85
+
+
 def test_ratios_are_of_medians_and_to_the_best_peer_in_each_column():
     figures = report.Figures()
     for name, rates, seconds in [(report.OURS, [10, 90, 60], 1), ("A", [40], 8), ("B", [20], 4)]:
@@ -58,12 +69,14 @@ def test_ratios_are_of_medians_and_to_the_best_peer_in_each_column():
         figures.add(name, report.START, seconds)
     figures.add(report.TWO_SHARDS, "single", 45)
     figures.add(report.LIMIT, "single", 80)
+    figures.add(report.NO_SPECULATION, "single", 50)
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in figures.table().splitlines()]
     assert rows[2] == ["text-gen", "60.0", "1.00 s"]
-    assert rows[-3:] == [
+    assert rows[-4:] == [
         ["text-gen / best peer", "1.50", "0.25"],
         ["text-gen / limit", "75%", ""],
         ["2 shards / 1 shard", "0.75", ""],
+        ["with / without speculation", "1.20", ""],
     ]
 
 

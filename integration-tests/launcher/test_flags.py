@@ -18,7 +18,6 @@ MANUAL = CHECKOUT / "docs/launcher.md"
 IGNORED = {
     "--waiting-served-ratio": "1.2",
     "--max-waiting-tokens": "20",
-    "--speculate": "2",
     "--enable-prefill-logprobs": None,
     "--enable-cuda-graphs": None,
     "--disable-custom-kernels": None,

@@ -53,7 +53,7 @@ def collector():
 @pytest.fixture(scope="module")
 def traced(tiny, collector):
     flags = ("--otlp-endpoint", f"http://{collector.address}", "--otlp-service-name", "tiny", "--json-output")
-    flags += ("--num-shard", 2, "--max-batch-prefill-tokens", 16, "--prefix-caching", "false", "--speculate", 2)
+    flags += ("--num-shard", 2, "--max-batch-prefill-tokens", 16, "--prefix-caching", "false", "--master-port", 2)
     with Server(*flags, model=tiny, env={"OTEL_BSP_SCHEDULE_DELAY": 50}) as server:
         yield server
 

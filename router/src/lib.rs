@@ -1,8 +1,8 @@
 //! The HTTP front end and the scheduler.
 //!
-//! Imports run one way: `lifecycle` → `connections` → `api` → `engine` → `shards` → `scheduler`, with `chat`,
-//! `grammar`, `text`, `limits`, `memory_limit` and `metrics` at the side. HTTP has one thread and the shard groups
-//! another; prompts are read, grammars compiled and masks worked out on pools of their own.
+//! Imports run one way: `lifecycle` → `connections` → `api` → `engine` → `shards` → `speculation` → `scheduler`,
+//! with `chat`, `grammar`, `text`, `limits`, `memory_limit` and `metrics` at the side. HTTP has one thread and the shard
+//! groups another; prompts are read, grammars compiled and masks worked out on pools of their own.
 
 mod api;
 mod chat;
@@ -20,6 +20,7 @@ mod metrics;
 mod request_id;
 mod scheduler;
 mod shards;
+mod speculation;
 mod telemetry;
 mod text;
 

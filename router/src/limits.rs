@@ -22,6 +22,8 @@ pub struct Limits {
     pub prefill_tokens: u32,
     pub cache_tokens: u32,
     pub body_bytes: usize,
+    /// The most draft tokens in a row.
+    pub max_drafts: u32,
     /// From the model's generation config.
     pub sampling_defaults: SamplingDefaults,
 }
@@ -84,6 +86,7 @@ impl Limits {
             prefill_tokens,
             cache_tokens,
             body_bytes: body_bytes as usize,
+            max_drafts: if shard.can_verify_drafts { flags.speculate } else { 0 },
             sampling_defaults: shard.sampling_defaults.clone().unwrap_or_default(),
         })
     }

@@ -32,7 +32,6 @@ const IGNORED: Table = &[
         &[option("waiting-served-ratio", "WAITING_SERVED_RATIO"), option("max-waiting-tokens", "MAX_WAITING_TOKENS")],
         "new prompts join the running batch at the next step",
     ),
-    (&[option("speculate", "SPECULATE")], "a step makes one token for each request"),
     (&[switch("enable-prefill-logprobs", "ENABLE_PREFILL_LOGPROBS")], "a prompt's logprobs can always be asked for"),
     (&[switch("enable-cuda-graphs", "ENABLE_CUDA_GRAPHS")], "--cuda-graphs decides that"),
     (&[switch("disable-custom-kernels", "DISABLE_CUSTOM_KERNELS")], "--attention chooses the kernel"),

@@ -76,7 +76,7 @@ impl Rig {
         let limits = json!({
             "max_concurrent_requests": 16_384, "max_batch_size": batch, "max_client_batch_size": 1,
             "validation_workers": 2, "prefix_caching": true, "grammar_support": true,
-            "watermark_gamma": 0.5, "watermark_delta": 2.0,
+            "watermark_gamma": 0.5, "watermark_delta": 2.0, "speculate": 8,
         });
         Settings {
             version: VERSION.to_owned(),

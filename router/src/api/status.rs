@@ -58,6 +58,8 @@ pub struct Info {
     max_waiting_tokens: u32,
     /// Always 0.
     waiting_served_ratio: f32,
+    /// The most draft tokens that a step verifies for a request. 0 if speculation is off, or the model cannot use it.
+    speculate: u32,
     validation_workers: u32,
     /// Prompts in one request.
     max_client_batch_size: u32,
@@ -115,6 +117,7 @@ pub async fn info(State(server): State<Arc<ServerState>>) -> Result<Json<Info>, 
         max_batch_size: limits.flags.max_batch_size,
         max_waiting_tokens: 0,
         waiting_served_ratio: 0.0,
+        speculate: limits.max_drafts,
         validation_workers: limits.flags.validation_workers,
         max_client_batch_size: limits.flags.max_client_batch_size,
         router: env!("CARGO_PKG_NAME"),

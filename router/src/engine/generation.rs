@@ -1,6 +1,10 @@
 //! The one stream of output that every API translates from.
 
-use std::{mem, sync::Arc, time::Instant};
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use super::{
     Error, FinishReason, Reservation, Scores,
@@ -63,7 +67,8 @@ pub struct Generation {
     generated: u32,
     logprob_sum: f64,
     started: Option<Instant>,
-    last_token: Option<Instant>,
+    /// When the last token came, and its part of the wait for it.
+    last_token: Option<(Instant, Duration)>,
 }
 
 impl Generation {
@@ -146,17 +151,20 @@ impl Generation {
         tokens: Option<&mut Tokens>,
         parts: &mut Vec<Part>,
     ) -> Result<Option<FinishReason>, Error> {
-        let (sampled, finish, at) = loop {
+        let (sampled, finish, at, burst) = loop {
             let update = self.permit.as_mut().expect("the sequence has not ended").0.next().await;
             self.started = update.started;
             match update.event {
                 Event::PromptScores(scores) => self.keep_prompt_scores(scores),
-                Event::Token { sampled, finish } => break (sampled, finish, update.at),
+                Event::Token { sampled, finish } => break (sampled, finish, update.at, update.burst),
                 Event::Failed(message) => return Err(self.fail(Error::Generation(message))),
             }
         };
-        match self.last_token.replace(at) {
-            Some(last) => METRICS.token_gap.observe((at - last).as_secs_f64()),
+        // Tokens that come together share the wait, so that the gaps tell the rate and add up to the time.
+        let gap = self.last_token.map(|(last, gap)| if at == last { gap } else { (at - last) / burst });
+        self.last_token = Some((at, gap.unwrap_or_default()));
+        match gap {
+            Some(gap) => METRICS.token_gap.observe(gap.as_secs_f64()),
             None => METRICS.time_to_first_token.observe((at - self.accepted.arrived).as_secs_f64()),
         }
         let mut reason = Some(FinishReason::Length);

@@ -78,6 +78,23 @@ impl Guide {
         self.hidden.iter().for_each(|&token| allowed.disallow_token(token));
         Ok(allowed.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
     }
+
+    /// The mask after each draft token, given the `first`, which holds before them.
+    ///
+    /// It stops at a draft that its mask bars, and at a dead end. The drafts are walked on a copy, so rolling them back
+    /// is dropping that. The matcher's own roll-back would not undo an error.
+    pub fn masks_after(&self, first: &[u8], drafts: &[u32]) -> Vec<Vec<u8>> {
+        let mut copy = Self { matcher: self.matcher.clone(), hidden: self.hidden.clone(), unread: self.unread.clone() };
+        let mut masks: Vec<Vec<u8>> = Vec::new();
+        for &draft in drafts {
+            let before = masks.last().map_or(first, Vec::as_slice);
+            let is_allowed = before.get(draft as usize / 8).is_some_and(|byte| byte >> (draft % 8) & 1 == 1);
+            copy.push(draft);
+            let Some(Ok(mask)) = is_allowed.then(|| copy.mask()) else { break };
+            masks.push(mask);
+        }
+        masks
+    }
 }
 
 impl Clone for Guide {

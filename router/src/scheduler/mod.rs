@@ -103,6 +103,12 @@ impl Scheduler {
         self.cached_blocks(sequence).count() * self.config.block_size
     }
 
+    /// An open request's prompt, and its output as far as results have told.
+    pub fn tokens(&self, id: RequestId) -> Option<&[u32]> {
+        let running = self.running_index(id).map(|index| &self.running[index].sequence);
+        Some(&running.or_else(|| self.waiting.get(&id))?.request.tokens)
+    }
+
     pub fn steps_in_flight(&self) -> usize {
         self.in_flight.len()
     }

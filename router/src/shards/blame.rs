@@ -35,20 +35,22 @@ pub struct CrashRecord {
     crashes_alone: u32,
     /// Those that were in flight at the last crash.
     positions: Range<usize>,
+    /// How far drafts had taken those past the request's own tokens.
+    drafts: u32,
     /// Since that crash, or since the request began.
     tokens: u32,
 }
 
 impl CrashRecord {
     /// These positions of the request were in flight at a crash.
-    pub fn strike(&mut self, positions: Range<usize>, ran_alone: bool) -> Verdict {
+    pub fn strike(&mut self, positions: Range<usize>, drafts: u32, ran_alone: bool) -> Verdict {
         // The next position counts as the same: a request whose decodes are fatal gains one token from each replay.
         if positions.start > self.positions.end || self.positions.start > positions.end {
             *self = Self::default();
         }
         self.crashes += 1;
         self.crashes_alone += u32::from(ran_alone);
-        (self.positions, self.tokens) = (positions, 0);
+        (self.positions, self.drafts, self.tokens) = (positions, drafts, 0);
         match (self.is_suspect(), self.crashes_alone >= STRIKES) {
             (_, true) => Verdict::Blamed,
             (true, false) => Verdict::Suspected,
@@ -58,7 +60,7 @@ impl CrashRecord {
 
     pub fn note_token(&mut self) {
         self.tokens += 1;
-        if self.tokens == CLEARING_TOKENS {
+        if self.tokens == self.drafts + CLEARING_TOKENS {
             (self.crashes, self.crashes_alone) = (0, 0);
         }
     }
@@ -140,7 +142,7 @@ mod tests {
 
     fn verdicts(starts: [usize; 4], length: usize) -> [Verdict; 4] {
         let mut record = CrashRecord::default();
-        starts.map(|start| record.strike(start..start + length, record.is_suspect()))
+        starts.map(|start| record.strike(start..start + length, 0, record.is_suspect()))
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     future::poll_fn,
-    mem,
+    iter, mem,
     ops::Range,
     sync::Arc,
     task::{Context, Poll},
@@ -30,6 +30,7 @@ use super::{
 use crate::{
     metrics::METRICS,
     scheduler::{Event, PrefixQuery, Request, RequestId},
+    speculation::{Drafter, NgramProposer},
 };
 
 /// A replica with this many more requests than the least busy one, and half as many again, is clearly busier.
@@ -183,7 +184,8 @@ impl Dispatcher {
             awaits_diagnosis: false,
         };
         self.clients.insert(request.id, client);
-        self.parked.insert(request.id, Progress { request, prefetcher: guide.map(MaskPrefetcher::new) });
+        let (prefetcher, drafter) = (guide.map(MaskPrefetcher::new), Some(Drafter::new(NgramProposer::default())));
+        self.parked.insert(request.id, Progress { request, prefetcher, drafter });
     }
 
     fn forget(&mut self, id: RequestId) {
@@ -252,7 +254,11 @@ impl Dispatcher {
                 continue;
             };
             client.awaits_diagnosis = false;
-            let own = if is_crash { client.record.strike(positions, ran_alone) } else { Verdict::Unexplained };
+            let Some(progress) = self.parked.get_mut(&id).filter(|_| is_crash) else { continue };
+            // A draft may have caused the crash, and the replay has to show whether the request's own tokens do.
+            progress.drafter = None;
+            let drafts = positions.end.saturating_sub(progress.request.tokens.len() + 1);
+            let own = client.record.strike(positions, drafts as u32, ran_alone);
             verdict = verdict.max(own);
             if own == Verdict::Blamed {
                 self.blame(id);
@@ -319,14 +325,16 @@ impl Dispatcher {
     fn deliver(&mut self) {
         let (mut batch, at) = (Vec::with_capacity(self.events.len()), Instant::now());
         let mut has_success = false;
-        for (id, event) in self.events.drain(..) {
+        let runs = self.events.chunk_by(|(one, _), (other, _)| one == other);
+        let bursts: Vec<_> = runs.flat_map(|run| iter::repeat_n(run.len() as u32, run.len())).collect();
+        for ((id, event), burst) in self.events.drain(..).zip(bursts) {
             let Some(client) = self.clients.get_mut(&id) else { continue };
             let is_last = event.is_last();
             if matches!(event, Event::Token { .. }) {
                 client.record.note_token();
                 has_success |= is_last || health::is_proof(&client.record);
             }
-            batch.push((client.updates.clone(), Update { event, started: client.started, at }));
+            batch.push((client.updates.clone(), Update { event, started: client.started, at, burst }));
             if is_last {
                 self.clients.remove(&id);
             }

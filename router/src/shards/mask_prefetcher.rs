@@ -1,4 +1,5 @@
-//! Works out one sequence's next mask on another thread, as soon as its last token is known.
+//! Works out one sequence's next mask on another thread, as soon as its last token is known, and then those that
+//! follow its drafts.
 
 use std::{
     sync::LazyLock,
@@ -27,7 +28,11 @@ const MAX_OVERRUN: Duration = Duration::from_millis(100);
 /// It moves between replicas with its sequence, also while a mask is under way.
 pub struct MaskPrefetcher {
     state: State,
+    /// Those of the sequence's next row.
+    drafts: Vec<u32>,
     overrun: Overrun,
+    /// Apart, since the cure for slow masks after drafts is to have no drafts.
+    draft_overrun: Overrun,
 }
 
 enum State {
@@ -39,11 +44,15 @@ enum State {
 struct Computed {
     guide: Guide,
     mask: Result<Vec<u8>, String>,
+    drafts: Vec<u32>,
+    /// As far as the grammar allows the drafts.
+    after_drafts: Vec<Vec<u8>>,
 }
 
 impl MaskPrefetcher {
     pub fn new(guide: Guide) -> Self {
-        Self { state: start(guide, &QUICK), overrun: Overrun::default() }
+        let (drafts, overrun, draft_overrun) = Default::default();
+        Self { state: next_mask(guide, &QUICK), drafts, overrun, draft_overrun }
     }
 
     /// Whether its masks take too long for a step to wait for.
@@ -51,21 +60,47 @@ impl MaskPrefetcher {
         self.overrun.is_excessive()
     }
 
-    /// The next mask, or why there is none, once `poll` has found it done.
-    pub fn mask(&self) -> Option<Result<&[u8], &str>> {
+    pub fn allows_drafts(&self) -> bool {
+        !self.is_slow() && !self.draft_overrun.is_excessive()
+    }
+
+    pub fn set_drafts(&mut self, drafts: &[u32]) {
+        drafts.clone_into(&mut self.drafts);
+    }
+
+    /// Whether `poll` has taken in all the masks of the next row, or found that there are none.
+    pub fn is_ready(&self) -> bool {
         match &self.state {
-            State::Working(_) => None,
-            State::Ready(computed) => Some(computed.mask.as_deref().map_err(String::as_str)),
-            State::Ended(why) => Some(Err(why)),
+            State::Working(_) => false,
+            State::Ready(computed) => computed.drafts == self.drafts || computed.mask.is_err(),
+            State::Ended(_) => true,
+        }
+    }
+
+    /// Once it `is_ready`: the next mask and those after the drafts that the grammar allows, or why there is none.
+    pub fn masks(&self) -> Result<Vec<Vec<u8>>, &str> {
+        match &self.state {
+            State::Working(_) => Err("its mask was not waited for"),
+            State::Ready(computed) => Ok([computed.mask.as_ref().map_err(String::as_str)?]
+                .into_iter()
+                .chain(&computed.after_drafts)
+                .cloned()
+                .collect()),
+            State::Ended(why) => Err(why),
         }
     }
 
     /// A mask that takes no longer than a `forward_pass` delays nobody.
     pub fn poll(&mut self, context: &mut Context, forward_pass: Duration) -> Poll<()> {
-        if let State::Working(outcome) = &mut self.state {
+        while !self.is_ready() {
+            let State::Working(outcome) = &mut self.state else {
+                self.walk_drafts();
+                continue;
+            };
             self.state = match ready!(outcome.poll_unpin(context)) {
                 Ok((computed, took)) => {
-                    self.overrun.charge(took.saturating_sub(forward_pass));
+                    let overrun = if computed.drafts.is_empty() { &mut self.overrun } else { &mut self.draft_overrun };
+                    overrun.charge(took.saturating_sub(forward_pass));
                     State::Ready(computed)
                 }
                 Err(_) => State::Ended("working out its next tokens has crashed".to_owned()),
@@ -74,23 +109,42 @@ impl MaskPrefetcher {
         Poll::Ready(())
     }
 
-    /// `token` was sampled under the last mask.
-    pub fn push(&mut self, token: u32) {
-        let unasked = State::Ended("a token came before its mask".to_owned());
-        if let State::Ready(mut computed) = std::mem::replace(&mut self.state, unasked) {
-            computed.guide.push(token);
-            self.state = start(computed.guide, if self.is_slow() { &SLOW } else { &QUICK });
+    /// `tokens` were sampled under the last masks.
+    pub fn push(&mut self, tokens: &[u32]) {
+        self.drafts.clear();
+        if let Some(mut computed) = self.take_computed() {
+            for &token in tokens {
+                computed.guide.push(token);
+                self.draft_overrun.charge(Duration::ZERO);
+            }
+            self.state = next_mask(computed.guide, if self.is_slow() { &SLOW } else { &QUICK });
         }
+    }
+
+    fn walk_drafts(&mut self) {
+        let (Some(computed), drafts) = (self.take_computed(), self.drafts.clone()) else { return };
+        self.state = spawn(&QUICK, move || {
+            let after_drafts = computed.guide.masks_after(computed.mask.as_deref().unwrap_or_default(), &drafts);
+            Computed { drafts, after_drafts, ..*computed }
+        });
+    }
+
+    fn take_computed(&mut self) -> Option<Box<Computed>> {
+        let unasked = State::Ended("a token came before its mask".to_owned());
+        if let State::Ready(computed) = std::mem::replace(&mut self.state, unasked) { Some(computed) } else { None }
     }
 }
 
-fn start(mut guide: Guide, pool: &ThreadPool) -> State {
+fn next_mask(mut guide: Guide, pool: &ThreadPool) -> State {
+    spawn(pool, move || Computed { mask: guide.mask(), guide, drafts: Vec::new(), after_drafts: Vec::new() })
+}
+
+fn spawn(pool: &ThreadPool, work: impl FnOnce() -> Computed + Send + 'static) -> State {
     let (sender, outcome) = oneshot::channel();
     pool.spawn(move || {
         if !sender.is_closed() {
             let began = Instant::now();
-            let mask = guide.mask();
-            drop(sender.send((Box::new(Computed { guide, mask }), began.elapsed())));
+            drop(sender.send((Box::new(work()), began.elapsed())));
         }
     });
     State::Working(outcome)

@@ -16,12 +16,15 @@ use crate::scheduler::{Event, RequestId, Step};
 
 /// For a row whose token nobody will read.
 const ANY_MASK: &[u8] = &[u8::MAX];
+/// For a position after a draft that the grammar bars, or that leads to a dead end. The row ends before it, and the next
+/// step meets a dead end just as it would without drafts.
+const EMPTY_MASK: &[u8] = &[0];
 
 #[derive(Default)]
 pub struct Masker {
     sequences: HashMap<RequestId, Constrained>,
-    /// A step that has been sent without its masks, and the request of each masked row.
-    pending: Option<(u64, Vec<RequestId>)>,
+    /// A step that has been sent without its masks, and the request and the number of drafts of each masked row.
+    pending: Option<(u64, Vec<(RequestId, usize)>)>,
     /// The shortest that a step has taken.
     forward_pass: Option<Duration>,
 }
@@ -33,8 +36,8 @@ struct Constrained {
 }
 
 impl Constrained {
-    fn next_mask(&self) -> Option<Result<&[u8], &str>> {
-        self.prefetcher.mask().filter(|_| !self.is_sampling)
+    fn is_ready(&self) -> bool {
+        self.prefetcher.is_ready() && !self.is_sampling
     }
 }
 
@@ -53,21 +56,31 @@ impl Masker {
 
     /// Whether the request must have no row in the next step.
     pub fn holds_back(&self, id: RequestId) -> bool {
-        self.sequences.get(&id).is_some_and(|sequence| sequence.prefetcher.is_slow() && sequence.next_mask().is_none())
+        self.sequences.get(&id).is_some_and(|sequence| sequence.prefetcher.is_slow() && !sequence.is_ready())
     }
 
-    pub fn observe(&mut self, id: RequestId, event: &Event) {
-        if event.is_last() {
-            self.remove(id);
-        } else if let (Event::Token { sampled, .. }, Some(sequence)) = (event, self.sequences.get_mut(&id)) {
+    /// A slow grammar gets none, since each draft needs a mask too.
+    pub fn allows_drafts(&self, id: RequestId) -> bool {
+        self.sequences.get(&id).is_none_or(|sequence| sequence.prefetcher.allows_drafts())
+    }
+
+    /// Takes all that one step has brought for a request.
+    pub fn observe<'a>(&mut self, id: RequestId, events: impl Iterator<Item = &'a Event>) {
+        let Some(sequence) = self.sequences.get_mut(&id) else { return };
+        let token = |event: &Event| if let Event::Token { sampled, .. } = event { Some(sampled.id) } else { None };
+        let tokens: Vec<_> = events.filter_map(token).collect();
+        if !tokens.is_empty() {
             sequence.is_sampling = false;
-            sequence.prefetcher.push(sampled.id);
+            sequence.prefetcher.push(&tokens);
         }
     }
 
     pub fn sent(&mut self, step: &Step) {
-        let rows = step.rows.iter().filter(|row| row.sample && self.constrains(row.request));
-        let requests: Vec<_> = rows.map(|row| row.request).collect();
+        let rows = step.rows_with_drafts().filter(|(row, _)| row.sample).filter_map(|(row, drafts)| {
+            self.sequences.get_mut(&row.request)?.prefetcher.set_drafts(drafts);
+            Some((row.request, drafts.len()))
+        });
+        let requests: Vec<_> = rows.collect();
         self.pending = (!requests.is_empty()).then_some((step.id, requests));
     }
 
@@ -85,34 +98,36 @@ impl Masker {
         let forward_pass = self.forward_pass.unwrap_or_default();
         let mut is_released = false;
         for Constrained { prefetcher, .. } in self.sequences.values_mut() {
-            if prefetcher.is_slow() && prefetcher.mask().is_none() {
+            if prefetcher.is_slow() && !prefetcher.is_ready() {
                 is_released |= prefetcher.poll(context, forward_pass).is_ready();
             }
         }
-        // The last was begun last. Waiting for it first saves being woken by each of the others.
-        let is_complete = self.pending.as_ref().is_some_and(|(_, requests)| {
-            requests.iter().rev().all(|id| {
-                self.sequences.get_mut(id).is_none_or(|sequence| {
-                    !sequence.is_sampling && sequence.prefetcher.poll(context, forward_pass).is_ready()
-                })
-            })
-        });
+        // The last was begun last. Waiting for it first saves being woken by each of the others. But a row with drafts
+        // is always polled, since that starts the masks after them.
+        let mut is_complete = self.pending.is_some();
+        for (id, drafts) in self.pending.iter().flat_map(|(_, requests)| requests).rev() {
+            if let Some(sequence) = self.sequences.get_mut(id).filter(|_| is_complete || *drafts > 0) {
+                is_complete &= !sequence.is_sampling && sequence.prefetcher.poll(context, forward_pass).is_ready();
+            }
+        }
         if is_released || is_complete { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// The masks that are pending, once `poll` has taken in all of them, and the requests at a dead end.
     pub fn take_pending(&mut self) -> Option<(Masks, Vec<(RequestId, String)>)> {
-        let is_known = |id| self.sequences.get(&id).is_none_or(|sequence| sequence.next_mask().is_some());
-        let (step_id, requests) = self.pending.take_if(|(_, requests)| requests.iter().copied().all(is_known))?;
-        let mut dead_ends = Vec::new();
-        let allowed = requests.into_iter().map(|id| {
-            let mask = self.sequences.get_mut(&id).and_then(|sequence| {
+        let is_known = |(id, _): &(RequestId, usize)| self.sequences.get(id).is_none_or(Constrained::is_ready);
+        let (step_id, requests) = self.pending.take_if(|(_, requests)| requests.iter().all(is_known))?;
+        let (mut allowed, mut dead_ends) = (Vec::new(), Vec::new());
+        for (id, drafts) in requests {
+            let masks = self.sequences.get_mut(&id).and_then(|sequence| {
                 sequence.is_sampling = true;
-                let mask = sequence.prefetcher.mask()?;
-                mask.map_err(|why| dead_ends.push((id, format!("the grammar cannot go on: {why}")))).ok()
+                let masks = sequence.prefetcher.masks();
+                masks.map_err(|why| dead_ends.push((id, format!("the grammar cannot go on: {why}")))).ok()
             });
-            mask.unwrap_or(ANY_MASK).to_vec()
-        });
-        Some((Masks { step_id, allowed: allowed.collect() }, dead_ends))
+            let end = allowed.len() + 1 + drafts;
+            allowed.extend(masks.unwrap_or_else(|| vec![ANY_MASK.to_vec()]));
+            allowed.resize_with(end, || EMPTY_MASK.to_vec());
+        }
+        Some((Masks { step_id, allowed }, dead_ends))
     }
 }

@@ -55,6 +55,8 @@ pub struct Update {
     pub started: Option<Instant>,
     /// When it happened, however late it is read.
     pub at: Instant,
+    /// How many of the request's events came with the same step, as they do when drafts are accepted.
+    pub burst: u32,
 }
 
 pub enum ReplicaEvent {
@@ -143,6 +145,7 @@ impl JobHandle {
             event: Event::Failed("the scheduler has stopped".to_owned()),
             started: None,
             at: Instant::now(),
+            burst: 1,
         };
         self.updates.next().await.unwrap_or_else(gone)
     }

@@ -92,7 +92,7 @@ mod tests {
 
     fn token() -> Update {
         let sampled = Sampled { id: 0, score: Score { logprob: 0.0, top: vec![(0, 0.0); 20] } };
-        Update { event: Event::Token { sampled, finish: None }, started: None, at: Instant::now() }
+        Update { event: Event::Token { sampled, finish: None }, started: None, at: Instant::now(), burst: 1 }
     }
 
     #[tokio::test]

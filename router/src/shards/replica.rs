@@ -18,7 +18,10 @@ use super::{
     watchdog::Watchdog,
     wire,
 };
-use crate::scheduler::{BadResult, Event, Request, RequestId, Scheduler};
+use crate::{
+    scheduler::{BadResult, Event, Request, RequestId, Row, Scheduler},
+    speculation::{Drafter, Speculator},
+};
 
 pub type Events = Vec<(RequestId, Event)>;
 
@@ -26,6 +29,8 @@ pub type Events = Vec<(RequestId, Event)>;
 pub struct Progress {
     pub request: Request,
     pub prefetcher: Option<MaskPrefetcher>,
+    /// Unset for a sequence that is to get no drafts.
+    pub drafter: Option<Drafter>,
 }
 
 pub struct Replica {
@@ -39,23 +44,39 @@ pub struct Replica {
     metrics: StepMetrics,
     watchdog: Watchdog,
     chunk_sizer: ChunkSizer,
+    speculator: Speculator,
+    /// When the oldest step in flight was sent, if the shards had no other to work on meanwhile.
+    sent_to_idle_shards: Option<Instant>,
 }
 
 impl Replica {
-    pub fn new(id: u32, scheduler: Scheduler, ranks: Ranks, watchdog: Watchdog, chunk_sizer: ChunkSizer) -> Self {
+    pub fn new(
+        id: u32,
+        scheduler: Scheduler,
+        ranks: Ranks,
+        watchdog: Watchdog,
+        chunk_sizer: ChunkSizer,
+        speculator: Speculator,
+    ) -> Self {
+        let (quarantine, masker, metrics, sent_to_idle_shards) = Default::default();
         Self {
             id,
             scheduler,
-            quarantine: None,
+            quarantine,
             ranks,
-            masker: Masker::default(),
-            metrics: StepMetrics::default(),
+            masker,
+            metrics,
             watchdog,
             chunk_sizer,
+            speculator,
+            sent_to_idle_shards,
         }
     }
 
-    pub fn add(&mut self, Progress { request, prefetcher }: Progress) {
+    pub fn add(&mut self, Progress { request, prefetcher, drafter }: Progress) {
+        if let Some(drafter) = drafter {
+            self.speculator.insert(request.id, drafter);
+        }
         if let Some(prefetcher) = prefetcher {
             self.masker.insert(request.id, prefetcher);
         }
@@ -64,8 +85,8 @@ impl Replica {
 
     /// It may come back to this replica only once its steps in flight have returned.
     pub fn remove(&mut self, id: RequestId) -> Option<Progress> {
-        let prefetcher = self.masker.remove(id);
-        Some(Progress { request: self.scheduler.remove(id)?, prefetcher })
+        let (prefetcher, drafter) = (self.masker.remove(id), self.speculator.remove(id));
+        Some(Progress { request: self.scheduler.remove(id)?, prefetcher, drafter })
     }
 
     pub fn is_idle(&self) -> bool {
@@ -83,25 +104,37 @@ impl Replica {
 
     pub fn complete(&mut self, result: StepResult, events: &mut Events) -> Result<(), Failure> {
         let (began, device_time) = (Instant::now(), Duration::from_nanos(result.device_nanoseconds));
-        let chunks = Chunks::of(self.scheduler.awaited().unwrap_or_default());
+        let idle = self.sent_to_idle_shards.take().map(|sent| (began - sent).saturating_sub(device_time));
+        let rows: Vec<Row> = self.scheduler.awaited().unwrap_or_default().to_vec();
         let unasked = BadResult { step_id: result.step_id, fault: "came unasked" };
         let result = self.scheduler.awaited().ok_or(unasked).and_then(|rows| wire::decode_result(result, rows));
         let earlier = events.len();
         let outcome = result.and_then(|result| self.scheduler.complete(result, events));
         // Also after an error: the rows before it count.
-        events[earlier..].iter().for_each(|(id, event)| self.masker.observe(*id, event));
+        for own in events[earlier..].chunk_by(|(one, _), (other, _)| one == other) {
+            let (id, last) = &own[own.len() - 1];
+            if last.is_last() {
+                self.masker.remove(*id);
+                self.speculator.remove(*id);
+            }
+            self.masker.observe(*id, own.iter().map(|(_, event)| event));
+        }
         outcome.map_err(|error| {
             shard_failure("Shard 0 broke the protocol".to_owned(), format!("Stopped because {error}."))
         })?;
         self.watchdog.answered(device_time);
         self.masker.answered(device_time);
-        self.chunk_sizer.observe(chunks, device_time);
+        self.speculator.observe(&rows, (device_time, idle), &self.scheduler, |id| self.masker.allows_drafts(id));
+        // A step that drafts have made longer is no measure of how long a stream waits for a decode.
+        if rows.iter().any(|row| row.is_prefill()) || rows.iter().all(|row| row.num_drafts == 0) {
+            self.chunk_sizer.observe(Chunks::of(&rows), device_time);
+        }
         self.scheduler.limit_chunks(self.chunk_sizer.limits());
         self.metrics.answered(device_time, began.elapsed());
         Ok(())
     }
 
-    /// Fills the pipeline. No step overtakes the masks of the one before.
+    /// Fills the pipeline, which holds one step while drafts pay. No step overtakes the masks of the one before.
     pub async fn feed(&mut self, mut settings_of: impl FnMut(RequestId) -> (Sampling, String), events: &mut Events) {
         loop {
             // A busy dispatcher may never get to `poll_masks`. It does before it sleeps, so this needs no waker.
@@ -113,12 +146,16 @@ impl Replica {
                     events.push((id, Event::Failed(why)));
                 }
             }
-            let step = if self.masker.has_pending() {
+            let is_busy = self.scheduler.steps_in_flight() > 0;
+            let step = if self.masker.has_pending() || is_busy && self.speculator.is_drafting() {
                 None
             } else {
-                self.scheduler.plan(|id| self.masker.holds_back(id), |_, _| Vec::new())
+                self.scheduler.plan(|id| self.masker.holds_back(id), |request, _| self.speculator.drafts(request.id))
             };
             let Some(step) = step else { return self.metrics.count(self.scheduler.stats()) };
+            if !is_busy {
+                self.sent_to_idle_shards = Some(Instant::now());
+            }
             self.metrics.sent(&step);
             self.masker.sent(&step);
             self.watchdog.sent(step.rows.iter().map(|row| row.count).sum());
@@ -139,10 +176,11 @@ impl Replica {
 
     /// The sequences that were open, each with its positions in the steps that are now lost.
     pub fn into_progress(self) -> impl Iterator<Item = (Progress, Option<Range<usize>>)> {
-        let Self { scheduler, mut masker, metrics, .. } = self;
+        let Self { scheduler, mut masker, metrics, mut speculator, .. } = self;
         metrics.close();
-        scheduler
-            .into_requests()
-            .map(move |(request, positions)| (Progress { prefetcher: masker.remove(request.id), request }, positions))
+        scheduler.into_requests().map(move |(request, positions)| {
+            let (prefetcher, drafter) = (masker.remove(request.id), speculator.remove(request.id));
+            (Progress { request, prefetcher, drafter }, positions)
+        })
     }
 }

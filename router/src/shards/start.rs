@@ -15,6 +15,7 @@ use super::{
 use crate::{
     limits::{self, Limits},
     scheduler::{Event, ExtraKeys, Request, RequestId, Scheduler},
+    speculation::Speculator,
 };
 
 /// What holds for every group.
@@ -69,7 +70,9 @@ impl Starter {
         };
         let scheduler = Scheduler::new(info.limits.scheduler_config(&info.shard));
         let chunk_sizer = ChunkSizer::new(self.flags.max_batch_prefill_tokens);
-        let mut replica = Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout), chunk_sizer);
+        let speculator = Speculator::new(info.limits.max_drafts, info.shard.pipeline_depth > 1);
+        let mut replica =
+            Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout), chunk_sizer, speculator);
         warm_up(&mut replica, &info, vocabulary.sample).await?;
         Ok((replica, info))
     }
@@ -104,7 +107,7 @@ async fn warm_up(replica: &mut Replica, info: &ReplicaInfo, mut tokens: Vec<u32>
         scored: None,
         extra_keys: ExtraKeys::default(),
     };
-    replica.add(Progress { request, prefetcher: None });
+    replica.add(Progress { request, prefetcher: None, drafter: None });
 
     let greedy = Sampling { repetition_penalty: 1.0, top_p: 1.0, typical_p: 1.0, ..Sampling::default() };
     let mut events = Vec::new();

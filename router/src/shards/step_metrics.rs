@@ -38,6 +38,8 @@ impl StepMetrics {
     pub fn count(&mut self, stats: Stats) {
         METRICS.cached_tokens.inc_by(stats.cached_tokens - self.counted.cached_tokens);
         METRICS.preemptions.inc_by(stats.preemptions - self.counted.preemptions);
+        METRICS.draft_tokens.inc_by(stats.draft_tokens - self.counted.draft_tokens);
+        METRICS.accepted_tokens.inc_by(stats.accepted_draft_tokens - self.counted.accepted_draft_tokens);
         self.counted = stats;
     }
 

@@ -11,4 +11,5 @@ mod recovery;
 mod replies;
 mod rig;
 mod shard;
+mod speculation;
 mod stops;

@@ -36,6 +36,8 @@ pub fn flags() -> Limits {
         payload_limit: None,
         validation_workers: 2,
         prefix_caching: true,
+        // Tests count steps.
+        speculate: 0,
         grammar_support: true,
         watermark_gamma: 0.5,
         watermark_delta: 2.0,

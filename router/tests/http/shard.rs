@@ -51,6 +51,10 @@ pub struct FakeShard {
     pub crash: Arc<Notify>,
     /// The answer to every prompt.
     pub script: Arc<Mutex<Option<String>>>,
+    /// No step after the one with this id is answered.
+    pub last_step: Arc<Mutex<Option<u64>>>,
+    /// The seconds that it claims for each step, and for each token in it.
+    pub cost: Arc<Mutex<(u64, u64)>>,
 }
 
 impl FakeShard {
@@ -64,6 +68,8 @@ impl FakeShard {
             brake: Arc::default(),
             crash: Arc::default(),
             script: Arc::default(),
+            last_step: Arc::default(),
+            cost: Arc::default(),
         }
     }
 
@@ -104,6 +110,9 @@ impl Shard for FakeShard {
                 while let Some(message) = queue.recv().await {
                     let Message::Step(step) = message else { panic!("masks came unasked") };
                     drop(shard.brake.read().await);
+                    if shard.last_step.lock().unwrap().is_some_and(|last| step.id > last) {
+                        std::future::pending::<()>().await;
+                    }
                     let mut masks = Vec::new();
                     if shard.rank == 0 && step.flags.iter().any(|flags| flags & RowFlag::Masked as u8 != 0) {
                         match queue.recv().await {
@@ -112,7 +121,10 @@ impl Shard for FakeShard {
                             other => panic!("{other:?} came in place of the masks"),
                         }
                     }
-                    let result = compute(step, masks, shard.script.lock().unwrap().as_deref(), &mut slots);
+                    let ((each_step, each_token), tokens) =
+                        (*shard.cost.lock().unwrap(), words(&step.counts).iter().sum::<u32>());
+                    let mut result = compute(step, masks, shard.script.lock().unwrap().as_deref(), &mut slots);
+                    result.device_nanoseconds = (each_step + each_token * u64::from(tokens)) * 1_000_000_000;
                     if words(&result.tokens).contains(&(FATAL as u32)) && shard.rank == 0 {
                         return;
                     }
@@ -156,7 +168,10 @@ fn compute(step: Step, masks: Vec<Vec<u8>>, script: Option<&str>, slots: &mut Ha
             let mask_count = if has(RowFlag::Masked) && is_driver { drafts.len() + 1 } else { 0 };
             let masks: Vec<_> = (0..mask_count).map(|_| masks.next().expect("each position has a mask")).collect();
             for (index, position) in (end..).enumerate() {
-                let token = sample(admit, position, script, masks.get(index));
+                let Some(token) = sample(admit, position, script, masks.get(index)) else {
+                    assert!(index > 0, "the first mask allows nothing");
+                    break;
+                };
                 if token == POISON as u32 {
                     // After an accepted draft, the fault is left for the next step to meet.
                     if index > 0 {
@@ -184,12 +199,12 @@ fn compute(step: Step, masks: Vec<Vec<u8>>, script: Option<&str>, slots: &mut Ha
     result
 }
 
-fn sample(admit: &Admit, position: u32, script: Option<&str>, mask: Option<&Vec<u8>>) -> u32 {
+fn sample(admit: &Admit, position: u32, script: Option<&str>, mask: Option<&Vec<u8>>) -> Option<u32> {
     let token = match script {
         Some(text) => text.as_bytes().get((position - admit.prompt_length) as usize).map_or(EOS, |&byte| byte.into()),
         None => words(&admit.tokens)[(position % admit.prompt_length) as usize],
     };
-    let Some(mask) = mask else { return token };
+    let Some(mask) = mask else { return Some(token) };
     let allows = |id: &u32| mask.get(*id as usize / 8).is_some_and(|byte| byte >> (id % 8) & 1 == 1);
-    [token].into_iter().chain(0..=EOS).find(allows).expect("a mask allows something")
+    [token].into_iter().chain(0..=EOS).find(allows)
 }
