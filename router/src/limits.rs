@@ -2,9 +2,9 @@
 //! The launcher has checked the flags against each other.
 
 use text_gen_control::{self as control, Failure, VERSION};
-use text_gen_proto::{SamplingDefaults, StartRequest, StartResponse, length_scaling::Kind};
+use text_gen_proto::{SamplingDefaults, StartRequest, StartResponse, cache_group, length_scaling::Kind};
 
-use crate::scheduler::{Config, LengthScaling};
+use crate::scheduler::{CacheGroup, CacheKind, Config, LengthScaling};
 
 /// A CPU gains nothing from larger steps, and running streams pause for as long as one takes.
 const CPU_PREFILL_TOKENS: u32 = 512;
@@ -12,6 +12,8 @@ const GPU_PREFILL_TOKENS: u32 = 4096;
 const MIN_BODY_BYTES: u64 = 2_000_000;
 /// Well above what a token takes even as `\u` escapes, so that a full context always fits.
 const BODY_BYTES_PER_TOKEN: u64 = 32;
+/// For the paths to windows and snapshots, whose earlier blocks are gone. They are 4 million tokens, in about 40 MB.
+const PREFIX_NODES_WITHOUT_BLOCKS: usize = 1 << 17;
 
 #[derive(Debug, Clone)]
 pub struct Limits {
@@ -20,6 +22,7 @@ pub struct Limits {
     pub max_input_tokens: u32,
     pub max_total_tokens: u32,
     pub prefill_tokens: u32,
+    /// What the cache holds if every attention layer keeps every token. With windows, one request can be longer.
     pub cache_tokens: u32,
     pub body_bytes: usize,
     /// The most draft tokens in a row.
@@ -49,11 +52,14 @@ pub fn smaller_pools(one: &StartResponse, other: &StartResponse) -> Vec<u32> {
 
 impl Limits {
     pub fn resolve(flags: &control::Limits, shard: &StartResponse) -> Result<Self, Failure> {
-        let cache_tokens = blocks(shard)?.saturating_mul(shard.block_size);
+        check_groups(shard)?;
         let is_cpu = shard.device.starts_with("cpu");
         let default_prefill = if is_cpu && shard.can_chunk { CPU_PREFILL_TOKENS } else { GPU_PREFILL_TOKENS };
         let prefill_tokens = flags.max_batch_prefill_tokens.unwrap_or(default_prefill);
-        let max_total_tokens = max_total_tokens(flags, shard, cache_tokens)?;
+        let config = scheduler_config(flags, shard, prefill_tokens);
+        let cache_tokens = cache_tokens(flags, &config);
+        let longest = config.longest_sequence(1, u32::MAX as usize) as u32;
+        let max_total_tokens = max_total_tokens(flags, shard, longest)?;
         let longest_prompt = if shard.can_chunk { u32::MAX } else { prefill_tokens };
         let input = flags.max_input_tokens.unwrap_or(longest_prompt.min(max_total_tokens - 1));
         if input >= max_total_tokens {
@@ -92,34 +98,68 @@ impl Limits {
     }
 
     pub fn scheduler_config(&self, shard: &StartResponse) -> Config {
-        Config {
-            block_size: shard.block_size as usize,
-            blocks: shard.pool_blocks[0],
-            slots: self.flags.slots(),
-            prefill_tokens: self.prefill_tokens as usize,
-            pipeline_depth: shard.pipeline_depth.max(1) as usize,
-            can_chunk: shard.can_chunk,
-            share_blocks: shard.can_share_blocks && self.flags.prefix_caching,
-            can_verify_drafts: shard.can_verify_drafts,
-            length_scaling: shard.length_scaling.map(|scaling| match scaling.kind() {
-                Kind::PromptLength => LengthScaling::PromptLength(scaling.threshold as usize),
-                Kind::Switch => LengthScaling::Switch(scaling.threshold as usize),
-            }),
-            eos_token_ids: shard.eos_token_ids.clone(),
-        }
+        scheduler_config(&self.flags, shard, self.prefill_tokens)
     }
 }
 
-fn blocks(shard: &StartResponse) -> Result<u32, Failure> {
-    match (&shard.cache_groups[..], &shard.pool_blocks[..]) {
-        ([group], &[blocks]) if *group == text_gen_proto::CacheGroup::default() => Ok(blocks),
-        (groups, _) => Err(impossible(
-            format!("The router manages one group of full attention, and the model has {groups:?}."),
-            "Choose another model.".to_owned(),
-        )),
+fn scheduler_config(flags: &control::Limits, shard: &StartResponse, prefill_tokens: u32) -> Config {
+    let group = |group: &text_gen_proto::CacheGroup| CacheGroup {
+        kind: match group.kind() {
+            cache_group::Kind::Full => CacheKind::Full,
+            cache_group::Kind::Window => CacheKind::Window(group.window as usize),
+            cache_group::Kind::State => CacheKind::State,
+        },
+        pool: group.pool as usize,
+    };
+    let blocks: usize = shard.pool_blocks.iter().map(|&blocks| blocks as usize).sum();
+    Config {
+        block_size: shard.block_size as usize,
+        groups: shard.cache_groups.iter().map(group).collect(),
+        pool_blocks: shard.pool_blocks.clone(),
+        max_prefix_nodes: blocks + PREFIX_NODES_WITHOUT_BLOCKS,
+        slots: flags.slots(),
+        prefill_tokens: prefill_tokens as usize,
+        pipeline_depth: shard.pipeline_depth.max(1) as usize,
+        can_chunk: shard.can_chunk,
+        share_blocks: shard.can_share_blocks && flags.prefix_caching,
+        can_verify_drafts: shard.can_verify_drafts,
+        length_scaling: shard.length_scaling.map(|scaling| match scaling.kind() {
+            Kind::PromptLength => LengthScaling::PromptLength(scaling.threshold as usize),
+            Kind::Switch => LengthScaling::Switch(scaling.threshold as usize),
+        }),
+        eos_token_ids: shard.eos_token_ids.clone(),
     }
 }
 
+/// The scheduler relies on what the contract says of the groups.
+fn check_groups(shard: &StartResponse) -> Result<(), Failure> {
+    let (groups, pools) = (&shard.cache_groups, &shard.pool_blocks);
+    let is_state = |group: &text_gen_proto::CacheGroup| group.kind() == cache_group::Kind::State;
+    let is_valid = |group: &text_gen_proto::CacheGroup| {
+        (group.pool as usize) < pools.len()
+            && (group.kind() != cache_group::Kind::Window || group.window > 0)
+            && groups.iter().all(|other| other.pool != group.pool || is_state(other) == is_state(group))
+    };
+    if !groups.is_empty() && groups.iter().all(is_valid) {
+        return Ok(());
+    }
+    Err(Failure {
+        what: "The shards broke the protocol".to_owned(),
+        why: format!("their cache has the groups {groups:?}, and pools of {pools:?} blocks"),
+        remedy: "Report this as a bug".to_owned(),
+    })
+}
+
+/// The size of the cache as `StartRequest.cache_tokens` gives it, so that a later replica can be asked for the same.
+fn cache_tokens(flags: &control::Limits, config: &Config) -> u32 {
+    let pools = config.pool_blocks.iter().enumerate();
+    let blocks = pools.filter_map(|(pool, blocks)| blocks.checked_div(config.attention_groups_in(pool) as u32)).min();
+    let tokens = |blocks: u32| blocks.saturating_mul(config.block_size as u32);
+    // A model with no attention keeps no tokens, and the size only decides how many states there are.
+    blocks.map(tokens).or(flags.max_batch_total_tokens).unwrap_or_else(|| tokens(config.pool_blocks[0]))
+}
+
+/// `cache` is the most tokens that the cache holds of one request.
 fn max_total_tokens(flags: &control::Limits, shard: &StartResponse, cache: u32) -> Result<u32, Failure> {
     let context = shard.context_length;
     match flags.max_total_tokens.unwrap_or(context.min(cache)) {
@@ -128,7 +168,7 @@ fn max_total_tokens(flags: &control::Limits, shard: &StartResponse, cache: u32) 
             format!("Lower --max-total-tokens to {context} or less, or leave it out."),
         )),
         total if total > cache => Err(impossible(
-            format!("--max-total-tokens is {total}, but the KV cache holds only {cache} tokens."),
+            format!("--max-total-tokens is {total}, but the KV cache holds only {cache} tokens of one request."),
             format!("Lower --max-total-tokens to {cache}, or set --max-batch-total-tokens to {total} or more."),
         )),
         0 | 1 => Err(impossible(

@@ -83,7 +83,7 @@ impl Engine {
                         max_new_tokens: room.max(1),
                         ignore_eos: request.ignore_eos,
                         scored: request.score_prompt.then_some(0),
-                        extra_keys: scheduler::ExtraKeys { salt: salt.clone() },
+                        extra_keys: scheduler::ExtraKeys { salt: salt.clone(), ..Default::default() },
                     },
                     sampling: proto::Sampling { seed: first_seed.wrapping_add(copy), ..sampling.clone() },
                     guide: guides.pop(),

@@ -1,39 +1,16 @@
-//! The block pool and the prefix cache: each KV block's reference count, and which prefix each full one stands for.
+//! A block pool: each block's reference count, and the order in which cached blocks are evicted.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-};
+use std::collections::BTreeMap;
 
-/// Names all the tokens before a block. An entry's number is never used again, so it cannot come to mean other tokens.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Prefix {
-    /// Every later block is found by way of the first, so the salt keeps those apart too.
-    Empty {
-        scale: usize,
-        salt: Option<Arc<str>>,
-    },
-    Entry(u64),
-}
+use super::tree::NodeId;
 
-/// What a full block holds. Tokens and salts are compared in full, so a hash collision cannot cause a false hit.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct BlockKey {
-    pub prefix: Prefix,
-    pub tokens: Box<[u32]>,
-}
-
-#[derive(Debug, Clone)]
-pub struct Cached {
-    pub block: u32,
-    /// The prefix that ends with this block.
-    pub prefix: Prefix,
-}
+/// Where the prefix cache keeps a block: a node, and a cache group.
+pub type Entry = (NodeId, usize);
 
 #[derive(Default)]
 struct Block {
     ref_count: u32,
-    key: Option<BlockKey>,
+    entry: Option<Entry>,
     released_at: u64,
 }
 
@@ -45,42 +22,35 @@ pub struct BlockPool {
     free: Vec<u32>,
     /// Cached blocks with no references, by the time of the last one's release. The first is evicted first (LRU).
     evictable: BTreeMap<u64, u32>,
-    cache: HashMap<BlockKey, Cached>,
-    clock: u64,
 }
 
 impl BlockPool {
     pub fn new(capacity: u32) -> Self {
-        Self {
-            capacity: capacity as usize,
-            blocks: Vec::new(),
-            free: Vec::new(),
-            evictable: BTreeMap::new(),
-            cache: HashMap::new(),
-            clock: 0,
-        }
+        Self { capacity: capacity as usize, blocks: Vec::new(), free: Vec::new(), evictable: BTreeMap::new() }
     }
 
-    /// How many blocks `allocate` can hand out.
+    /// With those that can be evicted.
     pub fn num_free_blocks(&self) -> usize {
         self.capacity - self.blocks.len() + self.free.len() + self.evictable.len()
     }
 
-    pub fn allocate(&mut self) -> Option<u32> {
-        let block = self.free.pop().or_else(|| self.untouched()).or_else(|| self.evict())?;
-        self.blocks[block as usize].ref_count = 1;
-        Some(block)
+    /// The share of the blocks that have references.
+    pub fn usage(&self) -> f64 {
+        1.0 - self.num_free_blocks() as f64 / self.capacity as f64
     }
 
-    pub fn find(&self, key: &BlockKey) -> Option<Cached> {
-        self.cache.get(key).cloned()
+    /// A block that is not cached, if there is one to be had without evicting.
+    pub fn allocate(&mut self) -> Option<u32> {
+        let block = self.free.pop().or_else(|| self.untouched())?;
+        self.blocks[block as usize].ref_count = 1;
+        Some(block)
     }
 
     pub fn ref_count(&self, block: u32) -> u32 {
         self.blocks[block as usize].ref_count
     }
 
-    /// Adds a reference to a block that `find` returned.
+    /// Adds a reference to a cached block.
     pub fn touch(&mut self, block: u32) {
         let state = &mut self.blocks[block as usize];
         if state.ref_count == 0 {
@@ -89,41 +59,40 @@ impl BlockPool {
         state.ref_count += 1;
     }
 
-    /// Gives up a block table, last block first, so that a prefix outlives its continuations in the cache.
-    pub fn free(&mut self, table: &[u32]) {
-        for &block in table.iter().rev() {
-            let now = self.tick();
-            let state = &mut self.blocks[block as usize];
-            state.ref_count -= 1;
-            if state.ref_count > 0 {
-                continue;
-            }
-            if state.key.is_some() {
-                state.released_at = now;
-                self.evictable.insert(now, block);
-            } else {
-                self.free.push(block);
-            }
+    /// Gives up a reference. `now` is later at every call.
+    pub fn free(&mut self, block: u32, now: u64) {
+        let state = &mut self.blocks[block as usize];
+        state.ref_count -= 1;
+        if state.ref_count > 0 {
+            return;
+        }
+        if state.entry.is_some() {
+            state.released_at = now;
+            self.evictable.insert(now, block);
+        } else {
+            self.free.push(block);
         }
     }
 
-    /// Offers a computed block to the cache, which keeps an equal one if it has it. Returns the prefix that it ends.
-    pub fn cache_block(&mut self, key: BlockKey, block: u32) -> Prefix {
-        if let Some(cached) = self.find(&key) {
-            return cached.prefix;
-        }
-        let prefix = Prefix::Entry(self.tick());
-        self.blocks[block as usize].key = Some(key.clone());
-        self.cache.insert(key, Cached { block, prefix: prefix.clone() });
-        prefix
+    /// Notes that a block with a reference has entered the prefix cache.
+    pub fn cache(&mut self, block: u32, entry: Entry) {
+        self.blocks[block as usize].entry = Some(entry);
     }
 
-    /// Takes a block out of the cache. Those who hold it keep it.
-    pub fn invalidate(&mut self, key: &BlockKey) {
-        let Some(Cached { block, .. }) = self.cache.remove(key) else { return };
-        self.touch(block);
-        self.blocks[block as usize].key = None;
-        self.free(&[block]);
+    /// Notes that a block has left the prefix cache. Those who hold it keep it.
+    pub fn uncache(&mut self, block: u32) {
+        let state = &mut self.blocks[block as usize];
+        state.entry = None;
+        if state.ref_count == 0 {
+            self.evictable.remove(&state.released_at);
+            self.free.push(block);
+        }
+    }
+
+    /// The block to evict next: when it was released, and where it is cached.
+    pub fn least_recently_used(&self) -> Option<(u64, Entry)> {
+        let (&released_at, &block) = self.evictable.first_key_value()?;
+        Some((released_at, self.blocks[block as usize].entry.expect("an evictable block is cached")))
     }
 
     fn untouched(&mut self) -> Option<u32> {
@@ -134,31 +103,17 @@ impl BlockPool {
         })
     }
 
-    fn evict(&mut self) -> Option<u32> {
-        let (_, block) = self.evictable.pop_first()?;
-        let key = self.blocks[block as usize].key.take().expect("an evictable block is cached");
-        self.cache.remove(&key);
-        Some(block)
-    }
-
-    fn tick(&mut self) -> u64 {
-        self.clock += 1;
-        self.clock
-    }
-
-    /// Checks that the pool's books agree with the block tables.
+    /// Checks that the pool's books agree with the references that there are, and returns its cached blocks.
     #[cfg(test)]
-    pub fn audit<'a>(&self, tables: impl Iterator<Item = &'a [u32]>) {
+    pub fn audit(&self, references: impl Iterator<Item = u32>) -> impl Iterator<Item = (Entry, u32)> {
         let mut ref_counts = vec![0; self.blocks.len()];
-        tables.flatten().for_each(|&block| ref_counts[block as usize] += 1);
-        assert!(
-            self.blocks.iter().map(|block| block.ref_count).eq(ref_counts.iter().copied()),
-            "references are miscounted"
-        );
+        references.for_each(|block| ref_counts[block as usize] += 1);
+        assert!(self.blocks.iter().map(|block| &block.ref_count).eq(&ref_counts), "references are miscounted");
         let mut unheld: Vec<u32> = self.free.iter().chain(self.evictable.values()).copied().collect();
         unheld.sort_unstable();
         let expected = (0..ref_counts.len() as u32).filter(|&block| ref_counts[block as usize] == 0);
         assert!(expected.eq(unheld), "a block has leaked, or is free twice");
-        assert_eq!(self.cache.len(), self.blocks.iter().filter(|block| block.key.is_some()).count());
+        assert!(self.free.iter().all(|&block| self.blocks[block as usize].entry.is_none()), "a free block is cached");
+        self.blocks.iter().zip(0..).filter_map(|(state, block)| Some((state.entry?, block)))
     }
 }

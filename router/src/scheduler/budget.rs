@@ -67,7 +67,8 @@ impl TokenBudget {
         let mut left = self.total;
         if let Some((_, price)) = self.prefills.first() {
             counts[0] = self.guaranteed();
-            left -= counts[0] as u64 * price;
+            // An image that cannot be cut may cost more than the whole budget.
+            left = left.saturating_sub(counts[0] as u64 * price);
         }
         let mut order: Vec<_> = (0..counts.len()).collect();
         order.sort_unstable_by_key(|&index| (self.rank(index), self.prefills[index].0.request));

@@ -1,6 +1,8 @@
 //! What goes into the scheduler, and what comes out.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
+
+use super::groups::CacheGroup;
 
 /// Also the priority: a lower id is older, and is preempted last.
 pub type RequestId = u64;
@@ -8,7 +10,11 @@ pub type RequestId = u64;
 #[derive(Debug, Clone)]
 pub struct Config {
     pub block_size: usize,
-    pub blocks: u32,
+    pub groups: Vec<CacheGroup>,
+    /// The size of each pool.
+    pub pool_blocks: Vec<u32>,
+    /// How many nodes the prefix tree may have beside those of the running requests.
+    pub max_prefix_nodes: usize,
     /// How many requests may run at once.
     pub slots: u32,
     /// Prompt tokens in one step. Decodes come on top, one a slot, so no budget can starve them. Drafts get what
@@ -59,6 +65,20 @@ pub struct Request {
 pub struct ExtraKeys {
     /// Requests share cached blocks only if their salts are equal.
     pub salt: Option<Arc<str>>,
+    /// A LoRA adapter. The id is never used again for other weights.
+    pub adapter: Option<u64>,
+    /// They lie within the prompt, and do not overlap.
+    pub images: Vec<Image>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Image {
+    /// The SHA-256 of all that decides its embeddings.
+    pub hash: [u8; 32],
+    /// Those of its placeholder tokens.
+    pub positions: Range<usize>,
+    /// Whether each of them attends to all the others, so that they must be computed in one row.
+    pub is_bidirectional: bool,
 }
 
 /// One ragged batch.
@@ -67,9 +87,13 @@ pub struct Step {
     pub id: u64,
     pub admissions: Vec<Admission>,
     pub block_edits: Vec<BlockEdit>,
+    /// Copied in order, before the rows.
+    pub restores: Vec<StateCopy>,
     pub rows: Vec<Row>,
     /// The draft tokens of all rows, end to end.
     pub drafts: Vec<u32>,
+    /// Copied after the rows.
+    pub snapshots: Vec<StateCopy>,
 }
 
 impl Step {
@@ -90,8 +114,17 @@ pub struct Admission {
 #[derive(Debug, Clone, Copy)]
 pub struct BlockEdit {
     pub slot: u32,
+    pub group: usize,
     pub index: usize,
     pub block: u32,
+}
+
+/// A copy of one block of recurrent state.
+#[derive(Debug, Clone, Copy)]
+pub struct StateCopy {
+    pub group: usize,
+    pub source: u32,
+    pub destination: u32,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -186,7 +219,7 @@ pub struct Load {
     pub running: usize,
     /// The tokens that the running requests have if none ends early.
     pub running_max_tokens: usize,
-    /// The share of the blocks that they hold.
+    /// The share of the blocks that they hold, in the fullest pool.
     pub cache_usage: f64,
 }
 

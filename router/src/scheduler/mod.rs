@@ -7,28 +7,38 @@
 //! Shards run steps in order. So a slot or block can be handed on while a step in flight still uses it: the new
 //! owner's step comes later.
 
+mod allocation;
 mod blocks;
 mod budget;
+mod cache;
 mod drafts;
+mod groups;
 mod messages;
 mod plan;
 mod queue;
 mod sequence;
+mod snapshots;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     ops::Range,
 };
 
+use allocation::Running;
 use blocks::BlockPool;
+use cache::Cache;
+pub use groups::{CacheGroup, CacheKind};
 pub use messages::*;
-use sequence::{Running, Sequence};
+use plan::Reserved;
+use sequence::Sequence;
+use tree::BlockKey;
 
 pub struct Scheduler {
     config: Config,
-    pool: BlockPool,
+    cache: Cache,
     free_slots: Vec<u32>,
     /// Oldest first.
     running: Vec<Running>,
@@ -55,7 +65,7 @@ impl PrefixQuery {
 impl Scheduler {
     pub fn new(config: Config) -> Self {
         Self {
-            pool: BlockPool::new(config.blocks),
+            cache: Cache::new(&config),
             free_slots: (0..config.slots).rev().collect(),
             running: Vec::new(),
             running_max_tokens: 0,
@@ -70,8 +80,8 @@ impl Scheduler {
 
     /// Queues a new request, or one that another scheduler began.
     ///
-    /// The caller has checked the limits: there is a prompt and a token to generate, the whole sequence fits the cache,
-    /// and a prompt that cannot be chunked fits the budget.
+    /// The caller has checked the limits: there is a prompt and a token to generate, the sequence is within
+    /// `Config::longest_sequence`, and a prompt or an image that cannot be chunked fits the budget.
     pub fn add(&mut self, request: Request) {
         self.waiting.insert(request.id, Sequence::new(request));
     }
@@ -100,7 +110,7 @@ impl Scheduler {
 
     /// How many of a request's tokens the prefix cache would spare it.
     pub fn cached_tokens(&self, PrefixQuery(sequence): &PrefixQuery) -> usize {
-        self.cached_blocks(sequence).count() * self.config.block_size
+        self.cache.find_hit(sequence, &self.config).len() * self.config.block_size
     }
 
     /// An open request's prompt, and its output as far as results have told.
@@ -137,7 +147,7 @@ impl Scheduler {
             waiting: self.waiting.len(),
             running: self.running.len(),
             running_max_tokens: self.running_max_tokens,
-            cache_usage: 1.0 - self.pool.num_free_blocks() as f64 / f64::from(self.config.blocks),
+            cache_usage: self.cache.pools.iter().map(BlockPool::usage).fold(0.0, f64::max),
         }
     }
 
@@ -176,10 +186,11 @@ impl Scheduler {
         let RowOutput { sampled, scores } = match output {
             Ok(output) => output,
             Err(RowError { message, spoils_cache }) => {
-                // Every later block is found by way of the first.
-                let start = sequence.empty_prefix(&self.config);
-                if spoils_cache && let Some(first) = sequence.key(&start, 0, &self.config) {
-                    self.pool.invalidate(&first);
+                // The row was computed at the scale of the tokens that have been seen.
+                sequence.num_output_placeholders = 0;
+                let (scale, size) = (sequence.scale(&self.config), self.config.block_size);
+                if spoils_cache && let Some(first) = BlockKey::after(&[], &sequence.request, scale, size) {
+                    self.cache.tree.invalidate(&first);
                 }
                 self.remove(row.request);
                 events.push((row.request, Event::Failed(message)));
@@ -213,9 +224,10 @@ impl Scheduler {
         }
         if let Some(running) = index.map(|index| &mut self.running[index]) {
             if row.num_drafts > 0 {
-                running.roll_back(computed, &mut self.pool, &self.config);
+                running.roll_back(computed, &mut self.cache, &self.config);
             }
-            running.cache_full_blocks(computed, &mut self.pool, &self.config);
+            running.confirm(computed, &mut self.cache, &self.config);
+            running.cache_snapshot(row.start + row.count, &mut self.cache, &self.config);
         }
         if has_ended {
             self.remove(row.request);
@@ -227,17 +239,30 @@ impl Scheduler {
         self.running.binary_search_by_key(&id, |running| running.sequence.request.id).ok()
     }
 
-    fn preempt_youngest(&mut self) {
-        let sequence = self.stop_running(self.running.len() - 1);
+    fn preempt_youngest(&mut self, reserved: &mut Reserved) {
+        let youngest = self.running.len() - 1;
+        reserved.remove(&self.running[youngest], &self.config);
+        let sequence = self.stop_running(youngest);
         self.waiting.insert(sequence.request.id, sequence);
         self.stats.preemptions += 1;
     }
 
+    /// Returns its index among the running.
+    fn start_running(&mut self, sequence: Sequence) -> usize {
+        let slot = self.free_slots.pop().expect("a request that fits has a slot");
+        let index = self.running.partition_point(|running| running.sequence.request.id < sequence.request.id);
+        self.running_max_tokens += sequence.max_tokens();
+        self.running.insert(index, Running::new(sequence, slot, &mut self.cache, &self.config));
+        index
+    }
+
     fn stop_running(&mut self, index: usize) -> Sequence {
-        let Running { sequence, allocation } = self.running.remove(index);
-        self.pool.free(&allocation.blocks);
-        self.free_slots.push(allocation.slot);
-        self.running_max_tokens -= sequence.max_tokens();
+        let running = self.running.remove(index);
+        self.free_slots.push(running.slot);
+        self.running_max_tokens -= running.sequence.max_tokens();
+        let sequence = running.free(&mut self.cache);
+        let running_nodes: usize = self.running.iter().map(|running| running.path.len()).sum();
+        self.cache.limit_nodes(self.config.max_prefix_nodes + running_nodes);
         sequence
     }
 }

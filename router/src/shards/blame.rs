@@ -131,7 +131,8 @@ impl Denylist {
     fn fingerprint(&self, request: &Request, sampling: &Sampling) -> u64 {
         let biases: BTreeMap<_, _> = sampling.logit_bias.iter().map(|(id, bias)| (id, bias.to_bits())).collect();
         let rest = format!("{:?}", Sampling { seed: 0, logit_bias: <_>::default(), ..sampling.clone() });
-        let prompt = &request.tokens[..request.prompt_length];
+        let keys = &request.extra_keys;
+        let prompt = (&request.tokens[..request.prompt_length], keys.adapter, &keys.images);
         self.key.hash_one((prompt, request.max_new_tokens, request.scored.is_some(), biases, rest))
     }
 }

@@ -2,7 +2,7 @@
 
 use text_gen_proto::{self as proto, RowFlag};
 
-use crate::scheduler::{BadResult, RequestId, Row, RowError, RowOutput, Sampled, Score, Step, StepResult};
+use crate::scheduler::{BadResult, RequestId, Row, RowError, RowOutput, Sampled, Score, StateCopy, Step, StepResult};
 
 /// `settings_of` gives a request's sampling and its trace context.
 pub fn encode_step(
@@ -25,7 +25,9 @@ pub fn encode_step(
     proto::Step {
         id: step.id,
         admissions: admissions.collect(),
-        block_edits: pack(step.block_edits.iter().flat_map(|edit| [edit.slot, 0, edit.index as u32, edit.block])),
+        block_edits: pack(
+            step.block_edits.iter().flat_map(|edit| [edit.slot, edit.group as u32, edit.index as u32, edit.block]),
+        ),
         slots: column(|row| row.slot),
         starts: column(|row| row.start as u32),
         counts: column(|row| row.count as u32),
@@ -40,8 +42,8 @@ pub fn encode_step(
             .collect(),
         draft_counts: if step.drafts.is_empty() { Vec::new() } else { column(|row| row.num_drafts as u32) },
         drafts: pack(step.drafts),
-        restores: Vec::new(),
-        snapshots: Vec::new(),
+        restores: pack_copies(&step.restores),
+        snapshots: pack_copies(&step.snapshots),
     }
 }
 
@@ -100,6 +102,10 @@ fn pack(values: impl IntoIterator<Item = u32>) -> Vec<u8> {
     values.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
+fn pack_copies(copies: &[StateCopy]) -> Vec<u8> {
+    pack(copies.iter().flat_map(|copy| [copy.group as u32, copy.source, copy.destination]))
+}
+
 fn unpack(bytes: &[u8]) -> impl Iterator<Item = u32> {
     bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word))
 }
@@ -134,6 +140,18 @@ mod tests {
         let step = encode(rows(), vec![7, 8]);
         assert_eq!((step.counts, step.draft_counts, step.drafts), (pack([5, 3, 1]), pack([0, 2, 0]), pack([7, 8])));
         assert!(encode(rows()[2..].to_vec(), Vec::new()).draft_counts.is_empty());
+    }
+
+    #[test]
+    fn edits_and_copies_name_their_group() {
+        let step = Step {
+            block_edits: vec![crate::scheduler::BlockEdit { slot: 1, group: 2, index: 3, block: 4 }],
+            restores: vec![StateCopy { group: 5, source: 6, destination: 7 }],
+            snapshots: vec![StateCopy { group: 5, source: 7, destination: 8 }],
+            ..Step::default()
+        };
+        let step = encode_step(step, |_| unreachable!(), |_| false);
+        assert_eq!([step.block_edits, step.restores, step.snapshots], [pack(1..=4), pack(5..=7), pack([5, 7, 8])]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use text_gen_control::{Command, Group, Limits, Model, Ready, Report, VERSION};
-use text_gen_proto::StartResponse;
+use text_gen_proto::{CacheGroup, StartResponse, cache_group};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpListener,
@@ -52,6 +52,39 @@ async fn the_default_budget_follows_the_device() {
 }
 
 #[tokio::test]
+async fn a_window_lets_a_request_be_longer_than_the_cache() {
+    let full = CacheGroup::default();
+    let window = CacheGroup { kind: cache_group::Kind::Window.into(), window: 64, pool: 0 };
+    let state = CacheGroup { kind: cache_group::Kind::State.into(), window: 0, pool: 1 };
+    // A window of 64 tokens can touch 5 blocks of 16.
+    let cases = [
+        (vec![window], vec![5], 80, 4096),
+        (vec![window], vec![4], 64, 64),
+        (vec![full, window], vec![40], 320, 35 * 16),
+        (vec![full, state], vec![40, 2], 640, 640),
+    ];
+    for (cache_groups, pool_blocks, cache, total) in cases {
+        let mut rig = Rig::new(flags()).await;
+        rig.send_model().await;
+        rig.send_group(vec![Ok(StartResponse { cache_groups, pool_blocks, ..facts() })]).await;
+        let Report::Ready(ready) = rig.report().await else { panic!("the router did not start") };
+        assert_eq!((ready.cache_tokens, ready.max_total_tokens), (cache, total));
+    }
+}
+
+#[tokio::test]
+async fn cache_groups_that_break_the_contract_are_refused() {
+    let group = |kind: cache_group::Kind, pool| CacheGroup { kind: kind.into(), window: 0, pool };
+    let (full, window, state) = (cache_group::Kind::Full, cache_group::Kind::Window, cache_group::Kind::State);
+    for cache_groups in [vec![], vec![group(full, 1)], vec![group(window, 0)], vec![group(full, 0), group(state, 0)]] {
+        let mut rig = Rig::new(flags()).await;
+        rig.send_model().await;
+        rig.send_group(vec![Ok(StartResponse { cache_groups, ..facts() })]).await;
+        assert_eq!(rig.failure().await.what, "The shards broke the protocol");
+    }
+}
+
+#[tokio::test]
 async fn impossible_limits_are_refused_with_flags_and_numbers() {
     let total = |total| Limits { max_total_tokens: Some(total), ..flags() };
     let cases = [
@@ -59,7 +92,7 @@ async fn impossible_limits_are_refused_with_flags_and_numbers() {
         (
             total(200),
             StartResponse { pool_blocks: vec![10], ..facts() },
-            "--max-total-tokens is 200, but the KV cache holds only 160 tokens.",
+            "--max-total-tokens is 200, but the KV cache holds only 160 tokens of one request.",
         ),
         (
             Limits { max_input_tokens: Some(200), ..total(200) },

@@ -1,6 +1,6 @@
 //! Drafts save steps, and cost other requests nothing.
 
-use super::{shard::Model, *};
+use super::*;
 
 /// A source of drafts that knows the model's answer, and errs on purpose.
 pub struct Drafter {
@@ -27,7 +27,7 @@ impl Drafter {
         // A source that is not perfect has nothing to say at times.
         let length = if self.accuracy < 1.0 { self.rng.random_range(0..=self.length) } else { self.length };
         for _ in 0..length {
-            let right = model.next_token(request.id, &request.tokens, request.prompt_length).id;
+            let right = model.next_token(&request).id;
             request.tokens.push(if self.rng.random_bool(self.accuracy) { right } else { (right + 1) % VOCABULARY });
         }
         request.tokens.split_off(known)
@@ -68,7 +68,7 @@ fn drafts_get_the_tokens_that_the_step_has_left() {
 
 #[test]
 fn drafts_get_only_blocks_that_nobody_needs() {
-    let mut world = with_right_drafts(Config { blocks: 2, ..roomy(1) });
+    let mut world = with_right_drafts(Config { pool_blocks: vec![2], ..roomy(1) });
     world.add(prompt(0, 0, 13), 12, true, false);
     world.add(prompt(0, 1, 5), 4, true, false);
     assert_eq!(drafts_by_step(&mut world), [0, 2 + 2, 7]);

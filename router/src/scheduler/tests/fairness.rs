@@ -1,6 +1,6 @@
 //! Short requests get past long ones, and long ones still get their turn.
 
-use super::*;
+use super::{random::*, *};
 
 /// Runs until `id` has ended, and returns how many steps that took. `between` is called before each.
 fn steps_until_end(world: &mut World, id: RequestId, mut between: impl FnMut(&mut World)) -> usize {
@@ -79,7 +79,7 @@ fn chunks_shrink_with_their_position_and_a_new_prompt_pays_its_own_price() {
 
 /// A cache of 1,024 tokens, in which a stream holds 300 and a prompt of 800 has to wait for it.
 fn with_a_prompt_that_does_not_fit(slots: u32) -> (World, RequestId) {
-    let mut world = World::new(Config { blocks: 64, slots, ..roomy(2) });
+    let mut world = World::new(Config { pool_blocks: vec![64], slots, ..roomy(2) });
     world.add(prompt(0, 0, 300), 100, true, false);
     let large = world.add(prompt(0, 1, 800), 1, true, false);
     run(&mut world, 3);
@@ -132,7 +132,7 @@ fn no_request_starves_under_endless_random_arrivals() {
                 add_random_request(world, &config, &stems[..2], rng);
             }
         });
-        assert!(steps <= 4 * config.blocks as usize * config.block_size, "seed {seed} took {steps} steps");
+        assert!(steps <= 4 * config.longest_sequence(1, LONGEST_SEQUENCE), "seed {seed} took {steps} steps");
     }
 }
 
@@ -140,7 +140,7 @@ fn no_request_starves_under_endless_random_arrivals() {
 fn overtaking_in_a_full_cache_wastes_little_work() {
     for (blocks, longest) in [(128, 1500), (256, 1500), (128, 300)] {
         let rng = &mut StdRng::seed_from_u64(0);
-        let mut world = World::new(Config { blocks, ..roomy(2) });
+        let mut world = World::new(Config { pool_blocks: vec![blocks], ..roomy(2) });
         let mut needed = 0;
         for name in 0..80 {
             let length =

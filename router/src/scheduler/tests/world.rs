@@ -1,13 +1,11 @@
 //! A scheduler between simulated clients and a simulated shard, with every invariant checked at every move.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{
     drafts::Drafter,
-    shard::{Model, Salts, Shard},
+    model::Model,
+    shard::{KeysByRequest, Seen, Shard},
 };
 use crate::scheduler::*;
 
@@ -23,14 +21,15 @@ pub struct World {
     pub in_flight: VecDeque<Step>,
     /// Requests that have ended with a result, in order.
     pub finished: Vec<RequestId>,
-    /// Steps that were in flight at a crash.
-    pub steps_lost: usize,
+    /// The prompt and the output of the last of them.
+    pub last_answered: Option<Vec<u32>>,
+    pub seen: Seen,
     /// Requests that must get no row.
     pub held: BTreeSet<RequestId>,
     /// For the requests that are added from here on.
-    pub salt: Option<&'static str>,
+    pub keys: ExtraKeys,
     pub drafter: Drafter,
-    salts: Salts,
+    keys_by_request: KeysByRequest,
     config: Config,
     shard: Shard,
     open: BTreeMap<RequestId, Client>,
@@ -43,11 +42,12 @@ impl World {
             scheduler: Scheduler::new(config.clone()),
             in_flight: VecDeque::new(),
             finished: Vec::new(),
-            steps_lost: 0,
+            last_answered: None,
+            seen: Seen::new(),
             held: BTreeSet::new(),
-            salt: None,
+            keys: ExtraKeys::default(),
             drafter: Drafter::new(0, 0.0),
-            salts: Salts::new(),
+            keys_by_request: KeysByRequest::new(),
             shard: Shard::new(&config),
             open: BTreeMap::new(),
             next_id: 0,
@@ -62,10 +62,9 @@ impl World {
     pub fn add(&mut self, tokens: Vec<u32>, max_new_tokens: usize, ignore_eos: bool, score: bool) -> RequestId {
         let (id, prompt_length) = (self.next_id, tokens.len());
         self.next_id += 1;
-        let (scored, salt) = (score.then_some(0), self.salt.map(Arc::from));
-        self.salts.insert(id, salt.clone());
-        let request =
-            Request { id, tokens, prompt_length, max_new_tokens, ignore_eos, scored, extra_keys: ExtraKeys { salt } };
+        let (scored, extra_keys) = (score.then_some(0), self.keys.clone());
+        self.keys_by_request.insert(id, extra_keys.clone());
+        let request = Request { id, tokens, prompt_length, max_new_tokens, ignore_eos, scored, extra_keys };
         self.scheduler.add(request.clone());
         self.open.insert(id, Client { request, scores: Vec::new(), was_failed: false });
         id
@@ -87,7 +86,8 @@ impl World {
             assert_eq!(positions.map(|span| (span.start, span.end)), start.zip(end));
             self.scheduler.add(request);
         }
-        self.steps_lost += self.in_flight.len();
+        self.note("a crash with a step in flight", !self.in_flight.is_empty());
+        self.note("a crash with drafts in flight", self.in_flight.iter().any(|step| !step.drafts.is_empty()));
         self.shard = Shard::new(&self.config);
         self.in_flight.clear();
         self.audit();
@@ -105,6 +105,7 @@ impl World {
             };
             let step = self.scheduler.plan(|id| self.held.contains(&id), propose);
             let is_idle = step.is_none();
+            step.iter().for_each(|step| self.check_drafts_take_no_reserved_block(step));
             step.iter().flat_map(|step| &step.rows).for_each(|row| self.check_row(row));
             self.in_flight.extend(step);
             self.audit();
@@ -120,15 +121,18 @@ impl World {
     }
 
     /// Runs the oldest step in flight, if there is one, and returns it.
-    pub fn finish_step(&mut self, mut fails: impl FnMut() -> bool) -> Option<Step> {
+    pub fn finish_step(&mut self, fails: impl FnMut() -> bool) -> Option<Step> {
         let step = self.in_flight.pop_front()?;
-        let result = self.shard.run(&step, &self.salts, |row| {
-            let fails = fails();
-            self.open.entry(row.request).and_modify(|client| client.was_failed |= fails);
-            fails
-        });
+        let result = self.shard.run(&step, &self.keys_by_request, &mut self.seen, fails);
+        for (row, output) in step.rows.iter().zip(&result.rows) {
+            self.open.entry(row.request).and_modify(|client| client.was_failed |= output.is_err());
+        }
+        let open_rows = step.rows.iter().zip(&result.rows).filter(|(row, _)| self.open.contains_key(&row.request));
+        let yielded: usize = open_rows.flat_map(|(_, output)| output).map(|output| output.sampled.len()).sum();
         let mut events = Vec::new();
         self.scheduler.complete(result, &mut events).unwrap();
+        let tokens = events.iter().filter(|(_, event)| matches!(event, Event::Token { .. })).count();
+        self.note("an end among accepted drafts", tokens < yielded);
         events.into_iter().for_each(|(id, event)| self.receive(id, event));
         assert!(self.open.values().all(|client| !client.was_failed), "a row's error was not reported");
         self.audit();
@@ -145,7 +149,7 @@ impl World {
             assert!(steps.len() < 100_000, "the requests never end");
         }
         assert!(self.open.is_empty(), "requests {:?} were lost", self.open());
-        assert_eq!(self.scheduler.pool.num_free_blocks(), self.config.blocks as usize, "blocks have leaked");
+        assert_eq!(self.scheduler.load().cache_usage, 0.0, "blocks have leaked");
         steps
     }
 
@@ -165,14 +169,16 @@ impl World {
             Event::PromptScores(more) => scores.extend(more),
             Event::Token { sampled, finish } => {
                 assert!(!*was_failed, "request {id} went on after its error");
-                assert_eq!(sampled, model.next_token(id, &request.tokens, request.prompt_length), "request {id}");
-                let prompt = &request.tokens[..request.prompt_length];
-                assert_eq!(*scores, request.scored.map_or(vec![], |_| model.score_prompt(prompt)), "request {id}");
+                assert_eq!(sampled, model.next_token(request), "request {id}");
+                assert_eq!(*scores, request.scored.map_or(vec![], |_| model.score_prompt(request)), "request {id}");
                 request.tokens.push(sampled.id);
                 let is_full = request.tokens.len() == request.prompt_length + request.max_new_tokens;
                 let is_eos = !request.ignore_eos && self.config.eos_token_ids.contains(&sampled.id);
                 assert_eq!(finish, is_full.then_some(Finish::Length).or(is_eos.then_some(Finish::EndOfSequence)));
-                self.finished.extend(finish.map(|_| id));
+                if finish.is_some() {
+                    self.finished.push(id);
+                    self.last_answered = Some(request.tokens.clone());
+                }
             }
         }
         if is_last {
@@ -180,12 +186,50 @@ impl World {
         }
     }
 
-    fn audit(&self) {
-        let Scheduler { pool, running, waiting, free_slots, .. } = &self.scheduler;
-        pool.audit(running.iter().map(|running| running.allocation.blocks.as_slice()));
-        assert_eq!(running.len() + free_slots.len(), self.config.slots as usize, "a slot has leaked");
+    fn check_drafts_take_no_reserved_block(&self, step: &Step) {
+        let (Scheduler { cache, running, .. }, config) = (&self.scheduler, &self.config);
+        let blocks = |positions: usize| positions.div_ceil(config.block_size);
+        let has_grown = |row: &Row| blocks(row.start + row.count) > blocks(row.start + row.count - row.num_drafts);
+        if step.rows.iter().any(has_grown) {
+            for pool in config.pools().filter(|&pool| config.attention_groups_in(pool) > 0) {
+                let reserved: usize = running.iter().map(|running| running.reserved_blocks(pool, config)).sum();
+                assert!(reserved <= cache.num_free_blocks(pool), "drafts have taken a block that is needed");
+            }
+        }
+    }
+
+    fn note(&mut self, event: &'static str, has_happened: bool) {
+        self.seen.extend(has_happened.then_some(event));
+    }
+
+    fn audit(&mut self) {
+        let (Scheduler { cache, running, waiting, free_slots, .. }, config) = (&self.scheduler, &self.config);
+        let mut references = vec![Vec::new(); config.pool_blocks.len()];
+        for running in running {
+            for (table, group) in running.tables.iter().zip(&config.groups) {
+                references[group.pool].extend(&table.blocks);
+                if let CacheKind::Window(window) = group.kind {
+                    let is_read = (table.first + 1) * config.block_size + window > running.num_confirmed_tokens + 1;
+                    assert!(is_read, "a block behind a window is kept");
+                }
+            }
+            running.snapshots.blocks().for_each(|(group, block)| references[config.groups[group].pool].push(block));
+        }
+        cache.tree.audit(
+            cache.pools.iter().zip(references).flat_map(|(pool, references)| pool.audit(references.into_iter())),
+            running.iter().filter_map(|running| running.path.last().copied()),
+            running.iter().flat_map(|running| running.snapshots.requested.iter().map(|&(_, node)| node)),
+        );
+        assert_eq!(running.len() + free_slots.len(), config.slots as usize, "a slot has leaked");
         assert_eq!(running.len() + waiting.len(), self.open.len(), "a request is kept after its end, or lost");
         let max_tokens: usize = running.iter().map(|running| running.sequence.max_tokens()).sum();
         assert_eq!(self.scheduler.load().running_max_tokens, max_tokens);
+        let running_nodes: usize = running.iter().map(|running| running.path.len()).sum();
+        let (nodes, most_nodes) = (cache.tree.num_nodes(), config.max_prefix_nodes + running_nodes);
+        assert!(nodes <= most_nodes, "the prefix tree has outgrown its limit");
+
+        let is_preempted = waiting.values().any(|sequence| sequence.has_drafts_in_flight);
+        self.note("a preemption with drafts in flight", is_preempted);
+        self.note("a prefix tree at its limit", nodes > running_nodes && nodes == most_nodes);
     }
 }
