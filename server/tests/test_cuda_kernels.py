@@ -119,6 +119,18 @@ def test_sdpa_in_small_parts(self_tests, heads, batch):
     self_test(self_tests, SdpaAttention(most_values=4000), HEADS[heads], *BATCHES[batch])
 
 
+def test_sdpa_does_not_pad_short_decodes_to_a_long_one(self_tests, monkeypatch):
+    lengths, gathered, attend = [3] * 20 + [9000] + [5] * 20, [], torch.nn.functional.scaled_dot_product_attention
+
+    def counting(queries, keys, *arguments, **options):
+        gathered.append(keys.shape[0] * keys.shape[2])
+        return attend(queries, keys, *arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    self_test(self_tests, SdpaAttention(), Heads(2, 2, 64, 0.1), [1] * len(lengths), lengths)
+    assert len(gathered) == 3 and sum(gathered) < 3 * sum(lengths)
+
+
 def test_a_page_past_what_32_bits_can_count(kernels):
     """The cache is never touched but for that page, so it takes no memory."""
     self_tests, attention = SelfTests(DEVICE, torch.float16), make_attention("triton", DEVICE.specs, torch.float16, [])

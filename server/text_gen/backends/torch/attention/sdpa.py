@@ -1,5 +1,7 @@
 """Attention by gathering keys and values for torch's own, a bounded part at a time. It runs on any device."""
 
+from collections.abc import Iterator
+
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -7,6 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from text_gen.backends.torch.cache import LayerCache
 from text_gen.backends.torch.inputs import AttentionMetadata
 from text_gen.layers.ops import Heads
+
+# Rows stay together while their padding is within this many values, so that a small batch takes one call.
+_FREE_PADDING = 1 << 20
 
 
 class SdpaAttention:
@@ -37,15 +42,23 @@ class SdpaAttention:
         return torch.cat(parts)
 
     def decode(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
-        parts, heads, lengths = [], cache.heads, metadata.seq_lens_cpu
-        stretch = max(self._most_values // (_per_key(heads) * _span(heads, 1, int(lengths.max()))), 1)
-        for start in range(0, len(queries), stretch):
-            own = slice(start, start + stretch)
-            longest = int(lengths[own].max())
-            parts.append(
-                _attend(queries[own, None], cache, metadata.block_tables[own], metadata.seq_lens[own], longest)
-            )
+        parts = [
+            _attend(queries[own, None], cache, metadata.block_tables[own], metadata.seq_lens[own], longest)
+            for own, longest in self._parts(cache.heads, metadata.seq_lens_cpu.tolist())
+        ]
         return torch.cat(parts)[:, 0]
+
+    def _parts(self, heads: Heads, lengths: list[int]) -> Iterator[tuple[slice, int]]:
+        """Runs of rows, with the length that each run is padded to. Short rows are not padded to a far longer one."""
+        first = longest = needed = 0
+        for row, length in enumerate(lengths):
+            needed += (own := _span(heads, 1, length) * _per_key(heads))
+            padded = (row + 1 - first) * _span(heads, 1, max(longest, length)) * _per_key(heads)
+            if row > first and padded > min(2 * needed + _FREE_PADDING, self._most_values):
+                yield slice(first, row), longest
+                first, longest, needed = row, 0, own
+            longest = max(longest, length)
+        yield slice(first, None), longest
 
 
 def _per_key(heads: Heads) -> int:
