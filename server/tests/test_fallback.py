@@ -55,7 +55,7 @@ def test_matches_transformers_on_one_and_two_ranks(tmp_path, case, caplog, loadi
     assert ("every shard holds all of it" in caplog.text) == (FOREIGN[case].route != "split")
 
 
-@pytest.mark.parametrize("case", ["mamba", "bloom post-norm", "lfm2"])
+@pytest.mark.parametrize("case", ["mamba", "bloom post-norm", "lfm2", "gpt_oss"])
 def test_the_probe_catches_a_model_that_mixes_tokens_behind_the_hook(tmp_path, case, monkeypatch):
     monkeypatch.setattr(traits, "why_not_paged", lambda model: None)
     backend = load_backend(save_case(tmp_path, case), "fallback")

@@ -286,7 +286,7 @@ def test_a_value_that_is_not_finite_in_the_cache_spoils_only_the_queries_that_se
     np.testing.assert_array_equal(ops.replay(batch, x), expected)
 
 
-def test_only_wanted_rows_come_out(harness):
+def test_only_the_rows_at_logits_indices_come_out(harness):
     heads, matrix = Heads(1, 1, 8, 0.3), harness.matrix(24, 8)
     ops = harness.record(
         lambda ops, x: ops.linear(ops.attend(x, heads), matrix, x), [24], cache_for(heads, "float32", 1)

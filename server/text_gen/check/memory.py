@@ -113,8 +113,8 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
     if options.cache_tokens:
         blocks = -(-options.cache_tokens // BLOCK_SIZE)
     else:
-        # For a native model on a GPU this is a bound: the shard also leaves room for its largest step.
-        part = (1 if needs.is_native else 2) if options.on_gpu else 4
+        # For a paged cache on a GPU this is a bound: the shard also leaves room for its largest step.
+        part = (2 if needs.keeps_own_cache else 1) if options.on_gpu else 4
         useful = caches[0].useful_blocks(options.slots, options.max_total_tokens or needs.context_length)
         blocks = min(memory.room_in_blocks(options.slots, useful, part) for memory in memories)
     return Footprint(dtype, weights, caches, options.slots, blocks, memories)

@@ -47,6 +47,8 @@ class Needs:
     shares: Callable[[int, Quantize | None], list[Share]]
     faults: list[Failure] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Through transformers, without paged attention.
+    keeps_own_cache: bool = False
 
     @property
     def is_native(self) -> bool:
@@ -146,6 +148,7 @@ def _through_transformers(
         facts.parameters,
         shares,
         faults,
+        keeps_own_cache=facts.why_not_paged is not None,
     )
 
 

@@ -27,6 +27,8 @@ def why_not_paged(model: Any) -> str | None:
     if getattr(config, "attention_chunk_size", None):
         return "it attends within chunks"
     for module in model.modules():
+        if getattr(module, "sinks", None) is not None:
+            return "its attention has sinks"
         kinds = getattr(module, "rope_type", "")
         if {"dynamic", "longrope"} & set(kinds.values() if isinstance(kinds, dict) else [kinds]):
             return "its position embeddings depend on the length of the sequence"
