@@ -61,9 +61,16 @@ from text_gen.layers.rope import Rope
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
 from text_gen.options import GpuOptions
-from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
+from text_gen.sampling.types import Ids, SampleRequest, SamplingParams, Tokenization
 
 DECODE_TARGET, PREFILL_TARGET = 0.75, 0.60
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    # With every expert chosen, no rounding can change which ones a token gets.
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 3},
+    # Two cache groups: a full layer and a sliding window.
+    "qwen2": {"num_hidden_layers": 2, "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1},
+}
 
 
 def shape(width: int, inner: int, heads: int, layers: int, vocabulary: int) -> dict[str, Any]:
@@ -111,8 +118,7 @@ class Requests:
         admissions = [
             Admit(slot, np.array(ids, np.uint32), len(ids), SamplingParams()) for slot, ids in enumerate(prompts)
         ]
-        blocks = np.arange(len(prompts) * self._blocks, dtype=np.uint32)
-        edits = np.stack([blocks // self._blocks, np.zeros_like(blocks), blocks % self._blocks, blocks], axis=1)
+        edits = self._edits(len(prompts))
         first = Step(admissions, edits, slots, np.zeros_like(slots), lengths, bytes([SAMPLE] * len(slots)))
         wait = self._launch(first)
         for done in range(new_tokens - 1):
@@ -120,6 +126,18 @@ class Requests:
             earlier, wait = wait, self._launch(decode)
             yield earlier()
         yield wait()
+
+    def verify(self, prompt: Sequence[int], output: Sequence[int]) -> StepResult:
+        """After `generate`, for its first request: goes back to its first token, with the others as drafts."""
+        admit = Admit(0, np.array([*prompt, output[0]], np.uint32), len(prompt), SamplingParams())
+        slots, starts, counts = np.array([[0], [len(prompt)], [len(output)]], np.uint32)
+        drafts = np.array(output[1:], np.uint32)
+        step = Step([admit], self._edits(1), slots, starts, counts, bytes([SAMPLE]), counts - 1, drafts)
+        return self._engine.launch(step, list)()
+
+    def _edits(self, slots: int) -> Ids:
+        entries = np.indices((slots, len(self.backend.cache_layout.groups), self._blocks)).reshape(3, -1)
+        return np.vstack([entries, np.arange(entries.shape[1])]).T.astype(np.uint32)
 
     def _launch(self, step: Step) -> Callable[[], StepResult]:
         with _never_waiting():
@@ -217,12 +235,8 @@ class Session:
                 self_test(self_tests, attention, heads, counts, [long, long // 2 + 1, 3])
 
     def check_model(self, family: str, attention: str, graph_sizes: tuple[int, ...]) -> None:
-        # With every expert chosen, no rounding can change which ones a token gets.
-        fields = self.scale.checked | (
-            {"num_local_experts": 3, "num_experts_per_tok": 3} if family == "mixtral" else {}
-        )
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **fields)
+        config = transformers.AutoConfig.for_model(family, **self.scale.checked | FAMILIES[family])
         reference: Any = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)  # type: ignore[no-untyped-call]
         for parameter in reference.parameters():
             if parameter.dim() > 1:
@@ -233,12 +247,15 @@ class Session:
             fill = partial(Weights.load, loader=Loader(model, read_tensors(Path(folder))))
             backend = load_native(model, fill, "float16", self.device, Collectives(), _options(attention, graph_sizes))
         prompts = [torch.randint(config.vocab_size, [length]).tolist() for length in self.scale.checked_prompts]
-        requests = Requests(backend, 4, max(map(len, prompts)) + self.scale.decodes, sum(map(len, prompts)))
+        requests = Requests(backend, 4, max(map(len, prompts)) + self.scale.decodes + 1, sum(map(len, prompts)))
         if backend.attention.can_capture and backend.graph_sizes != list(graph_sizes):
             raise Mismatch("the graphs were not captured")
         results = list(requests.generate(prompts, self.scale.decodes))
-        for row, prompt in enumerate(prompts):
-            tokens, logprobs = zip(*((result.tokens[row], result.logprobs[row]) for result in results), strict=True)
+        outputs = [[(result.tokens[row], result.logprobs[row]) for result in results] for row in range(len(prompts))]
+        verified = requests.verify(prompts[0], [token for token, _ in outputs[0][:4]])
+        outputs.append([outputs[0][0], *zip(verified.tokens, verified.logprobs, strict=True)])
+        for row, (prompt, output) in enumerate(zip([*prompts, prompts[0]], outputs, strict=True)):
+            tokens, logprobs = zip(*output, strict=True)
             expected = reference(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1].log_softmax(1)
             chosen = expected[range(len(tokens)), list(tokens)]
             error = float(torch.cat([(chosen - torch.tensor(logprobs)).abs(), expected.amax(1) - chosen]).max())
@@ -356,7 +373,7 @@ def main() -> int:
         if session.check(f"{name} attention", partial(session.check_attention, name))
     ]
     for name in usable:
-        cases = [("llama", ()), ("mixtral", (4,))] if name != "sdpa" else [("llama", ())]
+        cases = [("llama", ()), ("mixtral", (4,)), ("qwen2", (4,))] if name != "sdpa" else [("qwen2", ())]
         for family, sizes in cases:
             title = f"{family} against transformers, with {name} attention{' and graphs' * bool(sizes)}"
             session.check(title, partial(session.check_model, family, name, sizes))
