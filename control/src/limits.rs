@@ -61,7 +61,7 @@ pub struct Limits {
     #[arg(help_heading = BATCHING)]
     #[arg(long, env, value_name = "N", value_parser = positive())]
     pub max_batch_prefill_tokens: Option<u32>,
-    /// The size of the KV cache in tokens [default: chosen from the available memory]
+    /// The size of the KV cache in tokens. With sliding windows, a request may be longer [default: chosen from the available memory]
     #[arg(help_heading = BATCHING)]
     #[arg(long, env, value_name = "N", value_parser = room_for_a_request())]
     pub max_batch_total_tokens: Option<u32>,

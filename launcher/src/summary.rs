@@ -16,6 +16,11 @@ pub fn text(config: &Config, model: &str, ready: &Ready, address: SocketAddr, ho
     let hosts = Vec::from_iter(BTreeSet::from_iter(hosts.iter().copied()));
     let hosts = if hosts.is_empty() { String::new() } else { format!(", on {}", hosts.join(", ")) };
     let each = if config.shards.replicas > 1 { " in each replica" } else { "" };
+    let longer = if max_total_tokens > cache_tokens {
+        "; a request may be longer, since some layers keep only its end"
+    } else {
+        ""
+    };
     let reach = if address.ip().is_loopback() { " (this machine only; --hostname 0.0.0.0 admits others)" } else { "" };
     let key = if config.http.api_key.is_some() { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
     // Brackets in an IPv6 address mean something else to a shell.
@@ -25,7 +30,7 @@ pub fn text(config: &Config, model: &str, ready: &Ready, address: SocketAddr, ho
     let rows = [
         ("device", format!("{device}, {dtype}")),
         ("shards", format!("{}{hosts}", count_shards(&config.shards))),
-        ("cache", format!("{cache_tokens} tokens{each}")),
+        ("cache", format!("{cache_tokens} tokens{each}{longer}")),
         ("context", format!("{max_total_tokens} tokens a request, {max_input_tokens} of them in its prompt")),
         ("API", format!("{url}, and OpenAI's at {url}/v1{reach}")),
         ("chat", format!("{url}/playground")),

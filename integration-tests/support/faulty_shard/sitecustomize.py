@@ -12,6 +12,7 @@ from pathlib import Path
 # A prompt that starts with two of these crashes the shard.
 CRASH = 13
 # With two of these, it is killed as if by another process, once for each file in the folder that KILLS names.
+# KILL_FROM puts that off until a row starts at that position or later.
 KILL = 14
 
 if "--rank" in sys.orig_argv:
@@ -31,10 +32,10 @@ if "--rank" in sys.orig_argv:
 
     def launch_with_faults(self, step, *rest):
         admitted.update({admit.slot: admit.tokens.tolist() for admit in step.admissions})
-        for slot in step.slots.tolist():
+        for slot, start in zip(step.slots.tolist(), step.starts.tolist(), strict=True):
             if admitted[slot][:2] == [CRASH] * 2:
                 ctypes.string_at(0)
-            if admitted[slot][:2] == [KILL] * 2:
+            if admitted[slot][:2] == [KILL] * 2 and start >= int(os.environ.get("KILL_FROM", 0)):
                 kill_once()
         return launch(self, step, *rest)
 
