@@ -46,8 +46,8 @@ async fn each_row_gets_its_own_mask_with_two_steps_in_flight() {
 }
 
 /// Each mask of a counted run of letters has to go through all of these, which takes some milliseconds.
-async fn with_long_words() -> Rig {
-    let mut rig = Rig::new(flags()).await;
+async fn with_long_words(limits: Limits) -> Rig {
+    let mut rig = Rig::new(limits).await;
     let word = |number: u32| number.to_string().bytes().map(|digit| char::from(digit + 49)).cycle().take(200).collect();
     rig.send_model_with((10_000..25_000).map(word).collect()).await;
     rig.revive().await;
@@ -56,7 +56,7 @@ async fn with_long_words() -> Rig {
 
 #[tokio::test]
 async fn slow_masks_hold_up_only_their_own_request_and_outlive_the_shards() {
-    let mut rig = with_long_words().await;
+    let mut rig = with_long_words(flags()).await;
     let brake = rig.shards[0].brake.clone().write_owned().await;
     let mut slow = rig.open("/generate_stream", constrained("xyz", "[a-z]{2000}")).await;
     let plain = rig.open("/generate_stream", ask("plain", 500)).await;
@@ -74,6 +74,19 @@ async fn slow_masks_hold_up_only_their_own_request_and_outlive_the_shards() {
         assert_eq!(slow.event().await.unwrap()["token"]["text"], letter.to_string());
     }
     assert_eq!(rig.shards[0].admissions().len(), 2, "it did not go on with the new shards");
+}
+
+#[tokio::test]
+async fn a_slow_grammar_gets_no_drafts() {
+    let rig = with_long_words(Limits { speculate: 8, ..flags() }).await;
+    let ends_with_drafts =
+        || rig.shards[0].steps.lock().unwrap().iter().rev().take(5).any(|step| !step.drafts.is_empty());
+    let mut body = ask("xyz", 150);
+    assert_eq!(rig.post("/generate", body.clone()).await.1["generated_text"], "xyz".repeat(50));
+    assert!(ends_with_drafts());
+    body["parameters"]["grammar"] = json!({"type": "regex", "value": "[a-z]{2000}"});
+    assert_eq!(rig.post("/generate", body).await.1["generated_text"], "xyz".repeat(50));
+    assert!(!ends_with_drafts());
 }
 
 #[tokio::test]

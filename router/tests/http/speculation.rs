@@ -1,6 +1,7 @@
 //! Drafts, on shards that claim whole seconds for a step. Beside those the real time is nothing, so a busy machine
 //! changes no decision.
 
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
 use text_gen_control::{Cause, Limits, Verdict};
 use text_gen_proto::{StartResponse, Step};
@@ -121,6 +122,35 @@ async fn one_step_is_in_flight_while_drafts_pay_and_two_otherwise() {
         until(async || shard.step_count() >= answered + in_flight).await;
         assert_eq!(rig.get("/health").await.0, 200);
         assert_eq!(shard.step_count(), answered + in_flight);
+    }
+}
+
+/// The seconds that the shard claims for a batch.
+async fn seconds(speculate: u32, script: &str, streams: usize, (each_step, each_token): (u64, u64)) -> f64 {
+    let rig = rig_with(speculate, facts(), script, (each_step, each_token)).await;
+    let body = json!({"prompt": vec![PROMPT; streams], "max_tokens": script.len()});
+    assert_eq!(rig.post("/v1/completions", body).await.1["choices"][streams - 1]["text"], script);
+    let tokens: u32 = steps(&rig).iter().flat_map(|step| words(&step.counts)).sum();
+    (each_step * steps(&rig).len() as u64 + each_token * u64::from(tokens)) as f64
+}
+
+#[tokio::test]
+async fn drafts_gain_where_they_are_cheap_and_right_and_lose_next_to_nothing_elsewhere() {
+    let random = &mut StdRng::seed_from_u64(0);
+    let mut copy_with_errors = |share| -> String {
+        let letter = |letter| if random.random_bool(share) { random.random_range('a'..='z') } else { letter };
+        PROMPT.chars().cycle().take(600).map(letter).collect()
+    };
+    for (errors, streams, cost, least_speedup) in [
+        (0.02, 1, (6, 1), 2.0),
+        (0.02, 16, (200, 1), 2.0),
+        (0.7, 1, (6, 1), 0.97),
+        (0.2, 16, (6, 1), 0.97),
+        (0.05, 16, (0, 1), 0.97),
+    ] {
+        let script = copy_with_errors(errors);
+        let speedup = seconds(0, &script, streams, cost).await / seconds(8, &script, streams, cost).await;
+        assert!(speedup > least_speedup, "{speedup} with {errors} errors, {streams} streams and {cost:?}");
     }
 }
 
