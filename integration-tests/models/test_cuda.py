@@ -3,7 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from checkpoints import LLAMA, as_text, assert_matches, random_ids, save_tiny
+from checkpoints import LLAMA, as_text, assert_matches, load_reference, random_ids, reference_logprobs, save_tiny
+from families import save_case
 from harness import STAND_IN_GPU, Server
 
 STORY = "Every spring the lighthouse keeper rowed to the mainland for oil, flour and the newspapers of the winter. " * 3
@@ -54,3 +55,36 @@ def test_so_does_a_model_from_transformers_on_two_shards(tmp_path):
     assert "split among the shards" in server.log and "with sdpa attention" in server.log
     tokens = details["prefill"] + details["tokens"]
     assert_matches(tmp_path, [token["id"] for token in tokens], [token["logprob"] for token in tokens[1:]])
+
+
+@pytest.mark.parametrize(
+    ("case", "flags"),
+    [
+        pytest.param("gemma2", ("--device", "cuda", "--num-shard", 2), marks=pytest.mark.thorough),
+        pytest.param("lfm2", ("--device", "cuda", "--num-shard", 2), marks=pytest.mark.thorough),
+        ("gemma3_text", ()),
+    ],
+)
+def test_the_torch_runner_keeps_windows_states_and_drafts_apart(tmp_path, case, flags):
+    """Requests share a prefix, and do not all fit the cache. With three tokens to choose from, they repeat n-grams."""
+    allowed, shared = [3, 4, 5], random_ids(70)
+    prompts = [shared + [3 + token % 3 for token in random_ids(30 + 9 * seed, seed)] for seed in range(6)]
+    sampling = {"max_tokens": 40, "allowed_token_ids": allowed, "temperature": 1, "seed": 1, "logprobs": 0}
+    limits = ("--dtype", "float32", "--max-batch-prefill-tokens", 48, "--max-batch-total-tokens", 256)
+
+    def ask(prompt):
+        body = {"prompt": prompt, **sampling}
+        [choice] = server.client.post("/v1/completions", json=body).raise_for_status().json()["choices"]
+        return [int(word[1:]) for word in choice["text"].split()], choice["logprobs"]["token_logprobs"]
+
+    save_case(tmp_path, case)
+    with Server(*limits, *flags, model=tmp_path, env=STAND_IN_GPU if flags else {}) as server:
+        answers = [ask(prompts[0]), ask(prompts[0])]
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            answers += pool.map(ask, prompts)
+        metrics = server.metrics()
+    assert metrics["spec_decode_num_draft_tokens"] > 0 and metrics["prefix_cache_hit_tokens"] > 0
+    assert answers[0][0] == answers[1][0] == answers[2][0]
+    for prompt, (output, logprobs) in zip(prompts[:1] * 2 + prompts, answers, strict=True):
+        expected = reference_logprobs(load_reference(tmp_path), prompt + output)[len(prompt) - 1 : -1]
+        assert logprobs == pytest.approx(expected[range(40), output].tolist(), abs=2e-4)
