@@ -1,1 +1,1 @@
-"""Back ends run the operations that layers ask for: `cpu` on the Rust kernels, `eager` in plain torch."""
+"""Back ends run the operations that layers ask for: `cpu` on the Rust kernels, and `torch` on any device."""

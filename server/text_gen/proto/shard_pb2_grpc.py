@@ -58,7 +58,7 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Run(self, request_iterator, context):
-        """One life of the shard group. Every rank gets every step, and runs them in order.
+        """One incarnation of the shard group. Every rank gets every step, and runs them in order.
         Rank 0 answers each with one result; the other ranks send nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
