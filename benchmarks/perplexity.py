@@ -24,8 +24,10 @@ from text_gen.checkpoint.find import find
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
 from text_gen.layers import layout
-from text_gen.layers.quantization import GROUP, bits_by_matrix
+from text_gen.layers.forms import GROUP, Integers
+from text_gen.layers.quantization import rounded, with_weights
 from text_gen.layers.split import Rank
+from text_gen.layers.weights import linears
 from text_gen.options import Quantize
 
 EXACT = "float32"
@@ -52,13 +54,14 @@ def rounded_by_gguf(folder: Path, quantize: Quantize) -> Iterator[Path]:
     model = models.describe(Config.read(folder), Rank())
     stored = layout.arrange(model, read_tensors(folder)).tensors
     tensors = {name: stored[name].read().astype(EXACT) for name in model.tensors()}
-    layers = {piece.linear: bits for matrix, bits in bits_by_matrix(model, quantize).items() for piece in matrix.pieces}
-    for linear, bits in layers.items():
+    for linear in linears(with_weights(model, rounded(model, quantize))):
+        if not isinstance(form := linear.weight.form, Integers):
+            continue
         if linear.inputs % GROUP:
             raise BenchmarkError(f"llama.cpp's formats cannot hold {linear.name}, whose rows are {linear.inputs} long")
         weight = tensors[f"{linear.name}.weight"]
         rows = weight.T if linear.transposed else weight
-        rows[:] = gguf.dequantize(gguf.quantize(np.ascontiguousarray(rows), _TYPES[bits]), _TYPES[bits])
+        rows[:] = gguf.dequantize(gguf.quantize(np.ascontiguousarray(rows), _TYPES[form.bits]), _TYPES[form.bits])
     with tempfile.TemporaryDirectory(prefix="text-gen-perplexity-") as copy:
         for name in files.small_files(files.list_folder(folder)):
             if not name.endswith(".index.json"):

@@ -12,6 +12,7 @@ from checkpoints import LLAMA, VOCABULARY, as_text, edit_json, load_reference, r
 from comparing import largest_difference
 from families import FAMILIES, save_case
 from harness import STAND_IN_GPU, Server
+from packing import save_packed, scheme
 
 PROMPTS = [as_text(random_ids(length, seed=length)) for length in (3, 70, 45)]
 
@@ -31,6 +32,17 @@ def check_tiny(folder, shards, served=None, tolerance=0.002):
 @pytest.mark.parametrize(("family", "shards"), [*((name, n) for name in FAMILIES for n in (1, 2)), ("mixtral", 4)])
 def test_native_family(tmp_path, family, shards):
     check_tiny(save_case(tmp_path, family), shards)
+
+
+def test_a_real_model_in_w4a16_is_found_from_its_files(tmp_path, smol_folder):
+    packed, widened = save_packed(smol_folder, tmp_path / "packed", tmp_path / "widened", [scheme(4, 64)])
+    reference = load_reference(widened)
+    for shards in (1, 2):
+        with Server("--num-shard", shards, model=packed) as server:
+            assert server.client.get("/info").json()["model_dtype"] == "int4"
+            prompts = ["The capital of France is", "def fibonacci(n):\n    " * 12]
+            replies = ask_together(server, prompts, max_new_tokens=8, decoder_input_details=True)
+        assert max(largest_difference(reference, details, 0.02) for details in replies) > 0
 
 
 def test_through_transformers_on_two_shards(tmp_path):

@@ -7,7 +7,7 @@ from threading import Thread
 
 import numpy as np
 
-from text_gen import _native, models
+from text_gen import _native, formats, models
 from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.fallback.loading import load_fallback
 from text_gen.backends.fallback.source import Source
@@ -32,23 +32,29 @@ SLOT_BLOCKS = 8
 RANK_SECONDS = 120
 
 
+def describe(folder, rank=ALONE, quantize=None):
+    config = Config.read(folder)
+    weights = formats.choose_weights(config, models.describe(config, ALONE), read_tensors(folder), quantize)
+    return models.describe(config, rank, weights)
+
+
 def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", quantize=None):
     """`group` is the native one for the CPU back end, and `Collectives` for the others, which are torch on the CPU."""
     if kind == "fallback":
         return load_from_transformers(folder, dtype, Device(), group)
     if kind == "torch":
         return load_cuda(folder, dtype, Device(), group, quantize)
-    model = models.describe(Config.read(folder), rank)
-    return CpuBackend(model, Loader(model, read_tensors(folder), quantize=quantize), dtype, rank, group)
+    model = describe(folder, rank, quantize)
+    return CpuBackend(model, Loader(model, read_tensors(folder)), dtype, rank, group)
 
 
 def load_cuda(folder, dtype="float32", device=None, collectives=None, quantize=None, **options):
     """A native model on the torch runner, by default with the CPU standing in for a GPU."""
     collectives = collectives or Collectives()
-    model = models.describe(Config.read(folder), collectives.rank)
+    model = describe(folder, collectives.rank, quantize)
     fill = partial(Weights.load, loader=Loader(model, read_tensors(folder)))
     options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
-    return load_native(model, fill, dtype, device or StandInDevice(), collectives, options, quantize)
+    return load_native(model, fill, dtype, device or StandInDevice(), collectives, options)
 
 
 def load_from_transformers(folder, dtype, device, collectives=None, **options):

@@ -28,6 +28,7 @@ from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step
+from text_gen.layers.quantization import rounded, with_weights
 from text_gen.layers.split import Rank
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import SamplingParams
@@ -138,6 +139,7 @@ def start(name, dtype, specs, attention, kernels):
     dtype, _, quantize = dtype.partition("+")
     fields = MODELS[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
     model = models.describe(Config(Path("config.json"), fields), Rank())
+    model = with_weights(model, rounded(model, quantize)) if quantize else model
     with (
         patch.object(selection, "choose_attention", lambda *_: selection.make_attention(attention, specs, None, [])),
         patch.object(selection, "choose_kernels", lambda *_: kernels),
@@ -145,7 +147,7 @@ def start(name, dtype, specs, attention, kernels):
         patch("text_gen.backends.torch.sampler.adjust.green_list", lambda *_: np.arange(9)),
     ):
         device, options = FakeDevice(specs, 60 << 30), GpuOptions(graph_sizes=(1, 8))
-        loaded = native.load_native(model, lambda _: None, dtype, device, Collectives(), options, quantize or None)
+        loaded = native.load_native(model, lambda _: None, dtype, device, Collectives(), options)
         engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], is_driver=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
     return engine

@@ -13,7 +13,7 @@ from text_gen.backends.base import Batch
 from text_gen.backends.cpu import instruction_set
 from text_gen.backends.cpu.cache import BLOCK_SIZE, CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.recorder import Recorder, Weights
-from text_gen.backends.loading import MatrixValues, NormValues
+from text_gen.backends.loading import IntegerValues, MatrixValues, NormValues
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
@@ -27,9 +27,10 @@ from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.backends.torch.weights import Weights as TorchWeights
 from text_gen.checkpoint.tensors import FLOATS
 from text_gen.layers.cache import CacheFormat, CacheLayout
+from text_gen.layers.forms import IntegerRows, Integers, groups
 from text_gen.layers.ops import Heads, MoE
 from text_gen.layers.rope import Rope
-from text_gen.layers.weights import Linear, Matrix, Norm
+from text_gen.layers.weights import Dense, Linear, Matrix, Norm
 
 BLOCK = BLOCK_SIZE
 CPU = Device()
@@ -50,8 +51,9 @@ class Harness:
     def random(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
 
-    def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, **epilogue):
-        matrix = Matrix((Linear("weights", outputs, inputs, bias).whole(),), **epilogue)
+    def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, bits=None, **epilogue):
+        weight = Dense(Integers(bits)) if bits else Dense()
+        matrix = Matrix((Linear("weights", outputs, inputs, bias, weight=weight).whole(),), **epilogue)
         values = (self.random(outputs, inputs) / np.float32(max(inputs, 1) ** 0.5)).astype(dtype)
         self.matrices[matrix] = MatrixValues.of([values], self.random(outputs) if bias else None)
         return matrix
@@ -120,8 +122,8 @@ def test_activation(harness, activation, gated):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("bits", [8, 4])
 def test_weights_are_quantized_to_the_bit_as_torch_does_it(harness, dtype, bits):
-    table = harness.matrix(70, 150, dtype)
-    values = harness.matrices[table] = replace(harness.matrices[table], bits=bits)
+    table = harness.matrix(70, 150, dtype, bits=bits)
+    values = harness.matrices[table]
     values.parts[0][3, :40] = values.parts[0][:, 7] = 0
     expected = Quantized.of(torch.from_numpy(values.parts[0].view(dtype).astype(np.float32)), bits).to(torch.float32)
     ops = harness.record(lambda ops: ops.embed(table, 0), [])
@@ -130,13 +132,16 @@ def test_weights_are_quantized_to_the_bit_as_torch_does_it(harness, dtype, bits)
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(75, 53), (40, 0), (0, 40)])
 @pytest.mark.parametrize("bits", [8, 4])
-def test_quantized_product_with_every_part_of_the_epilogue(harness, outputs, inputs, bits):
-    matrix = harness.matrix(2 * outputs, inputs, "float32", bias=True, activation="silu", gated=True)
-    values = harness.matrices[matrix] = replace(harness.matrices[matrix], bits=bits)
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_quantized_product_with_every_part_of_the_epilogue(harness, outputs, inputs, bits, is_stored):
+    matrix = harness.matrix(2 * outputs, inputs, "float32", bias=True, bits=bits, activation="silu", gated=True)
+    if is_stored:
+        levels = harness.rng.integers(256, size=(2 * outputs, matrix.form.row_bytes(inputs)), dtype=np.uint8)
+        scales = (harness.random(2 * outputs, groups(inputs)) / 2 ** (bits + 2)).astype("bfloat16")
+        parts = [IntegerRows(levels[rows], scales[rows]) for rows in (slice(9), slice(9, None))]
+        harness.matrices[matrix] = IntegerValues(parts, harness.matrices[matrix].bias)
     operands = harness.random(29, inputs), harness.random(29, outputs)
     actual = harness.record(lambda ops, x, y: ops.linear(x, matrix, y), [inputs, outputs]).replay(None, *operands)
-    if matrix.size:
-        values.parts[0] = Quantized.of(torch.from_numpy(values.parts[0]), bits).to(torch.float32).numpy()
     # Activations are rounded to one part in 32767 of their row's largest.
     np.testing.assert_allclose(
         actual, harness.reference(lambda ops, x, y: ops.linear(x, matrix, y), operands), atol=1e-3

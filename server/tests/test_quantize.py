@@ -8,18 +8,15 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import assert_matches, random_ids
-from driving import complete, load_backend, load_cuda, on_ranks, start_engine
+from driving import complete, describe, load_backend, load_cuda, on_ranks, start_engine
 from families import FAMILIES, save_case
 from safetensors.torch import load_file, save_file
 
-from text_gen import models
-from text_gen.backends.loading import Loader
+from text_gen.backends.cpu import recorder
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import REGISTRY
-from text_gen.checkpoint.config import Config
-from text_gen.layers.quantization import bits_by_matrix
-from text_gen.layers.split import Rank
-from text_gen.layers.weights import Matrix, find_all
+from text_gen.layers.forms import Integers
+from text_gen.layers.weights import Dense, Matrix, find_all, replace_all
 
 PROMPT = random_ids(35)
 # The CPU also rounds activations to 16 bits. Rounding the weights moves these models' logprobs by 0.01 and more.
@@ -29,12 +26,14 @@ CPU_TOLERANCE = 2e-3
 def rounded(folder, quantize):
     """A copy of the checkpoint."""
     tensors = load_file(folder / "model.safetensors")
-    for matrix, bits in bits_by_matrix(models.describe(Config.read(folder), Rank()), quantize).items():
+    for matrix in find_all(Matrix, describe(folder, quantize=quantize)):
+        if not isinstance(matrix.form, Integers):
+            continue
         parts = []
         for piece in matrix.pieces:
             stored = tensors[f"{piece.linear.name}.weight"]
             parts.append((stored.T if piece.linear.transposed else stored)[piece.outputs.start : piece.outputs.stop])
-        widened = Quantized.of(torch.cat(parts), bits).to(torch.float32)
+        widened = Quantized.of(torch.cat(parts), matrix.form.bits).to(torch.float32)
         for part, values in zip(parts, widened.split([len(part) for part in parts]), strict=True):
             part.copy_(values)
     result = shutil.copytree(folder, folder.with_name(quantize))
@@ -44,17 +43,16 @@ def rounded(folder, quantize):
 
 def assert_shards_match_float_kernels(folder, quantize, ranks):
     """Each rank rounds its own part, and may round a shared head differently, so no checkpoint holds their weights."""
-    matrices = Loader.matrices
+    pack = recorder._pack
 
-    def widened(loader, dtype):
-        for matrix, values in matrices(loader, dtype):
-            if values.bits and matrix.size:
-                weights = Quantized.of(torch.from_numpy(np.concatenate(values.parts)), values.bits).to(torch.float32)
-                values = replace(values, parts=[weights.numpy()], bits=None)
-            yield matrix, values
+    def widened(cpu, matrix, values):
+        if isinstance(matrix.form, Integers) and matrix.size:
+            weights = Quantized.of(torch.from_numpy(np.concatenate(values.parts)), matrix.form.bits).to(torch.float32)
+            values = replace(values, parts=[weights.numpy()])
+        return pack(cpu, replace_all(Dense, matrix, lambda _: Dense()), values)
 
     tokens, logprobs = on_ranks(folder, ranks, run, quantize)
-    with patch.object(Loader, "matrices", widened):
+    with patch.object(recorder, "_pack", widened):
         _, expected = on_ranks(folder, ranks, lambda engine: complete(engine, tokens, 1), quantize)
     np.testing.assert_allclose(logprobs, expected[:-1], atol=CPU_TOLERANCE)
     assert logprobs != expected[:-1]
@@ -92,10 +90,11 @@ def test_on_tritons_kernels(tmp_path, case, quantize):
 
 
 def test_int4_keeps_the_vocabulary_in_8_bits_and_routers_as_stored(tmp_path):
-    model = models.describe(Config.read(save_case(tmp_path / "model", "mixtral")), Rank())
-    bits = bits_by_matrix(model, "int4")
-    by_name = {matrix.pieces[0].linear.name.split(".")[-1]: bits.get(matrix) for matrix in find_all(Matrix, model)}
-    assert by_name == {"embed_tokens": 8, "lm_head": 8, "q_proj": 4, "o_proj": 4, "gate": None, "w1": 4, "w2": 4}
+    model = describe(save_case(tmp_path / "model", "mixtral"), quantize="int4")
+    by_name = {matrix.pieces[0].linear.name.split(".")[-1]: str(matrix.form) for matrix in find_all(Matrix, model)}
+    assert by_name == {"embed_tokens": "int8", "lm_head": "int8", "gate": "floats"} | dict.fromkeys(
+        ("q_proj", "o_proj", "w1", "w2"), "int4"
+    )
 
 
 def test_in_int4_small_weights_that_meet_large_activations_are_rounded_as_finely_as_the_rest():

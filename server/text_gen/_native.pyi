@@ -50,6 +50,15 @@ class Matrix:
         epilogue: weights.Matrix,
         bits: int | None = None,
     ) -> None: ...
+    @staticmethod
+    def of_integers(
+        cpu: Cpu,
+        parts: Sequence[tuple[NDArray[np.uint8], NDArray[np.uint16]]],
+        inputs: int,
+        bits: int,
+        bias: Sequence[float] | None,
+        epilogue: weights.Matrix,
+    ) -> Matrix: ...
 
 @final
 class Group:

@@ -76,8 +76,12 @@ impl ModelFlags {
             "int8" | "bitsandbytes" | "eetq" => "int8",
             "int4" | "bitsandbytes-nf4" | "bitsandbytes-fp4" => "int4",
             "fp8" => return refuse("text-gen has no 8-bit floating-point format"),
-            "awq" | "gptq" | "marlin" | "exl2" | "compressed-tensors" => {
-                return refuse("text-gen cannot read quantized checkpoints");
+            "awq" | "gptq" | "marlin" | "exl2" => return refuse("text-gen cannot read such checkpoints"),
+            "compressed-tensors" => {
+                return Err(format!(
+                    "--quantize {name} (or QUANTIZE) is not supported: that format is found from the model's own \
+                     files. Leave it out"
+                ));
             }
             _ => return refuse("there is no such format"),
         };

@@ -39,7 +39,7 @@ pub use math::Activation;
 pub use matmul::{Epilogue, Matrix};
 pub use norm::Norm;
 pub use program::{Index, Op, Program, Value};
-pub use quantized::Bits;
+pub use quantized::{Bits, IntegerRow};
 pub use simd::Isa;
 
 /// The instruction set, threads and memory that kernels run on.

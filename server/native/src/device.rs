@@ -7,7 +7,7 @@ use std::{
 };
 
 use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
-use text_gen_kernels::{self as kernels, Activation, Bits, Dtype, Epilogue, Isa, bf16, f16};
+use text_gen_kernels::{self as kernels, Activation, Bits, Dtype, Epilogue, IntegerRow, Isa, bf16, f16};
 
 use crate::arrays;
 
@@ -70,13 +70,47 @@ impl Matrix {
         epilogue: EpilogueFields,
         bits: Option<u32>,
     ) -> PyResult<Self> {
-        let bits = match bits {
-            None => None,
-            Some(4) => Some(Bits::Four),
-            Some(8) => Some(Bits::Eight),
-            Some(bits) => return Err(PyValueError::new_err(format!("no kernel for weights of {bits} bits"))),
-        };
-        let activation = match (epilogue.activation.as_str(), epilogue.softcap) {
+        let (bits, epilogue) = (bits.map(parse_bits).transpose()?, epilogue.with_bias(bias)?);
+        match parse_dtype(dtype)? {
+            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, bits, epilogue),
+            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, bits, epilogue),
+            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, bits, epilogue),
+        }
+    }
+
+    /// Packs rows that are quantized already. Each part is its levels, and the bits of its bfloat16 scales.
+    #[staticmethod]
+    fn of_integers(
+        cpu: &Bound<'_, Cpu>,
+        parts: Vec<(PyBuffer<u8>, PyBuffer<u16>)>,
+        inputs: usize,
+        bits: u32,
+        bias: Option<Vec<f32>>,
+        epilogue: EpilogueFields,
+    ) -> PyResult<Self> {
+        let (bits, epilogue) = (parse_bits(bits)?, epilogue.with_bias(bias)?);
+        let mut rows = Vec::new();
+        for (levels, scales) in &parts {
+            let pairs = arrays::rows(levels)?.into_iter().zip(arrays::rows(scales)?);
+            rows.extend(pairs.map(|(levels, scales)| IntegerRow { levels, scales: bytemuck::cast_slice(scales) }));
+        }
+        let matrix =
+            cpu.get().run(cpu.py(), |cpu| kernels::Matrix::pack_integers(cpu, &rows, inputs, bits, epilogue))?;
+        Ok(Self(Arc::new(matrix)))
+    }
+}
+
+fn parse_bits(bits: u32) -> PyResult<Bits> {
+    match bits {
+        4 => Ok(Bits::Four),
+        8 => Ok(Bits::Eight),
+        _ => Err(PyValueError::new_err(format!("no kernel for weights of {bits} bits"))),
+    }
+}
+
+impl EpilogueFields {
+    fn with_bias(self, bias: Option<Vec<f32>>) -> PyResult<Epilogue> {
+        let activation = match (self.activation.as_str(), self.softcap) {
             ("identity", None) => Activation::Identity,
             ("identity", Some(cap)) => Activation::Softcap(cap),
             ("silu", None) => Activation::Silu,
@@ -85,12 +119,7 @@ impl Matrix {
             ("relu", None) => Activation::Relu,
             (name, _) => return Err(PyValueError::new_err(format!("no kernel for the activation {name}"))),
         };
-        let epilogue = Epilogue { bias, activation, gated: epilogue.gated };
-        match parse_dtype(dtype)? {
-            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, bits, epilogue),
-            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, bits, epilogue),
-            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, bits, epilogue),
-        }
+        Ok(Epilogue { bias, activation, gated: self.gated })
     }
 }
 

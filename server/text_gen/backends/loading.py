@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.quantization import bits_by_matrix
-from text_gen.layers.weights import Matrix, Norm, Piece, find_all
-from text_gen.options import Quantize
+from text_gen.layers.forms import IntegerRows
+from text_gen.layers.weights import Matrix, Norm, Piece, find_all, linears
 
 Progress = Callable[[int, int], None]
 # The most of a matrix that is moved to a GPU at once.
@@ -21,18 +20,26 @@ STRETCH_VALUES = 16 << 20
 
 @dataclass(frozen=True)
 class MatrixValues:
+    """A matrix in floats, which the back end rounds if the matrix has another form."""
+
     # One for each piece, as (outputs, inputs) with contiguous rows. 16-bit values are given as their bits, since
     # neither torch nor the buffer protocol takes NumPy's bfloat16.
     parts: list[NDArray[Any]]
     dtype: str
     bias: NDArray[np.float32] | None
-    # What the back end is to quantize them to.
-    bits: int | None = None
 
     @staticmethod
-    def of(parts: list[NDArray[Any]], bias: NDArray[np.float32] | None, bits: int | None = None) -> "MatrixValues":
+    def of(parts: list[NDArray[Any]], bias: NDArray[np.float32] | None) -> "MatrixValues":
         raw = [part.view(np.uint16) if part.itemsize == 2 else part for part in parts]
-        return MatrixValues(raw, parts[0].dtype.name, bias, bits)
+        return MatrixValues(raw, parts[0].dtype.name, bias)
+
+
+@dataclass(frozen=True)
+class IntegerValues:
+    """A matrix that the checkpoint has quantized already."""
+
+    parts: list[IntegerRows]
+    bias: NDArray[np.float32] | None
 
 
 @dataclass(frozen=True)
@@ -44,32 +51,24 @@ class NormValues:
 
 
 class Loader:
-    def __init__(
-        self,
-        model: Decoder,
-        tensors: Mapping[str, Tensor],
-        progress: Progress = lambda *_: None,
-        quantize: Quantize | None = None,
-    ) -> None:
+    def __init__(self, model: Decoder, tensors: Mapping[str, Tensor], progress: Progress = lambda *_: None) -> None:
         _check_tensors(model, tensors)
         self._model = model
         self._tensors = tensors
         self._progress = progress
-        self._bits = bits_by_matrix(model, quantize)
-        self.quantize = quantize
 
     @property
     def stored_dtype(self) -> str:
         """The type that most matrices are stored in."""
         return Counter(map(self._dtype_of, find_all(Matrix, self._model))).most_common(1)[0][0]
 
-    def matrices(self, dtype: str | None = None) -> Iterator[tuple[Matrix, MatrixValues]]:
+    def matrices(self, dtype: str | None = None) -> Iterator[tuple[Matrix, MatrixValues | IntegerValues]]:
         """In the given type, else as stored."""
         matrices = [(matrix, dtype or self._dtype_of(matrix)) for matrix in find_all(Matrix, self._model)]
-        done, total = 0, sum(matrix.size * item_bytes(target) for matrix, target in matrices)
+        done, total = 0, sum(matrix.nbytes(item_bytes(target)) for matrix, target in matrices)
         for matrix, target in matrices:
             yield matrix, self._read_matrix(matrix, target)
-            done += matrix.size * item_bytes(target)
+            done += matrix.nbytes(item_bytes(target))
             self._progress(done, total)
 
     def norms(self) -> Iterator[tuple[Norm, NormValues]]:
@@ -79,13 +78,17 @@ class Loader:
             yield norm, NormValues(weight, bias, norm.epsilon, norm.centered)
 
     def _dtype_of(self, matrix: Matrix) -> str:
-        dtypes = {self._tensors[f"{piece.linear.name}.weight"].dtype for piece in matrix.pieces}
+        """The type of its floats, which for a quantized matrix are the scales."""
+        names = (name for linear in linears(matrix) for name in linear.weight.tensors(linear))
+        dtypes = {self._tensors[name].dtype for name in names} & FLOATS.keys()
         return dtypes.pop() if len(dtypes) == 1 else "float32"
 
-    def _read_matrix(self, matrix: Matrix, dtype: str) -> MatrixValues:
-        parts = [_read_piece(self._tensors[f"{piece.linear.name}.weight"], piece, dtype) for piece in matrix.pieces]
+    def _read_matrix(self, matrix: Matrix, dtype: str) -> MatrixValues | IntegerValues:
+        parts = [piece.linear.weight.read(piece, self._tensors, dtype) for piece in matrix.pieces]
         bias = np.concatenate([self._bias(piece) for piece in matrix.pieces]) if matrix.has_bias else None
-        return MatrixValues.of(parts, bias, self._bits.get(matrix))
+        if floats := [part for part in parts if isinstance(part, np.ndarray)]:
+            return MatrixValues.of(floats, bias)
+        return IntegerValues([part for part in parts if isinstance(part, IntegerRows)], bias)
 
     def _bias(self, piece: Piece) -> NDArray[np.float32]:
         if not piece.adds_bias:
@@ -96,33 +99,14 @@ class Loader:
         return self._tensors[name].read(*part).astype(np.float32)
 
 
-def _read_piece(tensor: Tensor, piece: Piece, dtype: str) -> NDArray[Any]:
-    def read(outputs: range) -> NDArray[Any]:
-        if piece.linear.depthwise:
-            return tensor.read(outputs, range(1), piece.inputs)[:, 0]
-        return tensor.read(piece.inputs, outputs).T if piece.linear.transposed else tensor.read(outputs, piece.inputs)
-
-    if tensor.dtype == dtype and not piece.linear.transposed:
-        part = read(piece.outputs)
-        # A `.bin` file may hold a view whose values are out of order.
-        return part if part.flags.aligned and part.strides[1] == part.itemsize else part.copy()
-    # In stretches, so that only the converted copy is held whole.
-    copy, stretch = np.empty((len(piece.outputs), len(piece.inputs)), dtype), 256
-    # An overflow shows as non-finite logits, whose message says what to do.
-    with np.errstate(over="ignore"):
-        for start in range(0, len(copy), stretch):
-            copy[start : start + stretch] = read(piece.outputs[start : start + stretch])
-    return copy
-
-
 def _check_tensors(model: Decoder, tensors: Mapping[str, Tensor]) -> None:
-    faults = []
+    faults, dtypes = [], model.dtypes()
     for name, shape in model.tensors().items():
         if name not in tensors:
             faults.append(f"`{name}` is missing")
         elif tensors[name].shape != shape:
             faults.append(f"`{name}` has shape {list(tensors[name].shape)}, not {list(shape)}")
-        elif tensors[name].dtype not in FLOATS:
-            faults.append(f"`{name}` is of type {tensors[name].dtype}, not one of {', '.join(FLOATS)}")
+        elif tensors[name].dtype not in dtypes[name]:
+            faults.append(f"`{name}` is of type {tensors[name].dtype}, not one of {', '.join(dtypes[name])}")
     if faults:
         raise weights_mismatch(faults)

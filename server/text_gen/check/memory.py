@@ -192,7 +192,7 @@ def _changes(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[
     counts = range(1, len(machine.gpus or []) + 1) if options.on_gpu else [1]
     if count := next((count for count in counts if fits(replace(options, shards=count))), None):
         yield f"--num-shard {count}"
-    formats = get_args(Quantize) if needs.is_native else ()
+    formats = get_args(Quantize) if needs.can_quantize else ()
     if quantize := next((quantize for quantize in formats if fits(replace(options, quantize=quantize))), None):
         yield f"--quantize {quantize}"
     if options.on_gpu and fits(replace(options, on_gpu=False, shards=1)):

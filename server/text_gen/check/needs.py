@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from text_gen import models
+from text_gen import formats, models
 from text_gen.check import weights
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.files import some
@@ -15,11 +15,11 @@ from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.cache import CacheSpec
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.quantization import bits_by_matrix, quantized_bytes
+from text_gen.layers.forms import Floats
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
 from text_gen.models.shared_keys import own_classes
-from text_gen.options import Quantize
+from text_gen.options import CheckOptions, Quantize
 
 NATIVE = "native"
 
@@ -49,17 +49,22 @@ class Needs:
     notes: list[str] = field(default_factory=list)
     # Through transformers, without paged attention.
     keeps_own_cache: bool = False
+    # The form of the weights, whether the checkpoint or `--quantize` gives it.
+    quantization: str | None = None
+    can_quantize: bool = False
 
     @property
     def is_native(self) -> bool:
         return self.route == NATIVE
 
 
-def measure(config: Config, stored: Mapping[str, Tensor] | None, ranks: int, *, trust_remote_code: bool) -> Needs:
+def measure(config: Config, stored: Mapping[str, Tensor] | None, options: CheckOptions) -> Needs:
     """Without the `stored` tensors, the config is taken at its word."""
+    ranks, trust_remote_code = options.shards, options.trust_remote_code
     try:
-        needs = _native(config, models.describe(config, Rank(), trust_remote_code=trust_remote_code), stored, ranks)
+        needs = _native(config, models.describe(config, Rank(), trust_remote_code=trust_remote_code), stored, options)
     except NotNative as reason:
+        formats.refuse_for_transformers(config, reason.why)
         try:
             needs = _through_transformers(config, stored, ranks, trust_remote_code=trust_remote_code)
         except Failure as failure:
@@ -75,18 +80,24 @@ def measure(config: Config, stored: Mapping[str, Tensor] | None, ranks: int, *, 
     return needs
 
 
-def _native(config: Config, whole: Decoder, stored: Mapping[str, Tensor] | None, ranks: int) -> Needs:
-    needed, faults, notes = whole.tensors(), [], []
-    if stored is not None:
-        arranged = layout.arrange(whole, stored)
-        allowed = needed | layout.spare_head(whole, arranged.tensors)
-        faults, notes = list(weights.faults(config, allowed, arranged.tensors)), arranged.notes
+def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None, options: CheckOptions) -> Needs:
+    arranged = None if stored is None else layout.arrange(dense, stored)
+
+    @cache
+    def parts(ranks: int, quantize: Quantize | None) -> list[Decoder]:
+        chosen = formats.choose_weights(config, dense, arranged.tensors if arranged else None, quantize)
+        if ranks == 1 and not chosen:
+            return [dense]
+        return [models.describe(config, Rank(index, ranks), chosen) for index in range(ranks)]
 
     @cache
     def shares(ranks: int, quantize: Quantize | None) -> list[Share]:
-        parts = [models.describe(config, Rank(index, ranks)) for index in range(ranks)] if ranks > 1 else [whole]
-        return [_share(part, quantize) for part in parts]
+        return [_share(part) for part in parts(ranks, quantize)]
 
+    [whole], faults = parts(1, options.quantize), []
+    if arranged:
+        allowed = whole.tensors() | layout.spare_head(dense, arranged.tensors)
+        faults = list(weights.faults(config, allowed, whole.dtypes(), arranged.tensors))
     return Needs(
         config.text("model_type"),
         NATIVE,
@@ -94,19 +105,21 @@ def _native(config: Config, whole: Decoder, stored: Mapping[str, Tensor] | None,
         whole.context_length,
         whole.can_exceed_context,
         whole.vocabulary.size,
-        max(matrix.size for matrix in find_all(Matrix, whole)) // ranks,
+        max(matrix.size for matrix in find_all(Matrix, whole)) // options.shards,
         shares,
         faults,
-        notes,
+        arranged.notes if arranged else [],
+        quantization=whole.quantization,
+        can_quantize=not formats.stored_format(config),
     )
 
 
-def _share(part: Decoder, quantize: Quantize | None) -> Share:
-    quantized = bits_by_matrix(part, quantize)
+def _share(part: Decoder) -> Share:
+    matrices = find_all(Matrix, part)
     return Share(
-        sum(matrix.size for matrix in find_all(Matrix, part) if matrix not in quantized),
+        sum(matrix.size for matrix in matrices if isinstance(matrix.form, Floats)),
         part.cache_specs(),
-        sum(quantized_bytes(matrix, bits) for matrix, bits in quantized.items()),
+        sum(matrix.nbytes(float_bytes=0) for matrix in matrices),
     )
 
 

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from text_gen.check import memory, weights
+from text_gen import formats
+from text_gen.check import memory
 from text_gen.check.memory import Machine
 from text_gen.check.needs import measure
 from text_gen.check.plan import Plan, ShardPlan
@@ -63,10 +64,10 @@ def check(
         config = Config.read(found.folder)
         with _noting(faults):
             generation = GenerationConfig.read(config)
-        weights.refuse_quantized(config)
+        formats.stored_format(config)
         if rope := RopeScaling.of(options):
             config = rope.apply(config, scratch, trust_remote_code=options.trust_remote_code)
-        needs = measure(config, stored, options.shards, trust_remote_code=options.trust_remote_code)
+        needs = measure(config, stored, options)
         faults += [*needs.faults, *memory.faults(needs, options, machine)]
 
     tokenizer, tokens, source = None, 0, tokenizer_source or found
@@ -97,7 +98,7 @@ def check(
         backend=needs.route,
         device="cuda" if options.on_gpu else "cpu",
         dtype=planned.dtype,
-        quantize=options.quantize,
+        quantize=needs.quantization,
         shards=[ShardPlan(*sizes) for sizes in zip(planned.weight_bytes, cache_bytes, strict=True)],
         cache_tokens=planned.cache_tokens,
         context_length=needs.context_length,

@@ -14,25 +14,22 @@ _LAYER = re.compile(r".*?\.\d+\.")
 _EXPERT = re.compile(r".*\.experts\.\d+\.")
 _HEAD_NORM = re.compile(r"\.[qk]_(layer)?norm\.")
 _SIZE_FIELD = re.compile(r"size|dim|n_embd|n_inner|n_positions|max_position_embeddings")
-_UNQUANTIZED = "Give the model that it was quantized from, in float32, float16 or bfloat16"
 _SAME_MODEL = "Correct the config, or check that it and the weights come from the same model"
 
 
-def refuse_quantized(config: Config) -> None:
-    for field in ("quantization_config", "quantization"):
-        if settings := config.fields.get(field):
-            method = settings.get("quant_method") if isinstance(settings, dict) else settings
-            why = f"config.json has `{field}`, and text-gen cannot read quantized weights"
-            raise Failure(f"The model is quantized{f' with {method}' if method else ''}", why, _UNQUANTIZED)
-
-
-def faults(config: Config, needed: Mapping[str, tuple[int, ...]], stored: Mapping[str, Tensor]) -> Iterator[Failure]:
+def faults(
+    config: Config,
+    needed: Mapping[str, tuple[int, ...]],
+    dtypes: Mapping[str, tuple[str, ...]],
+    stored: Mapping[str, Tensor],
+) -> Iterator[Failure]:
+    """A tensor that is not in `dtypes` may be of any float type."""
     groups = _groups(stored)
     missing, misshapen, mistyped = defaultdict(list), [], []
     for name, shape in needed.items():
         if name not in stored:
             missing[_asking_field(config, name, groups)].append(f"`{name}`")
-        elif stored[name].dtype not in FLOATS:
+        elif stored[name].dtype not in dtypes.get(name, FLOATS):
             mistyped.append(f"`{name}` is {stored[name].dtype}")
         elif stored[name].shape != shape:
             misshapen.append(name)
@@ -54,7 +51,7 @@ def faults(config: Config, needed: Mapping[str, tuple[int, ...]], stored: Mappin
         why += f"; likewise {some([f'`{name}`' for name in misshapen[1:]], 2)}" if misshapen[1:] else ""
         yield Failure(f"The weights have {_count(misshapen)} of the wrong shape", why, _SAME_MODEL)
     if mistyped:
-        remedy = f"Save the model in one of {', '.join(FLOATS)}; quantized weights cannot be read"
+        remedy = f"Save the model in one of {', '.join(FLOATS)}, or in a quantized format from docs/quantization.md"
         yield Failure(f"The weights have {_count(mistyped)} of an unsupported type", some(mistyped, 3), remedy)
     yield from surplus(config, needed, [name for name in stored if name not in needed])
 

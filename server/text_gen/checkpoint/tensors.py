@@ -15,7 +15,7 @@ from text_gen.errors import Failure
 
 # Importing ml_dtypes is also what lets safetensors make bfloat16 arrays without torch.
 FLOATS = {dtype.name: dtype for dtype in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16))}
-_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I32": "int32", "I64": "int64"}
 
 
 @dataclass(frozen=True)

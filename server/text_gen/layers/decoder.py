@@ -1,13 +1,16 @@
 """A whole model: an embedding, a stack of layers, and an output head."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 
 from text_gen.layers.blocks import Layer
 from text_gen.layers.cache import CacheSpec
+from text_gen.layers.forms import Floats
 from text_gen.layers.ops import Convolution, Heads, Ops, Rows
 from text_gen.layers.rope import LengthScaling
 from text_gen.layers.split import Rank
-from text_gen.layers.weights import Linear, Matrix, Norm, find_all
+from text_gen.layers.weights import Linear, Matrix, Norm, TensorSpec, find_all, linears
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,11 @@ class Vocabulary:
 
     @staticmethod
     def split(rank: Rank, embedding: Linear, head: Linear | None, softcap: float | None = None) -> "Vocabulary":
-        own = rank.share(embedding.outputs)
+        step = math.lcm(*(rank.granularity(linear.name).outputs for linear in (embedding, head or embedding)))
+        own = rank.share(embedding.outputs, step)
         head_matrix = Matrix(((head or embedding).whole().take_outputs(own),), softcap=softcap)
         table = Matrix((embedding.whole().take_outputs(own),)) if head else head_matrix
-        return Vocabulary(table, head_matrix, own.start, rank.share_sizes(embedding.outputs))
+        return Vocabulary(table, head_matrix, own.start, rank.share_sizes(embedding.outputs, step))
 
     @property
     def size(self) -> int:
@@ -57,8 +61,18 @@ class Decoder:
         layers: list[Heads | Convolution] = [*find_all(Heads, self), *find_all(Convolution, self)]
         return [layer.cache for layer in layers]
 
+    @property
+    def quantization(self) -> str | None:
+        """The name of the quantized form that most matrices have, if any has one."""
+        forms = Counter(matrix.form for matrix in find_all(Matrix, self) if not isinstance(matrix.form, Floats))
+        return str(forms.most_common(1)[0][0]) if forms else None
+
+    def dtypes(self) -> dict[str, tuple[str, ...]]:
+        """The types that each of `tensors` may be stored in."""
+        specs = {name: spec for linear in linears(self) for name, spec in linear.weight.tensors(linear).items()}
+        return {name: specs.get(name, TensorSpec(shape)).dtypes for name, shape in self.tensors().items()}
+
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and stored shape of every tensor that this rank reads."""
-        linears = dict.fromkeys(piece.linear for matrix in find_all(Matrix, self) for piece in matrix.pieces)
-        stored: list[Linear | Norm] = [*linears, *find_all(Norm, self)]
+        stored: list[Linear | Norm] = [*linears(self), *find_all(Norm, self)]
         return {name: shape for item in stored for name, shape in item.tensors().items()}

@@ -1,35 +1,64 @@
-"""Which matrices a format quantizes, and what they then take. The check and every back end go by this."""
+"""Puts quantized weights into a model's layers, and says which of them `--quantize` rounds."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from text_gen.errors import Failure
 from text_gen.layers.decoder import Decoder
+from text_gen.layers.forms import Integers
 from text_gen.layers.ops import MoE
 from text_gen.layers.sublayers import Attention, FeedForward, ShortConvolution
-from text_gen.layers.weights import Matrix, find_all
+from text_gen.layers.weights import Dense, Linear, Matrix, Weight, find_all, linears, replace_all
 from text_gen.options import Quantize
 
-# The weights along a row that share a 16-bit scale.
-GROUP = 32
 _BITS = {"int8": 8, "int4": 4}
 
 
-def bits_by_matrix(model: Decoder, quantize: Quantize | None) -> dict[Matrix, int]:
-    """The vocabulary has 8 bits in both formats, since nothing averages out an error in the logits.
+def projections(model: Decoder) -> list[Linear]:
+    """The layers that are worth quantizing.
 
-    Experts' routers, convolutions' filters, position tables and projections of the embedding are left out: they are
-    small and sensitive.
+    Experts' routers, convolutions' filters, position tables and projections of the embedding are small and sensitive.
     """
-    if quantize is None:
-        return {}
-    layers = (*find_all(Attention, model), *find_all(FeedForward, model), *find_all(MoE, model))
-    projections = tuple((one.gated_values, one.gate, one.output) for one in find_all(ShortConvolution, model))
-    bits = dict.fromkeys(find_all(Matrix, (layers, projections)), _BITS[quantize])
-    return bits | dict.fromkeys(find_all(Matrix, model.vocabulary), 8)
+    convolutions = ((one.gated_values, one.gate, one.output) for one in find_all(ShortConvolution, model))
+    return linears((*find_all(Attention, model), *find_all(FeedForward, model), *find_all(MoE, model), *convolutions))
 
 
-def groups(inputs: int) -> int:
-    """The last is padded with zeros."""
-    return -(-inputs // GROUP)
+def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:
+    """The vocabulary has 8 bits in both formats, since nothing averages out an error in the logits."""
+    bits = dict.fromkeys(projections(model), _BITS[quantize]) | dict.fromkeys(linears(model.vocabulary), 8)
+    return {linear.name: Dense(Integers(count)) for linear, count in bits.items()}
 
 
-def quantized_bytes(matrix: Matrix, bits: int) -> int:
-    """With the scales: a bfloat16 for each group, and a float32 for each input."""
-    return matrix.outputs * groups(matrix.inputs) * (GROUP * bits // 8 + 2) + 4 * matrix.inputs
+def with_weights(model: Decoder, weights: Mapping[str, Weight]) -> Decoder:
+    """Refuses weights that a back end could hold only by rounding them again."""
+    model = replace_all(Linear, model, lambda linear: replace(linear, weight=weights.get(linear.name, linear.weight)))
+    for matrix in find_all(Matrix, model):
+        _require_one_form(linears(matrix))
+        _require_whole_groups(matrix)
+    for moe in find_all(MoE, model):
+        for matrices in zip(*moe.experts, strict=True):
+            _require_one_form(linears(matrices))
+    return model
+
+
+def _require_one_form(fused: Sequence[Linear]) -> None:
+    first, *rest = fused
+    if other := next((linear for linear in rest if linear.weight.form != first.weight.form), None):
+        why = f"`{first.name}` is in {first.weight.form} and `{other.name}` in {other.weight.form}"
+        why += ", but one kernel multiplies by both"
+        raise Failure("The model mixes kinds of weights", why, "Quantize both layers alike, or neither")
+
+
+def _require_whole_groups(matrix: Matrix) -> None:
+    """`Rank` divides by whole groups, but a family may cut a stored layer itself, as between a fused Q, K and V."""
+    for linear in linears(matrix):
+        pieces = [piece for piece in matrix.pieces if piece.linear.name == linear.name]
+        # Where two pieces meet, nothing is cut.
+        rows = {piece.outputs.start for piece in pieces} ^ {piece.outputs.stop for piece in pieces}
+        columns = {edge for piece in pieces for edge in (piece.inputs.start, piece.inputs.stop)}
+        ends = linear.outputs, linear.inputs
+        for edges, step, end in zip((rows, columns), linear.weight.granularity, ends, strict=True):
+            if cuts := [edge for edge in edges if edge % step and edge != end]:
+                why = f"it would be cut at {min(cuts)}, inside a group of {step} weights that share a scale"
+                remedy = "Pass --num-shard 1, or give the model that it was quantized from"
+                raise Failure(f"`{linear.name}` cannot be split", why, remedy)

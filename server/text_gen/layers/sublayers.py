@@ -1,5 +1,6 @@
 """Attention, convolution and feed-forward layers, split among ranks. Each yields this rank's term of their sum."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -22,7 +23,10 @@ class Attention:
     @staticmethod
     def split(rank: Rank, heads: Heads, qkv: Sequence[Piece], output: Linear) -> "Attention":
         """`heads` describes the whole layer, and `qkv` has a piece for each query head, key head and value head."""
-        queries, keys = rank.heads(heads.num_heads, heads.num_kv_heads)
+        rows = math.lcm(*(rank.granularity(piece.linear.name).outputs for piece in qkv))
+        steps = math.lcm(rows, rank.granularity(output.name).inputs), rows
+        in_heads = (step // math.gcd(step, heads.head_dim) for step in steps)
+        queries, keys = rank.heads(heads.num_heads, heads.num_kv_heads, *in_heads)
         own = [
             *queries,
             *(heads.num_heads + key for key in keys),
@@ -55,7 +59,7 @@ class ShortConvolution:
     @staticmethod
     def split(rank: Rank, inputs: Sequence[Piece], filters: Linear, output: Linear) -> "ShortConvolution":
         """`inputs` are the input gate, the values and the output gate."""
-        own = rank.share(filters.outputs)
+        own = _inner_share(rank, inputs, output)
         input_gate, values, gate = (piece.take_outputs(own) for piece in inputs)
         return ShortConvolution(
             Matrix((input_gate, values), gated=True),
@@ -77,7 +81,7 @@ class FeedForward:
     @staticmethod
     def split(rank: Rank, activation: Activation, up: Sequence[Piece], down: Linear) -> "FeedForward":
         """`up` is one piece, or the gate and the piece that it multiplies."""
-        own = rank.share(down.inputs)
+        own = _inner_share(rank, up, down)
         return FeedForward(
             Matrix(tuple(piece.take_outputs(own) for piece in up), activation, gated=len(up) == 2),
             Matrix((down.whole().take_inputs(own, first_rank=rank.index == 0),)),
@@ -108,3 +112,9 @@ class Experts:
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
         mixed = ops.mix_experts(x, ops.linear(x, self.router), self.moe)
         return mixed if residual is None else ops.add(residual, mixed)
+
+
+def _inner_share(rank: Rank, up: Sequence[Piece], down: Linear) -> range:
+    """This rank's part of the values that the pieces of `up` produce and `down` consumes."""
+    rows = (rank.granularity(piece.linear.name).outputs for piece in up)
+    return rank.share(down.inputs, math.lcm(rank.granularity(down.name).inputs, *rows))

@@ -1,15 +1,75 @@
 """Descriptions of weights: where they are stored, and which part a rank takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from text_gen.checkpoint.tensors import FLOATS, Tensor
+from text_gen.layers.forms import Floats, Form, Values
+from text_gen.layers.split import Granularity
 
 Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu"]
 
 
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    # Any of these will do.
+    dtypes: tuple[str, ...] = tuple(FLOATS)
+
+
+class Weight(Protocol):
+    """How a layer's weight is stored, and what it becomes in memory. `formats/` has the quantized kinds."""
+
+    @property
+    def form(self) -> Form: ...
+
+    @property
+    def granularity(self) -> Granularity: ...
+
+    def tensors(self, linear: "Linear") -> dict[str, TensorSpec]: ...
+
+    def read(self, piece: "Piece", tensors: Mapping[str, Tensor], dtype: str) -> Values:
+        """Reads only that piece, and loses nothing. Floats are converted to `dtype`."""
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Stored as floats, in `NAME.weight`. In any other `form`, each rank rounds its own piece as it loads."""
+
+    form: Form = Floats()  # noqa: RUF009
+    granularity = Granularity()
+
+    def tensors(self, linear: "Linear") -> dict[str, TensorSpec]:
+        first, last = (linear.inputs, linear.outputs) if linear.transposed else (linear.outputs, linear.inputs)
+        return {f"{linear.name}.weight": TensorSpec((first, 1, last) if linear.depthwise else (first, last))}
+
+    def read(self, piece: "Piece", tensors: Mapping[str, Tensor], dtype: str) -> NDArray[Any]:
+        tensor, transposed = tensors[f"{piece.linear.name}.weight"], piece.linear.transposed
+
+        def read_rows(rows: range) -> NDArray[Any]:
+            if piece.linear.depthwise:
+                return tensor.read(rows, range(1), piece.inputs)[:, 0]
+            return tensor.read(piece.inputs, rows).T if transposed else tensor.read(rows, piece.inputs)
+
+        if tensor.dtype == dtype and not transposed:
+            part = read_rows(piece.outputs)
+            # A `.bin` file may hold a view whose values are out of order.
+            return part if part.flags.aligned and part.strides[1] == part.itemsize else part.copy()
+        # In stretches, so that only the converted copy is held whole.
+        copy, stretch = np.empty((len(piece.outputs), len(piece.inputs)), dtype), 256
+        # An overflow shows as non-finite logits, whose message says what to do.
+        with np.errstate(over="ignore"):
+            for start in range(0, len(copy), stretch):
+                copy[start : start + stretch] = read_rows(piece.outputs[start : start + stretch])
+        return copy
+
+
 @dataclass(frozen=True)
 class Linear:
-    """A linear layer or an embedding as the checkpoint has it: `NAME.weight`, and perhaps `NAME.bias`."""
+    """A linear layer or an embedding as the checkpoint has it: its weight, and perhaps `NAME.bias`."""
 
     name: str
     outputs: int
@@ -19,6 +79,8 @@ class Linear:
     transposed: bool = False
     # A filter for each output, with a tap for each input. It is stored as (outputs, 1, inputs).
     depthwise: bool = False
+    # Families leave this out, and `models.describe` fills it in.
+    weight: Weight = Dense()
 
     def whole(self) -> "Piece":
         return Piece(self, range(self.outputs), range(self.inputs), self.bias)
@@ -29,9 +91,8 @@ class Linear:
         return [Piece(self, range(start, start + size), inputs, self.bias) for start in range(0, self.outputs, size)]
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        first, last = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-        shape = (first, 1, last) if self.depthwise else (first, last)
-        return {f"{self.name}.weight": shape} | ({f"{self.name}.bias": (self.outputs,)} if self.bias else {})
+        shapes = {name: spec.shape for name, spec in self.weight.tensors(self).items()}
+        return shapes | ({f"{self.name}.bias": (self.outputs,)} if self.bias else {})
 
 
 @dataclass(frozen=True)
@@ -74,6 +135,14 @@ class Matrix:
         return self.inputs * self.outputs
 
     @property
+    def form(self) -> Form:
+        """All the pieces have the same."""
+        return self.pieces[0].linear.weight.form
+
+    def nbytes(self, float_bytes: int) -> int:
+        return self.form.nbytes(self.outputs, self.inputs, float_bytes)
+
+    @property
     def has_bias(self) -> bool:
         return any(piece.adds_bias for piece in self.pieces)
 
@@ -99,11 +168,37 @@ class Norm:
 
 
 Found = TypeVar("Found")
+Root = TypeVar("Root")
 
 
 def find_all(kind: type[Found], layer: object) -> list[Found]:
     """Every distinct `kind` inside a layer, in the order of its fields."""
     return list({id(found): found for found in _walk(kind, layer)}.values())
+
+
+def linears(layer: object) -> list[Linear]:
+    return list(
+        {piece.linear.name: piece.linear for matrix in find_all(Matrix, layer) for piece in matrix.pieces}.values()
+    )
+
+
+def replace_all(kind: type[Found], layer: Root, change: Callable[[Found], Found]) -> Root:
+    """A copy of the layer with every `kind` changed. What was shared, such as a tied matrix, stays shared."""
+    done: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        if id(node) not in done:
+            done[id(node)] = change(node) if isinstance(node, kind) else rebuild(node)
+        return done[id(node)]
+
+    def rebuild(node: Any) -> Any:
+        if isinstance(node, tuple):
+            return tuple(map(visit, node)) if any(visit(item) is not item for item in node) else node
+        old = {field.name: getattr(node, field.name) for field in fields(node)} if is_dataclass(node) else {}
+        new = {name: visit(value) for name, value in old.items() if visit(value) is not value}
+        return replace(node, **new) if new else node
+
+    return cast(Root, visit(layer))
 
 
 def _walk(kind: type[Found], node: object) -> Iterator[Found]:

@@ -1,10 +1,13 @@
 """The native model families, by `model_type`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.layers.decoder import Decoder
+from text_gen.layers.quantization import with_weights
 from text_gen.layers.split import Rank
+from text_gen.layers.weights import Weight
 from text_gen.models import gemma, gpt2, lfm2, llama, megatron, mistral, opt, phi, qwen, shared_keys
 
 FAMILIES: dict[str, Callable[[Config, Rank], Decoder]] = {
@@ -26,12 +29,20 @@ FAMILIES: dict[str, Callable[[Config, Rank], Decoder]] = {
 }
 
 
-def describe(config: Config, rank: Rank, *, trust_remote_code: bool = False) -> Decoder:
-    """One rank's part of the model, with nothing loaded. Raises `NotNative` rather than approximate a variant."""
+def describe(
+    config: Config, rank: Rank, weights: Mapping[str, Weight] | None = None, *, trust_remote_code: bool = False
+) -> Decoder:
+    """One rank's part of the model, with nothing loaded. Raises `NotNative` rather than approximate a variant.
+
+    `weights` are those of `formats.choose_weights`. Without them, every layer is dense.
+    """
     if trust_remote_code and shared_keys.own_classes(config):
         raise NotNative("`auto_map` names the model's own code, and --trust-remote-code was given")
     shared_keys.refuse_unservable(config)
     if (family := FAMILIES.get(config.text("model_type"))) is None:
         raise config.not_native("model_type")
     shared_keys.require_native(config)
-    return family(config, rank)
+    if not weights:
+        return family(config, rank)
+    rank = replace(rank, granularities={name: weight.granularity for name, weight in weights.items()})
+    return with_weights(family(config, rank), weights)

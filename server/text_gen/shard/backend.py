@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from typing import TYPE_CHECKING
 
-from text_gen import _native, host, models
+from text_gen import _native, formats, host, models
 from text_gen.backends.base import Backend
 from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.loading import Loader, Progress
@@ -24,25 +24,27 @@ logger = logging.getLogger(__name__)
 def load_backend(config: Config, options: ShardOptions, progress: Progress) -> Backend:
     rank, quantize = Rank(options.rank, options.shards), options.quantize
     try:
-        model = models.describe(config, rank, trust_remote_code=options.trust_remote_code)
-        tensors = layout.arrange(model, read_tensors(options.folder)).tensors
+        whole = models.describe(config, Rank(), trust_remote_code=options.trust_remote_code)
+        tensors = layout.arrange(whole, read_tensors(options.folder)).tensors
     except NotNative as reason:
+        formats.refuse_for_transformers(config, reason.why)
         if quantize:
             raise cannot_quantize(quantize) from reason
         logger.info("%s: %s", reason.what, reason.why)
         return _through_transformers(options, rank)
-    if untied := layout.untied_if_needed(config, model, tensors):
+    if untied := layout.untied_if_needed(config, whole, tensors):
         if rank.index == 0:
             logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")
-        model = models.describe(untied, rank)
-    loader = Loader(model, tensors, progress, quantize)
+        config, whole = untied, models.describe(untied, Rank())
+    model = models.describe(config, rank, formats.choose_weights(config, whole, tensors, quantize))
+    loader = Loader(model, tensors, progress)
     if options.on_gpu:
         from text_gen.backends.torch.native import load_native
         from text_gen.backends.torch.weights import Weights
 
         device, collectives = _claim_device(options, rank)
         dtype, fill = device.choose_dtype(loader.stored_dtype, options.dtype), partial(Weights.load, loader=loader)
-        return load_native(model, fill, dtype, device, collectives, options.gpu, quantize)
+        return load_native(model, fill, dtype, device, collectives, options.gpu)
     return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options))
 
 

@@ -13,7 +13,7 @@ use crate::{
     Activation, Bits, Cpu, Dtype, Element,
     element::with_element,
     memory::{Disjoint, LINE, Region},
-    quantized::{Blocks, GROUP, input_scales},
+    quantized::{Blocks, GROUP, IntegerRow, input_scales, round_group},
     simd::dispatch,
     tile::{Order, STREAMS},
 };
@@ -56,9 +56,42 @@ impl Matrix {
         bits: Option<Bits>,
         epilogue: Epilogue,
     ) -> io::Result<Self> {
+        assert!(rows.iter().all(|row| row.len() == inputs));
+        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| match bits {
+            None => Ok((pack_floats(cpu, panels, inputs)?, Storage::Floats(E::DTYPE))),
+            Some(bits) => {
+                let scales = if bits == Bits::Four { input_scales(cpu, rows, inputs) } else { vec![1.0; inputs] };
+                pack_rounded(cpu, panels, bits, scales)
+            }
+        })
+    }
+
+    /// Packs rows that are quantized already, and changes no value.
+    pub fn pack_integers(
+        cpu: &mut Cpu,
+        rows: &[IntegerRow],
+        inputs: usize,
+        bits: Bits,
+        epilogue: Epilogue,
+    ) -> io::Result<Self> {
+        let groups = inputs.div_ceil(GROUP);
+        assert!(
+            rows.iter().all(|row| row.scales.len() == groups && row.levels.len() * 8 == groups * GROUP * bits as usize)
+        );
+        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| pack_stored(cpu, panels, bits, inputs))
+    }
+
+    /// `pack` is given the weight rows of each panel.
+    fn from_panels<Row: Copy>(
+        cpu: &mut Cpu,
+        rows: &[Row],
+        inputs: usize,
+        epilogue: Epilogue,
+        pack: impl FnOnce(&mut Cpu, &[Vec<Row>]) -> io::Result<(Region, Storage)>,
+    ) -> io::Result<Self> {
         let Epilogue { bias, activation, gated } = epilogue;
         let halves = if gated { 2 } else { 1 };
-        assert!(rows.len().is_multiple_of(halves) && rows.iter().all(|row| row.len() == inputs));
+        assert!(rows.len().is_multiple_of(halves));
         assert!(bias.as_ref().is_none_or(|bias| bias.len() == rows.len()));
         let (width, outputs) = (cpu.isa.panel(), rows.len() / halves);
         let panel_count = outputs.div_ceil(width) * halves;
@@ -68,14 +101,7 @@ impl Matrix {
         };
 
         let columns = |panel| (0..width).map_while(|column| Some(rows[source_row(panel, column)?])).collect();
-        let (panels, storage) = match bits {
-            None => (pack_floats(cpu, panel_count, inputs, columns)?, Storage::Floats(E::DTYPE)),
-            Some(bits) => {
-                let blocks = Blocks::new(bits, width, panel_count * inputs.div_ceil(GROUP));
-                let scales = if bits == Bits::Four { input_scales(cpu, rows, inputs) } else { vec![1.0; inputs] };
-                (pack_integers(cpu, blocks, panel_count, &scales, columns)?, Storage::Integers(blocks, scales))
-            }
-        };
+        let (panels, storage) = pack(cpu, &(0..panel_count).map(columns).collect::<Vec<_>>())?;
         let bias = bias.map(|bias| {
             let at = |index| source_row(index / width, index % width).map_or(0.0, |row| bias[row]);
             (0..panel_count * width).map(at).collect()
@@ -151,19 +177,14 @@ impl Matrix {
     }
 }
 
-/// `columns` gives the weight rows of a panel.
-fn pack_floats<'a, E: Element>(
-    cpu: &mut Cpu,
-    count: usize,
-    inputs: usize,
-    columns: impl Fn(usize) -> Vec<&'a [E]> + Sync,
-) -> io::Result<Region> {
+fn pack_floats<E: Element>(cpu: &mut Cpu, columns: &[Vec<&[E]>], inputs: usize) -> io::Result<Region> {
+    let count = columns.len();
     let (width, lines) = (cpu.isa.panel(), inputs.div_ceil(LINE));
     let order = Order::streams::<E>(width, count * lines);
     let mut panels = cpu.weights.allocate(STREAMS * order.pair_stride * size_of::<E>())?;
     let elements = Disjoint::new(panels.get_mut::<E>());
     cpu.pool.run(count, |panel, _| {
-        let columns = columns(panel);
+        let columns = &columns[panel];
         for k in 0..inputs {
             let start = order.offset(width, panel * lines + k / LINE, k % LINE);
             // SAFETY: each step of each panel has a row of its own.
@@ -176,29 +197,46 @@ fn pack_floats<'a, E: Element>(
     Ok(panels)
 }
 
-fn pack_integers<'a, E: Element>(
+fn pack_rounded<E: Element>(
     cpu: &mut Cpu,
-    blocks: Blocks,
-    count: usize,
-    scales: &[f32],
-    columns: impl Fn(usize) -> Vec<&'a [E]> + Sync,
-) -> io::Result<Region> {
+    columns: &[Vec<&[E]>],
+    bits: Bits,
+    scales: Vec<f32>,
+) -> io::Result<(Region, Storage)> {
     let (isa, groups) = (cpu.isa, scales.len().div_ceil(GROUP));
+    let blocks = Blocks::new(bits, isa.panel(), columns.len() * groups);
     let mut panels = cpu.weights.allocate(blocks.words() * size_of::<i16>())?;
     let words = Disjoint::new(panels.get_mut::<i16>());
-    cpu.pool.run(count, |panel, scratch| {
+    cpu.pool.run(columns.len(), |panel, scratch| {
         // SAFETY: a word belongs to one block, and a block to one panel.
         let set = |word: usize, bits: i16| unsafe { words.part(word..word + 1)[0] |= bits };
         let row = scratch.floats(groups * GROUP);
         row[scales.len()..].fill(0.0);
-        for (column, weights) in columns(panel).into_iter().enumerate() {
-            for ((value, weight), scale) in row.iter_mut().zip(weights).zip(scales) {
+        for (column, weights) in columns[panel].iter().enumerate() {
+            for ((value, weight), scale) in row.iter_mut().zip(*weights).zip(&scales) {
                 *value = weight.widen() / scale;
             }
             dispatch!(isa, |_simd| for (block, weights) in (panel * groups..).zip(row.as_chunks().0) {
-                blocks.write(block, column, weights, set);
+                blocks.write(block, column, round_group(weights, bits), set);
             });
         }
     });
-    Ok(panels)
+    Ok((panels, Storage::Integers(blocks, scales)))
+}
+
+fn pack_stored(cpu: &mut Cpu, columns: &[Vec<IntegerRow>], bits: Bits, inputs: usize) -> io::Result<(Region, Storage)> {
+    let groups = inputs.div_ceil(GROUP);
+    let blocks = Blocks::new(bits, cpu.isa.panel(), columns.len() * groups);
+    let mut panels = cpu.weights.allocate(blocks.words() * size_of::<i16>())?;
+    let words = Disjoint::new(panels.get_mut::<i16>());
+    cpu.pool.run(columns.len(), |panel, _| {
+        // SAFETY: a word belongs to one block, and a block to one panel.
+        let set = |word: usize, bits: i16| unsafe { words.part(word..word + 1)[0] |= bits };
+        for (column, row) in columns[panel].iter().enumerate() {
+            for group in 0..groups {
+                blocks.write(panel * groups + group, column, row.group(group, bits), set);
+            }
+        }
+    });
+    Ok((panels, Storage::Integers(blocks, vec![1.0; inputs])))
 }

@@ -26,6 +26,29 @@ use crate::{
 /// The weights that share a scale. As many 16-bit inputs fill a [`Line`].
 pub const GROUP: usize = 32;
 
+/// A scale, and the levels that it multiplies.
+pub type Group = (bf16, [i16; GROUP]);
+
+/// A row of weights that a checkpoint has quantized already.
+#[derive(Clone, Copy)]
+pub struct IntegerRow<'a> {
+    /// In two's complement, padded to whole groups. With 4 bits, the low half of a byte comes first.
+    pub levels: &'a [u8],
+    /// One for each group.
+    pub scales: &'a [bf16],
+}
+
+impl IntegerRow<'_> {
+    pub(crate) fn group(self, index: usize, bits: Bits) -> Group {
+        let (bits, first) = (bits as usize, index * GROUP);
+        let level = |k: usize| {
+            let bit = (first + k) * bits;
+            i16::from((self.levels[bit / 8] as i8) << (8 - bits - bit % 8) >> (8 - bits))
+        };
+        (self.scales[index], std::array::from_fn(level))
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Bits {
     Four = 4,
@@ -74,10 +97,9 @@ impl Blocks {
         (bit / 16 * self.stream_stride + (block * self.width + column) * 2 + k % 2, bit % 16)
     }
 
-    /// Rounds a column's weights, and calls `set(word, bits)` for the bits to set in words that start as zeros.
+    /// Writes a column's group by calling `set(word, bits)` for the bits to set in words that start as zeros.
     #[inline(always)]
-    pub fn write(self, block: usize, column: usize, weights: &[f32; GROUP], mut set: impl FnMut(usize, i16)) {
-        let (scale, levels) = round_group(weights, self.bits);
+    pub fn write(self, block: usize, column: usize, (scale, levels): Group, mut set: impl FnMut(usize, i16)) {
         set(self.scales(block) + bf16::place(column, self.width), scale.to_bits() as i16);
         for (k, level) in levels.into_iter().enumerate() {
             let (word, bit) = self.place(block, column, k);

@@ -38,7 +38,9 @@ class CpuBackend(Synchronous):
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))
         self.sampler = CpuSampler(cpu)
         self.cache_layout = cpu_cache_layout(model.cache_specs(), self._cache_dtype)
-        self.info = ModelInfo.of(model, "cpu", loader.quantize or dtype or loader.stored_dtype, can_verify_drafts=True)
+        self.info = ModelInfo.of(
+            model, "cpu", model.quantization or dtype or loader.stored_dtype, can_verify_drafts=True
+        )
 
     def free_bytes(self) -> int:
         """In proportion to what blocks take on this rank, since every rank holds the same number of them."""

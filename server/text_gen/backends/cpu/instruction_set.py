@@ -11,8 +11,9 @@ from text_gen.backends.cpu.cache import BLOCK_SIZE, CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.loading import MatrixValues
 from text_gen.checkpoint.tensors import FLOATS
+from text_gen.layers.forms import Integers
 from text_gen.layers.ops import Heads
-from text_gen.layers.weights import Linear, Matrix
+from text_gen.layers.weights import Dense, Linear, Matrix
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +33,12 @@ def probe(instruction_set: str) -> NDArray[np.float32]:
     tokens, heads = 37, Heads(num_heads=2, num_kv_heads=1, head_dim=16, scale=0.25)
     width = 4 * heads.head_dim
     numbers = np.sin(np.arange(width * width, dtype=np.float32) ** 2).reshape(width, width)
+    kinds = [("float32", Dense(Integers(8))), ("float32", Dense(Integers(4))), *((dtype, Dense()) for dtype in FLOATS)]
     matrices = {
-        Matrix((Linear(dtype, width, width).whole(),), "silu"): MatrixValues.of(
-            [(numbers / 4).astype(dtype)], None, bits
+        Matrix((Linear(dtype, width, width, weight=weight).whole(),), "silu"): MatrixValues.of(
+            [(numbers / 4).astype(dtype)], None
         )
-        for dtype, bits in [("float32", 8), ("float32", 4), *((dtype, None) for dtype in FLOATS)]
+        for dtype, weight in kinds
     }
     weights, outputs = Weights.pack(_native.Cpu(instruction_set, 1), matrices.items(), ()), []
     for cache_dtype in ("float32", "float16"):

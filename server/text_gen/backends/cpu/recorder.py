@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache
-from text_gen.backends.loading import MatrixValues, NormValues
+from text_gen.backends.loading import IntegerValues, MatrixValues, NormValues
+from text_gen.layers.forms import Integers
 from text_gen.layers.ops import Convolution, Heads, MoE
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Matrix, Norm
@@ -24,13 +25,22 @@ class Weights:
 
     @staticmethod
     def pack(
-        cpu: _native.Cpu, matrices: Iterable[tuple[Matrix, MatrixValues]], norms: Iterable[tuple[Norm, NormValues]]
+        cpu: _native.Cpu,
+        matrices: Iterable[tuple[Matrix, MatrixValues | IntegerValues]],
+        norms: Iterable[tuple[Norm, NormValues]],
     ) -> "Weights":
-        packed = {}
-        for matrix, values in matrices:
-            bias = None if values.bias is None else values.bias.tolist()
-            packed[matrix] = _native.Matrix(cpu, values.parts, matrix.inputs, values.dtype, bias, matrix, values.bits)
+        packed = {matrix: _pack(cpu, matrix, values) for matrix, values in matrices}
         return Weights(cpu, packed, dict(norms))
+
+
+def _pack(cpu: _native.Cpu, matrix: Matrix, values: MatrixValues | IntegerValues) -> _native.Matrix:
+    bias = None if values.bias is None else values.bias.tolist()
+    bits = matrix.form.bits if isinstance(matrix.form, Integers) else None
+    if isinstance(values, MatrixValues):
+        return _native.Matrix(cpu, values.parts, matrix.inputs, values.dtype, bias, matrix, bits)
+    assert bits
+    parts = [(part.levels, part.scales.view(np.uint16)) for part in values.parts]
+    return _native.Matrix.of_integers(cpu, parts, matrix.inputs, bits, bias, matrix)
 
 
 class Recorder:

@@ -17,7 +17,7 @@ from text_gen.backends.torch.weights import Weights
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads
 from text_gen.layers.weights import find_all
-from text_gen.options import GpuOptions, Quantize
+from text_gen.options import GpuOptions
 
 
 class NativeModel:
@@ -43,7 +43,6 @@ def load_native(
     device: Device,
     collectives: Collectives,
     options: GpuOptions,
-    quantize: Quantize | None = None,
 ) -> TorchBackend:
     device.bind()
     layers, target = find_all(Heads, decoder), getattr(torch, dtype)
@@ -51,6 +50,6 @@ def load_native(
     attention = selection.choose_attention(options.attention, layers, target, device, collectives)
     remedy = "Free the GPU, raise --num-shard, or choose a smaller model"
     with explaining_memory(device.where, "for the weights", remedy):
-        fill(weights := Weights(decoder, target, device.where, quantize))
-    info = ModelInfo.of(decoder, device.kind, quantize or dtype, can_verify_drafts=True)
+        fill(weights := Weights(decoder, target, device.where))
+    info = ModelInfo.of(decoder, device.kind, decoder.quantization or dtype, can_verify_drafts=True)
     return TorchBackend(NativeModel(decoder, weights, collectives, info), attention, device, collectives, options)

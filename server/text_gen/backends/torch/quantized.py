@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_gen.layers.quantization import GROUP, groups
+from text_gen.layers.forms import GROUP, IntegerRows, groups
 
 # The most weights that are widened at once.
 STRETCH_VALUES = 4 << 20
@@ -75,6 +75,16 @@ class Quantized:
             self.input_scales.fill_(1)
         for rows, weights in stretches():
             self[rows]._round(weights.float() / self.input_scales.unsqueeze(-2))
+
+    def copy_rows(self, parts: Iterable[IntegerRows]) -> None:
+        """Takes rows that are quantized already, one part after another."""
+        first = 0
+        for part in parts:
+            rows = self[first : first + len(part.levels)]
+            rows.levels.copy_(torch.from_numpy(part.levels.view("int8")))
+            rows.scales.view(torch.int16).copy_(torch.from_numpy(part.scales.view("int16")))
+            first += len(rows)
+        self.input_scales.fill_(1)
 
     def to(self, dtype: torch.dtype) -> Tensor:
         levels = self.levels if self.bits == 8 else torch.stack([self.levels << 4 >> 4, self.levels >> 4], -1)

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_gen.backends.loading import STRETCH_VALUES, Loader, MatrixValues
+from text_gen.backends.loading import STRETCH_VALUES, IntegerValues, Loader, MatrixValues
 from text_gen.backends.torch import quantized
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.layers.decoder import Decoder
+from text_gen.layers.forms import Integers
 from text_gen.layers.ops import MoE
-from text_gen.layers.quantization import bits_by_matrix
 from text_gen.layers.weights import Activation, Matrix, Norm, find_all
-from text_gen.options import Quantize
 
 
 @dataclass(frozen=True)
@@ -23,8 +22,11 @@ class LinearWeights:
     weight: torch.Tensor | Quantized
     bias: torch.Tensor | None = None
 
-    def load(self, values: MatrixValues) -> None:
-        if isinstance(self.weight, Quantized):
+    def load(self, values: MatrixValues | IntegerValues) -> None:
+        if isinstance(values, IntegerValues):
+            assert isinstance(self.weight, Quantized)
+            self.weight.copy_rows(values.parts)
+        elif isinstance(self.weight, Quantized):
             self.weight.fill(partial(_stretches, values, quantized.STRETCH_VALUES, self.weight.levels.device))
         else:
             for rows, weights in _stretches(values, STRETCH_VALUES, self.weight.device):
@@ -50,12 +52,9 @@ class ExpertWeights:
 
 
 class Weights:
-    def __init__(
-        self, model: Decoder, dtype: torch.dtype, device: torch.device, quantize: Quantize | None = None
-    ) -> None:
+    def __init__(self, model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
         """Takes all the memory first, so that a model that does not fit says so before any file is read."""
         self.dtype, self.device = dtype, device
-        self._bits = bits_by_matrix(model, quantize)
         self.linears: dict[Matrix, LinearWeights] = {}
         self.experts = {moe: self._stack(moe) for moe in find_all(MoE, model)}
         for matrix in find_all(Matrix, model):
@@ -87,7 +86,8 @@ class Weights:
 
     def _weight(self, matrix: Matrix, *stack: int) -> torch.Tensor | Quantized:
         shape = (*stack, matrix.outputs, matrix.inputs)
-        return Quantized.empty(shape, self._bits[matrix], self.device) if matrix in self._bits else self._empty(*shape)
+        form = matrix.form
+        return Quantized.empty(shape, form.bits, self.device) if isinstance(form, Integers) else self._empty(*shape)
 
     def _empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

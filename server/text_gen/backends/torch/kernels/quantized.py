@@ -6,9 +6,9 @@ import triton.language as tl
 
 from text_gen.backends.torch.kernels.common import dot, narrow, tiles
 from text_gen.backends.torch.quantized import Quantized
-from text_gen.layers import quantization
+from text_gen.layers import forms
 
-GROUP = tl.constexpr(quantization.GROUP)
+GROUP = tl.constexpr(forms.GROUP)
 # Up to this many rows the time goes into reading weights, and narrow tiles keep more of the GPU at it.
 THIN_ROWS = 32
 

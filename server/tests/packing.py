@@ -1,0 +1,60 @@
+"""Quantizes a checkpoint with the compressed-tensors library's own rounding, packing and config."""
+
+import shutil
+
+import torch
+from checkpoints import edit_json
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.lifecycle.forward import quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+from safetensors.torch import load_file, save_file
+
+
+def scheme(bits, group_size, *targets):
+    strategy = {"strategy": "group", "group_size": group_size} if group_size else {"strategy": "channel"}
+    return {"targets": list(targets or [r"re:.*_proj$"]), "weights": {"num_bits": bits, "symmetric": True, **strategy}}
+
+
+def save_packed(original, packed, widened, schemes):
+    """Writes the quantized checkpoint, and one in float32 whose weights are exactly its levels times its scales."""
+    tensors = load_file(original / "model.safetensors")
+    layers = _as_layers(tensors)
+    groups = {f"group_{index}": one for index, one in enumerate(schemes)}
+    apply_quantization_config(layers, QuantizationConfig(config_groups=groups))
+    exact = {name: tensor.float() for name, tensor in tensors.items()}
+    for name, layer in layers.named_modules():
+        if hasattr(layer, "quantization_scheme"):
+            settings, weight = layer.quantization_scheme.weights, tensors.pop(f"{name}.weight")
+            grouped = weight.unflatten(1, (layer.weight_scale.shape[1], -1))
+            scales, zeros = calculate_qparams(grouped.amin(-1), grouped.amax(-1), settings)
+            layer.weight_scale.data = scales
+            levels = quantize(weight, scales, zeros, settings, dtype=torch.int8).view(grouped.shape)
+            exact[f"{name}.weight"] = (levels.float() * scales.float()[..., None]).flatten(1)
+    compressor = ModelCompressor.from_pretrained_model(layers, quantization_format="pack-quantized")
+    compressor.compress_model(layers)
+    for folder, contents in ((packed, tensors | layers.state_dict()), (widened, exact)):
+        shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+        save_file(
+            {name: one.contiguous() for name, one in contents.items()}, folder / "model.safetensors", {"format": "pt"}
+        )
+    compressor.update_config(packed)
+    edit_json(widened / "config.json", dtype="float32")
+    return packed, widened
+
+
+def _as_layers(tensors):
+    """A linear layer for each matrix, under its name in the file. transformers would fuse the experts."""
+    root = torch.nn.Module()
+    for name, tensor in tensors.items():
+        if tensor.dim() == 2:
+            *path, last, _ = name.split(".")
+            parent = root
+            for part in path:
+                if not hasattr(parent, part):
+                    parent.add_module(part, torch.nn.Module())
+                parent = getattr(parent, part)
+            layer = torch.nn.Linear(tensor.shape[1], len(tensor), bias=False, device="meta")
+            layer.weight = torch.nn.Parameter(tensor, requires_grad=False)
+            parent.add_module(last, layer)
+    return root
