@@ -50,7 +50,7 @@ impl Ranks {
     pub async fn start(group: &Group, request: StartRequest) -> Result<(Self, StartResponse), Failure> {
         let starts = (0..group.addresses.len()).map(|rank| start_rank(group, rank, request.clone()));
         let (ranks, responses): (Vec<_>, Vec<_>) = try_join_all(starts).await?.into_iter().unzip();
-        let facts = responses
+        let response = responses
             .into_iter()
             .reduce(|first, other| StartResponse { pool_blocks: crate::limits::smaller_pools(&first, &other), ..first })
             .ok_or_else(|| shard_failure("A shard group is empty".to_owned(), "It has no addresses.".to_owned()))?;
@@ -70,7 +70,7 @@ impl Ranks {
                 drop(inbox.send(Err(failure)));
             });
         }
-        Ok((Self { steps, results, _relays: relays }, facts))
+        Ok((Self { steps, results, _relays: relays }, response))
     }
 
     /// A rank that cannot take the step shows up in `poll_receive`.
