@@ -121,6 +121,21 @@ def test_the_metrics_count_each_token_and_no_drafts_as_prefill(speculating):
     assert grown['batch_inference_count{method="decode"}'] == 39 - grown["spec_decode_num_accepted_tokens"]
 
 
+def test_a_rejected_draft_that_is_too_much_for_the_grammar_engine_fails_nothing(speculating):
+    text = " the cat and dog is on red sun but we all go home now"
+    *words, seven = (token["id"] for token in speculating.client.post("/tokenize", json={"inputs": text + "7"}).json())
+    grammar = {"type": "regex", "value": text + "(7(.{0,20}[a-m]){30}|!{9})"}
+
+    def complete(bias_of_seven):
+        biases = dict.fromkeys(words, 50) | {seven: bias_of_seven}
+        path, body = completion(prompt=f"x{text}7 x:", logit_bias=biases, response_format=grammar)
+        return speculating.client.post(path, json=body)
+
+    assert "too large for the grammar engine" in complete(100).text
+    with accepts_and_rejects_drafts(speculating):
+        assert complete(-100).raise_for_status().json()["choices"][0]["text"] == text + "!" * 9
+
+
 def test_a_shard_that_is_killed_among_drafts_changes_no_bit(smol_folder, expected, tmp_path):
     with speculating_server(smol_folder, "--speculate", 3, KILLS=tmp_path) as server:
         for case in ("regex", "penalties"):

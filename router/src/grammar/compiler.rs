@@ -96,7 +96,7 @@ impl Compiler {
     fn start(&self, source: String, hidden: Vec<u32>) -> Result<Guide, String> {
         let factory = self.factory.get_or_init(|| self.build_factory()).as_ref()?;
         let matcher = Matcher::new(Ok(parser::compile(factory, source)?));
-        let mut guide = Guide { matcher, hidden, unread: Vec::new() };
+        let mut guide = Guide::new(matcher, hidden);
         // A grammar that cannot begin is refused here, and the lexer's first states are built off the step's path.
         guide.mask()?;
         Ok(guide)

@@ -61,16 +61,36 @@ pub struct Guide {
     hidden: Vec<u32>,
     /// Sampled, and not yet shown to the matcher.
     unread: Vec<u32>,
+    /// The matcher from before the first drafts, with a lexer of its own, and the tokens since then.
+    checkpoint: Option<(Matcher, Vec<u32>)>,
 }
 
 impl Guide {
+    fn new(matcher: Matcher, hidden: Vec<u32>) -> Self {
+        Self { matcher, hidden, unread: Vec::new(), checkpoint: None }
+    }
+
     /// Does no work, so that all of it can be done off the caller's thread, in `mask`.
     pub fn push(&mut self, token: u32) {
         self.unread.push(token);
+        self.checkpoint.iter_mut().for_each(|(_, tokens)| tokens.push(token));
     }
 
     /// The tokens that may come next, as a bitset. Once the grammar is complete, those are the end-of-sequence ids.
     pub fn mask(&mut self) -> Result<Vec<u8>, String> {
+        let mask = self.compute_mask();
+        // A lexer that has passed its limits fails for good, and a rejected draft may have taken it there. So the
+        // steps since the checkpoint are repeated as they would have gone without drafts.
+        let Some((matcher, tokens)) = self.checkpoint.take_if(|_| mask.is_err()) else { return mask };
+        (self.matcher, self.unread) = (matcher, Vec::new());
+        for token in tokens {
+            self.compute_mask()?;
+            self.push(token);
+        }
+        self.compute_mask()
+    }
+
+    fn compute_mask(&mut self) -> Result<Vec<u8>, String> {
         if !self.unread.is_empty() {
             self.matcher.consume_tokens(&std::mem::take(&mut self.unread)).map_err(brief)?;
         }
@@ -82,9 +102,10 @@ impl Guide {
     /// The mask after each draft token, given the `first`, which holds before them.
     ///
     /// It stops at a draft that its mask bars, and at a dead end. The drafts are walked on a copy, so rolling them back
-    /// is dropping that. The matcher's own roll-back would not undo an error.
-    pub fn masks_after(&self, first: &[u8], drafts: &[u32]) -> Vec<Vec<u8>> {
-        let mut copy = Self { matcher: self.matcher.clone(), hidden: self.hidden.clone(), unread: self.unread.clone() };
+    /// is dropping that. The matcher's own roll-back would not undo an error. The copy shares the lexer and its cache.
+    pub fn masks_after(&mut self, first: &[u8], drafts: &[u32]) -> Vec<Vec<u8>> {
+        self.checkpoint.get_or_insert_with(|| (self.matcher.deep_clone(), self.unread.clone()));
+        let mut copy = Self { unread: self.unread.clone(), ..Self::new(self.matcher.clone(), self.hidden.clone()) };
         let mut masks: Vec<Vec<u8>> = Vec::new();
         for &draft in drafts {
             let before = masks.last().map_or(first, Vec::as_slice);
@@ -100,7 +121,7 @@ impl Guide {
 impl Clone for Guide {
     /// A plain clone of a matcher would share its lexer, and a lock, with the original.
     fn clone(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), hidden: self.hidden.clone(), unread: self.unread.clone() }
+        Self { unread: self.unread.clone(), ..Self::new(self.matcher.deep_clone(), self.hidden.clone()) }
     }
 }
 

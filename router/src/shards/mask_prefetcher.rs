@@ -122,7 +122,7 @@ impl MaskPrefetcher {
     }
 
     fn walk_drafts(&mut self) {
-        let (Some(computed), drafts) = (self.take_computed(), self.drafts.clone()) else { return };
+        let (Some(mut computed), drafts) = (self.take_computed(), self.drafts.clone()) else { return };
         self.state = spawn(&QUICK, move || {
             let after_drafts = computed.guide.masks_after(computed.mask.as_deref().unwrap_or_default(), &drafts);
             Computed { drafts, after_drafts, ..*computed }
