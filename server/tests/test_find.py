@@ -210,7 +210,14 @@ def test_a_filled_cache_is_not_written_to(hub, tmp_path):
 
 
 def test_weights_that_do_not_fit_on_the_disk_are_not_begun(hub):
-    hub.sizes[LAST] = 1 << 60
+    # The header has to account for the size, or the file would be damaged too.
+    content, huge = hub.files[LAST], 1 << 60
+    start = 8 + int.from_bytes(content[:8], "little")
+    offsets = [len(content) - start, len(content) - start + huge]
+    extra = {"mtp.weight": {"dtype": "U8", "shape": [huge], "data_offsets": offsets}}
+    header = json.dumps(json.loads(content[8:start]) | extra).encode()
+    hub.files[LAST] = len(header).to_bytes(8, "little") + header + content[start:]
+    hub.sizes[LAST] = len(hub.files[LAST]) + huge
     [fault] = hub.prepare()[-1]["faults"]
     assert fault["what"] == "The weights do not fit on the disk" and weights_downloaded(hub) == []
 

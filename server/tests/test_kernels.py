@@ -163,8 +163,8 @@ def test_norm(harness, width, centered):
 @pytest.mark.parametrize(("rows", "width"), [(1, 53), (205, 53), (101, 1601)])
 @pytest.mark.parametrize("bits", [None, 8])
 def test_a_product_that_applies_its_own_norm_equals_the_two_apart(harness, rows, width, bits):
-    norm, matrix, x = harness.norm(width, centered=True), harness.matrix(width, width), harness.random(rows, width)
-    harness.matrices[matrix] = replace(harness.matrices[matrix], bits=bits)
+    norm, matrix = harness.norm(width, centered=True), harness.matrix(width, width, bits=bits)
+    x = harness.random(rows, width)
 
     def run(function):
         return harness.record(function, [width]).replay(None, x)

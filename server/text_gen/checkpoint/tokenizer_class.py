@@ -15,6 +15,7 @@ REGISTERED: dict[str, str | None] = {
     "gemma2": "GemmaTokenizer",
     "gpt2": "GPT2Tokenizer",
     "gpt_neox": "GPTNeoXTokenizer",
+    "lfm2": None,
     "llama": None,
     "mistral": GENERIC,
     "mixtral": GENERIC,
