@@ -215,11 +215,11 @@ def test_reasoning_stands_apart_and_is_not_sent_back(page, smol, shoot):
 
 
 def test_a_refused_message_comes_back_and_a_broken_stream_says_so(page, smol, shoot):
-    visit(page, smol.url, max_tokens=1_000_000)
-    expect(ask(page, QUESTION)[1].get_by_role("alert")).to_contain_text("`max_tokens` must")
+    visit(page, smol.url, repetition_penalty=0)
+    expect(ask(page, QUESTION)[1].get_by_role("alert")).to_contain_text("`repetition_penalty` must")
     expect(page.locator("#prompt")).to_have_value(QUESTION)
     shoot("refused")
-    page.locator("[name=max_tokens]").fill("24")
+    page.locator("[name=repetition_penalty]").fill("")
     script(page, chunk("Par", content="Par"))
     body, answer = ask(page, QUESTION)
     assert len(body["messages"]) == 1
