@@ -277,7 +277,7 @@ impl Program {
                 dispatch!(isa, |simd| norm.apply(simd, out));
             }),
             Op::Linear { x, matrix, residual } => {
-                let x = Input { rows, values: get(*x), norm: values[value].own_norm.as_deref() };
+                let x = Input::plain(rows, get(*x)).with_norm(values[value].own_norm.as_deref());
                 matrix.multiply(cpu, x, residual.map(get), out);
             }
             Op::AddScaled { a, b, factor } => cpu.for_each_row(out, width, |row, out| {

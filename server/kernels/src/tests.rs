@@ -102,7 +102,12 @@ fn a_row_of_a_deep_gated_product_is_the_same_in_any_batch_and_on_any_threads() {
             let matrix = Matrix::pack(&mut cpu, &weights, inputs, None, epilogue).unwrap();
             let mut out = vec![0.0; rows * outputs];
             for (values, out) in x.chunks(batch_rows * inputs).zip(out.chunks_mut(batch_rows * outputs)) {
-                matrix.multiply(&mut cpu, Input { rows: values.len() / inputs, values, norm: Some(&norm) }, None, out);
+                matrix.multiply(
+                    &mut cpu,
+                    Input::plain(values.len() / inputs, values).with_norm(Some(&norm)),
+                    None,
+                    out,
+                );
             }
             out
         };

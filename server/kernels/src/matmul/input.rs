@@ -7,16 +7,35 @@ pub struct Input<'a> {
     pub rows: usize,
     pub values: &'a [f32],
     pub norm: Option<&'a Norm>,
+    /// Which rows of `values` are meant, if not all.
+    pub indices: Option<&'a [u32]>,
 }
 
 impl<'a> Input<'a> {
     pub fn plain(rows: usize, values: &'a [f32]) -> Self {
-        Self { rows, values, norm: None }
+        Self { rows, values, norm: None, indices: None }
+    }
+
+    /// Row `i` is row `indices[i]` of `values`.
+    pub fn gathered(values: &'a [f32], indices: &'a [u32]) -> Self {
+        Self { rows: indices.len(), values, norm: None, indices: Some(indices) }
+    }
+
+    pub fn with_norm(self, norm: Option<&'a Norm>) -> Self {
+        Self { norm, ..self }
+    }
+
+    pub(super) fn has_width(&self, width: usize) -> bool {
+        match self.indices {
+            Some(indices) => indices.iter().all(|&row| (row as usize + 1) * width <= self.values.len()),
+            None => self.values.len() == self.rows * width,
+        }
     }
 
     /// `spare` is as long as a row, and may come to hold it.
     #[inline(always)]
     pub(super) fn row<'b, S: Simd>(&'b self, simd: S, row: usize, spare: &'b mut [f32]) -> &'b [f32] {
+        let row = self.indices.map_or(row, |indices| indices[row] as usize);
         let values = &self.values[row * spare.len()..][..spare.len()];
         let Some(norm) = self.norm else { return values };
         spare.copy_from_slice(values);

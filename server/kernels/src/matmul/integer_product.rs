@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::{Input, Matrix, output::Output};
+use super::{Input, Matrix, integer_matrix::IntegerPanels, output::Output, plan::Plan};
 use crate::{
-    Bits, Cpu,
-    memory::{LINE, Line},
-    quantized::{Ahead, Blocks, GROUP, Panel, multiply_tile, put_row},
+    Bits, Cpu, Isa,
+    memory::{LINE, Line, Scratch},
+    quantized::{Ahead, GROUP, Panel, multiply_tile, put_row},
     simd::{Integers, Simd, dispatch, dispatch_integers},
     tile::{Pieces, with_rows},
 };
@@ -19,41 +19,53 @@ const TASK_PANELS: usize = 2;
 /// A lone tile waits on memory, and fetches this many blocks ahead.
 const LONE_TILE_LOOKAHEAD: usize = 16;
 
-pub fn multiply(cpu: &mut Cpu, blocks: Blocks, input_scales: &[f32], x: Input, output: Output) {
-    let (isa, matrix) = (cpu.isa, output.matrix);
-    let groups = matrix.inputs.div_ceil(GROUP);
-    let tiles = Pieces::new(x.rows, isa.tile_rows());
-    let panel_count = matrix.panel_count();
-    let column_tasks = panel_count.div_ceil(TASK_PANELS);
-    let task_rows = (TASK_LINES / groups.max(1)).clamp(isa.tile_rows(), TASK_ROWS);
-    let row_tasks = Pieces::new(tiles.count, task_rows / isa.tile_rows());
-    let product = Product { matrix, blocks, groups, x, input_scales, tiles, output };
-    cpu.pool.run(row_tasks.count * column_tasks, |task, scratch| {
-        let (row_task, first_panel) = (task / column_tasks, task % column_tasks * TASK_PANELS);
-        let panels = first_panel..panel_count.min(first_panel + TASK_PANELS);
-        let own_tiles = row_tasks.get(row_task);
-        let rows = tiles.span(own_tiles.clone()).len();
+pub struct Product<'a> {
+    isa: Isa,
+    matrix: &'a Matrix,
+    panels: &'a IntegerPanels,
+    groups: usize,
+    x: Input<'a>,
+    tiles: Pieces,
+    row_tasks: Pieces,
+    column_tasks: usize,
+    output: Output<'a>,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(cpu: &Cpu, panels: &'a IntegerPanels, x: Input<'a>, output: Output<'a>) -> Self {
+        let (isa, matrix) = (cpu.isa, output.matrix);
+        let groups = matrix.inputs.div_ceil(GROUP);
+        let tiles = Pieces::new(x.rows, isa.tile_rows());
+        let column_tasks = matrix.panel_count().div_ceil(TASK_PANELS);
+        let task_rows = (TASK_LINES / groups.max(1)).clamp(isa.tile_rows(), TASK_ROWS);
+        let row_tasks = Pieces::new(tiles.count, task_rows / isa.tile_rows());
+        Self { isa, matrix, panels, groups, x, tiles, row_tasks, column_tasks, output }
+    }
+}
+
+impl Plan for Product<'_> {
+    fn tasks(&self) -> usize {
+        self.row_tasks.count * self.column_tasks
+    }
+
+    fn run(&self, task: usize, first_label: usize, _shared: &[Line], scratch: &mut Scratch) {
+        let Self { isa, matrix, groups, .. } = *self;
+        let (row_task, first_panel) = (task / self.column_tasks, task % self.column_tasks * TASK_PANELS);
+        let panels = first_panel..matrix.panel_count().min(first_panel + TASK_PANELS);
+        let own_tiles = self.row_tasks.get(row_task);
+        let rows = self.tiles.span(own_tiles.clone()).len();
         let spare_len = (2 * matrix.inputs).max(rows * TASK_PANELS * isa.panel());
         // Each thread packs the rows that it works on, which spares them a wait and a trip between cores.
-        let (space, is_packed) = scratch.labelled(row_task, rows * groups + (spare_len + rows).div_ceil(LINE));
+        let (space, is_packed) =
+            scratch.labelled(first_label + row_task, rows * groups + (spare_len + rows).div_ceil(LINE));
         let (lines, floats) = space.split_at_mut(rows * groups);
         let (spare, scales) = bytemuck::cast_slice_mut(floats).split_at_mut(spare_len);
         let mut packed = Packed { lines, scales };
         if !is_packed {
-            dispatch!(isa, |simd| product.pack(simd, own_tiles.clone(), &mut packed, spare));
+            dispatch!(isa, |simd| self.pack(simd, own_tiles.clone(), &mut packed, spare));
         }
-        dispatch_integers!(isa, |integers| product.task(integers, &packed, own_tiles, panels, spare));
-    });
-}
-
-struct Product<'a> {
-    matrix: &'a Matrix,
-    blocks: Blocks,
-    groups: usize,
-    x: Input<'a>,
-    input_scales: &'a [f32],
-    tiles: Pieces,
-    output: Output<'a>,
+        dispatch_integers!(isa, |integers| self.task(integers, &packed, own_tiles, panels, spare));
+    }
 }
 
 /// Some tiles of `x`, end to end, and a scale for each of their rows.
@@ -70,7 +82,7 @@ impl Product<'_> {
         for rows in tiles.map(|tile| self.tiles.get(tile)) {
             let tile = &mut packed.lines[(rows.start - first) * self.groups..];
             for row in rows.clone() {
-                let factors = self.x.row(simd, row, spare).iter().zip(self.input_scales);
+                let factors = self.x.row(simd, row, spare).iter().zip(&self.panels.input_scales);
                 scaled.iter_mut().zip(factors).for_each(|(scaled, (x, factor))| *scaled = x * factor);
                 packed.scales[row - first] = put_row(tile, rows.len(), row - rows.start, scaled);
             }
@@ -93,7 +105,7 @@ impl Product<'_> {
         let share = (2 * width).div_ceil(tiles.len());
         for (panel, sums) in panels.clone().zip(sums.chunks_mut(rows.len() * width)) {
             let weights =
-                Panel { words: self.matrix.panels.get(), blocks: self.blocks, first_block: panel * self.groups };
+                Panel { words: self.panels.words.get(), blocks: self.panels.blocks, first_block: panel * self.groups };
             for (turn, tile) in tiles.clone().enumerate() {
                 // The tiles take turns at fetching the next panel.
                 let start = (weights.first_block + lead) * 2 * width + turn * self.groups * share;
@@ -102,7 +114,7 @@ impl Product<'_> {
                 self.output.prefetch(tile.clone(), panel / self.matrix.halves() * width, width);
                 let x = &packed.lines[(tile.start - rows.start) * self.groups..][..tile.len() * self.groups];
                 let out = &mut sums[(tile.start - rows.start) * width..];
-                match self.blocks.bits {
+                match self.panels.blocks.bits {
                     Bits::Four => with_rows!(simd: I::Simd, tile.len(), |ROWS| {
                         multiply_tile::<I, 4, ROWS>(integers, x, weights, ahead, out);
                     }),

@@ -1,20 +1,20 @@
 //! Linear layers: weights packed once into panels, and their product with a batch of rows.
 
 mod input;
+mod integer_matrix;
 mod integer_product;
 mod output;
+mod plan;
 mod product;
 
 use std::io;
 
 pub(crate) use self::input::Input;
-use self::output::Output;
+use self::{integer_matrix::IntegerPanels, output::Output};
 use crate::{
     Activation, Bits, Cpu, Dtype, Element,
     element::with_element,
     memory::{Disjoint, LINE, Region},
-    quantized::{Blocks, GROUP, IntegerRow, input_scales, round_group},
-    simd::dispatch,
     tile::{Order, STREAMS},
 };
 
@@ -27,16 +27,38 @@ pub struct Epilogue {
     pub gated: bool,
 }
 
+/// Panels, spread over streams and padded with zeros. When gated, panels of gates and of values alternate.
 enum Storage {
-    Floats(Dtype),
-    /// With a scale for each input.
-    Integers(Blocks, Vec<f32>),
+    Floats(Dtype, Region),
+    Integers(IntegerPanels),
+}
+
+/// `out = epilogue(x * matrix) + residual`.
+pub(crate) struct Product<'a> {
+    pub matrix: &'a Matrix,
+    pub x: Input<'a>,
+    pub residual: Option<&'a [f32]>,
+    pub out: &'a mut [f32],
+}
+
+/// Computes independent products, such as those of the chosen experts, in one parallel loop for each kind of storage.
+pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item = Product<'a>>) {
+    let (mut floats, mut integers) = (Vec::new(), Vec::new());
+    for Product { matrix, x, residual, out } in products {
+        assert!(x.has_width(matrix.inputs) && out.len() == x.rows * matrix.outputs);
+        assert_eq!(matrix.panel_width, cpu.isa.panel(), "packed for another instruction set");
+        let output = Output { matrix, residual, out: Disjoint::new(out) };
+        match &matrix.storage {
+            Storage::Floats(dtype, panels) => floats.push(product::Product::new(cpu, *dtype, panels, x, output)),
+            Storage::Integers(panels) => integers.push(integer_product::Product::new(cpu, panels, x, output)),
+        }
+    }
+    plan::run_all(cpu, &floats);
+    plan::run_all(cpu, &integers);
 }
 
 /// The weights of a linear layer or an embedding.
 pub struct Matrix {
-    /// Spread over streams, and padded with zeros. When gated, panels of gates and of values alternate.
-    panels: Region,
     /// In the order of the panels' columns.
     bias: Option<Vec<f32>>,
     storage: Storage,
@@ -57,28 +79,12 @@ impl Matrix {
         epilogue: Epilogue,
     ) -> io::Result<Self> {
         assert!(rows.iter().all(|row| row.len() == inputs));
-        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| match bits {
-            None => Ok((pack_floats(cpu, panels, inputs)?, Storage::Floats(E::DTYPE))),
-            Some(bits) => {
-                let scales = if bits == Bits::Four { input_scales(cpu, rows, inputs) } else { vec![1.0; inputs] };
-                pack_rounded(cpu, panels, bits, scales)
-            }
+        if let Some(bits) = bits {
+            return Self::pack_quantized(cpu, rows, inputs, bits, epilogue);
+        }
+        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| {
+            Ok(Storage::Floats(E::DTYPE, pack_floats(cpu, panels, inputs)?))
         })
-    }
-
-    /// Packs rows that are quantized already, and changes no value.
-    pub fn pack_integers(
-        cpu: &mut Cpu,
-        rows: &[IntegerRow],
-        inputs: usize,
-        bits: Bits,
-        epilogue: Epilogue,
-    ) -> io::Result<Self> {
-        let groups = inputs.div_ceil(GROUP);
-        assert!(
-            rows.iter().all(|row| row.scales.len() == groups && row.levels.len() * 8 == groups * GROUP * bits as usize)
-        );
-        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| pack_stored(cpu, panels, bits, inputs))
     }
 
     /// `pack` is given the weight rows of each panel.
@@ -87,7 +93,7 @@ impl Matrix {
         rows: &[Row],
         inputs: usize,
         epilogue: Epilogue,
-        pack: impl FnOnce(&mut Cpu, &[Vec<Row>]) -> io::Result<(Region, Storage)>,
+        pack: impl FnOnce(&mut Cpu, &[Vec<Row>]) -> io::Result<Storage>,
     ) -> io::Result<Self> {
         let Epilogue { bias, activation, gated } = epilogue;
         let halves = if gated { 2 } else { 1 };
@@ -101,12 +107,12 @@ impl Matrix {
         };
 
         let columns = |panel| (0..width).map_while(|column| Some(rows[source_row(panel, column)?])).collect();
-        let (panels, storage) = pack(cpu, &(0..panel_count).map(columns).collect::<Vec<_>>())?;
+        let storage = pack(cpu, &(0..panel_count).map(columns).collect::<Vec<_>>())?;
         let bias = bias.map(|bias| {
             let at = |index| source_row(index / width, index % width).map_or(0.0, |row| bias[row]);
             (0..panel_count * width).map(at).collect()
         });
-        Ok(Self { panels, bias, storage, panel_width: width, activation, gated, inputs, outputs })
+        Ok(Self { bias, storage, panel_width: width, activation, gated, inputs, outputs })
     }
 
     pub fn inputs(&self) -> usize {
@@ -128,13 +134,7 @@ impl Matrix {
     }
 
     pub(crate) fn multiply(&self, cpu: &mut Cpu, x: Input, residual: Option<&[f32]>, out: &mut [f32]) {
-        assert!(x.values.len() == x.rows * self.inputs && out.len() == x.rows * self.outputs);
-        assert_eq!(self.panel_width, cpu.isa.panel(), "packed for another instruction set");
-        let output = Output { matrix: self, residual, out: Disjoint::new(out) };
-        match self.storage {
-            Storage::Floats(dtype) => product::multiply(cpu, dtype, x, output),
-            Storage::Integers(blocks, ref scales) => integer_product::multiply(cpu, blocks, scales, x, output),
-        }
+        multiply_all(cpu, [Product { matrix: self, x, residual, out }]);
     }
 
     /// The panels that make one panel's worth of outputs.
@@ -160,19 +160,14 @@ impl Matrix {
         assert!(!self.gated && row < self.outputs);
         let width = self.panel_width;
         match self.storage {
-            Storage::Floats(dtype) => with_element!(dtype, |E| {
-                let (weights, order) = (self.panels.get::<E>(), self.order::<E>());
+            Storage::Floats(dtype, ref panels) => with_element!(dtype, |E| {
+                let (weights, order) = (panels.get::<E>(), self.order::<E>());
                 let (first_line, place) = (row / width * self.depth() / LINE, E::place(row % width, width));
                 for (k, value) in out.iter_mut().enumerate() {
                     *value = weights[order.offset(width, first_line + k / LINE, k % LINE) + place].widen();
                 }
             }),
-            Storage::Integers(blocks, ref scales) => {
-                for (block, out) in (row / width * self.inputs.div_ceil(GROUP)..).zip(out.chunks_mut(GROUP)) {
-                    blocks.read(self.panels.get(), block, row % width, out);
-                }
-                out.iter_mut().zip(scales).for_each(|(value, scale)| *value *= scale);
-            }
+            Storage::Integers(ref panels) => panels.read_row(row / width, row % width, out),
         }
     }
 }
@@ -195,48 +190,4 @@ fn pack_floats<E: Element>(cpu: &mut Cpu, columns: &[Vec<&[E]>], inputs: usize) 
         }
     });
     Ok(panels)
-}
-
-fn pack_rounded<E: Element>(
-    cpu: &mut Cpu,
-    columns: &[Vec<&[E]>],
-    bits: Bits,
-    scales: Vec<f32>,
-) -> io::Result<(Region, Storage)> {
-    let (isa, groups) = (cpu.isa, scales.len().div_ceil(GROUP));
-    let blocks = Blocks::new(bits, isa.panel(), columns.len() * groups);
-    let mut panels = cpu.weights.allocate(blocks.words() * size_of::<i16>())?;
-    let words = Disjoint::new(panels.get_mut::<i16>());
-    cpu.pool.run(columns.len(), |panel, scratch| {
-        // SAFETY: a word belongs to one block, and a block to one panel.
-        let set = |word: usize, bits: i16| unsafe { words.part(word..word + 1)[0] |= bits };
-        let row = scratch.floats(groups * GROUP);
-        row[scales.len()..].fill(0.0);
-        for (column, weights) in columns[panel].iter().enumerate() {
-            for ((value, weight), scale) in row.iter_mut().zip(*weights).zip(&scales) {
-                *value = weight.widen() / scale;
-            }
-            dispatch!(isa, |_simd| for (block, weights) in (panel * groups..).zip(row.as_chunks().0) {
-                blocks.write(block, column, round_group(weights, bits), set);
-            });
-        }
-    });
-    Ok((panels, Storage::Integers(blocks, scales)))
-}
-
-fn pack_stored(cpu: &mut Cpu, columns: &[Vec<IntegerRow>], bits: Bits, inputs: usize) -> io::Result<(Region, Storage)> {
-    let groups = inputs.div_ceil(GROUP);
-    let blocks = Blocks::new(bits, cpu.isa.panel(), columns.len() * groups);
-    let mut panels = cpu.weights.allocate(blocks.words() * size_of::<i16>())?;
-    let words = Disjoint::new(panels.get_mut::<i16>());
-    cpu.pool.run(columns.len(), |panel, _| {
-        // SAFETY: a word belongs to one block, and a block to one panel.
-        let set = |word: usize, bits: i16| unsafe { words.part(word..word + 1)[0] |= bits };
-        for (column, row) in columns[panel].iter().enumerate() {
-            for group in 0..groups {
-                blocks.write(panel * groups + group, column, row.group(group, bits), set);
-            }
-        }
-    });
-    Ok((panels, Storage::Integers(blocks, vec![1.0; inputs])))
 }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::{Input, Matrix, output::Output};
+use super::{Input, Matrix, output::Output, plan::Plan};
 use crate::{
-    Cpu, Dtype, Element,
+    Cpu, Dtype, Element, Isa,
     element::with_element,
-    memory::{Disjoint, LINE, Line},
+    memory::{Disjoint, LINE, Line, Region, Scratch},
     simd::{Simd, dispatch},
     tile::{Ahead, Order, Panel, Pieces, Sums, put_row, with_rows},
 };
@@ -19,56 +19,78 @@ const DEEP_TASK_PANELS: usize = 4;
 /// A lone tile waits on memory, and fetches this many lines ahead in each of its own streams.
 const LONE_TILE_LOOKAHEAD: usize = 16;
 
-pub fn multiply(cpu: &mut Cpu, dtype: Dtype, x: Input, output: Output) {
-    let matrix = output.matrix;
-    let (isa, lines) = (cpu.isa, matrix.depth() / LINE);
-    let tiles = Pieces::new(x.rows, isa.tile_rows());
-    // A lone tile uses each weight once, so nothing is gained by passes.
-    let passes = Pieces::new(lines, if tiles.count > 1 { DEPTH_LINES } else { usize::MAX });
-    let task_panels = if passes.count > 1 { DEEP_TASK_PANELS } else { matrix.halves() };
-    let panel_count = matrix.panel_count();
-    let column_tasks = panel_count.div_ceil(task_panels);
-    let row_tasks = Pieces::new(tiles.count, TASK_ROWS / isa.tile_rows());
-    let product = Product { matrix, x, tiles, passes, output };
-
-    // Each thread packs the rows that it works on, which spares them a wait and a trip between cores. Only rows that
-    // would not stay in a core's own cache are packed once for all.
-    let shared = (x.rows.min(TASK_ROWS) * lines > TASK_ROWS * DEPTH_LINES).then(|| {
-        let packed = cpu.packed_input.lines(x.rows * lines);
-        let parts = Disjoint::new(packed);
-        cpu.pool.run(tiles.count, |tile, scratch| {
-            let rows = tiles.get(tile);
-            // SAFETY: tiles have no row in common.
-            let part = unsafe { parts.part(rows.start * lines..rows.end * lines) };
-            dispatch!(isa, |simd| product.pack(simd, tile..tile + 1, part, scratch.floats(matrix.inputs)));
-        });
-        &*packed
-    });
-
-    cpu.pool.run(row_tasks.count * column_tasks, |task, scratch| {
-        let (row_task, first_panel) = (task / column_tasks, task % column_tasks * task_panels);
-        let panels = first_panel..panel_count.min(first_panel + task_panels);
-        let own_tiles = row_tasks.get(row_task);
-        let rows = tiles.span(own_tiles.clone());
-        let own_lines = if shared.is_some() { 0 } else { rows.len() * lines };
-        let spare_lines = lines.max((rows.len() * task_panels * isa.panel()).div_ceil(LINE));
-        let (space, is_packed) = scratch.labelled(row_task, own_lines + spare_lines);
-        let (own, spare) = space.split_at_mut(own_lines);
-        let spare = bytemuck::cast_slice_mut(spare);
-        if shared.is_none() && !is_packed {
-            dispatch!(isa, |simd| product.pack(simd, own_tiles.clone(), own, &mut spare[..matrix.inputs]));
-        }
-        let packed = shared.map_or(&*own, |all| &all[rows.start * lines..]);
-        with_element!(dtype, |E| dispatch!(isa, |simd| product.task::<_, E>(simd, packed, own_tiles, panels, spare)));
-    });
-}
-
-struct Product<'a> {
+pub struct Product<'a> {
+    isa: Isa,
     matrix: &'a Matrix,
+    dtype: Dtype,
+    panels: &'a Region,
     x: Input<'a>,
     tiles: Pieces,
     passes: Pieces,
+    row_tasks: Pieces,
+    task_panels: usize,
+    /// Each thread packs the rows that it works on, which spares them a wait and a trip between cores. Only rows that
+    /// would not stay in a core's own cache are packed once for all.
+    is_shared: bool,
     output: Output<'a>,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(cpu: &Cpu, dtype: Dtype, panels: &'a Region, x: Input<'a>, output: Output<'a>) -> Self {
+        let matrix = output.matrix;
+        let (isa, lines) = (cpu.isa, matrix.depth() / LINE);
+        let tiles = Pieces::new(x.rows, isa.tile_rows());
+        // A lone tile uses each weight once, so nothing is gained by passes.
+        let passes = Pieces::new(lines, if tiles.count > 1 { DEPTH_LINES } else { usize::MAX });
+        let task_panels = if passes.count > 1 { DEEP_TASK_PANELS } else { matrix.halves() };
+        let row_tasks = Pieces::new(tiles.count, TASK_ROWS / isa.tile_rows());
+        let is_shared = x.rows.min(TASK_ROWS) * lines > TASK_ROWS * DEPTH_LINES;
+        Self { isa, matrix, dtype, panels, x, tiles, passes, row_tasks, task_panels, is_shared, output }
+    }
+
+    fn column_tasks(&self) -> usize {
+        self.matrix.panel_count().div_ceil(self.task_panels)
+    }
+}
+
+impl Plan for Product<'_> {
+    fn shared_lines(&self) -> usize {
+        if self.is_shared { self.x.rows * self.matrix.depth() / LINE } else { 0 }
+    }
+
+    fn packing_tasks(&self) -> usize {
+        if self.is_shared { self.tiles.count } else { 0 }
+    }
+
+    fn pack_shared(&self, tile: usize, shared: &Disjoint<Line>, scratch: &mut Scratch) {
+        let (rows, lines) = (self.tiles.get(tile), self.matrix.depth() / LINE);
+        // SAFETY: tiles have no row in common.
+        let part = unsafe { shared.part(rows.start * lines..rows.end * lines) };
+        dispatch!(self.isa, |simd| self.pack(simd, tile..tile + 1, part, scratch.floats(self.matrix.inputs)));
+    }
+
+    fn tasks(&self) -> usize {
+        self.row_tasks.count * self.column_tasks()
+    }
+
+    fn run(&self, task: usize, first_label: usize, shared: &[Line], scratch: &mut Scratch) {
+        let Self { isa, matrix, task_panels, .. } = *self;
+        let lines = matrix.depth() / LINE;
+        let (row_task, first_panel) = (task / self.column_tasks(), task % self.column_tasks() * task_panels);
+        let panels = first_panel..matrix.panel_count().min(first_panel + task_panels);
+        let own_tiles = self.row_tasks.get(row_task);
+        let rows = self.tiles.span(own_tiles.clone());
+        let own_lines = if self.is_shared { 0 } else { rows.len() * lines };
+        let spare_lines = lines.max((rows.len() * task_panels * isa.panel()).div_ceil(LINE));
+        let (space, is_packed) = scratch.labelled(first_label + row_task, own_lines + spare_lines);
+        let (own, spare) = space.split_at_mut(own_lines);
+        let spare = bytemuck::cast_slice_mut(spare);
+        if !self.is_shared && !is_packed {
+            dispatch!(isa, |simd| self.pack(simd, own_tiles.clone(), own, &mut spare[..matrix.inputs]));
+        }
+        let packed = if self.is_shared { &shared[rows.start * lines..] } else { &*own };
+        with_element!(self.dtype, |E| dispatch!(isa, |simd| self.task::<_, E>(simd, packed, own_tiles, panels, spare)));
+    }
 }
 
 impl Product<'_> {
@@ -99,7 +121,7 @@ impl Product<'_> {
             // A rank with no share of the inputs makes no pass, which would have written the sums.
             sums.fill(0.0);
         }
-        let weights = self.matrix.panels.get::<E>();
+        let weights = self.panels.get::<E>();
         let order = self.matrix.order::<E>();
         for pass in self.passes.iter() {
             for panel in panels.clone() {
