@@ -37,7 +37,7 @@ def test_a_convolution_has_the_same_bits_wherever_chunks_end_and_drafts_fail(
     convolution = Convolution(filters)
     weights = Weights.pack(_native.Cpu(instruction_set, 3), [(filters, MatrixValues([weight], "float32", bias))], ())
     ops = Recorder(weights, cache=CpuCache("float32", cpu_cache_layout([convolution.cache], "float32"), [3]))
-    ops.convolve(ops.input(channels), convolution)
+    ops.apply(convolution, ops.input(channels))
 
     def run(rows, draft_counts=()):
         """`rows` are the start and the inputs of each sequence."""

@@ -16,6 +16,17 @@ pub struct Placement {
     pub size: usize,
 }
 
+impl Placement {
+    /// Says so unless it has just `needed` bytes, inside the blocks of one of `pools`.
+    pub(crate) fn check(self, pools: &[BlockPool], needed: usize) -> Result<(), String> {
+        let Self { pool, offset, size, .. } = self;
+        if size == needed && pools.get(pool).is_some_and(|pool| offset + size <= pool.block_bytes()) {
+            return Ok(());
+        }
+        Err(format!("a layer needs {needed} bytes inside each block, but has {size} from {offset} on in pool {pool}"))
+    }
+}
+
 /// Blocks end to end, so that memory is taken from one end as the cache fills.
 pub struct BlockPool {
     memory: MmapMut,

@@ -3,9 +3,13 @@
 //! The state holds the inputs themselves, and each output is one chain over the taps. So the bits do not depend on
 //! where a sequence is cut into chunks.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use crate::{Activation, Batch, BlockPool, Cpu, Matrix, Placement, simd::dispatch};
+use crate::{
+    Activation, BlockPool, Cpu, Fields, Kernel, Matrix, Placement,
+    kernel::{Call, expect_widths},
+    simd::dispatch,
+};
 
 pub struct Convolution {
     channels: usize,
@@ -14,7 +18,7 @@ pub struct Convolution {
     bias: Vec<f32>,
     activation: Activation,
     /// The state is `[position][channel]`, oldest first, with one position fewer than there are taps.
-    pub(crate) placement: Placement,
+    placement: Placement,
     /// The inputs at the last run's drafts, which enter the state only once they are accepted.
     draft_inputs: Vec<f32>,
     /// For each sequence of the last run: its state in the pool, and its part of `draft_inputs`.
@@ -22,8 +26,8 @@ pub struct Convolution {
 }
 
 impl Convolution {
-    /// `filters` has a row of taps for each channel, and the bias and the activation.
-    pub fn new(filters: &Matrix, placement: Placement) -> Self {
+    pub fn new(fields: &Fields) -> Result<Self, String> {
+        let (filters, placement): (Arc<Matrix>, _) = (fields.get("filters")?, fields.get("placement")?);
         let channels = filters.outputs();
         let (mut taps, mut filter) = (vec![0.0; filters.inputs() * channels], vec![0.0; filters.inputs()]);
         for channel in 0..channels {
@@ -32,20 +36,23 @@ impl Convolution {
         }
         let bias = filters.bias().map_or_else(|| vec![0.0; channels], <[f32]>::to_vec);
         let activation = filters.activation();
-        Self { channels, taps, bias, activation, placement, draft_inputs: Vec::new(), sequences: Vec::new() }
+        Ok(Self { channels, taps, bias, activation, placement, draft_inputs: Vec::new(), sequences: Vec::new() })
+    }
+}
+
+impl Kernel for Convolution {
+    fn width(&self, operands: &[usize], pools: &[BlockPool]) -> Result<usize, String> {
+        self.placement.check(pools, (self.taps.len() - self.channels) * size_of::<f32>())?;
+        expect_widths(operands, &[self.channels]).and(Ok(self.channels))
     }
 
-    pub(crate) fn channels(&self) -> usize {
-        self.channels
-    }
-
-    /// What it needs of each block.
-    pub(crate) fn state_bytes(&self) -> usize {
-        (self.taps.len() - self.channels) * size_of::<f32>()
+    fn needs_all_rows(&self) -> bool {
+        true
     }
 
     /// Leaves each sequence's state as it is before the drafts.
-    pub(crate) fn run(&mut self, cpu: &mut Cpu, pool: &mut BlockPool, batch: &Batch, x: &[f32], out: &mut [f32]) {
+    fn run(&mut self, Call { cpu, pools, batch, operands, .. }: Call, out: &mut [f32]) {
+        let (pool, x) = (&mut pools[self.placement.pool], operands[0]);
         let (isa, channels, block_bytes) = (cpu.isa, self.channels, pool.block_bytes());
         let (Placement { group, offset, size, .. }, states) = (self.placement, pool.elements::<f32>());
         self.draft_inputs.clear();
@@ -87,7 +94,8 @@ impl Convolution {
         }
     }
 
-    pub(crate) fn accept_drafts(&mut self, pool: &mut BlockPool, counts: &[u32]) {
+    fn accept_drafts(&mut self, _: &mut Cpu, pools: &mut [BlockPool], counts: &[u32]) {
+        let pool = &mut pools[self.placement.pool];
         assert_eq!(counts.len(), self.sequences.len());
         for ((state, drafts), &count) in self.sequences.drain(..).zip(counts) {
             advance(&mut pool.elements()[state], &self.draft_inputs[drafts][..count as usize * self.channels]);

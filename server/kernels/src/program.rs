@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Attention, Batch, BlockPool, Convolution, Cpu, Experts, Group, Matrix, Norm, Placement, attention::Inputs,
+    Attention, Batch, BlockPool, Cpu, Experts, Group, Kernel, Matrix, Norm, attention::Inputs, kernel::Call,
     matmul::Input, memory::Buffer, simd::dispatch,
 };
 
@@ -53,9 +53,10 @@ pub enum Op {
         rotation: Option<Value>,
         attention: Box<Attention>,
     },
-    Convolution {
-        x: Value,
-        convolution: Box<Convolution>,
+    /// Any other operation.
+    Kernel {
+        operands: Vec<Value>,
+        kernel: Box<dyn Kernel>,
     },
     Experts {
         x: Value,
@@ -76,26 +77,28 @@ pub enum Op {
 
 impl Op {
     fn operands(&self) -> impl Iterator<Item = Value> {
+        let mut others: &[Value] = &[];
         let operands = match *self {
+            Self::Kernel { ref operands, .. } => {
+                others = operands;
+                [None, None]
+            }
             Self::Input { .. } | Self::Embed { .. } => [None, None],
-            Self::Norm { x, .. }
-            | Self::Convolution { x, .. }
-            | Self::AllReduce { x, .. }
-            | Self::AllGather { x, .. } => [Some(x), None],
+            Self::Norm { x, .. } | Self::AllReduce { x, .. } | Self::AllGather { x, .. } => [Some(x), None],
             Self::Linear { x, residual, .. } => [Some(x), residual],
             Self::AddScaled { a, b, .. } => [a, Some(b)],
             Self::Multiply { a, b } => [Some(a), Some(b)],
             Self::Attention { qkv, rotation, .. } => [Some(qkv), rotation],
             Self::Experts { x, scores, .. } => [Some(x), Some(scores)],
         };
-        operands.into_iter().flatten()
+        operands.into_iter().flatten().chain(others.iter().copied())
     }
 
-    /// Whether it needs every row of the batch, because it reads the rows' places or carries something between them.
-    /// There is no wildcard here: a new operation that was wrongly given only the sampled rows would fail in silence.
+    /// As `Kernel::needs_all_rows`, and for the same reason with no wildcard.
     fn needs_all_rows(&self) -> bool {
         match self {
-            Self::Embed { .. } | Self::Attention { .. } | Self::Convolution { .. } => true,
+            Self::Embed { .. } | Self::Attention { .. } => true,
+            Self::Kernel { kernel, .. } => kernel.needs_all_rows(),
             Self::Input { .. }
             | Self::Norm { .. }
             | Self::Linear { .. }
@@ -178,12 +181,11 @@ impl Program {
             }
             Op::AddScaled { a, b, .. } => expect(*a, self.width(*b)),
             Op::Multiply { a, b } => expect(Some(*a), self.width(*b)),
-            Op::Convolution { x, convolution } => {
-                self.check_placement(convolution.placement, convolution.state_bytes())?;
-                expect(Some(*x), convolution.channels())
+            Op::Kernel { operands, kernel } => {
+                kernel.width(&operands.iter().map(|&operand| self.width(operand)).collect::<Vec<_>>(), &self.pools)
             }
             Op::Attention { qkv, attention, .. } => {
-                self.check_placement(attention.placement, attention.cache_bytes())?;
+                attention.placement.check(&self.pools, attention.cache_bytes())?;
                 expect(Some(*qkv), attention.shape.inputs()).and(Ok(attention.shape.outputs()))
             }
             Op::Experts { x, scores, experts } => expect(Some(*scores), experts.experts.len()).and(Ok(self.width(*x))),
@@ -192,22 +194,15 @@ impl Program {
         }
     }
 
-    fn check_placement(&self, Placement { pool, offset, size, .. }: Placement, needed: usize) -> Result<(), String> {
-        if size == needed && self.pools.get(pool).is_some_and(|pool| offset + size <= pool.block_bytes()) {
-            return Ok(());
-        }
-        Err(format!("a layer needs {needed} bytes inside each block, but has {size} from {offset} on in pool {pool}"))
-    }
-
     pub fn copy_block(&mut self, pool: usize, source: usize, destination: usize) {
         self.pools[pool].copy_block(source, destination);
     }
 
     /// Advances recurrent state over the first `counts[i]` drafts of sequence i of the last run.
-    pub fn accept_drafts(&mut self, counts: &[u32]) {
+    pub fn accept_drafts(&mut self, cpu: &mut Cpu, counts: &[u32]) {
         for op in &mut self.ops {
-            if let Op::Convolution { convolution, .. } = op {
-                convolution.accept_drafts(&mut self.pools[convolution.placement.pool], counts);
+            if let Op::Kernel { kernel, .. } = op {
+                kernel.accept_drafts(cpu, &mut self.pools, counts);
             }
         }
     }
@@ -260,6 +255,7 @@ impl Program {
             buffer.as_ref().expect("operands are alive").written(rows * width)
         };
         let row_of = |operand: Value, row: usize| &get(operand)[row * values[operand].width..][..values[operand].width];
+        let only_for_logits = self.last_on_all_rows == Some(value);
         match &mut self.ops[value] {
             Op::Input { number, .. } => out.copy_from_slice(inputs[*number]),
             Op::Embed { table, by, first } => {
@@ -289,11 +285,12 @@ impl Program {
             Op::Multiply { a, b } => cpu.for_each_row(out, width, |row, out| {
                 out.iter_mut().zip(row_of(*a, row).iter().zip(row_of(*b, row))).for_each(|(out, (a, b))| *out = a * b);
             }),
-            Op::Convolution { x, convolution } => {
-                convolution.run(cpu, &mut self.pools[convolution.placement.pool], batch, get(*x), out);
+            Op::Kernel { operands, kernel } => {
+                let operands = &operands.iter().map(|&operand| get(operand)).collect::<Vec<_>>();
+                let (pools, scratch) = (&mut self.pools[..], &mut self.scratch);
+                kernel.run(Call { cpu, pools, batch, rows, operands, only_for_logits, scratch }, out);
             }
             Op::Attention { qkv, rotation, attention } => {
-                let only_for_logits = self.last_on_all_rows == Some(value);
                 let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_for_logits };
                 attention.run(cpu, &mut self.pools[attention.placement.pool], batch, inputs, out);
             }

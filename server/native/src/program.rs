@@ -2,9 +2,14 @@
 
 use std::sync::Arc;
 
-use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
+use pyo3::{
+    buffer::PyBuffer,
+    exceptions::PyValueError,
+    prelude::*,
+    types::{PyDict, PyList, PyString},
+};
 use text_gen_kernels::{
-    self as kernels, Attention, AttentionShape, Batch, BlockPool, Convolution, Expert, Experts, Index, Norm, Op,
+    self as kernels, Attention, AttentionShape, Batch, BlockPool, Expert, Experts, Field, Fields, Index, Norm, Op,
     Placement, Sequence, Value,
 };
 
@@ -85,6 +90,28 @@ impl BatchFields {
     }
 }
 
+fn fields(record: &Bound<'_, PyDict>) -> PyResult<Fields> {
+    record.iter().map(|(name, value)| Ok((name.extract()?, field(&value)?))).collect::<PyResult<_>>().map(Fields)
+}
+
+fn field(value: &Bound<'_, PyAny>) -> PyResult<Field> {
+    Ok(if value.is_none() {
+        Field::None
+    } else if let Ok(matrix) = value.cast::<Matrix>() {
+        Field::Matrix(Arc::clone(&matrix.get().0))
+    } else if let Ok(record) = value.cast::<PyDict>() {
+        Field::Record(fields(record)?)
+    } else if let Ok(list) = value.cast::<PyList>() {
+        Field::List(list.iter().map(|item| field(&item)).collect::<PyResult<_>>()?)
+    } else if value.is_instance_of::<PyString>() {
+        Field::Text(value.extract()?)
+    } else if let Ok(array) = PyBuffer::<f32>::get(value) {
+        Field::Floats(values(&array)?.to_vec())
+    } else {
+        Field::Number(value.extract()?)
+    })
+}
+
 #[pyclass]
 pub struct Program(kernels::Program);
 
@@ -107,8 +134,9 @@ impl Program {
         self.0.copy_block(pool, source, destination);
     }
 
-    fn accept_drafts(&mut self, counts: PyBuffer<u32>) -> PyResult<()> {
-        self.0.accept_drafts(values(&counts)?);
+    fn accept_drafts(&mut self, cpu: &Bound<'_, Cpu>, counts: PyBuffer<u32>) -> PyResult<()> {
+        let counts = values(&counts)?;
+        cpu.get().run(cpu.py(), |cpu| self.0.accept_drafts(cpu, counts));
         Ok(())
     }
 
@@ -141,8 +169,9 @@ impl Program {
         self.push(Op::Multiply { a, b })
     }
 
-    fn convolve(&mut self, x: Value, filters: &Matrix, placement: PlacementFields) -> PyResult<Value> {
-        self.push(Op::Convolution { x, convolution: Box::new(Convolution::new(&filters.0, placement.into())) })
+    fn apply(&mut self, operation: &str, definition: &Bound<'_, PyDict>, operands: Vec<Value>) -> PyResult<Value> {
+        let kernel = kernels::kernel(operation, &fields(definition)?).map_err(PyValueError::new_err)?;
+        self.push(Op::Kernel { operands, kernel })
     }
 
     fn attend(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import IntegerRows
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Matrix, Norm, Piece, find_all, linears
 
 Progress = Callable[[int, int], None]
@@ -76,6 +77,11 @@ class Loader:
             bias = self._vector(f"{norm.name}.bias") if norm.bias else None
             weight = self._vector(f"{norm.name}.weight") + np.float32(norm.offset)
             yield norm, NormValues(weight, bias, norm.epsilon, norm.centered)
+
+    def vectors(self) -> Iterator[tuple[Vector, NDArray[np.float32]]]:
+        for vector in find_all(Vector, self._model):
+            values = self._vector(vector.name).reshape(-1)
+            yield vector, values if vector.indices is None else values[list(vector.indices)]
 
     def _dtype_of(self, matrix: Matrix) -> str:
         """The type of its floats, which for a quantized matrix are the scales."""

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from text_gen.layers.blocks import Layer
 from text_gen.layers.cache import CacheSpec
 from text_gen.layers.forms import Floats
-from text_gen.layers.ops import Convolution, Heads, Ops, Rows
-from text_gen.layers.rope import LengthScaling
+from text_gen.layers.ops import Heads, Operation, Ops, Rows
+from text_gen.layers.rope import LengthScaling, Rope
 from text_gen.layers.split import Rank
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Linear, Matrix, Norm, TensorSpec, find_all, linears
 
 
@@ -54,12 +55,12 @@ class Decoder:
 
     @property
     def length_scaling(self) -> LengthScaling | None:
-        return next((heads.rope.length_scaling for heads in find_all(Heads, self) if heads.rope), None)
+        return next((rope.length_scaling for rope in find_all(Rope, self)), None)
 
     def cache_specs(self) -> list[CacheSpec]:
         """What each layer keeps between steps."""
-        layers: list[Heads | Convolution] = [*find_all(Heads, self), *find_all(Convolution, self)]
-        return [layer.cache for layer in layers]
+        layers: list[Heads | Operation] = [*find_all(Heads, self), *find_all(Operation, self)]
+        return [layer.cache for layer in layers if layer.cache]
 
     @property
     def quantization(self) -> str | None:
@@ -74,5 +75,5 @@ class Decoder:
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and stored shape of every tensor that this rank reads."""
-        stored: list[Linear | Norm] = [*linears(self), *find_all(Norm, self)]
+        stored: list[Linear | Norm | Vector] = [*linears(self), *find_all(Norm, self), *find_all(Vector, self)]
         return {name: shape for item in stored for name, shape in item.tensors().items()}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
 
-from text_gen.layers.cache import KvSpec, StateSpec
+from text_gen.layers.cache import CacheSpec, KvSpec, StateSpec
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Matrix, Norm
 
@@ -42,7 +42,21 @@ class Heads:
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution:
+class Operation:
+    """The definition of an operation on rows, as this rank's sizes and weights.
+
+    A subclass has a CPU kernel under its name in `kernels/src/operations.rs`, which reads its fields by their names,
+    and an implementation in `backends/torch/operations/`.
+    """
+
+    @cached_property
+    def cache(self) -> CacheSpec | None:
+        """What it keeps between steps."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Operation):
     """This rank's channels of a causal depthwise convolution. Its recurrent state is the inputs that it still needs."""
 
     # A row of taps for each channel, of which the last meets the current position; and the bias and the activation.
@@ -78,8 +92,10 @@ class Ops(Protocol[Rows]):
 
     def multiply(self, a: Rows, b: Rows) -> Rows: ...
 
-    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
-        """Filters each channel along the sequence, which has zeros before position 0."""
+    def apply(self, operation: Operation, *operands: Rows) -> Rows: ...
+
+    def rotation(self, rope: Rope) -> Rows:
+        """Each token's cosines and then its sines, in float32, for an operation that rotates."""
 
     def attend(self, qkv: Rows, heads: Heads) -> Rows:
         """Caches the keys and values, which follow the queries in each row, and attends causally.

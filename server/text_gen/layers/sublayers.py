@@ -69,7 +69,7 @@ class ShortConvolution:
         )
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
-        mixed = ops.convolve(ops.linear(x, self.gated_values), self.convolution)
+        mixed = ops.apply(self.convolution, ops.linear(x, self.gated_values))
         return ops.linear(ops.multiply(ops.linear(x, self.gate), mixed), self.output, residual)
 
 

@@ -32,7 +32,8 @@ class CpuBackend(Synchronous):
         logger.info("Computing with %s kernels on %d thread%s", instruction_set, threads, "s" * (threads > 1))
         cpu = _native.Cpu(instruction_set, threads)
         self._model, self._group = model, group
-        self._weights = Weights.pack(cpu, loader.matrices(None if dtype == "float32" else dtype), loader.norms())
+        matrices = loader.matrices(None if dtype == "float32" else dtype)
+        self._weights = Weights.pack(cpu, matrices, loader.norms(), loader.vectors())
         self._cache_dtype = cpu_cache_dtype(dtype)
         self._head = Recorder(self._weights, group)
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))

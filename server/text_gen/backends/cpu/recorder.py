@@ -1,7 +1,7 @@
 """Operations that compute nothing, but append themselves to a native program."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,9 @@ from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache
 from text_gen.backends.loading import IntegerValues, MatrixValues, NormValues
 from text_gen.layers.forms import Integers
-from text_gen.layers.ops import Convolution, Heads, MoE
+from text_gen.layers.ops import Heads, MoE, Operation
 from text_gen.layers.rope import Rope
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Matrix, Norm
 from text_gen.sampling.types import Ids
 
@@ -22,15 +23,29 @@ class Weights:
     cpu: _native.Cpu
     matrices: dict[Matrix, _native.Matrix]
     norms: dict[Norm, NormValues]
+    vectors: dict[Vector, NDArray[np.float32]] = field(default_factory=dict)
 
     @staticmethod
     def pack(
         cpu: _native.Cpu,
         matrices: Iterable[tuple[Matrix, MatrixValues | IntegerValues]],
         norms: Iterable[tuple[Norm, NormValues]],
+        vectors: Iterable[tuple[Vector, NDArray[np.float32]]] = (),
     ) -> "Weights":
         packed = {matrix: _pack(cpu, matrix, values) for matrix, values in matrices}
-        return Weights(cpu, packed, dict(norms))
+        return Weights(cpu, packed, dict(norms), dict(vectors))
+
+    def resolve(self, value: object) -> object:
+        """A field of an operation as plain data, with the loaded weights in place of their descriptions."""
+        if isinstance(value, Matrix):
+            return self.matrices[value]
+        if isinstance(value, Norm):
+            return self.resolve(self.norms[value])
+        if isinstance(value, Vector):
+            return self.vectors[value]
+        if is_dataclass(value):
+            return {own.name: self.resolve(getattr(value, own.name)) for own in fields(value)}
+        return [self.resolve(item) for item in value] if isinstance(value, tuple | range) else value
 
 
 def _pack(cpu: _native.Cpu, matrix: Matrix, values: MatrixValues | IntegerValues) -> _native.Matrix:
@@ -70,7 +85,7 @@ class Recorder:
         return out
 
     def accept_drafts(self, counts: Ids) -> None:
-        self._program.accept_drafts(counts)
+        self._program.accept_drafts(self._weights.cpu, counts)
 
     def copy_block(self, pool: int, source: int, destination: int) -> None:
         self._program.copy_block(pool, source, destination)
@@ -93,15 +108,21 @@ class Recorder:
     def multiply(self, a: int, b: int) -> int:
         return self._program.multiply(a, b)
 
-    def convolve(self, x: int, convolution: Convolution) -> int:
-        assert self._cache
-        placement = self._cache.layout.placements[convolution.cache]
-        return self._program.convolve(x, self._weights.matrices[convolution.filters], placement)
+    def apply(self, operation: Operation, *operands: int) -> int:
+        definition = {own.name: self._weights.resolve(getattr(operation, own.name)) for own in fields(operation)}
+        if operation.cache:
+            assert self._cache
+            definition["placement"] = list(self._cache.layout.placements[operation.cache])
+            definition["cache_dtype"] = self._cache.dtype
+        return self._program.apply(type(operation).__name__, definition, operands)
+
+    def rotation(self, rope: Rope) -> int:
+        if rope not in self._rotations:
+            self._rotations[rope] = self.input(rope.width)
+        return self._rotations[rope]
 
     def attend(self, qkv: int, heads: Heads) -> int:
-        if heads.rope and heads.rope not in self._rotations:
-            self._rotations[heads.rope] = self.input(heads.rope.width)
-        rotation = self._rotations[heads.rope] if heads.rope else None
+        rotation = self.rotation(heads.rope) if heads.rope else None
         query_norm, key_norm = (
             self._weights.norms[norm] if norm else None for norm in (heads.query_norm, heads.key_norm)
         )

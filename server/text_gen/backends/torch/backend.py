@@ -19,6 +19,8 @@ from text_gen.backends.torch.runner import Runner
 from text_gen.backends.torch.sampler.sampler import BatchedSampler
 from text_gen.errors import Failure
 from text_gen.layers.cache import CacheFormat, CacheLayout
+from text_gen.layers.rope import Rope
+from text_gen.layers.weights import find_all
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import Ids, SamplingParams
 from text_gen.units import size
@@ -140,7 +142,7 @@ class TorchBackend:
     def _make_runner(self, pool_blocks: Sequence[int]) -> Runner:
         model, device = self._model, self._device
         cache = PagedCache(self.cache_layout, pool_blocks, self._layers, model.dtype, device)
-        ropes = list(dict.fromkeys(heads.rope for heads in self._layers if heads.rope))
+        ropes = list(dict.fromkeys(find_all(Rope, (*self._layers, *self._model.shapes.operations))))
         builder = InputBuilder(ropes, cache, self._sampler.last_sampled)
         return Runner(model, device, self._collectives, self.kernels, self.attention, cache, builder, self._sampler)
 

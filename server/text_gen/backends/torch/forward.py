@@ -31,7 +31,7 @@ class ForwardContext:
 
     def attend(self, heads: Heads, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Rotates, caches the keys and values, and attends causally. All tensors are `(tokens, heads, head_dim)`."""
-        cache, table = self.cache.layers[heads], self._rotation(heads.rope) if heads.rope else None
+        cache, table = self.cache.layers[heads], self.rotation(heads.rope) if heads.rope else None
         slot_mapping, decodes, chunks = self.inputs.attention[self.cache.layout.placements[heads.cache].group]
         if heads.kv_source:
             queries = (queries if table is None else _rotate(queries, table)).contiguous()
@@ -71,7 +71,7 @@ class ForwardContext:
             self.on_accept.append(accept)
         return gather(rows, offsets, 1)
 
-    def _rotation(self, rope: Rope) -> Tensor:
+    def rotation(self, rope: Rope) -> Tensor:
         if rope not in self._rotations:
             angles = self.inputs.angles[rope]
             self._rotations[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude

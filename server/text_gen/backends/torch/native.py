@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from text_gen.backends.base import ModelInfo
+from text_gen.backends.torch import operations as operations  # Registers them.
 from text_gen.backends.torch import selection
 from text_gen.backends.torch.backend import TorchBackend
 from text_gen.backends.torch.collectives import Collectives

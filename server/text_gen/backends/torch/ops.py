@@ -5,7 +5,7 @@ A fused kernel is one section below: its self-test, the cases that a model needs
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, singledispatch
 
 import torch
 from torch import Tensor
@@ -17,7 +17,8 @@ from text_gen.backends.torch.quantized import Quantized, multiply
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.weights import ExpertWeights, NormWeights, Weights
-from text_gen.layers.ops import Convolution, Heads, MoE
+from text_gen.layers.ops import Heads, MoE, Operation
+from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Activation, Matrix, Norm
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -83,12 +84,12 @@ class TorchOps:
     def multiply(self, a: Rows, b: Rows) -> Rows:
         return Rows(a.values * b.values)
 
-    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+    def apply(self, operation: Operation, *operands: Rows) -> Rows:
+        return Rows(compute(operation, self, *(operand.values for operand in operands)))
+
+    def rotation(self, rope: Rope) -> Rows:
         assert self.context
-        filters, own = convolution.filters, self.weights.linears[convolution.filters]
-        inputs = self.context.recent_inputs(convolution.cache, x.values, filters.inputs - 1)
-        out = (inputs * own.weight.to(torch.float32).T).sum(1)
-        return Rows(ACTIVATIONS[filters.activation](out if own.bias is None else out + own.bias).to(x.values.dtype))
+        return Rows(self.context.rotation(rope))
 
     def attend(self, qkv: Rows, heads: Heads) -> Rows:
         assert self.context
@@ -113,6 +114,12 @@ class TorchOps:
 
     def all_gather(self, x: Rows, widths: tuple[int, ...]) -> Rows:
         return Rows(self.collectives.all_gather(x.values, widths))
+
+
+@singledispatch
+def compute(operation: Operation, ops: TorchOps, *operands: Tensor) -> Tensor:
+    """The modules of `operations/` register each kind."""
+    raise NotImplementedError(f"{type(operation).__name__} has no implementation in torch")
 
 
 def _test_norm(tests: SelfTests, kernel: Callable[..., tuple[Tensor, Tensor]], norm: NormWeights) -> None:

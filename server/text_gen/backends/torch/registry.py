@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from text_gen.backends.torch.self_tests import SelfTests
 from text_gen.backends.torch.weights import Weights
-from text_gen.layers.ops import Heads
+from text_gen.layers.ops import Heads, Operation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Item = TypeVar("Item")
@@ -24,6 +24,10 @@ class Shapes(NamedTuple):
     layers: list[Heads]
     # None for a model from transformers, which multiplies and normalizes by itself.
     weights: Weights | None = None
+
+    @property
+    def operations(self) -> list[Operation]:
+        return self.weights.operations if self.weights else []
 
 
 class Registration(NamedTuple):

@@ -13,7 +13,8 @@ from text_gen.backends.torch import quantized
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import Integers
-from text_gen.layers.ops import MoE
+from text_gen.layers.ops import MoE, Operation
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Activation, Matrix, Norm, find_all
 
 
@@ -62,6 +63,10 @@ class Weights:
                 bias = self._empty(matrix.outputs) if matrix.has_bias else None
                 self.linears[matrix] = LinearWeights(self._weight(matrix), bias)
         self.norms = {norm: self._norm(norm) for norm in find_all(Norm, model)}
+        self.vectors = {
+            own: torch.empty(own.size, dtype=torch.float32, device=device) for own in find_all(Vector, model)
+        }
+        self.operations = find_all(Operation, model)
 
     def load(self, loader: Loader) -> None:
         for matrix, values in loader.matrices():
@@ -69,6 +74,8 @@ class Weights:
         for norm, stored in loader.norms():
             _fill(self.norms[norm].weight, stored.weight)
             _fill(self.norms[norm].bias, stored.bias)
+        for vector, floats in loader.vectors():
+            _fill(self.vectors[vector], floats)
 
     def _stack(self, moe: MoE) -> ExpertWeights:
         """Each expert's matrices are slices of the two that the grouped product reads."""

@@ -1,0 +1,10 @@
+//! The kernel of each subclass of `text_gen.layers.ops.Operation`.
+
+use crate::{Fields, Kernel};
+
+pub fn kernel(operation: &str, fields: &Fields) -> Result<Box<dyn Kernel>, String> {
+    Ok(match operation {
+        "Convolution" => Box::new(crate::convolution::Convolution::new(fields)?),
+        _ => return Err(format!("no kernel for the operation {operation}")),
+    })
+}

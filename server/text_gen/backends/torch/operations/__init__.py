@@ -1,0 +1,3 @@
+"""The torch implementation of each `Operation`. Importing a module registers it on `compute`."""
+
+from text_gen.backends.torch.operations import convolution as convolution
