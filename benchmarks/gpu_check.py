@@ -39,7 +39,8 @@ from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import CudaDevice, Device, GpuDevice
 from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.native import load_native
-from text_gen.backends.torch.ops import add_norm, gate, mix_experts, quantized_matmul
+from text_gen.backends.torch.operations.moe import mix_experts
+from text_gen.backends.torch.ops import add_norm, gate, quantized_matmul
 from text_gen.backends.torch.profiling import DEMANDING
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import Kernels

@@ -11,7 +11,8 @@ from text_gen import models
 from text_gen.bench.client import BenchmarkError
 from text_gen.checkpoint.config import Config
 from text_gen.host import available_cpus
-from text_gen.layers.ops import Heads, MoE
+from text_gen.layers.moe import MoE
+from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
 

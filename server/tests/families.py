@@ -79,7 +79,7 @@ FOREIGN = {
     ),
     "cohere": Foreign("split", LLAMA | {"use_qk_norm": True}),
     "olmo2": Foreign("split", LLAMA),
-    "llama relu2": Foreign("split", LLAMA | {"hidden_act": "relu2"}),
+    "llama mish": Foreign("split", LLAMA | {"hidden_act": "mish"}),
     "olmoe": Foreign("paged", LLAMA | EXPERTS | {"num_experts": 4}),
     "gpt_bigcode": Foreign("paged", SMALL),
     "gptj": Foreign("split", SMALL | {"rotary_dim": 8}),

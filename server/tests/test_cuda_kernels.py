@@ -12,7 +12,8 @@ from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import LayerCache
 from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.inputs import AttentionMetadata
-from text_gen.backends.torch.ops import add_norm, gate, mix_experts, quantized_matmul
+from text_gen.backends.torch.operations.moe import mix_experts
+from text_gen.backends.torch.ops import add_norm, gate, quantized_matmul
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.sampler.filters import threshold
@@ -23,7 +24,7 @@ from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import ExpertWeights, NormWeights
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
-from text_gen.layers.weights import Activation
+from text_gen.layers.weights import ActivationName, ClampedSwiglu
 
 DEVICE = StandInDevice()
 thorough = pytest.mark.thorough
@@ -57,7 +58,7 @@ def test_add_norm(self_tests, kernels, width, centered):
     kernels.test(add_norm, self_tests, NormWeights(weight, bias if centered else None, 0.1, centered))
 
 
-@pytest.mark.parametrize("activation", get_args(Activation))
+@pytest.mark.parametrize("activation", [*get_args(ActivationName), ClampedSwiglu(1.702, 2.0)])
 def test_gate(self_tests, kernels, activation):
     kernels.test(gate, self_tests, 1100, activation)
 
@@ -78,6 +79,16 @@ def test_rotate_and_cache(self_tests, kernels, pairs):
 def test_experts(self_tests, kernels, count, top_k, tokens):
     experts = ExpertWeights(self_tests.values(count, 140, 136) / 12, self_tests.values(count, 136, 70) / 8, "silu")
     kernels.test(mix_experts, self_tests, experts, top_k, tokens)
+
+
+@pytest.mark.parametrize(
+    ("activation", "gated"), [("relu2", False), ("sigmoid", True), (ClampedSwiglu(1.702, 0.8), True)]
+)
+def test_experts_with_biases(self_tests, kernels, activation, gated):
+    outputs, values = 70 * (1 + gated), self_tests.values
+    weights = values(3, outputs, 136) / 12, values(3, 136, 70) / 8
+    experts = ExpertWeights(*weights, activation, gated, values(3, outputs), values(3, 136))
+    kernels.test(mix_experts, self_tests, experts, 2, 3)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -81,7 +81,7 @@ def test_a_made_up_kind_of_rope_is_refused_by_name():
 @pytest.mark.parametrize(
     ("family", "field", "value"),
     [
-        ("llama", "hidden_act", "relu2"),
+        ("llama", "hidden_act", "mish"),
         ("falcon", "alibi", True),
         ("bloom", "apply_residual_connection_post_layernorm", True),
         ("opt", "layer_norm_elementwise_affine", False),

@@ -28,7 +28,7 @@ from text_gen.backends.torch.weights import Weights as TorchWeights
 from text_gen.checkpoint.tensors import FLOATS
 from text_gen.layers.cache import CacheFormat, CacheLayout
 from text_gen.layers.forms import IntegerRows, Integers, groups
-from text_gen.layers.ops import Heads, MoE
+from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Dense, Linear, Matrix, Norm
 
@@ -188,13 +188,6 @@ def test_embedding_gives_zeros_for_rows_of_other_ranks(harness, dtype, by_positi
     table = harness.matrix(70, 21, dtype)
     batch = Batch.of_prompt(harness.rng.permutation(100).astype(np.uint32), BLOCK)
     harness.check(lambda ops: ops.embed(table, 10, by_position=by_position), batch=batch)
-
-
-@pytest.mark.parametrize("renormalize", [False, True])
-def test_experts(harness, renormalize):
-    experts = tuple((harness.matrix(70, 40, activation="silu", gated=True), harness.matrix(40, 35)) for _ in range(5))
-    harness.moes.append(moe := MoE(experts, 3, renormalize))
-    harness.check(lambda ops, x, scores: ops.mix_experts(x, scores, moe), harness.random(33, 40), harness.random(33, 5))
 
 
 def cache_for(heads, dtype, blocks):

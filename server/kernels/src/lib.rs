@@ -34,7 +34,6 @@ pub use attention::{Attention, AttentionShape};
 pub use batch::{BLOCK_SIZE, Batch, Sequence};
 pub use cache::{BlockPool, Placement};
 pub use element::{Dtype, Element};
-pub use experts::{Expert, Experts};
 pub use fields::{Field, Fields};
 pub use group::Group;
 pub use half::{bf16, f16};

@@ -38,6 +38,11 @@ pub fn softcap<S: Simd>(simd: S, x: f32, cap: f32) -> f32 {
     cap * ((grown - 1.0) / (grown + 1.0))
 }
 
+#[inline(always)]
+pub fn sigmoid<S: Simd>(simd: S, x: f32) -> f32 {
+    1.0 / (1.0 + exp(simd, -x))
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Activation {
     Identity,
@@ -45,7 +50,14 @@ pub enum Activation {
     Gelu,
     GeluTanh,
     Relu,
+    ReluSquared,
+    Sigmoid,
     Softcap(f32),
+    /// gpt-oss's, which also changes the values that the gates multiply.
+    ClampedSwiglu {
+        alpha: f32,
+        limit: f32,
+    },
 }
 
 impl Activation {
@@ -66,7 +78,27 @@ impl Activation {
             // (1 + tanh u) / 2 is the logistic function of 2u, and 1.595769 is 2 sqrt(2 / pi).
             Self::GeluTanh => each!(|x| x / (1.0 + exp(simd, -1.595_769 * (x + 0.044_715 * x * x * x)))),
             Self::Relu => each!(|x| if x < 0.0 { 0.0 } else { x }),
+            Self::ReluSquared => each!(|x| if x < 0.0 { 0.0 } else { x * x }),
+            Self::Sigmoid => each!(|x| sigmoid(simd, x)),
             Self::Softcap(cap) => each!(|x| softcap(simd, x, cap)),
+            Self::ClampedSwiglu { alpha, limit } => each!(|x| {
+                // `f32::min` would hide a NaN.
+                let x = if x > limit { limit } else { x };
+                x / (1.0 + exp(simd, -alpha * x))
+            }),
+        }
+    }
+
+    /// Activates `gates`, and multiplies them by `values`. Without a gate, `values` is empty.
+    #[inline(always)]
+    pub(crate) fn apply_gated<S: Simd>(self, simd: S, gates: &mut [f32], values: &[f32]) {
+        self.apply(simd, gates);
+        let pairs = gates.iter_mut().zip(values);
+        match self {
+            Self::ClampedSwiglu { limit, .. } => {
+                pairs.for_each(|(gate, value)| *gate *= value.clamp(-limit, limit) + 1.0)
+            }
+            _ => pairs.for_each(|(gate, value)| *gate *= value),
         }
     }
 }

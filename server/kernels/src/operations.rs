@@ -5,6 +5,7 @@ use crate::{Fields, Kernel};
 pub fn kernel(operation: &str, fields: &Fields) -> Result<Box<dyn Kernel>, String> {
     Ok(match operation {
         "Convolution" => Box::new(crate::convolution::Convolution::new(fields)?),
+        "MoE" => Box::new(crate::experts::MoE::new(fields)?),
         _ => return Err(format!("no kernel for the operation {operation}")),
     })
 }

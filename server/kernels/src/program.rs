@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Attention, Batch, BlockPool, Cpu, Experts, Group, Kernel, Matrix, Norm, attention::Inputs, kernel::Call,
-    matmul::Input, memory::Buffer, simd::dispatch,
+    Attention, Batch, BlockPool, Cpu, Group, Kernel, Matrix, Norm, attention::Inputs, kernel::Call, matmul::Input,
+    memory::Buffer, simd::dispatch,
 };
 
 /// The result of an operation: a row of float32 for each token.
@@ -58,11 +58,6 @@ pub enum Op {
         operands: Vec<Value>,
         kernel: Box<dyn Kernel>,
     },
-    Experts {
-        x: Value,
-        scores: Value,
-        experts: Experts,
-    },
     AllReduce {
         x: Value,
         group: Arc<Mutex<Group>>,
@@ -89,7 +84,6 @@ impl Op {
             Self::AddScaled { a, b, .. } => [a, Some(b)],
             Self::Multiply { a, b } => [Some(a), Some(b)],
             Self::Attention { qkv, rotation, .. } => [Some(qkv), rotation],
-            Self::Experts { x, scores, .. } => [Some(x), Some(scores)],
         };
         operands.into_iter().flatten().chain(others.iter().copied())
     }
@@ -104,7 +98,6 @@ impl Op {
             | Self::Linear { .. }
             | Self::AddScaled { .. }
             | Self::Multiply { .. }
-            | Self::Experts { .. }
             | Self::AllReduce { .. }
             | Self::AllGather { .. } => false,
         }
@@ -188,7 +181,6 @@ impl Program {
                 attention.placement.check(&self.pools, attention.cache_bytes())?;
                 expect(Some(*qkv), attention.shape.inputs()).and(Ok(attention.shape.outputs()))
             }
-            Op::Experts { x, scores, experts } => expect(Some(*scores), experts.experts.len()).and(Ok(self.width(*x))),
             Op::AllReduce { x, .. } => Ok(self.width(*x)),
             Op::AllGather { widths, .. } => Ok(widths.iter().sum()),
         }
@@ -294,7 +286,6 @@ impl Program {
                 let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_for_logits };
                 attention.run(cpu, &mut self.pools[attention.placement.pool], batch, inputs, out);
             }
-            Op::Experts { x, scores, experts } => experts.run(cpu, get(*x), get(*scores), out, &mut self.scratch),
             Op::AllReduce { x, group } => group.lock().unwrap().all_reduce(get(*x), out),
             Op::AllGather { x, widths, group } => {
                 for (row, out) in out.chunks_exact_mut(width).enumerate() {

@@ -46,9 +46,16 @@ impl Cpu {
     }
 }
 
+/// `text_gen.layers.weights.Activation`.
+#[derive(FromPyObject)]
+enum ActivationField {
+    Named(String),
+    ClampedSwiglu { alpha: f32, limit: f32 },
+}
+
 #[derive(FromPyObject)]
 struct EpilogueFields {
-    activation: String,
+    activation: ActivationField,
     softcap: Option<f32>,
     gated: bool,
 }
@@ -110,14 +117,19 @@ fn parse_bits(bits: u32) -> PyResult<Bits> {
 
 impl EpilogueFields {
     fn with_bias(self, bias: Option<Vec<f32>>) -> PyResult<Epilogue> {
-        let activation = match (self.activation.as_str(), self.softcap) {
-            ("identity", None) => Activation::Identity,
-            ("identity", Some(cap)) => Activation::Softcap(cap),
-            ("silu", None) => Activation::Silu,
-            ("gelu", None) => Activation::Gelu,
-            ("gelu_tanh", None) => Activation::GeluTanh,
-            ("relu", None) => Activation::Relu,
-            (name, _) => return Err(PyValueError::new_err(format!("no kernel for the activation {name}"))),
+        let activation = match self.activation {
+            ActivationField::Named(name) => match (name.as_str(), self.softcap) {
+                ("identity", None) => Activation::Identity,
+                ("identity", Some(cap)) => Activation::Softcap(cap),
+                ("silu", None) => Activation::Silu,
+                ("gelu", None) => Activation::Gelu,
+                ("gelu_tanh", None) => Activation::GeluTanh,
+                ("relu", None) => Activation::Relu,
+                ("relu2", None) => Activation::ReluSquared,
+                ("sigmoid", None) => Activation::Sigmoid,
+                _ => return Err(PyValueError::new_err(format!("no kernel for the activation {name}"))),
+            },
+            ActivationField::ClampedSwiglu { alpha, limit } => Activation::ClampedSwiglu { alpha, limit },
         };
         Ok(Epilogue { bias, activation, gated: self.gated })
     }

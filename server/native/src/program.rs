@@ -9,8 +9,8 @@ use pyo3::{
     types::{PyDict, PyList, PyString},
 };
 use text_gen_kernels::{
-    self as kernels, Attention, AttentionShape, Batch, BlockPool, Expert, Experts, Field, Fields, Index, Norm, Op,
-    Placement, Sequence, Value,
+    self as kernels, Attention, AttentionShape, Batch, BlockPool, Field, Fields, Index, Norm, Op, Placement, Sequence,
+    Value,
 };
 
 use crate::{
@@ -196,18 +196,6 @@ impl Program {
             placement: placement.into(),
         });
         self.push(Op::Attention { qkv, rotation, attention })
-    }
-
-    fn experts(
-        &mut self,
-        x: Value,
-        scores: Value,
-        experts: Vec<(PyRef<'_, Matrix>, PyRef<'_, Matrix>)>,
-        top_k: usize,
-        renormalize: bool,
-    ) -> PyResult<Value> {
-        let experts = experts.iter().map(|(up, down)| Expert { up: Arc::clone(&up.0), down: Arc::clone(&down.0) });
-        self.push(Op::Experts { x, scores, experts: Experts { experts: experts.collect(), top_k, renormalize } })
     }
 
     fn all_reduce(&mut self, x: Value, group: &Group) -> PyResult<Value> {

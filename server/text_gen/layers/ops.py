@@ -68,16 +68,6 @@ class Convolution(Operation):
         return StateSpec(positions * self.filters.outputs, positions * all_channels)
 
 
-@dataclass(frozen=True)
-class MoE:
-    """A mixture of experts. Each expert is a pair of matrices, and a token goes through the `top_k` best."""
-
-    experts: tuple[tuple[Matrix, Matrix], ...]
-    top_k: int
-    # Scale the chosen experts' probabilities to add up to one.
-    renormalize: bool
-
-
 class Ops(Protocol[Rows]):
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> Rows:
         """Row `token - first` of the table, or zeros where it has no such row."""
@@ -102,8 +92,6 @@ class Ops(Protocol[Rows]):
 
         With a `kv_source`, a row holds only queries.
         """
-
-    def mix_experts(self, x: Rows, scores: Rows, moe: MoE) -> Rows: ...
 
     def all_reduce(self, x: Rows) -> Rows: ...
 

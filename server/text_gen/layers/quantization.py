@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from text_gen.errors import Failure
 from text_gen.layers.decoder import Decoder
+from text_gen.layers.experts import Experts
 from text_gen.layers.forms import Integers
-from text_gen.layers.ops import MoE
 from text_gen.layers.sublayers import Attention, FeedForward, ShortConvolution
-from text_gen.layers.weights import Dense, Linear, Matrix, Weight, find_all, linears, replace_all
+from text_gen.layers.weights import Dense, Linear, Matrix, Stack, Weight, count_matrices, find_all, linears, replace_all
 from text_gen.options import Quantize
 
 _BITS = {"int8": 8, "int4": 4}
@@ -20,7 +20,8 @@ def projections(model: Decoder) -> list[Linear]:
     Experts' routers, convolutions' filters, position tables and projections of the embedding are small and sensitive.
     """
     convolutions = ((one.gated_values, one.gate, one.output) for one in find_all(ShortConvolution, model))
-    return linears((*find_all(Attention, model), *find_all(FeedForward, model), *find_all(MoE, model), *convolutions))
+    experts = ((one.moe, one.latent) for one in find_all(Experts, model))
+    return linears((*find_all(Attention, model), *find_all(FeedForward, model), *experts, *convolutions))
 
 
 def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:
@@ -32,12 +33,11 @@ def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:
 def with_weights(model: Decoder, weights: Mapping[str, Weight]) -> Decoder:
     """Refuses weights that a back end could hold only by rounding them again."""
     model = replace_all(Linear, model, lambda linear: replace(linear, weight=weights.get(linear.name, linear.weight)))
-    for matrix in find_all(Matrix, model):
+    for matrix in count_matrices(model):
         _require_one_form(linears(matrix))
         _require_whole_groups(matrix)
-    for moe in find_all(MoE, model):
-        for matrices in zip(*moe.experts, strict=True):
-            _require_one_form(linears(matrices))
+    for stack in find_all(Stack, model):
+        _require_alike(stack, weights)
     return model
 
 
@@ -47,6 +47,14 @@ def _require_one_form(fused: Sequence[Linear]) -> None:
         why = f"`{first.name}` is in {first.weight.form} and `{other.name}` in {other.weight.form}"
         why += ", but one kernel multiplies by both"
         raise Failure("The model mixes kinds of weights", why, "Quantize both layers alike, or neither")
+
+
+def _require_alike(stack: Stack, weights: Mapping[str, Weight]) -> None:
+    for first in linears(stack.first):
+        own = weights.get(first.name)
+        if other := next((name for name in stack.names(first) if weights.get(name) != own), None):
+            why = f"`{first.name}` and `{other}` are not quantized alike, but one kernel multiplies by both"
+            raise Failure("The model mixes kinds of weights", why, "Quantize all experts of a layer alike, or none")
 
 
 def _require_whole_groups(matrix: Matrix) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from text_gen.layers.ops import Convolution, Heads, MoE, Ops, Rows
+from text_gen.layers.ops import Convolution, Heads, Ops, Rows
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Activation, Linear, Matrix, Piece
 
@@ -95,23 +95,6 @@ class FeedForward:
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
         return ops.linear(ops.linear(x, self.up), self.down, residual)
-
-
-@dataclass(frozen=True)
-class Experts:
-    """Every rank has the router and some columns of every expert, so their loads stay even."""
-
-    router: Matrix
-    moe: MoE
-
-    @staticmethod
-    def of(router: Linear, experts: Sequence[FeedForward], top_k: int, *, renormalize: bool) -> "Experts":
-        pairs = tuple((expert.up, expert.down) for expert in experts)
-        return Experts(Matrix((router.whole(),)), MoE(pairs, top_k, renormalize))
-
-    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
-        mixed = ops.mix_experts(x, ops.linear(x, self.router), self.moe)
-        return mixed if residual is None else ops.add(residual, mixed)
 
 
 def _inner_share(rank: Rank, up: Sequence[Piece], down: Linear) -> range:

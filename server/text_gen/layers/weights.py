@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -11,7 +12,18 @@ from text_gen.checkpoint.tensors import FLOATS, Tensor
 from text_gen.layers.forms import Floats, Form, Values
 from text_gen.layers.split import Granularity
 
-Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "relu"]
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's `(value + 1) * gate * sigmoid(alpha * gate)`, with the gate below `limit` and the value within it."""
+
+    alpha: float
+    limit: float
+
+
+# "relu2" is the square of ReLU. `ClampedSwiglu` is only for a gated matrix.
+ActivationName = Literal["identity", "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
+Activation = ActivationName | ClampedSwiglu
 
 
 class TensorSpec(NamedTuple):
@@ -121,6 +133,8 @@ class Matrix:
     # The first half of the outputs are gates: they alone are activated, and then multiply the second half.
     gated: bool = False
     softcap: float | None = None
+    # Multiplied in float32 whatever the model's type, as a router is: a rounding there would choose other experts.
+    exact: bool = False
 
     @property
     def inputs(self) -> int:
@@ -145,6 +159,32 @@ class Matrix:
     @property
     def has_bias(self) -> bool:
         return any(piece.adds_bias for piece in self.pieces)
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """A matrix for each expert, alike but for the number in their layers' names.
+
+    A model may have 50,000 of these matrices, so only the first is described until the others are asked for.
+    """
+
+    # Its layers are called `NAME.0.PART`.
+    first: Matrix
+    count: int
+
+    def names(self, linear: Linear) -> list[str]:
+        """Those of a layer of the first matrix in all experts."""
+        before, _, after = linear.name.rpartition(".0.")
+        return [f"{before}.{index}.{after}" for index in range(self.count)]
+
+    @cached_property
+    def matrices(self) -> tuple[Matrix, ...]:
+        def copies(piece: Piece) -> Iterator[Piece]:
+            for name in self.names(piece.linear)[1:]:
+                yield Piece(replace(piece.linear, name=name), piece.outputs, piece.inputs, piece.adds_bias)
+
+        others = zip(*map(copies, self.first.pieces), strict=True)
+        return self.first, *(replace(self.first, pieces=pieces) for pieces in others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,6 +216,12 @@ def find_all(kind: type[Found], layer: object) -> list[Found]:
     return list({id(found): found for found in _walk(kind, layer)}.values())
 
 
+def count_matrices(layer: object) -> dict[Matrix, int]:
+    """Quicker than `find_all`, since the first matrix of a stack stands for all, with their number."""
+    copies = {stack.first: stack.count for stack in find_all(Stack, layer)}
+    return {matrix: copies.get(matrix, 1) for matrix in _walk(Matrix, layer, whole_stacks=False)}
+
+
 def linears(layer: object) -> list[Linear]:
     return list(
         {piece.linear.name: piece.linear for matrix in find_all(Matrix, layer) for piece in matrix.pieces}.values()
@@ -201,12 +247,14 @@ def replace_all(kind: type[Found], layer: Root, change: Callable[[Found], Found]
     return cast(Root, visit(layer))
 
 
-def _walk(kind: type[Found], node: object) -> Iterator[Found]:
+def _walk(kind: type[Found], node: object, whole_stacks: bool = True) -> Iterator[Found]:
     if isinstance(node, kind):
         yield node
+    elif isinstance(node, Stack) and whole_stacks and issubclass(Matrix, kind):
+        yield from cast(tuple[Found, ...], node.matrices)
     elif isinstance(node, tuple):
         for item in node:
-            yield from _walk(kind, item)
+            yield from _walk(kind, item, whole_stacks)
     elif is_dataclass(node) and not isinstance(node, Matrix):
         for field in fields(node):
-            yield from _walk(kind, getattr(node, field.name))
+            yield from _walk(kind, getattr(node, field.name), whole_stacks)

@@ -2,7 +2,9 @@
 
 from typing import ClassVar
 
-from text_gen.layers.sublayers import Experts, Sublayer
+from text_gen.layers.experts import ExpertLayers, Experts
+from text_gen.layers.moe import Routing
+from text_gen.layers.sublayers import Sublayer
 from text_gen.layers.weights import Linear
 from text_gen.models import fields
 from text_gen.models.llama import Llama
@@ -27,6 +29,6 @@ class Mixtral(Mistral):
     def feed_forward(self, block: str, index: int) -> Sublayer:
         name, inner = f"{block}.block_sparse_moe", self.config.count("intermediate_size")
         count = self.config.with_aliases(num_local_experts="num_experts").count("num_local_experts", 8)
-        experts = [self.gated(f"{name}.experts.{expert}", inner, ("w1", "w3", "w2")) for expert in range(count)]
-        top_k = fields.top_k(self.config, 2, count)
-        return Experts.of(Linear(f"{name}.gate", count, self.width), experts, top_k, renormalize=True)
+        experts = ExpertLayers(f"{name}.experts", count, self.width, inner, self.activation(), ("w1", "w3", "w2"))
+        routing = Routing(fields.top_k(self.config, 2, count), renormalize=True)
+        return Experts.split(self.rank, Linear(f"{name}.gate", count, self.width), routing, experts)

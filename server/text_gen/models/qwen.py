@@ -3,8 +3,10 @@
 from dataclasses import replace
 from typing import ClassVar
 
+from text_gen.layers.experts import ExpertLayers, Experts
+from text_gen.layers.moe import Routing
 from text_gen.layers.ops import Heads
-from text_gen.layers.sublayers import Experts, Sublayer
+from text_gen.layers.sublayers import Sublayer
 from text_gen.layers.weights import Linear
 from text_gen.models import fields
 from text_gen.models.llama import Llama
@@ -45,9 +47,9 @@ class Qwen3Moe(Qwen3):
         if not count or index in config.ids("mlp_only_layers") or (index + 1) % config.count("decoder_sparse_step", 1):
             return super().feed_forward(block, index)
         inner = config.count("moe_intermediate_size", 768)
-        return Experts.of(
+        return Experts.split(
+            self.rank,
             Linear(f"{block}.mlp.gate", count, self.width),
-            [self.gated(f"{block}.mlp.experts.{expert}", inner) for expert in range(count)],
-            fields.top_k(config, 8, count),
-            renormalize=config.flag("norm_topk_prob", False),
+            Routing(fields.top_k(config, 8, count), renormalize=config.flag("norm_topk_prob", False)),
+            ExpertLayers(f"{block}.mlp.experts", count, self.width, inner, self.activation()),
         )

@@ -42,8 +42,7 @@ impl Output<'_> {
         }
         for (panel, sums) in (first_panel / matrix.halves()..).zip(sums.chunks_mut(matrix.halves() * panel_len)) {
             let (values, gated_values) = sums.split_at_mut(panel_len);
-            matrix.activation.apply(simd, values);
-            values.iter_mut().zip(gated_values).for_each(|(gate, value)| *gate *= *value);
+            matrix.activation.apply_gated(simd, values, gated_values);
 
             let columns = S::PANEL.min(matrix.outputs - panel * S::PANEL);
             for (row, values) in rows.clone().zip(values.chunks_exact(S::PANEL)) {

@@ -11,10 +11,10 @@ from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache
 from text_gen.backends.loading import IntegerValues, MatrixValues, NormValues
 from text_gen.layers.forms import Integers
-from text_gen.layers.ops import Heads, MoE, Operation
+from text_gen.layers.ops import Heads, Operation
 from text_gen.layers.rope import Rope
 from text_gen.layers.vectors import Vector
-from text_gen.layers.weights import Matrix, Norm
+from text_gen.layers.weights import Matrix, Norm, Stack
 from text_gen.sampling.types import Ids
 
 
@@ -39,6 +39,8 @@ class Weights:
         """A field of an operation as plain data, with the loaded weights in place of their descriptions."""
         if isinstance(value, Matrix):
             return self.matrices[value]
+        if isinstance(value, Stack):
+            return self.resolve(value.matrices)
         if isinstance(value, Norm):
             return self.resolve(self.norms[value])
         if isinstance(value, Vector):
@@ -129,10 +131,6 @@ class Recorder:
         assert self._cache
         placement = self._cache.layout.placements[heads.cache]
         return self._program.attend(qkv, rotation, heads, (query_norm, key_norm), self._cache.dtype, placement)
-
-    def mix_experts(self, x: int, scores: int, moe: MoE) -> int:
-        experts = [(self._weights.matrices[up], self._weights.matrices[down]) for up, down in moe.experts]
-        return self._program.experts(x, scores, experts, moe.top_k, moe.renormalize)
 
     def all_reduce(self, x: int) -> int:
         return self._program.all_reduce(x, self._group) if self._group else x

@@ -16,10 +16,10 @@ from text_gen.backends.torch.forward import ForwardContext
 from text_gen.backends.torch.quantized import Quantized, multiply
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
-from text_gen.backends.torch.weights import ExpertWeights, NormWeights, Weights
-from text_gen.layers.ops import Heads, MoE, Operation
+from text_gen.backends.torch.weights import NormWeights, Weights
+from text_gen.layers.ops import Heads, Operation
 from text_gen.layers.rope import Rope
-from text_gen.layers.weights import Activation, Matrix, Norm
+from text_gen.layers.weights import Activation, ClampedSwiglu, Matrix, Norm
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -27,6 +27,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -66,7 +68,11 @@ class TorchOps:
 
     def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
         own = self.weights.linears[matrix]
-        if isinstance(own.weight, Tensor):
+        if isinstance(own.weight, Tensor) and matrix.exact:
+            out = functional.linear(
+                x.values.float(), own.weight.float(), None if own.bias is None else own.bias.float()
+            )
+        elif isinstance(own.weight, Tensor):
             out = functional.linear(x.values, own.weight, own.bias)
         else:
             out = self.kernels[quantized_matmul](x.values, own.weight, own.bias)
@@ -102,12 +108,6 @@ class TorchOps:
         if heads.key_norm and not heads.kv_source:
             keys = self.norm(Rows(keys), heads.key_norm).values
         return Rows(self.context.attend(heads, queries, keys, values).flatten(1))
-
-    def mix_experts(self, x: Rows, scores: Rows, moe: MoE) -> Rows:
-        shares, chosen = scores.values.softmax(-1, dtype=torch.float32).topk(moe.top_k)
-        if moe.renormalize:
-            shares /= shares.sum(-1, keepdim=True)
-        return Rows(self.kernels[mix_experts](x.values, shares, chosen, self.weights.experts[moe]))
 
     def all_reduce(self, x: Rows) -> Rows:
         return x if self.collectives.rank.count == 1 else Rows(self.collectives.all_reduce(x.values))
@@ -157,6 +157,12 @@ def _gate_cases(shapes: Shapes) -> Cases:
 @has_triton_kernel("rowwise", _test_gate, _gate_cases)
 def gate(x: Tensor, activation: Activation) -> Tensor:
     gates, values = x.tensor_split(2, dim=-1)
+    if isinstance(activation, ClampedSwiglu):
+        gates, values = (
+            gates.float().clamp(max=activation.limit),
+            values.float().clamp(-activation.limit, activation.limit),
+        )
+        return ((values + 1) * gates * torch.sigmoid(activation.alpha * gates)).to(x.dtype)
     return ACTIVATIONS[activation](gates) * values
 
 
@@ -169,7 +175,7 @@ def _test_matmul(tests: SelfTests, kernel: Callable[..., Tensor], weight: Quanti
 
 def _matmul_cases(shapes: Shapes) -> Cases:
     linears, moes = (shapes.weights.linears, shapes.weights.experts) if shapes.weights else ({}, {})
-    grouped = {matrix for moe in moes for pair in moe.experts for matrix in pair}
+    grouped = {matrix for moe in moes for stack in (moe.up, moe.down) for matrix in stack.matrices}
     return {
         (own.weight.shape, own.weight.bits, own.bias is None): (own.weight, own.bias)
         for matrix, own in linears.items()
@@ -180,31 +186,3 @@ def _matmul_cases(shapes: Shapes) -> Cases:
 @has_triton_kernel("quantized", _test_matmul, _matmul_cases)
 def quantized_matmul(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
     return multiply(x, weight, bias)
-
-
-def _test_experts(
-    tests: SelfTests, kernel: Callable[..., Tensor], experts: ExpertWeights, top_k: int, tokens: int
-) -> None:
-    x, scores = tests.values(tokens, experts.up.shape[2]), tests.values(tokens, len(experts.up), dtype=torch.float32)
-    shares, chosen = scores.softmax(1).topk(top_k)
-    require_close(kernel(x, shares, chosen, experts), mix_experts(x, shares, chosen, experts))
-
-
-def _expert_cases(shapes: Shapes) -> Cases:
-    experts = shapes.weights.experts if shapes.weights else {}
-    for moe in one_of_each(experts, lambda moe: experts[moe].up.shape):
-        # Few rows an expert and many get different tiles.
-        for tokens in (2, 32 * len(moe.experts) // moe.top_k + 1):
-            yield experts[moe], moe.top_k, tokens
-
-
-@has_triton_kernel("experts", _test_experts, _expert_cases, takes_specs=True)
-def mix_experts(x: Tensor, shares: Tensor, chosen: Tensor, experts: ExpertWeights) -> Tensor:
-    """Every expert takes every token, since picking its own would need their number on the host."""
-    out = torch.zeros_like(x, dtype=torch.float32)
-    by_expert = shares.new_zeros(len(x), len(experts.up)).scatter_(1, chosen, shares)
-    for index, share in enumerate(by_expert.T[:, :, None]):
-        term = multiply(gate(multiply(x, experts.up[index]), experts.activation), experts.down[index]) * share
-        # An expert may overflow on a token that is not its own.
-        out += term.masked_fill_(share == 0, 0)
-    return out.to(x.dtype)

@@ -13,9 +13,10 @@ from text_gen.backends.torch import quantized
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import Integers
-from text_gen.layers.ops import MoE, Operation
+from text_gen.layers.moe import MoE
+from text_gen.layers.ops import Operation
 from text_gen.layers.vectors import Vector
-from text_gen.layers.weights import Activation, Matrix, Norm, find_all
+from text_gen.layers.weights import Activation, Matrix, Norm, Stack, find_all
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,10 @@ class ExpertWeights:
     up: torch.Tensor | Quantized
     down: torch.Tensor | Quantized
     activation: Activation
+    gated: bool = True
+    # Both are `(experts, outputs)`.
+    up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
 
 
 class Weights:
@@ -57,7 +62,7 @@ class Weights:
         """Takes all the memory first, so that a model that does not fit says so before any file is read."""
         self.dtype, self.device = dtype, device
         self.linears: dict[Matrix, LinearWeights] = {}
-        self.experts = {moe: self._stack(moe) for moe in find_all(MoE, model)}
+        self.experts = {moe: self._experts(moe) for moe in find_all(MoE, model)}
         for matrix in find_all(Matrix, model):
             if matrix not in self.linears:
                 bias = self._empty(matrix.outputs) if matrix.has_bias else None
@@ -77,15 +82,17 @@ class Weights:
         for vector, floats in loader.vectors():
             _fill(self.vectors[vector], floats)
 
-    def _stack(self, moe: MoE) -> ExpertWeights:
-        """Each expert's matrices are slices of the two that the grouped product reads."""
-        ups, downs = zip(*moe.experts, strict=True)
-        if not all(up.gated for up in ups) or any(matrix.has_bias for matrix in ups + downs):
-            raise NotImplementedError("the grouped product is for gated experts with no bias")
-        stacks = [self._weight(group[0], len(group)) for group in (ups, downs)]
-        for group, stack in zip((ups, downs), stacks, strict=True):
-            self.linears |= {matrix: LinearWeights(stack[index]) for index, matrix in enumerate(group)}
-        return ExpertWeights(stacks[0], stacks[1], ups[0].activation)
+    def _experts(self, moe: MoE) -> ExpertWeights:
+        up, down, first = self._stack(moe.up), self._stack(moe.down), moe.up.first
+        return ExpertWeights(up.weight, down.weight, first.activation, first.gated, up.bias, down.bias)
+
+    def _stack(self, stack: Stack) -> LinearWeights:
+        """Each expert's matrix is a slice of the one that the grouped product reads."""
+        weights = self._weight(stack.first, stack.count)
+        biases = self._empty(stack.count, stack.first.outputs) if stack.first.has_bias else None
+        for index, matrix in enumerate(stack.matrices):
+            self.linears[matrix] = LinearWeights(weights[index], None if biases is None else biases[index])
+        return LinearWeights(weights, biases)
 
     def _norm(self, norm: Norm) -> NormWeights:
         weight = torch.empty(norm.width, dtype=torch.float32, device=self.device)

@@ -8,6 +8,7 @@ from text_gen.backends.torch.device import Specs
 from text_gen.backends.torch.kernels.common import dot, narrow, power_of_two, tiles
 from text_gen.backends.torch.kernels.quantized import widened_tile
 from text_gen.backends.torch.kernels.rowwise import gate
+from text_gen.backends.torch.ops import ACTIVATIONS
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.weights import ExpertWeights
 
@@ -21,6 +22,7 @@ def _grouped_matmul(
     weights: tl.tensor,
     scales: tl.tensor,
     input_scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
@@ -68,6 +70,8 @@ def _grouped_matmul(
                 weights, scales, own, weight_rows, is_column, done, BITS, INPUTS, TILE_OUTPUTS, TILE_INPUTS
             )
         total = dot(a, narrow(b, a.dtype), total)
+    if bias is not None:
+        total += tl.load(bias + weight_rows, is_column, 0.0).to(tl.float32)[None, :]
     if shares is not None:
         total *= tl.load(shares + pairs, is_pair, 0.0)[:, None]
     written = is_pair[:, None] & is_column[None, :]
@@ -87,7 +91,11 @@ def mix_experts(
     bands = tiles(min(pairs // tile_pairs + count, pairs), _BAND)
 
     def product(
-        rows: torch.Tensor, weights: torch.Tensor | Quantized, factors: torch.Tensor | None, repeats: int
+        rows: torch.Tensor,
+        weights: torch.Tensor | Quantized,
+        bias: torch.Tensor | None,
+        factors: torch.Tensor | None,
+        repeats: int,
     ) -> torch.Tensor:
         _, outputs, inputs = weights.shape
         stored: tuple[object, ...] = (weights, None, None)
@@ -96,12 +104,13 @@ def mix_experts(
             stored, bits = (weights.levels, weights.scales, weights.input_scales), weights.bits
         out = rows.new_empty(pairs, outputs)
         _grouped_matmul[(bands * _BAND * tiles(outputs, tile_outputs),)](
-            *(rows, *stored, out, order, bounds, factors, bits, repeats, count, outputs, inputs, _BAND),
+            *(rows, *stored, bias, out, order, bounds, factors, bits, repeats, count, outputs, inputs, _BAND),
             *(power_of_two(count), tile_pairs, tile_outputs, input_bytes // rows.itemsize),
             num_warps=4 if is_thin else 8,
             num_stages=4 if specs.has_large_shared_memory else 3,
         )
         return out
 
-    inner = gate(product(x, experts.up, None, top_k), experts.activation)
-    return product(inner, experts.down, shares.contiguous(), 1).view(len(x), top_k, -1).sum(1)
+    inner = product(x, experts.up, experts.up_bias, None, top_k)
+    inner = gate(inner, experts.activation) if experts.gated else ACTIVATIONS[experts.activation](inner)
+    return product(inner, experts.down, experts.down_bias, shares.contiguous(), 1).view(len(x), top_k, -1).sum(1)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from text_gen.backends.torch.kernels.common import narrow, power_of_two, tanh, tiles
 from text_gen.backends.torch.weights import NormWeights
-from text_gen.layers.weights import Activation
+from text_gen.layers.weights import Activation, ClampedSwiglu
 
 
 @triton.jit
@@ -55,7 +55,15 @@ def add_norm(x: torch.Tensor, addend: torch.Tensor | None, norm: NormWeights) ->
 
 
 @triton.jit
-def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, TILE: tl.constexpr) -> None:
+def _gate(
+    x: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     gates = tl.load(x + token * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
@@ -69,6 +77,14 @@ def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.cons
     elif ACTIVATION == "relu":
         # A maximum would hide a NaN.
         gates = tl.where(gates < 0, 0.0, gates)
+    elif ACTIVATION == "relu2":
+        gates = tl.where(gates < 0, 0.0, gates * gates)
+    elif ACTIVATION == "sigmoid":
+        gates = 1 / (1 + tl.exp(-gates))
+    elif ACTIVATION == "clamped_swiglu":
+        gates = tl.where(gates > LIMIT, LIMIT, gates)
+        gates = gates / (1 + tl.exp(-ALPHA * gates))
+        values = tl.where(values > LIMIT, LIMIT, tl.where(values < -LIMIT, -LIMIT, values)) + 1
     else:
         tl.static_assert(ACTIVATION == "identity")
     tl.store(out + token * WIDTH + columns, narrow(gates * values, out.dtype.element_ty), inside)
@@ -77,6 +93,10 @@ def _gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, ACTIVATION: tl.cons
 def gate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     width, tile = x.shape[1] // 2, 1024
     out = x.new_empty(len(x), width)
+    if isinstance(activation, ClampedSwiglu):
+        constants: tuple[object, ...] = "clamped_swiglu", activation.alpha, activation.limit
+    else:
+        constants = activation, None, None
     if width:
-        _gate[len(x), tiles(width, tile)](x, out, width, activation, tile)
+        _gate[len(x), tiles(width, tile)](x, out, width, *constants, tile)
     return out

@@ -1,3 +1,4 @@
 """The torch implementation of each `Operation`. Importing a module registers it on `compute`."""
 
 from text_gen.backends.torch.operations import convolution as convolution
+from text_gen.backends.torch.operations import moe as moe

@@ -1,0 +1,79 @@
+"""Presents experts that are stored stacked, in tensors of three dimensions, as a layer for each expert."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from text_gen.checkpoint.tensors import Tensor, weights_mismatch
+from text_gen.layers.decoder import Decoder
+from text_gen.layers.experts import ExpertLayers, Experts
+from text_gen.layers.weights import find_all
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The source of one expert's weight or bias. It reads only the slice that is asked for."""
+
+    stack: Tensor
+    expert: int
+    # Those of the stacked tensor that belong to this layer.
+    outputs: range
+    transposed: bool
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        outputs, inputs = self.outputs[slices[0]], [range(part.start, part.stop) for part in slices[1:]]
+        expert, span = range(self.expert, self.expert + 1), range(outputs[0], outputs[-1] + 1)
+        if self.transposed:
+            return self.stack.read(expert, *inputs, span)[0, :, :: outputs.step].T
+        values: NDArray[Any] = self.stack.read(expert, span, *inputs)[0, :: outputs.step]
+        return values
+
+
+def unstack(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Reads no values. Any other tensor stays as it is."""
+    result = dict(tensors)
+    for layers in (experts.stored for experts in find_all(Experts, model)):
+        up = "gate_up_proj" if len(layers.parts) == 3 else "up_proj"
+        names = layers.stacked or (f"{layers.name}.{up}", f"{layers.name}.down_proj")
+        if any(name in tensors for name in names):
+            result.update(_take_apart(layers, names, result))
+    return result
+
+
+def _take_apart(layers: ExpertLayers, names: tuple[str, str], tensors: dict[str, Tensor]) -> list[tuple[str, Tensor]]:
+    """Removes the stacked tensors from `tensors`."""
+    (*up_parts, down_part), count, width, inner = layers.parts, layers.count, layers.width, layers.inner
+    fused = len(up_parts) * inner
+    plain = {names[0]: (count, fused, width), names[1]: (count, width, inner)}
+    turned = {names[0]: (count, width, fused), names[1]: (count, inner, width)}
+    biases = {f"{name}_bias": shape[:2] for name, shape in plain.items() if layers.bias}
+    # Either tensor may be square, so both decide.
+    transposed = len(list(_faults(turned, tensors))) < len(list(_faults(plain, tensors)))
+    if faults := list(_faults((turned if transposed else plain) | biases, tensors)):
+        raise weights_mismatch(faults)
+
+    def outputs_of(index: int) -> range:
+        return range(index, fused, len(up_parts)) if layers.interleaved else range(index * inner, (index + 1) * inner)
+
+    parts = [(part, names[0], outputs_of(index), width) for index, part in enumerate(up_parts)]
+    stacks, found = {name: tensors.pop(name) for name in plain | biases}, []
+    for part, name, outputs, inputs in [*parts, (down_part, names[1], range(width), inner)]:
+        weight, bias = stacks[name], stacks.get(f"{name}_bias")
+        for expert in range(count):
+            layer, source = f"{layers.name}.{expert}.{part}", _Part(weight, expert, outputs, transposed)
+            found.append((f"{layer}.weight", Tensor(weight.dtype, (len(outputs), inputs), source)))
+            if bias:
+                found.append(
+                    (f"{layer}.bias", Tensor(bias.dtype, (len(outputs),), _Part(bias, expert, outputs, False)))
+                )
+    return found
+
+
+def _faults(shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    for name, shape in shapes.items():
+        if name not in tensors:
+            yield f"`{name}` is missing"
+        elif tensors[name].shape != shape:
+            yield f"`{name}` has shape {list(tensors[name].shape)}, not {list(shape)}"
