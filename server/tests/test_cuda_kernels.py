@@ -18,12 +18,13 @@ from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.sampler.filters import threshold
 from text_gen.backends.torch.sampler.noise import exponential_noise
-from text_gen.backends.torch.selection import make_attention, triton_kernels
+from text_gen.backends.torch.selection import Unsupported, make_attention, triton_kernels
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests, require_close
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import ExpertWeights, NormWeights
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import ActivationName, ClampedSwiglu
 
 DEVICE = StandInDevice()
@@ -36,8 +37,11 @@ HEADS = {
     "window of one": replace(GROUPED, window=1),
     "softcap": replace(GROUPED, softcap=2.0),
     "alibi": Heads(3, 3, 16, 0.25, alibi_slopes=(0.5, 0.1, 0.01)),
+    "sinks": replace(GROUPED, window=40, sinks=Vector("sinks", (6,))),
+    "large heads": Heads(2, 1, 512, 0.04),
     "all at once": Heads(4, 2, 80, 0.1, window=70, softcap=3.0, alibi_slopes=(0.3, 0.1, 0.03, 0.01)),
 }
+BEYOND_FLASH = {"sinks": "no attention sinks", "large heads": "no heads of size 512"}
 # Counts and lengths: a first chunk, later ones that cross pages and tiles, and decodes.
 BATCHES = {"chunks": ([50, 2, 9], [50, 300, 65]), "decodes": ([1, 1, 1], [1, 290, 64])}
 
@@ -118,10 +122,16 @@ def test_attention(self_tests, name, heads, batch):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize("heads", [name for name in HEADS if name not in BEYOND_FLASH])
 def test_the_flash_adapter_against_a_model_of_the_librarys_contract(flash_attn, heads, batch):
     attention = make_attention("flash", DEVICE.specs, torch.float16, [HEADS[heads]])
     self_test(SelfTests(DEVICE, torch.float16), attention, HEADS[heads], *BATCHES[batch])
+
+
+@pytest.mark.parametrize("heads", BEYOND_FLASH)
+def test_flash_is_passed_over_where_any_layer_is_beyond_it(flash_attn, heads):
+    with pytest.raises(Unsupported, match=BEYOND_FLASH[heads]):
+        make_attention("flash", DEVICE.specs, torch.float16, [GROUPED, HEADS[heads]])
 
 
 @pytest.mark.parametrize("batch", BATCHES)

@@ -28,8 +28,9 @@ from text_gen.backends.torch.weights import Weights as TorchWeights
 from text_gen.checkpoint.tensors import FLOATS
 from text_gen.layers.cache import CacheFormat, CacheLayout
 from text_gen.layers.forms import IntegerRows, Integers, groups
-from text_gen.layers.ops import Heads
+from text_gen.layers.ops import Heads, QueryScaling
 from text_gen.layers.rope import Rope
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Dense, Linear, Matrix, Norm
 
 BLOCK = BLOCK_SIZE
@@ -46,7 +47,7 @@ class Harness:
 
     def __init__(self, cpu):
         self.cpu, self.rng = cpu, np.random.default_rng(0)
-        self.matrices, self.norms, self.moes = {}, {}, []
+        self.matrices, self.norms, self.vectors, self.moes = {}, {}, {}, []
 
     def random(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
@@ -63,14 +64,20 @@ class Harness:
         self.norms[norm] = NormValues(self.random(width), self.random(width) if centered else None, 1e-5, centered)
         return norm
 
+    def vector(self, *shape):
+        vector = Vector("vector", shape)
+        self.vectors[vector] = self.random(*shape).ravel()
+        return vector
+
     def record(self, function, widths, cache=None):
-        ops = Recorder(Weights.pack(self.cpu, self.matrices.items(), self.norms.items()), cache=cache)
+        weights = Weights.pack(self.cpu, self.matrices.items(), self.norms.items(), self.vectors.items())
+        ops = Recorder(weights, cache=cache)
         function(ops, *map(ops.input, widths))
         return ops
 
     def reference(self, function, inputs, batch=None, cache=None, kernels=None):
-        weights = TorchWeights((*self.matrices, *self.norms, *self.moes), torch.float32, CPU.where)
-        weights.load(SimpleNamespace(matrices=self.matrices.items, norms=self.norms.items))
+        weights = TorchWeights((*self.matrices, *self.norms, *self.vectors, *self.moes), torch.float32, CPU.where)
+        weights.load(SimpleNamespace(matrices=self.matrices.items, norms=self.norms.items, vectors=self.vectors.items))
         ops = TorchOps(weights, kernels or Kernels(), Collectives())
         rows = [torch.from_numpy(x) for x in inputs]
         if not batch:
@@ -217,6 +224,10 @@ ATTENTIONS = {
     "softcap": lambda harness: Heads(2, 1, 16, 1.0, softcap=2.0),
     "alibi": lambda harness: Heads(4, 2, 16, 0.25, alibi_slopes=(0.5, 0.2, 0.05, 0.01)),
     "norms": lambda harness: Heads(4, 2, 24, 0.2, rope(24), query_norm=harness.norm(24), key_norm=harness.norm(24)),
+    "value norm": lambda harness: Heads(2, 1, 24, 0.2, value_norm=harness.norm(24)),
+    "sinks": lambda harness: Heads(4, 2, 16, 0.25, window=9, sinks=harness.vector(4)),
+    "query scaling": lambda harness: Heads(2, 1, 16, 0.25, rope(16), query_scaling=QueryScaling(0.4, 20)),
+    "large heads": lambda harness: Heads(2, 1, 512, 0.04, rope(512)),
 }
 
 

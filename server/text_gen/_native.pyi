@@ -84,7 +84,7 @@ class Program:
         qkv: int,
         rotation: int | None,
         heads: Heads,
-        norms: tuple[NormValues | None, NormValues | None],
+        weights: tuple[Sequence[NormValues | None], Sequence[float] | None],
         cache_dtype: str,
         placement: Placement,
     ) -> int: ...

@@ -129,6 +129,9 @@ fn attention_matches_the_portable_kernels() {
         alibi_slopes: None,
         query_norm: None,
         key_norm: None,
+        value_norm: None,
+        sinks: None,
+        query_scaling: None,
         cache_dtype: Dtype::F16,
         placement: Placement { group: 0, pool: 0, offset: 0, size: 7168 },
     };

@@ -55,7 +55,12 @@ struct HeadsFields {
     softcap: Option<f32>,
     alibi_slopes: Option<Vec<f32>>,
     kv_source: Option<Py<PyAny>>,
+    query_scaling: Option<(f32, usize)>,
 }
+
+/// The norms of queries, keys and values, and the sinks.
+#[derive(FromPyObject)]
+struct AttentionWeights([Option<NormFields>; 3], Option<Vec<f32>>);
 
 /// `text_gen.backends.base.Batch`.
 #[derive(FromPyObject)]
@@ -179,19 +184,24 @@ impl Program {
         qkv: Value,
         rotation: Option<Value>,
         heads: HeadsFields,
-        norms: (Option<NormFields>, Option<NormFields>),
+        weights: AttentionWeights,
         cache_dtype: &str,
         placement: PlacementFields,
     ) -> PyResult<Value> {
-        let HeadsFields { num_heads, num_kv_heads, head_dim, scale, window, softcap, alibi_slopes, kv_source } = heads;
+        let HeadsFields { num_heads, num_kv_heads, head_dim, scale, window, softcap, .. } = heads;
+        let AttentionWeights(norms, sinks) = weights;
+        let [query_norm, key_norm, value_norm] = norms.map(|norm| norm.map(NormFields::into_norm).transpose());
         let attention = Box::new(Attention {
-            shape: AttentionShape { num_heads, num_kv_heads, head_dim, shares_kv: kv_source.is_some() },
+            shape: AttentionShape { num_heads, num_kv_heads, head_dim, shares_kv: heads.kv_source.is_some() },
             scale,
             window,
             softcap,
-            alibi_slopes,
-            query_norm: norms.0.map(NormFields::into_norm).transpose()?,
-            key_norm: norms.1.map(NormFields::into_norm).transpose()?,
+            alibi_slopes: heads.alibi_slopes,
+            sinks,
+            query_scaling: heads.query_scaling,
+            query_norm: query_norm?,
+            key_norm: key_norm?,
+            value_norm: value_norm?,
             cache_dtype: parse_dtype(cache_dtype)?,
             placement: placement.into(),
         });

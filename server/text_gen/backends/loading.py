@@ -75,8 +75,8 @@ class Loader:
     def norms(self) -> Iterator[tuple[Norm, NormValues]]:
         for norm in find_all(Norm, self._model):
             bias = self._vector(f"{norm.name}.bias") if norm.bias else None
-            weight = self._vector(f"{norm.name}.weight") + np.float32(norm.offset)
-            yield norm, NormValues(weight, bias, norm.epsilon, norm.centered)
+            weight = self._vector(f"{norm.name}.weight") if norm.name else np.ones(norm.width, np.float32)
+            yield norm, NormValues(weight + np.float32(norm.offset), bias, norm.epsilon, norm.centered)
 
     def vectors(self) -> Iterator[tuple[Vector, NDArray[np.float32]]]:
         for vector in find_all(Vector, self._model):

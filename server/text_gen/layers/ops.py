@@ -1,15 +1,23 @@
 """The operations that a back end provides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from text_gen.layers.cache import CacheSpec, KvSpec, StateSpec
 from text_gen.layers.rope import Rope
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Matrix, Norm
 
 # A row of numbers for each token. Layers cannot look inside, so a step can be recorded once and replayed.
 Rows = TypeVar("Rows")
+
+
+class QueryScaling(NamedTuple):
+    """Multiplies a query by `1 + beta * ln(1 + position // period)`, which keeps attention sharp in long contexts."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +41,21 @@ class Heads:
     total_kv_heads: int | None = None
     # An earlier layer with the same KV heads and window, whose keys and values this one reads in place of its own.
     kv_source: "Heads | None" = None
+    value_norm: Norm | None = None
+    # Attention sinks: one more score for each head, which takes its share of the softmax and has no value.
+    sinks: Vector | None = None
+    query_scaling: QueryScaling | None = None
+
+    def share(self, queries: range, keys: range) -> "Heads":
+        """The part of a whole layer that has those query heads and KV heads."""
+        return replace(
+            self,
+            num_heads=len(queries),
+            num_kv_heads=len(keys),
+            total_kv_heads=self.num_kv_heads,
+            alibi_slopes=self.alibi_slopes and self.alibi_slopes[queries.start : queries.stop],
+            sinks=self.sinks and replace(self.sinks, indices=queries),
+        )
 
     @cached_property
     def cache(self) -> KvSpec:

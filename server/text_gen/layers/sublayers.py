@@ -34,12 +34,10 @@ class Attention:
         ]
         # A rank with no head still needs a piece, to know the width of its input.
         pieces = tuple(qkv[head] for head in own) or (qkv[0].take_outputs(range(0)),)
-        slopes = heads.alibi_slopes and heads.alibi_slopes[queries.start : queries.stop]
         columns = range(queries.start * heads.head_dim, queries.stop * heads.head_dim)
-        share = replace(heads, num_heads=len(queries), num_kv_heads=len(keys), alibi_slopes=slopes)
         return Attention(
             Matrix(pieces),
-            replace(share, total_kv_heads=heads.num_kv_heads),
+            heads.share(queries, keys),
             Matrix((output.whole().take_inputs(columns, first_rank=rank.index == 0),)),
         )
 

@@ -191,7 +191,8 @@ class Stack:
 class Norm:
     """RMS normalization, or layer normalization if `centered`. Every rank has all of it."""
 
-    name: str
+    # None if it has no weight.
+    name: str | None
     width: int
     epsilon: float
     centered: bool = False
@@ -203,8 +204,13 @@ class Norm:
     def layer(name: str, width: int, epsilon: float) -> "Norm":
         return Norm(name, width, epsilon, centered=True, bias=True)
 
+    @staticmethod
+    def weightless(width: int, epsilon: float) -> "Norm":
+        return Norm(None, width, epsilon)
+
     def tensors(self) -> dict[str, tuple[int, ...]]:
-        return {f"{self.name}.{part}": (self.width,) for part in (("weight", "bias") if self.bias else ("weight",))}
+        parts = ("weight", "bias") if self.bias else ("weight",)
+        return {f"{self.name}.{part}": (self.width,) for part in parts} if self.name else {}
 
 
 Found = TypeVar("Found")

@@ -43,9 +43,14 @@ pub struct Attention {
     pub softcap: Option<f32>,
     /// One for each head.
     pub alibi_slopes: Option<Vec<f32>>,
+    /// For each head, one more score, which takes its share of the softmax and has no value.
+    pub sinks: Option<Vec<f32>>,
+    /// `(beta, period)` multiplies a query by `1 + beta * ln(1 + position / period)`, with the quotient rounded down.
+    pub query_scaling: Option<(f32, usize)>,
     /// Applied to each head before it is rotated.
     pub query_norm: Option<Norm>,
     pub key_norm: Option<Norm>,
+    pub value_norm: Option<Norm>,
     pub cache_dtype: Dtype,
     pub placement: Placement,
 }
@@ -79,6 +84,10 @@ impl Attention {
             }
             step.attend::<E>(cpu, batch, only_for_logits, pool.elements(), out);
         });
+    }
+
+    fn scale_at(&self, position: usize) -> f32 {
+        self.scale * self.query_scaling.map_or(1.0, |(beta, period)| 1.0 + beta * ((position / period) as f32).ln_1p())
     }
 
     /// The positions that a query at `position` sees.
@@ -142,13 +151,17 @@ impl Step<'_> {
         let (isa, rows) = (cpu.isa, batch.rows().collect::<Vec<_>>());
         let writer = Writer { elements: Disjoint::new(elements), layout: self.layout, panel: isa.panel() };
         cpu.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task, scratch| {
-            let (wide, narrow) = scratch.floats(3 * head_dim).split_at_mut(head_dim);
+            let (wide, narrow) = scratch.floats(4 * head_dim).split_at_mut(2 * head_dim);
+            let (wide, wide_value) = wide.split_at_mut(head_dim);
             let (key, value) = bytemuck::cast_slice_mut::<_, E>(narrow)[..2 * head_dim].split_at_mut(head_dim);
             for (row, &(sequence, position)) in rows.iter().enumerate().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
                 for head in 0..num_kv_heads {
                     let norm = self.attention.key_norm.as_ref();
                     dispatch!(isa, |simd| self.rotated_head(simd, row, num_heads + head, norm, wide));
-                    let wide_value = self.head(row, num_heads + num_kv_heads + head);
+                    wide_value.copy_from_slice(self.head(row, num_heads + num_kv_heads + head));
+                    if let Some(norm) = &self.attention.value_norm {
+                        dispatch!(isa, |simd| norm.apply(simd, wide_value));
+                    }
                     if wide_value.iter().fold(true, |fits, value| fits & (value.abs() <= E::LARGEST)) {
                         E::narrow(wide_value, value);
                     } else {
@@ -221,7 +234,8 @@ impl Step<'_> {
         for (index, query) in queries.iter().enumerate() {
             let head = &mut mixed[..head_dim];
             self.rotated_head(simd, query.row, query.head, attention.query_norm.as_ref(), head);
-            head.iter_mut().for_each(|value| *value *= attention.scale);
+            let scale = attention.scale_at(query.position);
+            head.iter_mut().for_each(|value| *value *= scale);
             put_row(tile, rows, index, head);
         }
         with_rows!(simd: S, rows, |ROWS| self.score::<S, E, ROWS>(simd, task, cache, seen.clone(), tile, scores));
@@ -232,6 +246,7 @@ impl Step<'_> {
                 visible: visible.start - first..visible.end - first,
                 softcap: attention.softcap,
                 alibi_slope: attention.alibi_slopes.as_ref().map(|slopes| slopes[query.head]),
+                sink: attention.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks[query.head]),
             };
             totals[index] = row.exponentiate(simd, &mut scores[index..], rows);
         }

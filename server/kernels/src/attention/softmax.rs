@@ -13,13 +13,14 @@ pub(super) struct Row {
     pub visible: Range<usize>,
     pub softcap: Option<f32>,
     pub alibi_slope: Option<f32>,
+    pub sink: f32,
 }
 
 impl Row {
     /// Turns every `stride`th line into `exp(score - best)`, or 0 where not visible, and returns their sum.
     #[inline(always)]
     pub fn exponentiate<S: Simd>(&self, simd: S, lines: &mut [Line], stride: usize) -> f32 {
-        let mut best = [f32::NEG_INFINITY; LINE];
+        let mut best = [self.sink; LINE];
         for (index, Line(scores)) in lines.iter_mut().step_by(stride).enumerate() {
             self.adjust(simd, index * LINE, scores);
             for lane in 0..LINE {
@@ -34,7 +35,7 @@ impl Row {
                 totals[lane] += scores[lane];
             }
         }
-        across_lanes(std::hint::black_box(totals), |a, b| a + b)
+        across_lanes(std::hint::black_box(totals), |a, b| a + b) + exp(simd, self.sink - best)
     }
 
     #[inline(always)]

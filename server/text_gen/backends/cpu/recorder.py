@@ -125,12 +125,11 @@ class Recorder:
 
     def attend(self, qkv: int, heads: Heads) -> int:
         rotation = self.rotation(heads.rope) if heads.rope else None
-        query_norm, key_norm = (
-            self._weights.norms[norm] if norm else None for norm in (heads.query_norm, heads.key_norm)
-        )
+        norms = [norm and self._weights.norms[norm] for norm in (heads.query_norm, heads.key_norm, heads.value_norm)]
+        sinks = self._weights.vectors[heads.sinks].tolist() if heads.sinks else None
         assert self._cache
         placement = self._cache.layout.placements[heads.cache]
-        return self._program.attend(qkv, rotation, heads, (query_norm, key_norm), self._cache.dtype, placement)
+        return self._program.attend(qkv, rotation, heads, (norms, sinks), self._cache.dtype, placement)
 
     def all_reduce(self, x: int) -> int:
         return self._program.all_reduce(x, self._group) if self._group else x

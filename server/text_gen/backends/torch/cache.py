@@ -18,6 +18,8 @@ class LayerCache:
     keys: torch.Tensor
     values: torch.Tensor
     slopes: torch.Tensor | None
+    # These are weights, so the forward pass fills them in.
+    sinks: torch.Tensor | None = None
 
     @staticmethod
     def over(heads: Heads, memory: torch.Tensor) -> "LayerCache":

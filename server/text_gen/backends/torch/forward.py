@@ -1,7 +1,7 @@
 """What the runner needs from a model, and the paged cache that it lends one for a forward pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -29,9 +29,12 @@ class ForwardContext:
     on_accept: list[Callable[[Tensor], None]] = field(default_factory=list, init=False)
     _rotations: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
-    def attend(self, heads: Heads, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attend(
+        self, heads: Heads, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         """Rotates, caches the keys and values, and attends causally. All tensors are `(tokens, heads, head_dim)`."""
         cache, table = self.cache.layers[heads], self.rotation(heads.rope) if heads.rope else None
+        cache = cache if sinks is None else replace(cache, sinks=sinks)
         slot_mapping, decodes, chunks = self.inputs.attention[self.cache.layout.placements[heads.cache].group]
         if heads.kv_source:
             queries = (queries if table is None else _rotate(queries, table)).contiguous()

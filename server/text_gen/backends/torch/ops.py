@@ -107,7 +107,14 @@ class TorchOps:
             queries = self.norm(Rows(queries), heads.query_norm).values
         if heads.key_norm and not heads.kv_source:
             keys = self.norm(Rows(keys), heads.key_norm).values
-        return Rows(self.context.attend(heads, queries, keys, values).flatten(1))
+        if heads.value_norm and not heads.kv_source:
+            values = self.norm(Rows(values), heads.value_norm).values
+        if heads.query_scaling:
+            beta, period = heads.query_scaling
+            factors = 1 + beta * (self.context.inputs.positions // period).float().log1p()
+            queries = (queries * factors[:, None, None]).to(queries.dtype)
+        sinks = self.weights.vectors[heads.sinks] if heads.sinks else None
+        return Rows(self.context.attend(heads, queries, keys, values, sinks).flatten(1))
 
     def all_reduce(self, x: Rows) -> Rows:
         return x if self.collectives.rank.count == 1 else Rows(self.collectives.all_reduce(x.values))

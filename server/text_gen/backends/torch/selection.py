@@ -71,6 +71,8 @@ def make_attention(name: str, specs: Specs, dtype: torch.dtype, layers: list[Hea
         raise Unsupported("flash-attn has no float32")
     if size := next((heads.head_dim for heads in layers if heads.head_dim > 256 or heads.head_dim % 8), None):
         raise Unsupported(f"flash-attn takes no heads of size {size}")
+    if any(heads.sinks for heads in layers):
+        raise Unsupported("flash-attn 2 has no attention sinks")
     if find_spec("flash_attn") is None:
         raise Unsupported("flash-attn is not installed")
     return FlashAttention()

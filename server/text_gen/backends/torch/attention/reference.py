@@ -1,6 +1,7 @@
 """Attention in a few lines of torch, and the self-test that holds every implementation to it."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,7 +15,9 @@ from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.layers.ops import Heads
 
 
-def attend_plainly(heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def attend_plainly(
+    heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, sinks: torch.Tensor | None = None
+) -> torch.Tensor:
     """The queries are those of the sequence's last positions."""
     grouped = queries.float().reshape(len(queries), heads.num_kv_heads, -1, heads.head_dim)
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * heads.scale
@@ -25,7 +28,10 @@ def attend_plainly(heads: Heads, queries: torch.Tensor, keys: torch.Tensor, valu
     if heads.alibi_slopes:
         scores -= torch.tensor(heads.alibi_slopes, device=keys.device).view(heads.num_kv_heads, -1, 1, 1) * distances
     hidden = (distances < 0) | (distances >= (heads.window or len(keys)))
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(heads.num_kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1)[..., : len(keys)]
     return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2)
 
 
@@ -40,12 +46,13 @@ def self_test(
     width, expected = -(-max(lengths) // page), []
     tables = tests.random.permutation(len(lengths) * width).reshape(-1, width)
     memory = torch.full((tables.size, 2, 2 * page, *shape), torch.nan, dtype=tests.dtype, device=where)
-    cache = LayerCache.over(heads, memory[:, 1])
+    sinks = 2 + tests.values(heads.num_heads, dtype=torch.float32) if heads.sinks else None
+    cache = replace(LayerCache.over(heads, memory[:, 1]), sinks=sinks)
     # Scores are then near 1 at any scale. Large ones would magnify harmless roundings.
     queries = tests.values(sum(counts), heads.num_heads, heads.head_dim) / (heads.scale * heads.head_dim**0.5)
     for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
         keys, values = tests.values(2, length, *shape)
-        expected.append(attend_plainly(heads, own, keys, values))
+        expected.append(attend_plainly(heads, own, keys, values, sinks))
         first = max(length - len(own) + 1 - (heads.window or length), 0) // page * page
         indices, offsets = np.divmod(np.arange(first, length), page)
         live = torch.from_numpy(table[indices]).to(where), torch.from_numpy(offsets).to(where)
@@ -62,4 +69,6 @@ def self_test(
 
 def kinds_of_heads(layers: list[Heads]) -> Iterable[Heads]:
     present = [heads for heads in layers if heads.num_heads]
-    return one_of_each(present, lambda own: (own.num_heads, own.num_kv_heads, own.head_dim, own.softcap, own.window))
+    return one_of_each(
+        present, lambda own: (own.num_heads, own.num_kv_heads, own.head_dim, own.softcap, own.window, not own.sinks)
+    )

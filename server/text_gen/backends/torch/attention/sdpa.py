@@ -70,6 +70,11 @@ def _span(heads: Heads, count: int, length: int) -> int:
     return min(length, heads.window + count - 1) if heads.window else length
 
 
+def _for_each_query(by_head: torch.Tensor, heads: Heads, count: int) -> torch.Tensor:
+    """As a column for each KV head."""
+    return by_head[:, None].expand(-1, count).reshape(heads.num_kv_heads, -1, 1)
+
+
 def _attend(
     queries: torch.Tensor, cache: LayerCache, tables: torch.Tensor, lengths: torch.Tensor, longest: int
 ) -> torch.Tensor:
@@ -87,13 +92,16 @@ def _attend(
     grouped = queries.transpose(1, 2).reshape(rows, heads.num_kv_heads, group * count, heads.head_dim)
     distances = back[-count:].repeat(group)[:, None] - back
     visible = (distances >= 0) & (distances < (heads.window or longest)) & (positions >= 0)[:, None, None]
-    if heads.softcap or cache.slopes is not None:
+    if heads.softcap or cache.slopes is not None or cache.sinks is not None:
         scores = grouped.float() @ keys.float().transpose(2, 3) * heads.scale
         if heads.softcap:
             scores = heads.softcap * torch.tanh(scores / heads.softcap)
         if cache.slopes is not None:
-            scores -= cache.slopes[:, None].expand(-1, count).reshape(heads.num_kv_heads, -1, 1) * distances
-        out = scores.masked_fill_(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values
+            scores -= _for_each_query(cache.slopes, heads, count) * distances
+        scores.masked_fill_(~visible, -torch.inf)
+        if cache.sinks is not None:
+            scores = torch.cat([scores, _for_each_query(cache.sinks, heads, count).expand(rows, -1, -1, -1)], -1)
+        out = scores.softmax(-1)[..., : len(back)].to(values.dtype) @ values
     else:
         # cuDNN's would build a plan for every new length.
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):

@@ -34,6 +34,7 @@ def _attend(
     tables: tl.tensor,
     table_stride: tl.tensor,
     slopes: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
     SOFTCAP: tl.constexpr,
@@ -74,6 +75,10 @@ def _attend(
 
     table = tables + row.to(tl.int64) * table_stride
     peak, total = tl.full([TILE_PAIRS], _NO_PEAK, tl.float32), tl.zeros([TILE_PAIRS], tl.float32)
+    if sinks is not None:
+        # The first split counts the sink, as a key that it has already seen.
+        is_first = tl.program_id(2) < KEYS
+        peak, total = tl.where(is_first, tl.load(sinks + heads), peak), tl.where(is_first, 1.0, total)
     mixed = tl.zeros([TILE_PAIRS, TILE_SIZE], tl.float32)
     for first_key in range(start, stop, TILE_KEYS):
         seen = first_key + tl.arange(0, TILE_KEYS)
@@ -140,7 +145,7 @@ class TritonAttention:
 
     def prefill(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
         out = torch.empty_like(queries)
-        tile_pairs = 2 * self._tile_keys(queries)
+        tile_pairs = 16 if self._is_wide(queries) else 2 * self._tile_keys(queries)
         self._launch(queries, cache, metadata, (out, None, None), tile_pairs, splits=1)
         return out
 
@@ -163,6 +168,11 @@ class TritonAttention:
         """At most 16 KiB of keys."""
         return min(max((16 << 10) // (power_of_two(queries.shape[2]) * queries.itemsize), 16), 64)
 
+    @staticmethod
+    def _is_wide(queries: torch.Tensor) -> bool:
+        """Whether even the smallest tile of keys passes 16 KiB, so that shared memory has room for no more."""
+        return power_of_two(queries.shape[2]) * queries.itemsize > 1024
+
     def _launch(
         self,
         queries: torch.Tensor,
@@ -176,7 +186,7 @@ class TritonAttention:
         group, window = heads.num_heads // heads.num_kv_heads, min(heads.window or _NO_WINDOW, _NO_WINDOW)
         _attend[tiles(metadata.max_query_len * group, tile_pairs), len(tables), heads.num_kv_heads * splits](
             *(queries, cache.keys, cache.values, *outputs, metadata.query_start_loc, metadata.seq_lens),
-            *(tables, tables.stride(0), cache.slopes, float(heads.scale), window),
+            *(tables, tables.stride(0), cache.slopes, cache.sinks, float(heads.scale), window),
             *(
                 heads.softcap or None,
                 heads.num_kv_heads,
@@ -186,6 +196,6 @@ class TritonAttention:
                 cache.keys.stride(0),
             ),
             *(tile_pairs, self._tile_keys(queries), max(power_of_two(heads.head_dim), 16)),
-            num_warps=8 if tile_pairs >= 64 else 4,
-            num_stages=3 if self._specs.has_large_shared_memory else 2,
+            num_warps=8 if tile_pairs >= 64 or heads.head_dim > 256 else 4,
+            num_stages=1 if self._is_wide(queries) else 3 if self._specs.has_large_shared_memory else 2,
         )
