@@ -10,7 +10,7 @@ import torch
 import transformers
 from checkpoints import LLAMA, VOCABULARY, as_text, edit_json, load_reference, random_ids, save_tiny
 from comparing import largest_difference
-from families import FAMILIES, save_case
+from families import FAMILIES, WRAPPERS, marked, save_case
 from harness import STAND_IN_GPU, Server
 from packing import save_packed, scheme
 
@@ -29,9 +29,14 @@ def check_tiny(folder, shards, served=None, tolerance=0.002):
     assert max(largest_difference(reference, details, tolerance) for details in replies) > 0
 
 
-@pytest.mark.parametrize(("family", "shards"), [*((name, n) for name in FAMILIES for n in (1, 2)), ("mixtral", 4)])
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("family", marked([*FAMILIES, *WRAPPERS]))
 def test_native_family(tmp_path, family, shards):
     check_tiny(save_case(tmp_path, family), shards)
+
+
+def test_experts_on_four_shards(tmp_path):
+    check_tiny(save_case(tmp_path, "mixtral"), 4)
 
 
 def test_a_real_model_in_w4a16_is_found_from_its_files(tmp_path, smol_folder):

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written as transformers writes them, and what transformers makes of them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 211
+TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 # No size is a multiple of a panel, and neither heads nor vocabulary split evenly in two.
 LLAMA = {
     "hidden_size": 72,
@@ -25,16 +27,23 @@ torch.set_num_threads(1)
 
 def save_tiny(folder, model_type="llama", *, dtype=torch.float32, words=VOCABULARY, shard_size="1GB", **fields):
     """Biases and norms are random too, since transformers starts them at values that hide mistakes."""
-    fields = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None} | fields
+    if "text_config" in fields:
+        fields["text_config"] = TOKENS | fields["text_config"]
+    else:
+        fields = TOKENS | fields
     config = transformers.AutoConfig.for_model(model_type, **((LLAMA if model_type == "llama" else {}) | fields))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = _auto_class(fields).from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
             else:
                 parameter.normal_(std=0.15)
+        stored = model.state_dict()
+        for name, buffer in model.named_buffers():
+            if name in stored and buffer.dim() == 1 and buffer.is_floating_point() and "inv_freq" not in name:
+                buffer.add_(torch.randn_like(buffer), alpha=0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(words)}, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -58,7 +67,12 @@ def as_text(ids):
 
 
 def load_reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    auto_class = _auto_class(json.loads((Path(folder) / "config.json").read_bytes()) if Path(folder).is_dir() else {})
+    return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def _auto_class(fields):
+    return transformers.AutoModelForImageTextToText if "text_config" in fields else transformers.AutoModelForCausalLM
 
 
 @torch.no_grad()

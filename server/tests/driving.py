@@ -19,9 +19,11 @@ from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import Weights
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import read_tensors
+from text_gen.checkpoint.wrappers import text_config
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SAMPLE, SCORE, Admit, Limits, Step
 from text_gen.host import memory_file
+from text_gen.layers import layout
 from text_gen.layers.split import Rank
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import SamplingParams
@@ -32,9 +34,14 @@ SLOT_BLOCKS = 8
 RANK_SECONDS = 120
 
 
+def arranged(folder):
+    """The tensors under the names that the family knows."""
+    return layout.arrange(models.describe(Config.read(folder), ALONE), read_tensors(folder)).tensors
+
+
 def describe(folder, rank=ALONE, quantize=None):
-    config = Config.read(folder)
-    weights = formats.choose_weights(config, models.describe(config, ALONE), read_tensors(folder), quantize)
+    config = text_config(Config.read(folder))
+    weights = formats.choose_weights(config, models.describe(config, ALONE), arranged(folder), quantize)
     return models.describe(config, rank, weights)
 
 
@@ -45,14 +52,14 @@ def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", qu
     if kind == "torch":
         return load_cuda(folder, dtype, Device(), group, quantize)
     model = describe(folder, rank, quantize)
-    return CpuBackend(model, Loader(model, read_tensors(folder)), dtype, rank, group)
+    return CpuBackend(model, Loader(model, arranged(folder)), dtype, rank, group)
 
 
 def load_cuda(folder, dtype="float32", device=None, collectives=None, quantize=None, **options):
     """A native model on the torch runner, by default with the CPU standing in for a GPU."""
     collectives = collectives or Collectives()
     model = describe(folder, collectives.rank, quantize)
-    fill = partial(Weights.load, loader=Loader(model, read_tensors(folder)))
+    fill = partial(Weights.load, loader=Loader(model, arranged(folder)))
     options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
     return load_native(model, fill, dtype, device or StandInDevice(), collectives, options)
 

@@ -1,16 +1,19 @@
-"""A tiny config for each native family, and for each variant that takes another branch of its file."""
+"""A tiny config for each native family, and for each variant that takes another branch of its file.
+
+`make test` runs all tests on those that are written here, and one on each family in `cases/`. `make test-families` runs
+all on all.
+"""
 
 import copy
+import importlib
+import pkgutil
 from typing import NamedTuple
 
+import cases
+import pytest
+from cases import EXPERTS, LINEAR, LLAMA3, SMALL, WINDOW, YARN
 from checkpoints import LLAMA, save_tiny
-
-WINDOW = {"sliding_window": 20}
-EXPERTS = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
-SMALL = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2}
-LINEAR = {"rope_type": "linear", "factor": 3.0}
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 FAMILIES = {
     "llama": LLAMA,
@@ -62,6 +65,17 @@ VARIANTS = {
     "opt 350M": {"do_layer_norm_before": False, "word_embed_proj_dim": 40},
     "opt no bias": {"enable_bias": False, "_remove_final_layer_norm": True, "activation_function": "gelu"},
 }
+QUICK = {*FAMILIES, *VARIANTS}
+WRAPPERS, ADJUST, UNREAD = {}, {}, {}
+
+for _file in pkgutil.iter_modules(cases.__path__, "cases."):
+    for _name in ("FAMILIES", "VARIANTS", "WRAPPERS", "ADJUST", "UNREAD"):
+        globals()[_name].update(getattr(importlib.import_module(_file.name), _name, {}))
+
+
+def marked(names, quick=QUICK):
+    """As parameters of a test, of which `make test` runs only the `quick` ones."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.thorough) for name in names]
 
 
 class Foreign(NamedTuple):
@@ -93,9 +107,28 @@ FOREIGN = {
 }
 
 
-def save_case(folder, case):
-    """A tiny checkpoint of a family, a variant or a foreign model."""
+def fields_of(case):
+    """The config of a native case."""
     model_type = case.split()[0]
-    fields = FOREIGN[case].fields if case in FOREIGN else FAMILIES[model_type] | VARIANTS.get(case, {})
+    if case in WRAPPERS:
+        fields = {"text_config": fields_of(WRAPPERS[case].text)} | WRAPPERS[case].fields
+    else:
+        fields = FAMILIES[model_type] | VARIANTS.get(case, {})
     # transformers changes the parts of a config in place.
-    return save_tiny(folder, model_type, **copy.deepcopy(fields))
+    return copy.deepcopy({"model_type": model_type} | fields)
+
+
+def save_case(folder, case, **options):
+    """A tiny checkpoint of a family, a variant, a wrapper or a foreign model."""
+    model_type = case.split()[0]
+    if case in FOREIGN and case not in FAMILIES:
+        return save_tiny(folder, model_type, **copy.deepcopy(FOREIGN[case].fields) | options)
+    fields = fields_of(case)
+    if case not in WRAPPERS and model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        # transformers has this text model only inside its wrapper.
+        wrapper = next(name for name, wrapper in WRAPPERS.items() if wrapper.text == model_type)
+        fields = fields_of(wrapper) | {"text_config": fields}
+    save_tiny(folder, **fields | options)
+    if case in ADJUST:
+        ADJUST[case](folder)
+    return folder

@@ -2,16 +2,19 @@
 
 import copy
 import dataclasses
+import importlib
 import inspect
 import re
 from pathlib import Path
 
+import families
 import numpy as np
 import pytest
 import torch
 import transformers
+from cases import YARN
 from checkpoints import assert_matches, edit_json, load_reference, save_tiny
-from families import FAMILIES, VARIANTS, YARN, save_case
+from families import FAMILIES, VARIANTS, save_case
 from serving import PROMPT, answer_of, plan_of, refusal_of
 
 from text_gen import models
@@ -37,8 +40,7 @@ SHARED += [transformers.utils.generic, transformers.modeling_utils]
 
 
 def fields_of(case):
-    family = case.split()[0]
-    return copy.deepcopy({"model_type": family, "vocab_size": 10} | FAMILIES[family] | VARIANTS.get(case, {}))
+    return {"vocab_size": 10} | families.fields_of(case)
 
 
 def describe(fields):
@@ -53,7 +55,7 @@ def keys_of_transformers(family):
     for base in {config_class, transformers.PreTrainedConfig}:
         for method in (base.__post_init__, base.convert_rope_params_to_dict):
             keys |= set(re.findall(r'kwargs\.(?:pop|get|setdefault)\("(\w+)"', inspect.getsource(method)))
-    modeling = inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class])
+    modeling = importlib.import_module(config_class.__module__.replace(".configuration_", ".modeling_"))
     for module in [modeling, *SHARED]:
         keys |= set(re.findall(r'(?:get|has)attr\((?:self\.|layer_)?config, "(\w+)"', inspect.getsource(module)))
     return keys
@@ -81,7 +83,8 @@ def test_every_key_of_transformers_is_read_or_known_not_to_matter(family, monkey
     monkeypatch.setattr(Config, "has", noting)
     for case in [family, *(case for case in VARIANTS if case.split()[0] == family)]:
         describe(fields_of(case))
-    unread = {key for key in keys_of_transformers(family) - read if not re.fullmatch("|".join(UNREAD.values()), key)}
+    harmless = "|".join([*UNREAD.values(), *families.UNREAD.get(family, {}).values()])
+    unread = {key for key in keys_of_transformers(family) - read if not re.fullmatch(harmless, key)}
     assert {key for key in unread if not is_out_of_reach(family, key)} == set()
 
 

@@ -19,7 +19,7 @@ from driving import (
     start_engine,
     step,
 )
-from families import FAMILIES, VARIANTS, save_case
+from families import FAMILIES, QUICK, VARIANTS, marked, save_case
 
 from text_gen.backends.torch.collectives import Distributed
 from text_gen.backends.torch.registry import REGISTRY, Kernels
@@ -47,7 +47,7 @@ def test_on_tritons_kernels_a_model_matches_transformers(tmp_path, case):
     assert backend.kernels.replacements.keys() == REGISTRY.keys()
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, *(pytest.param(case, marks=thorough) for case in VARIANTS)])
+@pytest.mark.parametrize("case", marked([*FAMILIES, *VARIANTS], QUICK - VARIANTS.keys()))
 def test_without_triton_a_model_matches_transformers(tmp_path, without_triton, caplog, case):
     backend = load_cuda(save_case(tmp_path, case))
     assert_matches(tmp_path, *complete(start_engine(backend), PROMPT, 3, chunk=30))

@@ -3,13 +3,13 @@
 import json
 
 import pytest
+from cases import LINEAR
 from checkpoints import assert_matches, edit_json, load_reference, random_ids, save_tiny
-from driving import complete, load_backend, on_ranks, start_engine
-from families import FAMILIES, LINEAR, VARIANTS, save_case
+from driving import arranged, complete, load_backend, on_ranks, start_engine
+from families import FAMILIES, QUICK, VARIANTS, marked, save_case
 
 from text_gen import models
 from text_gen.checkpoint.config import Config, NotNative
-from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
 from text_gen.layers.split import Rank
 
@@ -21,19 +21,26 @@ def run_alone(folder, kind="cpu"):
 
 
 def test_every_family_has_a_case():
-    assert set(FAMILIES) == set(models.FAMILIES)
+    assert {models.FAMILIES[name] for name in FAMILIES} == set(models.FAMILIES.values())
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, *VARIANTS])
+@pytest.mark.parametrize("case", [case for case in (*FAMILIES, *VARIANTS) if case in QUICK])
 def test_matches_transformers(tmp_path, case):
     save_case(tmp_path, case)
-    assert set(models.describe(Config.read(tmp_path), Rank()).tensors()) == set(read_tensors(tmp_path))
+    assert set(models.describe(Config.read(tmp_path), Rank()).tensors()) == set(arranged(tmp_path))
     assert_matches(tmp_path, *run_alone(tmp_path))
     assert_matches(tmp_path, *run_alone(tmp_path, "torch"))
     assert_matches(tmp_path, *on_ranks(tmp_path, 2, lambda engine: complete(engine, PROMPT, 4)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in QUICK])
+def test_matches_transformers_on_two_shards(tmp_path, family):
+    """test_family_matrix.py has the rest."""
+    save_case(tmp_path, family)
+    assert_matches(tmp_path, *on_ranks(tmp_path, 2, lambda engine: complete(engine, PROMPT, 4)))
+
+
+@pytest.mark.parametrize("family", marked(FAMILIES))
 def test_fields_left_out_have_the_defaults_of_transformers(tmp_path, family):
     path = save_case(tmp_path, family) / "config.json"
     needed = {
@@ -46,7 +53,12 @@ def test_fields_left_out_have_the_defaults_of_transformers(tmp_path, family):
         "num_local_experts",
         *FAMILIES[family],
     }
-    edit_json(path, **dict.fromkeys(set(json.loads(path.read_text())) - needed, ...))
+    saved = json.loads(path.read_text())
+    if text := saved.get("text_config"):
+        edit_json(path, text_config={name: value for name, value in text.items() if name in needed})
+    else:
+        # transformers may have saved a given field under another name.
+        edit_json(path, **dict.fromkeys(set(saved) - needed, ...) | FAMILIES[family])
     assert_matches(tmp_path, *run_alone(tmp_path))
 
 

@@ -9,12 +9,14 @@ import pytest
 import torch
 from checkpoints import assert_matches, random_ids
 from driving import complete, describe, load_backend, load_cuda, on_ranks, start_engine
-from families import FAMILIES, save_case
+from families import FAMILIES, marked, save_case
 from safetensors.torch import load_file, save_file
 
 from text_gen.backends.cpu import recorder
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import REGISTRY
+from text_gen.checkpoint.tensors import Tensor
+from text_gen.layers import layout
 from text_gen.layers.forms import Integers
 from text_gen.layers.weights import Dense, Matrix, find_all, replace_all
 
@@ -26,12 +28,15 @@ CPU_TOLERANCE = 2e-3
 def rounded(folder, quantize):
     """A copy of the checkpoint."""
     tensors = load_file(folder / "model.safetensors")
+    # Views of the tensors, under the names that the family knows.
+    views = {name: Tensor("float32", tuple(values.shape), values.numpy()) for name, values in tensors.items()}
+    views = layout.arrange(describe(folder), views).tensors
     for matrix in find_all(Matrix, describe(folder, quantize=quantize)):
         if not isinstance(matrix.form, Integers):
             continue
         parts = []
         for piece in matrix.pieces:
-            stored = tensors[f"{piece.linear.name}.weight"]
+            stored = torch.from_numpy(views[f"{piece.linear.name}.weight"].read())
             parts.append((stored.T if piece.linear.transposed else stored)[piece.outputs.start : piece.outputs.stop])
         widened = Quantized.of(torch.cat(parts), matrix.form.bits).to(torch.float32)
         for part, values in zip(parts, widened.split([len(part) for part in parts]), strict=True):
@@ -62,7 +67,7 @@ def run(engine):
     return complete(engine, PROMPT, 3, chunk=30)
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", marked(FAMILIES))
 def test_every_family_matches_transformers(tmp_path, without_triton, case):
     folder = save_case(tmp_path / "model", case)
     reference = rounded(folder, "int4")

@@ -11,6 +11,7 @@ from text_gen.check import weights
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.files import some
 from text_gen.checkpoint.tensors import FLOATS, Tensor, weights_mismatch
+from text_gen.checkpoint.wrappers import text_config
 from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.cache import CacheSpec
@@ -62,13 +63,18 @@ def measure(config: Config, stored: Mapping[str, Tensor] | None, options: CheckO
     """Without the `stored` tensors, the config is taken at its word."""
     ranks, trust_remote_code = options.shards, options.trust_remote_code
     try:
-        needs = _native(config, models.describe(config, Rank(), trust_remote_code=trust_remote_code), stored, options)
+        dense, text = models.describe(config, Rank(), trust_remote_code=trust_remote_code), text_config(config)
+        # Some wrappers tie by default, and are published with a head of their own, which the shards will then hold.
+        may_differ = text is not config and not config.has("tie_word_embeddings")
+        if may_differ and stored and layout.spare_head(dense, layout.arrange(dense, stored).tensors):
+            dense = models.describe(text := layout.untied(text), Rank())
+        needs = _native(text, dense, stored, options)
     except NotNative as reason:
         formats.refuse_for_transformers(config, reason.why)
         try:
             needs = _through_transformers(config, stored, ranks, trust_remote_code=trust_remote_code)
         except Failure as failure:
-            if str(config.fields.get("model_type")) not in models.FAMILIES:
+            if str(text_config(config).fields.get("model_type")) not in models.FAMILIES:
                 raise
             why = f"{failure.why.rstrip('.')}. The model goes to transformers because {reason.why}"
             raise Failure(failure.what, why, failure.remedy) from failure
@@ -101,7 +107,7 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
     return Needs(
         config.text("model_type"),
         NATIVE,
-        _stored_dtype(config, stored),
+        _stored_dtype(config, arranged.tensors if arranged else None),
         whole.context_length,
         whole.can_exceed_context,
         whole.vocabulary.size,

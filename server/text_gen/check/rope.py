@@ -3,11 +3,13 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from text_gen import models
 from text_gen.checkpoint import files
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.overlay import overlay
+from text_gen.checkpoint.wrappers import text_section
 from text_gen.errors import Failure
 from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
@@ -18,7 +20,7 @@ from text_gen.options import CheckOptions
 # The older spelling first, as it wins where both are set.
 _SECTIONS = ("rope_scaling", "rope_parameters")
 # These describe the rotation itself, and not how it is stretched.
-_KEPT = ("rope_theta", "partial_rotary_factor")
+_KEPT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,21 @@ class RopeScaling:
         return RopeScaling(options.rope_scaling, options.rope_factor) if options.rope_scaling else None
 
     def config_file(self, config: Config) -> bytes:
+        return json.dumps(self._changed(config)).encode()
+
+    def _changed(self, config: Config) -> dict[str, Any]:
+        if text := text_section(config):
+            return config.fields | {text: self._changed(config.within(text))}
         section = next((name for name in _SECTIONS if config.fields.get(name)), _SECTIONS[0])
         kept = {name: value for name, value in config.within(section).fields.items() if name in _KEPT}
         others = {name: value for name, value in config.fields.items() if name not in _SECTIONS}
-        return json.dumps(others | {section: kept | {"rope_type": self.kind, "factor": self.factor}}).encode()
+        return others | {section: kept | {"rope_type": self.kind, "factor": self.factor}}
 
     def apply(self, config: Config, scratch: Path, *, trust_remote_code: bool) -> Config:
         """Refuses a model that would ignore the change."""
+        text = config.within(name) if (name := text_section(config)) else config
         for section in _SECTIONS:
-            if any(isinstance(value, dict) for value in config.within(section).fields.values()):
+            if any(isinstance(value, dict) for value in text.within(section).fields.values()):
                 raise _cannot_honour(f"`{section}` has a setting for each kind of layer")
         folder = config.path.parent
         changed = Config.read(overlay(folder, scratch / "stretched", {files.CONFIG: self.config_file(config)}))
@@ -65,5 +73,5 @@ def _has_one_rope(config: Config, *, trust_remote_code: bool) -> bool:
         return False
     from text_gen.backends.fallback.source import Source
 
-    theirs = Source.find(config.path.parent, trust_remote_code=False).config
+    theirs = Source.find(config.path.parent, trust_remote_code=False).config.get_text_config()
     return "rope_type" in (getattr(theirs, "rope_parameters", None) or ()) and not getattr(theirs, "alibi", False)

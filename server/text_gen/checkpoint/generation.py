@@ -8,6 +8,7 @@ from pathlib import Path
 from text_gen.checkpoint.config import LARGEST_COUNT, Config
 from text_gen.checkpoint.files import TOKENIZER
 from text_gen.checkpoint.text import read_json_object
+from text_gen.checkpoint.wrappers import SECTIONS
 from text_gen.errors import Failure
 
 # The shards compute in float32, where a number outside these would become 0 or infinity.
@@ -100,7 +101,7 @@ def _added_token_ids(tokenizer: Path) -> set[int]:
 
 def _text_section(config: Config) -> list[Config]:
     """Where the config of a model with several parts keeps the one that generates."""
-    names = [name for name in ("decoder", "generator", "text_config") if isinstance(config.fields.get(name), dict)]
+    names = [name for name in ("decoder", "generator", *SECTIONS) if isinstance(config.fields.get(name), dict)]
     return [config.within(name) for name in names[:1]]
 
 

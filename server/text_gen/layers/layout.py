@@ -1,5 +1,6 @@
 """Matches the tensors that a checkpoint has to those that a native family asks for. Check and loader share this."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,8 @@ from text_gen.layers.decoder import Decoder
 # What torch.compile and DistributedDataParallel put before every name.
 _WRAPPERS = ("_orig_mod.", "module.")
 _HEADS = ("lm_head.weight", "embed_out.weight")
+# Where a model that also takes images or sound keeps its text model.
+_TEXT_MODEL = re.compile(r"(\w+\.)*(language_model|text_model|llm)\.(\w+\.)?")
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,9 @@ def arrange(model: Decoder, stored: Mapping[str, Tensor]) -> Layout:
     wrapper, embedding = wrapper_prefix(stored), _embedding_name(model)
     notes = [f"Dropping the prefix `{wrapper}` from the tensors' names"] if wrapper else []
     tensors = {name.removeprefix(wrapper): tensor for name, tensor in stored.items()}
-    # A model saved without its output head lacks the first part of every name.
     base = embedding.partition(".")[0] + "."
+    tensors = _text_model(tensors, base, embedding.removeprefix(base).removesuffix("weight"))
+    # A model saved without its output head lacks the first part of every name.
     if not any(name.startswith(base) for name in tensors) and embedding.removeprefix(base) in tensors:
         notes.append(f"Adding the prefix `{base}` to the tensors' names")
         tensors = {name if name in _HEADS else base + name: tensor for name, tensor in tensors.items()}
@@ -52,6 +56,10 @@ def untied_if_needed(config: Config, model: Decoder, tensors: Mapping[str, Tenso
     head, embedding = _stored_head(tensors), tensors.get(_embedding_name(model))
     if not _is_tied(model) or head is None or embedding is None or _same_values(head, embedding):
         return None
+    return untied(config)
+
+
+def untied(config: Config) -> Config:
     # The second is LFM2's spelling, which overrules the first.
     return replace(config, fields=config.fields | {"tie_word_embeddings": False, "tie_embedding": False})
 
@@ -60,6 +68,19 @@ def spare_head(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, tuple
     """The name of a head that is stored although the model ties it, and the shape that it must have."""
     names = [name for name in _HEADS if name in tensors and _is_tied(model)]
     return dict.fromkeys(names[:1], model.tensors()[_embedding_name(model)]) if names else {}
+
+
+def _text_model(tensors: dict[str, Tensor], base: str, embedding: str) -> dict[str, Tensor]:
+    """Only the tensors of a wrapper's text model, named as they would be without the wrapper."""
+    prefixes = {name.partition(embedding)[0] for name in tensors if embedding in name}
+    prefix = min(filter(_TEXT_MODEL.fullmatch, prefixes), key=len, default=None)
+    if prefix is None or base in prefixes:
+        return tensors
+    # The output head and the layers for multi-token prediction lie beside the text model, or further out.
+    outside = ["".join(f"{part}." for part in prefix.split(".")[:depth]) for depth in range(prefix.count(".") + 1)]
+    renames = {outer + name: name for outer in outside for name in ("lm_head.", "mtp.")} | {prefix: base}
+    starts = re.compile("|".join(map(re.escape, renames)))
+    return {renames[at[0]] + name[at.end() :]: tensor for name, tensor in tensors.items() if (at := starts.match(name))}
 
 
 def _embedding_name(model: Decoder) -> str:

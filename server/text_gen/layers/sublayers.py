@@ -15,6 +15,16 @@ class Sublayer(Protocol):
 
 
 @dataclass(frozen=True)
+class Scaled:
+    sublayer: Sublayer
+    factor: float
+
+    def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
+        scaled = ops.scale(self.sublayer(ops, x, None), self.factor)
+        return scaled if residual is None else ops.add(residual, scaled)
+
+
+@dataclass(frozen=True)
 class Attention:
     qkv: Matrix
     heads: Heads

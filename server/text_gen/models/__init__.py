@@ -4,28 +4,30 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from text_gen.checkpoint.config import Config, NotNative
+from text_gen.checkpoint.wrappers import text_config
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.quantization import with_weights
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Weight
 from text_gen.models import gemma, gpt2, lfm2, llama, megatron, mistral, opt, phi, qwen, shared_keys
 
-FAMILIES: dict[str, Callable[[Config, Rank], Decoder]] = {
+# A wrapper goes by the type of its text model.
+FAMILIES: dict[str, type[llama.Llama] | Callable[[Config, Rank], Decoder]] = {
     "bloom": megatron.bloom,
     "falcon": megatron.falcon,
-    "gemma2": gemma.Gemma2.describe,
+    "gemma2": gemma.Gemma2,
     "gpt2": gpt2.describe,
     "gpt_neox": megatron.gpt_neox,
-    "lfm2": lfm2.Lfm2.describe,
-    "llama": llama.Llama.describe,
-    "mistral": mistral.Mistral.describe,
-    "mixtral": mistral.Mixtral.describe,
+    "lfm2": lfm2.Lfm2,
+    "llama": llama.Llama,
+    "mistral": mistral.Mistral,
+    "mixtral": mistral.Mixtral,
     "opt": opt.describe,
-    "phi": phi.Phi.describe,
-    "phi3": phi.Phi3.describe,
-    "qwen2": qwen.Qwen2.describe,
-    "qwen3": qwen.Qwen3.describe,
-    "qwen3_moe": qwen.Qwen3Moe.describe,
+    "phi": phi.Phi,
+    "phi3": phi.Phi3,
+    "qwen2": qwen.Qwen2,
+    "qwen3": qwen.Qwen3,
+    "qwen3_moe": qwen.Qwen3Moe,
 }
 
 
@@ -39,10 +41,12 @@ def describe(
     if trust_remote_code and shared_keys.own_classes(config):
         raise NotNative("`auto_map` names the model's own code, and --trust-remote-code was given")
     shared_keys.refuse_unservable(config)
+    config = text_config(config)
     if (family := FAMILIES.get(config.text("model_type"))) is None:
         raise config.not_native("model_type")
-    shared_keys.require_native(config)
+    traits, build = (family, family.describe) if isinstance(family, type) else (llama.Llama, family)
+    shared_keys.require_native(config, traits.layer_kinds, traits.own_keys, has_window=traits.has_window)
     if not weights:
-        return family(config, rank)
+        return build(config, rank)
     rank = replace(rank, granularities={name: weight.granularity for name, weight in weights.items()})
-    return with_weights(family(config, rank), weights)
+    return with_weights(build(config, rank), weights)

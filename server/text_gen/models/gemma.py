@@ -12,6 +12,7 @@ from text_gen.models.llama import Llama
 
 
 class Gemma2(Llama):
+    has_window = True
     defaults: ClassVar = {
         "num_key_value_heads": 4,
         "head_dim": 256,

@@ -13,6 +13,7 @@ from text_gen.models.llama import Llama
 
 
 class Lfm2(Llama):
+    layer_kinds = ("full_attention", "conv")
     defaults: ClassVar = {"num_key_value_heads": 8, "max_position_embeddings": 128_000, "rope_theta": 1e6}
 
     def vocabulary(self) -> Vocabulary:

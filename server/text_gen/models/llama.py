@@ -16,6 +16,12 @@ from text_gen.models import fields
 class Llama:
     # For fields that a config leaves out, as in transformers.
     defaults: ClassVar[dict[str, object]] = {"max_position_embeddings": 2048}
+    # The `layer_types` that the family computes.
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    # Whether its attention reads `sliding_window`. In the other families only transformers' cache does.
+    has_window: ClassVar[bool] = False
+    # The keys that it computes, of those for which `shared_keys.py` sends a model to transformers.
+    own_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: Config, rank: Rank) -> None:
         self.config, self.rank = config.with_defaults(**self.defaults), rank
@@ -38,11 +44,13 @@ class Llama:
         return [*blocks, Normalize(self.final_norm())]
 
     def block(self, name: str, index: int) -> list[Layer]:
-        return Residual.each(
-            self.rank,
+        return self.residuals(
             (self.norm(f"{name}.input_layernorm"), self.attention(f"{name}.self_attn", index)),
             (self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, index)),
         )
+
+    def residuals(self, *branches: tuple[Norm, Sublayer]) -> list[Layer]:
+        return Residual.each(self.rank, *branches)
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         return Norm(name, width or self.width, self.config.number("rms_norm_eps", 1e-6))
@@ -53,12 +61,15 @@ class Llama:
     def read_rope(self) -> Rope:
         return read_rope(self.config, self.head_dim)
 
+    def rope_of(self, index: int) -> Rope | None:
+        return self.rope
+
     def attention(self, name: str, index: int) -> Attention:
         return Attention.split(self.rank, self.heads(name, index), self.qkv(name), self.attention_output(name))
 
     def heads(self, name: str, index: int) -> Heads:
         scale = self.head_dim**-0.5
-        return Heads(self.num_heads, self.num_kv_heads, self.head_dim, scale, self.rope, self.window(index))
+        return Heads(self.num_heads, self.num_kv_heads, self.head_dim, scale, self.rope_of(index), self.window(index))
 
     def window(self, index: int) -> int | None:
         return None

@@ -11,6 +11,7 @@ from text_gen.models.llama import Llama
 
 
 class Mistral(Llama):
+    has_window = True
     defaults: ClassVar = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}
 
     def window(self, index: int) -> int | None:

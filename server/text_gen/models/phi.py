@@ -55,6 +55,7 @@ class Phi(Llama):
 
 
 class Phi3(Llama):
+    has_window = True
     defaults: ClassVar = {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,

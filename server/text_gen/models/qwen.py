@@ -13,6 +13,7 @@ from text_gen.models.llama import Llama
 
 
 class Qwen2(Llama):
+    has_window = True
     defaults: ClassVar = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
 
     def window(self, index: int) -> int | None:

@@ -1,14 +1,11 @@
 """Config keys that transformers acts on for every model, outside the code of its family."""
 
+from collections.abc import Collection
+
 from text_gen.checkpoint.config import Config
 
 # The entries of `auto_map` that transformers follows when it loads a model to generate text.
 _OWN_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
-_ATTENTION_LAYERS = ("full_attention", "sliding_attention")
-# The families that have other `layer_types` than those.
-_HYBRID_LAYERS = {"lfm2": ("full_attention", "conv")}
-# The families whose attention reads `sliding_window`. In the others only transformers' cache does.
-_WINDOWED = ("gemma2", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
 
 
 def own_classes(config: Config) -> list[str]:
@@ -27,19 +24,20 @@ def refuse_unservable(config: Config) -> None:
         raise config.invalid("configuration_files", "left out. Copy the file that you want over config.json")
 
 
-def require_native(config: Config) -> None:
+def require_native(
+    config: Config, layer_kinds: Collection[str], own_keys: Collection[str], *, has_window: bool
+) -> None:
+    """The arguments say what the family computes; `Llama` explains them."""
     for name in ("per_layer_config", "is_encoder_decoder", "attention_chunk_size", "kv_sharing_modes"):
-        if config.has(name) and config.fields[name]:
+        if config.has(name) and config.fields[name] and name not in own_keys:
             raise config.not_native(name)
     kinds = config.fields["layer_types"] if config.has("layer_types") else ["sliding_attention"]
     if not isinstance(kinds, list):
         raise config.invalid("layer_types", "a list")
-    known = _HYBRID_LAYERS.get(config.text("model_type"), _ATTENTION_LAYERS)
-    if config.has("layer_types") and any(kind not in known for kind in kinds):
+    if config.has("layer_types") and any(kind not in layer_kinds for kind in kinds):
         raise config.not_native("layer_types")
     may_slide = "sliding_attention" in kinds and config.has("sliding_window")
-    is_ours = config.text("model_type") in _WINDOWED
-    if may_slide and not is_ours and config.count("sliding_window", least=0) < _longest(config):
+    if may_slide and not has_window and config.count("sliding_window", least=0) < _longest(config):
         raise config.not_native("sliding_window")
 
 

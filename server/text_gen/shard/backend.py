@@ -10,6 +10,7 @@ from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.loading import Loader, Progress
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import read_tensors
+from text_gen.checkpoint.wrappers import text_config
 from text_gen.layers import layout
 from text_gen.layers.split import Rank
 from text_gen.options import ShardOptions, cannot_quantize
@@ -32,6 +33,7 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
             raise cannot_quantize(quantize) from reason
         logger.info("%s: %s", reason.what, reason.why)
         return _through_transformers(options, rank)
+    config = text_config(config)
     if untied := layout.untied_if_needed(config, whole, tensors):
         if rank.index == 0:
             logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")
