@@ -62,7 +62,7 @@ def test_through_transformers_own_cache_from_files_in_utf_16(tmp_path):
     check_tiny(original, 1, served, tolerance=2e-4)
 
 
-def test_experts_stored_as_one_tensor_go_to_transformers(tmp_path):
+def test_experts_stored_as_one_tensor(tmp_path):
     model = load_reference(save_case(tmp_path, "mixtral"))
     model.save_pretrained(tmp_path, save_original_format=False)
     check_tiny(tmp_path, 1)

@@ -18,7 +18,7 @@ from text_gen.layers.cache import CacheSpec
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import Floats
 from text_gen.layers.split import Rank
-from text_gen.layers.weights import Matrix, find_all
+from text_gen.layers.weights import count_matrices
 from text_gen.models.shared_keys import own_classes
 from text_gen.options import CheckOptions, Quantize
 
@@ -111,7 +111,7 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
         whole.context_length,
         whole.can_exceed_context,
         whole.vocabulary.size,
-        max(matrix.size for matrix in find_all(Matrix, whole)) // options.shards,
+        max(matrix.size for matrix in count_matrices(whole)) // options.shards,
         shares,
         faults,
         arranged.notes if arranged else [],
@@ -121,11 +121,11 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
 
 
 def _share(part: Decoder) -> Share:
-    matrices = find_all(Matrix, part)
+    matrices = count_matrices(part).items()
     return Share(
-        sum(matrix.size for matrix in matrices if isinstance(matrix.form, Floats)),
+        sum(copies * matrix.size for matrix, copies in matrices if isinstance(matrix.form, Floats)),
         part.cache_specs(),
-        sum(matrix.nbytes(float_bytes=0) for matrix in matrices),
+        sum(copies * matrix.nbytes(float_bytes=0) for matrix, copies in matrices),
     )
 
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from text_gen.checkpoint.config import Config, NotNative
+from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import Tensor
 from text_gen.layers.decoder import Decoder
+from text_gen.layers.stacked_experts import unstack
 
 # What torch.compile and DistributedDataParallel put before every name.
 _WRAPPERS = ("_orig_mod.", "module.")
@@ -34,9 +35,7 @@ def wrapper_prefix(tensors: Mapping[str, Tensor]) -> str:
 
 
 def arrange(model: Decoder, stored: Mapping[str, Tensor]) -> Layout:
-    """Raises `NotNative` for a layout that only transformers reads."""
-    if any(name.endswith(".experts.gate_up_proj") for name in stored):
-        raise NotNative("its experts are stored as one tensor")
+    """Reads no values."""
     wrapper, embedding = wrapper_prefix(stored), _embedding_name(model)
     notes = [f"Dropping the prefix `{wrapper}` from the tensors' names"] if wrapper else []
     tensors = {name.removeprefix(wrapper): tensor for name, tensor in stored.items()}
@@ -48,7 +47,7 @@ def arrange(model: Decoder, stored: Mapping[str, Tensor]) -> Layout:
         tensors = {name if name in _HEADS else base + name: tensor for name, tensor in tensors.items()}
     if _is_tied(model) and embedding not in tensors and (head := _stored_head(tensors)):
         tensors[embedding] = head
-    return Layout(tensors, notes)
+    return Layout(unstack(model, tensors), notes)
 
 
 def untied_if_needed(config: Config, model: Decoder, tensors: Mapping[str, Tensor]) -> Config | None:
