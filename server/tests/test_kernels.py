@@ -308,13 +308,13 @@ def test_only_the_rows_at_logits_indices_come_out(harness):
         )
 
 
-@pytest.mark.parametrize("widths", [(7, 7), (70_000, 3, 0, 69_999)])
+@pytest.mark.parametrize("widths", [(7, 7), (100_000, 3, 0, 99_999)])
 def test_collectives_add_in_rank_order_and_agree_on_every_rank(widths):
     rng = np.random.default_rng(0)
     terms = rng.standard_normal((len(widths), 3, max(widths)), np.float32)
 
     def run(place, group):
-        rank, weights = place.index, Weights(_native.Cpu("portable", 1), {}, {})
+        rank, weights = place.index, Weights(_native.Cpu("portable", 2), {}, {})
         reduce, gather = Recorder(weights, group), Recorder(weights, group)
         reduce.all_reduce(reduce.input(max(widths)))
         gather.all_gather(gather.input(widths[rank]), widths)

@@ -5,7 +5,7 @@ use std::io;
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
-use crate::memory::reserve;
+use crate::{Cpu, memory::reserve};
 
 /// A layer has `size` bytes, from `offset` on, of each block in its group's table.
 #[derive(Clone, Copy)]
@@ -38,9 +38,12 @@ impl BlockPool {
         Ok(Self { memory: reserve(blocks * block_bytes)?, block_bytes })
     }
 
-    pub(crate) fn copy_block(&mut self, source: usize, destination: usize) {
-        let size = self.block_bytes;
-        self.memory.copy_within(source * size..(source + 1) * size, destination * size);
+    pub(crate) fn copy_block(&mut self, cpu: &mut Cpu, source: usize, destination: usize) {
+        if source != destination {
+            let blocks = [source, destination].map(|block| block * self.block_bytes..(block + 1) * self.block_bytes);
+            let [from, to] = self.memory.get_disjoint_mut(blocks).expect("the blocks are in the pool");
+            cpu.pool.copy(from, to);
+        }
     }
 
     pub(crate) fn block_bytes(&self) -> usize {

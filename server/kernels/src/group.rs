@@ -7,10 +7,12 @@ use std::{fs::File, io, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::signal::Signal;
+use crate::{memory::Disjoint, pool::Pool, signal::Signal};
 
-/// Values in a mailbox. Longer messages take several rounds, so the memory needed is fixed: 512 KiB a rank.
-const MAILBOX: usize = 1 << 16;
+/// Values in a mailbox. Longer messages take several rounds, so the memory needed is fixed: 2 MiB a rank.
+const MAILBOX: usize = 1 << 18;
+/// A mailbox has a task for each of 64 threads.
+const TASK_VALUES: usize = 4096;
 const RANK_BYTES: usize = size_of::<Signal>() + 2 * MAILBOX * size_of::<f32>();
 
 pub struct Group {
@@ -30,25 +32,43 @@ impl Group {
 
     /// Sums `values` over the ranks, in rank order, so that all get the same bits.
     pub fn all_reduce(&mut self, values: &[f32], out: &mut [f32]) {
+        self.all_reduce_on(&mut Pool::alone(), values, out);
+    }
+
+    pub(crate) fn all_reduce_on(&mut self, pool: &mut Pool, values: &[f32], out: &mut [f32]) {
         assert_eq!(values.len(), out.len());
         for (values, sums) in values.chunks(MAILBOX).zip(out.chunks_mut(MAILBOX)) {
-            self.exchange(values, |rank, theirs| match rank {
-                0 => sums.copy_from_slice(&theirs[..sums.len()]),
-                _ => sums.iter_mut().zip(theirs).for_each(|(sum, value)| *sum += value),
+            let mailboxes = self.exchange(pool, values);
+            pool.for_each_chunk(sums, TASK_VALUES, |task, sums, _| {
+                sums.copy_from_slice(&mailboxes[0][task * TASK_VALUES..][..sums.len()]);
+                for theirs in &mailboxes[1..] {
+                    sums.iter_mut().zip(&theirs[task * TASK_VALUES..]).for_each(|(sum, value)| *sum += value);
+                }
             });
         }
     }
 
-    /// Joins the ranks' `values` end to end. Rank r brings `lengths[r]` of them.
-    pub fn all_gather(&mut self, values: &[f32], lengths: &[usize], out: &mut [f32]) {
-        assert!(lengths.len() == self.size && values.len() == lengths[self.rank] && out.len() == lengths.iter().sum());
-        for offset in (0..lengths.iter().copied().max().unwrap_or(0)).step_by(MAILBOX) {
-            let part = |length: usize| offset.min(length)..(offset + MAILBOX).min(length);
-            let mut start = 0;
-            self.exchange(&values[part(values.len())], |rank, theirs| {
-                let to = &mut out[start..][part(lengths[rank])];
-                to.copy_from_slice(&theirs[..to.len()]);
-                start += lengths[rank];
+    /// Joins the ranks' rows side by side. Those of rank r are `widths[r]` wide.
+    pub(crate) fn all_gather(&mut self, pool: &mut Pool, values: &[f32], widths: &[usize], out: &mut [f32]) {
+        let width: usize = widths.iter().sum();
+        let rows = out.len() / width.max(1);
+        assert!(widths.len() == self.size && values.len() == rows * widths[self.rank] && out.len() == rows * width);
+        let (out, longest) = (Disjoint::new(out), rows * widths.iter().copied().max().unwrap_or(0));
+        for offset in (0..longest).step_by(MAILBOX) {
+            let mailboxes = self.exchange(pool, &values[offset.min(values.len())..values.len().min(offset + MAILBOX)]);
+            pool.run(MAILBOX.min(longest - offset).div_ceil(TASK_VALUES), |task, _| {
+                let (first, mut first_column) = (offset + task * TASK_VALUES, 0);
+                for (theirs, &own_width) in mailboxes.iter().zip(widths) {
+                    let (mut at, end) = (first, (rows * own_width).min(first + TASK_VALUES));
+                    while at < end {
+                        let (row, column) = (at / own_width, at % own_width);
+                        let (to, count) = (row * width + first_column + column, (end - at).min(own_width - column));
+                        // SAFETY: each value of each rank has a place of its own, and belongs to one task.
+                        unsafe { out.part(to..to + count) }.copy_from_slice(&theirs[at - offset..][..count]);
+                        at += count;
+                    }
+                    first_column += own_width;
+                }
             });
         }
     }
@@ -56,28 +76,28 @@ impl Group {
     /// Gives every rank the `values` of rank 0.
     pub fn broadcast(&mut self, values: &mut [u32]) {
         for values in values.chunks_mut(MAILBOX) {
-            let mine = bytemuck::cast_slice(values).to_vec();
-            self.exchange(&mine, |rank, theirs| {
-                if rank == 0 {
-                    values.copy_from_slice(bytemuck::cast_slice(&theirs[..values.len()]));
-                }
-            });
+            let first = self.exchange(&mut Pool::alone(), bytemuck::cast_slice(values))[0];
+            values.copy_from_slice(bytemuck::cast_slice(&first[..values.len()]));
         }
     }
 
-    /// One round. It waits for as long as it takes: ending a group whose rank has died is the launcher's job.
-    fn exchange(&mut self, mine: &[f32], mut read: impl FnMut(usize, &[f32])) {
+    /// One round, which gives every rank's mailbox. It waits for as long as it takes: ending a group whose rank has
+    /// died is the launcher's job.
+    fn exchange(&mut self, pool: &mut Pool, mine: &[f32]) -> Vec<&[f32]> {
         let previous = self.round;
         self.round = previous.wrapping_add(1);
         // SAFETY: only this rank writes its mailbox. It was last used two rounds ago, and every rank has since
         // published a round, which it does only after it has finished reading.
-        unsafe { slice::from_raw_parts_mut(self.mailbox(self.rank), MAILBOX)[..mine.len()].copy_from_slice(mine) };
+        let mailbox = unsafe { slice::from_raw_parts_mut(self.mailbox(self.rank), MAILBOX) };
+        pool.copy(mine, &mut mailbox[..mine.len()]);
         self.published(self.rank).add(1);
-        for rank in 0..self.size {
+        let read = |rank| {
             self.published(rank).wait(|round| round != previous);
-            // SAFETY: its owner has published it, and will not write it again before this rank publishes a round.
-            read(rank, unsafe { slice::from_raw_parts(self.mailbox(rank), MAILBOX) });
-        }
+            // SAFETY: its owner has published it, and will not write it again before this rank publishes a round,
+            // which the borrow of `self` prevents.
+            unsafe { slice::from_raw_parts(self.mailbox(rank), MAILBOX) }
+        };
+        (0..self.size).map(read).collect()
     }
 
     fn published(&self, rank: usize) -> &Signal {

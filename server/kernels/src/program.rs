@@ -186,8 +186,8 @@ impl Program {
         }
     }
 
-    pub fn copy_block(&mut self, pool: usize, source: usize, destination: usize) {
-        self.pools[pool].copy_block(source, destination);
+    pub fn copy_block(&mut self, cpu: &mut Cpu, pool: usize, source: usize, destination: usize) {
+        self.pools[pool].copy_block(cpu, source, destination);
     }
 
     /// Advances recurrent state over the first `counts[i]` drafts of sequence i of the last run.
@@ -225,7 +225,7 @@ impl Program {
             }
         }
         if let Some(buffer) = &self.values[last].buffer {
-            out.copy_from_slice(buffer.written(rows * self.width(last)));
+            cpu.pool.copy(buffer.written(rows * self.width(last)), out);
         }
         self.spare.extend(self.values.iter_mut().filter_map(|value| value.buffer.take()));
     }
@@ -249,7 +249,7 @@ impl Program {
         let row_of = |operand: Value, row: usize| &get(operand)[row * values[operand].width..][..values[operand].width];
         let only_for_logits = self.last_on_all_rows == Some(value);
         match &mut self.ops[value] {
-            Op::Input { number, .. } => out.copy_from_slice(inputs[*number]),
+            Op::Input { number, .. } => cpu.pool.copy(inputs[*number], out),
             Op::Embed { table, by, first } => {
                 let indices: Vec<usize> = match by {
                     Index::Token => batch.tokens.iter().map(|&token| token as usize).collect(),
@@ -286,11 +286,9 @@ impl Program {
                 let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_for_logits };
                 attention.run(cpu, &mut self.pools[attention.placement.pool], batch, inputs, out);
             }
-            Op::AllReduce { x, group } => group.lock().unwrap().all_reduce(get(*x), out),
+            Op::AllReduce { x, group } => group.lock().unwrap().all_reduce_on(&mut cpu.pool, get(*x), out),
             Op::AllGather { x, widths, group } => {
-                for (row, out) in out.chunks_exact_mut(width).enumerate() {
-                    group.lock().unwrap().all_gather(row_of(*x, row), widths, out);
-                }
+                group.lock().unwrap().all_gather(&mut cpu.pool, get(*x), widths, out);
             }
         }
     }

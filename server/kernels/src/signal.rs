@@ -23,9 +23,18 @@ pub struct Signal {
 impl Signal {
     /// Wraps around. What was written before is visible to whoever sees the new count.
     pub fn add(&self, amount: u32) {
+        self.add_and_wake(amount, i32::MAX as u32);
+    }
+
+    /// As `add`, but all except `most` of the sleepers sleep on.
+    pub fn add_and_wake(&self, amount: u32, most: u32) {
         self.count.fetch_add(amount, SeqCst);
+        self.wake(most);
+    }
+
+    pub fn wake(&self, most: u32) {
         if self.sleepers.load(SeqCst) > 0 {
-            os::wake_all(&self.count);
+            os::wake(&self.count, most);
         }
     }
 
@@ -62,8 +71,8 @@ mod os {
         futex(word, libc::FUTEX_WAIT, value);
     }
 
-    pub fn wake_all(word: &AtomicU32) {
-        futex(word, libc::FUTEX_WAKE, i32::MAX as u32);
+    pub fn wake(word: &AtomicU32, most: u32) {
+        futex(word, libc::FUTEX_WAKE, most);
     }
 }
 
@@ -75,5 +84,5 @@ mod os {
         thread::sleep(Duration::from_micros(200));
     }
 
-    pub fn wake_all(_word: &AtomicU32) {}
+    pub fn wake(_word: &AtomicU32, _most: u32) {}
 }

@@ -135,8 +135,8 @@ impl Program {
         Ok(Self(kernels::Program::new(pools.collect::<Result<_, _>>()?)))
     }
 
-    fn copy_block(&mut self, pool: usize, source: usize, destination: usize) {
-        self.0.copy_block(pool, source, destination);
+    fn copy_block(&mut self, cpu: &Bound<'_, Cpu>, pool: usize, source: usize, destination: usize) {
+        cpu.get().run(cpu.py(), |cpu| self.0.copy_block(cpu, pool, source, destination));
     }
 
     fn accept_drafts(&mut self, cpu: &Bound<'_, Cpu>, counts: PyBuffer<u32>) -> PyResult<()> {

@@ -90,7 +90,7 @@ class Recorder:
         self._program.accept_drafts(self._weights.cpu, counts)
 
     def copy_block(self, pool: int, source: int, destination: int) -> None:
-        self._program.copy_block(pool, source, destination)
+        self._program.copy_block(self._weights.cpu, pool, source, destination)
 
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> int:
         return self._program.embed(self._weights.matrices[table], by_position, first)
