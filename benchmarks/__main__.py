@@ -30,7 +30,7 @@ def parse_options() -> argparse.Namespace:
     add("--workloads", nargs="+", choices=names, default=names, help="default: all")
     add("--peers", nargs="*", choices=peers.NAMES, help="default: all, or llama.cpp alone with --quantize")
     add("--gguf-types", nargs="+", choices=peers.SIXTEEN_BITS, default=peers.SIXTEEN_BITS, help="default: both")
-    add("--quantize", choices=peers.GGUF_TYPES, help="run text-gen so, beside llama.cpp with Q8_0 or Q4_0")
+    add("--quantize", choices=peers.GGUF_TYPES, help="run text-gen so, beside llama.cpp with Q8_0, or Q4_0 and Q4_K_M")
     add("--repeats", type=int, default=3, help="measured runs (default: 3)")
     add("--no-warm-up", dest="warm_up", action="store_false", help="warm up with one short request, not a whole run")
     add("--no-shards", dest="shards", action="store_false", help="leave out the run on two shards")
@@ -63,7 +63,7 @@ def set_up_peers(options: argparse.Namespace, model: Found) -> list[Contender]:
         if options.gguf:
             files = {"llama.cpp": options.gguf}
         else:
-            kinds = [peers.GGUF_TYPES[options.quantize]] if options.quantize else options.gguf_types
+            kinds = peers.GGUF_TYPES[options.quantize] if options.quantize else options.gguf_types
             files = {f"llama.cpp, {kind}": peer_files.gguf(home, model, kind) for kind in kinds}
         server = options.llama_server or peer_files.llama_cpp_program(home, "llama-server")
         contenders += [peers.llama_cpp(name, server, file, tokens) for name, file in files.items()]
@@ -148,7 +148,7 @@ def main() -> None:
     if has_rates:
         sharded = [ours(TWO_SHARDS, options, shards=2)] if options.shards and "single" in options.workloads else []
         plain = [ours(NO_SPECULATION, options, 1, "--speculate", "0")] if options.compare_speculation else []
-        costs = None if options.quantize else Costs.of(model.folder)
+        costs = Costs.of(model.folder, options.quantize)
         machines = measure_rates(contenders + plain + sharded, options, prompts, costs, figures)
     torch_seconds = measure_starts(contenders, options, prompts, figures) if "start" in options.workloads else None
 
@@ -157,8 +157,9 @@ def main() -> None:
     print(f"\n{title}\n\n{figures.table()}")
     if machines:
         reads = median(machine.bytes_a_second for machine in machines) / 1e9
-        arithmetic = median(machine.operations_a_second for machine in machines) / 1e9
-        print(f"\nThe machine reads {reads:.1f} GB/s, and does {arithmetic:.0f} GFLOP/s in float32.")
+        rates = {kind: median(getattr(one, kind) for one in machines) / 1e9 for kind in ("float32", "bfloat16", "int8")}
+        arithmetic = ", ".join(f"{rate:.0f} in {kind}" for kind, rate in rates.items() if rate)
+        print(f"\nThe machine reads {reads:.1f} GB/s. Its billions of operations a second are {arithmetic}.")
     if options.chart and has_rates:
         chart.draw(figures.medians(), title, options.chart)
     if torch_seconds is not None:

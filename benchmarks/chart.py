@@ -26,7 +26,7 @@ def draw(medians: Mapping[str, Mapping[str, float]], title: str, path: Path) -> 
         axes.margins(x=0.3)
         if limit := medians.get(LIMIT, {}).get(workload):
             axes.axvline(limit, color="black", linestyle=":")
-            axes.set_xlabel(f"float32 limit: {limit:.0f}", loc="right")
+            axes.set_xlabel(f"limit: {limit:.0f}", loc="right")
         axes.set(title=workload, xticks=[], ylim=(len(servers) - 0.4, -0.6))
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -1,4 +1,4 @@
-"""The highest rate that this machine's memory and float32 arithmetic allow for a workload, with 16-bit weights."""
+"""The highest rate that this machine's memory and arithmetic allow for a workload, with the weights read as stored."""
 
 import os
 import subprocess
@@ -17,12 +17,21 @@ from text_gen.layers.split import Rank
 from text_gen.layers.weights import Matrix, find_all
 
 _VALUE_BYTES = 2
+# With a 16-bit scale for every 32, as in Q8_0 and Q4_0.
+_WEIGHT_BITS = {None: 16, "int8": 8.5, "int4": 4.5}
 
 
 @dataclass(frozen=True)
 class Machine:
     bytes_a_second: float
-    operations_a_second: float
+    # Operations a second by the type of the inputs, or 0 without instructions for it.
+    float32: float
+    bfloat16: float = 0
+    int8: float = 0
+
+    def operations_a_second(self, quantize: str | None) -> float:
+        """With the fastest instructions that the weights' format may use."""
+        return max(self.float32, self.bfloat16, self.int8 if quantize else 0)
 
     @staticmethod
     def measure() -> "Machine":
@@ -47,9 +56,10 @@ class Costs:
     query_width: int
     """Over all layers, as is `key_width`."""
     key_width: int
+    quantize: str | None = None
 
     @staticmethod
-    def of(folder: Path) -> "Costs | None":
+    def of(folder: Path, quantize: str | None = None) -> "Costs | None":
         """None where the cost depends on the text or the model is not a native one."""
         config = Config.read(folder)
         if config.text("model_type") not in models.FAMILIES:
@@ -63,6 +73,7 @@ class Costs:
             model.vocabulary.head.size,
             sum(each.num_heads * each.head_dim for each in heads),
             sum(each.num_kv_heads * each.head_dim for each in heads),
+            quantize,
         )
 
     def operations(self, positions: range) -> float:
@@ -71,7 +82,8 @@ class Costs:
         return 2 * (self.layer_weights * len(positions) + self.head_weights) + 4 * self.query_width * seen
 
     def step_bytes(self, cached_tokens: int) -> float:
-        return _VALUE_BYTES * (self.layer_weights + self.head_weights) + self.cache_bytes(cached_tokens)
+        weights = self.layer_weights + self.head_weights
+        return weights * _WEIGHT_BITS[self.quantize] / 8 + self.cache_bytes(cached_tokens)
 
     def cache_bytes(self, tokens: int) -> int:
         return _VALUE_BYTES * 2 * self.key_width * tokens
@@ -81,7 +93,8 @@ def highest_rate(workload: Workload, costs: Costs, machine: Machine) -> float:
     """Each step takes as long as its reads or its arithmetic, whichever is longer, and nothing else takes time."""
 
     def seconds(operations: float, cached_tokens: int) -> float:
-        return max(operations / machine.operations_a_second, costs.step_bytes(cached_tokens) / machine.bytes_a_second)
+        arithmetic = operations / machine.operations_a_second(costs.quantize)
+        return max(arithmetic, costs.step_bytes(cached_tokens) / machine.bytes_a_second)
 
     streams, shared = workload.streams, workload.shared_tokens
     prompt = shared + workload.tokens_in

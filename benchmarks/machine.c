@@ -1,4 +1,5 @@
-// Prints the bytes a second that THREADS threads can read from memory, and their float32 operations a second.
+// Prints the bytes a second that THREADS threads can read from memory, and their operations a second in float32, with
+// bfloat16 inputs and with 8-bit inputs. The last two are 0 without instructions for them, and AMX is not counted.
 // It shares no code with the kernels, so that it can judge them. Compile it with -O2 -march=native -ffp-contract=fast.
 
 #include <pthread.h>
@@ -7,6 +8,12 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <time.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
 
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
@@ -31,9 +38,46 @@
 
 typedef float Vector __attribute__((vector_size(VECTOR_BYTES)));
 
+// Each adds to `sum` the dot products of two vectors, with this many products in a lane.
+#if defined(__AVX512BF16__)
+#define BFLOAT16_PRODUCTS 2
+#define BFLOAT16(sum, x) _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x)
+#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#define BFLOAT16_PRODUCTS 4
+#define BFLOAT16(sum, x) vbfmmlaq_f32(sum, (bfloat16x8_t)x, (bfloat16x8_t)x)
+#else
+#define BFLOAT16_PRODUCTS 0
+#define BFLOAT16(sum, x) sum
+#endif
+
+#if defined(__AVX512VNNI__)
+#define INT8_PRODUCTS 4
+#define INT8(sum, x) _mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)x)
+#elif defined(__AVX512BW__)
+#define INT8_PRODUCTS 4
+#define INT8(sum, x) _mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)sum, (__m512i)x))
+#elif defined(__AVXVNNI__)
+#define INT8_PRODUCTS 4
+#define INT8(sum, x) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x)
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+#define INT8_PRODUCTS 4
+#define INT8(sum, x) _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)sum, (__m256i)x))
+#elif defined(__ARM_FEATURE_MATMUL_INT8)
+#define INT8_PRODUCTS 8
+#define INT8(sum, x) vmmlaq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)x)
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define INT8_PRODUCTS 4
+#define INT8(sum, x) vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)x)
+#else
+#define INT8_PRODUCTS 0
+#define INT8(sum, x) sum
+#endif
+
+#define FLOAT32(sum, x) (sum * x + x)
+
 static pthread_barrier_t barrier;
-static volatile float sink = 1e-9f;
-static double bandwidth, rate;
+static volatile float sink = 1e-9f, unused;
+static double bandwidth, rates[3];
 static int threads;
 
 static double once_all_arrive(void) {
@@ -52,15 +96,20 @@ static void read_all(const char *memory, size_t streams) {
     sink = total * 0.0f + 1e-9f;
 }
 
-static void multiply_add(void) {
-    Vector sums[SUMS], factor = (Vector){0} + sink;
-    for (int index = 0; index < SUMS; index++) sums[index] = factor + (float)index;
-    for (long round = 0; round < ROUNDS; round++)
-#pragma GCC unroll 24
-        for (int index = 0; index < SUMS; index++) sums[index] = sums[index] * factor + factor;
-    for (int index = 1; index < SUMS; index++) sums[0] += sums[index];
-    for (size_t lane = 0; lane < VECTOR_BYTES / sizeof(float); lane++) sink = sums[0][lane] * 0.0f + 1e-9f;
-}
+#define REPEATEDLY(name, step)                                                                                  \
+    static void name(void) {                                                                                    \
+        Vector sums[SUMS], factor = (Vector){0} + sink;                                                         \
+        for (int index = 0; index < SUMS; index++) sums[index] = factor + (float)index;                         \
+        for (long round = 0; round < ROUNDS; round++)                                                           \
+            _Pragma("GCC unroll 24") for (int index = 0; index < SUMS; index++)                                 \
+                sums[index] = (Vector)step(sums[index], factor);                                                \
+        for (int index = 1; index < SUMS; index++) sums[0] += sums[index];                                      \
+        for (size_t lane = 0; lane < VECTOR_BYTES / sizeof(float); lane++) unused = sums[0][lane];              \
+    }
+
+REPEATEDLY(in_float32, FLOAT32)
+REPEATEDLY(in_bfloat16, BFLOAT16)
+REPEATEDLY(in_int8, INT8)
 
 static void keep_best(double *best, double amount, double began, int leads) {
     double each_second = amount * threads / (once_all_arrive() - began);
@@ -79,9 +128,13 @@ static void *measure(void *leads) {
             read_all(memory, streams);
             keep_best(&bandwidth, BYTES_A_THREAD, began, leads != NULL);
         }
-        double began = once_all_arrive();
-        multiply_add();
-        keep_best(&rate, 2.0 * ROUNDS * SUMS * (VECTOR_BYTES / sizeof(float)), began, leads != NULL);
+        void (*const kinds[])(void) = {in_float32, in_bfloat16, in_int8};
+        const int products[] = {1, BFLOAT16_PRODUCTS, INT8_PRODUCTS};
+        for (int kind = 0; kind < 3; kind++) {
+            double began = once_all_arrive(), lanes = VECTOR_BYTES / sizeof(float);
+            kinds[kind]();
+            keep_best(&rates[kind], 2.0 * ROUNDS * SUMS * lanes * products[kind], began, leads != NULL);
+        }
     }
     return NULL;
 }
@@ -95,5 +148,5 @@ int main(int count, char **arguments) {
         if (pthread_create(&thread, NULL, measure, NULL)) abort();
     }
     measure(&threads);
-    printf("%.0f %.0f\n", bandwidth, rate);
+    printf("%.0f %.0f %.0f %.0f\n", bandwidth, rates[0], rates[1], rates[2]);
 }

@@ -14,7 +14,7 @@ NAMES = ("openvino", "llama.cpp", "transformers")
 # Which of llama.cpp's 16-bit formats is the faster depends on the CPU and the workload, so both take part.
 SIXTEEN_BITS = ("f16", "bf16")
 # llama.cpp's formats of the same size as ours.
-GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+GGUF_TYPES = {"int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M")}
 _CACHE_BYTES = 2 << 30
 _TRANSFORMERS_BLOCK_TOKENS = 256
 

@@ -8,8 +8,8 @@ from text_gen.bench.report import markdown
 OURS = "text-gen"
 TWO_SHARDS = "text-gen, 2 shards"
 NO_SPECULATION = "text-gen, --speculate 0"
-# A peer that computes in bfloat16 can pass it, and so can speculation.
-LIMIT = "the limit in float32"
+# Weights that are packed into fewer bits can pass it, and so can speculation.
+LIMIT = "the limit"
 WORST_GAP = "mixed: worst gap"
 START = "start to first token"
 MEMORY = "memory"

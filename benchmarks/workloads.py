@@ -45,6 +45,7 @@ WORKLOADS = {
     "prefill": Workload(streams=1, tokens_in=1024, tokens_out=1, rate_counts_input=True),
     "chat": Workload(streams=8, shared_tokens=512, tokens_in=32, tokens_out=32),
     "mixed": Workload(streams=4, tokens_in=32, tokens_out=96, late_tokens_in=1500),
+    "long": Workload(streams=1, tokens_in=8000, tokens_out=128),
     "copy": Workload(streams=1, tokens_in=6, tokens_out=256, text=f"\n\n{_COPY_PROMPT}"),
 }
 

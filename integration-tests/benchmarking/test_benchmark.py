@@ -29,6 +29,7 @@ def prompts(smol_folder):
         ("prefill", [1024], 0, 1024),
         ("chat", [544] * 8, 512, 256),
         ("mixed", [32] * 4 + [1500], 0, 385),
+        ("long", [8000], 0, 128),
     ],
 )
 def test_prompts_have_exact_lengths_and_prefixes(prompts, smol_folder, name, lengths, shared, counted):
@@ -85,6 +86,13 @@ def test_the_limit_follows_from_the_model_and_the_machine(smol_folder, name, by_
     """SmolLM2 has 269 MB of weights, and takes 212 MFLOP a token in its layers and 57 in its head."""
     rate = limit.highest_rate(workloads.WORKLOADS[name], limit.Costs.of(smol_folder), limit.Machine(30e9, 180e9))
     assert rate == pytest.approx(by_hand, rel=0.02)
+
+
+@pytest.mark.parametrize(("quantize", "single", "prefill"), [(None, 108, 2 * 727), ("int4", 365, 4 * 727)])
+def test_the_limit_takes_the_fastest_instructions_that_the_format_may_use(smol_folder, quantize, single, prefill):
+    costs, machine = limit.Costs.of(smol_folder, quantize), limit.Machine(30e9, 180e9, 360e9, 720e9)
+    rates = [limit.highest_rate(workloads.WORKLOADS[name], costs, machine) for name in ("single", "prefill")]
+    assert rates == pytest.approx([single, prefill], rel=0.05)
 
 
 def test_a_peers_cache_is_smaller_for_a_model_whose_keys_are_wide(smol_folder):
