@@ -9,11 +9,25 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _ROOT = Path("/")
+_cpus_before_binding: int | None = None
 
 
 def replicas() -> int:
     """How many copies of the model divide the machine among them. The launcher sets it."""
     return int(os.environ.get("TEXT_GEN_REPLICAS", 1))
+
+
+def replica() -> int | None:
+    """Which of those this process belongs to, counted from 0. Ray does not say."""
+    number = os.environ.get("TEXT_GEN_REPLICA")
+    return int(number) if number else 0 if replicas() == 1 else None
+
+
+def bind(cpus: set[int]) -> None:
+    """Keeps this thread, and those that it starts, on these CPUs. `available_cpus` still speaks for the replica."""
+    global _cpus_before_binding
+    _cpus_before_binding = _cpus_before_binding or len(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cpus)
 
 
 def memory_file() -> int:
@@ -34,7 +48,7 @@ def available_cpus(root: Path = _ROOT) -> int:
     """How many threads can compute at once, given the affinity mask and the CPU quota of every enclosing cgroup."""
     quotas = [_cpu_quota(folder) for folder in _cgroups(root, "cpu")]
     # Rounded down: threads that move in lockstep all wait while one of them is throttled.
-    return max(1, math.floor(min([len(os.sched_getaffinity(0)), *quotas]) / replicas()))
+    return max(1, math.floor(min([_cpus_before_binding or len(os.sched_getaffinity(0)), *quotas]) / replicas()))
 
 
 def available_memory(root: Path = _ROOT) -> int:

@@ -68,7 +68,8 @@ impl Shards {
     pub fn share_of(&self, group: u32) -> Vec<(&'static str, String)> {
         let gpus = self.gpus.chunks(self.count as usize).nth(group.saturating_sub(1) as usize);
         let gpus = gpus.map(|gpus| ("CUDA_VISIBLE_DEVICES", gpus.join(",")));
-        gpus.into_iter().chain([("TEXT_GEN_REPLICAS", self.replicas.to_string())]).collect()
+        let replicas = [("TEXT_GEN_REPLICAS", self.replicas), ("TEXT_GEN_REPLICA", group.saturating_sub(1))];
+        gpus.into_iter().chain(replicas.map(|(name, number)| (name, number.to_string()))).collect()
     }
 
     pub(super) fn resolve(&mut self, ray: Option<Ray>) -> Result<(), String> {

@@ -4,11 +4,12 @@ import gc
 import time
 from typing import NoReturn
 
-from text_gen import events
+from text_gen import events, numa
 from text_gen.backends.loading import Progress
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.generation import GenerationConfig
 from text_gen.garbage import seldom_collected
+from text_gen.layers.split import Rank
 from text_gen.options import ShardOptions
 from text_gen.shard import tracing
 from text_gen.shard.backend import load_backend
@@ -16,6 +17,8 @@ from text_gen.shard.service import Service
 
 
 def serve(options: ShardOptions) -> NoReturn:
+    if not options.on_gpu:
+        numa.place(Rank(options.rank, options.shards))
     if options.otlp_endpoint:
         tracing.export_to(options.otlp_endpoint, options.otlp_service_name, options.rank)
     config = Config.read(options.folder)
