@@ -39,7 +39,7 @@ from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import CudaDevice, Device, GpuDevice
 from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.native import load_native
-from text_gen.backends.torch.operations.moe import mix_experts
+from text_gen.backends.torch.operations.moe import mix_experts, route
 from text_gen.backends.torch.ops import add_norm, gate, quantized_matmul
 from text_gen.backends.torch.profiling import DEMANDING
 from text_gen.backends.torch.quantized import Quantized
@@ -57,9 +57,11 @@ from text_gen.checkpoint.tensors import read_tensors
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SAMPLE, Admit, Limits, Step, StepResult
 from text_gen.errors import Failure
+from text_gen.layers.moe import Routing
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
 from text_gen.layers.split import Rank
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Matrix, find_all
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import Ids, SampleRequest, SamplingParams, Tokenization
@@ -188,6 +190,8 @@ class Session:
             *((gate, inner, activation) for activation in ("silu", "gelu", "gelu_tanh")),
             (rotate_and_cache, self._heads()),
             *((mix_experts, ExpertWeights(up, down, "silu"), 2, tokens) for tokens in (1, self.scale.prompt // 4)),
+            (route, Routing(8, renormalize=True), 128, 128),
+            (route, Routing(8, "sigmoid", Vector("bias", (256,)), groups=8, top_groups=4, factor=2.5), 256, 256),
             (exponential_noise, size),
             (threshold, size),
         ]

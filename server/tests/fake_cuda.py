@@ -64,6 +64,27 @@ MODELS = {
         "num_experts": 128,
         "num_experts_per_tok": 8,
     },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_attention_heads": 64,
+        "num_local_experts": 32,
+    },
+    # With DeepSeek-V3's groups, which the published model does not use.
+    "glm-4.5": {
+        "model_type": "glm4_moe",
+        "vocab_size": 151552,
+        "hidden_size": 5120,
+        "intermediate_size": 12288,
+        "moe_intermediate_size": 1536,
+        "num_attention_heads": 96,
+        "head_dim": 128,
+        "n_routed_experts": 160,
+        "n_group": 8,
+        "topk_group": 4,
+    },
     "lfm2-1.2b": {
         "model_type": "lfm2",
         "vocab_size": 65536,

@@ -41,13 +41,15 @@ def thorough(*values):
         thorough("gemma-2-9b", "bfloat16", "89 90"),
         thorough("lfm2-1.2b", "bfloat16", "89"),
         thorough("qwen3-30b", "bfloat16", "89"),
+        thorough("gpt-oss-20b", "bfloat16", "90"),
+        thorough("glm-4.5", "bfloat16", "90"),
         thorough("bloom-3b", "float16", "80"),
     ],
 )
 def test_on_fake_gpus_no_step_waits_and_every_kernel_compiles_and_fits(model, dtype, capabilities):
     compiled = set(re.findall(r" (_\w+) ", run(HERE / "fake_cuda.py", model, dtype, *capabilities.split())))
     assert compiled >= KERNELS - ({"_gate"} if "bloom" in model else set())
-    assert ("_grouped_matmul" in compiled) == (model in ("mixtral", "qwen3-30b"))
+    assert ({"_route", "_grouped_matmul"} <= compiled) == (model in ("mixtral", "qwen3-30b", "gpt-oss-20b", "glm-4.5"))
     assert ("_quantized_matmul" in compiled) == ("+" in dtype)
 
 

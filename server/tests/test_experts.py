@@ -4,10 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from families import FAMILIES
 from test_kernels import harness as harness
 
 from text_gen import models
+from text_gen.backends.torch.operations.moe import route
+from text_gen.backends.torch.selection import triton_kernels
+from text_gen.backends.torch.self_tests import SelfTests
+from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import Tensor
 from text_gen.errors import Failure
@@ -16,14 +21,17 @@ from text_gen.layers.forms import Integers
 from text_gen.layers.moe import MoE, Routing
 from text_gen.layers.split import Rank
 from text_gen.layers.stacked_experts import unstack
+from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import ClampedSwiglu, Dense, Linear, Matrix, Stack, count_matrices, find_all
 
+DEVICE = StandInDevice()
 COUNT, WIDTH, INNER = 12, 40, 35
 ROUTINGS = {
     "softmax": lambda vector: Routing(3),
     "renormalized and scaled": lambda vector: Routing(3, renormalize=True, expert_scales=vector(COUNT)),
     "biased": lambda vector: Routing(1, "sigmoid", vector(COUNT), factor=2.5),
     "grouped": lambda vector: Routing(5, "sigmoid", vector(COUNT), groups=4, top_groups=2, renormalize=True),
+    "three groups": lambda vector: Routing(2, "sigmoid", groups=3),
 }
 
 
@@ -47,6 +55,15 @@ def check(harness, moe, rows=33, terms=0):
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_routing(harness, routing):
     check(harness, random_moe(harness, ROUTINGS[routing](harness.vector)))
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_routing_in_triton(routing):
+    kernels, tests = triton_kernels(DEVICE.specs), SelfTests(DEVICE, torch.bfloat16)
+    own = ROUTINGS[routing](lambda count: Vector("vector", (count,)))
+    kernels.test(route, tests, own, COUNT, COUNT + 1)
+    shares, chosen = kernels[route](torch.full((1, COUNT), torch.nan), own, None, None)
+    assert shares.isnan().all() and len({*chosen[0].tolist()} & {*range(COUNT)}) == own.top_k
 
 
 @pytest.mark.parametrize(
@@ -103,10 +120,10 @@ def test_stacked_experts_are_read_as_a_layer_each(width, transposed, interleaved
 
 
 def test_a_stack_of_another_shape_is_refused_under_its_stored_name():
-    stored = {"e.gate_up_proj": Tensor("float32", (4, 8, 5)), "e.down_proj": Tensor("float32", (3, 5, 4))}
+    stored = {"fused": Tensor("float32", (4, 8, 5)), "e.down_proj": Tensor("float32", (3, 5, 4))}
     with pytest.raises(Failure) as caught:
-        unstack(layer_of(ExpertLayers("e", 3, 5, 4, "silu")), stored)
-    assert caught.value.why == "`e.gate_up_proj` has shape [4, 8, 5], not [3, 8, 5]"
+        unstack(layer_of(ExpertLayers("e", 3, 5, 4, "silu", aliases=(("fused", "e.gate_up_proj"),))), stored)
+    assert caught.value.why == "`fused` has shape [4, 8, 5], not [3, 8, 5]"
 
 
 def describe(weights=None):

@@ -21,8 +21,9 @@ class ExpertLayers:
     # Without the first, the experts have no gate.
     parts: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     bias: bool = False
-    # The names of the two stacked tensors, if they are not those of transformers.
-    stacked: tuple[str, str] | None = None
+    # Pairs of how some names begin in other files, and how they begin here. The stacked tensors are called
+    # `NAME.gate_up_proj`, or without a gate `NAME.up_proj`, and `NAME.down_proj`.
+    aliases: tuple[tuple[str, str], ...] = ()
     # Whether the outputs of gate and up alternate in a stacked tensor. Otherwise the gate's come first.
     interleaved: bool = False
 

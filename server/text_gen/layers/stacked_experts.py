@@ -1,6 +1,6 @@
 """Presents experts that are stored stacked, in tensors of three dimensions, as a layer for each expert."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,26 +33,52 @@ class _Part:
 
 def unstack(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Reads no values. Any other tensor stays as it is."""
-    result = dict(tensors)
-    for layers in (experts.stored for experts in find_all(Experts, model)):
-        up = "gate_up_proj" if len(layers.parts) == 3 else "up_proj"
-        names = layers.stacked or (f"{layers.name}.{up}", f"{layers.name}.down_proj")
-        if any(name in tensors for name in names):
-            result.update(_take_apart(layers, names, result))
+    all_layers = [experts.stored for experts in find_all(Experts, model)]
+    stored_names = _stored_names({start: own for layers in all_layers for start, own in layers.aliases}, tensors)
+    result = {name: tensors[stored] for name, stored in stored_names.items()}
+    for layers in all_layers:
+        names = f"{layers.name}.{'gate_up_proj' if len(layers.parts) == 3 else 'up_proj'}", f"{layers.name}.down_proj"
+        if any(name in result for name in names):
+            result.update(_take_apart(layers, names, result, stored_names))
     return result
 
 
-def _take_apart(layers: ExpertLayers, names: tuple[str, str], tensors: dict[str, Tensor]) -> list[tuple[str, Tensor]]:
+def _stored_names(aliases: Mapping[str, str], stored: Collection[str]) -> dict[str, str]:
+    """By the name that the family knows."""
+    starts = tuple(aliases)
+
+    def known_as(name: str) -> str:
+        if not name.startswith(starts):
+            return name
+        start = next(filter(name.startswith, starts))
+        own = aliases[start] + name.removeprefix(start)
+        return name if own in stored else own
+
+    return {known_as(name): name for name in stored}
+
+
+def _take_apart(
+    layers: ExpertLayers, names: tuple[str, str], tensors: dict[str, Tensor], stored_names: Mapping[str, str]
+) -> list[tuple[str, Tensor]]:
     """Removes the stacked tensors from `tensors`."""
     (*up_parts, down_part), count, width, inner = layers.parts, layers.count, layers.width, layers.inner
     fused = len(up_parts) * inner
     plain = {names[0]: (count, fused, width), names[1]: (count, width, inner)}
     turned = {names[0]: (count, width, fused), names[1]: (count, inner, width)}
     biases = {f"{name}_bias": shape[:2] for name, shape in plain.items() if layers.bias}
+
+    def faults(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[str]:
+        for name, shape in shapes.items():
+            if name not in tensors:
+                yield f"`{name}` is missing"
+            elif tensors[name].shape != shape:
+                yield f"`{stored_names[name]}` has shape {list(tensors[name].shape)}, not {list(shape)}"
+
     # Either tensor may be square, so both decide.
-    transposed = len(list(_faults(turned, tensors))) < len(list(_faults(plain, tensors)))
-    if faults := list(_faults((turned if transposed else plain) | biases, tensors)):
-        raise weights_mismatch(faults)
+    as_plain, as_turned = list(faults(plain | biases)), list(faults(turned | biases))
+    if as_plain and as_turned:
+        raise weights_mismatch(min(as_plain, as_turned, key=len))
+    transposed = bool(as_plain)
 
     def outputs_of(index: int) -> range:
         return range(index, fused, len(up_parts)) if layers.interleaved else range(index * inner, (index + 1) * inner)
@@ -69,11 +95,3 @@ def _take_apart(layers: ExpertLayers, names: tuple[str, str], tensors: dict[str,
                     (f"{layer}.bias", Tensor(bias.dtype, (len(outputs),), _Part(bias, expert, outputs, False)))
                 )
     return found
-
-
-def _faults(shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Tensor]) -> Iterator[str]:
-    for name, shape in shapes.items():
-        if name not in tensors:
-            yield f"`{name}` is missing"
-        elif tensors[name].shape != shape:
-            yield f"`{name}` has shape {list(tensors[name].shape)}, not {list(shape)}"

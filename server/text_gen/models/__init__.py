@@ -9,15 +9,32 @@ from text_gen.layers.decoder import Decoder
 from text_gen.layers.quantization import with_weights
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Weight
-from text_gen.models import gemma, gpt2, lfm2, llama, megatron, mistral, opt, phi, qwen, shared_keys
+from text_gen.models import (
+    gemma,
+    glm,
+    gpt2,
+    gpt_oss,
+    granite_moe,
+    lfm2,
+    llama,
+    megatron,
+    mistral,
+    opt,
+    phi,
+    qwen,
+    shared_keys,
+)
 
 # A wrapper goes by the type of its text model.
 FAMILIES: dict[str, type[llama.Llama] | Callable[[Config, Rank], Decoder]] = {
     "bloom": megatron.bloom,
     "falcon": megatron.falcon,
     "gemma2": gemma.Gemma2,
+    "glm4_moe": glm.Glm4Moe,
     "gpt2": gpt2.describe,
     "gpt_neox": megatron.gpt_neox,
+    "gpt_oss": gpt_oss.GptOss,
+    "granitemoe": granite_moe.GraniteMoe,
     "lfm2": lfm2.Lfm2,
     "llama": llama.Llama,
     "mistral": mistral.Mistral,

@@ -28,8 +28,13 @@ class Mixtral(Mistral):
         return self.uniform_window()
 
     def feed_forward(self, block: str, index: int) -> Sublayer:
-        name, inner = f"{block}.block_sparse_moe", self.config.count("intermediate_size")
         count = self.config.with_aliases(num_local_experts="num_experts").count("num_local_experts", 8)
-        experts = ExpertLayers(f"{name}.experts", count, self.width, inner, self.activation(), ("w1", "w3", "w2"))
-        routing = Routing(fields.top_k(self.config, 2, count), renormalize=True)
-        return Experts.split(self.rank, Linear(f"{name}.gate", count, self.width), routing, experts)
+        return mixtral_experts(self, block, count, Routing(fields.top_k(self.config, 2, count), renormalize=True))
+
+
+def mixtral_experts(family: Llama, block: str, count: int, routing: Routing) -> Experts:
+    name, inner = f"{block}.block_sparse_moe", family.config.count("intermediate_size")
+    # transformers has the other name in memory, and may save it.
+    aliases, parts = ((f"{block}.mlp.", f"{name}."),), ("w1", "w3", "w2")
+    experts = ExpertLayers(f"{name}.experts", count, family.width, inner, family.activation(), parts, aliases=aliases)
+    return Experts.split(family.rank, Linear(f"{name}.gate", count, family.width), routing, experts)

@@ -9,37 +9,60 @@ from text_gen.backends.torch.ops import ACTIVATIONS, TorchOps, compute, gate
 from text_gen.backends.torch.quantized import multiply
 from text_gen.backends.torch.registry import Cases, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
-from text_gen.backends.torch.weights import ExpertWeights, Weights
+from text_gen.backends.torch.weights import ExpertWeights
 from text_gen.layers.moe import MoE, Routing
 
 
 @compute.register
 def _mix(moe: MoE, ops: TorchOps, x: Tensor, logits: Tensor, *terms: Tensor) -> Tensor:
-    shares, chosen = route(logits.narrow(1, 0, moe.count).float(), moe.routing, ops.weights)
+    vectors = (
+        ops.weights.vectors[own] if own else None for own in (moe.routing.choice_bias, moe.routing.expert_scales)
+    )
+    shares, chosen = ops.kernels[route](logits.float().narrow(1, 0, moe.count), moe.routing, *vectors)
     out = ops.kernels[mix_experts](x, shares, chosen, ops.weights.experts[moe])
     if moe.gates_shared:
         out, terms = out.addcmul(terms[0], logits.narrow(1, moe.count, 1).sigmoid().to(x.dtype)), terms[1:]
     return out + terms[0] if terms else out
 
 
-def route(logits: Tensor, routing: Routing, weights: Weights) -> tuple[Tensor, Tensor]:
+def _test_route(
+    tests: SelfTests, kernel: Callable[..., tuple[Tensor, Tensor]], routing: Routing, count: int, stride: int
+) -> None:
+    logits = tests.values(3, stride, dtype=torch.float32).narrow(1, 0, count)
+    vectors = [
+        tests.values(count, dtype=torch.float32) if own else None
+        for own in (routing.choice_bias, routing.expert_scales)
+    ]
+    for actual, expected in zip(kernel(logits, routing, *vectors), route(logits, routing, *vectors), strict=True):
+        require_close(actual.float(), expected.float())
+
+
+def _route_cases(shapes: Shapes) -> Cases:
+    cases = [
+        (moe.routing, moe.count, moe.count + moe.gates_shared) for moe in shapes.operations if isinstance(moe, MoE)
+    ]
+    return one_of_each(cases, lambda case: (case[0].top_k, *case[1:]))
+
+
+@has_triton_kernel("routing", _test_route, _route_cases)
+def route(
+    logits: Tensor, routing: Routing, choice_bias: Tensor | None, expert_scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The weights and the numbers of each token's experts."""
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
-    biased = scores + weights.vectors[routing.choice_bias] if routing.choice_bias else scores
+    biased = scores if choice_bias is None else scores + choice_bias
     if routing.top_groups < routing.groups:
         grouped = biased.unflatten(1, (routing.groups, -1))
         totals = grouped.topk(2).values.sum(2)
         hidden = torch.ones_like(totals, dtype=torch.bool).scatter_(1, totals.topk(routing.top_groups).indices, False)
         biased = grouped.masked_fill(hidden.unsqueeze(2), -torch.inf).flatten(1)
-    shares, chosen = biased.topk(routing.top_k)
-    if biased is not scores:
-        shares = scores.gather(1, chosen)
+    chosen = biased.topk(routing.top_k).indices
+    shares = scores.gather(1, chosen)
     if routing.renormalize:
         # Sigmoid scores may all underflow.
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
-    if routing.factor != 1:
-        shares = shares * routing.factor
-    return shares * weights.vectors[routing.expert_scales].take(chosen) if routing.expert_scales else shares, chosen
+    shares = shares * routing.factor
+    return shares if expert_scales is None else shares * expert_scales.take(chosen), chosen
 
 
 def _test_experts(
