@@ -93,6 +93,13 @@ MODELS = {
         "num_attention_heads": 32,
         "layer_types": ["conv", "full_attention"],
     },
+    "deepseek-v3": {
+        "model_type": "deepseek_v3",
+        "vocab_size": 129280,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "num_attention_heads": 128,
+    },
     "bloom-3b": {"model_type": "bloom", "vocab_size": 250880, "hidden_size": 2560, "num_attention_heads": 32},
 }
 
@@ -224,7 +231,10 @@ def main(name, dtype, *capabilities):
         for kernel in compiler.kernels.values():
             print(specs.name, kernel.name, kernel.metadata.shared)
             assert kernel.asm["cubin"] and kernel.metadata.shared <= specs.shared_bytes
-            if kernel.name in ("_attend", "_grouped_matmul", "_quantized_matmul") and "float32" not in dtype:
+            if (
+                kernel.name in ("_attend", "_attend_latents", "_grouped_matmul", "_quantized_matmul")
+                and "float32" not in dtype
+            ):
                 assert "mma" in kernel.asm["ptx"], "it does not use the tensor cores"
 
 

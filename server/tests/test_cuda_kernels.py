@@ -12,6 +12,7 @@ from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import LayerCache
 from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.inputs import AttentionMetadata
+from text_gen.backends.torch.operations.latent import attend_latents
 from text_gen.backends.torch.operations.moe import mix_experts
 from text_gen.backends.torch.ops import add_norm, gate, quantized_matmul
 from text_gen.backends.torch.quantized import Quantized
@@ -22,10 +23,11 @@ from text_gen.backends.torch.selection import Unsupported, make_attention, trito
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests, require_close
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import ExpertWeights, NormWeights
+from text_gen.layers.latent import LatentHeads
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
 from text_gen.layers.vectors import Vector
-from text_gen.layers.weights import ActivationName, ClampedSwiglu
+from text_gen.layers.weights import ActivationName, ClampedSwiglu, Norm
 
 DEVICE = StandInDevice()
 thorough = pytest.mark.thorough
@@ -107,6 +109,13 @@ def test_quantized_experts(self_tests, kernels, bits, tokens):
     up = Quantized.of(self_tests.values(3, 140, 136) / 12, bits)
     down = Quantized.of(self_tests.values(3, 136, 70) / 8, bits)
     kernels.test(mix_experts, self_tests, ExpertWeights(up, down, "silu"), 2, tokens)
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("count", [3, pytest.param(20, marks=thorough)])
+def test_latent_attention(self_tests, kernels, count, batch):
+    heads = LatentHeads(count, 44, Rope(np.ones(4), 100), True, 0.3, Norm("norm", 44, 1e-6))
+    kernels.test(attend_latents, self_tests, heads, *BATCHES[batch])
 
 
 def test_sampling_kernels(kernels):

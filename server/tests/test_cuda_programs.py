@@ -53,6 +53,13 @@ def test_on_fake_gpus_no_step_waits_and_every_kernel_compiles_and_fits(model, dt
     assert ("_quantized_matmul" in compiled) == ("+" in dtype)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(("dtype", "capabilities"), [("bfloat16", "89 90"), ("float32", "89")])
+def test_latent_attention_on_fake_gpus(dtype, capabilities):
+    output = run(HERE / "fake_cuda.py", "deepseek-v3", dtype, *capabilities.split())
+    assert {"_attend_latents", "_join_latents"} <= set(output.split())
+
+
 def test_the_script_for_a_gpu_runs_without_one_or_the_native_module():
     script = HERE.parent.parent / "benchmarks/gpu_check.py"
     absent = "sys.modules.update(dict.fromkeys(['text_gen._native', 'grpc']))"

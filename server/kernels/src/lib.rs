@@ -13,6 +13,7 @@ mod experts;
 mod fields;
 mod group;
 mod kernel;
+mod latent;
 mod math;
 mod matmul;
 mod memory;

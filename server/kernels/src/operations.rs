@@ -6,6 +6,8 @@ pub fn kernel(operation: &str, fields: &Fields) -> Result<Box<dyn Kernel>, Strin
     Ok(match operation {
         "Convolution" => Box::new(crate::convolution::Convolution::new(fields)?),
         "MoE" => Box::new(crate::experts::MoE::new(fields)?),
+        "HeadLinear" => Box::new(crate::latent::HeadLinear::new(fields)?),
+        "LatentHeads" => Box::new(crate::latent::LatentAttention::new(fields)?),
         _ => return Err(format!("no kernel for the operation {operation}")),
     })
 }

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import IntegerRows
+from text_gen.layers.latent import HeadMatrix
 from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Matrix, Norm, Piece, find_all, linears
 
@@ -85,12 +86,17 @@ class Loader:
 
     def _dtype_of(self, matrix: Matrix) -> str:
         """The type of its floats, which for a quantized matrix are the scales."""
+        if matrix.form != matrix.pieces[0].linear.weight.form:
+            # Integers times their scales are exact only in this.
+            return "float32"
         names = (name for linear in linears(matrix) for name in linear.weight.tensors(linear))
         dtypes = {self._tensors[name].dtype for name in names} & FLOATS.keys()
         return dtypes.pop() if len(dtypes) == 1 else "float32"
 
     def _read_matrix(self, matrix: Matrix, dtype: str) -> MatrixValues | IntegerValues:
         parts = [piece.linear.weight.read(piece, self._tensors, dtype) for piece in matrix.pieces]
+        if isinstance(matrix, HeadMatrix):
+            parts = [matrix.arrange(parts[0], dtype)]
         bias = np.concatenate([self._bias(piece) for piece in matrix.pieces]) if matrix.has_bias else None
         if floats := [part for part in parts if isinstance(part, np.ndarray)]:
             return MatrixValues.of(floats, bias)

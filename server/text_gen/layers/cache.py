@@ -48,6 +48,24 @@ class KvSpec:
 
 
 @dataclass(frozen=True, eq=False)
+class LatentSpec:
+    """One layer of latent attention. A position has one entry, which is the key and the value of all heads.
+
+    So ranks cannot divide it, and each has all of it. To the scheduler it is full attention.
+    """
+
+    # The latent and the rope key together.
+    width: int
+    window = None
+
+    def unsplit(self) -> "LatentSpec":
+        return self
+
+    def block_bytes(self, form: CacheFormat) -> int:
+        return form.block_size * self.width * form.item_bytes
+
+
+@dataclass(frozen=True, eq=False)
 class StateSpec:
     """This rank's recurrent state of one layer, which does not grow with the sequence.
 
@@ -65,7 +83,8 @@ class StateSpec:
         return 4 * self.values
 
 
-CacheSpec = KvSpec | StateSpec
+AttentionSpec = KvSpec | LatentSpec
+CacheSpec = AttentionSpec | StateSpec
 
 
 class CacheGroup(NamedTuple):
@@ -107,7 +126,7 @@ class CacheLayout:
         unsplit = {spec: spec.unsplit().block_bytes(form) for spec in distinct}
         members: list[tuple[CacheGroup, Sequence[CacheSpec]]] = [
             (CacheGroup("window" if layers[0].window else "full", layers[0].window, 0), layers)
-            for layers in _group([spec for spec in distinct if isinstance(spec, KvSpec)], unsplit)
+            for layers in _group([spec for spec in distinct if not isinstance(spec, StateSpec)], unsplit)
         ]
         if states := [spec for spec in distinct if isinstance(spec, StateSpec)]:
             members.append((CacheGroup("state", None, 1 if members else 0), states))
@@ -181,13 +200,13 @@ def blocks_within(budget: int, layouts: Sequence[CacheLayout], slots: int, limit
     return bisect_right(sizes, budget, key=lambda blocks: sum(layout.total_bytes(blocks, slots) for layout in layouts))
 
 
-def _group(specs: Sequence[KvSpec], sizes: dict[CacheSpec, int]) -> list[list[KvSpec]]:
+def _group(specs: Sequence[AttentionSpec], sizes: dict[CacheSpec, int]) -> list[list[AttentionSpec]]:
     """Cuts the layers of each window into as few groups as can be, all of about the same bytes."""
     windows = dict.fromkeys(spec.window for spec in specs)
     kinds = [[spec for spec in specs if spec.window == window] for window in windows]
 
-    def cut(layers: list[KvSpec], capacity: int) -> list[list[KvSpec]]:
-        groups: list[list[KvSpec]] = []
+    def cut(layers: list[AttentionSpec], capacity: int) -> list[list[AttentionSpec]]:
+        groups: list[list[AttentionSpec]] = []
         room = 0
         for spec in layers:
             if sizes[spec] > room or not groups:

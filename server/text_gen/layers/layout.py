@@ -77,7 +77,9 @@ def _text_model(tensors: dict[str, Tensor], base: str, embedding: str) -> dict[s
         return tensors
     # The output head and the layers for multi-token prediction lie beside the text model, or further out.
     outside = ["".join(f"{part}." for part in prefix.split(".")[:depth]) for depth in range(prefix.count(".") + 1)]
-    renames = {outer + name: name for outer in outside for name in ("lm_head.", "mtp.")} | {prefix: base}
+    renames = {outer + name: name for outer in outside for name in ("lm_head.", "mtp.")}
+    # transformers saves Kimi's layers under the name of its vision tower's.
+    renames |= {f"{prefix}blocks.": f"{base}layers.", prefix: base}
     starts = re.compile("|".join(map(re.escape, renames)))
     return {renames[at[0]] + name[at.end() :]: tensor for name, tensor in tensors.items() if (at := starts.match(name))}
 

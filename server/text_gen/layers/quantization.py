@@ -7,6 +7,7 @@ from text_gen.errors import Failure
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.experts import Experts
 from text_gen.layers.forms import Integers
+from text_gen.layers.latent import LatentAttention
 from text_gen.layers.sublayers import Attention, FeedForward, ShortConvolution
 from text_gen.layers.weights import Dense, Linear, Matrix, Stack, Weight, count_matrices, find_all, linears, replace_all
 from text_gen.options import Quantize
@@ -21,7 +22,8 @@ def projections(model: Decoder) -> list[Linear]:
     """
     convolutions = ((one.gated_values, one.gate, one.output) for one in find_all(ShortConvolution, model))
     experts = ((one.moe, one.latent) for one in find_all(Experts, model))
-    return linears((*find_all(Attention, model), *find_all(FeedForward, model), *experts, *convolutions))
+    latents = (one.projections for one in find_all(LatentAttention, model))
+    return linears((*find_all(Attention, model), *latents, *find_all(FeedForward, model), *experts, *convolutions))
 
 
 def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:

@@ -10,6 +10,7 @@ from text_gen.layers.quantization import with_weights
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Weight
 from text_gen.models import (
+    deepseek,
     gemma,
     glm,
     gpt2,
@@ -28,9 +29,11 @@ from text_gen.models import (
 # A wrapper goes by the type of its text model.
 FAMILIES: dict[str, type[llama.Llama] | Callable[[Config, Rank], Decoder]] = {
     "bloom": megatron.bloom,
+    "deepseek_v3": deepseek.DeepseekV3,
     "falcon": megatron.falcon,
     "gemma2": gemma.Gemma2,
     "glm4_moe": glm.Glm4Moe,
+    "glm4_moe_lite": deepseek.Glm4MoeLite,
     "gpt2": gpt2.describe,
     "gpt_neox": megatron.gpt_neox,
     "gpt_oss": gpt_oss.GptOss,
@@ -59,7 +62,7 @@ def describe(
         raise NotNative("`auto_map` names the model's own code, and --trust-remote-code was given")
     shared_keys.refuse_unservable(config)
     config = text_config(config)
-    if (family := FAMILIES.get(config.text("model_type"))) is None:
+    if (family := FAMILIES.get(shared_keys.standard_type(config.text("model_type")))) is None:
         raise config.not_native("model_type")
     traits, build = (family, family.describe) if isinstance(family, type) else (llama.Llama, family)
     shared_keys.require_native(config, traits.layer_kinds, traits.own_keys, has_window=traits.has_window)

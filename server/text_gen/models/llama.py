@@ -64,7 +64,7 @@ class Llama:
     def rope_of(self, index: int) -> Rope | None:
         return self.rope
 
-    def attention(self, name: str, index: int) -> Attention:
+    def attention(self, name: str, index: int) -> Sublayer:
         return Attention.split(self.rank, self.heads(name, index), self.qkv(name), self.attention_output(name))
 
     def heads(self, name: str, index: int) -> Heads:

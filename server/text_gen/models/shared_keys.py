@@ -6,6 +6,12 @@ from text_gen.checkpoint.config import Config
 
 # The entries of `auto_map` that transformers follows when it loads a model to generate text.
 _OWN_CLASSES = ("AutoConfig", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+# Types that transformers does not know, for models that are the same as one that it does.
+_SAME_MODELS = {"kimi_k2": "deepseek_v3"}
+
+
+def standard_type(model_type: str) -> str:
+    return _SAME_MODELS.get(model_type, model_type)
 
 
 def own_classes(config: Config) -> list[str]:

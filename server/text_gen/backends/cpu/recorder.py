@@ -45,6 +45,9 @@ class Weights:
             return self.resolve(self.norms[value])
         if isinstance(value, Vector):
             return self.vectors[value]
+        if isinstance(value, Rope):
+            # Its table is an operand, so a kernel needs only its width.
+            return value.width
         if is_dataclass(value):
             return {own.name: self.resolve(getattr(value, own.name)) for own in fields(value)}
         return [self.resolve(item) for item in value] if isinstance(value, tuple | range) else value

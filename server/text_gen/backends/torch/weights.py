@@ -13,6 +13,7 @@ from text_gen.backends.torch import quantized
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import Integers
+from text_gen.layers.latent import HeadLinear
 from text_gen.layers.moe import MoE
 from text_gen.layers.ops import Operation
 from text_gen.layers.vectors import Vector
@@ -63,6 +64,7 @@ class Weights:
         self.dtype, self.device = dtype, device
         self.linears: dict[Matrix, LinearWeights] = {}
         self.experts = {moe: self._experts(moe) for moe in find_all(MoE, model)}
+        self.head_stacks = {own: self._heads(own) for own in find_all(HeadLinear, model) if own.matrices}
         for matrix in find_all(Matrix, model):
             if matrix not in self.linears:
                 bias = self._empty(matrix.outputs) if matrix.has_bias else None
@@ -93,6 +95,11 @@ class Weights:
         for index, matrix in enumerate(stack.matrices):
             self.linears[matrix] = LinearWeights(weights[index], None if biases is None else biases[index])
         return LinearWeights(weights, biases)
+
+    def _heads(self, linear: HeadLinear) -> torch.Tensor:
+        stack = self._empty(len(linear.matrices), linear.matrices[0].outputs, linear.matrices[0].inputs)
+        self.linears |= {matrix: LinearWeights(stack[index]) for index, matrix in enumerate(linear.matrices)}
+        return stack
 
     def _norm(self, norm: Norm) -> NormWeights:
         weight = torch.empty(norm.width, dtype=torch.float32, device=self.device)

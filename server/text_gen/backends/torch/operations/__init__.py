@@ -1,4 +1,5 @@
 """The torch implementation of each `Operation`. Importing a module registers it on `compute`."""
 
 from text_gen.backends.torch.operations import convolution as convolution
+from text_gen.backends.torch.operations import latent as latent
 from text_gen.backends.torch.operations import moe as moe

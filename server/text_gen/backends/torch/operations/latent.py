@@ -1,0 +1,127 @@
+"""Multi-head latent attention.
+
+A layer's cache is `(blocks, block_size, latent_dim + rope_dim)`. A position's entry is the key of every head, and its
+latent part is the value.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from text_gen.backends.torch.inputs import AttentionMetadata, live_blocks
+from text_gen.backends.torch.ops import Rows, TorchOps, compute
+from text_gen.backends.torch.registry import Cases, Shapes, has_triton_kernel, one_of_each
+from text_gen.backends.torch.self_tests import SelfTests, require_close
+from text_gen.backends.torch.staging import StagingBuffer
+from text_gen.layers.latent import HeadLinear, LatentHeads
+
+# The most scores, sums or gathered values that the reference holds at once, unless one block of each row is more.
+MOST_VALUES = 1 << 23
+
+
+@compute.register
+def _multiply_heads(linear: HeadLinear, ops: TorchOps, x: Tensor) -> Tensor:
+    if not linear.matrices:
+        return x
+    by_head = x.view(len(x), len(linear.matrices), -1).transpose(0, 1)
+    return torch.bmm(by_head, ops.weights.head_stacks[linear].transpose(1, 2)).transpose(0, 1).flatten(1)
+
+
+@compute.register
+def _attend(
+    heads: LatentHeads, ops: TorchOps, queries: Tensor, rope_queries: Tensor, keys: Tensor, rotation: Tensor
+) -> Tensor:
+    assert ops.context
+    if not heads.num_heads:
+        return queries
+    layout, memory = ops.context.cache.layout, ops.context.cache.view(heads.cache)
+    slot_mapping, decodes, chunks = ops.context.inputs.attention[layout.placements[heads.cache].group]
+    shape, cache = (len(keys), heads.num_heads, -1), memory.view(len(memory), layout.block_size, -1)
+    latent, rope_key = keys.split_with_sizes([heads.latent_dim, heads.rope_dim], dim=1)
+    rotated = _rotate(heads, torch.cat([rope_key[:, None], rope_queries.view(shape)], 1), rotation)
+    entries = torch.cat([ops.norm(Rows(latent.contiguous()), heads.norm).values, rotated[:, 0]], 1)
+    cache[slot_mapping // layout.block_size, slot_mapping % layout.block_size] = entries
+
+    queries, count = torch.cat([queries.view(shape), rotated[:, 1:]], 2), len(decodes.seq_lens) if decodes else 0
+    runs = (queries[:count], decodes), (queries[count:], chunks)
+    parts = [ops.kernels[attend_latents](own, cache, metadata, heads) for own, metadata in runs if metadata]
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1)
+
+
+def _rotate(heads: LatentHeads, x: Tensor, rotation: Tensor) -> Tensor:
+    """The halves of the result are the first and the second of each pair, for queries and keys alike."""
+    cosines, sines = rotation[:, None].chunk(2, dim=-1)
+    a, b = (x[..., ::2], x[..., 1::2]) if heads.interleaved else x.chunk(2, dim=-1)
+    return torch.cat([a * cosines - b * sines, b * cosines + a * sines], dim=-1).to(x.dtype)
+
+
+def _test_attention(
+    tests: SelfTests, kernel: Callable[..., Tensor], heads: LatentHeads, counts: Sequence[int], lengths: Sequence[int]
+) -> None:
+    """Of the last `counts` positions of sequences in scattered pages. The rest of the cache is NaN."""
+    page, where, width, expected = 32, tests.device.where, heads.cache.width, []
+    tables = tests.random.permutation(len(lengths) * -(-max(lengths) // page)).reshape(len(lengths), -1)
+    cache = torch.full((tables.size, 2, page, width), torch.nan, dtype=tests.dtype, device=where)[:, 1]
+    # Scores are then near 1 at any scale. Large ones would magnify harmless roundings.
+    queries = tests.values(sum(counts), heads.num_heads, width) / (heads.scale * width**0.5)
+    for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
+        keys, positions = tests.values(length, width), torch.arange(length, device=where)
+        cache[torch.from_numpy(table).to(where)[positions // page], positions % page] = keys
+        scores = own.float() @ keys.float().T * heads.scale
+        weights = scores.masked_fill(positions > positions[-len(own) :, None, None], -torch.inf).softmax(-1)
+        expected.append(weights @ keys[:, : heads.latent_dim].float())
+    staging, query_lens = StagingBuffer(), np.array(counts)
+    live = live_blocks(tables, np.arange(len(tables)), query_lens, np.array(lengths), None, page)
+    metadata = AttentionMetadata.stage(staging, query_lens, *live)
+    staging.send(tests.device)
+    require_close(kernel(queries, cache, metadata(), heads), torch.cat(expected).to(tests.dtype))
+
+
+def _attention_cases(shapes: Shapes) -> Cases:
+    layers = [own for own in shapes.operations if isinstance(own, LatentHeads) and own.num_heads]
+    kinds = one_of_each(layers, lambda own: (own.num_heads, own.latent_dim, own.rope_dim))
+    return [(heads, counts, [77, 5]) for heads in kinds for counts in ([3, 5], [1, 1])]
+
+
+@has_triton_kernel("latent", _test_attention, _attention_cases, takes_specs=True)
+def attend_latents(queries: Tensor, cache: Tensor, metadata: AttentionMetadata, heads: LatentHeads) -> Tensor:
+    """`queries` are contiguous `(tokens, heads, latent_dim + rope_dim)`, for positions that are already cached."""
+    tables, block_size = metadata.block_tables, cache.shape[1]
+    if metadata.max_query_len == 1:
+        # Over the whole width of the tables, since a graph cannot follow the lengths.
+        return _attend_in_stretches(queries[:, None], metadata.seq_lens[:, None] - 1, cache, tables, heads)[:, 0]
+    parts, most = [], max(MOST_VALUES // (heads.num_heads * heads.cache.width), 1)
+    for row, own in enumerate(queries.split_with_sizes(metadata.query_lens_cpu.tolist())):
+        end = int(metadata.seq_lens_cpu[row]) - len(own)
+        for some in own.split(most):
+            end += len(some)
+            positions = torch.arange(end - len(some), end, device=queries.device)
+            table = tables[row : row + 1, : -(-end // block_size)]
+            parts.append(_attend_in_stretches(some[None], positions[None], cache, table, heads)[0])
+    return torch.cat(parts)
+
+
+def _attend_in_stretches(
+    queries: Tensor, positions: Tensor, cache: Tensor, tables: Tensor, heads: LatentHeads
+) -> Tensor:
+    """With an online softmax. `queries` are `(rows, count, heads, width)`, at `positions` of `(rows, count)`."""
+    (rows, count, _, width), block_size = queries.shape, cache.shape[1]
+    pairs, last = queries.flatten(1, 2).float() * heads.scale, positions[:, -1:]
+    positions = positions[:, :, None].expand(-1, -1, heads.num_heads).flatten(1)[:, :, None]
+    # Finite, so that a stretch in which a query sees no key gives zeros and not NaN.
+    peak = pairs.new_full((rows, count * heads.num_heads, 1), torch.finfo(torch.float32).min)
+    total, mixed = torch.zeros_like(peak), pairs.new_zeros(rows, count * heads.num_heads, heads.latent_dim)
+    end, stretch = tables.shape[1] * block_size, max(MOST_VALUES // (rows * max(width, pairs.shape[1])), block_size)
+    for start in range(0, end, stretch):
+        seen = torch.arange(start, min(start + stretch, end), device=queries.device)
+        # A short row is padded with its own last key, and never with what another request left in a page.
+        own = torch.minimum(seen, last)
+        keys = cache[tables.gather(1, own // block_size), own % block_size].float()
+        scores = (pairs @ keys.transpose(1, 2)).masked_fill_(seen > positions, -torch.inf)
+        earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
+        weights, fade = scores.sub_(peak).exp_(), (earlier - peak).exp_()
+        total = total * fade + weights.sum(-1, keepdim=True)
+        mixed = torch.baddbmm(mixed * fade, weights, keys[..., : heads.latent_dim])
+    return (mixed / total).to(queries.dtype).view(rows, count, heads.num_heads, -1)
