@@ -14,7 +14,7 @@ from text_gen.host import available_cpus
 from text_gen.layers.moe import MoE
 from text_gen.layers.ops import Heads
 from text_gen.layers.split import Rank
-from text_gen.layers.weights import Matrix, find_all
+from text_gen.layers.weights import count_matrices, find_all
 
 _VALUE_BYTES = 2
 # With a 16-bit scale for every 32, as in Q8_0 and Q4_0.
@@ -52,6 +52,7 @@ class Costs:
     """A model's sizes, in values. Each weight that a token meets costs a multiplication and an addition."""
 
     layer_weights: int
+    """Those that one token meets. Several streams choose more experts, so their limit is far too high."""
     head_weights: int
     query_width: int
     """Over all layers, as is `key_width`."""
@@ -66,10 +67,12 @@ class Costs:
             return None
         model = models.describe(config, Rank())
         heads = find_all(Heads, model)
-        if find_all(MoE, model) or any(each.window for each in heads):
+        if any(each.window for each in heads):
             return None
+        met = count_matrices(model.layers)
+        met |= {stack.first: moe.routing.top_k for moe in find_all(MoE, model) for stack in (moe.up, moe.down)}
         return Costs(
-            sum(matrix.size for matrix in find_all(Matrix, model.layers)),
+            sum(copies * matrix.size for matrix, copies in met.items()),
             model.vocabulary.head.size,
             sum(each.num_heads * each.head_dim for each in heads),
             sum(each.num_kv_heads * each.head_dim for each in heads),

@@ -1,10 +1,11 @@
-"""Writes a Llama with random weights: `python -m benchmarks.random_model FOLDER` gives one of 3 billion parameters."""
+"""Writes a model with random weights: `python -m benchmarks.random_model FOLDER [SHAPE]`."""
 
+import argparse
 import json
 import shutil
-import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -24,6 +25,23 @@ _THREE_BILLION = {
     "vocab_size": 49152,
     "tie_word_embeddings": True,
 }
+# Qwen3-30B-A3B at half its widths and a sixth of its depth. A token meets 165 of its 1,297 million parameters.
+_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "hidden_size": 1024,
+    "moe_intermediate_size": 384,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+}
+SHAPES: dict[str, Mapping[str, Any]] = {"3b": _THREE_BILLION, "moe": _MOE}
 _COMMON = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -36,7 +54,7 @@ _COMMON = {
 }
 
 
-def save(folder: Path, sizes: Mapping[str, int], file: str = "model.safetensors") -> None:
+def save(folder: Path, sizes: Mapping[str, Any], file: str = "model.safetensors") -> None:
     """The tokenizer knows the words `w0`, `w1` and so on."""
     (folder / "config.json").write_text(json.dumps({**_COMMON, **sizes}))
     words = {f"w{index}": index for index in range(sizes["vocab_size"])}
@@ -57,10 +75,12 @@ def save(folder: Path, sizes: Mapping[str, int], file: str = "model.safetensors"
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    target = Path(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("shape", nargs="?", choices=SHAPES, default="3b")
+    arguments = parser.parse_args()
+    target = arguments.folder
     target.mkdir(parents=True)
-    save(target, _THREE_BILLION)
+    save(target, SHAPES[arguments.shape])
     for path in find("HuggingFaceTB/SmolLM2-135M-Instruct").folder.glob("tokenizer*.json"):
         shutil.copyfile(path, target / path.name)

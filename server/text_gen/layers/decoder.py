@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from text_gen.layers.blocks import Layer
 from text_gen.layers.cache import CacheSpec
-from text_gen.layers.forms import Floats
+from text_gen.layers.forms import Floats, Form
 from text_gen.layers.ops import Heads, Operation, Ops, Rows
 from text_gen.layers.rope import LengthScaling, Rope
 from text_gen.layers.split import Rank
 from text_gen.layers.vectors import Vector
-from text_gen.layers.weights import Linear, Matrix, Norm, TensorSpec, find_all, linears
+from text_gen.layers.weights import Linear, Matrix, Norm, TensorSpec, count_matrices, find_all, linears
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class Decoder:
     @property
     def quantization(self) -> str | None:
         """The name of the quantized form that most matrices have, if any has one."""
-        forms = Counter(matrix.form for matrix in find_all(Matrix, self) if not isinstance(matrix.form, Floats))
+        forms: Counter[Form] = Counter()
+        for matrix, copies in count_matrices(self).items():
+            if not isinstance(matrix.form, Floats):
+                forms[matrix.form] += copies
         return str(forms.most_common(1)[0][0]) if forms else None
 
     def dtypes(self) -> dict[str, tuple[str, ...]]:

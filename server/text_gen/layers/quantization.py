@@ -28,8 +28,8 @@ def projections(model: Decoder) -> list[Linear]:
 
 def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:
     """The vocabulary has 8 bits in both formats, since nothing averages out an error in the logits."""
-    bits = dict.fromkeys(projections(model), _BITS[quantize]) | dict.fromkeys(linears(model.vocabulary), 8)
-    return {linear.name: Dense(Integers(count)) for linear, count in bits.items()}
+    layers = dict.fromkeys((linear.name for linear in projections(model)), Dense(Integers(_BITS[quantize])))
+    return {**layers, **{linear.name: Dense(Integers(8)) for linear in linears(model.vocabulary)}}
 
 
 def with_weights(model: Decoder, weights: Mapping[str, Weight]) -> Decoder:
@@ -54,7 +54,8 @@ def _require_one_form(fused: Sequence[Linear]) -> None:
 def _require_alike(stack: Stack, weights: Mapping[str, Weight]) -> None:
     for first in linears(stack.first):
         own = weights.get(first.name)
-        if other := next((name for name in stack.names(first) if weights.get(name) != own), None):
+        # Most are the same object, which is quicker to see.
+        if other := next((name for name in stack.names(first) if weights.get(name) not in (own,)), None):
             why = f"`{first.name}` and `{other}` are not quantized alike, but one kernel multiplies by both"
             raise Failure("The model mixes kinds of weights", why, "Quantize all experts of a layer alike, or none")
 
