@@ -100,6 +100,24 @@ MODELS = {
         "intermediate_size": 18432,
         "num_attention_heads": 128,
     },
+    "qwen3.5-4b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_attention_heads": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "nemotron-h-56b": {
+        "model_type": "nemotron_h",
+        "vocab_size": 131072,
+        "hidden_size": 8192,
+        "intermediate_size": 32768,
+        "num_attention_heads": 64,
+        "mamba_num_heads": 256,
+        "ssm_state_size": 256,
+        "hybrid_override_pattern": "M*-",
+    },
     "bloom-3b": {"model_type": "bloom", "vocab_size": 250880, "hidden_size": 2560, "num_attention_heads": 32},
 }
 

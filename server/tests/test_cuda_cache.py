@@ -20,6 +20,7 @@ from text_gen.sampling.types import SamplingParams
 
 PROMPT = random_ids(90)
 thorough = pytest.mark.thorough
+SCANNING = [pytest.param(case, marks=thorough) for case in ("qwen3_5_text", "granitemoehybrid dense")]
 
 
 class PoisonedDevice(CountingDevice):
@@ -95,7 +96,7 @@ def assert_close(outputs, references):
 
 
 @pytest.mark.parametrize(("ranks", "logit_rows"), [(1, 128), (2, 5)])
-@pytest.mark.parametrize("case", ["mistral alternating", "lfm2 biased", "gemma3_text"])
+@pytest.mark.parametrize("case", ["mistral alternating", "lfm2 biased", "gemma3_text", *SCANNING])
 def test_random_drafts_change_no_token(
     tmp_path, without_triton, loading_in_turns, monkeypatch, case, ranks, logit_rows
 ):
@@ -164,7 +165,7 @@ def test_a_rejected_draft_that_is_not_finite_leaves_no_trace(tmp_path, without_t
         assert result.logprobs[0] == pytest.approx(result.logprobs[1], abs=1e-5) and set(result.errors) == failed
 
 
-@pytest.mark.parametrize("case", ["lfm2 biased", "lfm2 no attention"])
+@pytest.mark.parametrize("case", ["lfm2 biased", "lfm2 no attention", *SCANNING])
 def test_states_are_snapshotted_after_accepted_drafts_and_restored(tmp_path, without_triton, case):
     tokens, logprobs = complete(start_engine(load_backend(save_case(tmp_path, case))), PROMPT, 4)
     pager = start(load(tmp_path, case))

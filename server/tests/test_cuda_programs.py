@@ -43,12 +43,16 @@ def thorough(*values):
         thorough("qwen3-30b", "bfloat16", "89"),
         thorough("gpt-oss-20b", "bfloat16", "90"),
         thorough("glm-4.5", "bfloat16", "90"),
+        thorough("qwen3.5-4b", "bfloat16", "89 90"),
+        thorough("nemotron-h-56b", "bfloat16", "89"),
         thorough("bloom-3b", "float16", "80"),
     ],
 )
 def test_on_fake_gpus_no_step_waits_and_every_kernel_compiles_and_fits(model, dtype, capabilities):
     compiled = set(re.findall(r" (_\w+) ", run(HERE / "fake_cuda.py", model, dtype, *capabilities.split())))
-    assert compiled >= KERNELS - ({"_gate"} if "bloom" in model else set())
+    unused = {"bloom-3b": {"_gate"}, "nemotron-h-56b": {"_gate"}}.get(model, set())
+    assert compiled >= KERNELS - unused
+    assert ({"_convolve", "_scan", "_group_norm"} <= compiled) == (model in ("qwen3.5-4b", "nemotron-h-56b"))
     assert ({"_route", "_grouped_matmul"} <= compiled) == (model in ("mixtral", "qwen3-30b", "gpt-oss-20b", "glm-4.5"))
     assert ("_quantized_matmul" in compiled) == ("+" in dtype)
 

@@ -8,21 +8,26 @@ use std::{ops::Range, sync::Arc};
 use crate::{
     Activation, BlockPool, Cpu, Fields, Kernel, Matrix, Placement,
     kernel::{Call, expect_widths},
+    memory::Disjoint,
     simd::dispatch,
+    spans::{HeldDrafts, Span},
 };
+
+const CHANNELS_PER_TASK: usize = 512;
+/// What comes before position 0.
+static ZEROS: [f32; CHANNELS_PER_TASK] = [0.0; CHANNELS_PER_TASK];
 
 pub struct Convolution {
     channels: usize,
+    /// How many earlier positions an output sees: one fewer than there are taps.
+    history: usize,
     /// `[tap][channel]`. The last tap meets the current position.
     taps: Vec<f32>,
     bias: Vec<f32>,
     activation: Activation,
-    /// The state is `[position][channel]`, oldest first, with one position fewer than there are taps.
+    /// The state is `[position][channel]`, oldest first.
     placement: Placement,
-    /// The inputs at the last run's drafts, which enter the state only once they are accepted.
-    draft_inputs: Vec<f32>,
-    /// For each sequence of the last run: its state in the pool, and its part of `draft_inputs`.
-    sequences: Vec<(Range<usize>, Range<usize>)>,
+    held: HeldDrafts,
 }
 
 impl Convolution {
@@ -35,14 +40,72 @@ impl Convolution {
             taps[channel..].iter_mut().step_by(channels).zip(&filter).for_each(|(tap, weight)| *tap = *weight);
         }
         let bias = filters.bias().map_or_else(|| vec![0.0; channels], <[f32]>::to_vec);
-        let activation = filters.activation();
-        Ok(Self { channels, taps, bias, activation, placement, draft_inputs: Vec::new(), sequences: Vec::new() })
+        let (history, activation) = (filters.inputs() - 1, filters.activation());
+        Ok(Self { channels, history, taps, bias, activation, placement, held: HeldDrafts::default() })
+    }
+
+    /// Calls `work(item, channels)` on the threads, for each of `count` items and each part of the channels.
+    fn for_each_part(&self, cpu: &mut Cpu, count: usize, work: impl Fn(usize, Range<usize>) + Sync) {
+        let parts = self.channels.div_ceil(CHANNELS_PER_TASK);
+        cpu.pool.run(count * parts, |task, _| {
+            let first = task % parts * CHANNELS_PER_TASK;
+            work(task / parts, first..self.channels.min(first + CHANNELS_PER_TASK));
+        });
+    }
+
+    fn filter(&self, cpu: &mut Cpu, states: &[f32], spans: &[Span], x: &[f32], out: &mut [f32]) {
+        let (isa, channels, out) = (cpu.isa, self.channels, Disjoint::new(out));
+        self.for_each_part(cpu, spans.last().map_or(0, |span| span.drafts.end), |row, part| {
+            let span = &spans[spans.partition_point(|span| span.drafts.end <= row)];
+            // SAFETY: each part of each row is given out once.
+            let out = unsafe { out.part(row * channels + part.start..row * channels + part.end) };
+            dispatch!(isa, |simd| {
+                out.copy_from_slice(&self.bias[part.clone()]);
+                for (tap, weights) in self.taps.chunks_exact(channels).enumerate() {
+                    // Counted through the state and on into the sequence's rows.
+                    let position = row - span.known.start + tap;
+                    let inputs = if position >= self.history {
+                        &x[(row + tap - self.history) * channels + part.start..]
+                    } else if span.is_new {
+                        &ZEROS[..]
+                    } else {
+                        &states[span.state + position * channels + part.start..]
+                    };
+                    let terms = weights[part.start..].iter().zip(inputs);
+                    out.iter_mut().zip(terms).for_each(|(sum, (weight, x))| *sum += weight * x);
+                }
+                self.activation.apply(simd, out);
+            });
+        });
+    }
+
+    /// Appends each span's known rows to its state, and drops as many of the oldest.
+    fn advance(&self, cpu: &mut Cpu, states: &mut [f32], spans: &[Span], x: &[f32]) {
+        let (channels, states) = (self.channels, Disjoint::new(states));
+        self.for_each_part(cpu, spans.len(), |span, part| {
+            let Span { state, known, is_new, .. } = &spans[span];
+            let at = |position: usize| state + position * channels + part.start..state + position * channels + part.end;
+            for position in 0..self.history {
+                let source = position + known.len();
+                let inputs = if source >= self.history {
+                    &x[(known.start + source - self.history) * channels..][part.clone()]
+                } else if *is_new {
+                    &ZEROS[..part.len()]
+                } else {
+                    // SAFETY: spans have distinct states, of which each part is given out once. No span is empty, so
+                    // `source` is not `position`.
+                    &*unsafe { states.part(at(source)) }
+                };
+                // SAFETY: as above.
+                unsafe { states.part(at(position)) }.copy_from_slice(inputs);
+            }
+        });
     }
 }
 
 impl Kernel for Convolution {
     fn width(&self, operands: &[usize], pools: &[BlockPool]) -> Result<usize, String> {
-        self.placement.check(pools, (self.taps.len() - self.channels) * size_of::<f32>())?;
+        self.placement.check(pools, self.history * self.channels * size_of::<f32>())?;
         expect_widths(operands, &[self.channels]).and(Ok(self.channels))
     }
 
@@ -50,63 +113,16 @@ impl Kernel for Convolution {
         true
     }
 
-    /// Leaves each sequence's state as it is before the drafts.
     fn run(&mut self, Call { cpu, pools, batch, operands, .. }: Call, out: &mut [f32]) {
         let (pool, x) = (&mut pools[self.placement.pool], operands[0]);
-        let (isa, channels, block_bytes) = (cpu.isa, self.channels, pool.block_bytes());
-        let (Placement { group, offset, size, .. }, states) = (self.placement, pool.elements::<f32>());
-        self.draft_inputs.clear();
-        self.sequences.clear();
-        // For each row: its sequence, and how many rows of that come before it.
-        let mut rows = Vec::with_capacity(batch.tokens.len());
-        for (index, sequence) in batch.sequences.iter().enumerate() {
-            let start = sequence.table(group)[0] as usize * block_bytes + offset;
-            let state = start / size_of::<f32>()..(start + size) / size_of::<f32>();
-            if sequence.positions.start == 0 {
-                states[state.clone()].fill(0.0);
-            }
-            rows.extend((0..sequence.positions.len()).map(|before| (index, before)));
-            let first_draft = self.draft_inputs.len();
-            self.draft_inputs.extend_from_slice(&x[(rows.len() - sequence.drafts) * channels..rows.len() * channels]);
-            self.sequences.push((state, first_draft..self.draft_inputs.len()));
-        }
-
-        cpu.for_each_row(out, channels, |row, out| {
-            let (sequence, before) = rows[row];
-            let (state, own) = (&states[self.sequences[sequence].0.clone()], &x[(row - before) * channels..]);
-            dispatch!(isa, |simd| {
-                out.copy_from_slice(&self.bias);
-                for (tap, weights) in self.taps.chunks_exact(channels).enumerate() {
-                    // Counted through the state and on into the sequence's rows.
-                    let start = (before + tap) * channels;
-                    let inputs = if start < state.len() { &state[start..] } else { &own[start - state.len()..] };
-                    out.iter_mut().zip(weights.iter().zip(inputs)).for_each(|(sum, (weight, x))| *sum += weight * x);
-                }
-                self.activation.apply(simd, out);
-            });
-        });
-
-        let mut rest = x;
-        for (sequence, (state, drafts)) in batch.sequences.iter().zip(&self.sequences) {
-            let own;
-            (own, rest) = rest.split_at(sequence.positions.len() * channels);
-            advance(&mut states[state.clone()], &own[..own.len() - drafts.len()]);
-        }
+        let spans = Span::of(batch, self.placement, pool);
+        self.filter(cpu, pool.elements(), &spans, x, out);
+        self.advance(cpu, pool.elements(), &spans, x);
+        self.held.hold(cpu, &spans, &[(x, self.channels)]);
     }
 
-    fn accept_drafts(&mut self, _: &mut Cpu, pools: &mut [BlockPool], counts: &[u32]) {
-        let pool = &mut pools[self.placement.pool];
-        assert_eq!(counts.len(), self.sequences.len());
-        for ((state, drafts), &count) in self.sequences.drain(..).zip(counts) {
-            advance(&mut pool.elements()[state], &self.draft_inputs[drafts][..count as usize * self.channels]);
-        }
+    fn accept_drafts(&mut self, cpu: &mut Cpu, pools: &mut [BlockPool], counts: &[u32]) {
+        let spans = self.held.accept(counts);
+        self.advance(cpu, pools[self.placement.pool].elements(), &spans, self.held.operand(0));
     }
-}
-
-/// Appends `inputs`, and drops as many of the oldest.
-fn advance(state: &mut [f32], inputs: &[f32]) {
-    let kept = state.len().saturating_sub(inputs.len());
-    state.copy_within(state.len() - kept.., 0);
-    let newest = &inputs[inputs.len() - (state.len() - kept)..];
-    state[kept..].copy_from_slice(newest);
 }

@@ -12,6 +12,7 @@ mod element;
 mod experts;
 mod fields;
 mod group;
+mod group_norm;
 mod kernel;
 mod latent;
 mod math;
@@ -23,8 +24,10 @@ mod pool;
 mod program;
 mod quantized;
 pub mod sampling;
+mod scan;
 mod signal;
 mod simd;
+mod spans;
 #[cfg(test)]
 mod tests;
 mod tile;

@@ -5,9 +5,12 @@ use crate::{Fields, Kernel};
 pub fn kernel(operation: &str, fields: &Fields) -> Result<Box<dyn Kernel>, String> {
     Ok(match operation {
         "Convolution" => Box::new(crate::convolution::Convolution::new(fields)?),
+        "GroupNorm" => Box::new(crate::group_norm::GroupNorm::new(fields)?),
+        "GroupSquares" => Box::new(crate::group_norm::GroupSquares::new(fields)?),
         "MoE" => Box::new(crate::experts::MoE::new(fields)?),
         "HeadLinear" => Box::new(crate::latent::HeadLinear::new(fields)?),
         "LatentHeads" => Box::new(crate::latent::LatentAttention::new(fields)?),
+        "Scan" => Box::new(crate::scan::Scan::new(fields)?),
         _ => return Err(format!("no kernel for the operation {operation}")),
     })
 }

@@ -8,6 +8,7 @@ from text_gen.layers.decoder import Decoder
 from text_gen.layers.experts import Experts
 from text_gen.layers.forms import Integers
 from text_gen.layers.latent import LatentAttention
+from text_gen.layers.recurrent import GatedAttention, Recurrent
 from text_gen.layers.sublayers import Attention, FeedForward, ShortConvolution
 from text_gen.layers.weights import Dense, Linear, Matrix, Stack, Weight, count_matrices, find_all, linears, replace_all
 from text_gen.options import Quantize
@@ -18,12 +19,15 @@ _BITS = {"int8": 8, "int4": 4}
 def projections(model: Decoder) -> list[Linear]:
     """The layers that are worth quantizing.
 
-    Experts' routers, convolutions' filters, position tables and projections of the embedding are small and sensitive.
+    Experts' routers, convolutions' filters, the steps of scans, position tables and projections of the embedding are
+    small and sensitive.
     """
     convolutions = ((one.gated_values, one.gate, one.output) for one in find_all(ShortConvolution, model))
     experts = ((one.moe, one.latent) for one in find_all(Experts, model))
     latents = (one.projections for one in find_all(LatentAttention, model))
-    return linears((*find_all(Attention, model), *latents, *find_all(FeedForward, model), *experts, *convolutions))
+    scans = ((one.qkv, one.gate, one.output) for one in find_all(Recurrent, model))
+    whole = (*find_all(Attention, model), *find_all(GatedAttention, model), *find_all(FeedForward, model))
+    return linears((*whole, *latents, *experts, *convolutions, *scans))
 
 
 def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:
@@ -35,12 +39,18 @@ def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:
 def with_weights(model: Decoder, weights: Mapping[str, Weight]) -> Decoder:
     """Refuses weights that a back end could hold only by rounding them again."""
     model = replace_all(Linear, model, lambda linear: replace(linear, weight=weights.get(linear.name, linear.weight)))
+    model = replace_all(Matrix, model, _unrounded_if_exact)
     for matrix in count_matrices(model):
         _require_one_form(linears(matrix))
         _require_whole_groups(matrix)
     for stack in find_all(Stack, model):
         _require_alike(stack, weights)
     return model
+
+
+def _unrounded_if_exact(matrix: Matrix) -> Matrix:
+    """It may be a few rows of a layer whose others are rounded, as Mamba's steps are."""
+    return replace_all(Dense, matrix, lambda _: Dense()) if matrix.exact else matrix
 
 
 def _require_one_form(fused: Sequence[Linear]) -> None:

@@ -14,7 +14,7 @@ from text_gen.backends.torch.cache import LayerCache, PagedCache
 from text_gen.backends.torch.inputs import Inputs
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel
 from text_gen.backends.torch.self_tests import SelfTests, require_close
-from text_gen.layers.cache import CacheSpec, StateSpec
+from text_gen.layers.cache import CacheSpec
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
 
@@ -44,35 +44,6 @@ class ForwardContext:
         parts = [self.attention.decode(queries[:count], cache, decodes)] if decodes else []
         parts += [self.attention.prefill(queries[count:], cache, chunks)] if chunks else []
         return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-    def recent_inputs(self, spec: StateSpec, x: Tensor, count: int) -> Tensor:
-        """Each token's input after the `count` before it, as float32 `(tokens, count + 1, channels)`.
-
-        The layer's state holds a sequence's last `count` inputs. This advances it up to each row's drafts.
-        """
-        assert self.inputs.state
-        blocks, firsts, counts, moved_to, rows, offsets, most_drafts = self.inputs.state
-        states, shape = self.cache.view(spec), (len(blocks), count, x.shape[1])
-        is_new = self.inputs.positions[moved_to[firsts]] == 0
-        earlier = states.index_select(0, blocks).masked_fill_(is_new[:, None], 0).view(shape)
-        source = torch.cat([x.float(), earlier.flatten(0, 1)])
-
-        def gather(rows: Tensor, offsets: Tensor, ahead: int) -> Tensor:
-            indices = offsets[:, None] + torch.arange(-count, ahead, device=x.device)
-            in_step = moved_to[(firsts[rows][:, None] + indices).clamp(0, len(x) - 1)]
-            return source[torch.where(indices < 0, len(x) + (rows[:, None] + 1) * count + indices, in_step)]
-
-        every_row = torch.arange(len(blocks), device=x.device)
-        tails = gather(every_row, counts, most_drafts)
-        states.index_copy_(0, blocks, tails[:, :count].flatten(1))
-
-        def accept(accepted: Tensor) -> None:
-            kept = accepted[:, None] + torch.arange(count, device=accepted.device)
-            states.index_copy_(0, blocks, tails[every_row[:, None], kept].flatten(1))
-
-        if most_drafts:
-            self.on_accept.append(accept)
-        return gather(rows, offsets, 1)
 
     def rotation(self, rope: Rope) -> Tensor:
         if rope not in self._rotations:

@@ -45,7 +45,8 @@ def _varying(inputs: Inputs) -> Iterator[torch.Tensor]:
         assert decodes
         yield from (slot_mapping, decodes.seq_lens, decodes.block_tables)
     if inputs.state:
-        yield inputs.state.blocks
+        assert inputs.state.decodes
+        yield from (inputs.state.decodes.blocks, inputs.state.decodes.is_new)
 
 
 def capture_graphs(

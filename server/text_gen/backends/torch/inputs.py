@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from text_gen.backends.base import Batch
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.spans import StateInputs
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.layers.rope import Rope
 
@@ -63,21 +64,6 @@ class AttentionInputs(NamedTuple):
     slot_mapping: torch.Tensor
     decodes: AttentionMetadata | None
     chunks: AttentionMetadata | None
-
-
-class StateInputs(NamedTuple):
-    """For recurrent layers, which follow the rows of the batch as the engine gave it."""
-
-    # By row: its state's block, its first token in the engine's order, and how many of its tokens are not drafts.
-    blocks: torch.Tensor
-    firsts: torch.Tensor
-    counts: torch.Tensor
-    # By token in the engine's order: where it is on the device.
-    moved_to: torch.Tensor
-    # By token on the device: its row, and how many tokens of that come before it.
-    rows: torch.Tensor
-    offsets: torch.Tensor
-    most_drafts: int
 
 
 @dataclass(frozen=True)
@@ -170,13 +156,10 @@ class _Stager:
 
     def state(self, group: int) -> Callable[[], StateInputs]:
         batch, counts = self._batch, self._padded(self._batch.counts.astype(np.int64), 1)
-        firsts, moved_to = counts.cumsum() - counts, np.r_[self.moved_to, len(self.order) : counts.sum()]
-        order = np.argsort(moved_to)
-        rows = np.arange(len(counts)).repeat(counts)[order]
         blocks = self._padded(batch.block_tables[batch.slots, group, 0], self._cache.padding_blocks[group])
-        values = blocks, firsts, counts - self._padded(self._drafts, 0), moved_to, rows, order - firsts[rows]
-        columns = [self._staging.add(own, np.int64) for own in values]
-        return lambda: StateInputs._make([*(own() for own in columns), int(self._drafts.max())])
+        starts, drafts = self._padded(batch.starts, 0), self._padded(self._drafts, 0)
+        moved_to = np.r_[self.moved_to, len(self.order) : counts.sum()]
+        return StateInputs.stage(self._staging, blocks, starts, counts, drafts, moved_to)
 
     def _padded(self, values: NDArray[Any], filler: int) -> NDArray[Any]:
         if not self._padding:
