@@ -1,6 +1,10 @@
 //! Where shards run. Only starting them differs: from then on, every incarnation reports the same events.
 
-use std::{cell::RefCell, os::fd::AsRawFd, path::Path};
+use std::{
+    cell::RefCell,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -19,15 +23,20 @@ use crate::{
 };
 
 pub enum Executor<'a> {
-    Local { snapshot: RefCell<Snapshot>, run_directory: Contents<'a> },
+    Local { snapshot: RefCell<Snapshot>, draft_folder: Option<PathBuf>, run_directory: Contents<'a> },
     Ray { manifest: Value, router: Identity },
 }
 
 impl<'a> Executor<'a> {
-    pub fn new(location: Location, run_directory: &'a Path) -> Self {
+    pub fn new(location: Location, draft_folder: Option<PathBuf>, run_directory: &'a Path) -> Self {
         match location {
             Location::Folder(folder) => {
-                Self::Local { snapshot: Snapshot::take(&folder).into(), run_directory: Contents::of(run_directory) }
+                // A draft model changes no answer, so its files are not watched.
+                Self::Local {
+                    snapshot: Snapshot::take(&folder).into(),
+                    draft_folder,
+                    run_directory: Contents::of(run_directory),
+                }
             }
             Location::Cluster(manifest) => Self::Ray { manifest, router: Identity::generate() },
         }
@@ -42,13 +51,14 @@ impl<'a> Executor<'a> {
         history: &History,
     ) -> Result<Option<Incarnation>, Failure> {
         match self {
-            Self::Local { snapshot, run_directory } => {
+            Self::Local { snapshot, draft_folder, run_directory } => {
                 run_directory.restore()?;
                 let mut snapshot = snapshot.borrow_mut();
                 if snapshot.check()?.is_pending() {
                     return Ok(None);
                 }
-                let sockets = start_local(children, config, &snapshot.folder, run_directory.path, id)?;
+                let sockets =
+                    start_local(children, config, &snapshot.folder, draft_folder.as_deref(), run_directory.path, id)?;
                 Ok(Some(Incarnation::new(id, config.shards.count, None, Some(sockets))))
             }
             Self::Ray { manifest, router } => {
@@ -71,6 +81,7 @@ fn start_local(
     children: &mut Children,
     config: &Config,
     model: &Path,
+    draft_model: Option<&Path>,
     run_directory: &Path,
     id: u32,
 ) -> Result<TempDir, Failure> {
@@ -83,6 +94,7 @@ fn start_local(
     for rank in 0..shards.count {
         let own = json!({
             "folder": model,
+            "draft_folder": draft_model,
             "socket": folder.path().join(format!("shard-{rank}")),
             "rendezvous_file": folder.path().join("rendezvous"),
             "shared_memory_fd": fd,

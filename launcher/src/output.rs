@@ -65,6 +65,8 @@ pub struct Plan {
 pub struct Prepared {
     #[serde(flatten)]
     pub location: Location,
+    /// Where `--draft-model` is, for shards on this machine.
+    pub draft_folder: Option<PathBuf>,
     #[serde(flatten)]
     pub model: Model,
 }

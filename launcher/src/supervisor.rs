@@ -208,12 +208,12 @@ impl<'a> Supervisor<'a> {
         ControlFlow::Continue(())
     }
 
-    async fn load(&mut self, Prepared { location, model }: Prepared) {
+    async fn load(&mut self, Prepared { location, draft_folder, model }: Prepared) {
         self.model.clone_from(&model.id);
         self.log.info(format!("Loading {} on {}", model.id, summary::count_shards(&self.config.shards)));
         self.send(Command::Model(model)).await;
         self.send(Command::Stage("loading the weights".into())).await;
-        let executor = Rc::new(Executor::new(location, self.run_directory));
+        let executor = Rc::new(Executor::new(location, draft_folder, self.run_directory));
         let group = |id| Group::new(id, self.config, self.log, executor.clone());
         self.groups = self.config.shards.group_ids().map(group).collect();
     }

@@ -4,7 +4,10 @@
 use text_gen_control::{self as control, Failure, VERSION};
 use text_gen_proto::{SamplingDefaults, StartRequest, StartResponse, cache_group, length_scaling::Kind};
 
-use crate::scheduler::{CacheGroup, CacheKind, Config, LengthScaling};
+use crate::{
+    scheduler::{CacheGroup, CacheKind, Config, LengthScaling},
+    speculation::DraftSource,
+};
 
 /// A CPU gains nothing from larger steps, and running streams pause for as long as one takes.
 const CPU_PREFILL_TOKENS: u32 = 512;
@@ -27,6 +30,8 @@ pub struct Limits {
     pub body_bytes: usize,
     /// The most draft tokens in a row.
     pub max_drafts: u32,
+    /// What the shards propose drafts with, beside the n-grams of the router.
+    pub draft_source: Option<DraftSource>,
     /// From the model's generation config.
     pub sampling_defaults: SamplingDefaults,
 }
@@ -93,6 +98,11 @@ impl Limits {
             cache_tokens,
             body_bytes: body_bytes as usize,
             max_drafts: if shard.can_verify_drafts { flags.speculate } else { 0 },
+            draft_source: match shard.draft_source() {
+                text_gen_proto::DraftSource::NoDraftSource => None,
+                text_gen_proto::DraftSource::DraftModel => Some(DraftSource::DraftModel),
+                text_gen_proto::DraftSource::MtpHead => Some(DraftSource::MtpHead),
+            },
             sampling_defaults: shard.sampling_defaults.clone().unwrap_or_default(),
         })
     }

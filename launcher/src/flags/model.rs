@@ -20,6 +20,9 @@ pub struct ModelFlags {
     /// A Hub id, folder or tokenizer.json to take the tokenizer from [default: the model]
     #[arg(long, env, value_name = "TOKENIZER")]
     tokenizer_id: Option<String>,
+    /// A small model with the same tokenizer, on the Hub or in a folder, that drafts tokens for speculative decoding
+    #[arg(long, env, value_name = "MODEL", value_parser = NonEmptyStringValueParser::new())]
+    draft_model: Option<String>,
     /// A file that replaces tokenizer_config.json, and so the chat template
     #[arg(long, env, value_name = "FILE")]
     #[serde(rename = "tokenizer_config")]

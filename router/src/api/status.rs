@@ -13,7 +13,7 @@ use serde::Serialize;
 use text_gen_control::VERSION;
 
 use super::{ApiError, outcome::Probe, tgi};
-use crate::engine::ServerState;
+use crate::{engine::ServerState, speculation::DraftSource};
 
 #[derive(Serialize, JsonSchema)]
 pub struct Unhealthy {
@@ -60,6 +60,8 @@ pub struct Info {
     waiting_served_ratio: f32,
     /// The most draft tokens that a step verifies for a request. 0 if speculation is off, or the model cannot use it.
     speculate: u32,
+    /// `draft_model` or `mtp`, if that proposes drafts beside the n-gram lookup.
+    draft_source: Option<&'static str>,
     validation_workers: u32,
     /// Prompts in one request.
     max_client_batch_size: u32,
@@ -118,6 +120,10 @@ pub async fn info(State(server): State<Arc<ServerState>>) -> Result<Json<Info>, 
         max_waiting_tokens: 0,
         waiting_served_ratio: 0.0,
         speculate: limits.max_drafts,
+        draft_source: limits.draft_source.map(|source| match source {
+            DraftSource::DraftModel => "draft_model",
+            DraftSource::MtpHead => "mtp",
+        }),
         validation_workers: limits.flags.validation_workers,
         max_client_batch_size: limits.flags.max_client_batch_size,
         router: env!("CARGO_PKG_NAME"),

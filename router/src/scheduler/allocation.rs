@@ -172,7 +172,7 @@ impl Running {
         self.free_behind_windows(cache, config);
     }
 
-    /// Keeps the positions of the accepted drafts, and gives back the blocks that only the others needed.
+    /// Keeps the positions of the accepted drafts, and gives back the blocks that only the others or a lookahead needed.
     pub fn roll_back(&mut self, length: usize, cache: &mut Cache, config: &Config) {
         self.num_computed_tokens = length;
         self.free_blocks_from(length.div_ceil(config.block_size), cache);

@@ -1,11 +1,11 @@
-//! Speculative decoding: adds draft tokens to a step's decodes.
+//! Speculative decoding: adds draft tokens to a step's decodes, and room for the shards to propose the next.
 //!
 //! A draft is only a guess, so it gets what nobody else needs: the rest of the step's tokens, and blocks that no other
 //! running request has reserved.
 
 use super::{
     Scheduler,
-    messages::{Request, Step},
+    messages::{Request, RequestId, Step},
     plan::Reserved,
 };
 
@@ -22,10 +22,10 @@ impl Scheduler {
         }
         let used: usize = step.rows.iter().map(|row| row.count).sum();
         let mut spare_tokens = config.prefill_tokens + config.slots as usize - used;
-        for row in step.rows.iter_mut().filter(|row| row.sample && row.count == 1) {
+        for row in step.rows.iter_mut().filter(|row| row.sample && !row.is_prefill()) {
             let index = self.running_index(row.request).expect("a request with a row is running");
             let running = &mut self.running[index];
-            if row.start < running.sequence.request.prompt_length || running.sequence.rows_in_flight > 1 {
+            if !running.sequence.may_speculate(row) {
                 continue;
             }
             reserved.remove(running, config);
@@ -40,6 +40,29 @@ impl Scheduler {
                 running.allocate(row.start + row.count, &mut step.block_edits, &mut self.cache, config);
                 running.sequence.has_drafts_in_flight = row.num_drafts > 0;
             }
+            reserved.add(running, config);
+        }
+    }
+
+    pub(super) fn add_lookahead(
+        &mut self,
+        step: &mut Step,
+        reserved: &mut Reserved,
+        mut wanted: impl FnMut(RequestId) -> usize,
+    ) {
+        let config = &self.config;
+        for row in &mut step.rows {
+            let wanted @ 1.. = wanted(row.request) else { continue };
+            let index = self.running_index(row.request).expect("a request with a row is running");
+            let (running, end) = (&mut self.running[index], row.start + row.count);
+            if !running.sequence.may_speculate(row) {
+                continue;
+            }
+            reserved.remove(running, config);
+            let room = running.capacity(|pool| reserved.spare_blocks(pool, &self.cache), config);
+            row.lookahead = wanted.min(room.min(running.sequence.max_tokens() - 1) - end);
+            running.allocate(end + row.lookahead, &mut step.block_edits, &mut self.cache, config);
+            running.sequence.has_drafts_in_flight |= row.lookahead > 0;
             reserved.add(running, config);
         }
     }

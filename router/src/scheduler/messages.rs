@@ -135,6 +135,8 @@ pub struct Row {
     pub count: usize,
     /// How many of its last positions hold draft tokens.
     pub num_drafts: usize,
+    /// How many positions after its last have blocks, for the shards to propose the next drafts in.
+    pub lookahead: usize,
     pub sample: bool,
     pub score: bool,
 }

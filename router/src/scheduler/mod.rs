@@ -113,10 +113,10 @@ impl Scheduler {
         self.cache.find_hit(sequence, &self.config).len() * self.config.block_size
     }
 
-    /// An open request's prompt, and its output as far as results have told.
-    pub fn tokens(&self, id: RequestId) -> Option<&[u32]> {
+    /// An open request, with its output as far as results have told.
+    pub fn request(&self, id: RequestId) -> Option<&Request> {
         let running = self.running_index(id).map(|index| &self.running[index].sequence);
-        Some(&running.or_else(|| self.waiting.get(&id))?.request.tokens)
+        Some(&running.or_else(|| self.waiting.get(&id))?.request)
     }
 
     pub fn steps_in_flight(&self) -> usize {
@@ -223,7 +223,7 @@ impl Scheduler {
             }
         }
         if let Some(running) = index.map(|index| &mut self.running[index]) {
-            if row.num_drafts > 0 {
+            if row.num_drafts + row.lookahead > 0 {
                 running.roll_back(computed, &mut self.cache, &self.config);
             }
             running.confirm(computed, &mut self.cache, &self.config);

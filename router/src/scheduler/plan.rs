@@ -64,10 +64,13 @@ impl Scheduler {
     ///
     /// `propose` is the source of draft tokens. It is asked for each decoding request that has no row in flight, oldest
     /// first, with the most drafts that the request may have. Those that it returns are sent.
+    ///
+    /// `lookahead` says for the same requests how many tokens the shards should propose. They may get room for fewer.
     pub fn plan(
         &mut self,
         is_held: impl Fn(RequestId) -> bool,
         propose: impl FnMut(&Request, usize) -> Vec<u32>,
+        lookahead: impl FnMut(RequestId) -> usize,
     ) -> Option<Step> {
         if self.in_flight.len() >= self.config.pipeline_depth {
             return None;
@@ -97,6 +100,7 @@ impl Scheduler {
             return None;
         }
         self.add_drafts(&mut step, &mut reserved, propose);
+        self.add_lookahead(&mut step, &mut reserved, lookahead);
         self.add_snapshots(&mut step, &reserved);
         self.next_step_id += 1;
         let (rows, drafts) = (step.rows.clone(), step.drafts.clone());
@@ -220,6 +224,6 @@ impl Scheduler {
         let score = start + 1 < prompt_length && sequence.next_to_score().is_some_and(|next| next < end);
         sequence.rows_in_flight += 1;
         sequence.num_output_placeholders += usize::from(sample);
-        step.rows.push(Row { request, slot, start, count: end - start, num_drafts: 0, sample, score });
+        step.rows.push(Row { request, slot, start, count: end - start, num_drafts: 0, lookahead: 0, sample, score });
     }
 }

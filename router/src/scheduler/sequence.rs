@@ -11,7 +11,8 @@ use super::{
 pub struct Sequence {
     pub request: Request,
     pub rows_in_flight: usize,
-    /// Until their result is back, nobody knows where its next row starts.
+    /// Until their result is back, nobody knows where its next row starts. A lookahead counts too, since its blocks
+    /// are given back then.
     pub has_drafts_in_flight: bool,
     /// Tokens that steps in flight are sure to sample. The shard can use them before they are seen here.
     pub num_output_placeholders: usize,
@@ -43,6 +44,11 @@ impl Sequence {
     /// Whether every token that the request may have is sampled, or about to be.
     pub fn reached_max_tokens(&self) -> bool {
         self.num_tokens() - self.request.prompt_length >= self.request.max_new_tokens
+    }
+
+    /// Whether `row` is a decode, and its only row in flight.
+    pub fn may_speculate(&self, row: &Row) -> bool {
+        row.sample && !row.is_prefill() && row.start >= self.request.prompt_length && self.rows_in_flight == 1
     }
 
     /// How many drafts it may have. All that they yield must fit, and be computed at the same scale. Recurrent state

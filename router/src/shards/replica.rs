@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     scheduler::{BadResult, Event, Request, RequestId, Row, Scheduler},
-    speculation::{Drafter, Speculator},
+    speculation::{Drafter, Speculator, Timing},
 };
 
 pub type Events = Vec<(RequestId, Event)>;
@@ -106,6 +106,10 @@ impl Replica {
         let (began, device_time) = (Instant::now(), Duration::from_nanos(result.device_nanoseconds));
         let idle = self.sent_to_idle_shards.take().map(|sent| (began - sent).saturating_sub(device_time));
         let rows: Vec<Row> = self.scheduler.awaited().unwrap_or_default().to_vec();
+        let lookaheads = Duration::from_nanos(result.lookahead_nanoseconds);
+        let timing = Timing { rows: device_time.saturating_sub(lookaheads), lookaheads, idle };
+        let proposals = wire::decode_proposals(&result, &rows);
+        self.metrics.proposed(proposals.values().map(|proposal| proposal.len()).sum());
         let unasked = BadResult { step_id: result.step_id, fault: "came unasked" };
         let result = self.scheduler.awaited().ok_or(unasked).and_then(|rows| wire::decode_result(result, rows));
         let earlier = events.len();
@@ -123,11 +127,11 @@ impl Replica {
             shard_failure("Shard 0 broke the protocol".to_owned(), format!("Stopped because {error}."))
         })?;
         self.watchdog.answered(device_time);
-        self.masker.answered(device_time);
-        self.speculator.observe(&rows, (device_time, idle), &self.scheduler, |id| self.masker.allows_drafts(id));
+        self.masker.answered(timing.rows);
+        self.speculator.observe(&rows, proposals, timing, &self.scheduler, |id| self.masker.allows_drafts(id));
         // A step that drafts have made longer is no measure of how long a stream waits for a decode.
         if rows.iter().any(|row| row.is_prefill()) || rows.iter().all(|row| row.num_drafts == 0) {
-            self.chunk_sizer.observe(Chunks::of(&rows), device_time);
+            self.chunk_sizer.observe(Chunks::of(&rows), timing.rows);
         }
         self.scheduler.limit_chunks(self.chunk_sizer.limits());
         self.metrics.answered(device_time, began.elapsed());
@@ -150,7 +154,11 @@ impl Replica {
             let step = if self.masker.has_pending() || is_busy && self.speculator.is_drafting() {
                 None
             } else {
-                self.scheduler.plan(|id| self.masker.holds_back(id), |request, _| self.speculator.drafts(request.id))
+                self.scheduler.plan(
+                    |id| self.masker.holds_back(id),
+                    |request, _| self.speculator.drafts(request.id),
+                    |id| self.speculator.lookahead_length(id),
+                )
             };
             let Some(step) = step else { return self.metrics.count(self.scheduler.stats()) };
             if !is_busy {
@@ -159,7 +167,9 @@ impl Replica {
             self.metrics.sent(&step);
             self.masker.sent(&step);
             self.watchdog.sent(step.rows.iter().map(|row| row.count).sum());
-            self.ranks.send(wire::encode_step(step, &mut settings_of, |id| self.masker.constrains(id)));
+            let (is_masked, lookahead_of) = (|id| self.masker.constrains(id), |id| self.speculator.lookahead(id));
+            let step = wire::encode_step(step, &mut settings_of, is_masked, lookahead_of);
+            self.ranks.send(step);
             // Lets the connection write the step, so that the shards compute while the rest is done.
             tokio::task::yield_now().await;
         }

@@ -70,7 +70,8 @@ impl Starter {
         };
         let scheduler = Scheduler::new(info.limits.scheduler_config(&info.shard));
         let chunk_sizer = ChunkSizer::new(self.flags.max_batch_prefill_tokens);
-        let speculator = Speculator::new(info.limits.max_drafts, info.shard.pipeline_depth > 1);
+        let speculator =
+            Speculator::new(info.limits.max_drafts, info.shard.pipeline_depth > 1, info.limits.draft_source);
         let mut replica =
             Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout), chunk_sizer, speculator);
         warm_up(&mut replica, &info, vocabulary.sample).await?;

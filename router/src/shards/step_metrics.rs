@@ -35,6 +35,10 @@ impl StepMetrics {
         }
     }
 
+    pub fn proposed(&self, tokens: usize) {
+        METRICS.proposed_tokens.inc_by(tokens as u64);
+    }
+
     pub fn count(&mut self, stats: Stats) {
         METRICS.cached_tokens.inc_by(stats.cached_tokens - self.counted.cached_tokens);
         METRICS.preemptions.inc_by(stats.preemptions - self.counted.preemptions);

@@ -1,14 +1,20 @@
 //! Translates between the scheduler's messages and the shard contract.
 
+use std::collections::HashMap;
+
 use text_gen_proto::{self as proto, RowFlag};
 
-use crate::scheduler::{BadResult, RequestId, Row, RowError, RowOutput, Sampled, Score, StateCopy, Step, StepResult};
+use crate::{
+    scheduler::{BadResult, RequestId, Row, RowError, RowOutput, Sampled, Score, StateCopy, Step, StepResult},
+    speculation::{Lookahead, Proposal},
+};
 
 /// `settings_of` gives a request's sampling and its trace context.
 pub fn encode_step(
     step: Step,
     mut settings_of: impl FnMut(RequestId) -> (proto::Sampling, String),
     is_masked: impl Fn(RequestId) -> bool,
+    lookahead_of: impl Fn(RequestId) -> Lookahead,
 ) -> proto::Step {
     let column = |field: fn(&Row) -> u32| pack(step.rows.iter().map(field));
     let flag = |set: bool, flag: RowFlag| if set { flag as u8 } else { 0 };
@@ -22,7 +28,19 @@ pub fn encode_step(
             traceparent,
         }
     });
+    let lookaheads = (0..).zip(&step.rows).filter(|(_, row)| row.lookahead > 0).map(|(index, row)| {
+        let Lookahead { chance_at_ends, min_chance } = lookahead_of(row.request);
+        let [chance_at_zero, chance_at_one] = chance_at_ends.map(|chance| chance as f32);
+        proto::Lookahead {
+            row: index,
+            count: row.lookahead as u32,
+            chance_at_zero,
+            chance_at_one,
+            min_chance: min_chance as f32,
+        }
+    });
     proto::Step {
+        lookaheads: lookaheads.collect(),
         id: step.id,
         admissions: admissions.collect(),
         block_edits: pack(
@@ -78,6 +96,18 @@ pub fn decode_result(result: proto::StepResult, rows: &[Row]) -> Result<StepResu
     Ok(StepResult { step_id, rows })
 }
 
+/// What the shards have proposed. It is only a guess, so what was not asked for is dropped.
+pub fn decode_proposals(result: &proto::StepResult, rows: &[Row]) -> HashMap<RequestId, Proposal> {
+    let decode = |proposal: &proto::Proposal| {
+        let row = rows.get(proposal.row as usize)?;
+        let probabilities = proposal.probabilities.iter().map(|&probability| f64::from(probability));
+        let pairs = proposal.tokens.iter().copied().zip(probabilities).take(row.lookahead);
+        let own: Proposal = pairs.take_while(|(_, probability)| (0.0..=1.0).contains(probability)).collect();
+        (!own.is_empty()).then_some((row.request, own))
+    };
+    result.proposals.iter().filter_map(decode).collect()
+}
+
 /// How many tokens each row yielded, unless the column does not fit the rows.
 fn token_counts(column: &[u8], rows: &[Row]) -> Option<Vec<usize>> {
     if column.is_empty() && rows.iter().all(|row| row.num_drafts == 0) {
@@ -122,6 +152,7 @@ mod tests {
             start: 9,
             count,
             num_drafts,
+            lookahead: 0,
             sample,
             score: false,
         };
@@ -135,8 +166,9 @@ mod tests {
 
     #[test]
     fn drafts_are_counted_for_every_row_or_for_none() {
-        let encode =
-            |rows, drafts| encode_step(Step { rows, drafts, ..Step::default() }, |_| unreachable!(), |_| false);
+        let encode = |rows, drafts| {
+            encode_step(Step { rows, drafts, ..Step::default() }, |_| unreachable!(), |_| false, |_| unreachable!())
+        };
         let step = encode(rows(), vec![7, 8]);
         assert_eq!((step.counts, step.draft_counts, step.drafts), (pack([5, 3, 1]), pack([0, 2, 0]), pack([7, 8])));
         assert!(encode(rows()[2..].to_vec(), Vec::new()).draft_counts.is_empty());
@@ -150,7 +182,7 @@ mod tests {
             snapshots: vec![StateCopy { group: 5, source: 7, destination: 8 }],
             ..Step::default()
         };
-        let step = encode_step(step, |_| unreachable!(), |_| false);
+        let step = encode_step(step, |_| unreachable!(), |_| false, |_| unreachable!());
         assert_eq!([step.block_edits, step.restores, step.snapshots], [pack(1..=4), pack(5..=7), pack([5, 7, 8])]);
     }
 

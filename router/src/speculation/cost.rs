@@ -18,6 +18,10 @@ const PRIOR_WEIGHT: f64 = 2.0;
 const DECAY: f64 = 0.99;
 /// Noise must not make drafts look free.
 const MIN_DRAFT: f64 = 0.03;
+/// Until it is measured: a draft model is a tenth of the model.
+const PRIOR_PROPOSAL: f64 = 0.1;
+/// A draft model that is too slow stays so, and each try of it costs much.
+const PROPOSAL_DECAY: f64 = 0.998;
 
 #[derive(Clone, Copy)]
 pub struct Cost {
@@ -31,6 +35,8 @@ pub struct Cost {
 pub struct CostModel {
     /// The rows of the latest steps without drafts, and their mean seconds.
     plain: Option<(usize, f64)>,
+    /// The seconds of the fastest step so far.
+    fastest: Option<f64>,
     classes: [Measured; CLASSES],
 }
 
@@ -39,6 +45,9 @@ struct Measured {
     /// Sums over steps: of their drafts for each row, and of the shares by which they took longer.
     drafts: f64,
     extra: f64,
+    /// Likewise of the tokens that the shards proposed for each row, and of the shares of a step that this took.
+    proposed: f64,
+    proposing: f64,
     idle: f64,
 }
 
@@ -51,7 +60,10 @@ impl CostModel {
         let (took, drafts) = (took.as_secs_f64(), drafts as f64 / rows as f64);
         let plain = self.plain.filter(|(same, _)| *same == rows).map(|(_, seconds)| seconds);
         let without_drafts = took / (1.0 + drafts * self.at(rows).draft);
+        self.fastest = Some(self.fastest.map_or(took, |fastest| fastest.min(took)));
         let measured = &mut self.classes[class(rows)];
+        measured.proposed *= PROPOSAL_DECAY;
+        measured.proposing *= PROPOSAL_DECAY;
         (measured.drafts, measured.extra) = (DECAY * measured.drafts, DECAY * measured.extra);
         if drafts == 0.0 {
             self.plain = Some((rows, plain.map_or(took, |plain| plain.midpoint(took))));
@@ -66,11 +78,48 @@ impl CostModel {
         }
     }
 
+    /// Takes the time in which the shards proposed some tokens after such a step.
+    pub fn observe_proposals(&mut self, rows: usize, drafts: usize, took: Duration, proposed: usize, spent: Duration) {
+        if took.is_zero() {
+            return;
+        }
+        let without_drafts = took.as_secs_f64() / (1.0 + drafts as f64 / rows as f64 * self.at(rows).draft);
+        let (measured, proposed) = (&mut self.classes[class(rows)], proposed as f64 / rows as f64);
+        measured.proposed += proposed;
+        measured.proposing += (spent.as_secs_f64() / without_drafts).min(2.0 * proposed);
+    }
+
     pub fn at(&self, rows: usize) -> Cost {
-        let Measured { drafts, extra, idle } = self.classes[class(rows)];
-        let prior = MAX_PRIOR.min(rows as f64 / (rows as f64 + PRIOR_FREE_ROWS));
+        self.with_prior(rows, prior(rows))
+    }
+
+    /// For the shards to propose a token, in the unit of `Cost::draft`.
+    pub fn proposal(&self, rows: usize) -> f64 {
+        let Measured { proposed, proposing, .. } = self.classes[class(rows)];
+        (proposing + PRIOR_WEIGHT * PRIOR_PROPOSAL) / (proposed + PRIOR_WEIGHT)
+    }
+
+    /// For drafts that have to be proposed first.
+    ///
+    /// They are never sure enough to be tried at the usual prior for many rows. So where those have added little to the
+    /// fastest step, as on a GPU, this expects the same of drafts.
+    pub fn with_proposals(&self, rows: usize) -> Cost {
+        let plain = self.plain.filter(|&(same, _)| same > 1 && class(same) == class(rows));
+        let of_rows = |((rows, seconds), fastest): ((usize, f64), f64)| {
+            (1.0 - fastest / seconds) * rows as f64 / (rows - 1) as f64
+        };
+        let cost = self.with_prior(rows, plain.zip(self.fastest).map_or(1.0, of_rows).min(prior(rows)));
+        Cost { draft: cost.draft + self.proposal(rows), ..cost }
+    }
+
+    fn with_prior(&self, rows: usize, prior: f64) -> Cost {
+        let Measured { drafts, extra, idle, .. } = self.classes[class(rows)];
         Cost { draft: MIN_DRAFT.max((extra + PRIOR_WEIGHT * prior) / (drafts + PRIOR_WEIGHT)), idle }
     }
+}
+
+fn prior(rows: usize) -> f64 {
+    MAX_PRIOR.min(rows as f64 / (rows as f64 + PRIOR_FREE_ROWS))
 }
 
 fn class(rows: usize) -> usize {

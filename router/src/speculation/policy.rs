@@ -9,8 +9,24 @@ const MIN_SPEEDUP: f64 = 1.03;
 /// How much later a batch may end because of its rejected drafts, as a share of its time.
 const MAX_DELAY: f64 = 0.01;
 
+/// Drafts that pay.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    /// The chance of acceptance that a draft must pass.
+    pub threshold: f64,
+    /// Over steps with no drafts.
+    pub speedup: f64,
+}
+
+impl Choice {
+    /// The share of a step's time that it is sure to save.
+    pub fn saving(self) -> f64 {
+        1.0 - MIN_SPEEDUP / self.speedup
+    }
+}
+
 /// `chances` has, for each row, the chance that each of its guesses is accepted. They fall.
-pub fn draft_lengths(chances: &[Vec<f64>], cost: Cost) -> Vec<usize> {
+pub fn choose(chances: &[Vec<f64>], cost: Cost) -> Option<Choice> {
     // A draft has to yield tokens at a higher rate than the step does without it.
     let mut threshold = cost.draft;
     for _ in 0..3 {
@@ -19,16 +35,14 @@ pub fn draft_lengths(chances: &[Vec<f64>], cost: Cost) -> Vec<usize> {
     while threshold < 1.0 {
         match Forecast::of(chances, threshold, cost) {
             Forecast { speedup: ..MIN_SPEEDUP, .. } => break,
-            Forecast { delay: ..=MAX_DELAY, .. } => {
-                return chances.iter().map(|row| above(row, threshold).len()).collect();
-            }
+            Forecast { delay: ..=MAX_DELAY, speedup } => return Some(Choice { threshold, speedup }),
             _ => threshold += (1.0 - threshold) / 3.0 + 0.01,
         }
     }
-    vec![0; chances.len()]
+    None
 }
 
-fn above(chances: &[f64], threshold: f64) -> &[f64] {
+pub fn above(chances: &[f64], threshold: f64) -> &[f64] {
     &chances[..chances.partition_point(|&chance| chance > threshold)]
 }
 
@@ -69,7 +83,8 @@ mod tests {
     /// Each row has 8 guesses, which are right at its rate.
     fn lengths(rates: &[f64], draft: f64, idle: f64) -> Vec<usize> {
         let chances: Vec<Vec<f64>> = rates.iter().map(|rate| (1..=8).map(|count| rate.powi(count)).collect()).collect();
-        draft_lengths(&chances, Cost { draft, idle })
+        let threshold = choose(&chances, Cost { draft, idle }).map_or(1.0, |choice| choice.threshold);
+        chances.iter().map(|row| above(row, threshold).len()).collect()
     }
 
     #[test]

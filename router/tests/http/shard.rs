@@ -6,6 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 use text_gen_control::VERSION;
 use text_gen_proto::{run_request::Message, shard_server::Shard, *};
 use tokio::sync::{Barrier, Notify, RwLock, mpsc};
@@ -55,6 +56,45 @@ pub struct FakeShard {
     pub last_step: Arc<Mutex<Option<u64>>>,
     /// The seconds that it claims for each step, and for each token in it.
     pub cost: Arc<Mutex<(u64, u64)>>,
+    pub draft_model: Arc<Mutex<DraftModel>>,
+}
+
+#[derive(Default)]
+pub struct DraftModel {
+    /// The share of its tokens that are right. It gives each a probability of 0.7.
+    pub accuracy: f64,
+    /// The cost of one of its passes, as a share of the cost of a step of as many rows.
+    pub size: f64,
+    /// What it has claimed so far.
+    pub seconds: f64,
+}
+
+impl DraftModel {
+    /// `next` gives a row's token at some distance after those that it has yielded, and that token's position.
+    fn propose(
+        &mut self,
+        lookaheads: &[Lookahead],
+        next: impl Fn(usize, u32) -> (u32, u32),
+        cost: (u64, u64),
+        result: &mut StepResult,
+    ) {
+        for &Lookahead { row, count, chance_at_zero, chance_at_one, min_chance } in lookaheads {
+            let chance = chance_at_zero + 0.7 * (chance_at_one - chance_at_zero);
+            let mut proposal = Proposal { row, ..Proposal::default() };
+            for distance in (0..count).take_while(|&distance| chance.powi(distance as i32) >= min_chance) {
+                let (token, position) = next(row as usize, distance);
+                let is_right = StdRng::seed_from_u64(position.into()).random_bool(self.accuracy);
+                proposal.tokens.push(if is_right { token } else { token ^ 1 });
+                proposal.probabilities.push(0.7);
+            }
+            result.proposals.push(proposal);
+        }
+        let lengths = result.proposals.iter().map(|proposal| proposal.tokens.len() as u64);
+        let seconds = self.size * (cost.0 * lengths.clone().max().unwrap_or(0) + cost.1 * lengths.sum::<u64>()) as f64;
+        self.seconds += seconds;
+        result.lookahead_nanoseconds = (seconds * 1e9) as u64;
+        result.device_nanoseconds += result.lookahead_nanoseconds;
+    }
 }
 
 impl FakeShard {
@@ -70,6 +110,7 @@ impl FakeShard {
             script: Arc::default(),
             last_step: Arc::default(),
             cost: Arc::default(),
+            draft_model: Arc::default(),
         }
     }
 
@@ -123,8 +164,21 @@ impl Shard for FakeShard {
                     }
                     let ((each_step, each_token), tokens) =
                         (*shard.cost.lock().unwrap(), words(&step.counts).iter().sum::<u32>());
-                    let mut result = compute(step, masks, shard.script.lock().unwrap().as_deref(), &mut slots);
+                    let script = shard.script.lock().unwrap().clone();
+                    let mut result = compute(step.clone(), masks, script.as_deref(), &mut slots);
                     result.device_nanoseconds = (each_step + each_token * u64::from(tokens)) * 1_000_000_000;
+                    let yielded: Vec<_> = result.details.iter().map(|details| details.top.len() as u32).collect();
+                    let next = |row: usize, distance| {
+                        let position = words(&step.starts)[row] + yielded[row] + 1 + distance;
+                        let admit = &slots[&words(&step.slots)[row]];
+                        (sample(admit, position, script.as_deref(), None).unwrap() % EOS, position)
+                    };
+                    shard.draft_model.lock().unwrap().propose(
+                        &step.lookaheads,
+                        next,
+                        (each_step, each_token),
+                        &mut result,
+                    );
                     if words(&result.tokens).contains(&(FATAL as u32)) && shard.rank == 0 {
                         return;
                     }

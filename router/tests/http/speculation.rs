@@ -4,12 +4,12 @@
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
 use text_gen_control::{Cause, Limits, Verdict};
-use text_gen_proto::{StartResponse, Step};
+use text_gen_proto::{DraftSource, StartResponse, Step};
 
 use crate::{
     client::until,
     rig::{Rig, ask, flags},
-    shard::{FATAL, POISON, facts, words},
+    shard::{DraftModel, FATAL, POISON, facts, words},
 };
 
 const PROMPT: &str = "the quick brown fox jumps over the lazy dog, and runs far away into the woods";
@@ -126,12 +126,17 @@ async fn one_step_is_in_flight_while_drafts_pay_and_two_otherwise() {
 }
 
 /// The seconds that the shard claims for a batch.
-async fn seconds(speculate: u32, script: &str, streams: usize, (each_step, each_token): (u64, u64)) -> f64 {
-    let rig = rig_with(speculate, facts(), script, (each_step, each_token)).await;
+async fn seconds(speculate: u32, script: &str, streams: usize, cost: (u64, u64)) -> f64 {
+    seconds_on(&rig_with(speculate, facts(), script, cost).await, script, streams).await
+}
+
+async fn seconds_on(rig: &Rig, script: &str, streams: usize) -> f64 {
+    let (each_step, each_token) = *rig.shards[0].cost.lock().unwrap();
     let body = json!({"prompt": vec![PROMPT; streams], "max_tokens": script.len()});
     assert_eq!(rig.post("/v1/completions", body).await.1["choices"][streams - 1]["text"], script);
-    let tokens: u32 = steps(&rig).iter().flat_map(|step| words(&step.counts)).sum();
-    (each_step * steps(&rig).len() as u64 + each_token * u64::from(tokens)) as f64
+    let tokens: u32 = steps(rig).iter().flat_map(|step| words(&step.counts)).sum();
+    let drafting = rig.shards[0].draft_model.lock().unwrap().seconds;
+    (each_step * steps(rig).len() as u64 + each_token * u64::from(tokens)) as f64 + drafting
 }
 
 #[tokio::test]
@@ -181,5 +186,63 @@ async fn a_crash_among_drafts_is_blamed_after_no_more_restarts_than_any_other() 
         let events = call.remaining_events().await;
         let text: String = events.iter().filter_map(|event| event["token"]["text"].as_str()).collect();
         assert_eq!(text, PROMPT[..fatal_at]);
+    }
+}
+
+async fn rig_with_draft_model(script: &str, cost: (u64, u64), accuracy: f64, size: f64) -> Rig {
+    let rig =
+        rig_with(8, StartResponse { draft_source: DraftSource::DraftModel.into(), ..facts() }, script, cost).await;
+    *rig.shards[0].draft_model.lock().unwrap() = DraftModel { accuracy, size, seconds: 0.0 };
+    rig
+}
+
+/// No n-gram helps with it.
+fn random_text(length: usize) -> String {
+    let random = &mut StdRng::seed_from_u64(0);
+    (0..length).map(|_| random.random_range('!'..='~')).collect()
+}
+
+#[tokio::test]
+async fn a_draft_model_gains_where_it_is_cheap_and_right_and_loses_next_to_nothing_elsewhere() {
+    let script = random_text(600);
+    for (accuracy, size, streams, cost, least_speedup) in [
+        (0.7, 0.05, 1, (30, 1), 1.9),
+        (0.7, 0.05, 16, (400, 1), 1.8),
+        (0.0, 0.1, 1, (30, 1), 0.97),
+        (0.7, 1.0, 1, (30, 1), 0.97),
+        (0.7, 0.1, 16, (4, 1), 0.97),
+    ] {
+        let with_drafts =
+            seconds_on(&rig_with_draft_model(&script, cost, accuracy, size).await, &script, streams).await;
+        let speedup = seconds(0, &script, streams, cost).await / with_drafts;
+        println!("SPEEDUP {speedup}");
+        assert!(speedup > least_speedup, "{speedup} at {accuracy} and size {size}, {streams} streams and {cost:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_stream_is_the_same_with_a_draft_model_also_under_a_grammar() {
+    let script = random_text(80);
+    for parameters in [json!({}), json!({"grammar": {"type": "regex", "value": "[^a-d]{70}"}})] {
+        let (off, on) = (rig(0, &script).await, rig_with_draft_model(&script, MEMORY_BOUND, 0.8, 0.05).await);
+        assert_eq!(events(&on, &parameters).await, events(&off, &parameters).await, "{parameters}");
+        let (_, right, wrong) = drafts(&on, &script);
+        assert!(right > 20 && wrong > 0, "{parameters}: {right}, {wrong}");
+        assert_eq!(on.get("/info").await.1["draft_source"], "draft_model");
+    }
+}
+
+#[tokio::test]
+async fn a_draft_model_is_left_out_where_n_grams_match_or_the_output_is_too_short_to_repay_the_prompt() {
+    let asked = |rig: &Rig| steps(rig).iter().filter(|step| !step.lookaheads.is_empty()).count();
+    let copy = PROMPT.repeat(8);
+    let rig = rig_with_draft_model(&copy, MEMORY_BOUND, 0.8, 0.05).await;
+    seconds_on(&rig, &copy, 1).await;
+    assert!((1..20).contains(&asked(&rig)), "{}", asked(&rig));
+
+    for (new_tokens, is_asked) in [(10, false), (200, true)] {
+        let rig = rig_with_draft_model(&random_text(200), MEMORY_BOUND, 0.8, 0.05).await;
+        rig.post("/generate", ask(&PROMPT.repeat(20), new_tokens)).await;
+        assert_eq!(asked(&rig) > 0, is_asked);
     }
 }

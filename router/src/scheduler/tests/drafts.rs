@@ -82,9 +82,25 @@ fn a_result_may_go_on_only_after_a_token_that_was_its_draft() {
         world.add(prompt(4, 0, 0), 9, true, false);
         world.plan();
         world.finish_step(|| false);
-        let step_id = world.scheduler.plan(|_| false, |_, _| vec![5]).unwrap().id;
+        let step_id = world.scheduler.plan(|_| false, |_, _| vec![5], |_| 0).unwrap().id;
         let sampled = tokens.iter().map(|&id| Sampled { id, score: Score::default() }).collect();
         let rows = vec![Ok(RowOutput { sampled, scores: Vec::new() })];
         assert_eq!(world.scheduler.complete(StepResult { step_id, rows }, &mut Vec::new()).is_ok(), is_good);
     }
+}
+
+#[test]
+fn a_lookahead_gets_only_spare_blocks_and_stops_at_the_length_limit() {
+    let lookaheads = |config, prompts: &[(u32, usize)]| -> Vec<usize> {
+        let mut world = World::new(config);
+        world.lookahead = 4;
+        for (name, &(length, new_tokens)) in (0..).zip(prompts) {
+            world.add(prompt(0, name, length), new_tokens, true, false);
+        }
+        let steps = world.run_dry();
+        assert_eq!(world.scheduler.stats().preemptions, 0);
+        steps.iter().map(|step| step.rows[0].lookahead).collect()
+    };
+    assert_eq!(lookaheads(roomy(2), &[(10, 8)]), [0, 0, 4, 4, 3, 2, 1, 0]);
+    assert_eq!(lookaheads(Config { pool_blocks: vec![2], ..roomy(1) }, &[(13, 12), (5, 4)])[..5], [0, 2, 1, 0, 4]);
 }

@@ -101,6 +101,7 @@ fn run_random_schedule(seed: u64) -> Seen {
     let holds = rng.random_bool(0.5);
     let mut world = World::new(config.clone());
     world.drafter = Drafter::random(rng);
+    world.lookahead = [0, 0, 2, 9][seed as usize % 4];
     for _ in 0..150 {
         match rng.random_range(0..200) {
             _ if rng.random_bool(crash_rate) => world.crash(),
@@ -168,6 +169,8 @@ const COMMON_EVENTS: &[&str] = &[
     "a chunk that ends at an image",
     "drafts beyond a window",
     "a snapshot after drafts",
+    "a lookahead into another block",
+    "a lookahead after drafts",
     "a sequence longer than its pool",
     "a crash with a step in flight",
     "a crash with drafts in flight",

@@ -105,7 +105,7 @@ impl Shard {
         let mut written = Vec::new();
         for row in rows {
             for (group, &CacheGroup { kind, pool }) in self.config.groups.iter().enumerate() {
-                let used = first_read(kind, row.start) / size..(row.start + row.count).div_ceil(size);
+                let used = first_read(kind, row.start) / size..(row.start + row.count + row.lookahead).div_ceil(size);
                 for index in if kind == CacheKind::State { 0..1 } else { used } {
                     let block = self.slots[&row.slot].block(group, index);
                     users[pool][block] += 1;
@@ -133,6 +133,7 @@ impl Shard {
         slot.tokens.extend(drafts);
         assert_eq!(slot.request, row.request, "a row runs in another request's slot");
         assert!(row.count > drafts.len() && end <= slot.tokens.len(), "a row goes past the slot's tokens");
+        assert!(row.sample || row.lookahead == 0, "a lookahead follows no token");
         assert!(row.start >= slot.position, "a position is computed twice");
         assert_eq!(row.sample, end == slot.tokens.len(), "exactly the row that reaches the end samples");
         assert!(self.config.can_chunk || end >= slot.prompt_length, "a prompt was chunked");
@@ -178,6 +179,12 @@ impl Shard {
             for position in writes {
                 self.memory[pool][address(position)] = cell(position).filter(|_| !slot.is_ruined);
             }
+            // A lookahead spoils what it may write, so a later read of that is caught.
+            for position in
+                (slot.position..end + row.lookahead).filter(|_| row.lookahead > 0 && kind != CacheKind::State)
+            {
+                self.memory[pool][address(position)] = None;
+            }
         }
 
         let scored = (row.start..end).filter(|position| row.score && position + 1 < slot.prompt_length);
@@ -209,6 +216,11 @@ impl Shard {
             ("a chunk that ends at an image", image(&|image| image.is_bidirectional && image.positions.start == end)),
             ("drafts beyond a window", !drafts.is_empty() && has_slid),
             ("a snapshot after drafts", !drafts.is_empty() && is_saved),
+            (
+                "a lookahead into another block",
+                end.div_ceil(config.block_size) * config.block_size < end + row.lookahead,
+            ),
+            ("a lookahead after drafts", !drafts.is_empty() && row.lookahead > 0),
             ("a sequence longer than its pool", config.groups.iter().any(is_past_pool)),
         ];
         seen.extend(events.into_iter().filter_map(|(name, has_happened)| has_happened.then_some(name)));

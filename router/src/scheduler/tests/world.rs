@@ -29,6 +29,8 @@ pub struct World {
     /// For the requests that are added from here on.
     pub keys: ExtraKeys,
     pub drafter: Drafter,
+    /// What every request asks for.
+    pub lookahead: usize,
     keys_by_request: KeysByRequest,
     config: Config,
     shard: Shard,
@@ -47,6 +49,7 @@ impl World {
             held: BTreeSet::new(),
             keys: ExtraKeys::default(),
             drafter: Drafter::new(0, 0.0),
+            lookahead: 0,
             keys_by_request: KeysByRequest::new(),
             shard: Shard::new(&config),
             open: BTreeMap::new(),
@@ -103,7 +106,7 @@ impl World {
                 assert!(rows.all(|row| row.request != request.id), "drafts are asked for with a row in flight");
                 self.drafter.propose(&Model(self.config.length_scaling), request)
             };
-            let step = self.scheduler.plan(|id| self.held.contains(&id), propose);
+            let step = self.scheduler.plan(|id| self.held.contains(&id), propose, |_| self.lookahead);
             let is_idle = step.is_none();
             step.iter().for_each(|step| self.check_drafts_take_no_reserved_block(step));
             step.iter().flat_map(|step| &step.rows).for_each(|row| self.check_row(row));
@@ -117,7 +120,7 @@ impl World {
                 return;
             }
         }
-        assert!(self.scheduler.plan(|_| false, |_, _| Vec::new()).is_none(), "the pipeline is overfull");
+        assert!(self.scheduler.plan(|_| false, |_, _| Vec::new(), |_| 0).is_none(), "the pipeline is overfull");
     }
 
     /// Runs the oldest step in flight, if there is one, and returns it.
@@ -155,8 +158,11 @@ impl World {
 
     fn check_row(&self, row: &Row) {
         let request = &self.open.get(&row.request).expect("a row for a request that has ended").request;
-        assert!(row.start + row.count < request.prompt_length + request.max_new_tokens, "a row past max_new_tokens");
+        let end = row.start + row.count + row.lookahead;
+        assert!(end < request.prompt_length + request.max_new_tokens, "a row past max_new_tokens");
         assert!(!self.held.contains(&row.request), "a row for a request that is held back");
+        let mut in_flight = self.in_flight.iter().flat_map(|step| &step.rows);
+        assert!(in_flight.all(|own| own.request != row.request || own.lookahead == 0), "a row follows a lookahead");
         assert!(!row.score || request.scored.is_some(), "a prompt is scored unasked");
     }
 
@@ -189,7 +195,8 @@ impl World {
     fn check_drafts_take_no_reserved_block(&self, step: &Step) {
         let (Scheduler { cache, running, .. }, config) = (&self.scheduler, &self.config);
         let blocks = |positions: usize| positions.div_ceil(config.block_size);
-        let has_grown = |row: &Row| blocks(row.start + row.count) > blocks(row.start + row.count - row.num_drafts);
+        let has_grown =
+            |row: &Row| blocks(row.start + row.count + row.lookahead) > blocks(row.start + row.count - row.num_drafts);
         if step.rows.iter().any(has_grown) {
             for pool in config.pools().filter(|&pool| config.attention_groups_in(pool) > 0) {
                 let reserved: usize = running.iter().map(|running| running.reserved_blocks(pool, config)).sum();
