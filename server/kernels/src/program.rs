@@ -186,6 +186,12 @@ impl Program {
         }
     }
 
+    /// Lets programs that were recorded for blocks of the same sizes take turns with one cache.
+    pub fn swap_pools(&mut self, other: &mut Self) {
+        assert!(self.pools.iter().map(BlockPool::block_bytes).eq(other.pools.iter().map(BlockPool::block_bytes)));
+        std::mem::swap(&mut self.pools, &mut other.pools);
+    }
+
     pub fn copy_block(&mut self, cpu: &mut Cpu, pool: usize, source: usize, destination: usize) {
         self.pools[pool].copy_block(cpu, source, destination);
     }

@@ -135,6 +135,10 @@ impl Program {
         Ok(Self(kernels::Program::new(pools.collect::<Result<_, _>>()?)))
     }
 
+    fn swap_pools(&mut self, mut other: PyRefMut<'_, Self>) {
+        self.0.swap_pools(&mut other.0);
+    }
+
     fn copy_block(&mut self, cpu: &Bound<'_, Cpu>, pool: usize, source: usize, destination: usize) {
         cpu.get().run(cpu.py(), |cpu| self.0.copy_block(cpu, pool, source, destination));
     }
