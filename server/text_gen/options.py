@@ -32,6 +32,18 @@ class ModelOptions:
     quantize: Quantize | None = None
     trust_remote_code: bool = False
     gpu: GpuOptions = GpuOptions()
+    speculate: int = 8
+    draft_model: str | None = None
+
+    @property
+    def wants_mtp(self) -> bool:
+        """Whether the checkpoint's own head is to draft, if it has one."""
+        return self.speculate > 0 and not self.draft_model
+
+    @property
+    def draft_quantize(self) -> Quantize | None:
+        """Rounding a draft model changes no output. On a CPU it halves the time, and 4 bits would cost many drafts."""
+        return "int8" if self.quantize or not self.on_gpu else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +69,7 @@ class CheckOptions(ModelOptions):
 class ShardOptions(ModelOptions):
     folder: Path
     rendezvous_file: Path
+    draft_folder: Path | None = None
     rank: int = 0
     shared_memory_fd: int | None = None
     socket: Path | None = None

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from text_gen.layers.cache import CacheLayout
+from text_gen.layers.cache import CacheLayout, CacheSpec
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.rope import LengthScaling, Rope
 from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
@@ -16,6 +16,8 @@ from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingP
 UNSEEN = 2**32 - 1
 # Stands for the token of a sample request that ended in a fault.
 FAILED = 2**32 - 2
+
+DraftSource = Literal["DRAFT_MODEL", "MTP_HEAD"]
 
 
 def no_ids() -> Ids:
@@ -77,9 +79,12 @@ class ModelInfo:
     can_exceed_context: bool = False
     is_encoder_decoder: bool = False
     can_verify_drafts: bool = False
+    draft_source: DraftSource | None = None
 
     @staticmethod
-    def of(model: Decoder, device: str, dtype: str, *, can_verify_drafts: bool) -> "ModelInfo":
+    def of(
+        model: Decoder, device: str, dtype: str, *, can_verify_drafts: bool, has_draft_model: bool = False
+    ) -> "ModelInfo":
         return ModelInfo(
             device,
             dtype,
@@ -88,6 +93,7 @@ class ModelInfo:
             length_scaling=model.length_scaling,
             can_exceed_context=model.can_exceed_context,
             can_verify_drafts=can_verify_drafts,
+            draft_source="DRAFT_MODEL" if has_draft_model else "MTP_HEAD" if model.mtp else None,
         )
 
 
@@ -138,6 +144,37 @@ class Launched(NamedTuple):
     tokens: Sequence[int]
     # Any thread may call it.
     wait: Callable[[], StepOutput]
+    # Waits for the tokens that are `UNSEEN`. Only a back end with a `draft_runner` gives it.
+    read_tokens: Callable[[], Sequence[int]] | None = None
+
+
+class DraftPass(NamedTuple):
+    """A forward pass of a draft model or an MTP head."""
+
+    batch: Batch
+    # For an MTP head, which hidden state each token takes: an index among the step's tokens in the first pass after a
+    # step, and among the last pass's requests after that.
+    previous: Ids
+    # One for each of the batch's `logits_indices`, and how many of its tokens are not proposed ones.
+    requests: Sequence[SampleRequest]
+    settled: Sequence[int]
+    tokenization: Tokenization
+    is_driver: bool
+
+
+class Proposed(NamedTuple):
+    """For each request of a pass, on every rank. A token may be `FAILED`."""
+
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class DraftRunner(Protocol):
+    # For a draft model, its layers of the back end's cache.
+    cache_specs: list[CacheSpec]
+
+    def run(self, own: DraftPass) -> Proposed:
+        """Waits for the device only if there are requests."""
 
 
 class Backend(Protocol):
@@ -152,6 +189,10 @@ class Backend(Protocol):
 
     @property
     def cache_layout(self) -> CacheLayout: ...
+
+    @property
+    def draft_runner(self) -> DraftRunner | None:
+        """There is one after `allocate`, if `info` names a `draft_source`."""
 
     def prepare(self, limits: BatchLimits) -> None:
         """Comes before the cache is sized."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from text_gen.backends.base import FAILED, Batch, BatchLimits, Launched, StepInput, StepOutput
+from text_gen.backends.base import FAILED, Batch, BatchLimits, DraftRunner, Launched, StepInput, StepOutput
 from text_gen.sampling.types import Ids, Sampler, SamplerOutput, SamplingParams
 
 # Logits take rows times vocabulary, so they are made this many rows at a time.
@@ -14,6 +14,7 @@ _LOGIT_ROWS = 96
 
 class Synchronous(ABC):
     is_asynchronous = False
+    draft_runner: DraftRunner | None = None
     sampler: Sampler[Any]
 
     @abstractmethod

@@ -98,13 +98,14 @@ class Agent:
     def _serve(self, incarnation: Incarnation) -> None:
         scratch, ranks = scratch_folder(), range(self._request.shards)
         pin = {"revision": incarnation.manifest.sha} if incarnation.manifest.sha else {}
-        folder = Path(self._prepare(run_directory=str(scratch), **pin)["folder"]).resolve()
+        prepared = self._prepare(run_directory=str(scratch), **pin)
+        folder = Path(prepared["folder"]).resolve()
         require_same(folder, incarnation.manifest.fingerprints, self._report)
         self._emit("accepted")
 
         fd = host.memory_file() if len(ranks) > 1 else None
         own = {"folder": str(folder), "ip": self._host.address, "router_certificate": incarnation.router_certificate}
-        own |= {"rendezvous_file": str(scratch / "rendezvous")}
+        own |= {"rendezvous_file": str(scratch / "rendezvous"), "draft_folder": prepared["draft_folder"]}
         shards = [self._start(["serve", "--rank", str(rank)], own, fd) for rank in ranks]
         with ThreadPoolExecutor(len(ranks)) as pool:
             list(pool.map(self._follow_shard, ranks, shards))

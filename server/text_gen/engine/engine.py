@@ -1,6 +1,7 @@
 """Turns a step into a back end's input, and the back end's output into the step's result."""
 
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import islice
@@ -8,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from text_gen.backends.base import FAILED, Backend, BatchLimits, ScoreRequest, StepInput, StepOutput
+from text_gen.backends.base import FAILED, Backend, Batch, BatchLimits, ScoreRequest, StepInput, StepOutput
 from text_gen.engine.cache_size import count_blocks
 from text_gen.engine.drafts import count_yielded
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits, RowDetails, Step, StepResult
+from text_gen.engine.proposer import Proposer
 from text_gen.engine.slots import Slots
-from text_gen.sampling.types import Fault, SampleRequest, Tokenization
+from text_gen.sampling.types import Fault, Ids, SampleRequest, Tokenization
 
 _FAULTS: dict[Fault, str] = {
     "not_finite": "the model produced non-finite values (NaN or infinity), which is what an overflow of float16 does; "
@@ -21,6 +23,9 @@ _FAULTS: dict[Fault, str] = {
     "nothing_allowed": "the request's constraints allow no next token, since its grammar, `allowed_token_ids`, "
     "`bad_words` and minimum length together bar every one; loosen whichever of them it has",
 }
+
+# The router has had the results of all earlier steps, so their tokens can be read with no wait.
+_STEPS_IN_FLIGHT = 2
 
 
 class _Plan(NamedTuple):
@@ -45,6 +50,9 @@ class Engine:
         self._backend, self._is_driver = backend, is_driver
         self._slots = Slots(limits.slots, layout.longest(blocks, max_length), layout)
         self._tokenization = Tokenization(limits.tokenizer_size, end_ids)
+        self._proposer = None
+        if backend.draft_runner:
+            self._proposer = Proposer(backend, self._slots, self.pool_blocks[0], limits, self._tokenization, is_driver)
 
     def launch(self, step: Step, receive_masks: Callable[[], Sequence[bytes]]) -> Callable[[], StepResult]:
         """Returns what waits for the result. That reads no slot, so later steps may be launched before it is called."""
@@ -66,15 +74,31 @@ class Engine:
                 request._replace(tokens=request.tokens[request.prompt_length :], prompt_length=0)
                 for request in sample_requests
             ]
-        batch, masks = self._slots.batch(step, plan.logits_indices), self._masks(step, plan, receive_masks)
+        batch = self._slots.batch(step.slots, step.starts, step.counts, plan.logits_indices, step.draft_counts)
+        masks = self._masks(step, plan, receive_masks)
         step_input = StepInput(
             batch, score_requests, sample_requests, plan.sample_indices, self._tokenization, masks, self._is_driver
         )
-        tokens, wait = self._backend.launch(step_input)
-        counts = self._keep_tokens(step, plan, tokens)
+        tokens, wait, read_tokens = self._backend.launch(step_input)
+        counts, kept = self._keep_tokens(plan, tokens), step.counts
+        if len(step.draft_counts):
+            accepted = np.zeros_like(step.draft_counts)
+            accepted[list(plan.sampled_rows)] = [count - 1 for count in counts]
+            self._backend.accept_drafts(accepted)
+            kept = step.counts - step.draft_counts + accepted
         if len(step.snapshots):
             self._backend.copy_states(step.snapshots)
-        return lambda: self._result(plan, counts, wait())
+        if read_tokens:
+            self._slots.expect([(request.slot, len(request.tokens)) for request in sample_requests], read_tokens)
+        ahead = self._look_ahead(self._proposer, step, batch, kept) if self._proposer else StepResult()
+        return lambda: self._result(ahead, plan, counts, wait())
+
+    def _look_ahead(self, proposer: Proposer, step: Step, batch: Batch, kept: Ids) -> StepResult:
+        self._slots.fill_in(but_last=0 if step.lookaheads else _STEPS_IN_FLIGHT)
+        began = time.perf_counter_ns()
+        proposals = proposer.propose(step, batch, kept)
+        took = time.perf_counter_ns() - began if step.lookaheads else 0
+        return StepResult(proposals=proposals, lookahead_nanoseconds=took)
 
     def _plan(self, step: Step) -> _Plan:
         plan, offset, table = _Plan([], {}, [], [], {}), 0, self._slots.tokens
@@ -102,7 +126,7 @@ class Engine:
         masked = [index for row, own in plan.sampled_rows.items() if step.flags[row] & MASKED for index in own]
         return cache(lambda: dict(zip(masked, receive(), strict=True))) if masked else dict
 
-    def _keep_tokens(self, step: Step, plan: _Plan, tokens: Sequence[int]) -> list[int]:
+    def _keep_tokens(self, plan: _Plan, tokens: Sequence[int]) -> list[int]:
         """Appends what each sampled row yields to its slot, and returns how many tokens that is."""
         counts = []
         for own in plan.sampled_rows.values():
@@ -110,14 +134,14 @@ class Engine:
             last, token = plan.sample_requests[own[count - 1]], tokens[own[count - 1]]
             # A step that is already on its way may run a failed row again, so its token must have an embedding.
             self._slots.tokens[last.slot, len(last.tokens)] = 0 if token == FAILED else token
-        if len(step.draft_counts):
-            accepted = np.zeros_like(step.draft_counts)
-            accepted[list(plan.sampled_rows)] = [count - 1 for count in counts]
-            self._backend.accept_drafts(accepted)
         return counts
 
-    def _result(self, plan: _Plan, counts: list[int], output: StepOutput) -> StepResult:
-        result, scores = StepResult(device_nanoseconds=output.device_nanoseconds), iter(output.scores)
+    def _result(self, ahead: StepResult, plan: _Plan, counts: list[int], output: StepOutput) -> StepResult:
+        took = output.device_nanoseconds and output.device_nanoseconds + ahead.lookahead_nanoseconds
+        result = StepResult(
+            proposals=ahead.proposals, lookahead_nanoseconds=ahead.lookahead_nanoseconds, device_nanoseconds=took
+        )
+        scores = iter(output.scores)
         if not self._is_driver:
             return result
         for row, (_, following, top_n) in plan.score_requests.items():

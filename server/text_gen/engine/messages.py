@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from text_gen.backends.base import no_ids
 from text_gen.sampling.types import Ids, SamplingParams, TopTokens
@@ -28,6 +29,19 @@ class Admit:
     params: SamplingParams
 
 
+class Lookahead(NamedTuple):
+    row: int
+    most: int
+    chance_at_zero: float = 0.0
+    chance_at_one: float = 1.0
+    min_chance: float = 0.0
+
+
+class Proposal(NamedTuple):
+    tokens: list[int]
+    probabilities: list[float]
+
+
 @dataclass(frozen=True)
 class Step:
     admissions: Sequence[Admit]
@@ -42,6 +56,7 @@ class Step:
     # Both are rows of cache group, source block and destination block.
     restores: Ids = field(default_factory=no_ids)
     snapshots: Ids = field(default_factory=no_ids)
+    lookaheads: Sequence[Lookahead] = ()
 
 
 @dataclass
@@ -61,5 +76,8 @@ class StepResult:
     errors: dict[int, str] = field(default_factory=dict)
     # The failed rows whose blocks may hold NaN.
     spoiled: set[int] = field(default_factory=set)
+    # By row.
+    proposals: dict[int, Proposal] = field(default_factory=dict)
+    lookahead_nanoseconds: int = 0
     # Only from a device that runs behind the host.
     device_nanoseconds: int | None = None

@@ -1,8 +1,12 @@
 """What a shard knows of the running requests. The router can rebuild all of it."""
 
-import numpy as np
+from collections import deque
+from collections.abc import Callable, Sequence
 
-from text_gen.backends.base import Batch
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from text_gen.backends.base import Batch, no_ids
 from text_gen.engine.messages import Admit, Step
 from text_gen.errors import Failure
 from text_gen.layers.cache import CacheLayout
@@ -23,12 +27,16 @@ class Slots:
         self.prompt_lengths = np.zeros(count, np.uint32)
         self.admitted_lengths = np.zeros(count, np.uint32)
         self.top_n = [0] * count
+        # How many requests each slot has had, which tells whether a token that comes late is still wanted.
+        self._admissions = [0] * count
+        self._unseen: deque[tuple[list[tuple[int, int, int]], Callable[[], Sequence[int]]]] = deque()
 
     def admit(self, admit: Admit) -> None:
         self.tokens[admit.slot, : len(admit.tokens)] = admit.tokens
         self.prompt_lengths[admit.slot] = admit.prompt_length
         self.admitted_lengths[admit.slot] = len(admit.tokens)
         self.top_n[admit.slot] = admit.params.top_n
+        self._admissions[admit.slot] += 1
 
     def edit_block_tables(self, edits: Ids) -> None:
         for slot, group, index, block in edits.tolist():
@@ -41,21 +49,40 @@ class Slots:
             self.tokens[slot, end - count : end] = step.drafts[first : first + count]
             first += count
 
-    def batch(self, step: Step, logits_indices: list[int]) -> Batch:
-        slots, positions = step.slots, step.starts
-        if (total := int(step.counts.sum())) > len(slots):
-            firsts = np.cumsum(step.counts, dtype=np.int64) - step.counts
-            slots = slots.repeat(step.counts)
-            positions = (np.arange(total) + (step.starts - firsts).repeat(step.counts)).astype(np.uint32)
+    def expect(self, places: Sequence[tuple[int, int]], read: Callable[[], Sequence[int]]) -> None:
+        """Notes the slot and position of each token that `read` waits for. A draft model needs all of a sequence."""
+        self._unseen.append(([(slot, position, self._admissions[slot]) for slot, position in places], read))
+
+    def fill_in(self, but_last: int = 0) -> None:
+        """Puts the tokens that are expected in place of `UNSEEN`, but for those of the last steps."""
+        while len(self._unseen) > but_last:
+            places, read = self._unseen.popleft()
+            for (slot, position, admission), token in zip(places, read(), strict=True):
+                if admission == self._admissions[slot]:
+                    self.tokens[slot, position] = token
+
+    def batch(
+        self, slots: Ids, starts: Ids, counts: Ids, logits_indices: ArrayLike, drafts: Ids | None = None, shift: int = 0
+    ) -> Batch:
+        """Each position gets the token that is `shift` positions after it."""
+        by_token, positions = slots, starts
+        if counts.sum() > len(slots):
+            by_token, positions = slots.repeat(counts), runs(starts, counts)
         return Batch(
-            slots=step.slots,
-            starts=step.starts,
-            counts=step.counts,
-            tokens=self.tokens[slots, positions],
+            slots=slots,
+            starts=starts,
+            counts=counts,
+            tokens=self.tokens[by_token, positions + shift],
             positions=positions,
-            prompt_lengths=self.prompt_lengths[slots],
-            admitted_lengths=self.admitted_lengths[slots],
+            prompt_lengths=self.prompt_lengths[by_token],
+            admitted_lengths=self.admitted_lengths[by_token],
             block_tables=self.block_tables,
             logits_indices=np.array(logits_indices, np.uint32),
-            draft_counts=step.draft_counts,
+            draft_counts=no_ids() if drafts is None else drafts,
         )
+
+
+def runs(starts: NDArray[np.integer], counts: Ids) -> Ids:
+    """The `counts[i]` numbers from each `starts[i]` on, end to end."""
+    firsts = np.cumsum(counts, dtype=np.int64) - counts
+    return np.asarray(np.arange(int(counts.sum())) + (starts.astype(np.int64) - firsts).repeat(counts), np.uint32)

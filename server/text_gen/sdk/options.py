@@ -24,6 +24,7 @@ _FLAGS = {
     "device": "--device",
     "dtype": "--dtype",
     "quantize": "--quantize",
+    "draft_model": "--draft-model",
     "ray_address": "--ray-address",
 }
 _UNUSED = {
@@ -62,6 +63,7 @@ class Options(TypedDict, total=False):
     device: str
     dtype: str
     quantize: str
+    draft_model: str | os.PathLike[str]
     ray_address: str
     # Any others of the launcher's.
     flags: str | Sequence[str | int | float]

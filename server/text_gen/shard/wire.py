@@ -9,7 +9,7 @@ from text_gen import _native
 from text_gen.backends.base import ModelInfo
 from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.checkpoint.generation import SamplingDefaults
-from text_gen.engine.messages import Admit, Limits, Step, StepResult
+from text_gen.engine.messages import Admit, Limits, Lookahead, Step, StepResult
 from text_gen.layers.cache import CacheLayout
 from text_gen.proto import shard_pb2
 from text_gen.sampling.types import Ids, SamplingParams, TopTokens
@@ -52,6 +52,10 @@ def read_step(step: shard_pb2.Step) -> Step:
         drafts=_column(step.drafts),
         restores=_column(step.restores).reshape(-1, 3),
         snapshots=_column(step.snapshots).reshape(-1, 3),
+        lookaheads=[
+            Lookahead(own.row, own.count, own.chance_at_zero, own.chance_at_one, own.min_chance)
+            for own in step.lookaheads
+        ],
     )
 
 
@@ -62,7 +66,10 @@ def write_result(step_id: int, result: StepResult, nanoseconds: int) -> shard_pb
         logprobs=np.array(result.logprobs, "<f4").tobytes(),
         device_nanoseconds=result.device_nanoseconds or nanoseconds,
         token_counts=np.array(result.token_counts, "<u4").tobytes(),
+        lookahead_nanoseconds=result.lookahead_nanoseconds,
     )
+    for row, (tokens, probabilities) in result.proposals.items():
+        message.proposals.add(row=row, tokens=tokens, probabilities=probabilities)
     for row, details in sorted(result.details.items()):
         message.details.add(
             row=row,

@@ -42,6 +42,8 @@ class Runner:
     sampler: BatchedSampler
     # From the smallest up.
     graphs: Sequence[Graph] = ()
+    # Whether the host wants the tokens that it does not wait for, as a draft model does.
+    downloads_unseen: bool = False
     _on_accept: Sequence[Callable[[torch.Tensor], None]] = ()
 
     def logits_of(self, inputs: Inputs) -> torch.Tensor:
@@ -86,7 +88,7 @@ class Runner:
                 sampled.append(tokens.masked_fill(outputs.has_failed, _FAILED) if has_drafts else tokens)
             else:
                 sampled.append(torch.empty_like(rows()))
-        read_tokens = self._share(sampled, slots(), has_drafts=has_drafts) if sampled else list
+        read_tokens = self._share(sampled, slots(), has_drafts=has_drafts) if sampled else None
         read, elapsed = self._download(packed), stop()
         scored = sum(len(request.following) for request in step.score_requests)
 
@@ -94,7 +96,10 @@ class Runner:
             outputs = read()
             return StepOutput(outputs[:scored], outputs[scored:], elapsed())
 
-        return Launched(read_tokens(), wait)
+        if has_drafts and read_tokens:
+            # The engine verifies the drafts by them, and puts the tokens that hold into their slots.
+            return Launched(read_tokens(), wait)
+        return Launched([UNSEEN] * len(step.sample_requests), wait, read_tokens)
 
     def accept_drafts(self, counts: Ids) -> None:
         if self._on_accept:
@@ -126,16 +131,18 @@ class Runner:
         self._on_accept = context.on_accept
         return self.model.hidden(context, logits_indices)
 
-    def _share(self, sampled: list[torch.Tensor], slots: torch.Tensor, *, has_drafts: bool) -> Callable[[], list[int]]:
-        """Gives every rank the driver's tokens, and returns what reads them for the engine."""
+    def _share(
+        self, sampled: list[torch.Tensor], slots: torch.Tensor, *, has_drafts: bool
+    ) -> Callable[[], list[int]] | None:
+        """Gives every rank the driver's tokens, and returns what reads them if the engine needs that."""
         tokens = torch.cat(sampled) if len(sampled) > 1 else sampled[0]
         self.collectives.broadcast(tokens)
-        if has_drafts:
-            # The engine verifies the drafts by them, and puts the tokens that hold into their slots.
-            download = self.device.download(tokens.int())
-            return lambda: list(download().view(np.uint32).tolist())
-        self.sampler.last_sampled.index_copy_(0, slots, tokens)
-        return lambda: [UNSEEN] * len(tokens)
+        if not has_drafts:
+            self.sampler.last_sampled.index_copy_(0, slots, tokens)
+            if not self.downloads_unseen:
+                return None
+        download = self.device.download(tokens.int())
+        return lambda: list(download().view(np.uint32).tolist())
 
     def _download(self, packed: list[Packed]) -> Callable[[], list[SamplerOutput]]:
         if not packed:
