@@ -59,7 +59,12 @@ impl Limits {
     pub fn resolve(flags: &control::Limits, shard: &StartResponse) -> Result<Self, Failure> {
         check_groups(shard)?;
         let is_cpu = shard.device.starts_with("cpu");
-        let default_prefill = if is_cpu && shard.can_chunk { CPU_PREFILL_TOKENS } else { GPU_PREFILL_TOKENS };
+        let default_prefill = match (shard.can_chunk, is_cpu) {
+            (true, true) => CPU_PREFILL_TOKENS,
+            (true, false) => GPU_PREFILL_TOKENS,
+            // A step has to hold a whole prompt.
+            (false, _) => flags.max_total_tokens.unwrap_or(shard.context_length).max(GPU_PREFILL_TOKENS),
+        };
         let prefill_tokens = flags.max_batch_prefill_tokens.unwrap_or(default_prefill);
         let config = scheduler_config(flags, shard, prefill_tokens);
         let cache_tokens = cache_tokens(flags, &config);

@@ -41,7 +41,7 @@ async fn it_reports_the_stage_until_a_step_has_run() {
 async fn the_default_budget_follows_the_device() {
     let whole_prompts = StartResponse { can_chunk: false, context_length: 8192, ..facts() };
     let gpu = StartResponse { device: "cuda:0".to_owned(), ..facts() };
-    for (facts, budget, input) in [(facts(), 512, 4095), (gpu, 4096, 4095), (whole_prompts, 4096, 4096)] {
+    for (facts, budget, input) in [(facts(), 512, 4095), (gpu, 4096, 4095), (whole_prompts, 8192, 8191)] {
         let mut rig = Rig::new(flags()).await;
         rig.send_model().await;
         rig.send_group(vec![Ok(facts)]).await;

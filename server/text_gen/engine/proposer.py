@@ -66,7 +66,9 @@ class Proposer:
             _Chain(own, int(step.slots[own.row]), int(step.starts[own.row] + kept[own.row]) + 1)
             for own in step.lookaheads
         ]
-        chains = [own for own in asked if self._slots.tokens[own.slot, own.settled - 1] not in self._tokenization.end_ids]
+        chains = [
+            own for own in asked if self._slots.tokens[own.slot, own.settled - 1] not in self._tokenization.end_ids
+        ]
         if self._catch_up:
             self._catch_up.forget_new_blocks(batch)
             growing = self._start_draft_model(self._catch_up, chains, len(batch.tokens)) if chains else {}
@@ -99,7 +101,9 @@ class Proposer:
     def _extend(self, chains: list[_Chain], batch: Batch, previous: Ids) -> dict[int, _Chain]:
         """Adds a token to each, and returns those that go on by their index."""
         table, prompt_lengths = self._slots.tokens, self._slots.prompt_lengths
-        requests = [SampleRequest(own.slot, table[own.slot, : own.length], int(prompt_lengths[own.slot])) for own in chains]
+        requests = [
+            SampleRequest(own.slot, table[own.slot, : own.length], int(prompt_lengths[own.slot])) for own in chains
+        ]
         settled, growing = [chain.settled for chain in chains], {}
         proposed = self._runner.run(DraftPass(batch, previous, requests, settled, self._tokenization, self._is_driver))
         for index, (chain, token, logprob) in enumerate(zip(chains, *proposed, strict=True)):

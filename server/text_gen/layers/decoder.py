@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from text_gen.layers.blocks import Layer
 from text_gen.layers.cache import CacheSpec
 from text_gen.layers.forms import Floats, Form
+from text_gen.layers.mtp import MtpHead
 from text_gen.layers.ops import Heads, Operation, Ops, Rows
 from text_gen.layers.rope import LengthScaling, Rope
 from text_gen.layers.split import Rank
@@ -43,12 +44,22 @@ class Decoder:
     context_length: int
     # Nothing in the model limits the length, so `context_length` is only the default.
     can_exceed_context: bool = False
+    # It only drafts, but its weights and its cache count as the model's.
+    mtp: MtpHead | None = None
+
+    def embed(self, ops: Ops[Rows]) -> Rows:
+        return ops.all_reduce(ops.embed(self.vocabulary.embedding, self.vocabulary.first_token))
 
     def hidden(self, ops: Ops[Rows]) -> Rows:
-        x = ops.all_reduce(ops.embed(self.vocabulary.embedding, self.vocabulary.first_token))
+        x = self.embed(ops)
         for layer in self.layers:
             x = layer(ops, x)
         return x
+
+    def hidden_after_next(self, ops: Ops[Rows], hidden: Rows) -> Rows:
+        """The MTP head's output, for a batch that has the next token in place of each position's own."""
+        assert self.mtp
+        return self.mtp(ops, self.embed(ops), hidden)
 
     def logits(self, ops: Ops[Rows], hidden: Rows) -> Rows:
         return ops.all_gather(ops.linear(hidden, self.vocabulary.head), self.vocabulary.widths)

@@ -6,12 +6,21 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class DraftSource(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NO_DRAFT_SOURCE: _ClassVar[DraftSource]
+    DRAFT_MODEL: _ClassVar[DraftSource]
+    MTP_HEAD: _ClassVar[DraftSource]
+
 class RowFlag(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     NONE: _ClassVar[RowFlag]
     SAMPLE: _ClassVar[RowFlag]
     SCORE: _ClassVar[RowFlag]
     MASKED: _ClassVar[RowFlag]
+NO_DRAFT_SOURCE: DraftSource
+DRAFT_MODEL: DraftSource
+MTP_HEAD: DraftSource
 NONE: RowFlag
 SAMPLE: RowFlag
 SCORE: RowFlag
@@ -36,7 +45,7 @@ class StartRequest(_message.Message):
     def __init__(self, version: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., slots: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., tokenizer_size: _Optional[int] = ..., tokenizer_eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StartResponse(_message.Message):
-    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "pool_blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults", "cache_groups", "can_verify_drafts")
+    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "pool_blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults", "cache_groups", "can_verify_drafts", "draft_source")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +63,7 @@ class StartResponse(_message.Message):
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     CAN_VERIFY_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_SOURCE_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     dtype: str
@@ -71,7 +81,8 @@ class StartResponse(_message.Message):
     sampling_defaults: SamplingDefaults
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     can_verify_drafts: bool
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., can_verify_drafts: bool = ...) -> None: ...
+    draft_source: DraftSource
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., can_verify_drafts: bool = ..., draft_source: _Optional[_Union[DraftSource, str]] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "window", "pool")
@@ -140,7 +151,7 @@ class RunRequest(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "admissions", "block_edits", "slots", "starts", "counts", "flags", "draft_counts", "drafts", "restores", "snapshots")
+    __slots__ = ("id", "admissions", "block_edits", "slots", "starts", "counts", "flags", "draft_counts", "drafts", "restores", "snapshots", "lookaheads")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_EDITS_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +163,7 @@ class Step(_message.Message):
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     RESTORES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    LOOKAHEADS_FIELD_NUMBER: _ClassVar[int]
     id: int
     admissions: _containers.RepeatedCompositeFieldContainer[Admit]
     block_edits: bytes
@@ -163,7 +175,22 @@ class Step(_message.Message):
     drafts: bytes
     restores: bytes
     snapshots: bytes
-    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., block_edits: _Optional[bytes] = ..., slots: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., flags: _Optional[bytes] = ..., draft_counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., restores: _Optional[bytes] = ..., snapshots: _Optional[bytes] = ...) -> None: ...
+    lookaheads: _containers.RepeatedCompositeFieldContainer[Lookahead]
+    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., block_edits: _Optional[bytes] = ..., slots: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., flags: _Optional[bytes] = ..., draft_counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., restores: _Optional[bytes] = ..., snapshots: _Optional[bytes] = ..., lookaheads: _Optional[_Iterable[_Union[Lookahead, _Mapping]]] = ...) -> None: ...
+
+class Lookahead(_message.Message):
+    __slots__ = ("row", "count", "chance_at_zero", "chance_at_one", "min_chance")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    CHANCE_AT_ZERO_FIELD_NUMBER: _ClassVar[int]
+    CHANCE_AT_ONE_FIELD_NUMBER: _ClassVar[int]
+    MIN_CHANCE_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    count: int
+    chance_at_zero: float
+    chance_at_one: float
+    min_chance: float
+    def __init__(self, row: _Optional[int] = ..., count: _Optional[int] = ..., chance_at_zero: _Optional[float] = ..., chance_at_one: _Optional[float] = ..., min_chance: _Optional[float] = ...) -> None: ...
 
 class Admit(_message.Message):
     __slots__ = ("slot", "tokens", "prompt_length", "sampling", "traceparent")
@@ -247,7 +274,7 @@ class Masks(_message.Message):
     def __init__(self, step_id: _Optional[int] = ..., allowed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("step_id", "tokens", "logprobs", "details", "errors", "device_nanoseconds", "token_counts")
+    __slots__ = ("step_id", "tokens", "logprobs", "details", "errors", "device_nanoseconds", "token_counts", "proposals", "lookahead_nanoseconds")
     STEP_ID_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +282,8 @@ class StepResult(_message.Message):
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NANOSECONDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    PROPOSALS_FIELD_NUMBER: _ClassVar[int]
+    LOOKAHEAD_NANOSECONDS_FIELD_NUMBER: _ClassVar[int]
     step_id: int
     tokens: bytes
     logprobs: bytes
@@ -262,7 +291,19 @@ class StepResult(_message.Message):
     errors: _containers.RepeatedCompositeFieldContainer[RowError]
     device_nanoseconds: int
     token_counts: bytes
-    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., details: _Optional[_Iterable[_Union[RowDetails, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[RowError, _Mapping]]] = ..., device_nanoseconds: _Optional[int] = ..., token_counts: _Optional[bytes] = ...) -> None: ...
+    proposals: _containers.RepeatedCompositeFieldContainer[Proposal]
+    lookahead_nanoseconds: int
+    def __init__(self, step_id: _Optional[int] = ..., tokens: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., details: _Optional[_Iterable[_Union[RowDetails, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[RowError, _Mapping]]] = ..., device_nanoseconds: _Optional[int] = ..., token_counts: _Optional[bytes] = ..., proposals: _Optional[_Iterable[_Union[Proposal, _Mapping]]] = ..., lookahead_nanoseconds: _Optional[int] = ...) -> None: ...
+
+class Proposal(_message.Message):
+    __slots__ = ("row", "tokens", "probabilities")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    probabilities: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, row: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., probabilities: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RowDetails(_message.Message):
     __slots__ = ("row", "top", "prompt_logprobs", "prompt_top")

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from text_gen import _native, host
 from text_gen.backends.base import Batch, ModelInfo
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_dtype, cpu_cache_layout
+from text_gen.backends.cpu.draft import CpuDraftRunner
 from text_gen.backends.cpu.instruction_set import choose_instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
+from text_gen.backends.draft import DraftModel, joint_layout
 from text_gen.backends.loading import Loader
 from text_gen.backends.synchronous import Synchronous
 from text_gen.layers.decoder import Decoder
@@ -27,7 +29,17 @@ class CpuBackend(Synchronous):
     Widening is exact, so float32 leaves the weights as stored, as the default does.
     """
 
-    def __init__(self, model: Decoder, loader: Loader, dtype: str | None, rank: Rank, group: _native.Group | None):
+    draft_runner: CpuDraftRunner | None
+
+    def __init__(
+        self,
+        model: Decoder,
+        loader: Loader,
+        dtype: str | None,
+        rank: Rank,
+        group: _native.Group | None,
+        draft: DraftModel | None = None,
+    ):
         instruction_set, threads = choose_instruction_set(), rank.threads(host.available_cpus())
         logger.info("Computing with %s kernels on %d thread%s", instruction_set, threads, "s" * (threads > 1))
         cpu = _native.Cpu(instruction_set, threads)
@@ -38,9 +50,18 @@ class CpuBackend(Synchronous):
         self._head = Recorder(self._weights, group)
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))
         self.sampler = CpuSampler(cpu)
-        self.cache_layout = cpu_cache_layout(model.cache_specs(), self._cache_dtype)
+        self.draft_runner = CpuDraftRunner.load(model, self._weights, draft, group, self.sampler)
+        self.cache_layout = joint_layout(
+            lambda specs: cpu_cache_layout(specs, self._cache_dtype),
+            model.cache_specs(),
+            draft.decoder.cache_specs() if draft else [],
+        )
         self.info = ModelInfo.of(
-            model, "cpu", model.quantization or dtype or loader.stored_dtype, can_verify_drafts=True
+            model,
+            "cpu",
+            model.quantization or dtype or loader.stored_dtype,
+            can_verify_drafts=True,
+            has_draft_model=bool(draft),
         )
 
     def free_bytes(self) -> int:
@@ -55,8 +76,11 @@ class CpuBackend(Synchronous):
         return self.free_bytes() // 4
 
     def allocate(self, pool_blocks: Sequence[int]) -> None:
-        self._body = Recorder(self._weights, self._group, CpuCache(self._cache_dtype, self.cache_layout, pool_blocks))
+        cache = CpuCache(self._cache_dtype, self.cache_layout, pool_blocks)
+        self._body = Recorder(self._weights, self._group, cache)
         self._model.hidden(self._body)
+        if self.draft_runner:
+            self.draft_runner.share_cache(self._body, cache)
 
     def accept_drafts(self, counts: Ids) -> None:
         self._body.accept_drafts(counts)
@@ -66,7 +90,7 @@ class CpuBackend(Synchronous):
             self._body.copy_block(self.cache_layout.groups[group].pool, source, destination)
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
-        return self._body.replay(batch)
+        return self.draft_runner.forward_model(batch) if self.draft_runner else self._body.replay(batch)
 
     def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
         return self._head.replay(None, hidden)

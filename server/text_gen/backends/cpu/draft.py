@@ -10,7 +10,7 @@ from text_gen.backends.base import FAILED, Batch, DraftPass, Proposed
 from text_gen.backends.cpu.cache import CpuCache
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
-from text_gen.backends.draft import UNLIKELY
+from text_gen.backends.draft import UNLIKELY, DraftModel
 from text_gen.layers.decoder import Decoder
 
 
@@ -21,9 +21,20 @@ class CpuDraftRunner:
         """`source` is a draft model, or the model itself if its MTP head is to draft."""
         self._source, self._weights, self._group = source, weights, group
         self._sampler, self._vocab_size = sampler, vocab_size
-        self.cache_specs = source.cache_specs()
+        self.cache_specs = [] if source.mtp else source.cache_specs()
         self._head = Recorder(weights, group)
         source.logits(self._head, self._head.input(source.vocabulary.head.inputs))
+
+    @staticmethod
+    def load(
+        model: Decoder, weights: Weights, draft: DraftModel | None, group: _native.Group | None, sampler: CpuSampler
+    ) -> "CpuDraftRunner | None":
+        """None if there is nothing to draft with. `weights` are the model's."""
+        if draft:
+            weights = Weights.pack(weights.cpu, draft.loader.matrices(), draft.loader.norms(), draft.loader.vectors())
+        elif not model.mtp:
+            return None
+        return CpuDraftRunner(draft.decoder if draft else model, weights, group, sampler, model.vocabulary.size)
 
     def share_cache(self, model: Recorder, cache: CpuCache) -> None:
         self._model = model

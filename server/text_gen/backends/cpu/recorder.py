@@ -1,6 +1,7 @@
 """Operations that compute nothing, but append themselves to a native program."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 
 import numpy as np
@@ -88,6 +89,15 @@ class Recorder:
         out = np.empty((kept, self._program.output_width()), np.float32)
         self._program.run(self._weights.cpu, rows, batch, [*inputs, *rotations], out)
         return out
+
+    @contextmanager
+    def borrowing_cache(self, owner: "Recorder") -> Iterator[None]:
+        """Both must have been recorded for one layout."""
+        self._program.swap_pools(owner._program)
+        try:
+            yield
+        finally:
+            self._program.swap_pools(owner._program)
 
     def accept_drafts(self, counts: Ids) -> None:
         self._program.accept_drafts(self._weights.cpu, counts)

@@ -4,13 +4,16 @@ import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 from text_gen.backends.base import BatchLimits, Launched, StepInput
+from text_gen.backends.draft import joint_layout
 from text_gen.backends.torch import profiling, selection
 from text_gen.backends.torch.attention import Attention
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice
+from text_gen.backends.torch.draft import Draft, TorchDraftRunner
 from text_gen.backends.torch.forward import Model
 from text_gen.backends.torch.gpu import explaining_memory
 from text_gen.backends.torch.graphs import capture_graphs
@@ -35,13 +38,26 @@ _SMALLER_STEPS = "Lower --max-batch-prefill-tokens, --max-batch-size or --max-to
 
 
 class TorchBackend:
+    draft_runner: TorchDraftRunner | None = None
+
     def __init__(
-        self, model: Model, attention: Attention, device: Device, collectives: Collectives, options: GpuOptions
+        self,
+        model: Model,
+        attention: Attention,
+        device: Device,
+        collectives: Collectives,
+        options: GpuOptions,
+        draft: Draft | None = None,
     ) -> None:
         self._model, self._device, self._collectives, self._options = model, device, collectives, options
         self._layers, self.attention = model.shapes.layers, attention
         self.kernels = selection.choose_kernels(model.shapes, model.dtype, device)
-        self.cache_layout = CacheLayout.of(model.cache_specs, CacheFormat(attention.block_size, model.dtype.itemsize))
+        self._draft, self._draft_kernels = draft, self.kernels
+        if draft and draft.cache_specs:
+            self._layers = [*self._layers, *draft.model.shapes.layers]
+            self._draft_kernels = selection.choose_kernels(draft.model.shapes, model.dtype, device)
+        layout_of = partial(CacheLayout.of, form=CacheFormat(attention.block_size, model.dtype.itemsize))
+        self.cache_layout = joint_layout(layout_of, model.cache_specs, draft.cache_specs if draft else [])
         self.info = model.info
         self.is_asynchronous = isinstance(device, GpuDevice)
         if isinstance(device, GpuDevice):
@@ -81,6 +97,9 @@ class TorchBackend:
                 widths = [min(width, pool_blocks[0]) for width in self._table_widths()]
                 samples = map(self._decodes, self._sizes_to_capture)
                 runner.graphs = capture_graphs(self._device, samples, widths, runner.logits_of, self._collectives.least)
+                if self.draft_runner:
+                    decode = profiling.dummy_step([1], self.info.vocab_size, self.cache_layout).batch
+                    self.draft_runner.capture(self._device, decode, self._sizes_to_capture, widths)
         if runner.graphs:
             logger.info("Captured CUDA graphs for batches of %s", ", ".join(map(str, self.graph_sizes)))
 
@@ -91,7 +110,7 @@ class TorchBackend:
         self._device.bind()
         remedy = "Lower --cuda-memory-fraction or --max-batch-prefill-tokens, and see what else uses the GPU"
         with self._explaining(f"in a step of {len(step.batch.tokens)} tokens", remedy):
-            return self._runner.launch(step)
+            return self._launch(step)
 
     def accept_drafts(self, counts: Ids) -> None:
         self._device.bind()
@@ -100,6 +119,12 @@ class TorchBackend:
     def copy_states(self, copies: Ids) -> None:
         self._device.bind()
         self._runner.cache.copy_states(copies)
+
+    def _launch(self, step: StepInput) -> Launched:
+        launched = self._runner.launch(step)
+        if self.draft_runner:
+            self.draft_runner.follow(step.batch)
+        return launched
 
     @property
     def _least_cache_bytes(self) -> int:
@@ -125,6 +150,7 @@ class TorchBackend:
         row = self.info.vocab_size * self._model.dtype.itemsize + 4 * sum(self._table_widths())
         # Steps of many sizes leave gaps in torch's pool, and so do graphs in theirs.
         graphs = 2 * graph + sum(_BYTES_PER_GRAPH + rows * row for rows in self._sizes_to_capture)
+        graphs += _BYTES_PER_GRAPH * len(self._sizes_to_capture) * bool(self._draft)
         reserved, fraction = step * 5 // 4 + attention + graphs + _UNCOUNTED_BYTES, self._options.memory_fraction
         free = device.free_bytes(fraction)
         # Each pool has a block more than requests can use.
@@ -144,13 +170,22 @@ class TorchBackend:
         cache = PagedCache(self.cache_layout, pool_blocks, self._layers, model.dtype, device)
         ropes = list(dict.fromkeys(find_all(Rope, (*self._layers, *self._model.shapes.operations))))
         builder = InputBuilder(ropes, cache, self._sampler.last_sampled)
-        return Runner(model, device, self._collectives, self.kernels, self.attention, cache, builder, self._sampler)
+        runner = Runner(model, device, self._collectives, self.kernels, self.attention, cache, builder, self._sampler)
+        if self._draft:
+            runner.downloads_unseen, self.draft_runner = (
+                True,
+                TorchDraftRunner(self._draft, self._draft_kernels, runner),
+            )
+        return runner
 
     def _dummy_run(self, counts: Sequence[int]) -> None:
         for slot in range(len(counts)):
             self.admit(slot, profiling.DEMANDING)
         step = profiling.dummy_step(counts, self.info.vocab_size, self.cache_layout)
-        self._runner.launch(replace(step, is_driver=self._collectives.rank.index == 0)).wait()
+        step = replace(step, is_driver=self._collectives.rank.index == 0)
+        self._launch(step).wait()
+        if self.draft_runner:
+            self.draft_runner.run(profiling.dummy_draft_pass(step))
 
     def _decodes(self, rows: int) -> Inputs:
         """One dummy row and padding, so that rows which share a slot in the cache write the same there."""

@@ -18,6 +18,7 @@ from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.runner import Runner
 from text_gen.backends.torch.sampler.outputs import Packed
 from text_gen.backends.torch.staging import StagingBuffer
+from text_gen.layers.cache import CacheSpec
 from text_gen.layers.rope import Rope
 
 
@@ -40,6 +41,8 @@ class HiddenStates:
 class Draft(NamedTuple):
     model: Model
     ropes: Sequence[Rope]
+    # Those that are not the model's own.
+    cache_specs: list[CacheSpec]
     # For an MTP head: where the model leaves its hidden states, and where the head reads them.
     hidden_states: tuple[HiddenStates, HiddenStates] | None = None
 
@@ -47,7 +50,7 @@ class Draft(NamedTuple):
 class TorchDraftRunner:
     def __init__(self, draft: Draft, kernels: Kernels, runner: Runner) -> None:
         self._model, self._hidden_states, self._kernels = draft.model, draft.hidden_states, kernels
-        self._runner, self.cache_specs = runner, draft.model.cache_specs
+        self._runner, self.cache_specs = runner, draft.cache_specs
         self._builder = InputBuilder(draft.ropes, runner.cache, runner.sampler.last_sampled)
         self._graphs: Sequence[Graph] = ()
 
@@ -70,7 +73,9 @@ class TorchDraftRunner:
             batch = replace(batch, draft_counts=batch.counts - 1)
         arrive, indices = self._builder.stage(staging, batch, graph.rows - len(batch.tokens) if graph else 0)
         logits_indices = staging.add(indices, np.int64)
-        previous = self._hidden_rows[own.previous][self._builder.moved_to(batch).argsort()] if self._hidden_states else []
+        previous = (
+            self._hidden_rows[own.previous][self._builder.moved_to(batch).argsort()] if self._hidden_states else []
+        )
         previous_rows, sample = staging.add(previous, np.int64), None
         if own.requests and own.is_driver:
             rows = zip(runner.sampler.rows(own.requests), own.settled, strict=True)
@@ -99,4 +104,6 @@ class TorchDraftRunner:
         shared = packed.sampled.long() if packed else torch.empty(count, 3, dtype=torch.int64, device=device.where)
         self._runner.collectives.broadcast(shared.view(-1))
         faults, tokens, bits = device.download(shared.int())().T
-        return Proposed(np.where(faults, FAILED, tokens.astype(np.int64)).tolist(), bits.copy().view(np.float32).tolist())
+        return Proposed(
+            np.where(faults, FAILED, tokens.astype(np.int64)).tolist(), bits.copy().view(np.float32).tolist()
+        )

@@ -90,6 +90,10 @@ class InputBuilder:
         staging.send(device)
         return arrive()
 
+    def moved_to(self, batch: Batch) -> Indices:
+        """Where each of the batch's tokens is on the device."""
+        return _Stager(StagingBuffer(), batch, 0, self.cache).moved_to
+
     def stage(self, staging: StagingBuffer, batch: Batch, padding: int = 0) -> tuple[Callable[[], Inputs], Indices]:
         """Also says where the batch's `logits_indices` end up. Only a batch of decodes can be padded."""
         stager = _Stager(staging, batch, padding, self.cache)

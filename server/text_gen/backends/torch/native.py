@@ -5,11 +5,13 @@ from collections.abc import Callable
 import torch
 
 from text_gen.backends.base import ModelInfo
+from text_gen.backends.draft import DraftModel
 from text_gen.backends.torch import operations as operations  # Registers them.
 from text_gen.backends.torch import selection
 from text_gen.backends.torch.backend import TorchBackend
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.draft import Draft, HiddenStates
 from text_gen.backends.torch.forward import ForwardContext
 from text_gen.backends.torch.gpu import explaining_memory
 from text_gen.backends.torch.ops import Rows, TorchOps
@@ -17,6 +19,7 @@ from text_gen.backends.torch.registry import Kernels, Shapes
 from text_gen.backends.torch.weights import Weights
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads
+from text_gen.layers.rope import Rope
 from text_gen.layers.weights import find_all
 from text_gen.options import GpuOptions
 
@@ -30,11 +33,32 @@ class NativeModel:
         self.shapes = Shapes(info.vocab_size, find_all(Heads, decoder), weights)
 
     def hidden(self, context: ForwardContext, logits_indices: torch.Tensor | None) -> torch.Tensor:
-        hidden = self._decoder.hidden(TorchOps(self._weights, context.kernels, self._collectives, context)).values
+        hidden = self._hidden(TorchOps(self._weights, context.kernels, self._collectives, context))
         return hidden if logits_indices is None else hidden.index_select(0, logits_indices)
 
     def logits(self, kernels: Kernels, hidden: torch.Tensor) -> torch.Tensor:
         return self._decoder.logits(TorchOps(self._weights, kernels, self._collectives), Rows(hidden)).values
+
+    def _hidden(self, ops: TorchOps) -> torch.Tensor:
+        return self._decoder.hidden(ops).values
+
+
+class _WithMtpHead(NativeModel):
+    """Leaves every token's hidden state for the head."""
+
+    output: HiddenStates
+
+    def _hidden(self, ops: TorchOps) -> torch.Tensor:
+        self.output.put(hidden := super()._hidden(ops))
+        return hidden
+
+
+class _MtpHead(NativeModel):
+    input: HiddenStates
+
+    def _hidden(self, ops: TorchOps) -> torch.Tensor:
+        assert ops.context
+        return self._decoder.hidden_after_next(ops, Rows(self.input.get(len(ops.context.inputs.tokens)))).values
 
 
 def load_native(
@@ -44,13 +68,26 @@ def load_native(
     device: Device,
     collectives: Collectives,
     options: GpuOptions,
+    draft: DraftModel | None = None,
 ) -> TorchBackend:
     device.bind()
-    layers, target = find_all(Heads, decoder), getattr(torch, dtype)
+    layers, target = find_all(Heads, (decoder, draft and draft.decoder)), getattr(torch, dtype)
     # First, so that an --attention that cannot be used is refused before the weights load.
     attention = selection.choose_attention(options.attention, layers, target, device, collectives)
     remedy = "Free the GPU, raise --num-shard, or choose a smaller model"
     with explaining_memory(device.where, "for the weights", remedy):
         fill(weights := Weights(decoder, target, device.where))
-    info = ModelInfo.of(decoder, device.kind, decoder.quantization or dtype, can_verify_drafts=True)
-    return TorchBackend(NativeModel(decoder, weights, collectives, info), attention, device, collectives, options)
+        if draft:
+            (draft_weights := Weights(draft.decoder, target, device.where)).load(draft.loader)
+    name = decoder.quantization or dtype
+    info = ModelInfo.of(decoder, device.kind, name, can_verify_drafts=True, has_draft_model=bool(draft))
+    model, source = NativeModel(decoder, weights, collectives, info), None
+    if draft:
+        small = NativeModel(draft.decoder, draft_weights, collectives, info)
+        source = Draft(small, find_all(Rope, draft.decoder), small.cache_specs)
+    elif decoder.mtp:
+        model, head = _WithMtpHead(decoder, weights, collectives, info), _MtpHead(decoder, weights, collectives, info)
+        shape = max(options.graph_sizes, default=0), decoder.vocabulary.head.inputs
+        model.output, head.input = (HiddenStates(*shape, target, device.where) for _ in range(2))
+        source = Draft(head, find_all(Rope, decoder.mtp), [], (model.output, head.input))
+    return TorchBackend(model, attention, device, collectives, options, source)

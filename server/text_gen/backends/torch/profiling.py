@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from text_gen.backends.base import Batch, BatchLimits, ScoreRequest, StepInput
+from text_gen.backends.base import Batch, BatchLimits, DraftPass, ScoreRequest, StepInput
 from text_gen.backends.torch.runner import LOGIT_ROWS
 from text_gen.layers.cache import CacheLayout
 from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
@@ -44,3 +44,10 @@ def dummy_step(counts: Sequence[int], size: int, layout: CacheLayout) -> StepInp
     masks = dict.fromkeys(range(len(requests)), b"\xff" * (size // 8 + 1))
     score_requests = [ScoreRequest(0, tokens[:LOGIT_ROWS], DEMANDING.top_n)]
     return StepInput(batch, score_requests, requests, lasts, Tokenization(size, [0]), lambda: masks, is_driver=True)
+
+
+def dummy_draft_pass(step: StepInput) -> DraftPass:
+    """Over all of a dummy step, and with a proposal for its last row."""
+    every, last = step.batch.logits_indices, step.sample_requests[-1]
+    batch = replace(step.batch, logits_indices=every[-1:])
+    return DraftPass(batch, every, [last], [len(last.tokens)], step.tokenization, step.is_driver)

@@ -22,6 +22,11 @@ class Packed(NamedTuple):
     def has_failed(self) -> torch.Tensor:
         return self.values[:, 0] != 0
 
+    @property
+    def sampled(self) -> torch.Tensor:
+        """Each row's fault, token and logprob."""
+        return torch.cat([self.values[:, :2], self.values[:, 1 + self.values.shape[1] // 2, None]], dim=1)
+
 
 def is_finite(logits: torch.Tensor) -> torch.Tensor:
     least, most = logits.aminmax(dim=1)
