@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from text_gen.engine.messages import SAMPLE, Step
+from text_gen.engine.messages import SAMPLE, Lookahead, Step
 
 # In no pool, so the kernels panic if they read it.
 NO_BLOCK = 2**31
@@ -17,6 +17,7 @@ class Row(NamedTuple):
     count: int
     flags: int = SAMPLE
     drafts: tuple[int, ...] = ()
+    lookahead: int = 0
 
 
 def ids(values):
@@ -46,6 +47,7 @@ class Pager:
             ids(drafts),
             ids([(self._state_group, block, self._state_of(slot)) for block, slot in restores]),
             ids([(self._state_group, self._state_of(slot), block) for slot, block in snapshots]),
+            [Lookahead(index, row.lookahead) for index, row in enumerate(rows) if row.lookahead],
         )
         return self.engine.launch(step, lambda: masks)()
 
@@ -63,6 +65,7 @@ class Pager:
     def _needed(self, row, group):
         kind, window, _ = self.layout.groups[group]
         first, end = max(row.start + 1 - window, 0) if window else 0, row.start + row.count + len(row.drafts)
+        end += row.lookahead
         return (
             range(1) if kind == "state" else range(first // self.layout.block_size, -(-end // self.layout.block_size))
         )

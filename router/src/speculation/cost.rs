@@ -22,6 +22,8 @@ const MIN_DRAFT: f64 = 0.03;
 const PRIOR_PROPOSAL: f64 = 0.1;
 /// A draft model that is too slow stays so, and each try of it costs much.
 const PROPOSAL_DECAY: f64 = 0.998;
+/// Contexts grow and the machine's speed drifts, so a step without drafts is a measure for only this many others.
+const MAX_PLAIN_AGE: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Cost {
@@ -35,6 +37,8 @@ pub struct Cost {
 pub struct CostModel {
     /// The rows of the latest steps without drafts, and their mean seconds.
     plain: Option<(usize, f64)>,
+    /// How many steps have come since.
+    plain_age: usize,
     /// The seconds of the fastest step so far.
     fastest: Option<f64>,
     classes: [Measured; CLASSES],
@@ -58,8 +62,8 @@ impl CostModel {
             return;
         }
         let (took, drafts) = (took.as_secs_f64(), drafts as f64 / rows as f64);
-        let plain = self.plain.filter(|(same, _)| *same == rows).map(|(_, seconds)| seconds);
-        let without_drafts = took / (1.0 + drafts * self.at(rows).draft);
+        let (plain, without_drafts) = (self.plain_seconds(rows), took / (1.0 + drafts * self.at(rows).draft));
+        self.plain_age = if drafts == 0.0 { 0 } else { self.plain_age + 1 };
         self.fastest = Some(self.fastest.map_or(took, |fastest| fastest.min(took)));
         let measured = &mut self.classes[class(rows)];
         measured.proposed *= PROPOSAL_DECAY;
@@ -99,17 +103,26 @@ impl CostModel {
         (proposing + PRIOR_WEIGHT * PRIOR_PROPOSAL) / (proposed + PRIOR_WEIGHT)
     }
 
-    /// For drafts that have to be proposed first.
+    /// As `at`, for drafts that the shards propose.
     ///
     /// They are never sure enough to be tried at the usual prior for many rows. So where those have added little to the
     /// fastest step, as on a GPU, this expects the same of drafts.
-    pub fn with_proposals(&self, rows: usize) -> Cost {
-        let plain = self.plain.filter(|&(same, _)| same > 1 && class(same) == class(rows));
-        let of_rows = |((rows, seconds), fastest): ((usize, f64), f64)| {
-            (1.0 - fastest / seconds) * rows as f64 / (rows - 1) as f64
-        };
-        let cost = self.with_prior(rows, plain.zip(self.fastest).map_or(1.0, of_rows).min(prior(rows)));
-        Cost { draft: cost.draft + self.proposal(rows), ..cost }
+    pub fn of_proposed(&self, rows: usize) -> Cost {
+        let plain = self.plain.filter(|&(near, _)| near > 1 && class(near) == class(rows));
+        let of_rows =
+            |((rows, seconds), fastest): ((usize, f64), f64)| (1.0 - fastest / seconds) * rows as f64 / (rows - 1) as f64;
+        self.with_prior(rows, plain.zip(self.fastest).map_or(1.0, of_rows).min(prior(rows)))
+    }
+
+    /// Whether drafts cannot be measured until a step has gone without them.
+    pub fn needs_plain_step(&self, rows: usize) -> bool {
+        self.plain_age >= MAX_PLAIN_AGE || self.plain_seconds(rows).is_none()
+    }
+
+    /// A row more or less costs about what a draft does.
+    fn plain_seconds(&self, rows: usize) -> Option<f64> {
+        let (near, seconds) = self.plain.filter(|&(near, _)| class(near) == class(rows))?;
+        Some(seconds * (1.0 + self.at(rows).draft.min(1.0) * (rows as f64 / near as f64 - 1.0)))
     }
 
     fn with_prior(&self, rows: usize, prior: f64) -> Cost {

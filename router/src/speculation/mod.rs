@@ -18,7 +18,7 @@ use std::{collections::HashMap, time::Duration};
 
 use acceptance::Acceptance;
 use calibration::Calibration;
-use cost::CostModel;
+use cost::{Cost, CostModel};
 use lookahead::Proposals;
 pub use lookahead::{DraftSource, Lookahead, Proposal};
 pub use ngram::NgramProposer;
@@ -156,7 +156,10 @@ impl Speculator {
         if self.max_drafts == 0 {
             return;
         }
-        self.measure(rows, &proposals, timing);
+        let is_measured = rows.iter().all(|row| row.sample && !row.is_prefill());
+        if is_measured {
+            self.measure(rows, &proposals, timing);
+        }
         let has_proposals = !proposals.is_empty();
         if !has_proposals {
             self.calibration.recover();
@@ -183,8 +186,10 @@ impl Speculator {
         let best = |drafter: &Option<&Drafter>| drafter.map(|it| it.best_guess(ahead, cost.draft)).unwrap_or_default();
         let (guesses, chances): (Vec<_>, Vec<_>) = drafters.iter().map(best).unzip();
         let threshold = match outlook.filter(|_| has_proposals) {
+            // With proposals for every step, none would go without drafts by chance.
+            Some(_) if is_measured && self.cost.needs_plain_step(decoding.len()) => 1.0,
             // A row whose proposal is poor now gains in other steps, so it need not hold the others back.
-            Some(outlook) => cost.draft * outlook.speedup,
+            Some(outlook) => self.cost.of_proposed(decoding.len()).draft * outlook.speedup,
             None => policy::choose(&chances, cost).map_or(1.0, |choice| choice.threshold),
         };
         let (mut all_drafts, mut lookaheads) = (HashMap::new(), HashMap::new());
@@ -201,10 +206,8 @@ impl Speculator {
         (self.drafts, self.lookaheads) = (all_drafts, lookaheads);
     }
 
+    /// Takes a step of decodes.
     fn measure(&mut self, rows: &[Row], proposals: &HashMap<RequestId, Proposal>, timing: Timing) {
-        if !rows.iter().all(|row| row.sample && !row.is_prefill()) {
-            return;
-        }
         let drafts = rows.iter().map(|row| row.num_drafts).sum();
         self.cost.observe(rows.len(), drafts, timing.rows, timing.idle.filter(|_| self.is_pipelined));
         let has_kept_up = |row: &Row| {
@@ -225,7 +228,9 @@ impl Speculator {
             let proposals = drafter.and_then(|drafter| drafter.proposals.as_ref());
             proposals.into_iter().flat_map(Proposals::expected_chances).take(self.max_drafts).collect()
         };
-        policy::choose(&Vec::from_iter(drafters.iter().map(expected)), self.cost.with_proposals(drafters.len()))
+        let cost = self.cost.of_proposed(drafters.len());
+        let cost = Cost { draft: cost.draft + self.cost.proposal(drafters.len()), ..cost };
+        policy::choose(&Vec::from_iter(drafters.iter().map(expected)), cost)
     }
 
     fn choose_lookahead(

@@ -101,6 +101,6 @@ fn a_lookahead_gets_only_spare_blocks_and_stops_at_the_length_limit() {
         assert_eq!(world.scheduler.stats().preemptions, 0);
         steps.iter().map(|step| step.rows[0].lookahead).collect()
     };
-    assert_eq!(lookaheads(roomy(2), &[(10, 8)]), [0, 0, 4, 4, 3, 2, 1, 0]);
+    assert_eq!(lookaheads(roomy(1), &[(10, 8)]), [0, 4, 4, 4, 3, 2, 1, 0]);
     assert_eq!(lookaheads(Config { pool_blocks: vec![2], ..roomy(1) }, &[(13, 12), (5, 4)])[..5], [0, 2, 1, 0, 4]);
 }
