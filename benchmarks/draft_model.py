@@ -1,6 +1,6 @@
 """One stream's speed with a draft model and without speculation: `python -m benchmarks.draft_model [FLAGS]`.
 
-Two servers take turns at the same chats, and each is paused while the other runs. Their replies must be equal to the bit.
+Two servers take turns at the same chats, and each is paused while the other runs. Their replies must be equal.
 """
 
 import argparse
@@ -71,7 +71,9 @@ def compare(plain: Running, drafting: Running, name: str, prompts: tuple[str, ..
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to both launchers.", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other flags go to both launchers.", allow_abbrev=False
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=80, help="the most in a reply")

@@ -72,7 +72,9 @@ def test_a_model_that_is_its_own_draft_is_always_right(folders, kind, ranks):
 def test_another_draft_model_changes_no_output(folders, kind, ranks, model, draft):
     requests = random_requests(3)
     plain = on_each_rank(ranks, starter(kind, folders[model]), lambda step: generate(step, requests, 0))
-    drafted = on_each_rank(ranks, starter(kind, folders[model], folders[draft]), lambda step: generate(step, requests, 1))
+    drafted = on_each_rank(
+        ranks, starter(kind, folders[model], folders[draft]), lambda step: generate(step, requests, 1)
+    )
     for one, other in zip(plain, drafted, strict=True):
         assert one.tokens == other.tokens and len(other.proposals) > 10
         np.testing.assert_allclose(one.logprobs, other.logprobs, rtol=0, atol=0 if kind == "cpu" else 1e-4)

@@ -109,8 +109,9 @@ impl CostModel {
     /// fastest step, as on a GPU, this expects the same of drafts.
     pub fn of_proposed(&self, rows: usize) -> Cost {
         let plain = self.plain.filter(|&(near, _)| near > 1 && class(near) == class(rows));
-        let of_rows =
-            |((rows, seconds), fastest): ((usize, f64), f64)| (1.0 - fastest / seconds) * rows as f64 / (rows - 1) as f64;
+        let of_rows = |((rows, seconds), fastest): ((usize, f64), f64)| {
+            (1.0 - fastest / seconds) * rows as f64 / (rows - 1) as f64
+        };
         self.with_prior(rows, plain.zip(self.fastest).map_or(1.0, of_rows).min(prior(rows)))
     }
 

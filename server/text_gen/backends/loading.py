@@ -54,7 +54,7 @@ class NormValues:
 
 class Loader:
     def __init__(self, model: Decoder, tensors: Mapping[str, Tensor], progress: Progress = lambda *_: None) -> None:
-        _check_tensors(model, tensors)
+        check_tensors(model, tensors)
         self._model = model
         self._tensors = tensors
         self._progress = progress
@@ -111,7 +111,7 @@ class Loader:
         return self._tensors[name].read(*part).astype(np.float32)
 
 
-def _check_tensors(model: Decoder, tensors: Mapping[str, Tensor]) -> None:
+def check_tensors(model: Decoder, tensors: Mapping[str, Tensor]) -> None:
     faults, dtypes = [], model.dtypes()
     for name, shape in model.tensors().items():
         if name not in tensors:

@@ -20,6 +20,7 @@ from text_gen.layers.forms import Floats
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import count_matrices
 from text_gen.models.shared_keys import own_classes
+from text_gen.mtp import uses_head
 from text_gen.options import CheckOptions, Quantize
 
 NATIVE = "native"
@@ -53,6 +54,8 @@ class Needs:
     # The form of the weights, whether the checkpoint or `--quantize` gives it.
     quantization: str | None = None
     can_quantize: bool = False
+    # Whether the checkpoint's MTP head drafts. The shares then count it.
+    uses_mtp: bool = False
 
     @property
     def is_native(self) -> bool:
@@ -89,18 +92,25 @@ def measure(config: Config, stored: Mapping[str, Tensor] | None, options: CheckO
 def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None, options: CheckOptions) -> Needs:
     arranged = None if stored is None else layout.arrange(dense, stored)
 
+    notes = list(arranged.notes) if arranged else []
+    uses_mtp = arranged is not None and uses_head(config, arranged.tensors, options, notes.append)
+
     @cache
-    def parts(ranks: int, quantize: Quantize | None) -> list[Decoder]:
-        chosen = formats.choose_weights(config, dense, arranged.tensors if arranged else None, quantize)
+    def parts(ranks: int, quantize: Quantize | None, mtp: bool) -> list[Decoder]:
+        whole, tensors = dense, arranged.tensors if arranged else None
+        if mtp and tensors:
+            whole = models.describe(config, Rank(), mtp=True)
+            tensors = layout.arrange(whole, tensors).tensors
+        chosen = formats.choose_weights(config, whole, tensors, quantize)
         if ranks == 1 and not chosen:
-            return [dense]
-        return [models.describe(config, Rank(index, ranks), chosen) for index in range(ranks)]
+            return [whole]
+        return [models.describe(config, Rank(index, ranks), chosen, mtp=mtp) for index in range(ranks)]
 
     @cache
     def shares(ranks: int, quantize: Quantize | None) -> list[Share]:
-        return [_share(part) for part in parts(ranks, quantize)]
+        return [_share(part) for part in parts(ranks, quantize, uses_mtp)]
 
-    [whole], faults = parts(1, options.quantize), []
+    [whole], faults = parts(1, options.quantize, False), []
     if arranged:
         allowed = whole.tensors() | layout.spare_head(dense, arranged.tensors)
         faults = list(weights.faults(config, allowed, whole.dtypes(), arranged.tensors))
@@ -114,9 +124,10 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
         max(matrix.size for matrix in count_matrices(whole)) // options.shards,
         shares,
         faults,
-        arranged.notes if arranged else [],
+        notes,
         quantization=whole.quantization,
         can_quantize=not formats.stored_format(config),
+        uses_mtp=uses_mtp,
     )
 
 

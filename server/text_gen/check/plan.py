@@ -28,6 +28,8 @@ class Plan:
     download_bytes: int
     # False if the tensors can only be seen once they are downloaded.
     tensors_checked: bool
+    # What drafts beside the n-gram lookup, in words.
+    drafts: str | None = None
 
     def __str__(self) -> str:
         rows = {
@@ -37,6 +39,7 @@ class Plan:
                 f"shard {rank}": f"{size(shard.weight_bytes)} of weights, up to {size(shard.cache_bytes)} of cache"
                 for rank, shard in enumerate(self.shards)
             },
+            **({"drafts": f"n-grams, and {self.drafts}"} if self.drafts else {}),
             "cache": f"about {self.cache_tokens} tokens",
             "context": f"{self.max_total_tokens} tokens a request; the model has {self.context_length}",
             "disk": f"{size(self.download_bytes)} to download" if self.download_bytes else "nothing to download",

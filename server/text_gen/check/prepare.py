@@ -1,12 +1,15 @@
 """All that comes before the shards start, reported to the launcher as events."""
 
+import logging
 import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from text_gen import events
+from text_gen.check.draft import of_draft_model
 from text_gen.check.memory import Machine
 from text_gen.check.needs import NATIVE
 from text_gen.check.rope import RopeScaling
@@ -18,8 +21,11 @@ from text_gen.checkpoint.find import Found, locate
 from text_gen.checkpoint.overlay import overlay, with_weights_from
 from text_gen.checkpoint.text import read_json
 from text_gen.checkpoint.wanted import Wanted
+from text_gen.errors import Failure
 from text_gen.garbage import seldom_collected
 from text_gen.options import CheckOptions
+
+logger = logging.getLogger(__name__)
 
 
 @seldom_collected()
@@ -35,11 +41,17 @@ def prepare(options: CheckOptions) -> None:
     if options.tokenizer_id:
         only_tokenizer = replace(wanted, weights=False, config=False)
         tokenizer_source = locate(options.tokenizer_id, None, cache, events.progress, wanted=only_tokenizer)
+    draft = None
+    if options.draft_model and not options.speculate:
+        logger.warning("Ignoring --draft-model, since --speculate 0 turns speculation off")
+    elif options.draft_model:
+        with _for_draft_model():
+            draft = locate(options.draft_model, None, cache, events.progress)
     machine = Machine.here(on_gpu=options.on_gpu)
 
     def run_check(found: Found, scratch: Path) -> Checked:
         try:
-            checked = check(found, options, machine, scratch, tokenizer_source)
+            checked = check(found, options, machine, scratch, tokenizer_source, draft)
         except Refusal as refusal:
             faults = [{"what": fault.what, "why": fault.why, "remedy": fault.remedy} for fault in refusal.faults]
             events.emit("refused", faults=faults)
@@ -57,6 +69,10 @@ def prepare(options: CheckOptions) -> None:
         return
     whole = found.completed()
     is_other_commit = whole.folder != found.folder
+    if draft:
+        with _for_draft_model():
+            draft, checked_folder = draft.completed(), draft.folder
+        is_other_commit |= draft.folder != checked_folder
     if is_other_commit and options.trust_remote_code:
         code = borrowed_code(whole.folder)
     whole = with_code(whole, code, run_directory)
@@ -70,9 +86,18 @@ def prepare(options: CheckOptions) -> None:
         id=whole.id,
         sha=whole.sha,
         folder=str(overlay(whole.folder, run_directory / "model", changes) if changes else whole.folder),
+        draft_folder=draft and str(draft.folder),
         tokenizer=str(checked.tokenizer),
         tokenizer_config=checked.tokenizer_config and str(checked.tokenizer_config),
     )
+
+
+@contextmanager
+def _for_draft_model() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        raise of_draft_model(failure) from None
 
 
 def _in_strict_json(found: Found) -> dict[str, bytes]:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from text_gen import formats
 from text_gen.check import memory
+from text_gen.check.draft import of_draft_model, require_same_tokens, with_draft_model
 from text_gen.check.memory import Machine
 from text_gen.check.needs import measure
 from text_gen.check.plan import Plan, ShardPlan
@@ -42,7 +43,12 @@ class Checked:
 
 
 def check(
-    found: Found, options: CheckOptions, machine: Machine, scratch: Path, tokenizer_source: Found | None = None
+    found: Found,
+    options: CheckOptions,
+    machine: Machine,
+    scratch: Path,
+    tokenizer_source: Found | None = None,
+    draft: Found | None = None,
 ) -> Checked:
     """Raises `Refusal`. A tokenizer that has to be rewritten goes into `scratch`."""
     faults: list[Failure] = []
@@ -51,13 +57,15 @@ def check(
     if faults:
         raise Refusal(faults)
 
-    stored, download_bytes = None, 0
-    with _noting(faults):
-        names = found.weight_files()
-        stored = _read_headers(found, names, faults)
-        if found.download:
-            download_bytes = found.download.missing_bytes(names)
-            _check_disk(found.download.snapshot, download_bytes)
+    stored, download_bytes = _check_weight_files(found, faults)
+    draft_faults: list[Failure] = []
+    draft_stored = None
+    if draft:
+        with _noting(draft_faults):
+            files.require_config(draft.id, draft.present, draft.folder)
+            draft_stored, download_bytes = _check_weight_files(draft, draft_faults, download_bytes)
+    # Without a config, nothing more can be said of it.
+    draft = draft if draft and files.CONFIG in draft.present else None
 
     needs, generation = None, GenerationConfig()
     with _noting(faults):
@@ -68,6 +76,9 @@ def check(
         if rope := RopeScaling.of(options):
             config = rope.apply(config, scratch, trust_remote_code=options.trust_remote_code)
         needs = measure(config, stored, options)
+        if draft:
+            with _noting(draft_faults):
+                needs = with_draft_model(needs, draft, draft_stored, options)
         faults += [*needs.faults, *memory.faults(needs, options, machine)]
 
     tokenizer, tokens, source = None, 0, tokenizer_source or found
@@ -76,6 +87,11 @@ def check(
         # At a start that nothing else delays, the router is about to do the same while the weights load.
         if not options.run_directory or faults or download_bytes or tokenizer_source:
             tokens = count_tokens(source, tokenizer)
+
+    if draft and tokenizer:
+        with _noting(draft_faults):
+            require_same_tokens(draft, tokenizer, scratch)
+    faults += map(of_draft_model, draft_faults)
 
     tokenizer_config = None
     with _noting(faults):
@@ -104,7 +120,8 @@ def check(
         context_length=needs.context_length,
         max_total_tokens=planned.longest(options.max_total_tokens or needs.context_length),
         download_bytes=download_bytes,
-        tensors_checked=stored is not None,
+        tensors_checked=stored is not None and (not draft or draft_stored is not None),
+        drafts=draft.id if draft else "the checkpoint's MTP head" if needs.uses_mtp else None,
     )
     return Checked(plan, tokenizer, tokenizer_config)
 
@@ -115,6 +132,20 @@ def _noting(faults: list[Failure]) -> Iterator[None]:
         yield
     except Failure as failure:
         faults.append(failure)
+
+
+def _check_weight_files(
+    found: Found, faults: list[Failure], download_bytes: int = 0
+) -> tuple[dict[str, Tensor] | None, int]:
+    """The tensors if they can be seen, and the bytes to download together with those that are given."""
+    stored = None
+    with _noting(faults):
+        names = found.weight_files()
+        stored = _read_headers(found, names, faults)
+        if found.download and (missing := found.download.missing_bytes(names)):
+            download_bytes += missing
+            _check_disk(found.download.snapshot, download_bytes)
+    return stored, download_bytes
 
 
 def _read_headers(found: Found, names: list[str], faults: list[Failure]) -> dict[str, Tensor] | None:
@@ -141,8 +172,6 @@ def _read_headers(found: Found, names: list[str], faults: list[Failure]) -> dict
 
 
 def _check_disk(folder: Path, download_bytes: int) -> None:
-    if not download_bytes:
-        return
     remedy = "Make room or allow writing there, or choose another cache with --huggingface-hub-cache"
     if not os.access(folder, os.W_OK):
         raise Failure("The weights cannot be downloaded", f"{folder} is read-only", remedy)

@@ -28,6 +28,7 @@ from text_gen.models import (
     qwen3_5,
     shared_keys,
 )
+from text_gen.models.mtp import describe_head
 
 # A wrapper goes by the type of its text model.
 FAMILIES: dict[str, type[llama.Llama] | Callable[[Config, Rank], Decoder]] = {
@@ -60,11 +61,17 @@ FAMILIES: dict[str, type[llama.Llama] | Callable[[Config, Rank], Decoder]] = {
 
 
 def describe(
-    config: Config, rank: Rank, weights: Mapping[str, Weight] | None = None, *, trust_remote_code: bool = False
+    config: Config,
+    rank: Rank,
+    weights: Mapping[str, Weight] | None = None,
+    *,
+    trust_remote_code: bool = False,
+    mtp: bool = False,
 ) -> Decoder:
     """One rank's part of the model, with nothing loaded. Raises `NotNative` rather than approximate a variant.
 
-    `weights` are those of `formats.choose_weights`. Without them, every layer is dense.
+    `weights` are those of `formats.choose_weights`. Without them, every layer is dense. `mtp` adds the head for
+    multi-token prediction, in a family that has one.
     """
     if trust_remote_code and shared_keys.own_classes(config):
         raise NotNative("`auto_map` names the model's own code, and --trust-remote-code was given")
@@ -74,7 +81,9 @@ def describe(
         raise config.not_native("model_type")
     traits, build = (family, family.describe) if isinstance(family, type) else (llama.Llama, family)
     shared_keys.require_native(config, traits.layer_kinds, traits.own_keys, has_window=traits.has_window)
-    if not weights:
-        return build(config, rank)
-    rank = replace(rank, granularities={name: weight.granularity for name, weight in weights.items()})
-    return with_weights(build(config, rank), weights)
+    if weights:
+        rank = replace(rank, granularities={name: weight.granularity for name, weight in weights.items()})
+    model = build(config, rank)
+    if mtp:
+        model = replace(model, mtp=describe_head(traits(config, rank)))
+    return with_weights(model, weights) if weights else model

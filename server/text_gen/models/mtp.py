@@ -41,5 +41,7 @@ def describe_head(family: Llama) -> MtpHead:
         block = family.block(names.block, index)
         if not any(isinstance(operation.cache, StateSpec) for operation in find_all(Operation, tuple(block))):
             layers = [*block, Normalize(family.norm(names.final_norm))]
-            return MtpHead.of(family.norm(names.embedding_norm), family.norm(names.hidden_norm), names.projection, layers)
+            return MtpHead.of(
+                family.norm(names.embedding_norm), family.norm(names.hidden_norm), names.projection, layers
+            )
     raise family.config.invalid("layer_types", "a list with an attention layer, which the MTP head is like")

@@ -1,18 +1,23 @@
 """Chooses and loads a shard's back end. torch takes seconds to import, so only the paths that need it do."""
 
 import logging
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from text_gen import _native, formats, host, models
 from text_gen.backends.base import Backend
 from text_gen.backends.cpu.backend import CpuBackend
+from text_gen.backends.draft import DraftModel
 from text_gen.backends.loading import Loader, Progress
 from text_gen.checkpoint.config import Config, NotNative
-from text_gen.checkpoint.tensors import read_tensors
+from text_gen.checkpoint.tensors import Tensor, read_tensors
 from text_gen.checkpoint.wrappers import text_config
 from text_gen.layers import layout
+from text_gen.layers.decoder import Decoder
 from text_gen.layers.split import Rank
+from text_gen.mtp import uses_head
 from text_gen.options import ShardOptions, cannot_quantize
 
 if TYPE_CHECKING:
@@ -33,21 +38,42 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
             raise cannot_quantize(quantize) from reason
         logger.info("%s: %s", reason.what, reason.why)
         return _through_transformers(options, rank)
-    config = text_config(config)
-    if untied := layout.untied_if_needed(config, whole, tensors):
-        if rank.index == 0:
-            logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")
-        config, whole = untied, models.describe(untied, Rank())
-    model = models.describe(config, rank, formats.choose_weights(config, whole, tensors, quantize))
-    loader = Loader(model, tensors, progress)
+    model, loader = _describe(config, whole, tensors, options, progress)
+    draft = _describe_draft_model(options.draft_folder, options) if options.draft_folder else None
     if options.on_gpu:
         from text_gen.backends.torch.native import load_native
         from text_gen.backends.torch.weights import Weights
 
         device, collectives = _claim_device(options, rank)
         dtype, fill = device.choose_dtype(loader.stored_dtype, options.dtype), partial(Weights.load, loader=loader)
-        return load_native(model, fill, dtype, device, collectives, options.gpu)
-    return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options))
+        return load_native(model, fill, dtype, device, collectives, options.gpu, draft)
+    return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options), draft)
+
+
+def _describe(
+    config: Config, whole: Decoder, tensors: dict[str, Tensor], options: ShardOptions, progress: Progress
+) -> tuple[Decoder, Loader]:
+    """This rank's part of a native model."""
+    config = text_config(config)
+    if untied := layout.untied_if_needed(config, whole, tensors):
+        if options.rank == 0:
+            logger.warning("config.json ties the output head to the embedding, but they differ; using both as stored")
+        config, whole = untied, models.describe(untied, Rank())
+    if mtp := uses_head(config, tensors, options):
+        whole = models.describe(config, Rank(), mtp=True)
+        tensors = layout.arrange(whole, tensors).tensors
+    weights = formats.choose_weights(config, whole, tensors, options.quantize)
+    model = models.describe(config, Rank(options.rank, options.shards), weights, mtp=mtp)
+    return model, Loader(model, tensors, progress)
+
+
+def _describe_draft_model(folder: Path, options: ShardOptions) -> DraftModel:
+    config = Config.read(folder)
+    whole = models.describe(config, Rank())
+    own = replace(options, quantize=None if formats.stored_format(config) else options.draft_quantize)
+    return DraftModel(
+        *_describe(config, whole, layout.arrange(whole, read_tensors(folder)).tensors, own, lambda *_: None)
+    )
 
 
 def _through_transformers(options: ShardOptions, rank: Rank) -> Backend:

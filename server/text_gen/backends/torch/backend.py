@@ -168,14 +168,12 @@ class TorchBackend:
     def _make_runner(self, pool_blocks: Sequence[int]) -> Runner:
         model, device = self._model, self._device
         cache = PagedCache(self.cache_layout, pool_blocks, self._layers, model.dtype, device)
-        ropes = list(dict.fromkeys(find_all(Rope, (*self._layers, *self._model.shapes.operations))))
+        ropes = list(dict.fromkeys(find_all(Rope, (*model.shapes.layers, *model.shapes.operations))))
         builder = InputBuilder(ropes, cache, self._sampler.last_sampled)
         runner = Runner(model, device, self._collectives, self.kernels, self.attention, cache, builder, self._sampler)
         if self._draft:
-            runner.downloads_unseen, self.draft_runner = (
-                True,
-                TorchDraftRunner(self._draft, self._draft_kernels, runner),
-            )
+            runner.downloads_unseen = True
+            self.draft_runner = TorchDraftRunner(self._draft, self._draft_kernels, runner)
         return runner
 
     def _dummy_run(self, counts: Sequence[int]) -> None:
