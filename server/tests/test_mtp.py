@@ -84,7 +84,9 @@ def head_logits(monkeypatch):
     rows = []
 
     def record(owner, name):
-        def recording(*arguments, compute=getattr(owner, name)):
+        compute = getattr(owner, name)
+
+        def recording(*arguments):
             logits = compute(*arguments)
             rows.extend(np.array(logits.tolist()))
             return logits
@@ -112,6 +114,9 @@ def starter(kind, folder, *, mtp):
         ("glm4_moe", "torch", 1),
         ("deepseek_v3", "cpu", 1),
         ("glm4_moe_lite", "torch", 2),
+        ("qwen3_5_text", "cpu", 1),
+        ("qwen3_5_moe_text", "torch", 1),
+        ("qwen3_next", "cpu", 2),
     ],
 )
 @torch.no_grad()

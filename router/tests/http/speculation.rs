@@ -215,7 +215,6 @@ async fn a_draft_model_gains_where_it_is_cheap_and_right_and_loses_next_to_nothi
         let with_drafts =
             seconds_on(&rig_with_draft_model(&script, cost, accuracy, size).await, &script, streams).await;
         let speedup = seconds(0, &script, streams, cost).await / with_drafts;
-        println!("SPEEDUP {speedup}");
         assert!(speedup > least_speedup, "{speedup} at {accuracy} and size {size}, {streams} streams and {cost:?}");
     }
 }
