@@ -36,7 +36,7 @@ REQUESTS = [
 
 def save_with_head(folder, case):
     """Returns the head as transformers computes it: from hidden states and the tokens after them, to its output."""
-    model = load_reference(save_case(folder, case))
+    model = load_reference(save_case(folder, case, **{"mlp_only_layers": []} if case == "qwen3_next" else {}))
     config, tensors = model.config, load_file(folder / "model.safetensors")
     index = max(index for index, layer in enumerate(model.model.layers) if hasattr(layer, "self_attn"))
     if case.startswith("qwen"):

@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 from text_gen.checkpoint.config import Config
 from text_gen.layers.blocks import Normalize
-from text_gen.layers.cache import StateSpec
 from text_gen.layers.mtp import MtpHead
-from text_gen.layers.ops import Operation
-from text_gen.layers.weights import find_all
 from text_gen.models.llama import Llama
 
 
@@ -34,14 +31,8 @@ def stored_names(config: Config) -> Names | None:
 
 
 def describe_head(family: Llama) -> MtpHead:
-    """Its block is like the model's last one with attention."""
+    """Its block is the one that the family would have after its last."""
     names = stored_names(family.config)
     assert names
-    for index in reversed(range(family.depth)):
-        block = family.block(names.block, index)
-        if not any(isinstance(operation.cache, StateSpec) for operation in find_all(Operation, tuple(block))):
-            layers = [*block, Normalize(family.norm(names.final_norm))]
-            return MtpHead.of(
-                family.norm(names.embedding_norm), family.norm(names.hidden_norm), names.projection, layers
-            )
-    raise family.config.invalid("layer_types", "a list with an attention layer, which the MTP head is like")
+    layers = [*family.block(names.block, family.depth), Normalize(family.norm(names.final_norm))]
+    return MtpHead.of(family.norm(names.embedding_norm), family.norm(names.hidden_norm), names.projection, layers)
