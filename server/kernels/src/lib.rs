@@ -1,11 +1,12 @@
 //! CPU kernels for transformer inference.
 //!
-//! Weights keep their stored type and are widened in registers, and arithmetic is float32, unless they are quantized.
+//! Weights keep their stored values, and arithmetic is float32, but for the inputs of quantized and bfloat16 products.
 //! Every output element has one order of summation, whatever else the batch holds and however the work falls to
 //! threads, so a row's result depends on that row alone. That is batch invariance.
 
 mod attention;
 mod batch;
+mod bfloat16;
 mod cache;
 mod convolution;
 mod element;
@@ -36,6 +37,7 @@ use std::io;
 
 pub use attention::{Attention, AttentionShape};
 pub use batch::{BLOCK_SIZE, Batch, Sequence};
+pub use bfloat16::Bf16Dots;
 pub use cache::{BlockPool, Placement};
 pub use element::{Dtype, Element};
 pub use fields::{Field, Fields};
@@ -53,6 +55,10 @@ pub use simd::Isa;
 /// The instruction set, threads and memory that kernels run on.
 pub struct Cpu {
     isa: Isa,
+    /// Whether products keep as much of their inputs as they can.
+    exact: bool,
+    /// For the bfloat16 matrices that are packed from now on. Without it their arithmetic is float32.
+    bf16_dots: Option<Bf16Dots>,
     pool: pool::Pool,
     weights: memory::Arena,
     /// The left side of the current matrix product, if it is too large for each thread to have its own.
@@ -63,7 +69,20 @@ impl Cpu {
     /// `threads` counts the caller, which works too.
     pub fn new(isa: Isa, threads: usize) -> io::Result<Self> {
         let pool = pool::Pool::new(threads)?;
-        Ok(Self { isa, pool, weights: memory::Arena::default(), packed_input: memory::Buffer::default() })
+        Ok(Self {
+            isa,
+            exact: true,
+            bf16_dots: None,
+            pool,
+            weights: memory::Arena::default(),
+            packed_input: memory::Buffer::default(),
+        })
+    }
+
+    /// Lets products round their inputs. `dots` is one of `Bf16Dots::available` for the `isa`.
+    pub fn with_rounding(self, dots: Option<Bf16Dots>) -> Self {
+        assert!(dots.is_none_or(|dots| Bf16Dots::available(self.isa).iter().any(|own| own.name() == dots.name())));
+        Self { exact: false, bf16_dots: dots, ..self }
     }
 
     /// Calls `work(index, row)` on the threads, for each row of `width` values in `out`.

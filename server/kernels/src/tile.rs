@@ -167,6 +167,19 @@ impl Pieces {
         Self { total, count: total.div_ceil(at_most) }
     }
 
+    pub fn exactly(total: usize, count: usize) -> Self {
+        Self { total, count }
+    }
+
+    pub fn largest(self) -> usize {
+        self.total.div_ceil(self.count.max(1))
+    }
+
+    /// The piece that `item` is in.
+    pub fn find(self, item: usize) -> usize {
+        ((item + 1) * self.count - 1) / self.total
+    }
+
     #[inline(always)]
     pub fn get(self, index: usize) -> Range<usize> {
         index * self.total / self.count..(index + 1) * self.total / self.count

@@ -7,7 +7,7 @@ use std::{
 };
 
 use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
-use text_gen_kernels::{self as kernels, Activation, Bits, Dtype, Epilogue, IntegerRow, Isa, bf16, f16};
+use text_gen_kernels::{self as kernels, Activation, Bf16Dots, Bits, Dtype, Epilogue, IntegerRow, Isa, bf16, f16};
 
 use crate::arrays;
 
@@ -15,6 +15,20 @@ use crate::arrays;
 #[pyfunction]
 pub fn instruction_sets() -> Vec<&'static str> {
     Isa::available().into_iter().map(Isa::name).collect()
+}
+
+/// The names of the bfloat16 dot products that this processor has beside an instruction set, fastest first.
+#[pyfunction]
+pub fn bf16_dots(instruction_set: &str) -> PyResult<Vec<&'static str>> {
+    Ok(Bf16Dots::available(parse_isa(instruction_set)?).into_iter().map(Bf16Dots::name).collect())
+}
+
+fn parse_isa(name: &str) -> PyResult<Isa> {
+    Isa::available().into_iter().find(|isa| isa.name() == name).ok_or_else(|| lacks(name))
+}
+
+fn lacks(name: &str) -> PyErr {
+    PyValueError::new_err(format!("this processor has no {name}"))
 }
 
 pub fn parse_dtype(name: &str) -> PyResult<Dtype> {
@@ -31,11 +45,15 @@ pub struct Cpu(Mutex<kernels::Cpu>);
 
 #[pymethods]
 impl Cpu {
+    /// Unless it is `exact`, products may round their inputs, and those with bfloat16 weights use `bf16_dots`.
     #[new]
-    fn new(instruction_set: &str, threads: usize) -> PyResult<Self> {
-        let isa = Isa::available().into_iter().find(|isa| isa.name() == instruction_set);
-        let isa = isa.ok_or_else(|| PyValueError::new_err(format!("this processor has no {instruction_set}")))?;
-        Ok(Self(Mutex::new(kernels::Cpu::new(isa, threads)?)))
+    #[pyo3(signature = (instruction_set, threads, exact=true, bf16_dots=None))]
+    fn new(instruction_set: &str, threads: usize, exact: bool, bf16_dots: Option<&str>) -> PyResult<Self> {
+        let isa = parse_isa(instruction_set)?;
+        let find =
+            |name| Bf16Dots::available(isa).into_iter().find(|own| own.name() == name).ok_or_else(|| lacks(name));
+        let (cpu, dots) = (kernels::Cpu::new(isa, threads)?, bf16_dots.map(find).transpose()?);
+        Ok(Self(Mutex::new(if exact { cpu } else { cpu.with_rounding(dots) })))
     }
 }
 
@@ -58,6 +76,7 @@ struct EpilogueFields {
     activation: ActivationField,
     softcap: Option<f32>,
     gated: bool,
+    exact: bool,
 }
 
 #[pyclass(frozen)]
@@ -77,11 +96,11 @@ impl Matrix {
         epilogue: EpilogueFields,
         bits: Option<u32>,
     ) -> PyResult<Self> {
-        let (bits, epilogue) = (bits.map(parse_bits).transpose()?, epilogue.with_bias(bias)?);
+        let (bits, exact, epilogue) = (bits.map(parse_bits).transpose()?, epilogue.exact, epilogue.with_bias(bias)?);
         match parse_dtype(dtype)? {
-            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, bits, epilogue),
-            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, bits, epilogue),
-            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, bits, epilogue),
+            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, bits, exact, epilogue),
+            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, bits, exact, epilogue),
+            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, bits, exact, epilogue),
         }
     }
 
@@ -140,6 +159,7 @@ fn pack<Raw: pyo3::buffer::Element + bytemuck::Pod, E: kernels::Element>(
     parts: &Bound<'_, PyAny>,
     inputs: usize,
     bits: Option<Bits>,
+    exact: bool,
     epilogue: Epilogue,
 ) -> PyResult<Matrix> {
     let parts: Vec<PyBuffer<Raw>> = parts.extract()?;
@@ -147,7 +167,10 @@ fn pack<Raw: pyo3::buffer::Element + bytemuck::Pod, E: kernels::Element>(
     for part in &parts {
         rows.extend(arrays::rows(part)?.into_iter().map(bytemuck::cast_slice::<Raw, E>));
     }
-    let matrix = cpu.get().run(cpu.py(), |cpu| kernels::Matrix::pack(cpu, &rows, inputs, bits, epilogue))?;
+    let matrix = cpu.get().run(cpu.py(), |cpu| match bits {
+        None if exact => kernels::Matrix::pack_exact(cpu, &rows, inputs, epilogue),
+        _ => kernels::Matrix::pack(cpu, &rows, inputs, bits, epilogue),
+    })?;
     Ok(Matrix(Arc::new(matrix)))
 }
 

@@ -1,5 +1,6 @@
 //! Linear layers: weights packed once into panels, and their product with a batch of rows.
 
+mod division;
 mod input;
 mod integer_matrix;
 mod integer_product;
@@ -10,10 +11,11 @@ mod product;
 use std::io;
 
 pub(crate) use self::input::Input;
-use self::{integer_matrix::IntegerPanels, output::Output};
+use self::{integer_matrix::IntegerPanels, output::Output, product::Floats};
 use crate::{
-    Activation, Bits, Cpu, Dtype, Element,
-    element::with_element,
+    Activation, Bf16Dots, Bits, Cpu, Dtype, Element, Isa, bf16,
+    bfloat16::{Bf16Panels, dispatch_dots},
+    f16,
     memory::{Disjoint, LINE, Region},
     tile::{Order, STREAMS},
 };
@@ -29,7 +31,9 @@ pub struct Epilogue {
 
 /// Panels, spread over streams and padded with zeros. When gated, panels of gates and of values alternate.
 enum Storage {
-    Floats(Dtype, Region),
+    F32(Region),
+    F16(Region),
+    Bf16(Bf16Panels),
     Integers(IntegerPanels),
 }
 
@@ -43,13 +47,18 @@ pub(crate) struct Product<'a> {
 
 /// Computes independent products, such as those of the chosen experts, in one parallel loop for each kind of storage.
 pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item = Product<'a>>) {
+    let products: Vec<_> = products.into_iter().collect();
+    let threads = cpu.pool.threads().div_ceil(products.len().max(1));
     let (mut floats, mut integers) = (Vec::new(), Vec::new());
     for Product { matrix, x, residual, out } in products {
         assert!(x.has_width(matrix.inputs) && out.len() == x.rows * matrix.outputs);
         assert_eq!(matrix.panel_width, cpu.isa.panel(), "packed for another instruction set");
         let output = Output { matrix, residual, out: Disjoint::new(out) };
+        let mut push = |weights, output| floats.push(product::Product::new(matrix.isa, threads, weights, x, output));
         match &matrix.storage {
-            Storage::Floats(dtype, panels) => floats.push(product::Product::new(cpu, *dtype, panels, x, output)),
+            Storage::F32(panels) => push(Floats::F32(panels.get()), output),
+            Storage::F16(panels) => push(Floats::F16(panels.get()), output),
+            Storage::Bf16(panels) => push(Floats::Bf16(panels), output),
             Storage::Integers(panels) => integers.push(integer_product::Product::new(cpu, panels, x, output)),
         }
     }
@@ -62,6 +71,7 @@ pub struct Matrix {
     /// In the order of the panels' columns.
     bias: Option<Vec<f32>>,
     storage: Storage,
+    isa: Isa,
     panel_width: usize,
     activation: Activation,
     gated: bool,
@@ -82,9 +92,30 @@ impl Matrix {
         if let Some(bits) = bits {
             return Self::pack_quantized(cpu, rows, inputs, bits, epilogue);
         }
-        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| {
-            Ok(Storage::Floats(E::DTYPE, pack_floats(cpu, panels, inputs)?))
-        })
+        Self::pack_floats(cpu, rows, inputs, cpu.bf16_dots, epilogue)
+    }
+
+    /// As `pack`, for a matrix whose inputs must never be rounded.
+    pub fn pack_exact<E: Element>(cpu: &mut Cpu, rows: &[&[E]], inputs: usize, epilogue: Epilogue) -> io::Result<Self> {
+        assert!(rows.iter().all(|row| row.len() == inputs));
+        Self::pack_floats(cpu, rows, inputs, None, epilogue)
+    }
+
+    fn pack_floats<E: Element>(
+        cpu: &mut Cpu,
+        rows: &[&[E]],
+        inputs: usize,
+        rounding: Option<Bf16Dots>,
+        epilogue: Epilogue,
+    ) -> io::Result<Self> {
+        if E::DTYPE == Dtype::Bf16 {
+            let rows: Vec<&[bf16]> = rows.iter().map(|row| bytemuck::cast_slice(row)).collect();
+            return Self::from_panels(cpu, &rows, inputs, epilogue, |cpu, panels| {
+                Bf16Panels::pack(cpu, rounding, panels, inputs).map(Storage::Bf16)
+            });
+        }
+        let storage = if E::DTYPE == Dtype::F32 { Storage::F32 } else { Storage::F16 };
+        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| spread(cpu, panels, inputs).map(storage))
     }
 
     /// `pack` is given the weight rows of each panel.
@@ -112,7 +143,7 @@ impl Matrix {
             let at = |index| source_row(index / width, index % width).map_or(0.0, |row| bias[row]);
             (0..panel_count * width).map(at).collect()
         });
-        Ok(Self { bias, storage, panel_width: width, activation, gated, inputs, outputs })
+        Ok(Self { bias, storage, isa: cpu.isa, panel_width: width, activation, gated, inputs, outputs })
     }
 
     pub fn inputs(&self) -> usize {
@@ -160,19 +191,26 @@ impl Matrix {
         assert!(!self.gated && row < self.outputs);
         let width = self.panel_width;
         match self.storage {
-            Storage::Floats(dtype, ref panels) => with_element!(dtype, |E| {
-                let (weights, order) = (panels.get::<E>(), self.order::<E>());
-                let (first_line, place) = (row / width * self.depth() / LINE, E::place(row % width, width));
-                for (k, value) in out.iter_mut().enumerate() {
-                    *value = weights[order.offset(width, first_line + k / LINE, k % LINE) + place].widen();
-                }
-            }),
+            Storage::F32(ref panels) => self.read_spread::<f32>(panels.get(), row, out),
+            Storage::F16(ref panels) => self.read_spread::<f16>(panels.get(), row, out),
+            Storage::Bf16(ref panels) => {
+                dispatch_dots!(self.isa, panels.rounding, |dots| panels.read_row(dots, row / width, row % width, out))
+            }
             Storage::Integers(ref panels) => panels.read_row(row / width, row % width, out),
+        }
+    }
+
+    fn read_spread<E: Element>(&self, weights: &[E], row: usize, out: &mut [f32]) {
+        let (width, order) = (self.panel_width, self.order::<E>());
+        let (first_line, place) = (row / width * self.depth() / LINE, E::place(row % width, width));
+        for (k, value) in out.iter_mut().enumerate() {
+            *value = weights[order.offset(width, first_line + k / LINE, k % LINE) + place].widen();
         }
     }
 }
 
-fn pack_floats<E: Element>(cpu: &mut Cpu, columns: &[Vec<&[E]>], inputs: usize) -> io::Result<Region> {
+/// Lays the panels out in streams.
+fn spread<E: Element>(cpu: &mut Cpu, columns: &[Vec<&[E]>], inputs: usize) -> io::Result<Region> {
     let count = columns.len();
     let (width, lines) = (cpu.isa.panel(), inputs.div_ceil(LINE));
     let order = Order::streams::<E>(width, count * lines);

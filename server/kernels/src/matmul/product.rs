@@ -1,156 +1,239 @@
-//! The product with floating-point weights, cut into tasks that suit the caches.
+//! The product with floating-point weights.
 
-use std::ops::Range;
+use std::{array::from_fn, ops::Range};
 
-use super::{Input, Matrix, output::Output, plan::Plan};
+use half::f16;
+
+use super::{
+    Input, Matrix,
+    division::{Division, Shape, Task},
+    output::Output,
+    plan::Plan,
+};
 use crate::{
-    Cpu, Dtype, Element, Isa,
-    element::with_element,
-    memory::{Disjoint, LINE, Line, Region, Scratch},
+    Element, Isa,
+    bfloat16::{BLOCK, Bf16Panels, Dots, Tile, Weights, dispatch_dots, enter},
+    memory::{Disjoint, LINE, Line, Scratch},
     simd::{Simd, dispatch},
-    tile::{Ahead, Order, Panel, Pieces, Sums, put_row, with_rows},
+    tile::{Ahead, Order, Panel, Sums, with_rows},
 };
 
-/// A task's share of `x`, this many rows by `DEPTH_LINES` at a time, is at most about a second-level cache in size.
-const TASK_ROWS: usize = 96;
-const DEPTH_LINES: usize = 96;
-/// When the depth takes several passes, `x` is read anew by every task, so each takes this many panels.
-const DEEP_TASK_PANELS: usize = 4;
 /// A lone tile waits on memory, and fetches this many lines ahead in each of its own streams.
 const LONE_TILE_LOOKAHEAD: usize = 16;
+/// The same in weights, for those in bfloat16.
+const LONE_TILE_LOOKAHEAD_BF16: usize = 3072;
+
+#[derive(Clone, Copy)]
+pub enum Floats<'a> {
+    F32(&'a [f32]),
+    F16(&'a [f16]),
+    Bf16(&'a Bf16Panels),
+}
 
 pub struct Product<'a> {
     isa: Isa,
     matrix: &'a Matrix,
-    dtype: Dtype,
-    panels: &'a Region,
+    weights: Floats<'a>,
     x: Input<'a>,
-    tiles: Pieces,
-    passes: Pieces,
-    row_tasks: Pieces,
-    task_panels: usize,
-    /// Each thread packs the rows that it works on, which spares them a wait and a trip between cores. Only rows that
-    /// would not stay in a core's own cache are packed once for all.
-    is_shared: bool,
+    shape: Shape,
+    division: Division,
     output: Output<'a>,
 }
 
 impl<'a> Product<'a> {
-    pub fn new(cpu: &Cpu, dtype: Dtype, panels: &'a Region, x: Input<'a>, output: Output<'a>) -> Self {
+    /// `threads` is this product's share of them.
+    pub fn new(isa: Isa, threads: usize, weights: Floats<'a>, x: Input<'a>, output: Output<'a>) -> Self {
+        fn sizes<D: Dots>(_: D) -> (usize, usize) {
+            (D::TILE_ROWS, size_of::<[D::Input; BLOCK]>() / size_of::<Line>())
+        }
         let matrix = output.matrix;
-        let (isa, lines) = (cpu.isa, matrix.depth() / LINE);
-        let tiles = Pieces::new(x.rows, isa.tile_rows());
-        // A lone tile uses each weight once, so nothing is gained by passes.
-        let passes = Pieces::new(lines, if tiles.count > 1 { DEPTH_LINES } else { usize::MAX });
-        let task_panels = if passes.count > 1 { DEEP_TASK_PANELS } else { matrix.halves() };
-        let row_tasks = Pieces::new(tiles.count, TASK_ROWS / isa.tile_rows());
-        let is_shared = x.rows.min(TASK_ROWS) * lines > TASK_ROWS * DEPTH_LINES;
-        Self { isa, matrix, dtype, panels, x, tiles, passes, row_tasks, task_panels, is_shared, output }
+        let (blocks, (tile_rows, block_lines)) = match weights {
+            Floats::Bf16(panels) => (panels.blocks, dispatch_dots!(isa, panels.rounding, |dots| sizes(dots))),
+            _ => (matrix.depth() / LINE, (isa.tile_rows(), 1)),
+        };
+        let (panels, halves) = (matrix.panel_count(), matrix.halves());
+        let shape = Shape { rows: x.rows, tile_rows, blocks, block_lines, panels, halves };
+        Self { isa, matrix, weights, x, shape, division: Division::new(shape, threads), output }
     }
 
-    fn column_tasks(&self) -> usize {
-        self.matrix.panel_count().div_ceil(self.task_panels)
+    fn row_lines(&self) -> usize {
+        self.shape.blocks * self.shape.block_lines
+    }
+
+    /// Writes these `rows` of a `tile`, in a space where tiles lie end to end from that of row `first` on.
+    fn pack(&self, rows: Range<usize>, tile: Range<usize>, first: usize, space: &Disjoint<Line>, spare: &mut [f32]) {
+        let (spare, lines) = (&mut spare[..self.matrix.inputs], self.shape.block_lines);
+        let place = |row: usize, block: usize| {
+            let start = (tile.start - first) * self.row_lines() + (block * tile.len() + row - tile.start) * lines;
+            // SAFETY: each block of each row has lines of its own, and a row is packed by one task.
+            unsafe { space.part(start..start + lines) }
+        };
+        match self.weights {
+            Floats::Bf16(panels) => dispatch_dots!(self.isa, panels.rounding, |dots| for row in rows {
+                for_each_block(
+                    self.x.row(dots.simd(), row, spare),
+                    #[inline(always)]
+                    |block, values| bytemuck::cast_slice_mut(place(row, block)).copy_from_slice(&dots.narrow(values)),
+                );
+            }),
+            _ => dispatch!(self.isa, |simd| for row in rows {
+                for_each_block(self.x.row(simd, row, spare), |block, values| place(row, block)[0] = Line(*values));
+            }),
+        }
+    }
+}
+
+/// The last is padded with zeros.
+#[inline(always)]
+fn for_each_block<const SIZE: usize>(values: &[f32], mut work: impl FnMut(usize, &[f32; SIZE])) {
+    let (whole, rest) = values.as_chunks();
+    for (block, values) in whole.iter().enumerate() {
+        work(block, values);
+    }
+    if !rest.is_empty() {
+        work(whole.len(), &from_fn(|index| rest.get(index).copied().unwrap_or(0.0)));
     }
 }
 
 impl Plan for Product<'_> {
     fn shared_lines(&self) -> usize {
-        if self.is_shared { self.x.rows * self.matrix.depth() / LINE } else { 0 }
+        if self.division.shares_input { self.x.rows * self.row_lines() } else { 0 }
     }
 
     fn packing_tasks(&self) -> usize {
-        if self.is_shared { self.tiles.count } else { 0 }
+        if self.division.shares_input { self.x.rows } else { 0 }
     }
 
-    fn pack_shared(&self, tile: usize, shared: &Disjoint<Line>, scratch: &mut Scratch) {
-        let (rows, lines) = (self.tiles.get(tile), self.matrix.depth() / LINE);
-        // SAFETY: tiles have no row in common.
-        let part = unsafe { shared.part(rows.start * lines..rows.end * lines) };
-        dispatch!(self.isa, |simd| self.pack(simd, tile..tile + 1, part, scratch.floats(self.matrix.inputs)));
+    fn pack_shared(&self, row: usize, shared: &Disjoint<Line>, scratch: &mut Scratch) {
+        let tiles = self.division.tiles;
+        self.pack(row..row + 1, tiles.get(tiles.find(row)), 0, shared, scratch.floats(self.matrix.inputs));
     }
 
     fn tasks(&self) -> usize {
-        self.row_tasks.count * self.column_tasks()
+        self.division.tasks()
     }
 
     fn run(&self, task: usize, first_label: usize, shared: &[Line], scratch: &mut Scratch) {
-        let Self { isa, matrix, task_panels, .. } = *self;
-        let lines = matrix.depth() / LINE;
-        let (row_task, first_panel) = (task / self.column_tasks(), task % self.column_tasks() * task_panels);
-        let panels = first_panel..matrix.panel_count().min(first_panel + task_panels);
-        let own_tiles = self.row_tasks.get(row_task);
-        let rows = self.tiles.span(own_tiles.clone());
-        let own_lines = if self.is_shared { 0 } else { rows.len() * lines };
-        let spare_lines = lines.max((rows.len() * task_panels * isa.panel()).div_ceil(LINE));
-        let (space, is_packed) = scratch.labelled(first_label + row_task, own_lines + spare_lines);
-        let (own, spare) = space.split_at_mut(own_lines);
+        let (isa, division, width) = (self.isa, &self.division, self.matrix.panel_width);
+        let task = division.task(task);
+        let rows = division.tiles.span(task.tiles.clone());
+        let own_lines = if division.shares_input { 0 } else { rows.len() * self.row_lines() };
+        let spare_lines = self.matrix.inputs.max(rows.len() * division.task_panels() * width).div_ceil(LINE);
+        let decoded_lines =
+            Weights::decoded_lines(division.passes.largest(), width) * usize::from(task.tiles.len() > 1);
+        let (space, is_packed) = scratch.labelled(first_label + task.row_task, own_lines + spare_lines + decoded_lines);
+        let (own, space) = space.split_at_mut(own_lines);
+        let (spare, decoded) = space.split_at_mut(spare_lines);
         let spare = bytemuck::cast_slice_mut(spare);
-        if !self.is_shared && !is_packed {
-            dispatch!(isa, |simd| self.pack(simd, own_tiles.clone(), own, &mut spare[..matrix.inputs]));
+        if !division.shares_input && !is_packed {
+            for tile in task.tiles.clone().map(|tile| division.tiles.get(tile)) {
+                self.pack(tile.clone(), tile, rows.start, &Disjoint::new(own), spare);
+            }
         }
-        let packed = if self.is_shared { &shared[rows.start * lines..] } else { &*own };
-        with_element!(self.dtype, |E| dispatch!(isa, |simd| self.task::<_, E>(simd, packed, own_tiles, panels, spare)));
+        let packed = if division.shares_input { &shared[rows.start * self.row_lines()..] } else { &*own };
+        let sums = &mut spare[..task.panels.len() * rows.len() * width];
+        if self.matrix.inputs == 0 {
+            // A rank with no share of the inputs makes no pass, which would have written the sums.
+            sums.fill(0.0);
+        }
+        match self.weights {
+            Floats::F32(weights) => dispatch!(isa, |simd| self.sum_widened(simd, weights, packed, &task, sums)),
+            Floats::F16(weights) => dispatch!(isa, |simd| self.sum_widened(simd, weights, packed, &task, sums)),
+            Floats::Bf16(weights) => {
+                dispatch_dots!(isa, weights.rounding, |dots| self
+                    .sum_bf16(dots, weights, packed, &task, sums, decoded));
+            }
+        }
+        dispatch!(isa, |simd| self.output.finish(simd, rows, task.panels.start, sums));
     }
 }
 
 impl Product<'_> {
-    /// Lays these tiles of `x` end to end.
+    /// Calls `work(turn, tile)` for each tile of a task, in one pass over one panel.
     #[inline(always)]
-    fn pack<S: Simd>(&self, simd: S, tiles: Range<usize>, mut packed: &mut [Line], spare: &mut [f32]) {
-        for rows in tiles.map(|tile| self.tiles.get(tile)) {
-            for row in rows.clone() {
-                put_row(packed, rows.len(), row - rows.start, self.x.row(simd, row, spare));
-            }
-            packed = &mut packed[rows.len() * self.matrix.depth() / LINE..];
+    fn for_each_tile(
+        &self,
+        task: &Task,
+        (panel, pass): (usize, &Range<usize>),
+        packed: &[Line],
+        sums: &mut [f32],
+        mut work: impl FnMut(usize, Tile),
+    ) {
+        let (width, all) = (self.matrix.panel_width, self.division.tiles.span(task.tiles.clone()));
+        for (turn, rows) in task.tiles.clone().map(|tile| self.division.tiles.get(tile)).enumerate() {
+            self.output.prefetch(rows.clone(), panel / self.matrix.halves() * width, width);
+            let (first, rows) = (rows.start - all.start, rows.len());
+            let inputs = &packed[first * self.row_lines() + pass.start * rows * self.shape.block_lines..];
+            let sums = &mut sums[((panel - task.panels.start) * all.len() + first) * width..];
+            work(turn, Tile { rows, inputs, sums, is_first: pass.start == 0 });
         }
     }
 
     #[inline(always)]
-    fn task<S: Simd, E: Element>(
-        &self,
-        simd: S,
-        packed: &[Line],
-        tiles: Range<usize>,
-        panels: Range<usize>,
-        spare: &mut [f32],
-    ) {
-        let rows = self.tiles.span(tiles.clone());
-        let depth = self.matrix.depth();
-        let sums = &mut spare[..panels.len() * rows.len() * S::PANEL];
-        if depth == 0 {
-            // A rank with no share of the inputs makes no pass, which would have written the sums.
-            sums.fill(0.0);
-        }
-        let weights = self.panels.get::<E>();
-        let order = self.matrix.order::<E>();
-        for pass in self.passes.iter() {
-            for panel in panels.clone() {
-                let start = |panel: usize, line: usize| (panel * depth / LINE + line) * order.line_stride;
-                let part = Panel { elements: &weights[start(panel, pass.start)..], steps: pass.len() * LINE, order };
-                let next = match (panel + 1 < panels.end, pass.end * LINE < depth) {
-                    _ if tiles.len() == 1 => start(panel, pass.start + LONE_TILE_LOOKAHEAD),
-                    (true, _) => start(panel + 1, pass.start),
-                    (false, true) => start(panels.start, pass.end),
-                    (false, false) => start(panels.end, 0),
+    fn sum_widened<S: Simd, E: Element>(&self, simd: S, weights: &[E], packed: &[Line], task: &Task, sums: &mut [f32]) {
+        let (order, lines, turns) = (self.matrix.order::<E>(), self.shape.blocks, task.tiles.len());
+        let start = |(panel, line): (usize, usize)| (panel * lines + line) * order.line_stride;
+        for pass in self.division.passes.iter() {
+            for panel in task.panels.clone() {
+                let part = Panel { elements: &weights[start((panel, pass.start))..], steps: pass.len() * LINE, order };
+                let next = match turns {
+                    1 => (panel, pass.start + LONE_TILE_LOOKAHEAD),
+                    _ => Division::after(&task.panels, panel, &pass, lines),
                 };
-                let line_stride = order.line_stride.div_ceil(tiles.len());
-                for (turn, tile) in tiles.clone().enumerate() {
-                    // The tiles take turns at fetching the next panel.
-                    let start = weights.as_ptr().wrapping_add(next + turn * pass.len() * line_stride);
-                    let ahead = Ahead { start, order: Order { line_stride, ..order } };
-                    let tile = self.tiles.get(tile);
-                    self.output.prefetch(tile.clone(), panel / self.matrix.halves() * S::PANEL, S::PANEL);
-                    let x = &packed[(tile.start - rows.start) * depth / LINE + pass.start * tile.len()..];
-                    let sums = &mut sums[((panel - panels.start) * rows.len() + tile.start - rows.start) * S::PANEL..];
-                    with_rows!(simd: S, tile.len(), |ROWS| {
-                        let mut registers =
-                            if pass.start == 0 { Sums::<S, ROWS>::zero(simd) } else { Sums::load(simd, sums, S::PANEL) };
-                        registers.add_product(simd, x, part, ahead);
-                        registers.store(simd, sums, S::PANEL);
-                    });
-                }
+                let line_stride = order.line_stride.div_ceil(turns);
+                self.for_each_tile(
+                    task,
+                    (panel, &pass),
+                    packed,
+                    sums,
+                    #[inline(always)]
+                    |turn, Tile { rows, inputs, sums, is_first }| {
+                        // The tiles take turns at fetching the next panel.
+                        let start = weights.as_ptr().wrapping_add(start(next) + turn * pass.len() * line_stride);
+                        let ahead = Ahead { start, order: Order { line_stride, ..order } };
+                        with_rows!(simd: S, rows, |ROWS| {
+                            let mut registers =
+                                if is_first { Sums::<S, ROWS>::zero(simd) } else { Sums::load(simd, sums, S::PANEL) };
+                            registers.add_product(simd, inputs, part, ahead);
+                            registers.store(simd, sums, S::PANEL);
+                        });
+                    },
+                );
             }
         }
-        self.output.finish(simd, rows, panels.start, sums);
+    }
+
+    #[inline(always)]
+    fn sum_bf16<D: Dots>(
+        &self,
+        dots: D,
+        panels: &Bf16Panels,
+        packed: &[Line],
+        task: &Task,
+        sums: &mut [f32],
+        decoded: &mut [Line],
+    ) {
+        let (blocks, turns) = (panels.blocks, task.tiles.len());
+        for pass in self.division.passes.iter() {
+            for panel in task.panels.clone() {
+                let lookahead = (panel, pass.start + LONE_TILE_LOOKAHEAD_BF16 / (BLOCK * D::Simd::PANEL));
+                let next = if turns == 1 { lookahead } else { Division::after(&task.panels, panel, &pass, blocks) };
+                let ahead = |(panel, block), turn, turns| {
+                    panels.ahead::<D::Simd>(panel * blocks + block, pass.len(), turn, turns)
+                };
+                let mut weights = panels.get::<D::Simd>(panel, pass.clone());
+                if turns >= D::TILES_TO_DECODE_ONCE && weights.is_compressed() {
+                    weights = enter!(dots, weights.decode_into(dots.simd(), ahead(lookahead, 0, 1), decoded));
+                }
+                self.for_each_tile(
+                    task,
+                    (panel, &pass),
+                    packed,
+                    sums,
+                    #[inline(always)]
+                    |turn, tile| dots.multiply(tile, weights, ahead(next, turn, turns)),
+                );
+            }
+        }
     }
 }

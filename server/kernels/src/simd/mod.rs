@@ -4,16 +4,20 @@ mod integers;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod words;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 #[cfg(target_arch = "x86_64")]
 mod x86_integers;
+#[cfg(target_arch = "x86_64")]
+mod x86_words;
 
 use half::{bf16, f16};
 pub(crate) use integers::{Integers, dispatch_integers};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
+pub(crate) use words::{SHUFFLE_BYTES, Words, byte_of_word, decode_word};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
 

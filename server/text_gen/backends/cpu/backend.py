@@ -10,7 +10,7 @@ from text_gen import _native, host
 from text_gen.backends.base import Batch, ModelInfo
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_dtype, cpu_cache_layout
 from text_gen.backends.cpu.draft import CpuDraftRunner
-from text_gen.backends.cpu.instruction_set import choose_instruction_set
+from text_gen.backends.cpu.instruction_set import choose_bf16_dots, choose_instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
 from text_gen.backends.draft import DraftModel, joint_layout
@@ -24,9 +24,10 @@ logger = logging.getLogger(__name__)
 
 
 class CpuBackend(Synchronous):
-    """Arithmetic is float32, but for quantized products; `dtype` says how other weights and the cache are kept.
+    """Sums are float32. `dtype` says how unquantized weights and the cache are kept.
 
-    Widening is exact, so float32 leaves the weights as stored, as the default does.
+    Widening is exact, so float32 leaves the weights as stored, as the default does. But only float32 keeps the inputs
+    of products from being rounded for the processor's narrow dot products.
     """
 
     draft_runner: CpuDraftRunner | None
@@ -42,9 +43,13 @@ class CpuBackend(Synchronous):
     ):
         instruction_set, threads = choose_instruction_set(), rank.threads(host.available_cpus())
         logger.info("Computing with %s kernels on %d thread%s", instruction_set, threads, "s" * (threads > 1))
-        cpu = _native.Cpu(instruction_set, threads)
+        exact = dtype == "float32"
+        bf16_dots = None if exact else choose_bf16_dots(instruction_set)
+        if bf16_dots and (dtype or loader.stored_dtype) == "bfloat16" and not model.quantization:
+            logger.info("Linear layers round their inputs to bfloat16 for %s; --dtype float32 does not", bf16_dots)
+        cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots)
         self._model, self._group = model, group
-        matrices = loader.matrices(None if dtype == "float32" else dtype)
+        matrices = loader.matrices(None if exact else dtype)
         self._weights = Weights.pack(cpu, matrices, loader.norms(), loader.vectors())
         self._cache_dtype = cpu_cache_dtype(dtype)
         self._head = Recorder(self._weights, group)

@@ -1,4 +1,4 @@
-"""Picks the fastest instruction set whose kernels agree with the portable ones on this very processor."""
+"""Picks the fastest instructions whose kernels agree with the portable ones on this very processor."""
 
 import logging
 
@@ -26,6 +26,31 @@ def choose_instruction_set() -> str:
             return name
         logger.warning("The %s kernels give wrong results on this processor, so slower ones are used", name)
     return portable
+
+
+def choose_bf16_dots(instruction_set: str) -> str | None:
+    for name in _native.bf16_dots(instruction_set):
+        if np.allclose(probe_bf16(instruction_set, name), probe_bf16("portable", None), atol=1e-3):
+            return name
+        logger.warning("The %s kernels give wrong results on this processor, so slower ones are used", name)
+    return None
+
+
+def probe_bf16(instruction_set: str, dots: str | None) -> NDArray[np.float32]:
+    """Multiplies by a matrix with outliers that takes two passes, in tiles of several heights.
+
+    Without `dots` the inputs are rounded here, so that only the order of the sums differs.
+    """
+    rows, outputs, inputs = 41, 40, 3100
+    numbers = np.sin(np.arange(rows * inputs, dtype=np.float32) ** 2).reshape(rows, inputs)
+    values = numbers[:outputs, ::-1] / 16
+    values[::7, ::401] *= 64
+    matrix = Matrix((Linear("probe", outputs, inputs).whole(),))
+    cpu = _native.Cpu(instruction_set, 1, exact=False, bf16_dots=dots)
+    ops = Recorder(Weights.pack(cpu, [(matrix, MatrixValues.of([values.astype("bfloat16", order="C")], None))], ()))
+    ops.linear(ops.input(inputs), matrix)
+    x = numbers if dots else numbers.astype("bfloat16").astype(np.float32)
+    return np.concatenate([ops.replay(None, x[:count]) for count in (rows, 1)])
 
 
 def probe(instruction_set: str) -> NDArray[np.float32]:

@@ -1,0 +1,64 @@
+"""Products that round their inputs to bfloat16, on each such instruction that this processor has."""
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import assert_matches, random_ids, save_tiny
+from driving import complete, load_backend, start_engine
+from test_kernels import Harness
+
+from text_gen import _native
+from text_gen.backends.cpu import instruction_set
+
+FASTEST = _native.instruction_sets()[0]
+DOTS = _native.bf16_dots(FASTEST)
+PROMPT = random_ids(70)
+
+
+@pytest.fixture(params=DOTS)
+def harness(request):
+    return Harness(_native.Cpu(FASTEST, 3, exact=False, bf16_dots=request.param))
+
+
+def rounded(values):
+    return values.astype("bfloat16").astype(np.float32)
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(75, 53), (40, 3301), (40, 0), (0, 40)])
+def test_only_the_input_is_rounded_and_only_after_its_norm(harness, outputs, inputs):
+    matrix, norm = harness.matrix(2 * outputs, inputs, bias=True, activation="silu", gated=True), harness.norm(inputs)
+    x, residual = harness.random(29, inputs), harness.random(29, outputs)
+    normed = harness.record(lambda ops, x: ops.norm(x, norm), [inputs]).replay(None, x)
+    ops = harness.record(lambda ops, x, y: ops.linear(ops.norm(x, norm), matrix, y), [inputs, outputs])
+    expected = harness.reference(lambda ops, x, y: ops.linear(x, matrix, y), [rounded(normed), residual])
+    np.testing.assert_allclose(ops.replay(None, x, residual), expected, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize(("dtype", "exact"), [("float32", False), ("float16", False), ("bfloat16", True)])
+def test_other_weights_and_exact_matrices_round_nothing(harness, dtype, exact):
+    matrix = harness.matrix(50, 70, dtype, exact=exact)
+    harness.check(lambda ops, x: ops.linear(x, matrix), harness.random(20, 70))
+
+
+def test_the_default_rounds_the_same_in_any_chunks_and_float32_does_not_round(tmp_path):
+    save_tiny(tmp_path, dtype=torch.bfloat16)
+
+    def answer(dtype, chunk):
+        return complete(start_engine(load_backend(tmp_path, dtype=dtype)), PROMPT, 4, chunk)
+
+    assert answer(None, 70) == answer(None, 13) == answer(None, 1)
+    assert_matches(tmp_path, *answer(None, 70), tolerance=0.1)
+    assert_matches(tmp_path, *answer("float32", 70))
+
+
+def test_the_fastest_dot_product_is_chosen():
+    assert instruction_set.choose_bf16_dots(FASTEST) == next(iter(DOTS), None)
+
+
+@pytest.mark.parametrize(("names", "chosen"), [(["broken", "sound"], "sound"), (["broken"], None)])
+def test_a_dot_product_that_miscomputes_is_passed_over(monkeypatch, caplog, names, chosen):
+    monkeypatch.setattr(_native, "bf16_dots", lambda _: names)
+    expected = instruction_set.probe_bf16("portable", None)
+    monkeypatch.setattr(instruction_set, "probe_bf16", lambda _, dots: expected + 0.01 * (dots == "broken"))
+    assert instruction_set.choose_bf16_dots(FASTEST) == chosen
+    assert "The broken kernels give wrong results" in caplog.text
