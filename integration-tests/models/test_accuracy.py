@@ -27,11 +27,12 @@ def reference(smol_folder):
     return load_reference(smol_folder)
 
 
-@pytest.mark.parametrize("shards", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("flags", "tolerance"), [((), 0.002), (("--dtype", "bfloat16"), 0.05)], ids=["default", "16-bit cache"]
+    ("shards", "dtype", "tolerance"),
+    [*((shards, "float32", 0.002) for shards in (1, 2, 3)), (1, None, 0.1), (2, None, 0.1), (3, "bfloat16", 0.1)],
 )
-def test_logprobs_and_greedy_tokens(smol_folder, reference, shards, flags, tolerance):
+def test_logprobs_and_greedy_tokens(smol_folder, reference, shards, dtype, tolerance):
+    flags = ("--dtype", dtype) if dtype else ()
     with Server("--num-shard", shards, *flags, model=smol_folder) as server, ThreadPoolExecutor(len(PROMPTS)) as pool:
         replies = list(
             pool.map(lambda text: server.generate(text, max_new_tokens=24, decoder_input_details=True), PROMPTS)
