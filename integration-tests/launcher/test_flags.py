@@ -164,7 +164,7 @@ def test_the_variables_of_sagemaker_and_vertex_ai(tiny):
     [
         ("llama", "--rope-factor 2.5", "linear"),
         ("llama", "--rope-scaling dynamic --rope-factor 2.5", "dynamic"),
-        ("granite", "--rope-scaling linear --rope-factor 2.5", "linear"),
+        ("arcee", "--rope-scaling linear --rope-factor 2.5", "linear"),
     ],
 )
 def test_the_rope_flags_replace_the_models_own_scaling(tmp_path, family, flags, kind):

@@ -49,7 +49,7 @@ def test_a_cpu_standing_in_for_the_gpu_gives_the_cpu_back_ends_answers(smol_fold
 
 @pytest.mark.thorough
 def test_so_does_a_model_from_transformers_on_two_shards(tmp_path):
-    save_tiny(tmp_path, "granite", **LLAMA)
+    save_tiny(tmp_path, "arcee", **LLAMA)
     with Server("--device", "cuda", "--dtype", "float32", "--num-shard", 2, model=tmp_path, env=STAND_IN_GPU) as server:
         details = server.generate(as_text(random_ids(40)), max_new_tokens=4, decoder_input_details=True)["details"]
     assert "split among the shards" in server.log and "with sdpa attention" in server.log
@@ -62,7 +62,7 @@ def test_so_does_a_model_from_transformers_on_two_shards(tmp_path):
     [
         pytest.param("gemma2", ("--device", "cuda", "--num-shard", 2), marks=pytest.mark.thorough),
         pytest.param("lfm2", ("--device", "cuda", "--num-shard", 2), marks=pytest.mark.thorough),
-        ("gemma3_text", ()),
+        ("cohere2", ()),
     ],
 )
 def test_the_torch_runner_keeps_windows_states_and_drafts_apart(tmp_path, case, flags):

@@ -50,7 +50,7 @@ def test_a_setting_that_is_not_applied_is_named_once(stale):
 
 def test_through_transformers_every_file_adds_its_end_token(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    folder = save_tiny(tmp_path / "model", "granite", eos_token_id=1, **sizes)
+    folder = save_tiny(tmp_path / "model", "arcee", eos_token_id=1, **sizes)
     edit_json(folder / "generation_config.json", eos_token_id=2)
     (folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "w3"}}))
     (given := tmp_path / "given.json").write_text(json.dumps({"eos_token": "w4"}))

@@ -28,7 +28,7 @@ torch.set_num_threads(1)
 def save_tiny(folder, model_type="llama", *, dtype=torch.float32, words=VOCABULARY, shard_size="1GB", **fields):
     """Biases and norms are random too, since transformers starts them at values that hide mistakes."""
     if "text_config" in fields:
-        fields["text_config"] = TOKENS | fields["text_config"]
+        fields["text_config"] = TOKENS | {"pad_token_id": 0} | fields["text_config"]
     else:
         fields = TOKENS | fields
     config = transformers.AutoConfig.for_model(model_type, **((LLAMA if model_type == "llama" else {}) | fields))

@@ -86,9 +86,9 @@ class Foreign(NamedTuple):
 
 
 FOREIGN = {
-    "granite": Foreign("split", LLAMA | {"attention_multiplier": 0.2, "logits_scaling": 2.0}),
+    "arcee": Foreign("split", LLAMA),
     "starcoder2": Foreign("split", LLAMA | WINDOW),
-    "gemma3_text": Foreign(
+    "cohere2": Foreign(
         "split", LLAMA | WINDOW | {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}
     ),
     "cohere": Foreign("split", LLAMA | {"use_qk_norm": True}),

@@ -168,7 +168,7 @@ def test_a_window_that_only_the_cache_of_transformers_reads_is_kept(tmp_path):
     [
         ("llama", {"is_causal": False}),
         ("llama", {"is_causal": None}),
-        ("granite", {"is_causal": False}),
+        ("arcee", {"is_causal": False}),
         ("llama", {"configuration_files": ["config.4.0.0.json"]}),
         ("llama", {"is_encoder_decoder": True}),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}),

@@ -78,7 +78,7 @@ def test_so_does_the_flash_adapter(tmp_path, flash_attn, without_triton):
 
 @pytest.mark.parametrize(
     ("case", "attention"),
-    [("gemma2", "sdpa"), ("gemma3_text", "sdpa"), pytest.param("gemma2", "triton", marks=thorough)],
+    [("gemma2", "sdpa"), ("cohere2", "sdpa"), pytest.param("gemma2", "triton", marks=thorough)],
 )
 def test_blocks_pass_from_a_window_to_the_full_layers(tmp_path, case, attention):
     pager = start(load(save_case(tmp_path, case), case, attention=attention), 1, cache_tokens=160)
@@ -96,7 +96,7 @@ def assert_close(outputs, references):
 
 
 @pytest.mark.parametrize(("ranks", "logit_rows"), [(1, 128), (2, 5)])
-@pytest.mark.parametrize("case", ["mistral alternating", "lfm2 biased", "gemma3_text", *SCANNING])
+@pytest.mark.parametrize("case", ["mistral alternating", "lfm2 biased", "cohere2", *SCANNING])
 def test_random_drafts_change_no_token(
     tmp_path, without_triton, loading_in_turns, monkeypatch, case, ranks, logit_rows
 ):

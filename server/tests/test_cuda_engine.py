@@ -64,7 +64,7 @@ def test_through_the_flash_adapter_a_model_matches_transformers(folder, flash_at
 
 
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
-@pytest.mark.parametrize("family", ["granite", "gemma3_text"])
+@pytest.mark.parametrize("family", ["arcee", "cohere2"])
 def test_a_model_from_transformers_runs_on_the_same_runner(tmp_path, family, attention):
     expected = busy_steps(start_engine(load_backend(save_case(tmp_path, family), "fallback")), ahead=False)
     backend = load_from_transformers(tmp_path, "float32", device := CountingDevice(), attention=attention)

@@ -12,7 +12,7 @@ from serving import answer_of, plan_of, refusal_of
 from text_gen.checkpoint import files
 
 # One family for each route.
-ROUTES = ["llama", "granite"]
+ROUTES = ["llama", "arcee"]
 
 
 def store(folder, extra):

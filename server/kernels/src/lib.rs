@@ -25,6 +25,7 @@ mod pool;
 mod program;
 mod quantized;
 pub mod sampling;
+mod scaling;
 mod scan;
 mod signal;
 mod simd;

@@ -11,6 +11,9 @@ pub fn kernel(operation: &str, fields: &Fields) -> Result<Box<dyn Kernel>, Strin
         "HeadLinear" => Box::new(crate::latent::HeadLinear::new(fields)?),
         "LatentHeads" => Box::new(crate::latent::LatentAttention::new(fields)?),
         "Scan" => Box::new(crate::scan::Scan::new(fields)?),
+        "SpanNorm" => Box::new(crate::scaling::SpanNorm::new(fields)?),
+        "SpanSquares" => Box::new(crate::scaling::SpanSquares::new(fields)?),
+        "StoredScale" => Box::new(crate::scaling::StoredScale::new(fields)?),
         _ => return Err(format!("no kernel for the operation {operation}")),
     })
 }

@@ -17,6 +17,8 @@ SMALL = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+VISION = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER = {"vision_config": VISION | {"image_size": 28, "patch_size": 14}}
 
 
 class Wrapper(NamedTuple):

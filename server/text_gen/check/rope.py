@@ -11,7 +11,7 @@ from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.overlay import overlay
 from text_gen.checkpoint.wrappers import text_section
 from text_gen.errors import Failure
-from text_gen.layers.ops import Heads
+from text_gen.layers.rope import Rope
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import find_all
 from text_gen.models.shared_keys import own_classes
@@ -53,7 +53,7 @@ class RopeScaling:
         changed = Config.read(overlay(folder, scratch / "stretched", {files.CONFIG: self.config_file(config)}))
         try:
             model = models.describe(changed, Rank(), trust_remote_code=trust_remote_code)
-            rotates = any(heads.rope for heads in find_all(Heads, model))
+            rotates = len(find_all(Rope, model)) == 1
         except NotNative:
             rotates = _has_one_rope(config, trust_remote_code=trust_remote_code)
         if not rotates:

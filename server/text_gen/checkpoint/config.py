@@ -40,6 +40,10 @@ class Config:
         """Fills in the fields that are left out. One that is null stays so, since null often means "off"."""
         return replace(self, fields=defaults | self.fields)
 
+    def with_fallbacks(self, **defaults: object) -> "Config":
+        """Fills in the fields that are left out or null."""
+        return replace(self, fields=self.fields | {name: one for name, one in defaults.items() if not self.has(name)})
+
     def with_aliases(self, **spellings: str) -> "Config":
         """`name="other"` lets a field called `other` stand for `name`."""
         found = {name: self.fields[other] for name, other in spellings.items() if self.has(other)}

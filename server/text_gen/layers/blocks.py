@@ -50,13 +50,16 @@ class Residual:
 class Sandwich:
     """`x + after(sublayer(before(x)))`."""
 
-    before: Norm
+    before: Norm | None
     sublayer: Sublayer
     after: Norm
 
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
-        summed = ops.all_reduce(self.sublayer(ops, ops.norm(x, self.before), None))
-        return ops.add(x, ops.norm(summed, self.after))
+        return ops.add(x, self.branch(ops, x))
+
+    def branch(self, ops: Ops[Rows], x: Rows) -> Rows:
+        normed = ops.norm(x, self.before) if self.before else x
+        return ops.norm(ops.all_reduce(self.sublayer(ops, normed, None)), self.after)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ class Decoder:
     context_length: int
     # Nothing in the model limits the length, so `context_length` is only the default.
     can_exceed_context: bool = False
+    # How the names start of tensors that checkpoints may have, and that transformers does not load either.
+    ignored: tuple[str, ...] = ()
     # It only drafts, but its weights and its cache count as the model's.
     mtp: MtpHead | None = None
 
@@ -66,7 +68,7 @@ class Decoder:
 
     @property
     def length_scaling(self) -> LengthScaling | None:
-        return next((rope.length_scaling for rope in find_all(Rope, self)), None)
+        return next((rope.length_scaling for rope in find_all(Rope, self) if rope.length_scaling), None)
 
     def cache_specs(self) -> list[CacheSpec]:
         """What each layer keeps between steps."""

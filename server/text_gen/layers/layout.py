@@ -47,6 +47,7 @@ def arrange(model: Decoder, stored: Mapping[str, Tensor]) -> Layout:
         tensors = {name if name in _HEADS else base + name: tensor for name, tensor in tensors.items()}
     if _is_tied(model) and embedding not in tensors and (head := _stored_head(tensors)):
         tensors[embedding] = head
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(model.ignored)}
     return Layout(unstack(model, tensors), notes)
 
 

@@ -68,8 +68,38 @@ def read_rope(config: Config, head_size: int, *, partial: bool = False, longrope
     `partial` says whether the family can rotate only part of a head, and `longrope` what it calls that kind, if its
     `generate` starts again at the switch.
     """
+    return _read(config, rope_section(config), head_size, partial=partial, longrope=longrope)
+
+
+def rope_section(config: Config) -> Config:
     is_older = config.has("rope_scaling") and config.fields["rope_scaling"]
-    rope = config.within("rope_scaling" if is_older else "rope_parameters")
+    return config.within("rope_scaling" if is_older else "rope_parameters")
+
+
+def read_layer_rope(
+    config: Config, layer_type: str, head_size: int, theta: float | None = None, *, proportional: bool = False
+) -> Rope:
+    """For a family with settings by type of layer. `theta` is the default, and `proportional` allows that kind."""
+    by_type, older = config.within("rope_parameters"), config.within("rope_scaling")
+    if flat := [name for name, value in by_type.fields.items() if not isinstance(value, dict | None)]:
+        raise by_type.not_native(flat[0])
+    rope = by_type.within(layer_type)
+    rope = rope if by_type.has(layer_type) else rope.with_defaults(rope_type="default")
+    if layer_type == "full_attention" and older.fields:
+        rope = replace(older, fields=rope.fields | older.fields)
+    rope = rope.with_defaults(rope_theta=rope.number("rope_theta", theta))
+    # Only the settings of the type say what the context was stretched from.
+    config = replace(config, fields=config.fields | {"original_max_position_embeddings": None})
+    if not proportional or rope.text("rope_type", "default") != "proportional":
+        return _read(config, rope, head_size)
+    # The frequencies are those of the whole head, of which only the first pairs turn.
+    turning = int(rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1)) * head_size // 2)
+    whole = replace(rope, fields=rope.fields | {"rope_type": "default", "partial_rotary_factor": 1})
+    plain = _read(config, whole, head_size)
+    return replace(plain, frequencies=plain.frequencies * (np.arange(head_size // 2) < turning) / _factor(rope, 1))
+
+
+def _read(config: Config, rope: Config, head_size: int, *, partial: bool = False, longrope: Sequence[str] = ()) -> Rope:
     if nested := [name for name, value in rope.fields.items() if isinstance(value, dict)]:
         raise rope.not_native(nested[0])
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))

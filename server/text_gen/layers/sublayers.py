@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from text_gen.layers.ops import Convolution, Heads, Ops, Rows
+from text_gen.layers.scaling import ProjectionNorm
 from text_gen.layers.split import Rank
-from text_gen.layers.weights import Activation, Linear, Matrix, Piece
+from text_gen.layers.weights import Activation, Linear, Matrix, Norm, Piece
 
 
 class Sublayer(Protocol):
@@ -29,10 +30,16 @@ class Attention:
     qkv: Matrix
     heads: Heads
     output: Matrix
+    projection_norm: ProjectionNorm | None = None
 
     @staticmethod
-    def split(rank: Rank, heads: Heads, qkv: Sequence[Piece], output: Linear) -> "Attention":
-        """`heads` describes the whole layer, and `qkv` has a piece for each query head, key head and value head."""
+    def split(
+        rank: Rank, heads: Heads, qkv: Sequence[Piece], output: Linear, norms: tuple[Norm, Norm] | None = None
+    ) -> "Attention":
+        """`heads` describes the whole layer, and `qkv` has a piece for each query head, key head and value head.
+
+        `norms` are over all the queries and over all the keys.
+        """
         rows = math.lcm(*(rank.granularity(piece.linear.name).outputs for piece in qkv))
         steps = math.lcm(rows, rank.granularity(output.name).inputs), rows
         in_heads = (step // math.gcd(step, heads.head_dim) for step in steps)
@@ -44,15 +51,30 @@ class Attention:
         ]
         # A rank with no head still needs a piece, to know the width of its input.
         pieces = tuple(qkv[head] for head in own) or (qkv[0].take_outputs(range(0)),)
-        columns = range(queries.start * heads.head_dim, queries.stop * heads.head_dim)
+        columns, key_columns = (range(own.start * heads.head_dim, own.stop * heads.head_dim) for own in (queries, keys))
+        has_first_query = queries.start % (heads.num_heads // heads.num_kv_heads) == 0
         return Attention(
             Matrix(pieces),
             heads.share(queries, keys),
             Matrix((output.whole().take_inputs(columns, first_rank=rank.index == 0),)),
+            ProjectionNorm.split(*norms, columns, key_columns, counts_keys=has_first_query) if norms else None,
+        )
+
+    def share_kv(self, rank: Rank, heads: Heads, queries: Linear, output: Linear) -> "Attention":
+        """A later layer, described whole by `heads`, that attends to this one's keys and values."""
+        columns = self.output.pieces[0].inputs
+        own = range(columns.start // heads.head_dim, columns.stop // heads.head_dim)
+        return Attention(
+            Matrix((queries.whole().take_outputs(columns),)),
+            replace(heads.share(own, range(self.heads.num_kv_heads)), kv_source=self.heads),
+            Matrix((output.whole().take_inputs(columns, first_rank=rank.index == 0),)),
         )
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
-        return ops.linear(ops.attend(ops.linear(x, self.qkv), self.heads), self.output, residual)
+        qkv = ops.linear(x, self.qkv)
+        if self.projection_norm:
+            qkv = self.projection_norm(ops, qkv)
+        return ops.linear(ops.attend(qkv, self.heads), self.output, residual)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,15 @@ class Llama:
     @classmethod
     def describe(cls, config: Config, rank: Rank) -> Decoder:
         family = cls(config, rank)
-        return Decoder(family.vocabulary(), tuple(family.layers()), family.rope.context_length)
+        vocabulary, layers = family.vocabulary(), tuple(family.layers())
+        return Decoder(vocabulary, layers, family.context_length(), ignored=family.ignored_tensors())
+
+    def context_length(self) -> int:
+        ropes = [rope for index in range(self.depth) if (rope := self.rope_of(index))]
+        return min(rope.context_length for rope in ropes or [self.rope])
+
+    def ignored_tensors(self) -> tuple[str, ...]:
+        return ()
 
     def vocabulary(self) -> Vocabulary:
         return fields.vocabulary(self.config, self.rank, "model.embed_tokens", self.width, tied=False)
@@ -65,7 +73,12 @@ class Llama:
         return self.rope
 
     def attention(self, name: str, index: int) -> Sublayer:
-        return Attention.split(self.rank, self.heads(name, index), self.qkv(name), self.attention_output(name))
+        heads, output = self.heads(name, index), self.attention_output(name)
+        return Attention.split(self.rank, heads, self.qkv(name), output, self.projection_norms(name))
+
+    def projection_norms(self, name: str) -> tuple[Norm, Norm] | None:
+        """Norms over all the queries and over all the keys. Those of a single head belong to `heads`."""
+        return None
 
     def heads(self, name: str, index: int) -> Heads:
         scale = self.head_dim**-0.5

@@ -1,0 +1,39 @@
+"""The text models of Qwen3-VL, which are Qwen3 with other defaults and no sliding window.
+
+Their M-RoPE turns some pairs by a token's row or column in an image. For text, both equal its position.
+"""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from text_gen.checkpoint.config import Config
+from text_gen.layers.split import Rank
+from text_gen.models.qwen import Qwen3, Qwen3Moe
+
+_DEFAULTS: dict[str, object] = {"max_position_embeddings": 128_000, "rope_theta": 5e5}
+
+
+class Qwen3Vl(Qwen3):
+    has_window = False
+    defaults: ClassVar = _DEFAULTS | {"num_key_value_heads": 32, "head_dim": 128}
+
+    def window(self, index: int) -> int | None:
+        return None
+
+
+class Qwen3VlMoe(Qwen3Moe):
+    has_window = False
+    defaults: ClassVar = _DEFAULTS | {
+        "num_key_value_heads": 16,
+        "num_experts": 60,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 1408,
+        "tie_word_embeddings": True,
+    }
+
+    def __init__(self, config: Config, rank: Rank) -> None:
+        # Its router renormalizes whatever the config says.
+        super().__init__(replace(config, fields=config.fields | {"norm_topk_prob": True}), rank)
+
+    def window(self, index: int) -> int | None:
+        return None
