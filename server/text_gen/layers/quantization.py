@@ -8,6 +8,7 @@ from text_gen.layers.decoder import Decoder
 from text_gen.layers.experts import Experts
 from text_gen.layers.forms import Integers
 from text_gen.layers.latent import LatentAttention
+from text_gen.layers.per_layer_inputs import PerLayerInput
 from text_gen.layers.recurrent import GatedAttention, Recurrent
 from text_gen.layers.sublayers import Attention, FeedForward, ShortConvolution
 from text_gen.layers.weights import Dense, Linear, Matrix, Stack, Weight, count_matrices, find_all, linears, replace_all
@@ -32,8 +33,9 @@ def projections(model: Decoder) -> list[Linear]:
 
 def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:
     """The vocabulary has 8 bits in both formats, since nothing averages out an error in the logits."""
+    tables = (source.table for source in find_all(PerLayerInput, model))
     layers = dict.fromkeys((linear.name for linear in projections(model)), Dense(Integers(_BITS[quantize])))
-    return {**layers, **{linear.name: Dense(Integers(8)) for linear in linears(model.vocabulary)}}
+    return {**layers, **{linear.name: Dense(Integers(8)) for linear in linears((model.vocabulary, *tables))}}
 
 
 def with_weights(model: Decoder, weights: Mapping[str, Weight]) -> Decoder:
