@@ -56,10 +56,10 @@ class Proxy:
 class Launch(Server):
     """Its shard's `listening` event passes through the test."""
 
-    def __init__(self, model, network):
+    def __init__(self, model, network, *flags):
         network.mkdir(exist_ok=True)
         env = STAND_IN_RAY | {"NETWORK": network, "LOG_LEVEL": "trace"}
-        super().__init__("--ray-address", "auto", "--max-restarts", 0, model=model, env=env, wait=False)
+        super().__init__("--ray-address", "auto", "--max-restarts", 0, *flags, model=model, env=env, wait=False)
         self.network = network
 
     def listening(self):
@@ -146,3 +146,10 @@ def test_a_router_does_not_serve_from_a_shard_of_another_launch(tiny, tmp_path, 
         other.deliver(foreign)
         other.wait_until_ready()
         assert other.generate(PROMPT, max_new_tokens=1)
+
+
+def test_a_host_finds_the_draft_model_for_its_shards(tiny, tmp_path):
+    with Launch(tiny, tmp_path, "--draft-model", tiny) as server:
+        server.deliver(server.listening())
+        server.wait_until_ready()
+        assert server.client.get("/info").json()["draft_source"] == "draft_model"

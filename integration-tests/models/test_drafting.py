@@ -21,7 +21,7 @@ def answer(server, case):
     return list(server.generate_stream(PROMPT, max_new_tokens=60, details=True, top_n_tokens=2, **case))
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_a_draft_model_changes_no_bit_also_after_a_prefix_hit_and_a_crash(folder, tmp_path, shards):
     flags = "--draft-model", folder, "--num-shard", shards
     with Server(*flags, "--speculate", 0, model=folder) as server:

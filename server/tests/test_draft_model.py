@@ -24,7 +24,7 @@ from text_gen.layers.split import Rank
 from text_gen.options import CheckOptions, ShardOptions
 from text_gen.shard.backend import load_backend
 
-SETUPS = [("cpu", 1), ("cpu", 2), ("torch", 1), ("torch", 2)]
+SETUPS = [("cpu", 1), ("cpu", 2), ("torch", 1), pytest.param("torch", 2, marks=pytest.mark.thorough)]
 
 
 @pytest.fixture(scope="module")

@@ -113,10 +113,10 @@ def starter(kind, folder, *, mtp):
         ("glm4_moe", "cpu", 2),
         ("glm4_moe", "torch", 1),
         ("deepseek_v3", "cpu", 1),
-        ("glm4_moe_lite", "torch", 2),
+        pytest.param("glm4_moe_lite", "torch", 2, marks=pytest.mark.thorough),
         ("qwen3_5_text", "cpu", 1),
-        ("qwen3_5_moe_text", "torch", 1),
-        ("qwen3_next", "cpu", 2),
+        pytest.param("qwen3_5_moe_text", "torch", 1, marks=pytest.mark.thorough),
+        pytest.param("qwen3_next", "cpu", 2, marks=pytest.mark.thorough),
     ],
 )
 @torch.no_grad()
