@@ -16,6 +16,7 @@ FAMILIES = {
     "granitemoe": LLAMA
     | EXPERTS
     | {"num_local_experts": 5, "attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "minimax_m2": LLAMA | {"num_local_experts": 6, "num_experts_per_tok": 3, "head_dim": 16, "rotary_dim": 8},
 }
 
 VARIANTS = {
@@ -34,6 +35,7 @@ VARIANTS = {
         "swiglu_alpha": 1.2,
     },
     "granitemoe as in memory": {"tie_word_embeddings": True, "embedding_multiplier": 3.0},
+    "minimax_m2 as in memory": {"partial_rotary_factor": 0.25},
     "mixtral as in memory": {},
     "qwen3_moe as in memory": {},
 }
