@@ -164,7 +164,7 @@ def batch_of(span, tables):
 
 
 @pytest.mark.parametrize("instruction_set", _native.instruction_sets())
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", None])
 @pytest.mark.parametrize("window", [1, 32, 33, 45])
 def test_attention_reads_no_block_behind_its_window(instruction_set, dtype, window):
     # In a block that the two share, the keys of the first lie over both the keys and the values of the second.

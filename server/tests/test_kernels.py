@@ -18,7 +18,7 @@ from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device
-from text_gen.backends.torch.forward import ForwardContext, rotate_and_cache
+from text_gen.backends.torch.forward import ForwardContext
 from text_gen.backends.torch.inputs import InputBuilder
 from text_gen.backends.torch.ops import Rows, TorchOps
 from text_gen.backends.torch.quantized import Quantized
@@ -75,10 +75,10 @@ class Harness:
         function(ops, *map(ops.input, widths))
         return ops
 
-    def reference(self, function, inputs, batch=None, cache=None, kernels=None):
+    def reference(self, function, inputs, batch=None, cache=None):
         weights = TorchWeights((*self.matrices, *self.norms, *self.vectors, *self.moes), torch.float32, CPU.where)
         weights.load(SimpleNamespace(matrices=self.matrices.items, norms=self.norms.items, vectors=self.vectors.items))
-        ops = TorchOps(weights, kernels or Kernels(), Collectives())
+        ops = TorchOps(weights, Kernels(), Collectives())
         rows = [torch.from_numpy(x) for x in inputs]
         if not batch:
             return function(ops, *map(Rows, rows)).values.numpy()
@@ -227,11 +227,12 @@ ATTENTIONS = {
     "value norm": lambda harness: Heads(2, 1, 24, 0.2, value_norm=harness.norm(24)),
     "sinks": lambda harness: Heads(4, 2, 16, 0.25, window=9, sinks=harness.vector(4)),
     "query scaling": lambda harness: Heads(2, 1, 16, 0.25, rope(16), query_scaling=QueryScaling(0.4, 20)),
+    "key bias": lambda harness: Heads(4, 2, 24, 0.2, rope(24), has_key_bias=True),
     "large heads": lambda harness: Heads(2, 1, 512, 0.04, rope(512)),
 }
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 2e-3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), (None, 2e-3)])
 @pytest.mark.parametrize("kind", ATTENTIONS)
 def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
     heads = ATTENTIONS[kind](harness)
@@ -245,13 +246,6 @@ def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
     ops = harness.record(attend, [width], cache_for(heads, dtype, 12))
     cache = torch_cache([heads], 12)
 
-    def cache_rounded(*arguments):
-        queries = rotate_and_cache(*arguments)
-        for part in (cache.layers[heads].keys, cache.layers[heads].values):
-            part.copy_(part.to(getattr(torch, dtype)))
-        return queries
-
-    kernels = Kernels({rotate_and_cache: cache_rounded})
     # What a failed request left in the blocks must not reach the next.
     ops.replay(ragged(tables, dict.fromkeys(range(3), range(4 * BLOCK))), np.full((12 * BLOCK, width), np.nan, "f"))
     chunks = []
@@ -264,10 +258,22 @@ def test_attention_over_scattered_blocks(harness, kind, dtype, tolerance):
         batch, x = ragged(tables, spans), np.concatenate([qkv[slot, span] for slot, span in spans.items()])
         actual = ops.replay(batch, x)
         np.testing.assert_allclose(
-            actual, harness.reference(attend, [x], batch, cache, kernels), atol=tolerance, equal_nan=False
+            actual, harness.reference(attend, [x], batch, cache), atol=tolerance, equal_nan=False
         )
         chunks.append(actual[batch.slots.repeat(batch.counts) == 0])
     np.testing.assert_array_equal(np.concatenate(chunks), ops.replay(ragged(tables, {1: range(101)}), qkv[0, :101]))
+
+
+@pytest.mark.parametrize("kind", ["grouped", "softcap", "alibi", "sinks", "query scaling"])
+def test_attention_over_several_spans(harness, kind):
+    heads, blocks = replace(ATTENTIONS[kind](harness), window=300 if kind == "sinks" else None), 18
+    width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+    ops = harness.record(lambda ops, x: ops.attend(x, heads), [width], cache_for(heads, "float32", blocks))
+    tables, cache = harness.rng.permutation(blocks).astype(np.uint32)[None], torch_cache([heads], blocks)
+    for span in (range(560), range(560, 561)):
+        batch, x = ragged(tables, {0: span}), harness.random(len(span), width)
+        expected = harness.reference(lambda ops, x: ops.attend(x, heads), [x], batch, cache)
+        np.testing.assert_allclose(ops.replay(batch, x), expected, atol=2e-5)
 
 
 def test_attention_to_the_keys_and_values_of_an_earlier_layer(harness):
@@ -285,7 +291,7 @@ def test_attention_to_the_keys_and_values_of_an_earlier_layer(harness):
         )
 
 
-@pytest.mark.parametrize(("dtype", "bad"), [("float16", 1e5), ("float16", np.nan), ("float32", -np.inf)])
+@pytest.mark.parametrize(("dtype", "bad"), [(None, np.inf), (None, np.nan), ("float32", -np.inf)])
 def test_a_value_that_is_not_finite_in_the_cache_spoils_only_the_queries_that_see_it(harness, dtype, bad):
     heads = Heads(1, 1, 8, 0.3, window=4)
     ops = harness.record(lambda ops, x: ops.attend(x, heads), [24], cache_for(heads, dtype, 1))

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from text_gen.backends.base import Batch
 from text_gen.backends.loading import NormValues
 from text_gen.layers import weights
-from text_gen.layers.cache import Placement
-from text_gen.layers.ops import Heads
 from text_gen.sampling.types import Ids, SamplerOutput, SamplingParams
 
 _Floats = NDArray[np.float32]
@@ -83,15 +81,6 @@ class Program:
     def add_scaled(self, a: int | None, b: int, factor: float) -> int: ...
     def multiply(self, a: int, b: int) -> int: ...
     def apply(self, operation: str, definition: dict[str, object], operands: Sequence[int]) -> int: ...
-    def attend(
-        self,
-        qkv: int,
-        rotation: int | None,
-        heads: Heads,
-        weights: tuple[Sequence[NormValues | None], Sequence[float] | None],
-        cache_dtype: str,
-        placement: Placement,
-    ) -> int: ...
     def all_reduce(self, x: int, group: Group) -> int: ...
     def all_gather(self, x: int, widths: Sequence[int], group: Group) -> int: ...
     def run(self, cpu: Cpu, rows: int, batch: Batch | None, inputs: Sequence[_Floats], out: _Floats) -> None: ...

@@ -36,7 +36,6 @@ mod tile;
 
 use std::io;
 
-pub use attention::{Attention, AttentionShape};
 pub use batch::{BLOCK_SIZE, Batch, Sequence};
 pub use bfloat16::Bf16Dots;
 pub use cache::{BlockPool, Placement};

@@ -43,17 +43,12 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn lines(&mut self, count: usize) -> &mut [Line] {
-        self.forget();
-        self.buffer.lines(count)
-    }
-
     pub fn floats(&mut self, count: usize) -> &mut [f32] {
         self.forget();
         self.buffer.floats(count)
     }
 
-    /// As `lines`, and whether they are as this thread's last task of the same loop left them, under the same label.
+    /// Some lines, and whether they are as this thread's last task of the same loop left them, under the same label.
     pub fn labelled(&mut self, label: usize, count: usize) -> (&mut [Line], bool) {
         (self.buffer.lines(count), self.label.replace(label) == Some(label))
     }

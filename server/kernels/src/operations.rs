@@ -4,6 +4,7 @@ use crate::{Fields, Kernel};
 
 pub fn kernel(operation: &str, fields: &Fields) -> Result<Box<dyn Kernel>, String> {
     Ok(match operation {
+        "Heads" => Box::new(crate::attention::Attention::new(fields)?),
         "Convolution" => Box::new(crate::convolution::Convolution::new(fields)?),
         "GroupNorm" => Box::new(crate::group_norm::GroupNorm::new(fields)?),
         "GroupSquares" => Box::new(crate::group_norm::GroupSquares::new(fields)?),

@@ -3,8 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Attention, Batch, BlockPool, Cpu, Group, Kernel, Matrix, Norm, attention::Inputs, kernel::Call, matmul::Input,
-    memory::Buffer, simd::dispatch,
+    Batch, BlockPool, Cpu, Group, Kernel, Matrix, Norm, kernel::Call, matmul::Input, memory::Buffer, simd::dispatch,
 };
 
 /// The result of an operation: a row of float32 for each token.
@@ -48,11 +47,6 @@ pub enum Op {
         a: Value,
         b: Value,
     },
-    Attention {
-        qkv: Value,
-        rotation: Option<Value>,
-        attention: Box<Attention>,
-    },
     /// Any other operation.
     Kernel {
         operands: Vec<Value>,
@@ -83,7 +77,6 @@ impl Op {
             Self::Linear { x, residual, .. } => [Some(x), residual],
             Self::AddScaled { a, b, .. } => [a, Some(b)],
             Self::Multiply { a, b } => [Some(a), Some(b)],
-            Self::Attention { qkv, rotation, .. } => [Some(qkv), rotation],
         };
         operands.into_iter().flatten().chain(others.iter().copied())
     }
@@ -91,7 +84,7 @@ impl Op {
     /// As `Kernel::needs_all_rows`, and for the same reason with no wildcard.
     fn needs_all_rows(&self) -> bool {
         match self {
-            Self::Embed { .. } | Self::Attention { .. } => true,
+            Self::Embed { .. } => true,
             Self::Kernel { kernel, .. } => kernel.needs_all_rows(),
             Self::Input { .. }
             | Self::Norm { .. }
@@ -176,10 +169,6 @@ impl Program {
             Op::Multiply { a, b } => expect(Some(*a), self.width(*b)),
             Op::Kernel { operands, kernel } => {
                 kernel.width(&operands.iter().map(|&operand| self.width(operand)).collect::<Vec<_>>(), &self.pools)
-            }
-            Op::Attention { qkv, attention, .. } => {
-                attention.placement.check(&self.pools, attention.cache_bytes())?;
-                expect(Some(*qkv), attention.shape.inputs()).and(Ok(attention.shape.outputs()))
             }
             Op::AllReduce { x, .. } => Ok(self.width(*x)),
             Op::AllGather { widths, .. } => Ok(widths.iter().sum()),
@@ -287,10 +276,6 @@ impl Program {
                 let operands = &operands.iter().map(|&operand| get(operand)).collect::<Vec<_>>();
                 let (pools, scratch) = (&mut self.pools[..], &mut self.scratch);
                 kernel.run(Call { cpu, pools, batch, rows, operands, only_for_logits, scratch }, out);
-            }
-            Op::Attention { qkv, rotation, attention } => {
-                let inputs = Inputs { qkv: get(*qkv), rotation: rotation.map_or(&[], get), only_for_logits };
-                attention.run(cpu, &mut self.pools[attention.placement.pool], batch, inputs, out);
             }
             Op::AllReduce { x, group } => group.lock().unwrap().all_reduce_on(&mut cpu.pool, get(*x), out),
             Op::AllGather { x, widths, group } => {

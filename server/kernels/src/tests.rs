@@ -1,12 +1,11 @@
-//! Products and attention against plain references, on every instruction set at hand.
+//! Products against plain references, on every instruction set at hand.
 
 use std::array::from_fn;
 
 use half::bf16;
 
 use crate::{
-    Activation, Attention, AttentionShape, Batch, Bits, BlockPool, Cpu, Dtype, Element, Epilogue, Isa, Matrix, Norm,
-    Placement, Sequence, f16,
+    Activation, Bits, Cpu, Element, Epilogue, Isa, Matrix, Norm, f16,
     matmul::Input,
     memory::Buffer,
     quantized::{GROUP, put_row, round_group},
@@ -115,38 +114,6 @@ fn a_row_of_a_deep_gated_product_is_the_same_in_any_batch_and_on_any_threads() {
         assert!(one_by_one.iter().any(|&value| value > 1.0));
         assert!(multiply(3, rows) == one_by_one && multiply(2, 29) == one_by_one, "{isa:?}");
     }
-}
-
-/// The Python tests hold attention to torch, but an emulated processor runs only these.
-#[test]
-fn attention_matches_the_portable_kernels() {
-    let (shape, tokens) = (AttentionShape { num_heads: 4, num_kv_heads: 2, head_dim: 24, shares_kv: false }, [0; 45]);
-    let attention = Attention {
-        shape,
-        scale: 0.5,
-        window: None,
-        softcap: None,
-        alibi_slopes: None,
-        query_norm: None,
-        key_norm: None,
-        value_norm: None,
-        sinks: None,
-        query_scaling: None,
-        cache_dtype: Dtype::F16,
-        placement: Placement { group: 0, pool: 0, offset: 0, size: 7168 },
-    };
-    let sequence = Sequence { positions: 0..45, drafts: 0, tables: &[1, 0], table_len: 2 };
-    let batch = Batch { sequences: vec![sequence], tokens: &tokens, logits_indices: &[] };
-    let attend = |isa| {
-        let mut cache = BlockPool::new(2, attention.cache_bytes()).unwrap();
-        let (qkv, mut out) = (numbers(45 * shape.inputs(), 4), vec![0.0; 45 * shape.outputs()]);
-        let inputs = crate::attention::Inputs { qkv: &qkv, rotation: &[], only_for_logits: false };
-        attention.run(&mut Cpu::new(isa, 2).unwrap(), &mut cache, &batch, inputs, &mut out);
-        out
-    };
-    let available = Isa::available();
-    let (&portable, fast) = available.split_last().unwrap();
-    fast.iter().for_each(|&isa| assert_close(&attend(isa), &attend(portable), isa));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The one inner loop, shared by matrix products and both halves of attention.
+//! The inner loop of products in float32.
 //!
 //! The right side is a *panel*: rows of `Simd::PANEL` columns, one for each step k of the sum. The left side is a
 //! *tile* of a few rows, kept as `[k / LINE][row][k % LINE]`. Each sum is a chain over k in a register of its own, so
@@ -99,11 +99,6 @@ pub struct Order {
 }
 
 impl Order {
-    #[inline(always)]
-    pub fn contiguous(width: usize) -> Self {
-        Self { pair_stride: 2 * width, line_stride: LINE * width }
-    }
-
     /// A stream for each pair of a line, running through all the `lines` of a matrix, panel after panel.
     ///
     /// Reading them by turns keeps more reads in flight than one stream does. They have to be long: on a Zen 3, streams
@@ -127,32 +122,11 @@ pub struct Panel<'a, E> {
     pub order: Order,
 }
 
-impl<'a, E> Panel<'a, E> {
-    #[inline(always)]
-    pub fn contiguous(elements: &'a [E], width: usize) -> Self {
-        Self { elements, steps: elements.len() / width, order: Order::contiguous(width) }
-    }
-}
-
 /// Rows that will be needed soon. They are never read, so they may lie anywhere.
 #[derive(Clone, Copy)]
 pub struct Ahead<E> {
     pub start: *const E,
     pub order: Order,
-}
-
-/// Writes `values` as one row of a tile of `rows` rows, padded with zeros to a whole line.
-#[inline(always)]
-pub fn put_row(tile: &mut [Line], rows: usize, row: usize, values: &[f32]) {
-    let (whole, rest) = values.as_chunks::<LINE>();
-    for (index, &line) in whole.iter().enumerate() {
-        tile[index * rows + row] = Line(line);
-    }
-    if !rest.is_empty() {
-        let line = &mut tile[whole.len() * rows + row].0;
-        line.fill(0.0);
-        line[..rest.len()].copy_from_slice(rest);
-    }
 }
 
 /// `0..total` cut into the fewest pieces of at most a given size, as equal as can be.

@@ -31,7 +31,7 @@ fn lacks(name: &str) -> PyErr {
     PyValueError::new_err(format!("this processor has no {name}"))
 }
 
-pub fn parse_dtype(name: &str) -> PyResult<Dtype> {
+fn parse_dtype(name: &str) -> PyResult<Dtype> {
     match name {
         "float32" => Ok(Dtype::F32),
         "float16" => Ok(Dtype::F16),

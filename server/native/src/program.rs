@@ -8,25 +8,12 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyList, PyString},
 };
-use text_gen_kernels::{
-    self as kernels, Attention, AttentionShape, Batch, BlockPool, Field, Fields, Index, Norm, Op, Placement, Sequence,
-    Value,
-};
+use text_gen_kernels::{self as kernels, Batch, BlockPool, Field, Fields, Index, Norm, Op, Sequence, Value};
 
 use crate::{
     arrays::{values, values_mut},
-    device::{Cpu, Group, Matrix, parse_dtype},
+    device::{Cpu, Group, Matrix},
 };
-
-/// `text_gen.layers.cache.Placement`.
-#[derive(FromPyObject)]
-struct PlacementFields(usize, usize, usize, usize);
-
-impl From<PlacementFields> for Placement {
-    fn from(PlacementFields(group, pool, offset, size): PlacementFields) -> Self {
-        Self { group, pool, offset, size }
-    }
-}
 
 /// `text_gen.backends.loading.NormValues`.
 #[derive(FromPyObject)]
@@ -43,24 +30,6 @@ impl NormFields {
         Ok(Norm { weight: values(&self.weight)?.to_vec(), bias, epsilon: self.epsilon, centered: self.centered })
     }
 }
-
-/// `text_gen.layers.ops.Heads`.
-#[derive(FromPyObject)]
-struct HeadsFields {
-    num_heads: usize,
-    num_kv_heads: usize,
-    head_dim: usize,
-    scale: f32,
-    window: Option<usize>,
-    softcap: Option<f32>,
-    alibi_slopes: Option<Vec<f32>>,
-    kv_source: Option<Py<PyAny>>,
-    query_scaling: Option<(f32, usize)>,
-}
-
-/// The norms of queries, keys and values, and the sinks.
-#[derive(FromPyObject)]
-struct AttentionWeights([Option<NormFields>; 3], Option<Vec<f32>>);
 
 /// `text_gen.backends.base.Batch`.
 #[derive(FromPyObject)]
@@ -181,35 +150,6 @@ impl Program {
     fn apply(&mut self, operation: &str, definition: &Bound<'_, PyDict>, operands: Vec<Value>) -> PyResult<Value> {
         let kernel = kernels::kernel(operation, &fields(definition)?).map_err(PyValueError::new_err)?;
         self.push(Op::Kernel { operands, kernel })
-    }
-
-    fn attend(
-        &mut self,
-        qkv: Value,
-        rotation: Option<Value>,
-        heads: HeadsFields,
-        weights: AttentionWeights,
-        cache_dtype: &str,
-        placement: PlacementFields,
-    ) -> PyResult<Value> {
-        let HeadsFields { num_heads, num_kv_heads, head_dim, scale, window, softcap, .. } = heads;
-        let AttentionWeights(norms, sinks) = weights;
-        let [query_norm, key_norm, value_norm] = norms.map(|norm| norm.map(NormFields::into_norm).transpose());
-        let attention = Box::new(Attention {
-            shape: AttentionShape { num_heads, num_kv_heads, head_dim, shares_kv: heads.kv_source.is_some() },
-            scale,
-            window,
-            softcap,
-            alibi_slopes: heads.alibi_slopes,
-            sinks,
-            query_scaling: heads.query_scaling,
-            query_norm: query_norm?,
-            key_norm: key_norm?,
-            value_norm: value_norm?,
-            cache_dtype: parse_dtype(cache_dtype)?,
-            placement: placement.into(),
-        });
-        self.push(Op::Attention { qkv, rotation, attention })
     }
 
     fn all_reduce(&mut self, x: Value, group: &Group) -> PyResult<Value> {

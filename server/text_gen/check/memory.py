@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from text_gen import gpus, host
-from text_gen.backends.cpu.cache import BLOCK_SIZE, cpu_cache_dtype, cpu_cache_layout
+from text_gen.backends.cpu.cache import BLOCK_SIZE, cpu_cache_layout
 from text_gen.check.needs import Needs
 from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.checkpoint.tensors import item_bytes
@@ -92,7 +92,7 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
     shares, on_kernels = needs.shares(options.shards, options.quantize), needs.is_native and not options.on_gpu
     weights = [share.parameters * weight_item + share.quantized_bytes for share in shares]
     if on_kernels:
-        caches = [cpu_cache_layout(share.cache, cpu_cache_dtype(options.dtype)) for share in shares]
+        caches = [cpu_cache_layout(share.cache, options.dtype) for share in shares]
     else:
         # A GPU's block size depends on the attention that its shard chooses, and changes only the rounding.
         caches = [CacheLayout.of(share.cache, CacheFormat(BLOCK_SIZE, item_bytes(dtype))) for share in shares]

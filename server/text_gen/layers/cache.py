@@ -26,6 +26,8 @@ class CacheFormat(NamedTuple):
     item_bytes: int
     # A head's values are padded to a multiple of this many.
     value_multiple: int = 1
+    # Whether attention's values, and its keys where `KvSpec.int16_keys` says so, are 16-bit integers with a scale.
+    int16: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +40,25 @@ class KvSpec:
     window: int | None = None
     # Before the layer was split among ranks.
     total_kv_heads: int | None = None
+    has_key_bias: bool = False
 
     def unsplit(self) -> "KvSpec":
         return replace(self, num_kv_heads=self.total_kv_heads or self.num_kv_heads)
 
     def block_bytes(self, form: CacheFormat) -> int:
         value_dim = self.head_dim + -self.head_dim % form.value_multiple
-        return form.block_size * self.num_kv_heads * (self.head_dim + value_dim) * form.item_bytes
+        parts = (self.head_dim, self.int16_keys(form)), (value_dim, form.int16)
+        # Integers come in pairs, and their scale is a float32.
+        head = sum(4 * (-(-size // 2) + 1) if is_int16 else size * form.item_bytes for size, is_int16 in parts)
+        return form.block_size * self.num_kv_heads * head
+
+    def int16_keys(self, form: CacheFormat) -> bool:
+        """Keys with a bias stay in float32, unless 16 bits were asked for.
+
+        What all keys have in common cancels in the softmax, so training does not keep it small, and rounding would
+        lose their differences beside it. Pythia's scores pass 100,000, and 16-bit keys move its logprobs by 0.2.
+        """
+        return form.int16 and (form.item_bytes == 2 or not self.has_key_bias)
 
 
 @dataclass(frozen=True, eq=False)

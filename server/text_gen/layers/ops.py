@@ -45,6 +45,8 @@ class Heads:
     # Attention sinks: one more score for each head, which takes its share of the softmax and has no value.
     sinks: Vector | None = None
     query_scaling: QueryScaling | None = None
+    # Families leave this out, and `Attention.split` fills it in.
+    has_key_bias: bool = False
 
     def share(self, queries: range, keys: range) -> "Heads":
         """The part of a whole layer that has those query heads and KV heads."""
@@ -61,7 +63,7 @@ class Heads:
     def cache(self) -> KvSpec:
         if self.kv_source:
             return self.kv_source.cache
-        return KvSpec(self.num_kv_heads, self.head_dim, self.window, self.total_kv_heads)
+        return KvSpec(self.num_kv_heads, self.head_dim, self.window, self.total_kv_heads, self.has_key_bias)
 
 
 @dataclass(frozen=True, eq=False)

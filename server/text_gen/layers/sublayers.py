@@ -55,7 +55,7 @@ class Attention:
         has_first_query = queries.start % (heads.num_heads // heads.num_kv_heads) == 0
         return Attention(
             Matrix(pieces),
-            heads.share(queries, keys),
+            replace(heads.share(queries, keys), has_key_bias=qkv[heads.num_heads].linear.bias),
             Matrix((output.whole().take_inputs(columns, first_rank=rank.index == 0),)),
             ProjectionNorm.split(*norms, columns, key_columns, counts_keys=has_first_query) if norms else None,
         )

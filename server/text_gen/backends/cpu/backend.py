@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from text_gen import _native, host
 from text_gen.backends.base import Batch, ModelInfo
-from text_gen.backends.cpu.cache import CpuCache, cpu_cache_dtype, cpu_cache_layout
+from text_gen.backends.cpu.cache import CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.draft import CpuDraftRunner
 from text_gen.backends.cpu.instruction_set import choose_bf16_dots, choose_instruction_set
 from text_gen.backends.cpu.recorder import Recorder, Weights
@@ -51,7 +51,7 @@ class CpuBackend(Synchronous):
         self._model, self._group = model, group
         matrices = loader.matrices(None if exact else dtype)
         self._weights = Weights.pack(cpu, matrices, loader.norms(), loader.vectors())
-        self._cache_dtype = cpu_cache_dtype(dtype)
+        self._cache_dtype = dtype
         self._head = Recorder(self._weights, group)
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))
         self.sampler = CpuSampler(cpu)

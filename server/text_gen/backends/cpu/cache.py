@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from text_gen.checkpoint.tensors import item_bytes
 from text_gen.layers.cache import CacheFormat, CacheLayout, CacheSpec
 
 # The kernels' block size, to a multiple of which they also pad a head's values. They refuse a layout that differs.
@@ -11,20 +10,22 @@ BLOCK_SIZE = 32
 
 
 class CpuCache(NamedTuple):
-    dtype: str
+    # As `--dtype` gives it.
+    dtype: str | None
     layout: CacheLayout
     pool_blocks: Sequence[int]
 
+    @property
+    def float_dtype(self) -> str:
+        """For what is not kept as integers. float16 rounds eight times less than bfloat16."""
+        return "float16" if cpu_cache_format(self.dtype).item_bytes == 2 else "float32"
 
-def cpu_cache_layout(specs: Iterable[CacheSpec], cache_dtype: str) -> CacheLayout:
-    return CacheLayout.of(specs, CacheFormat(BLOCK_SIZE, item_bytes(cache_dtype), value_multiple=BLOCK_SIZE))
+
+def cpu_cache_format(dtype: str | None) -> CacheFormat:
+    """Integers with a scale round several times less than float16, and multiply twice as fast as float32."""
+    item_bytes = 2 if dtype in ("float16", "bfloat16") else 4
+    return CacheFormat(BLOCK_SIZE, item_bytes, value_multiple=BLOCK_SIZE, int16=dtype != "float32")
 
 
-def cpu_cache_dtype(asked: str | None) -> str:
-    """float32, unless `--dtype` asks for 16 bits. Those are float16, which rounds eight times less than bfloat16.
-
-    Rounding a key moves a score in proportion to the score's size, and softmax sees the whole of that. Pythia's scores
-    pass 100,000, so float16 moves its logprobs by more than 1. No property of the weights or probe prompt sets safe
-    models apart: the error depends on the prompt, and rounding the values alone moves GPT-2's logprobs by 0.05.
-    """
-    return "float16" if asked in ("float16", "bfloat16") else "float32"
+def cpu_cache_layout(specs: Iterable[CacheSpec], dtype: str | None) -> CacheLayout:
+    return CacheLayout.of(specs, cpu_cache_format(dtype))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from text_gen import _native
 from text_gen.backends.base import Batch
-from text_gen.backends.cpu.cache import CpuCache
+from text_gen.backends.cpu.cache import CpuCache, cpu_cache_format
 from text_gen.backends.loading import IntegerValues, MatrixValues, NormValues
 from text_gen.layers.forms import Integers
 from text_gen.layers.ops import Heads, Operation
@@ -128,7 +128,7 @@ class Recorder:
         if operation.cache:
             assert self._cache
             definition["placement"] = list(self._cache.layout.placements[operation.cache])
-            definition["cache_dtype"] = self._cache.dtype
+            definition["cache_dtype"] = self._cache.float_dtype
         return self._program.apply(type(operation).__name__, definition, operands)
 
     def rotation(self, rope: Rope) -> int:
@@ -137,12 +137,15 @@ class Recorder:
         return self._rotations[rope]
 
     def attend(self, qkv: int, heads: Heads) -> int:
-        rotation = self.rotation(heads.rope) if heads.rope else None
-        norms = [norm and self._weights.norms[norm] for norm in (heads.query_norm, heads.key_norm, heads.value_norm)]
-        sinks = self._weights.vectors[heads.sinks].tolist() if heads.sinks else None
         assert self._cache
-        placement = self._cache.layout.placements[heads.cache]
-        return self._program.attend(qkv, rotation, heads, (norms, sinks), self._cache.dtype, placement)
+        form = cpu_cache_format(self._cache.dtype)
+        definition = {own.name: self._weights.resolve(getattr(heads, own.name)) for own in fields(heads)} | {
+            "kv_source": heads.kv_source is not None,
+            "placement": list(self._cache.layout.placements[heads.cache]),
+            "int16_keys": heads.cache.int16_keys(form),
+            "int16_values": form.int16,
+        }
+        return self._program.apply("Heads", definition, [qkv, self.rotation(heads.rope)] if heads.rope else [qkv])
 
     def all_reduce(self, x: int) -> int:
         return self._program.all_reduce(x, self._group) if self._group else x

@@ -1,0 +1,55 @@
+//! Rounding a head to 16-bit integers with one scale.
+
+use super::vectors::{ROUND, Vectors};
+use crate::math::larger;
+
+pub const LARGEST: f32 = i16::MAX as f32;
+/// The dot product of two vectors of this length fits in 32 bits, with room for the rounding of 4,096 dimensions.
+const LONGEST: f32 = 46_300.0;
+/// Above zero, and large enough for numbers whose squares underflow.
+const SMALLEST_SCALE: f32 = 1e-18;
+
+#[derive(Default)]
+pub struct Sizes {
+    length: f32,
+    largest: f32,
+}
+
+impl Sizes {
+    /// Of whole vectors of numbers.
+    #[inline(always)]
+    pub fn of<S: Vectors>(simd: S, numbers: &[f32]) -> Self {
+        let (mut sum, mut best) = (simd.splat(0.0), simd.splat(0.0));
+        for part in numbers.chunks_exact(S::LANES) {
+            let squares = simd.times(simd.load(part), simd.load(part));
+            (sum, best) = (simd.plus(sum, squares), simd.larger(best, squares));
+        }
+        Self { length: simd.sum_of_lanes(sum).sqrt(), largest: simd.largest_lane(best).sqrt() }
+    }
+
+    #[inline(always)]
+    pub fn are_finite(&self) -> bool {
+        self.length.is_finite()
+    }
+
+    #[inline(always)]
+    pub fn scale_by_largest(&self) -> f32 {
+        larger(SMALLEST_SCALE, self.largest * (1.0 / LARGEST))
+    }
+}
+
+/// Turns a query or key, padded with zeros, into `words` pairs of integers, and returns their scale.
+///
+/// The scale is NaN if any number is not finite.
+#[inline(always)]
+pub fn round_pairs<S: Vectors>(simd: S, head: &mut [f32], words: usize) -> f32 {
+    let sizes = Sizes::of(simd, head);
+    let scale = larger(sizes.scale_by_largest(), sizes.length * (1.0 / LONGEST));
+    let (factor, round) = (simd.splat(1.0 / scale), simd.splat(ROUND));
+    for start in (0..words).step_by(S::LANES) {
+        let low = simd.mul_add(simd.load(&head[start..]), factor, round);
+        let high = simd.mul_add(simd.load(&head[words + start..]), factor, round);
+        simd.store(simd.pair_up(low, high), &mut head[start..]);
+    }
+    if sizes.are_finite() { scale } else { f32::NAN }
+}
