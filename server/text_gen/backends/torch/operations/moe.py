@@ -52,7 +52,7 @@ def route(
     scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
     biased = scores if choice_bias is None else scores + choice_bias
     if routing.top_groups < routing.groups:
-        grouped = biased.unflatten(1, (routing.groups, -1))
+        grouped = biased.reshape(len(biased), routing.groups, biased.shape[1] // routing.groups)
         totals = grouped.topk(2).values.sum(2)
         hidden = torch.ones_like(totals, dtype=torch.bool).scatter_(1, totals.topk(routing.top_groups).indices, False)
         biased = grouped.masked_fill(hidden.unsqueeze(2), -torch.inf).flatten(1)
