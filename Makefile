@@ -87,7 +87,8 @@ test-cuda-offline: install ## Run all checks of the CUDA back end that need no G
 test-families: install ## Run every test on every native family; `make test` runs one on most of them
 	$(BIN)/pytest -m "" --numprocesses $(TEST_WORKERS) server/tests/test_famil*.py server/tests/test_config_keys.py \
 		server/tests/test_wrappers.py server/tests/test_mtp.py server/tests/test_draft_model.py \
-		integration-tests/models/test_drafting.py server/tests/test_quantize.py integration-tests/models/test_models.py $(ARGS)
+		integration-tests/models/test_drafting.py server/tests/test_quantize.py integration-tests/models/test_models.py \
+		integration-tests/models/test_verify.py $(ARGS)
 
 test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linux-gnu and Rust's aarch64 target
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from checkpoints import as_text, edit_json, random_ids, save_tiny
+from families import save_case
 from harness import DEADLINE_SECONDS, LAUNCHER, Server
 
 OWN_CODE = """
@@ -42,6 +43,14 @@ def test_rounded_weights_show_and_fail_a_tight_tolerance(tiny, monkeypatch):
     status, largest = verify(tiny, "--dtype", "bfloat16", "--num-shard", "2", "--tolerance", "0.002")
     assert status == 1
     assert 0.002 < largest < 0.2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("case", ["mistral3", "qwen3_vl_moe", "gemma4"])
+def test_a_wrapper_is_compared_as_its_text_model(tmp_path, case):
+    status, largest = verify(save_case(tmp_path, case), "--dtype", "float32")
+    assert status == 0
+    assert largest < 0.002
 
 
 def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):

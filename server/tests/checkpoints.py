@@ -72,7 +72,8 @@ def load_reference(folder):
 
 
 def _auto_class(fields):
-    return transformers.AutoModelForImageTextToText if "text_config" in fields else transformers.AutoModelForCausalLM
+    is_wrapper = "text_config" in fields or "vision_config" in fields
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ def test_the_stated_wrappers_are_those_of_transformers(model_type):
     text = theirs.sub_configs_defaults["text_config"]
     assert (ours.text_type, ours.tied) == (text.model_type, theirs.tie_word_embeddings)
     assert ours.takes_any_type == (text.config_class is transformers.AutoConfig)
-    assert ours.inherits_tying == ("text_config.tie_word_embeddings" in inspect.getsource(theirs))
+    assert ours.inherits_tying == bool(re.search(r'text_config(\.|, ")tie_word_embeddings', inspect.getsource(theirs)))
 
 
 def test_the_omitted_sizes_are_those_of_transformers():
@@ -83,6 +84,14 @@ def test_a_layer_too_many_inside_the_text_model_is_refused(tmp_path):
 
 def test_the_rope_flags_reach_the_text_model(tmp_path):
     assert plan_of(save_case(tmp_path, "llava"), rope_scaling="linear", rope_factor=2.0).context_length == 1024
+
+
+def test_the_rope_flags_keep_the_scaling_of_queries_and_are_refused_for_two_ropes(tmp_path):
+    flags = {"rope_scaling": "linear", "rope_factor": 2.0}
+    assert plan_of(save_case(tmp_path / "one", "mistral3 of ministral3"), **flags).context_length == 1024
+    path = save_case(tmp_path / "two", "gemma3_text") / "config.json"
+    edit_json(path, rope_parameters=...)
+    assert "no single setting of rotary positions" in refusal_of(path.parent, **flags)
 
 
 def test_every_wrapper_case_is_a_stated_wrapper():

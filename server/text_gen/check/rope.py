@@ -21,6 +21,8 @@ from text_gen.options import CheckOptions
 _SECTIONS = ("rope_scaling", "rope_parameters")
 # These describe the rotation itself, and not how it is stretched.
 _KEPT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+# Ministral 3 has these in the same section, but scales its queries by them.
+_QUERY_SCALING = ("llama_4_scaling_beta", "original_max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class RopeScaling:
         if text := text_section(config):
             return config.fields | {text: self._changed(config.within(text))}
         section = next((name for name in _SECTIONS if config.fields.get(name)), _SECTIONS[0])
-        kept = {name: value for name, value in config.within(section).fields.items() if name in _KEPT}
+        own = config.within(section).fields
+        names = _KEPT + (_QUERY_SCALING if _QUERY_SCALING[0] in own else ())
+        kept = {name: value for name, value in own.items() if name in names}
         others = {name: value for name, value in config.fields.items() if name not in _SECTIONS}
         return others | {section: kept | {"rope_type": self.kind, "factor": self.factor}}
 

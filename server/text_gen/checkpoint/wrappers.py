@@ -18,6 +18,8 @@ class Wrapper(NamedTuple):
     inherits_tying: bool = False
     # Those of `_HEAD_KEYS` that it applies.
     head_keys: tuple[str, ...] = ()
+    # Whether the text model's fields may stand beside its own, with no section.
+    may_be_flat: bool = False
 
 
 WRAPPERS = {
@@ -45,6 +47,8 @@ WRAPPERS = {
     "ovis2": Wrapper("qwen2", tied=True),
     "ovis2_5": Wrapper("qwen3"),
     "qianfan_ocr": Wrapper("qwen3"),
+    "qwen2_5_vl": Wrapper("qwen2_5_vl_text", takes_any_type=False, inherits_tying=True, may_be_flat=True),
+    "qwen2_vl": Wrapper("qwen2_vl_text", takes_any_type=False, inherits_tying=True, may_be_flat=True),
     "qwen3_5": Wrapper("qwen3_5_text", takes_any_type=False),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", takes_any_type=False),
     "qwen3_vl": Wrapper("qwen3_vl_text", takes_any_type=False),
@@ -75,11 +79,13 @@ def text_section(config: Config) -> str | None:
 
 def text_config(config: Config) -> Config:
     """The config of the text model as it would be on its own, or the same config if it is no plain wrapper."""
-    if (section := text_section(config)) is None:
+    section, model_type = text_section(config), config.text("model_type", "")
+    wrapper = WRAPPERS.get(model_type)
+    if section is None and not (wrapper and wrapper.may_be_flat):
         return config
-    text, model_type = config.within(section), config.text("model_type", "")
+    text = config.within(section) if section else config
     fields = text.fields | {name: config.fields[name] for name in _FILE_KEYS if config.has(name)}
-    if wrapper := WRAPPERS.get(model_type):
+    if wrapper:
         tied = config.with_aliases(tie_word_embeddings="tie_embedding").flag("tie_word_embeddings", wrapper.tied)
         tied |= wrapper.inherits_tying and text.flag("tie_word_embeddings", False)
         text_type = text.text("model_type", wrapper.text_type) if wrapper.takes_any_type else wrapper.text_type

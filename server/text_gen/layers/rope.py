@@ -62,13 +62,18 @@ class Rope:
         return positions[:, None].astype(np.float32) * frequencies.astype(np.float32)
 
 
-def read_rope(config: Config, head_size: int, *, partial: bool = False, longrope: Sequence[str] = ()) -> Rope:
+def read_rope(
+    config: Config, head_size: int, *, partial: bool = False, longrope: Sequence[str] = (), mrope: bool = False
+) -> Rope:
     """Takes both spellings: `rope_parameters`, and the older `rope_theta` with `rope_scaling`.
 
     `partial` says whether the family can rotate only part of a head, and `longrope` what it calls that kind, if its
-    `generate` starts again at the switch.
+    `generate` starts again at the switch. With `mrope`, the kind of that name is the default, as it is for text.
     """
-    return _read(config, rope_section(config), head_size, partial=partial, longrope=longrope)
+    rope = rope_section(config)
+    if mrope and rope.text("rope_type", rope.text("type", "")) == "mrope":
+        rope = replace(rope, fields=rope.fields | {"rope_type": "default"})
+    return _read(config, rope, head_size, partial=partial, longrope=longrope)
 
 
 def rope_section(config: Config) -> Config:

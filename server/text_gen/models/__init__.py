@@ -66,6 +66,8 @@ FAMILIES: dict[str, type[llama.Llama] | Callable[[Config, Rank], Decoder]] = {
     "phi": phi.Phi,
     "phi3": phi.Phi3,
     "qwen2": qwen.Qwen2,
+    "qwen2_5_vl_text": qwen_vl.Qwen2Vl,
+    "qwen2_vl_text": qwen_vl.Qwen2Vl,
     "qwen3": qwen.Qwen3,
     "qwen3_5_moe_text": qwen3_5.Qwen35Moe,
     "qwen3_5_text": qwen3_5.Qwen35,

@@ -1,4 +1,4 @@
-"""The text models of Qwen3-VL, which are Qwen3 with other defaults and no sliding window.
+"""The text models of Qwen2-VL to Qwen3-VL, which are Qwen2 and Qwen3 with other defaults.
 
 Their M-RoPE turns some pairs by a token's row or column in an image. For text, both equal its position.
 """
@@ -7,10 +7,23 @@ from dataclasses import replace
 from typing import ClassVar
 
 from text_gen.checkpoint.config import Config
+from text_gen.layers.rope import Rope, read_rope
 from text_gen.layers.split import Rank
-from text_gen.models.qwen import Qwen3, Qwen3Moe
+from text_gen.models.qwen import Qwen2, Qwen3, Qwen3Moe
 
 _DEFAULTS: dict[str, object] = {"max_position_embeddings": 128_000, "rope_theta": 5e5}
+
+
+class Qwen2Vl(Qwen2):
+    defaults: ClassVar = Qwen2.defaults | {
+        "num_key_value_heads": 8,
+        "max_window_layers": 80,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+    }
+
+    def read_rope(self) -> Rope:
+        return read_rope(self.config, self.head_dim, mrope=True)
 
 
 class Qwen3Vl(Qwen3):
