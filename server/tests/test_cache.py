@@ -51,6 +51,14 @@ def test_attention_layers_share_one_pool_in_few_groups_with_little_padding(specs
     assert len(layout.groups) * block_bytes / needed - 1 == pytest.approx(padding)
 
 
+def test_where_no_grouping_is_tight_a_long_request_is_padded_least():
+    """As in Gemma 4 26B, the five full layers are as large as two and a half of the others."""
+    specs = interleaved(30, 6, full=(2, 512))
+    layout = CacheLayout.of(specs, FORM)
+    needed = sum(spec.block_bytes(FORM) * (spec.window or 32_768) // 32 for spec in specs)
+    assert layout.total_bytes(layout.least_blocks(32_768), slots=1) < 1.1 * needed
+
+
 def test_layers_never_overlap_and_all_ranks_have_the_same_groups_and_pools():
     for seed in range(200):
         rng = random.Random(seed)

@@ -7,10 +7,13 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from operator import mul
 from typing import Literal, NamedTuple
 
 # Every group costs a block table for each request, so blocks may be padded by this factor to make fewer groups.
 _TOLERATED_PADDING = 1.06
+# Where no grouping is that tight, a request of this many tokens comes first, since long ones are what fills a cache.
+_LONG_REQUEST, _TOLERATED_PADDING_WHEN_LONG = 32_768, 1.1
 # A running request's own state, and snapshots at the end of its prompt and where that parts from another.
 _STATES_PER_SLOT = 3
 # Small states get more than that, up to one byte for this many of KV cache, so that snapshots last as long as blocks.
@@ -218,6 +221,7 @@ def _group(specs: Sequence[AttentionSpec], sizes: dict[CacheSpec, int]) -> list[
     """Cuts the layers of each window into as few groups as can be, all of about the same bytes."""
     windows = dict.fromkeys(spec.window for spec in specs)
     kinds = [[spec for spec in specs if spec.window == window] for window in windows]
+    tokens = [min(window or _LONG_REQUEST, _LONG_REQUEST) for window in windows]
 
     def cut(layers: list[AttentionSpec], capacity: int) -> list[list[AttentionSpec]]:
         groups: list[list[AttentionSpec]] = []
@@ -230,11 +234,12 @@ def _group(specs: Sequence[AttentionSpec], sizes: dict[CacheSpec, int]) -> list[
             room -= sizes[spec]
         return groups
 
-    def cost(capacity: int) -> tuple[float, int, int]:
+    def cost(capacity: int) -> tuple[float, float, int, int]:
         counts = [len(cut(layers, capacity)) for layers in kinds]
         held = [sum(sizes[spec] for spec in layers) for layers in kinds]
         padding = max(count * capacity / max(own, 1) for count, own in zip(counts, held, strict=True))
-        return max(padding, _TOLERATED_PADDING), sum(counts), capacity
+        when_long = capacity * sum(map(mul, counts, tokens)) / max(sum(map(mul, held, tokens)), 1)
+        return max(when_long, _TOLERATED_PADDING_WHEN_LONG), max(padding, _TOLERATED_PADDING), sum(counts), capacity
 
     if len(kinds) <= 1:
         return kinds
