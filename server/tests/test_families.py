@@ -55,7 +55,7 @@ def test_fields_left_out_have_the_defaults_of_transformers(tmp_path, family):
     }
     saved = json.loads(path.read_text())
     if text := saved.get("text_config"):
-        edit_json(path, text_config={name: value for name, value in text.items() if name in needed})
+        edit_json(path, text_config={name: value for name, value in text.items() if name in needed} | FAMILIES[family])
     else:
         # transformers may have saved a given field under another name.
         edit_json(path, **dict.fromkeys(set(saved) - needed, ...) | FAMILIES[family])

@@ -37,7 +37,8 @@ def rounded(folder, quantize):
         parts = []
         for piece in matrix.pieces:
             stored = torch.from_numpy(views[f"{piece.linear.name}.weight"].read())
-            parts.append((stored.T if piece.linear.transposed else stored)[piece.outputs.start : piece.outputs.stop])
+            rows, columns = (slice(own.start, own.stop) for own in (piece.outputs, piece.inputs))
+            parts.append((stored.T if piece.linear.transposed else stored)[rows, columns])
         widened = Quantized.of(torch.cat(parts), matrix.form.bits).to(torch.float32)
         for part, values in zip(parts, widened.split([len(part) for part in parts]), strict=True):
             part.copy_(values)

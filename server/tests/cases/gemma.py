@@ -49,8 +49,16 @@ WRAPPERS = {
 }
 
 
+def _scale_keys(folder):
+    """Gemma 4 leaves the scale of the scores to the norms' weights. With those near 1, attention magnifies rounding."""
+    tensors = load_file(path := folder / "model.safetensors")
+    scaled = {name: weight / len(weight) ** 0.5 for name, weight in tensors.items() if name.endswith(".k_norm.weight")}
+    save_file(tensors | scaled, path, {"format": "pt"})
+
+
 def _as_published(folder):
     """With the sizes of the full layers in fields of their own, and unused keys in the layers that share."""
+    _scale_keys(folder)
     text = json.loads((folder / "config.json").read_text())["text_config"]
     del text["per_layer_config"]
     edit_json(folder / "config.json", text_config=text | {"global_head_dim": 32})
@@ -58,4 +66,4 @@ def _as_published(folder):
     save_file(load_file(path := folder / "model.safetensors") | unused, path, {"format": "pt"})
 
 
-ADJUST = {"gemma4": _as_published}
+ADJUST = {case: _scale_keys for case in (*FAMILIES, *VARIANTS) if "gemma4" in case} | {"gemma4": _as_published}
