@@ -13,6 +13,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from text_gen.checkpoint import tokenizer_class
 from text_gen.checkpoint.find import locate
 from text_gen.checkpoint.tokenizer import clean_tokenizer, clean_tokenizer_config
+from text_gen.checkpoint.wrappers import WRAPPERS
 from text_gen.errors import Failure
 from text_gen.models import FAMILIES
 
@@ -163,9 +164,10 @@ def test_malformed_tokens_are_refused(tmp_path, settings):
 
 
 def test_the_stated_classes_are_those_of_transformers():
-    assert tokenizer_class.REGISTERED.keys() >= FAMILIES.keys()
+    assert tokenizer_class.REGISTERED.keys() >= FAMILIES.keys() | WRAPPERS.keys()
     for model_type, name in tokenizer_class.REGISTERED.items():
         registered = tokenization_auto.TOKENIZER_MAPPING_NAMES.get(model_type)
+        registered = registered and registered.removesuffix("Fast")
         assert name == (tokenizer_class.GENERIC if registered == "MistralCommonBackend" else registered), model_type
         is_overruled = model_type in tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS
         assert (model_type in tokenizer_class.OVERRULED) == is_overruled, model_type

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import Tensor
+from text_gen.checkpoint.wrappers import text_config
 from text_gen.errors import Failure
 from text_gen.formats import compressed_tensors
 from text_gen.layers import quantization
@@ -36,7 +37,7 @@ def stored_format(config: Config) -> str | None:
 
 
 def refuse_for_transformers(config: Config, reason: str) -> None:
-    if name := stored_format(config):
+    if name := stored_format(text_config(config)):
         why = f"only native families read quantized weights, and this one goes to transformers because {reason}"
         raise Failure(f"The model is quantized with {name}", why, _UNQUANTIZED)
 
