@@ -19,6 +19,7 @@ REGISTERED: dict[str, str | None] = {
     "gemma2": "GemmaTokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
+    "gemma3n": "GemmaTokenizer",
     "gemma4": None,
     "gemma4_text": None,
     "glm4_moe": GENERIC,

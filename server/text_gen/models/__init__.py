@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import cast
 
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.wrappers import text_config
@@ -98,7 +99,8 @@ def describe(
     config = text_config(config)
     if (family := FAMILIES.get(shared_keys.standard_type(config.text("model_type")))) is None:
         raise config.not_native("model_type")
-    traits, build = (family, family.describe) if isinstance(family, type) else (llama.Llama, family)
+    traits = cast(type[llama.Llama], family) if isinstance(family, type) else llama.Llama
+    build = traits.describe if isinstance(family, type) else family
     shared_keys.require_native(config, traits.layer_kinds, traits.own_keys, has_window=traits.has_window)
     if weights:
         rank = replace(rank, granularities={name: weight.granularity for name, weight in weights.items()})

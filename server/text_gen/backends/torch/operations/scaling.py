@@ -20,7 +20,7 @@ def _span_squares(squares: SpanSquares, ops: TorchOps, x: Tensor) -> Tensor:
 
 @compute.register
 def _span_norm(norm: SpanNorm, ops: TorchOps, x: Tensor, mean_squares: Tensor) -> Tensor:
-    widths, scales = [weight.size for weight in norm.weights], (mean_squares + norm.epsilon).rsqrt().split(1, dim=1)
+    widths, scales = [weight.size for weight in norm.weights], (mean_squares + norm.epsilon).rsqrt().T[:, :, None]
     *spans, rest = x.split_with_sizes([*widths, x.shape[1] - sum(widths)], dim=1)
     parts = zip(spans, scales, (ops.weights.vectors[weight] for weight in norm.weights), strict=True)
     return torch.cat([*((span * scale * weight).to(x.dtype) for span, scale, weight in parts), rest], dim=1)
