@@ -90,14 +90,14 @@ class Footprint:
 def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprint:
     dtype, weight_item = _types(needs, options, machine)
     shares, on_kernels = needs.shares(options.shards, options.quantize), needs.is_native and not options.on_gpu
-    weights = [share.parameters * weight_item + share.quantized_bytes for share in shares]
+    weights = [round(share.parameters * weight_item) + share.quantized_bytes for share in shares]
     if on_kernels:
         caches = [cpu_cache_layout(share.cache, options.dtype) for share in shares]
     else:
         # A GPU's block size depends on the attention that its shard chooses, and changes only the rounding.
         caches = [CacheLayout.of(share.cache, CacheFormat(BLOCK_SIZE, item_bytes(dtype))) for share in shares]
     runtime = options.shards * (_RUNTIME if on_kernels else _RUNTIME_WITH_TORCH)
-    staged = options.shards * needs.staged * weight_item
+    staged = options.shards * round(needs.staged * weight_item)
     if options.on_gpu:
         memories = [Memory("the host", machine.memory, runtime + staged)] + [
             Memory(f"GPU {rank}", _allowed(gpu, options), _RUNTIME_ON_GPU + weights[rank], [caches[rank]])
@@ -207,14 +207,14 @@ def _has_bfloat16(options: CheckOptions, machine: Machine) -> bool:
     return all(gpu.has_bfloat16 for gpu in (machine.gpus or [])[: options.shards])
 
 
-def _types(needs: Needs, options: CheckOptions, machine: Machine) -> tuple[str, int]:
-    """The dtype, and the bytes of a weight."""
+def _types(needs: Needs, options: CheckOptions, machine: Machine) -> tuple[str, float]:
+    """The dtype, and the bytes of a weight on average."""
     if options.on_gpu:
         dtype = options.dtype or gpus.default_dtype(needs.stored_dtype, has_bfloat16=_has_bfloat16(options, machine))
     elif needs.is_native:
         # The CPU kernels widen weights as they go, so float32 leaves them as stored.
         dtype = options.dtype or needs.stored_dtype
         return dtype, item_bytes(needs.stored_dtype if dtype == "float32" else dtype)
-    else:
-        dtype = options.dtype or "float32"
+    elif not (dtype := options.dtype or ""):
+        return "float32", 4 - 2 * needs.narrow_share
     return dtype, item_bytes(dtype)

@@ -51,6 +51,10 @@ class Needs:
     notes: list[str] = field(default_factory=list)
     # Through transformers, without paged attention.
     keeps_own_cache: bool = False
+    # Through transformers: the share of the parameters that a CPU keeps in their stored 16 bits by default.
+    narrow_share: float = 0.0
+    # What the route cannot do, in words.
+    limits: list[str] = field(default_factory=list)
     # The form of the weights, whether the checkpoint or `--quantize` gives it.
     quantization: str | None = None
     can_quantize: bool = False
@@ -147,11 +151,10 @@ def _through_transformers(
     from text_gen.backends.fallback.survey import Survey, survey
 
     source = Source.find(config.path.parent, trust_remote_code=trust_remote_code)
-    shapes = {name: tensor.shape for name, tensor in (stored or {}).items()}
 
     @cache
     def surveyed(ranks: int) -> Survey:
-        return survey(source, shapes, ranks)
+        return survey(source, stored or {}, ranks)
 
     def shares(ranks: int, _: Quantize | None) -> list[Share]:
         facts = surveyed(ranks)
@@ -179,6 +182,8 @@ def _through_transformers(
         shares,
         faults,
         keeps_own_cache=facts.why_not_paged is not None,
+        narrow_share=facts.narrow_parameters / facts.parameters,
+        limits=facts.limits(),
     )
 
 

@@ -18,9 +18,13 @@ class Plan:
     model: str
     family: str
     backend: str
+    # What this back end cannot do that the native one can, in words.
+    limits: list[str]
     device: str
     dtype: str
     quantize: str | None
+    # The type that most weights stay in, if it is neither `dtype` nor a quantized one.
+    weight_dtype: str | None
     shards: list[ShardPlan]
     cache_tokens: int
     context_length: int
@@ -32,9 +36,11 @@ class Plan:
     drafts: str | None = None
 
     def __str__(self) -> str:
+        weights = self.quantize or self.weight_dtype
         rows = {
             "family": f"{self.family}, {self.backend}",
-            "device": f"{self.device}, {self.dtype}" + (f", with weights in {self.quantize}" if self.quantize else ""),
+            **({"limits": f"\n{'':11}".join(self.limits)} if self.limits else {}),
+            "device": f"{self.device}, {self.dtype}" + (f", with weights in {weights}" if weights else ""),
             **{
                 f"shard {rank}": f"{size(shard.weight_bytes)} of weights, up to {size(shard.cache_bytes)} of cache"
                 for rank, shard in enumerate(self.shards)

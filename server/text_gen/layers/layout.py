@@ -13,7 +13,7 @@ from text_gen.layers.stacked_experts import unstack
 _WRAPPERS = ("_orig_mod.", "module.")
 _HEADS = ("lm_head.weight", "embed_out.weight")
 # Where a model that also takes images or sound keeps its text model.
-_TEXT_MODEL = re.compile(r"(\w+\.)*(language_model|text_model|llm)\.(\w+\.)?")
+_TEXT_MODEL = re.compile(r"(\w+\.)*(language_model|text_model|llm)\.(\w+\.)?|model\.model\.")
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ def _text_model(tensors: dict[str, Tensor], base: str, embedding: str) -> dict[s
     # The output head and the layers for multi-token prediction lie beside the text model, or further out.
     outside = ["".join(f"{part}." for part in prefix.split(".")[:depth]) for depth in range(prefix.count(".") + 1)]
     renames = {outer + name: name for outer in outside for name in ("lm_head.", "mtp.")}
-    # transformers saves Kimi's layers under the name of its vision tower's.
-    renames |= {f"{prefix}blocks.": f"{base}layers.", prefix: base}
+    # transformers saves the layers of Kimi and Qianfan-OCR under the names of their vision towers' layers.
+    renames |= dict.fromkeys((f"{prefix}blocks.", f"{prefix}encoder.layers."), f"{base}layers.") | {prefix: base}
     starts = re.compile("|".join(map(re.escape, renames)))
     return {renames[at[0]] + name[at.end() :]: tensor for name, tensor in tensors.items() if (at := starts.match(name))}
 

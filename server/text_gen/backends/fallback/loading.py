@@ -12,10 +12,12 @@ from text_gen.backends.fallback import splitting, traits
 from text_gen.backends.fallback.own_cache import OwnCacheBackend
 from text_gen.backends.fallback.paged import PagedModel, Unfit, probe_logits
 from text_gen.backends.fallback.source import Source, explained
+from text_gen.backends.fallback.widening import Storage
 from text_gen.backends.torch.backend import TorchBackend
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice
 from text_gen.backends.torch.selection import choose_attention
+from text_gen.checkpoint.tensors import read_tensors
 from text_gen.options import GpuOptions
 
 logger = logging.getLogger(__name__)
@@ -32,7 +34,11 @@ def load_fallback(
     device.bind()
     rank, stored = collectives.rank, str(getattr(source.config, "dtype", None)).removeprefix("torch.")
     target = getattr(torch, device.choose_dtype(stored, dtype))
-    model = source.load(target)
+    # On a GPU the default is a 16-bit type throughout.
+    storage = None if dtype or isinstance(device, GpuDevice) else Storage.of(read_tensors(source.folder))
+    if storage:
+        logger.info("Keeping the matrices in %s, and computing in float32", str(storage.dtype).removeprefix("torch."))
+    model = source.load(target, storage)
     attention, reason = model.config._attn_implementation, traits.why_not_paged(model)
     if reason is None and (cuts := splitting.plan_cuts(model, rank)):
         try:
@@ -42,7 +48,7 @@ def load_fallback(
         del model, cuts
         # Cycles may hold its weights, and two copies need not fit.
         gc.collect()
-        model = source.load(target)
+        model = source.load(target, storage)
     if rank.count > 1:
         logger.warning("This model cannot be split, so every shard holds all of it; --num-shard 1 would be faster")
     model.to(device.where)

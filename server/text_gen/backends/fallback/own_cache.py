@@ -1,11 +1,14 @@
 """Any model that transformers can generate with, one request at a time, each on transformers' own cache.
 
 Every request runs the model's own `generate` as a coroutine, which hands over the logits at each step and is told the
-token. So whatever a model does between steps is done, with no knowledge of it here.
+token. So whatever a model does between steps is done, with no knowledge of it here. Each chunk of a prompt starts
+`generate` again, on the cache that the chunk before it left.
 """
 
+import inspect
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,24 +33,47 @@ BLOCK_SIZE = 32
 
 
 class _Generation:
-    def __init__(self, model: Any, prompt: torch.Tensor) -> None:
+    def __init__(
+        self, model: Any, tokens: torch.Tensor, earlier: "_Generation | None" = None, *, is_scored: bool = False
+    ) -> None:
+        """`tokens` are a prompt, or its next chunk after the `earlier` ones, whose cache this takes over."""
+        self._length: int = len(tokens) + (earlier._length if earlier else 0)
+        arguments: dict[str, Any] = {"cache": earlier._cache} if earlier else {}
+        if earlier:
+            earlier.close()
+        if is_scored and "logits_to_keep" in inspect.signature(model.forward).parameters:
+            arguments["logits_to_keep"] = 0
+        self._cache: Any = None
+        self._scores: list[torch.Tensor] = []
+
+        def keep(_: torch.nn.Module, __: object, output: Any) -> None:
+            self._cache = output.get("cache")
+            self._scores = [output.logits[0].float()] if is_scored else []
+
         def hand_over(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             # A forced token leaves the others at minus infinity, which is no fault.
             token = getcurrent().parent.switch(scores[0].clamp(min=torch.finfo(scores.dtype).min))  # type: ignore[union-attr]
             return torch.zeros_like(scores).index_fill(1, token[None], 1)
 
         self._coroutine = greenlet(model.generate)
-        processors = transformers.LogitsProcessorList([hand_over])
-        self.logits: torch.Tensor = self._coroutine.switch(
-            prompt[None], attention_mask=torch.ones_like(prompt)[None], logits_processor=processors
-        )
+        processors, mask = transformers.LogitsProcessorList([hand_over]), tokens.new_ones(1, self._length)
+        with model.register_forward_hook(keep):
+            self.logits: torch.Tensor = self._coroutine.switch(
+                input_ids=tokens[None], attention_mask=mask, logits_processor=processors, **arguments
+            )
+        if self._coroutine.dead:
+            raise RuntimeError("its `generate` takes no logits processor")
+
+    def take_scores(self) -> torch.Tensor:
+        """The logits after each of its tokens, if it `is_scored`."""
+        return self._scores.pop()
 
     def advance(self, token: torch.Tensor) -> None:
         self.logits = self._coroutine.switch(token)
 
     def close(self) -> None:
         self._coroutine.throw()
-        self.logits = torch.empty(0)
+        self.logits, self._cache = torch.empty(0), None
 
 
 class OwnCacheBackend(Synchronous):
@@ -63,11 +89,13 @@ class OwnCacheBackend(Synchronous):
         self._owners: dict[int, _Generation] = {}
         traits.drop_sampling_defaults(model)
         model.generation_config.max_new_tokens = 3
-        with explained("transformers cannot generate with the model"):
-            is_shared = self._shares_state()
-        if is_shared:
-            logger.warning("This model keeps state outside its cache, so each step computes the whole sequence again")
+        if reason := self._why_not_cached():
+            logger.warning("This model %s, so each step computes the whole sequence again", reason)
             model.generation_config.use_cache = False
+            with explained("transformers cannot generate with the model"):
+                self._shares_state()
+        elif self._takes_chunks():
+            self.info = replace(self.info, can_chunk=True)
 
     def prepare(self, limits: BatchLimits) -> None:
         self._device.bind()
@@ -106,11 +134,17 @@ class OwnCacheBackend(Synchronous):
         tokens = torch.tensor(batch.tokens.tolist(), device=self._device.where)
         logits_indices, rows, first = set(batch.logits_indices.tolist()), [], 0
         for slot, start, count in zip(batch.slots.tolist(), batch.starts.tolist(), batch.counts.tolist(), strict=True):
-            prompt_length = int(batch.prompt_lengths[first]) if start == 0 else 0
-            is_scored = not logits_indices.isdisjoint(range(first, first + prompt_length - 1))
-            for offset, logits in self._run(slot, tokens[first : first + count], prompt_length, is_scored=is_scored):
+            of_prompt = min(max(int(batch.prompt_lengths[first]) - start, 0), count)
+            is_scored, own = (
+                not logits_indices.isdisjoint(range(first, first + of_prompt - 1)),
+                tokens[first : first + count],
+            )
+            for offset, logits in self._run(slot, start, own, of_prompt, is_scored=is_scored):
                 rows += [logits] if first + offset in logits_indices else []
-            blocks = batch.block_tables[slot, 0, start // BLOCK_SIZE : -(-(start + count) // BLOCK_SIZE)]
+            # Each chunk has a new generation, which takes over the blocks of the earlier ones.
+            blocks = batch.block_tables[
+                slot, 0, 0 if of_prompt else start // BLOCK_SIZE : -(-(start + count) // BLOCK_SIZE)
+            ]
             self._claim(slot, blocks.tolist())
             first += count
         return torch.stack(rows) if rows else torch.empty(0)
@@ -119,23 +153,34 @@ class OwnCacheBackend(Synchronous):
         return traits.fit_logits(hidden, self.info.vocab_size)
 
     def _run(
-        self, slot: int, tokens: torch.Tensor, prompt_length: int, *, is_scored: bool
+        self, slot: int, start: int, tokens: torch.Tensor, of_prompt: int, *, is_scored: bool
     ) -> Iterator[tuple[int, torch.Tensor]]:
-        """The logits after some of `tokens`, by offset. They start with the whole prompt, or hold none of it."""
-        if prompt_length:
-            if slot in self._generations:
-                self._generations[slot].close()
+        """The logits after some of `tokens`, by offset. The first `of_prompt` of them are a chunk of the prompt."""
+        if of_prompt:
+            earlier, chunk = self._generations.get(slot), tokens[:of_prompt]
+            if earlier and not start:
+                earlier.close()
             self._forget_lengths()
-            generation = self._generations[slot] = _Generation(self._model, tokens[:prompt_length])
-            if is_scored and self.info.is_encoder_decoder:
-                yield from enumerate([generation.logits] * (prompt_length - 1))
+            in_one_pass = is_scored and self.info.can_chunk
+            generation = _Generation(self._model, chunk, earlier if start else None, is_scored=in_one_pass)
+            self._generations[slot] = generation
+            if in_one_pass:
+                yield from enumerate(generation.take_scores()[:-1])
+            elif is_scored and self.info.is_encoder_decoder:
+                yield from enumerate([generation.logits] * (of_prompt - 1))
             elif is_scored:
-                yield from enumerate(self._model(tokens[None, :prompt_length], use_cache=False).logits[0, :-1].float())
-            yield prompt_length - 1, generation.logits
-        for offset in range(prompt_length, len(tokens)):
+                yield from enumerate(self._model(input_ids=chunk[None], use_cache=False).logits[0, :-1].float())
+            yield of_prompt - 1, generation.logits
+        for offset in range(of_prompt, len(tokens)):
             self._forget_lengths()
             self._generations[slot].advance(tokens[offset])
             yield offset, self._generations[slot].logits
+
+    def _why_not_cached(self) -> str | None:
+        try:
+            return "keeps state outside its cache" if self._shares_state() else None
+        except Exception as error:
+            return f"fails with transformers' cache ({error!r})"
 
     @torch.no_grad()
     def _shares_state(self) -> bool:
@@ -149,6 +194,26 @@ class OwnCacheBackend(Synchronous):
         for generation in (alone, interrupted, other):
             generation.close()
         return not is_same
+
+    @torch.no_grad()
+    def _takes_chunks(self) -> bool:
+        """Whether a prompt in two chunks, and a token after it, get the logits of one plain forward pass."""
+        model, tokens = self._model, torch.arange(5, 17, device=self._device.where) % self.info.vocab_size
+        # A forced first token would be forced again after a chunk of one token.
+        is_forced = model.generation_config.forced_bos_token_id is not None
+        if self.info.is_encoder_decoder or is_forced or traits.needs_whole_prompts(model):
+            return False
+
+        try:
+            generation = _Generation(model, tokens[5:11], _Generation(model, tokens[:5]), is_scored=True)
+            scores = generation.take_scores()
+            generation.advance(tokens[11])
+            logits, whole = torch.cat([scores, generation.logits[None]]), model(input_ids=tokens[None], use_cache=False)
+            generation.close()
+            return len(logits) == 7 and traits.agree(logits, whole.logits[0, 5:], model.dtype)
+        except Exception as error:
+            logger.info("This model takes a prompt only whole, since a chunk ended in %r", error)
+            return False
 
     def _claim(self, slot: int, blocks: list[int]) -> None:
         """No message releases a slot. But when its block goes to another request, its own has ended."""

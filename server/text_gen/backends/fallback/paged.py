@@ -44,13 +44,15 @@ class _Pass:
 
 def _attend(
     module: torch.nn.Module,
-    queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    mask: torch.Tensor | None,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
     text_gen_pass: _Pass | None = None,
     **arguments: Any,
 ) -> tuple[torch.Tensor, None]:
+    """Some models pass these by transformers' names for them."""
+    queries, keys, values, mask = query, key, value, attention_mask
     if text_gen_pass is None:
         raise Unfit("it does not pass arguments on to its attention")
     text_gen_pass.calls[module] += 1
@@ -82,8 +84,27 @@ def _probe_prompt(model: Any) -> Ids:
 def probe_logits(model: Any) -> torch.Tensor:
     """From the model's own attention."""
     tokens = torch.tensor([_probe_prompt(model).tolist()], device=model.device)
-    logits: torch.Tensor = model(tokens, use_cache=False).logits[0]
+    logits: torch.Tensor = model(input_ids=tokens, use_cache=False).logits[0]
     return logits.float().cpu()
+
+
+def find_layers(model: Any) -> dict[torch.nn.Module, Heads]:
+    """Replaces the attention, and raises `Unfit` if what that is given rules ours out. It needs no weights' values."""
+    model.set_attn_implementation(_ATTENTION)
+    one_pass, positions = _Pass({}, None), torch.arange(2, device=model.device)
+    _forward(model, one_pass, positions, positions)
+    return one_pass.layers
+
+
+@torch.no_grad()
+def _forward(model: Any, one_pass: _Pass, tokens: torch.Tensor, positions: torch.Tensor, **more: Any) -> torch.Tensor:
+    output = model(
+        input_ids=tokens[None], position_ids=positions[None], use_cache=False, text_gen_pass=one_pass, **more
+    )
+    if list(one_pass.calls.values()) != [1] * traits.text_config(model).num_hidden_layers:
+        raise Unfit("not every layer calls the replaced attention once")
+    logits: torch.Tensor = output.logits[0]
+    return logits
 
 
 class PagedModel:
@@ -94,14 +115,11 @@ class PagedModel:
         """Raises `Unfit` unless a probe shows that the model gives the same answer this way."""
         self._model, self._device = model, device
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._layers: dict[torch.nn.Module, Heads] = {}
         self.info, self.dtype = traits.model_info(model, paged=True), model.dtype
         try:
             model.set_attn_implementation("eager")
             expected = probe_logits(model)
-            model.set_attn_implementation(_ATTENTION)
-            positions = torch.arange(2, device=device.where)
-            self._forward(positions, positions, positions, None)
+            self._layers = find_layers(model)
             for cut in cuts:
                 if cut.module in self._layers:
                     self._layers[cut.module] = replace(self._layers[cut.module], total_kv_heads=cut.total_kv_heads)
@@ -115,8 +133,12 @@ class PagedModel:
 
     def hidden(self, context: ForwardContext, logits_indices: torch.Tensor | None) -> torch.Tensor:
         """These are the logits already, since the model's own head may do anything to them."""
-        kept = slice(None) if logits_indices is None else logits_indices
-        return self._forward(context.inputs.tokens, context.inputs.positions, kept, context)
+        arguments = self._model, _Pass(self._layers, context), context.inputs.tokens, context.inputs.positions
+        if logits_indices is None:
+            return _forward(*arguments)
+        if self._keeps_logits:
+            return _forward(*arguments, logits_to_keep=logits_indices)
+        return _forward(*arguments)[logits_indices]
 
     def logits(self, kernels: Kernels, hidden: torch.Tensor) -> torch.Tensor:
         return traits.fit_logits(hidden, self.info.vocab_size)
@@ -142,20 +164,5 @@ class PagedModel:
             positions=np.r_[0:4, 7:12].astype(np.uint32),
             block_tables=np.arange(2 * groups, dtype=np.uint32).reshape(2, groups, 1),
         )
-        error = (run(mixed)[4:].float().cpu() - expected[7:]).norm() / expected[7:].norm()
-        if not error <= max(1e-4, 4 * torch.finfo(self.dtype).eps):
+        if not traits.agree(run(mixed)[4:], expected[7:], self.dtype):
             raise Unfit("its answer changes")
-
-    @torch.no_grad()
-    def _forward(
-        self, tokens: torch.Tensor, positions: torch.Tensor, kept: torch.Tensor | slice, context: ForwardContext | None
-    ) -> torch.Tensor:
-        one_pass = _Pass(self._layers, context)
-        arguments = {"position_ids": positions[None], "use_cache": False, "text_gen_pass": one_pass}
-        if self._keeps_logits and isinstance(kept, torch.Tensor):
-            logits: torch.Tensor = self._model(tokens[None], **arguments, logits_to_keep=kept).logits[0]
-        else:
-            logits = self._model(tokens[None], **arguments).logits[0, kept]
-        if list(one_pass.calls.values()) != [1] * traits.text_config(self._model).num_hidden_layers:
-            raise Unfit("not every layer calls the replaced attention once")
-        return logits

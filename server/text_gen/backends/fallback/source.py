@@ -1,8 +1,9 @@
 """Finds and loads a model's class in transformers, and turns what that raises into failures."""
 
 import json
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import re
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,11 +11,18 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from text_gen.backends.fallback import traits
+from text_gen.backends.fallback.widening import Storage
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import weights_mismatch
+from text_gen.checkpoint.wrappers import text_config
 from text_gen.errors import Failure
-from text_gen.models.shared_keys import own_classes
+from text_gen.models.shared_keys import own_classes, standard_type
+
+# Where a wrapper's checkpoint has its text model.
+_TEXT_PREFIX = r"^(?:\w+\.)*(?:language_model|text_model|llm)\."
 
 
 @dataclass(frozen=True)
@@ -25,48 +33,62 @@ class Source:
     trust_remote_code: bool
     # A further remedy for when the model's code fails.
     way_out: str
+    # Only the text model of a wrapper is loaded.
+    is_unwrapped: bool = False
 
     @staticmethod
     def find(folder: Path, *, trust_remote_code: bool) -> "Source":
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-        fields = Config.read(folder)
-        has_own_code = bool(own_classes(fields))
+        whole = Config.read(folder)
+        has_own_code = bool(own_classes(whole))
         runs_own_code = has_own_code and trust_remote_code
-        model_type = fields.text("model_type", "custom" if has_own_code else None)
+        fields = whole if runs_own_code else _servable_part(whole)
+        model_type = standard_type(fields.text("model_type", "custom" if has_own_code else None))
         if model_type not in transformers.CONFIG_MAPPING and not runs_own_code:
             raise _unknown_type(model_type, has_own_code=has_own_code)
-        with explained(f"transformers cannot read {fields.path}", _way_out(model_type, runs_own_code=runs_own_code)):
+        if not runs_own_code and (reason := traits.NOT_FROM_TEXT.get(model_type)):
+            raise traits.needs_more_than_text(model_type, reason)
+        way_out = _way_out(model_type, runs_own_code=runs_own_code)
+        with explained(f"transformers cannot read {fields.path}", way_out):
             if runs_own_code:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
             else:
                 # From our own reading of the file, which takes more encodings.
                 with TemporaryDirectory() as clean:
-                    Path(clean, "config.json").write_text(json.dumps(fields.fields))
+                    Path(clean, "config.json").write_text(json.dumps(fields.fields | {"model_type": model_type}))
                     config = transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
-        auto_class: Any
-        if config.is_encoder_decoder:
-            auto_class, known = transformers.AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-        else:
-            auto_class, known = transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        has_own_class = trust_remote_code and fields.within("auto_map").has(auto_class.__name__)
-        if not has_own_class and (type(config) not in known or _is_encoder(config)):
-            why = f"transformers {transformers.__version__} knows `{model_type}`, but not as such a model"
-            raise Failure("This model does not generate text", why, "Choose a causal or an encoder-decoder model")
-        return Source(folder, config, auto_class, trust_remote_code, _way_out(model_type, runs_own_code=runs_own_code))
+        auto_class = _auto_class(config, model_type, whole.within("auto_map").fields if trust_remote_code else ())
+        # Emu3's causal class is its text model alone, but does not know where the wrapper stores that.
+        is_unwrapped = fields is not whole or model_type == "emu3"
+        return Source(folder, config, auto_class, trust_remote_code, way_out, is_unwrapped)
 
     def explained(self, what: str) -> AbstractContextManager[None]:
         return explained(what, self.way_out)
 
-    def load(self, dtype: torch.dtype) -> Any:
-        with self.explained("transformers cannot load the model"):
+    def load(self, dtype: torch.dtype, storage: Storage | None = None) -> Any:
+        """With a `storage`, `dtype` is float32, and the matrices stay as they are stored."""
+        with self.explained("transformers cannot load the model"), self.narrowing(storage):
             model, report = self.auto_class.from_pretrained(self.folder, **self.options(), dtype=dtype)
         # transformers fills in what it did not find with random numbers.
         if faults := tensor_faults(report):
             raise weights_mismatch(faults)
-        return model.requires_grad_(False)
+        model = traits.text_part(model).requires_grad_(False)
+        if storage:
+            storage.widen(model)
+        return model
+
+    def narrowing(self, storage: Storage | None) -> AbstractContextManager[None]:
+        if storage is None:
+            return nullcontext()
+        return storage.narrowing(getattr(self.config.get_text_config(decoder=True), "vocab_size", 0))
+
+    def is_outside(self, tensor: str, stored: Collection[str]) -> bool:
+        """Whether a tensor, by the name that transformers reports, belongs to the wrapper around what is loaded."""
+        return self.is_unwrapped and tensor in stored and any(re.match(_TEXT_PREFIX, name) for name in stored)
 
     def options(self) -> dict[str, Any]:
+        renames = {rf"{_TEXT_PREFIX}lm_head\.": "lm_head.", rf"{_TEXT_PREFIX}(?:model\.)?": "model."}
         return {
             "config": self.config,
             "trust_remote_code": self.trust_remote_code,
@@ -74,12 +96,34 @@ class Source:
             "ignore_mismatched_sizes": True,
             # Else it may fetch compiled code from the Hub.
             "use_kernels": False,
-        }
+        } | ({"key_mapping": renames} if self.is_unwrapped else {})
+
+
+def _servable_part(config: Config) -> Config:
+    """The text model of a plain wrapper, if transformers has a class for it alone."""
+    text = text_config(config)
+    return text if standard_type(text.text("model_type", "")) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else config
+
+
+def _auto_class(config: Any, model_type: str, own_classes: Collection[str]) -> Any:
+    """A multimodal class holds its towers too, and is given only text."""
+    if config.is_encoder_decoder:
+        choices = [("AutoModelForSeq2SeqLM", transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)]
+    else:
+        choices = [("AutoModelForCausalLM", transformers.MODEL_FOR_CAUSAL_LM_MAPPING)]
+    if choices[0][0] in own_classes:
+        return getattr(transformers, choices[0][0])
+    choices.append(("AutoModelForMultimodalLM", transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING))
+    name = next((name for name, known in choices if type(config) in known), None)
+    if name is None or _is_encoder(config):
+        why = f"transformers {transformers.__version__} knows `{model_type}`, but not as such a model"
+        raise Failure("This model does not generate text", why, "Choose a causal or an encoder-decoder model")
+    return getattr(transformers, name)
 
 
 def _is_encoder(config: Any) -> bool:
     """An encoder such as BERT also has a causal class, which would look at later tokens."""
-    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
 
 
