@@ -27,7 +27,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) text_gen/proto/shard.proto
 
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation
-.PHONY: test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
+.PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -83,6 +83,10 @@ bench-router: cargo ## Measure the router against simulated shards; ARGS names p
 test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
 	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_quantize.py server/tests/test_sampling.py \
 		server/tests/test_service.py integration-tests/models/test_cuda.py $(ARGS)
+
+test-models: install ## Serve every type that transformers knows at a tiny size; CONFIGS adds a folder of configs
+	PYTHONPATH=server/tests $(BIN)/python -m sweep --results .venv/test-models.json \
+		$(if $(CONFIGS),--configs "$(CONFIGS)") $(ARGS)
 
 test-families: install ## Run every test on every native family; `make test` runs one on most of them
 	$(BIN)/pytest -m "" --numprocesses $(TEST_WORKERS) server/tests/test_famil*.py server/tests/test_config_keys.py \

@@ -1,0 +1,1 @@
+"""`make test-models`: every type of model that transformers knows, at a tiny size, through the check and the engine."""
