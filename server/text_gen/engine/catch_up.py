@@ -37,7 +37,7 @@ class CatchUp:
             if not (positions := wanted[:budget]):
                 return
             indices = np.arange(positions.start // self._block_size, positions[-1] // self._block_size + 1)
-            blocks = self._tables[slot][np.ix_(self._groups, indices)]
+            blocks = self._tables[slot, self._groups, indices[0] : indices[-1] + 1]
             # Two rows must not write one block. The second finds it done in the next step.
             if written.isdisjoint(own := blocks.ravel().tolist()):
                 written.update(own)

@@ -73,9 +73,9 @@ class TorchDraftRunner:
             batch = replace(batch, draft_counts=batch.counts - 1)
         arrive, indices = self._builder.stage(staging, batch, graph.rows - len(batch.tokens) if graph else 0)
         logits_indices = staging.add(indices, np.int64)
-        previous = (
-            self._hidden_rows[own.previous][self._builder.moved_to(batch).argsort()] if self._hidden_states else []
-        )
+        previous = np.empty(0, np.int64)
+        if self._hidden_states:
+            previous = self._hidden_rows[own.previous][self._builder.moved_to(batch).argsort()]
         previous_rows, sample = staging.add(previous, np.int64), None
         if own.requests and own.is_driver:
             rows = zip(runner.sampler.rows(own.requests), own.settled, strict=True)
