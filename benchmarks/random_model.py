@@ -41,7 +41,22 @@ _MOE = {
     "vocab_size": 49152,
     "tie_word_embeddings": True,
 }
-SHAPES: dict[str, Mapping[str, Any]] = {"3b": _THREE_BILLION, "moe": _MOE}
+# Qwen3.5's heads and its three gated delta nets to one attention layer. It has 548 million parameters.
+_HYBRID = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+}
+SHAPES: dict[str, Mapping[str, Any]] = {"3b": _THREE_BILLION, "moe": _MOE, "hybrid": _HYBRID}
 _COMMON = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

@@ -4,6 +4,7 @@ from checkpoints import LLAMA
 from safetensors.torch import load_file, save_file
 
 from cases import EXPERTS, Wrapper
+from cases.experts import save_as_in_memory
 
 _DELTA = LLAMA | {
     "num_hidden_layers": 3,
@@ -77,6 +78,7 @@ VARIANTS = {
     },
     # transformers cannot make its own cache for this one.
     "granitemoehybrid no attention": {"layer_types": None, "use_cache": False},
+    "nemotron_h as in memory": {},
     "granitemoehybrid dense": {
         "num_local_experts": 0,
         "position_embedding_type": "rope",
@@ -89,6 +91,8 @@ VARIANTS = {
 WRAPPERS = {
     "qwen3_5": Wrapper("qwen3_5_text", {"vision_config": _VISION}),
     "qwen3_5_moe": Wrapper("qwen3_5_moe_text", {"vision_config": _VISION}),
+    # As it is published.
+    "qwen3_5_moe as in memory": Wrapper("qwen3_5_moe_text", {"vision_config": _VISION}),
 }
 
 
@@ -100,6 +104,7 @@ def _remember_longer(folder):
 
 
 ADJUST = dict.fromkeys([*FAMILIES, *VARIANTS, *WRAPPERS], _remember_longer)
+ADJUST |= {case: save_as_in_memory for case in ADJUST if case.endswith("as in memory")}
 UNREAD = {
     "nemotron_h": {
         "only for training": r"time_step_(min|max|floor)|mamba_dt_(min|max|init_floor)|rescale_prenorm_residual",

@@ -12,8 +12,9 @@ from text_gen.layers.stacked_experts import unstack
 # What torch.compile and DistributedDataParallel put before every name.
 _WRAPPERS = ("_orig_mod.", "module.")
 _HEADS = ("lm_head.weight", "embed_out.weight")
-# Where a model that also takes images or sound keeps its text model.
-_TEXT_MODEL = re.compile(r"(\w+\.)*(language_model|text_model|llm)\.(\w+\.)?|model\.model\.")
+# Where a model that also takes images or sound keeps its text model. A plain `model.` is also transformers' name for
+# what Nemotron publishes as `backbone.`.
+_TEXT_MODEL = re.compile(r"(\w+\.)*(language_model|text_model|llm)\.(\w+\.)?|(model\.){1,2}")
 
 
 @dataclass(frozen=True)
