@@ -17,6 +17,7 @@ use crate::{
 
 /// The columns of the widest tile. With keys of 128 that is 16 KiB.
 const MOST_COLUMNS: usize = 32;
+const ROWS_AHEAD: usize = 4;
 /// Under the square root that normalizes the delta rule's queries and keys.
 const NORM_EPSILON: f32 = 1e-6;
 
@@ -171,6 +172,22 @@ impl Scan {
 }
 
 impl Tile<'_> {
+    /// Rows are too far apart for the hardware to follow. A miss on the output would hold up the state's stores too.
+    #[inline(always)]
+    fn prefetch_row(&self, row: usize, [query, key, values]: [usize; 3]) {
+        let lines =
+            |start: *const f32, len: usize| (0..len).step_by(LINE).for_each(|at| prefetch(start.wrapping_add(at)));
+        let (scan, index) = (self.scan, row * self.scan.num_heads + self.head);
+        let inputs = &self.qkv[row * scan.qkv_width()..];
+        lines(&inputs[query], scan.key_dim);
+        lines(&inputs[key], scan.key_dim);
+        lines(&inputs[values + self.columns.start], self.columns.len());
+        prefetch(&self.factors[index]);
+        if let Some(out) = self.out {
+            lines(out.address(index * scan.value_dim + self.columns.start), self.columns.len());
+        }
+    }
+
     #[inline(always)]
     fn advance<S: Simd>(&self, simd: S, state: &mut [f32], rows: Range<usize>) {
         match (state.len() / self.scan.key_dim / S::LANES, self.scan.is_delta_rule) {
@@ -216,12 +233,8 @@ impl Tile<'_> {
             for (vector, update) in update.iter_mut().enumerate() {
                 *update = simd.load(&lanes[vector * S::LANES..]);
             }
-            // Rows are too far apart for the hardware to follow.
-            if row + 2 < rows.end {
-                let ahead = &qkv[(row + 2) * row_width..];
-                for (start, len) in [(query, scan.key_dim), (key, scan.key_dim), (values + self.columns.start, width)] {
-                    (start..start + len).step_by(LINE).for_each(|index| prefetch(ahead.as_ptr().wrapping_add(index)));
-                }
+            if row + ROWS_AHEAD < rows.end {
+                self.prefetch_row(row + ROWS_AHEAD, [query, key, values]);
             }
 
             let (mut sums, decay, is_last) = ([zero; VECTORS], simd.splat(decay), row + 1 == rows.end);

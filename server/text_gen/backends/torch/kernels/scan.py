@@ -123,8 +123,16 @@ def _scan(
     tl.store(stored, state, is_column & (dimensions[:, None] < key_rows * advances))
 
 
-def _launch(tokens: int, weights: ScanWeights, spans: Spans, states: torch.Tensor, *rows: torch.Tensor) -> None:
-    scan, tile_columns = weights.scan, 32
+def _launch(
+    tokens: int,
+    tile_columns: int,
+    warps: int,
+    weights: ScanWeights,
+    spans: Spans,
+    states: torch.Tensor,
+    *rows: torch.Tensor,
+) -> None:
+    scan = weights.scan
     _scan[len(spans), scan.num_heads, tiles(scan.value_dim, tile_columns)](
         *(*rows, weights.log_decay, weights.step_bias, weights.skip, scan.least_step, scan.most_step),
         *(states, states.stride(0), spans.blocks, spans.is_new, spans.starts, spans.counts, int(spans.advances)),
@@ -133,16 +141,18 @@ def _launch(tokens: int, weights: ScanWeights, spans: Spans, states: torch.Tenso
         *(tokens, max(power_of_two(scan.key_dim), 16), tile_columns),
         # The operands of the products fill the shared memory, and leave none for loads ahead.
         num_stages=1,
+        num_warps=warps,
     )
 
 
 def scan_tokens(
     weights: ScanWeights, spans: Spans, states: torch.Tensor, out: torch.Tensor, qkv: torch.Tensor, steps: torch.Tensor
 ) -> None:
-    _launch(1, weights, spans, states, qkv, steps, out)
+    _launch(1, 32, 4, weights, spans, states, qkv, steps, out)
 
 
 def scan_chunks(
     weights: ScanWeights, spans: Spans, states: torch.Tensor, out: torch.Tensor, qkv: torch.Tensor, steps: torch.Tensor
 ) -> None:
-    _launch(32 if weights.scan.key_dim <= 128 else 16, weights, spans, states, qkv, steps, out)
+    # Longer chunks, fewer columns and fewer warps all compile to more spilled registers.
+    _launch(16, 32, 8, weights, spans, states, qkv, steps, out)
