@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from checkpoints import as_text, edit_json, load_reference, random_ids
 from comparing import largest_difference
-from families import save_case
+from families import marked, save_case
 from harness import FAULTY, Server
 
 OPENING = random_ids(100)
@@ -28,9 +28,9 @@ def ask_together(server, requests):
         return list(pool.map(lambda request: ask(server, request), requests))
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = save_case(tmp_path_factory.mktemp("lfm2"), "lfm2 biased")
+@pytest.fixture(scope="module", params=marked(["lfm2 biased", "qwen3_next", "nemotron_h"]))
+def folder(request, tmp_path_factory):
+    folder = save_case(tmp_path_factory.mktemp("hybrid"), request.param)
     edit_json(folder / "config.json", max_position_embeddings=2048)
     return folder
 

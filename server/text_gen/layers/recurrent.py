@@ -94,6 +94,7 @@ class GatedAttention:
     @staticmethod
     def of(attention: Attention, gate: Stacked) -> "GatedAttention":
         """`attention` is this rank's part, and `gate` is for all heads."""
+        assert not attention.projection_norm
         return GatedAttention(attention, Matrix(_take(gate, attention.output.pieces[0].inputs), "sigmoid"))
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:

@@ -44,9 +44,8 @@ class NemotronH(Llama):
     def vocabulary(self) -> Vocabulary:
         """transformers never ties this family's head."""
         tokens = self.config.count("vocab_size")
-        return Vocabulary.split(
-            self.rank, *(Linear(name, tokens, self.width) for name in ("backbone.embeddings", "lm_head"))
-        )
+        embedding, head = (Linear(name, tokens, self.width) for name in ("backbone.embeddings", "lm_head"))
+        return Vocabulary.split(self.rank, embedding, head)
 
     def layers(self) -> list[Layer]:
         blocks = [layer for index in range(self.depth) for layer in self.block(f"backbone.layers.{index}", index)]
@@ -125,4 +124,4 @@ def _layer_kinds(config: Config) -> list[str]:
     kinds = config.fields["layers_block_type"]
     if not isinstance(kinds, list) or not kinds or any(kind not in NemotronH.layer_kinds for kind in kinds):
         raise config.invalid("layers_block_type", f"a list of {', '.join(NemotronH.layer_kinds)}")
-    return [mamba2.LAYER_KINDS.get(kind, kind) for kind in kinds]
+    return [mamba2.LAYER_KINDS.get(kind, kind) for kind in map(str, kinds)]

@@ -10,7 +10,7 @@ from text_gen.layers.ops import Heads
 from text_gen.layers.recurrent import GatedAttention, Recurrent, RecurrentWeights, Stacked, cut
 from text_gen.layers.rope import Rope, read_rope
 from text_gen.layers.scan import Scan
-from text_gen.layers.sublayers import Sublayer
+from text_gen.layers.sublayers import Attention, Sublayer
 from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Linear, Norm, Piece
 from text_gen.models import fields
@@ -67,7 +67,8 @@ class Qwen35(Llama):
         return self.queries_and_gates(name)[::2] + super().qkv(name)[self.num_heads :]
 
     def gated_attention(self, name: str, index: int) -> Sublayer:
-        return GatedAttention.of(self.attention(name, index), self.queries_and_gates(name)[1::2])
+        attention = Attention.split(self.rank, self.heads(name, index), self.qkv(name), self.attention_output(name))
+        return GatedAttention.of(attention, self.queries_and_gates(name)[1::2])
 
     def delta_net(self, name: str) -> Sublayer:
         config, heads = self.config, self.config.count("linear_num_value_heads", 32)

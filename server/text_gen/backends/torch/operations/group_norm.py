@@ -26,7 +26,7 @@ def _normalize(norm: GroupNorm, ops: TorchOps, x: Tensor, squares: Tensor | None
 
 def _sum_squares(groups: Groups, x: Tensor) -> Tensor:
     after = groups.count * groups.size - groups.first - groups.width
-    return functional.pad(x.float().square(), (groups.first, after)).unflatten(1, (groups.count, -1)).sum(2)
+    return functional.pad(x.float().square(), (groups.first, after)).view(len(x), groups.count, -1).sum(2)
 
 
 def _test(tests: SelfTests, kernel: Callable[..., Tensor], norm: GroupNorm) -> None:

@@ -39,7 +39,7 @@ class _Tokens(NamedTuple):
         scan, groups = weights.scan, len(weights.scan.groups)
         sizes = [2 * groups * scan.key_dim, scan.num_heads * scan.value_dim]
         shared, values = qkv.float().split_with_sizes(sizes, dim=1)
-        shared, steps = shared.unflatten(1, (2, groups, -1)), steps.float().unflatten(1, (-1, scan.num_heads, 1))
+        shared, steps = shared.view(len(qkv), 2, groups, -1), steps.float().view(len(qkv), -1, scan.num_heads, 1)
         step = functional.softplus(steps[:, 0] + weights.step_bias[:, None]).clamp(scan.least_step, scan.most_step)
         if scan.is_delta_rule:
             shared = shared * (shared.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
@@ -48,7 +48,7 @@ class _Tokens(NamedTuple):
         return _Tokens(
             queries * scan.key_dim**-0.5 if scan.is_delta_rule else queries,
             keys,
-            values.unflatten(1, (scan.num_heads, -1)),
+            values.view(len(qkv), scan.num_heads, -1),
             -step * weights.log_decay.exp()[:, None],
             steps[:, 1].sigmoid() if scan.is_delta_rule else step,
         )
@@ -58,7 +58,9 @@ class _Tokens(NamedTuple):
 def _scan(scan: Scan, ops: TorchOps, qkv: Tensor, steps: Tensor) -> Tensor:
     assert ops.context
     vectors = ops.weights.vectors
-    weights = ScanWeights(scan, vectors[scan.log_decay], vectors[scan.step_bias], scan.skip and vectors[scan.skip])
+    weights = ScanWeights(
+        scan, vectors[scan.log_decay], vectors[scan.step_bias], vectors[scan.skip] if scan.skip else None
+    )
     for_tokens, for_chunks = (partial(ops.kernels[own], weights) for own in (scan_tokens, scan_chunks))
     return run_recurrent(ops.context, scan.cache, for_tokens, for_chunks, _like_output(scan, qkv), qkv, steps)
 
@@ -71,7 +73,7 @@ def _like_output(scan: Scan, qkv: Tensor) -> Tensor:
 def _test(tests: SelfTests, kernel: Callable[..., None], scan: Scan, counts: tuple[int, int]) -> None:
     log_decay, step_bias, skip = (tests.values(scan.num_heads, dtype=torch.float32) for _ in range(3))
     # Slow decays, so that an error in the state shows in later tokens.
-    weights = ScanWeights(scan, log_decay - 2, step_bias, scan.skip and skip)
+    weights = ScanWeights(scan, log_decay - 2, step_bias, skip if scan.skip else None)
     qkv = tests.values(sum(counts), 2 * len(scan.groups) * scan.key_dim + scan.num_heads * scan.value_dim)
     steps = tests.values(sum(counts), scan.num_heads * (1 + scan.is_delta_rule))
     kernels = [partial(own, weights) for own in (kernel, scan_tokens)]
