@@ -14,7 +14,7 @@ pub struct Shards {
     /// Where the model runs
     #[arg(long, env, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
     device: String,
-    /// The type of the weights in memory. On a CPU, a 16-bit one also halves the KV cache, at a cost in accuracy
+    /// The type of the weights in memory. On a CPU, float32 also keeps the arithmetic and the KV cache in float32
     /// [default: chosen for the checkpoint and the device]
     #[arg(long, env, value_parser = ["float32", "float16", "bfloat16"])]
     dtype: Option<String>,
