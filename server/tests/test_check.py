@@ -132,7 +132,7 @@ def test_a_narrower_type_is_offered_where_it_would_fit(tmp_path):
     run(folder, Machine(10 * GIB), dtype="bfloat16")
 
 
-@pytest.mark.parametrize(("quantize", "memory", "weights"), [("int8", 80, "69.8 GiB"), ("int4", 48, "38.0 GiB")])
+@pytest.mark.parametrize(("quantize", "memory", "weights"), [("int8", 80, "66.7 GiB"), ("int4", 48, "34.9 GiB")])
 def test_the_widest_quantized_format_that_fits_is_offered(large, quantize, memory, weights):
     assert f"Pass --quantize {quantize}; or find" in refusal(large, Machine(memory * GIB))[0]
     plan = str(run(large, Machine(memory * GIB), quantize=quantize).plan)

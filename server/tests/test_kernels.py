@@ -52,8 +52,8 @@ class Harness:
     def random(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
 
-    def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, bits=None, **epilogue):
-        weight = Dense(Integers(bits)) if bits else Dense()
+    def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, bits=None, rotated=True, **epilogue):
+        weight = Dense(Integers(bits, rotated)) if bits else Dense()
         matrix = Matrix((Linear("weights", outputs, inputs, bias, weight=weight).whole(),), **epilogue)
         values = (self.random(outputs, inputs) / np.float32(max(inputs, 1) ** 0.5)).astype(dtype)
         self.matrices[matrix] = MatrixValues.of([values], self.random(outputs) if bias else None)
@@ -128,20 +128,23 @@ def test_activation(harness, activation, gated):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("bits", [8, 4])
-def test_weights_are_quantized_to_the_bit_as_torch_does_it(harness, dtype, bits):
-    table = harness.matrix(70, 150, dtype, bits=bits)
+@pytest.mark.parametrize(("rows", "inputs"), [(70, 150), (201, 190), (70, 256)])
+def test_weights_are_quantized_to_the_bit_as_torch_does_it(harness, dtype, bits, rows, inputs):
+    table = harness.matrix(rows, inputs, dtype, bits=bits)
     values = harness.matrices[table]
     values.parts[0][3, :40] = values.parts[0][:, 7] = 0
     expected = Quantized.of(torch.from_numpy(values.parts[0].view(dtype).astype(np.float32)), bits).to(torch.float32)
     ops = harness.record(lambda ops: ops.embed(table, 0), [])
-    np.testing.assert_array_equal(ops.replay(Batch.of_prompt(np.arange(70, dtype=np.uint32), BLOCK)), expected)
+    np.testing.assert_array_equal(ops.replay(Batch.of_prompt(np.arange(rows, dtype=np.uint32), BLOCK)), expected)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(75, 53), (40, 0), (0, 40)])
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_quantized_product_with_every_part_of_the_epilogue(harness, outputs, inputs, bits, is_stored):
-    matrix = harness.matrix(2 * outputs, inputs, "float32", bias=True, bits=bits, activation="silu", gated=True)
+    matrix = harness.matrix(
+        2 * outputs, inputs, "float32", bias=True, bits=bits, rotated=not is_stored, activation="silu", gated=True
+    )
     if is_stored:
         levels = harness.rng.integers(256, size=(2 * outputs, matrix.form.row_bytes(inputs)), dtype=np.uint8)
         scales = (harness.random(2 * outputs, groups(inputs)) / 2 ** (bits + 2)).astype("bfloat16")
@@ -149,7 +152,7 @@ def test_quantized_product_with_every_part_of_the_epilogue(harness, outputs, inp
         harness.matrices[matrix] = IntegerValues(parts, harness.matrices[matrix].bias)
     operands = harness.random(29, inputs), harness.random(29, outputs)
     actual = harness.record(lambda ops, x, y: ops.linear(x, matrix, y), [inputs, outputs]).replay(None, *operands)
-    # Activations are rounded to one part in 32767 of their row's largest.
+    # Activations are rounded to one part in 32258 of their group's largest.
     np.testing.assert_allclose(
         actual, harness.reference(lambda ops, x, y: ops.linear(x, matrix, y), operands), atol=1e-3
     )
@@ -343,4 +346,13 @@ def test_an_instruction_set_that_miscomputes_is_passed_over(monkeypatch, caplog)
     probe = instruction_set.probe
     monkeypatch.setattr(instruction_set, "probe", lambda name: probe("portable") + (name == "broken"))
     assert instruction_set.choose_instruction_set() == "portable"
+    assert "The broken kernels give wrong results" in caplog.text
+
+
+def test_integer_instructions_that_miscompute_are_passed_over(monkeypatch, caplog):
+    fastest = _native.instruction_sets()[0]
+    assert instruction_set.choose_integer_dots(fastest) == _native.integer_dots(fastest)[0]
+    monkeypatch.setattr(_native, "integer_dots", lambda _: ["broken", "portable"])
+    monkeypatch.setattr(instruction_set, "probe_integers", lambda _, dots: np.float32([dots == "broken"]))
+    assert instruction_set.choose_integer_dots("portable") == "portable"
     assert "The broken kernels give wrong results" in caplog.text

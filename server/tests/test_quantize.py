@@ -21,7 +21,7 @@ from text_gen.layers.forms import Integers
 from text_gen.layers.weights import Dense, Matrix, find_all, replace_all
 
 PROMPT = random_ids(35)
-# The CPU also rounds activations to 16 bits. Rounding the weights moves these models' logprobs by 0.01 and more.
+# In float32 the CPU rounds activations to 16 bits. Rounding the weights moves these models' logprobs by 0.01 and more.
 CPU_TOLERANCE = 2e-3
 
 
@@ -81,8 +81,18 @@ def test_uneven_shards_of_which_one_has_no_head(tmp_path):
     assert_shards_match_float_kernels(save_case(tmp_path / "model", "mixtral"), "int4", 5)
 
 
-def test_chunks_change_no_bit(tmp_path):
-    engine = start_engine(load_backend(save_case(tmp_path / "model", "mixtral"), quantize="int4"))
+def test_by_default_activations_have_8_bits_which_cost_far_less_than_4_bit_weights(tmp_path):
+    folder = save_case(tmp_path / "model", "mixtral")
+    unquantized, exact, default = (
+        np.array(complete(start_engine(load_backend(folder, dtype=dtype, quantize=quantize)), PROMPT, 1)[1][:-1])
+        for dtype, quantize in (("float32", None), ("float32", "int4"), (None, "int4"))
+    )
+    assert 0 < np.abs(default - exact).mean() < np.abs(exact - unquantized).mean() / 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", None])
+def test_chunks_change_no_bit(tmp_path, dtype):
+    engine = start_engine(load_backend(save_case(tmp_path / "model", "mixtral"), dtype=dtype, quantize="int4"))
     assert complete(engine, PROMPT, 3, chunk=1) == complete(engine, PROMPT, 3, chunk=35)
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from text_gen.backends.base import Batch
 from text_gen.backends.loading import NormValues
-from text_gen.layers import weights
+from text_gen.layers import forms, weights
 from text_gen.sampling.types import Ids, SamplerOutput, SamplingParams
 
 _Floats = NDArray[np.float32]
@@ -20,6 +20,7 @@ def run_router(args: Sequence[str]) -> int: ...
 def generate_identity() -> tuple[str, str]: ...
 def bf16_dots(instruction_set: str) -> list[str]: ...
 def instruction_sets() -> list[str]: ...
+def integer_dots(instruction_set: str) -> list[str]: ...
 def sample(
     cpu: Cpu,
     logits: _Floats,
@@ -32,7 +33,12 @@ def score(cpu: Cpu, logits: _Floats, tokens: Ids, top_n: int) -> list[SamplerOut
 @final
 class Cpu:
     def __init__(
-        self, instruction_set: str, threads: int, exact: bool = True, bf16_dots: str | None = None
+        self,
+        instruction_set: str,
+        threads: int,
+        exact: bool = True,
+        bf16_dots: str | None = None,
+        integer_dots: str | None = None,
     ) -> None: ...
 
 @final
@@ -49,7 +55,7 @@ class Matrix:
         dtype: str,
         bias: Sequence[float] | None,
         epilogue: weights.Matrix,
-        bits: int | None = None,
+        form: forms.Integers | None = None,
     ) -> None: ...
     @staticmethod
     def of_integers(

@@ -49,7 +49,7 @@ pub use matmul::{Epilogue, Matrix};
 pub use norm::Norm;
 pub use operations::kernel;
 pub use program::{Index, Op, Program, Value};
-pub use quantized::{Bits, IntegerRow};
+pub use quantized::{Bits, IntegerDots, IntegerRow};
 pub use simd::Isa;
 
 /// The instruction set, threads and memory that kernels run on.
@@ -59,6 +59,7 @@ pub struct Cpu {
     exact: bool,
     /// For the bfloat16 matrices that are packed from now on. Without it their arithmetic is float32.
     bf16_dots: Option<Bf16Dots>,
+    integer_dots: IntegerDots,
     pool: pool::Pool,
     weights: memory::Arena,
     /// The left side of the current matrix product, if it is too large for each thread to have its own.
@@ -73,10 +74,17 @@ impl Cpu {
             isa,
             exact: true,
             bf16_dots: None,
+            integer_dots: IntegerDots::available(isa)[0],
             pool,
             weights: memory::Arena::default(),
             packed_input: memory::Buffer::default(),
         })
+    }
+
+    /// `dots` is one of `IntegerDots::available` for the `isa`. Without this call the fastest is used.
+    pub fn with_integer_dots(self, dots: IntegerDots) -> Self {
+        assert!(IntegerDots::available(self.isa).iter().any(|own| own.name() == dots.name()));
+        Self { integer_dots: dots, ..self }
     }
 
     /// Lets products round their inputs. `dots` is one of `Bf16Dots::available` for the `isa`.

@@ -7,7 +7,9 @@ use std::{
 };
 
 use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
-use text_gen_kernels::{self as kernels, Activation, Bf16Dots, Bits, Dtype, Epilogue, IntegerRow, Isa, bf16, f16};
+use text_gen_kernels::{
+    self as kernels, Activation, Bf16Dots, Bits, Dtype, Epilogue, IntegerDots, IntegerRow, Isa, bf16, f16,
+};
 
 use crate::arrays;
 
@@ -21,6 +23,12 @@ pub fn instruction_sets() -> Vec<&'static str> {
 #[pyfunction]
 pub fn bf16_dots(instruction_set: &str) -> PyResult<Vec<&'static str>> {
     Ok(Bf16Dots::available(parse_isa(instruction_set)?).into_iter().map(Bf16Dots::name).collect())
+}
+
+/// Likewise for dot products of bytes. The last needs nothing more than the instruction set does.
+#[pyfunction]
+pub fn integer_dots(instruction_set: &str) -> PyResult<Vec<&'static str>> {
+    Ok(IntegerDots::available(parse_isa(instruction_set)?).into_iter().map(IntegerDots::name).collect())
 }
 
 fn parse_isa(name: &str) -> PyResult<Isa> {
@@ -47,12 +55,22 @@ pub struct Cpu(Mutex<kernels::Cpu>);
 impl Cpu {
     /// Unless it is `exact`, products may round their inputs, and those with bfloat16 weights use `bf16_dots`.
     #[new]
-    #[pyo3(signature = (instruction_set, threads, exact=true, bf16_dots=None))]
-    fn new(instruction_set: &str, threads: usize, exact: bool, bf16_dots: Option<&str>) -> PyResult<Self> {
+    #[pyo3(signature = (instruction_set, threads, exact=true, bf16_dots=None, integer_dots=None))]
+    fn new(
+        instruction_set: &str,
+        threads: usize,
+        exact: bool,
+        bf16_dots: Option<&str>,
+        integer_dots: Option<&str>,
+    ) -> PyResult<Self> {
         let isa = parse_isa(instruction_set)?;
         let find =
             |name| Bf16Dots::available(isa).into_iter().find(|own| own.name() == name).ok_or_else(|| lacks(name));
-        let (cpu, dots) = (kernels::Cpu::new(isa, threads)?, bf16_dots.map(find).transpose()?);
+        let (mut cpu, dots) = (kernels::Cpu::new(isa, threads)?, bf16_dots.map(find).transpose()?);
+        if let Some(name) = integer_dots {
+            let found = IntegerDots::available(isa).into_iter().find(|own| own.name() == name);
+            cpu = cpu.with_integer_dots(found.ok_or_else(|| lacks(name))?);
+        }
         Ok(Self(Mutex::new(if exact { cpu } else { cpu.with_rounding(dots) })))
     }
 }
@@ -79,14 +97,20 @@ struct EpilogueFields {
     exact: bool,
 }
 
+#[derive(Clone, Copy, FromPyObject)]
+struct IntegerForm {
+    bits: u32,
+    wide_inputs: bool,
+}
+
 #[pyclass(frozen)]
 pub struct Matrix(pub Arc<kernels::Matrix>);
 
 #[pymethods]
 impl Matrix {
-    /// Packs the rows of `parts`, one after another. 16-bit weights come as their bits. With `bits` they are quantized.
+    /// Packs the rows of `parts`, one after another. 16-bit weights come as their bits. A `form` quantizes them.
     #[new]
-    #[pyo3(signature = (cpu, parts, inputs, dtype, bias, epilogue, bits=None))]
+    #[pyo3(signature = (cpu, parts, inputs, dtype, bias, epilogue, form=None))]
     fn new(
         cpu: &Bound<'_, Cpu>,
         parts: &Bound<'_, PyAny>,
@@ -94,13 +118,13 @@ impl Matrix {
         dtype: &str,
         bias: Option<Vec<f32>>,
         epilogue: EpilogueFields,
-        bits: Option<u32>,
+        form: Option<IntegerForm>,
     ) -> PyResult<Self> {
-        let (bits, exact, epilogue) = (bits.map(parse_bits).transpose()?, epilogue.exact, epilogue.with_bias(bias)?);
+        let (exact, epilogue) = (epilogue.exact, epilogue.with_bias(bias)?);
         match parse_dtype(dtype)? {
-            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, bits, exact, epilogue),
-            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, bits, exact, epilogue),
-            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, bits, exact, epilogue),
+            Dtype::F32 => pack::<f32, f32>(cpu, parts, inputs, form, exact, epilogue),
+            Dtype::F16 => pack::<u16, f16>(cpu, parts, inputs, form, exact, epilogue),
+            Dtype::Bf16 => pack::<u16, bf16>(cpu, parts, inputs, form, exact, epilogue),
         }
     }
 
@@ -158,7 +182,7 @@ fn pack<Raw: pyo3::buffer::Element + bytemuck::Pod, E: kernels::Element>(
     cpu: &Bound<'_, Cpu>,
     parts: &Bound<'_, PyAny>,
     inputs: usize,
-    bits: Option<Bits>,
+    form: Option<IntegerForm>,
     exact: bool,
     epilogue: Epilogue,
 ) -> PyResult<Matrix> {
@@ -167,10 +191,14 @@ fn pack<Raw: pyo3::buffer::Element + bytemuck::Pod, E: kernels::Element>(
     for part in &parts {
         rows.extend(arrays::rows(part)?.into_iter().map(bytemuck::cast_slice::<Raw, E>));
     }
-    let matrix = cpu.get().run(cpu.py(), |cpu| match bits {
+    let bits = form.map(|form| parse_bits(form.bits)).transpose()?;
+    let mut matrix = cpu.get().run(cpu.py(), |cpu| match bits {
         None if exact => kernels::Matrix::pack_exact(cpu, &rows, inputs, epilogue),
         _ => kernels::Matrix::pack(cpu, &rows, inputs, bits, epilogue),
     })?;
+    if form.is_some_and(|form| form.wide_inputs) {
+        matrix.widen_inputs();
+    }
     Ok(Matrix(Arc::new(matrix)))
 }
 

@@ -36,6 +36,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<sampling::NativeParams>()?;
     module.add_function(wrap_pyfunction!(device::bf16_dots, module)?)?;
     module.add_function(wrap_pyfunction!(device::instruction_sets, module)?)?;
+    module.add_function(wrap_pyfunction!(device::integer_dots, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::sample, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::score, module)?)?;
     module.add_function(wrap_pyfunction!(generate_identity, module)?)?;

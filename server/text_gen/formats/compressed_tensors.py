@@ -84,7 +84,7 @@ def _scheme(settings: Config, group: Config) -> PackedIntegers:
     size = weights.count("group_size") if weights.text("strategy") == "group" else None
     if size and size % GROUP:
         raise _unsupported(f"`{weights.section}group_size` is {size}, and text-gen reads only multiples of {GROUP}")
-    return PackedIntegers(Integers(weights.count("num_bits")), size)
+    return PackedIntegers(Integers(weights.count("num_bits"), rotated=False), size)
 
 
 def _scheme_of(linear: Linear, schemes: list[PackedIntegers], tensors: Mapping[str, Tensor]) -> PackedIntegers:

@@ -35,7 +35,9 @@ def rounded(model: Decoder, quantize: Quantize) -> dict[str, Weight]:
     """The vocabulary has 8 bits in both formats, since nothing averages out an error in the logits."""
     tables = (source.table for source in find_all(PerLayerInput, model))
     layers = dict.fromkeys((linear.name for linear in projections(model)), Dense(Integers(_BITS[quantize])))
-    return {**layers, **{linear.name: Dense(Integers(8)) for linear in linears((model.vocabulary, *tables))}}
+    # In int8, a head with 8-bit activations would add a fifth to the KL divergence.
+    vocabulary = Dense(Integers(8, wide_inputs=quantize == "int8"))
+    return {**layers, **{linear.name: vocabulary for linear in linears((model.vocabulary, *tables))}}
 
 
 def with_weights(model: Decoder, weights: Mapping[str, Weight]) -> Decoder:

@@ -44,6 +44,9 @@ pub trait Tiles: Copy {
     unsafe fn load<const TO: usize>(self, from: &[u8], stride: usize);
     unsafe fn store<const FROM: usize>(self, to: &mut [u8], stride: usize);
     unsafe fn add_product<const SUMS: usize, const INPUTS: usize, const WEIGHTS: usize>(self);
+    /// With signed bytes as inputs, unsigned ones as weights, and integer sums.
+    unsafe fn add_byte_product<const SUMS: usize, const INPUTS: usize, const WEIGHTS: usize>(self);
+    unsafe fn zero<const REGISTER: usize>(self);
 }
 
 /// Holding one proves that the processor has the instructions, and that this process may use them.
@@ -51,12 +54,13 @@ pub trait Tiles: Copy {
 pub struct Hardware(());
 
 impl Hardware {
-    pub(super) fn detect() -> Option<Self> {
-        const BF16_AND_TILE: u32 = 1 << 22 | 1 << 24;
+    pub(crate) fn detect() -> Option<Self> {
+        // bfloat16, the registers, and bytes. Every processor with one of them has all three.
+        const FEATURES: u32 = 1 << 22 | 1 << 24 | 1 << 25;
         // SAFETY: every x86-64 processor has the instruction, and one with AVX-512 has this leaf.
         #[allow(unused_unsafe, reason = "Rust 1.89 still calls it unsafe")]
         let features = unsafe { __cpuid_count(7, 0) }.edx;
-        (features & BF16_AND_TILE == BF16_AND_TILE && ask_for_registers()).then_some(Self(()))
+        (features & FEATURES == FEATURES && ask_for_registers()).then_some(Self(()))
     }
 }
 
@@ -76,6 +80,23 @@ fn ask_for_registers() -> bool {
 
 // The intrinsics are not stable. The compiler never uses these registers, so they last from one `asm!` to the next.
 impl Tiles for Hardware {
+    #[inline(always)]
+    unsafe fn zero<const REGISTER: usize>(self) {
+        // SAFETY: `self` proves the feature, and the caller the register.
+        unsafe { asm!("tilezero tmm{}", const REGISTER, options(nomem, nostack, preserves_flags)) }
+    }
+
+    #[inline(always)]
+    unsafe fn add_byte_product<const SUMS: usize, const INPUTS: usize, const WEIGHTS: usize>(self) {
+        // SAFETY: `self` proves the feature, and the caller the registers.
+        unsafe {
+            asm!(
+                "tdpbsud tmm{}, tmm{}, tmm{}", const SUMS, const INPUTS, const WEIGHTS,
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+    }
+
     #[inline(always)]
     unsafe fn configure(self, config: &Config) {
         // SAFETY: `self` proves the feature, and a `Config` is as long as the read.

@@ -30,6 +30,31 @@ fn with_state(work: impl FnOnce(&mut State)) {
 }
 
 impl Tiles for Model {
+    unsafe fn zero<const REGISTER: usize>(self) {
+        with_state(|state| {
+            state.shape(REGISTER);
+            state.registers[REGISTER] = [[0; 16]; 16];
+        });
+    }
+
+    unsafe fn add_byte_product<const SUMS: usize, const INPUTS: usize, const WEIGHTS: usize>(self) {
+        with_state(|state| {
+            let ((rows, bytes), (quads, weight_bytes)) = (state.shape(SUMS), state.shape(WEIGHTS));
+            assert!(SUMS != INPUTS && SUMS != WEIGHTS && INPUTS != WEIGHTS);
+            assert!(state.shape(INPUTS) == (rows, 4 * quads) && weight_bytes == bytes);
+            let registers = &mut state.registers;
+            for (row, column) in (0..rows).flat_map(|row| (0..bytes / 4).map(move |column| (row, column))) {
+                for quad in 0..quads {
+                    let inputs: [i8; 4] = cast(registers[INPUTS][row][quad]);
+                    let weights: [u8; 4] = cast(registers[WEIGHTS][quad][column]);
+                    let dot: i32 =
+                        inputs.iter().zip(weights).map(|(&x, weight)| i32::from(x) * i32::from(weight)).sum();
+                    registers[SUMS][row][column] = registers[SUMS][row][column].wrapping_add_signed(dot);
+                }
+            }
+        });
+    }
+
     unsafe fn configure(self, config: &Config) {
         assert!(size_of::<Config>() == 64 && config.palette == 1 && config.reserved == [0; 15]);
         for (register, (&rows, &bytes)) in config.rows.iter().zip(&config.row_bytes).enumerate() {

@@ -4,9 +4,9 @@
 //! widened, and the arithmetic is float32. A matrix is packed for one of these, and uses it for any number of rows.
 
 #[cfg(target_arch = "x86_64")]
-mod amx;
+pub mod amx;
 #[cfg(all(test, target_arch = "x86_64"))]
-mod amx_model;
+pub mod amx_model;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 #[cfg(target_arch = "aarch64")]

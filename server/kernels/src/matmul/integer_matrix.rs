@@ -5,23 +5,34 @@ use std::io;
 use super::{Epilogue, Matrix, Storage};
 use crate::{
     Bits, Cpu, Element,
-    memory::{Disjoint, Region},
-    quantized::{Blocks, GROUP, IntegerRow, input_scales, round_group},
-    simd::dispatch,
+    memory::{Disjoint, Region, Scratch},
+    quantized::{
+        BLOCK, Blocks, Coding, IntegerDots, IntegerRow, SEGMENT, dispatch_integers, input_scales, largest_group,
+        rotate, round_group, with_group,
+    },
+    simd::{Portable, dispatch},
 };
 
 pub struct IntegerPanels {
-    pub words: Region,
+    pub bytes: Region,
     pub blocks: Blocks,
-    pub input_scales: Vec<f32>,
+    /// Only rotated weights have them.
+    pub input_scales: Option<Vec<f32>>,
+    /// Whether activations take two bytes even when the arithmetic need not be exact.
+    pub has_wide_inputs: bool,
 }
 
 impl IntegerPanels {
     pub fn read_row(&self, panel: usize, column: usize, out: &mut [f32]) {
-        for (block, out) in (panel * out.len().div_ceil(GROUP)..).zip(out.chunks_mut(GROUP)) {
-            self.blocks.read(self.words.get(), block, column, out);
-        }
-        out.iter_mut().zip(&self.input_scales).for_each(|(value, scale)| *value *= scale);
+        with_group!(self.blocks.group, |GROUP| for (group, out) in out.chunks_mut(GROUP).enumerate() {
+            let mut values = [0.0; GROUP];
+            self.blocks.read(self.bytes.get(), [panel, column, group], &mut values);
+            if let Some(scales) = &self.input_scales {
+                rotate(Portable, &mut values);
+                values.iter_mut().zip(&scales[group * GROUP..]).for_each(|(value, scale)| *value *= scale);
+            }
+            out.copy_from_slice(&values[..out.len()]);
+        });
     }
 }
 
@@ -35,8 +46,25 @@ impl Matrix {
         epilogue: Epilogue,
     ) -> io::Result<Self> {
         Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| {
-            let scales = if bits == Bits::Four { input_scales(cpu, rows, inputs) } else { vec![1.0; inputs] };
-            pack_rounded(cpu, panels, bits, scales).map(Storage::Integers)
+            let (isa, dots, scales) = (cpu.isa, cpu.integer_dots, input_scales(cpu, rows, inputs));
+            let blocks = Blocks::new(Coding::rounded(bits), largest_group(inputs), inputs, isa.panel(), panels.len());
+            // Rotating both sides multiplies their product by the size of the group.
+            let factors: Vec<f32> = scales.iter().map(|scale| 1.0 / (scale * blocks.group as f32)).collect();
+            let bytes = pack(cpu, &blocks, |panel, to, scratch| {
+                let row = scratch.floats(blocks.inputs);
+                for (column, weights) in panels[panel].iter().enumerate() {
+                    dispatch!(
+                        isa,
+                        |_simd| for ((value, weight), factor) in row.iter_mut().zip(*weights).zip(&factors) {
+                            *value = weight.widen() * factor;
+                        }
+                    );
+                    row[inputs..].fill(0.0);
+                    // SAFETY: each panel has one task.
+                    unsafe { round_row(dots, &blocks, to, panel, column, row) };
+                }
+            })?;
+            Ok(Storage::Integers(IntegerPanels { bytes, blocks, input_scales: Some(scales), has_wide_inputs: false }))
         })
     }
 
@@ -48,56 +76,69 @@ impl Matrix {
         bits: Bits,
         epilogue: Epilogue,
     ) -> io::Result<Self> {
-        let groups = inputs.div_ceil(GROUP);
+        let count = inputs.div_ceil(BLOCK);
         assert!(
-            rows.iter().all(|row| row.scales.len() == groups && row.levels.len() * 8 == groups * GROUP * bits as usize)
+            rows.iter().all(|row| row.scales.len() == count && row.levels.len() * 8 == count * BLOCK * bits as usize)
         );
+        // The file's own groups are found again, since larger ones are quicker.
+        let mut group = largest_group(inputs);
+        for row in rows {
+            while !row.scales.chunks(group / BLOCK).all(|run| run.iter().all(|one| one.to_bits() == run[0].to_bits())) {
+                group /= 2;
+            }
+        }
         Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| {
-            pack_stored(cpu, panels, bits, inputs).map(Storage::Integers)
+            let blocks = Blocks::new(Coding::uniform(bits), group, inputs, cpu.isa.panel(), panels.len());
+            let bytes = pack(cpu, &blocks, |panel, to, _| {
+                let codes = &mut [0; SEGMENT][..group];
+                for (column, row) in panels[panel].iter().enumerate() {
+                    for (index, &scale) in row.scales.iter().step_by(group / BLOCK).enumerate() {
+                        row.read_codes(index * group, bits, codes);
+                        // SAFETY: each panel has one task.
+                        unsafe { blocks.write(to, [panel, column, index], scale, codes) };
+                    }
+                }
+            })?;
+            Ok(Storage::Integers(IntegerPanels { bytes, blocks, input_scales: None, has_wide_inputs: true }))
         })
+    }
+
+    /// Has a quantized matrix always take its activations in 16 bits.
+    pub fn widen_inputs(&mut self) {
+        if let Storage::Integers(panels) = &mut self.storage {
+            panels.has_wide_inputs = true;
+        }
     }
 }
 
-fn pack_rounded<E: Element>(
+/// Calls `fill` once for each panel.
+fn pack(
     cpu: &mut Cpu,
-    columns: &[Vec<&[E]>],
-    bits: Bits,
-    scales: Vec<f32>,
-) -> io::Result<IntegerPanels> {
-    let (isa, groups) = (cpu.isa, scales.len().div_ceil(GROUP));
-    let blocks = Blocks::new(bits, isa.panel(), columns.len() * groups);
-    let mut panels = cpu.weights.allocate(blocks.words() * size_of::<i16>())?;
-    let words = Disjoint::new(panels.get_mut::<i16>());
-    cpu.pool.run(columns.len(), |panel, scratch| {
-        // SAFETY: a word belongs to one block, and a block to one panel.
-        let set = |word: usize, bits: i16| unsafe { words.part(word..word + 1)[0] |= bits };
-        let row = scratch.floats(groups * GROUP);
-        row[scales.len()..].fill(0.0);
-        for (column, weights) in columns[panel].iter().enumerate() {
-            for ((value, weight), scale) in row.iter_mut().zip(*weights).zip(&scales) {
-                *value = weight.widen() / scale;
-            }
-            dispatch!(isa, |_simd| for (block, weights) in (panel * groups..).zip(row.as_chunks().0) {
-                blocks.write(block, column, round_group(weights, bits), set);
-            });
-        }
-    });
-    Ok(IntegerPanels { words: panels, blocks, input_scales: scales })
+    blocks: &Blocks,
+    fill: impl Fn(usize, &Disjoint<u8>, &mut Scratch) + Sync,
+) -> io::Result<Region> {
+    let mut region = cpu.weights.allocate(blocks.bytes())?;
+    let bytes = Disjoint::new(region.get_mut());
+    cpu.pool.run(blocks.panels, |panel, scratch| fill(panel, &bytes, scratch));
+    Ok(region)
 }
 
-fn pack_stored(cpu: &mut Cpu, columns: &[Vec<IntegerRow>], bits: Bits, inputs: usize) -> io::Result<IntegerPanels> {
-    let groups = inputs.div_ceil(GROUP);
-    let blocks = Blocks::new(bits, cpu.isa.panel(), columns.len() * groups);
-    let mut panels = cpu.weights.allocate(blocks.words() * size_of::<i16>())?;
-    let words = Disjoint::new(panels.get_mut::<i16>());
-    cpu.pool.run(columns.len(), |panel, _| {
-        // SAFETY: a word belongs to one block, and a block to one panel.
-        let set = |word: usize, bits: i16| unsafe { words.part(word..word + 1)[0] |= bits };
-        for (column, row) in columns[panel].iter().enumerate() {
-            for group in 0..groups {
-                blocks.write(panel * groups + group, column, row.group(group, bits), set);
-            }
+/// # Safety
+/// No other thread may use this panel meanwhile.
+unsafe fn round_row(
+    dots: IntegerDots,
+    blocks: &Blocks,
+    to: &Disjoint<u8>,
+    panel: usize,
+    column: usize,
+    row: &mut [f32],
+) {
+    with_group!(blocks.group, |GROUP| dispatch_integers!(dots, |integers| {
+        for (group, weights) in row.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
+            rotate(integers, weights);
+            let (scale, codes) = round_group(weights, blocks.coding.bits);
+            // SAFETY: the caller vouches for it.
+            unsafe { blocks.write(to, [panel, column, group], scale, &codes) };
         }
-    });
-    Ok(IntegerPanels { words: panels, blocks, input_scales: vec![1.0; inputs] })
+    }));
 }

@@ -2,131 +2,171 @@
 
 use std::ops::Range;
 
-use super::{Input, Matrix, integer_matrix::IntegerPanels, output::Output, plan::Plan};
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::{
+    Input, Matrix,
+    division::{Division, Shape, Task},
+    integer_matrix::IntegerPanels,
+    output::Output,
+    plan::Plan,
+};
 use crate::{
-    Bits, Cpu, Isa,
-    memory::{LINE, Line, Scratch},
-    quantized::{Ahead, GROUP, Panel, multiply_tile, put_row},
-    simd::{Integers, Simd, dispatch, dispatch_integers},
-    tile::{Pieces, with_rows},
+    Cpu, IntegerDots, Isa,
+    memory::{Disjoint, LINE, Line, Scratch},
+    quantized::{Panel, SEGMENT, Segment, dispatch_integers, multiply_panel, put_row, rotate, with_group},
+    simd::{Simd, dispatch},
 };
 
-/// A task's share of `x` stays in the second-level cache.
-const TASK_LINES: usize = 4096;
-const TASK_ROWS: usize = 96;
-/// Even, so that a gate stays with its values.
-const TASK_PANELS: usize = 2;
-/// A lone tile waits on memory, and fetches this many blocks ahead.
-const LONE_TILE_LOOKAHEAD: usize = 16;
+/// Tasks take packed rows in multiples of this, which the tiles of all instructions divide.
+const ROW_STEP: usize = 16;
+/// Up to this size each thread packs `x` for itself, which takes less time than a wait and a trip between cores.
+const OWN_SEGMENTS: usize = 128;
+/// Two segments fill whole lines, so threads that pack pairs of rows write to no line in common.
+const PAIR_LINES: usize = 2 * size_of::<Segment>() / size_of::<Line>();
 
+/// `x` is packed as `[segment][row][byte of an activation]`.
 pub struct Product<'a> {
     isa: Isa,
+    dots: IntegerDots,
     matrix: &'a Matrix,
     panels: &'a IntegerPanels,
-    groups: usize,
     x: Input<'a>,
-    tiles: Pieces,
-    row_tasks: Pieces,
-    column_tasks: usize,
+    /// Those of one activation. Each is multiplied as a row of its own.
+    bytes: usize,
+    segments: usize,
+    is_shared: bool,
+    division: Division,
     output: Output<'a>,
 }
 
 impl<'a> Product<'a> {
-    pub fn new(cpu: &Cpu, panels: &'a IntegerPanels, x: Input<'a>, output: Output<'a>) -> Self {
-        let (isa, matrix) = (cpu.isa, output.matrix);
-        let groups = matrix.inputs.div_ceil(GROUP);
-        let tiles = Pieces::new(x.rows, isa.tile_rows());
-        let column_tasks = matrix.panel_count().div_ceil(TASK_PANELS);
-        let task_rows = (TASK_LINES / groups.max(1)).clamp(isa.tile_rows(), TASK_ROWS);
-        let row_tasks = Pieces::new(tiles.count, task_rows / isa.tile_rows());
-        Self { isa, matrix, panels, groups, x, tiles, row_tasks, column_tasks, output }
+    pub fn new(cpu: &Cpu, threads: usize, panels: &'a IntegerPanels, x: Input<'a>, output: Output<'a>) -> Self {
+        let (isa, dots, matrix) = (cpu.isa, cpu.integer_dots, output.matrix);
+        let bytes = if cpu.exact || panels.has_wide_inputs { 2 } else { 1 };
+        let segments = matrix.inputs.div_ceil(SEGMENT);
+        let is_shared = x.rows > 2 && x.rows * segments > OWN_SEGMENTS;
+        let shape = Shape {
+            rows: (x.rows * bytes).next_multiple_of(ROW_STEP),
+            tile_rows: ROW_STEP,
+            blocks: segments,
+            block_lines: size_of::<Segment>().div_ceil(size_of::<Line>()),
+            panels: matrix.panel_count(),
+            halves: matrix.halves(),
+        };
+        Self {
+            isa,
+            dots,
+            matrix,
+            panels,
+            x,
+            bytes,
+            segments,
+            is_shared,
+            division: Division::new(shape, threads),
+            output,
+        }
+    }
+
+    fn pairs(&self) -> usize {
+        self.x.rows.div_ceil(2)
+    }
+
+    fn packed_lines(&self) -> usize {
+        self.segments * self.pairs() * self.bytes * PAIR_LINES
+    }
+
+    /// Packs the rows of a pair, whose part of `packed` no other thread may use.
+    fn pack(&self, pair: usize, packed: &Disjoint<Line>, spare: &mut [f32]) {
+        let (blocks, pair_lines) = (&self.panels.blocks, self.bytes * PAIR_LINES);
+        for row in 2 * pair..self.x.rows.min(2 * pair + 2) {
+            let values = dispatch!(self.isa, |simd| self.x.row(simd, row, &mut spare[..self.matrix.inputs]));
+            with_group!(blocks.group, |GROUP| dispatch_integers!(self.dots, |integers| {
+                for (segment, values) in values.chunks(SEGMENT).enumerate() {
+                    let mut padded = [0.0; SEGMENT];
+                    let groups = &mut padded.as_chunks_mut::<GROUP>().0[..values.len().div_ceil(GROUP)];
+                    if let Some(scales) = &self.panels.input_scales {
+                        let terms = groups.as_flattened_mut().iter_mut().zip(values).zip(&scales[segment * SEGMENT..]);
+                        terms.for_each(|((to, value), scale)| *to = value * scale);
+                        for group in &mut *groups {
+                            rotate(integers, group);
+                        }
+                    } else {
+                        groups.as_flattened_mut()[..values.len()].copy_from_slice(values);
+                    }
+                    let first = (segment * self.pairs() + pair) * pair_lines;
+                    // SAFETY: each pair has lines of its own, and one task.
+                    let rows = cast_slice_mut(unsafe { packed.part(first..first + pair_lines) });
+                    put_row(groups, blocks.coding.zero, &mut rows[row % 2 * self.bytes..][..self.bytes]);
+                }
+            }));
+        }
+    }
+
+    /// `totals` is `[panel][packed row][column]`.
+    fn multiply(&self, packed: &[Segment], rows: Range<usize>, panels: Range<usize>, totals: &mut [f32]) {
+        let (width, blocks) = (self.matrix.panel_width, &self.panels.blocks);
+        let (x, stride) = (packed.get(rows.start * self.bytes..).unwrap_or_default(), 2 * self.pairs() * self.bytes);
+        totals.fill(0.0);
+        for pass in self.division.passes.iter() {
+            let groups = pass.start * SEGMENT / blocks.group..blocks.groups().min(pass.end * SEGMENT / blocks.group);
+            for (index, totals) in panels.clone().zip(totals.chunks_exact_mut(rows.len() * self.bytes * width)) {
+                if pass.end == self.segments && index % self.matrix.halves() == 0 {
+                    self.output.prefetch(rows.clone(), index / self.matrix.halves() * width, width);
+                }
+                let panel = Panel { bytes: self.panels.bytes.get(), blocks, index, groups: groups.clone() };
+                multiply_panel(self.dots, x, stride, &panel, totals);
+            }
+        }
+        dispatch!(self.isa, |simd| {
+            if self.bytes == 2 {
+                add_pairs(simd, totals);
+            }
+            self.output.finish(simd, rows.clone(), panels.start, &mut totals[..panels.len() * rows.len() * width]);
+        });
+    }
+}
+
+/// Adds each two rows of a panel's width, into the first half of `totals`.
+#[inline(always)]
+fn add_pairs<S: Simd>(simd: S, totals: &mut [f32]) {
+    for start in (0..totals.len() / 2).step_by(S::LANES) {
+        let first = start + start / S::PANEL * S::PANEL;
+        let sum = simd.mul_add(simd.load(&totals[first..]), simd.splat(1.0), simd.load(&totals[first + S::PANEL..]));
+        simd.store(sum, &mut totals[start..]);
     }
 }
 
 impl Plan for Product<'_> {
+    fn shared_lines(&self) -> usize {
+        if self.is_shared { self.packed_lines() } else { 0 }
+    }
+
+    fn packing_tasks(&self) -> usize {
+        if self.is_shared { self.pairs() } else { 0 }
+    }
+
+    fn pack_shared(&self, task: usize, shared: &Disjoint<Line>, scratch: &mut Scratch) {
+        self.pack(task, shared, scratch.floats(self.matrix.inputs));
+    }
+
     fn tasks(&self) -> usize {
-        self.row_tasks.count * self.column_tasks
+        self.division.tasks()
     }
 
-    fn run(&self, task: usize, first_label: usize, _shared: &[Line], scratch: &mut Scratch) {
-        let Self { isa, matrix, groups, .. } = *self;
-        let (row_task, first_panel) = (task / self.column_tasks, task % self.column_tasks * TASK_PANELS);
-        let panels = first_panel..matrix.panel_count().min(first_panel + TASK_PANELS);
-        let own_tiles = self.row_tasks.get(row_task);
-        let rows = self.tiles.span(own_tiles.clone()).len();
-        let spare_len = (2 * matrix.inputs).max(rows * TASK_PANELS * isa.panel());
-        // Each thread packs the rows that it works on, which spares them a wait and a trip between cores.
-        let (space, is_packed) =
-            scratch.labelled(first_label + row_task, rows * groups + (spare_len + rows).div_ceil(LINE));
-        let (lines, floats) = space.split_at_mut(rows * groups);
-        let (spare, scales) = bytemuck::cast_slice_mut(floats).split_at_mut(spare_len);
-        let mut packed = Packed { lines, scales };
-        if !is_packed {
-            dispatch!(isa, |simd| self.pack(simd, own_tiles.clone(), &mut packed, spare));
+    fn run(&self, task: usize, first_label: usize, shared: &[Line], scratch: &mut Scratch) {
+        let (Task { tiles, panels, .. }, step) = (self.division.task(task), ROW_STEP / self.bytes);
+        let rows = tiles.start * step..self.x.rows.min(tiles.end * step);
+        let own_lines = self.packed_lines() - self.shared_lines();
+        let totals = rows.len() * self.bytes * panels.len() * self.matrix.panel_width;
+        let spare_len = self.matrix.inputs.max(totals);
+        let (space, is_packed) = scratch.labelled(first_label, own_lines + spare_len.div_ceil(LINE));
+        let (own, spare) = space.split_at_mut(own_lines);
+        let spare: &mut [f32] = cast_slice_mut(spare);
+        if !self.is_shared && !is_packed {
+            let parts = Disjoint::new(own);
+            (0..self.pairs()).for_each(|pair| self.pack(pair, &parts, spare));
         }
-        dispatch_integers!(isa, |integers| self.task(integers, &packed, own_tiles, panels, spare));
-    }
-}
-
-/// Some tiles of `x`, end to end, and a scale for each of their rows.
-struct Packed<'a> {
-    lines: &'a mut [Line],
-    scales: &'a mut [f32],
-}
-
-impl Product<'_> {
-    #[inline(always)]
-    fn pack<S: Simd>(&self, simd: S, tiles: Range<usize>, packed: &mut Packed, spare: &mut [f32]) {
-        let first = self.tiles.get(tiles.start).start;
-        let (spare, scaled) = spare[..2 * self.matrix.inputs].split_at_mut(self.matrix.inputs);
-        for rows in tiles.map(|tile| self.tiles.get(tile)) {
-            let tile = &mut packed.lines[(rows.start - first) * self.groups..];
-            for row in rows.clone() {
-                let factors = self.x.row(simd, row, spare).iter().zip(&self.panels.input_scales);
-                scaled.iter_mut().zip(factors).for_each(|(scaled, (x, factor))| *scaled = x * factor);
-                packed.scales[row - first] = put_row(tile, rows.len(), row - rows.start, scaled);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn task<I: Integers>(
-        &self,
-        integers: I,
-        packed: &Packed,
-        tiles: Range<usize>,
-        panels: Range<usize>,
-        spare: &mut [f32],
-    ) {
-        let (simd, width) = (integers.simd(), I::Simd::PANEL);
-        let rows = self.tiles.span(tiles.clone());
-        let sums = &mut spare[..panels.len() * rows.len() * width];
-        let lead = if tiles.len() == 1 { LONE_TILE_LOOKAHEAD } else { self.groups };
-        let share = (2 * width).div_ceil(tiles.len());
-        for (panel, sums) in panels.clone().zip(sums.chunks_mut(rows.len() * width)) {
-            let weights =
-                Panel { words: self.panels.words.get(), blocks: self.panels.blocks, first_block: panel * self.groups };
-            for (turn, tile) in tiles.clone().enumerate() {
-                // The tiles take turns at fetching the next panel.
-                let start = (weights.first_block + lead) * 2 * width + turn * self.groups * share;
-                let ahead = Ahead { start, stride: share };
-                let tile = self.tiles.get(tile);
-                self.output.prefetch(tile.clone(), panel / self.matrix.halves() * width, width);
-                let x = &packed.lines[(tile.start - rows.start) * self.groups..][..tile.len() * self.groups];
-                let out = &mut sums[(tile.start - rows.start) * width..];
-                match self.panels.blocks.bits {
-                    Bits::Four => with_rows!(simd: I::Simd, tile.len(), |ROWS| {
-                        multiply_tile::<I, 4, ROWS>(integers, x, weights, ahead, out);
-                    }),
-                    Bits::Eight => with_rows!(simd: I::Simd, tile.len(), |ROWS| {
-                        multiply_tile::<I, 8, ROWS>(integers, x, weights, ahead, out);
-                    }),
-                }
-            }
-            for (row, scale) in sums.chunks_exact_mut(width).zip(&*packed.scales) {
-                row.iter_mut().for_each(|sum| *sum *= scale);
-            }
-        }
-        self.output.finish(simd, rows, panels.start, sums);
+        self.multiply(cast_slice(if self.is_shared { shared } else { own }), rows, panels, &mut spare[..totals]);
     }
 }

@@ -59,7 +59,7 @@ pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item =
             Storage::F32(panels) => push(Floats::F32(panels.get()), output),
             Storage::F16(panels) => push(Floats::F16(panels.get()), output),
             Storage::Bf16(panels) => push(Floats::Bf16(panels), output),
-            Storage::Integers(panels) => integers.push(integer_product::Product::new(cpu, panels, x, output)),
+            Storage::Integers(panels) => integers.push(integer_product::Product::new(cpu, threads, panels, x, output)),
         }
     }
     plan::run_all(cpu, &floats);

@@ -2,42 +2,41 @@
 
 use super::Simd;
 
-/// Integer dot products. Each float32 lane of `Self::Simd` has a pair of 16-bit words, and one 32-bit sum.
+/// The inputs that one call of [`Integers::add_dots`] takes.
+pub const STEP: usize = 8;
+
+/// Dot products of bytes. Each float32 lane of `Self::Simd` has four bytes, and one 32-bit sum.
+///
+/// Holding a value of the type proves that the processor has the instructions.
 pub trait Integers: Copy {
     type Simd: Simd;
-    type Pairs: Copy;
+    type Bytes: Copy;
     type Sums: Copy;
+    /// The rows of sums that fit in registers: 4 or 8.
+    const TILE_ROWS: usize;
+    /// Whether `add_dots` takes 128 from each `WIDE` weight.
+    const CENTERS_WIDE: bool;
 
     fn simd(self) -> Self::Simd;
-    /// Reads a pair for each lane.
-    fn load_pairs(self, from: &[i16]) -> Self::Pairs;
-    fn splat_pair(self, pair: [i16; 2]) -> Self::Pairs;
-    /// Shifts each word left and then, keeping its sign, right. The counts are constants once this is inlined.
-    fn shift(self, pairs: Self::Pairs, left: i32, right: i32) -> Self::Pairs;
-    fn zero(self) -> Self::Sums;
-    /// Adds `a[0] * b[0] + a[1] * b[1]` in each lane.
-    fn add_dots(self, sums: Self::Sums, a: Self::Pairs, b: Self::Pairs) -> Self::Sums;
-    fn to_floats(self, sums: Self::Sums) -> <Self::Simd as Simd>::Vector;
-}
+    /// As [`Simd::enter`].
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
 
-/// As `dispatch`, with a value that implements [`Integers`].
-macro_rules! dispatch_integers {
-    ($isa:expr, |$integers:ident| $body:expr) => {
-        match $isa {
-            #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx512(simd) => match simd.vnni() {
-                Some($integers) => $crate::simd::enter!(simd, $body),
-                None => {
-                    let $integers = simd.without_vnni();
-                    $crate::simd::enter!(simd, $body)
-                }
-            },
-            #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx2($integers) => $crate::simd::enter!($integers, $body),
-            #[cfg(target_arch = "aarch64")]
-            $crate::Isa::Neon($integers) => $crate::simd::enter!($integers, $body),
-            $crate::Isa::Portable($integers) => $crate::simd::enter!($integers, $body),
-        }
-    };
+    fn load(self, from: &[u8]) -> Self::Bytes;
+    fn table(self, entries: [u8; 16]) -> Self::Bytes;
+    /// The entries for the low halves of the bytes, and those for the high halves.
+    fn look_up(self, table: Self::Bytes, codes: Self::Bytes) -> [Self::Bytes; 2];
+    fn splat(self, sum: i32) -> Self::Sums;
+    /// Adds the exact products of unsigned weights, which are below 64 unless `WIDE`, with activations above -128.
+    ///
+    /// `weights[i]` meets the four activations from `4 * i` on, and has both halves of a panel.
+    fn add_dots<const WIDE: bool>(
+        self,
+        sums: [Self::Sums; 2],
+        weights: &[[Self::Bytes; 2]; 2],
+        x: &[i8; STEP],
+    ) -> [Self::Sums; 2];
+    /// Adds `sums * (scales * factor)` to the first `LANES` totals, with nothing fused.
+    fn add_scaled(self, sums: Self::Sums, scales: <Self::Simd as Simd>::Vector, factor: f32, totals: &mut [f32]);
+    /// The Walsh-Hadamard transform of the lanes, with neighbours paired first.
+    fn rotate_lanes(self, values: <Self::Simd as Simd>::Vector) -> <Self::Simd as Simd>::Vector;
 }
-pub(crate) use dispatch_integers;

@@ -3,7 +3,10 @@
 mod integers;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "aarch64")]
+mod neon_integers;
 mod portable;
+mod portable_integers;
 mod words;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -13,13 +16,17 @@ mod x86_integers;
 mod x86_words;
 
 use half::{bf16, f16};
-pub(crate) use integers::{Integers, dispatch_integers};
+pub(crate) use integers::{Integers, STEP};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon_integers::NeonIntegers;
 pub(crate) use portable::Portable;
 pub(crate) use words::{SHUFFLE_BYTES, Words, byte_of_word, decode_word};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use x86_integers::{Avx2Integers, Avx512Integers};
 
 /// An instruction set. Holding a value of the type proves that the processor has it.
 pub trait Simd: Copy + Send + Sync {

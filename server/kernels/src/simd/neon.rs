@@ -2,10 +2,9 @@
 
 use std::arch::{aarch64::*, asm};
 
-use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{Integers, Simd};
+use super::Simd;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Neon(());
@@ -84,63 +83,5 @@ impl Simd for Neon {
             vst1q_f32(to[..4].as_mut_ptr(), vector[0]);
             vst1q_f32(to[4..8].as_mut_ptr(), vector[1]);
         }
-    }
-}
-
-impl Integers for Neon {
-    type Simd = Self;
-    /// The first word of every pair, and then the second: NEON multiplies and adds lane by lane.
-    type Pairs = [int16x8_t; 2];
-    type Sums = [int32x4_t; 2];
-
-    #[inline(always)]
-    fn simd(self) -> Self {
-        self
-    }
-
-    #[inline(always)]
-    fn load_pairs(self, from: &[i16]) -> Self::Pairs {
-        // SAFETY: `self` proves the feature, and the slice is as long as the read.
-        let int16x8x2_t(first, second) = unsafe { vld2q_s16(from[..16].as_ptr()) };
-        [first, second]
-    }
-
-    #[inline(always)]
-    fn splat_pair(self, pair: [i16; 2]) -> Self::Pairs {
-        // SAFETY: `self` proves the feature.
-        unsafe {
-            // One load, whose lanes the multiplications then name.
-            let words = vreinterpret_s16_s32(vdup_n_s32(cast(pair)));
-            [vdupq_lane_s16::<0>(words), vdupq_lane_s16::<1>(words)]
-        }
-    }
-
-    #[inline(always)]
-    fn shift(self, pairs: Self::Pairs, left: i32, right: i32) -> Self::Pairs {
-        // SAFETY: `self` proves the feature.
-        let shift =
-            |words| unsafe { vshlq_s16(vshlq_s16(words, vdupq_n_s16(left as i16)), vdupq_n_s16(-right as i16)) };
-        [shift(pairs[0]), shift(pairs[1])]
-    }
-
-    #[inline(always)]
-    fn zero(self) -> Self::Sums {
-        // SAFETY: `self` proves the feature.
-        unsafe { [vdupq_n_s32(0); 2] }
-    }
-
-    #[inline(always)]
-    fn add_dots(self, [mut low, mut high]: Self::Sums, a: Self::Pairs, b: Self::Pairs) -> Self::Sums {
-        for (a, b) in a.into_iter().zip(b) {
-            // SAFETY: `self` proves the feature.
-            (low, high) = unsafe { (vmlal_s16(low, vget_low_s16(a), vget_low_s16(b)), vmlal_high_s16(high, a, b)) };
-        }
-        [low, high]
-    }
-
-    #[inline(always)]
-    fn to_floats(self, sums: Self::Sums) -> [float32x4_t; 2] {
-        // SAFETY: `self` proves the feature.
-        unsafe { [vcvtq_f32_s32(sums[0]), vcvtq_f32_s32(sums[1])] }
     }
 }

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Integers, Simd};
+use super::Simd;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Portable;
@@ -53,47 +53,5 @@ impl Simd for Portable {
     #[inline(always)]
     fn store(self, vector: [f32; 8], to: &mut [f32]) {
         to[..8].copy_from_slice(&vector);
-    }
-}
-
-impl Integers for Portable {
-    type Simd = Self;
-    type Pairs = [i16; 16];
-    type Sums = [i32; 8];
-
-    #[inline(always)]
-    fn simd(self) -> Self {
-        self
-    }
-
-    #[inline(always)]
-    fn load_pairs(self, from: &[i16]) -> [i16; 16] {
-        from_fn(|word| from[word])
-    }
-
-    #[inline(always)]
-    fn splat_pair(self, pair: [i16; 2]) -> [i16; 16] {
-        from_fn(|word| pair[word % 2])
-    }
-
-    #[inline(always)]
-    fn shift(self, pairs: [i16; 16], left: i32, right: i32) -> [i16; 16] {
-        from_fn(|word| pairs[word] << left >> right)
-    }
-
-    #[inline(always)]
-    fn zero(self) -> [i32; 8] {
-        [0; 8]
-    }
-
-    #[inline(always)]
-    fn add_dots(self, sums: [i32; 8], a: [i16; 16], b: [i16; 16]) -> [i32; 8] {
-        let product = |word: usize| i32::from(a[word]) * i32::from(b[word]);
-        from_fn(|lane| sums[lane] + product(2 * lane) + product(2 * lane + 1))
-    }
-
-    #[inline(always)]
-    fn to_floats(self, sums: [i32; 8]) -> [f32; 8] {
-        from_fn(|lane| sums[lane] as f32)
     }
 }

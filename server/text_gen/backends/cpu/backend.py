@@ -10,7 +10,7 @@ from text_gen import _native, host
 from text_gen.backends.base import Batch, ModelInfo
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.draft import CpuDraftRunner
-from text_gen.backends.cpu.instruction_set import choose_bf16_dots, choose_instruction_set
+from text_gen.backends.cpu.instruction_set import choose_bf16_dots, choose_instruction_set, choose_integer_dots
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
 from text_gen.backends.draft import DraftModel, joint_layout
@@ -47,7 +47,10 @@ class CpuBackend(Synchronous):
         bf16_dots = None if exact else choose_bf16_dots(instruction_set)
         if bf16_dots and (dtype or loader.stored_dtype) == "bfloat16" and not model.quantization:
             logger.info("Linear layers round their inputs to bfloat16 for %s; --dtype float32 does not", bf16_dots)
-        cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots)
+        integer_dots = choose_integer_dots(instruction_set) if model.quantization or draft else None
+        if integer_dots:
+            logger.info("Quantized layers use the %s dot products", integer_dots)
+        cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots, integer_dots)
         self._model, self._group = model, group
         matrices = loader.matrices(None if exact else dtype)
         self._weights = Weights.pack(cpu, matrices, loader.norms(), loader.vectors())

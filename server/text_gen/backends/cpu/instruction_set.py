@@ -1,6 +1,7 @@
 """Picks the fastest instructions whose kernels agree with the portable ones on this very processor."""
 
 import logging
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,28 @@ def choose_bf16_dots(instruction_set: str) -> str | None:
     return None
 
 
+def choose_integer_dots(instruction_set: str) -> str:
+    """`probe` has checked the last of them."""
+    *fast, plain = _native.integer_dots(instruction_set)
+    for name in fast:
+        if np.array_equal(probe_integers(instruction_set, name), probe_integers(instruction_set, plain)):
+            return name
+        logger.warning("The %s kernels give wrong results on this processor, so slower ones are used", name)
+    return plain
+
+
+def probe_integers(instruction_set: str, dots: str) -> NDArray[np.float32]:
+    """Multiplies by matrices with groups of every size, in tiles of every height."""
+    cpu, outputs = _native.Cpu(instruction_set, 1, exact=False, integer_dots=dots), []
+    for bits, inputs in product((4, 8), (160, 192, 256)):
+        numbers = np.sin(np.arange(63 * inputs, dtype=np.float32) ** 2).reshape(63, inputs)
+        matrix = Matrix((Linear("probe", 40, inputs, weight=Dense(Integers(bits))).whole(),))
+        ops = Recorder(Weights.pack(cpu, [(matrix, MatrixValues.of([numbers[:40]], None))], ()))
+        ops.linear(ops.input(inputs), matrix)
+        outputs.append(ops.replay(None, numbers))
+    return np.concatenate(outputs)
+
+
 def probe_bf16(instruction_set: str, dots: str | None) -> NDArray[np.float32]:
     """Multiplies by a matrix with outliers that takes two passes, in tiles of several heights.
 
@@ -65,7 +88,8 @@ def probe(instruction_set: str) -> NDArray[np.float32]:
         )
         for dtype, weight in kinds
     }
-    weights, outputs = Weights.pack(_native.Cpu(instruction_set, 1), matrices.items(), ()), []
+    cpu = _native.Cpu(instruction_set, 1, integer_dots=_native.integer_dots(instruction_set)[-1])
+    weights, outputs = Weights.pack(cpu, matrices.items(), ()), []
     for cache_dtype in ("float32", "float16"):
         ops = Recorder(weights, cache=CpuCache(cache_dtype, cpu_cache_layout([heads.cache], cache_dtype), [2]))
         x = ops.input(width)

@@ -56,12 +56,12 @@ class Weights:
 
 def _pack(cpu: _native.Cpu, matrix: Matrix, values: MatrixValues | IntegerValues) -> _native.Matrix:
     bias = None if values.bias is None else values.bias.tolist()
-    bits = matrix.form.bits if isinstance(matrix.form, Integers) else None
+    form = matrix.form if isinstance(matrix.form, Integers) else None
     if isinstance(values, MatrixValues):
-        return _native.Matrix(cpu, values.parts, matrix.inputs, values.dtype, bias, matrix, bits)
-    assert bits
+        return _native.Matrix(cpu, values.parts, matrix.inputs, values.dtype, bias, matrix, form)
+    assert form
     parts = [(part.levels, part.scales.view(np.uint16)) for part in values.parts]
-    return _native.Matrix.of_integers(cpu, parts, matrix.inputs, bits, bias, matrix)
+    return _native.Matrix.of_integers(cpu, parts, matrix.inputs, form.bits, bias, matrix)
 
 
 class Recorder:

@@ -5,45 +5,52 @@ Products widen the weights to the type of the activations, so only the weights l
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from text_gen.layers.forms import GROUP, IntegerRows, groups
+from text_gen.backends.torch.rounding import InputScales, levels_of, rotate, round_groups
+from text_gen.layers.forms import IntegerRows, Integers
 
 # The most weights that are widened at once.
 STRETCH_VALUES = 4 << 20
-# Anything smaller counts as this large, so that its reciprocal stays finite.
-_TINY = 1e-30
-# The levels, negated, at which the search tries to put a 4-bit group's largest weight.
-_REACHES = (8.0, 6.8, 7.0, 7.2, 7.4, 7.6, 7.8, 8.2, 8.4, 8.6, 8.8, 9.0)
 
 
 @dataclass(frozen=True)
 class Quantized:
     """A matrix, or a stack of them. It has the few methods of a tensor that weights need."""
 
-    # int8, padded to whole groups. With 4 bits, the low half of a byte comes first.
+    # int8, padded to whole groups. With 4 bits, the low half of a byte comes first, and is a code if they are rotated.
     levels: Tensor
     # bfloat16, `(..., outputs, groups)`.
     scales: Tensor
-    # float32, `(..., inputs)`. With 8 bits they are 1.
+    # float32, `(..., inputs)`. They are 1 unless the weights are rotated.
     input_scales: Tensor
-    bits: int
+    form: Integers
 
     @staticmethod
-    def empty(shape: tuple[int, ...], bits: int, device: torch.device) -> "Quantized":
+    def empty(shape: tuple[int, ...], form: Integers, device: torch.device) -> "Quantized":
         *rows, inputs = shape
-        levels = torch.empty(*rows, groups(inputs) * GROUP * bits // 8, dtype=torch.int8, device=device)
-        scales = torch.empty(*rows, groups(inputs), dtype=torch.bfloat16, device=device)
-        return Quantized(levels, scales, torch.empty(*rows[:-1], inputs, dtype=torch.float32, device=device), bits)
+        levels = torch.empty(*rows, form.row_bytes(inputs), dtype=torch.int8, device=device)
+        scales = torch.empty(*rows, form.row_scales(inputs), dtype=torch.bfloat16, device=device)
+        return Quantized(levels, scales, torch.empty(*rows[:-1], inputs, dtype=torch.float32, device=device), form)
 
     @staticmethod
     def of(weights: Tensor, bits: int) -> "Quantized":
-        quantized = Quantized.empty(weights.shape, bits, weights.device)
-        quantized.fill(lambda: [(slice(None), weights)])
+        quantized = Quantized.empty(weights.shape, Integers(bits), weights.device)
+        quantized.fill(lambda: [(slice(0, weights.shape[-2]), weights)])
         return quantized
+
+    @property
+    def group(self) -> int:
+        return self.form.group(self.inputs)
+
+    @property
+    def layout(self) -> tuple[int, bool, int]:
+        """As Triton's kernels take it."""
+        return self.form.bits, self.form.rotated, self.group
 
     @property
     def inputs(self) -> int:
@@ -59,22 +66,27 @@ class Quantized:
     def __getitem__(self, index: int | slice) -> "Quantized":
         """Matrices of a stack, or rows of a matrix."""
         input_scales = self.input_scales[index] if self.levels.dim() > 2 else self.input_scales
-        return Quantized(self.levels[index], self.scales[index], input_scales, self.bits)
+        return Quantized(self.levels[index], self.scales[index], input_scales, self.form)
 
     def index_select(self, dim: int, rows: Tensor) -> "Quantized":
         return replace(self, levels=self.levels.index_select(dim, rows), scales=self.scales.index_select(dim, rows))
 
     def fill(self, stretches: Callable[[], Iterable[tuple[slice, Tensor]]]) -> None:
-        """With 4 bits it goes twice through the stretches of rows."""
-        if self.bits == 4:
-            sums = torch.zeros_like(self.input_scales, dtype=torch.float64)
-            for _, weights in stretches():
-                sums += weights.abs().sum(-2, dtype=torch.float64)
-            self.input_scales.copy_((sums / self.shape[-2]).float().clamp(min=_TINY).bfloat16())
-        else:
+        """It goes twice through the stretches of rows."""
+        if not self.levels.numel():
             self.input_scales.fill_(1)
+            return
+        measured = InputScales(self.shape, self.levels.device)
         for rows, weights in stretches():
-            self[rows]._round(weights.float() / self.input_scales.unsqueeze(-2))
+            measured.add(rows.start, weights)
+        self.input_scales.copy_(measured.scales())
+        # Rotating both sides multiplies their product by the size of the group.
+        factors = (self.input_scales * self.group).reciprocal().unsqueeze(-2)
+        for rows, weights in stretches():
+            scales, codes = round_groups(self._grouped(weights.float() * factors), self.form.bits)
+            codes = codes.flatten(-2)
+            self.levels[..., rows, :] = codes if self.form.bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
+            self.scales[..., rows, :] = scales
 
     def copy_rows(self, parts: Iterable[IntegerRows]) -> None:
         """Takes rows that are quantized already, one part after another."""
@@ -87,47 +99,47 @@ class Quantized:
         self.input_scales.fill_(1)
 
     def to(self, dtype: torch.dtype) -> Tensor:
-        levels = self.levels if self.bits == 8 else torch.stack([self.levels << 4 >> 4, self.levels >> 4], -1)
-        grouped = levels.view(*self.scales.shape, GROUP) * self.scales.float().unsqueeze(-1)
-        return (grouped.flatten(-2).narrow(-1, 0, self.inputs) * self.input_scales.unsqueeze(-2)).to(dtype)
+        """The weights that these stand for. The rotation's sums have few enough bits to be exact."""
+        weights = self.held()
+        if self.form.rotated:
+            weights = self._rotated(weights).narrow(-1, 0, self.inputs) * self.input_scales.unsqueeze(-2)
+        return weights.to(dtype)
 
-    def _round(self, weights: Tensor) -> None:
-        grouped = functional.pad(weights, (0, -self.inputs % GROUP)).reshape(*self.scales.shape, GROUP)
-        largest = grouped.abs().amax(-1, keepdim=True).clamp(min=_TINY)
-        scales = (largest / 127 if self.bits == 8 else _search_scales(grouped, largest)).bfloat16()
-        top = 2 ** (self.bits - 1) - 1
-        levels = (grouped * scales.float().reciprocal()).clamp_(-top - 1, top).round_().to(torch.int8).flatten(-2)
-        self.levels.copy_(levels if self.bits == 8 else levels[..., ::2] & 15 | levels[..., 1::2] << 4)
-        self.scales.copy_(scales[..., 0])
+    def held(self) -> Tensor:
+        """The weights in float32 and still rotated, to be multiplied with what `rotate` gives."""
+        levels = self.levels
+        if self.form.bits == 4:
+            levels = torch.stack([levels << 4 >> 4, levels >> 4], -1)
+            levels = levels_of(levels & 15) if self.form.rotated else levels
+        weights = (levels.view(*self.scales.shape, self.group) * self.scales.float().unsqueeze(-1)).flatten(-2)
+        return weights if self.form.rotated else weights.narrow(-1, 0, self.inputs)
+
+    def rotate(self, x: Tensor, matrices: Tensor | None = None) -> Tensor:
+        """Changes activations as the weights were changed. In a stack, `matrices` says which one each row meets."""
+        if not self.form.rotated:
+            return x
+        return self._rotated((x * (self.input_scales if matrices is None else self.input_scales[matrices])).to(x.dtype))
+
+    def _grouped(self, values: Tensor) -> Tensor:
+        padding = -values.shape[-1] % self.group
+        padded = functional.pad(values, (0, padding)) if padding else values
+        return padded.reshape(*values.shape[:-1], self.scales.shape[-1], self.group)
+
+    def _rotated(self, values: Tensor) -> Tensor:
+        return (self._grouped(values) @ _hadamard(self.group, values.dtype, values.device)).flatten(-2)
 
 
 def multiply(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None) -> Tensor:
     """In plain torch."""
     if isinstance(weight, Tensor):
         return functional.linear(x, weight, bias)
-    stretch = max(STRETCH_VALUES // max(weight.inputs, 1), 1)
+    x, stretch = weight.rotate(x), max(STRETCH_VALUES // max(weight.inputs, 1), 1)
     parts = [slice(start, start + stretch) for start in range(0, max(len(weight), 1), stretch)]
-    return torch.cat([multiply(x, weight[part].to(x.dtype), bias if bias is None else bias[part]) for part in parts], 1)
+    return torch.cat(
+        [multiply(x, weight[part].held().to(x.dtype), bias if bias is None else bias[part]) for part in parts], 1
+    )
 
 
-def _search_scales(grouped: Tensor, largest: Tensor) -> Tensor:
-    """The reference of `search_scale` in the CPU's kernels, which gives the reasons."""
-    peaks = torch.where((grouped == largest).any(-1, keepdim=True), -largest, largest)
-    units = grouped / peaks
-    importance = 0.25 + units.abs()
-    best_gain, best_scale = torch.zeros_like(peaks), torch.full_like(peaks, 1 / _REACHES[0])
-    for reach in _REACHES:
-        levels = (units * reach).clamp_(-8, 7).round_()
-        weighted = importance * levels
-        cross = _sum(weighted * units)
-        scale = cross / _sum(weighted * levels)
-        is_better = cross * scale > best_gain
-        best_gain, best_scale = (cross * scale).where(is_better, best_gain), scale.where(is_better, best_scale)
-    return best_scale * peaks
-
-
-def _sum(values: Tensor) -> Tensor:
-    """In the CPU's order, so that near ties fall the same way."""
-    while values.shape[-1] > 1:
-        values = torch.add(*values.chunk(2, -1))
-    return values
+@cache
+def _hadamard(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return rotate(torch.eye(size, dtype=dtype, device=device))

@@ -108,7 +108,7 @@ class Weights:
     def _weight(self, matrix: Matrix, *stack: int) -> torch.Tensor | Quantized:
         shape = (*stack, matrix.outputs, matrix.inputs)
         form = matrix.form
-        return Quantized.empty(shape, form.bits, self.device) if isinstance(form, Integers) else self._empty(*shape)
+        return Quantized.empty(shape, form, self.device) if isinstance(form, Integers) else self._empty(*shape)
 
     def _empty(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -21,13 +21,14 @@ def _grouped_matmul(
     x: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
-    input_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
     shares: tl.tensor,
     BITS: tl.constexpr,
+    ROTATED: tl.constexpr,
+    GROUP: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -65,9 +66,8 @@ def _grouped_matmul(
         if scales is None:
             b = tl.load(right + done, is_input[:, None] & is_column[None, :], 0.0)
         else:
-            own = input_scales + expert * INPUTS
             b = widened_tile(
-                weights, scales, own, weight_rows, is_column, done, BITS, INPUTS, TILE_OUTPUTS, TILE_INPUTS
+                weights, scales, weight_rows, is_column, done, BITS, ROTATED, GROUP, INPUTS, TILE_OUTPUTS, TILE_INPUTS
             )
         total = dot(a, narrow(b, a.dtype), total)
     if bias is not None:
@@ -97,14 +97,17 @@ def mix_experts(
         factors: torch.Tensor | None,
         repeats: int,
     ) -> torch.Tensor:
-        _, outputs, inputs = weights.shape
-        stored: tuple[object, ...] = (weights, None, None)
-        bits = None
+        stored: tuple[object, ...] = (weights, None)
+        layout: tuple[object, ...] = (None, None, None)
         if isinstance(weights, Quantized):
-            stored, bits = (weights.levels, weights.scales, weights.input_scales), weights.bits
+            stored, layout = (weights.levels, weights.scales), weights.layout
+            if weights.form.rotated:
+                # Each expert scales its inputs in its own way, so each pair needs a row.
+                rows, repeats = weights.rotate(rows[:, None], chosen.reshape(-1, repeats)).flatten(0, 1), 1
+        outputs, inputs = weights.shape[1], rows.shape[1]
         out = rows.new_empty(pairs, outputs)
         _grouped_matmul[(bands * _BAND * tiles(outputs, tile_outputs),)](
-            *(rows, *stored, bias, out, order, bounds, factors, bits, repeats, count, outputs, inputs, _BAND),
+            *(rows, *stored, bias, out, order, bounds, factors, *layout, repeats, count, outputs, inputs, _BAND),
             *(power_of_two(count), tile_pairs, tile_outputs, input_bytes // rows.itemsize),
             num_warps=4 if is_thin else 8,
             num_stages=4 if specs.has_large_shared_memory else 3,

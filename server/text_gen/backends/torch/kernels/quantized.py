@@ -6,9 +6,15 @@ import triton.language as tl
 
 from text_gen.backends.torch.kernels.common import dot, narrow, tiles
 from text_gen.backends.torch.quantized import Quantized
+from text_gen.backends.torch.rounding import LEVELS
 from text_gen.layers import forms
 
-GROUP = tl.constexpr(forms.GROUP)
+# Rows are padded to whole blocks of this many weights, and a group is one block or several.
+BLOCK = tl.constexpr(forms.GROUP)
+# The table of levels, as the bytes of two words.
+LOW_LEVELS, HIGH_LEVELS = (
+    tl.constexpr(int.from_bytes(bytes(level + 32 for level in half), "little")) for half in (LEVELS[:8], LEVELS[8:])
+)
 # Up to this many rows the time goes into reading weights, and narrow tiles keep more of the GPU at it.
 THIN_ROWS = 32
 
@@ -17,31 +23,38 @@ THIN_ROWS = 32
 def widened_tile(
     levels: tl.tensor,
     scales: tl.tensor,
-    input_scales: tl.tensor,
     rows: tl.tensor,
     is_row: tl.tensor,
     first: tl.tensor,
     BITS: tl.constexpr,
+    ROTATED: tl.constexpr,
+    GROUP: tl.constexpr,
     INPUTS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """The weights of `rows` from input `first` on, as float32 `(inputs, outputs)`, with zeros outside the matrix."""
+    """The weights of `rows` from input `first` on, as float32 `(inputs, outputs)`, with zeros outside the matrix.
+
+    Rotated weights stay so, and meet the activations of `Quantized.rotate`.
+    """
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    GROUP_BYTES: tl.constexpr = GROUP * BITS // 8
-    groups = first // GROUP + tl.arange(0, TILE_INPUTS // GROUP)
+    ROW_BYTES: tl.constexpr = GROUPS * GROUP * BITS // 8
+    groups = (first + tl.arange(0, TILE_INPUTS // BLOCK) * BLOCK) // GROUP
     factors = tl.load(
         scales + rows[:, None] * GROUPS + groups[None, :], is_row[:, None] & (groups < GROUPS)[None, :], 0.0
     )
-    indices = first // GROUP * GROUP_BYTES + tl.arange(0, TILE_INPUTS * BITS // 8)
-    is_stored = is_row[:, None] & (indices < GROUPS * GROUP_BYTES)[None, :]
-    values = tl.load(levels + rows[:, None] * (GROUPS * GROUP_BYTES) + indices[None, :], is_stored, 0).to(tl.int32)
+    indices = first // BLOCK * (BLOCK * BITS // 8) + tl.arange(0, TILE_INPUTS * BITS // 8)
+    is_stored = is_row[:, None] & (indices < ROW_BYTES)[None, :]
+    values = tl.load(levels + rows[:, None] * ROW_BYTES + indices[None, :], is_stored, 0).to(tl.int32)
     if BITS == 4:
-        values = tl.interleave(((values & 15) ^ 8) - 8, values >> 4)
-    grouped = tl.reshape(values.to(tl.float32), [TILE_OUTPUTS, TILE_INPUTS // GROUP, GROUP])
-    evened = tl.reshape(grouped * factors.to(tl.float32)[:, :, None], [TILE_OUTPUTS, TILE_INPUTS])
-    inputs = first + tl.arange(0, TILE_INPUTS)
-    return tl.trans(evened * tl.load(input_scales + inputs, inputs < INPUTS, 0.0)[None, :])
+        codes = tl.interleave(values & 15, values >> 4 & 15)
+        if ROTATED:
+            words = tl.where(codes < 8, tl.full([], LOW_LEVELS, tl.int64), tl.full([], HIGH_LEVELS, tl.int64))
+            values = ((words >> ((codes & 7) * 8).to(tl.int64)).to(tl.int32) & 255) - 32
+        else:
+            values = (codes ^ 8) - 8
+    blocks = tl.reshape(values.to(tl.float32), [TILE_OUTPUTS, TILE_INPUTS // BLOCK, BLOCK])
+    return tl.trans(tl.reshape(blocks * factors.to(tl.float32)[:, :, None], [TILE_OUTPUTS, TILE_INPUTS]))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -49,11 +62,12 @@ def _quantized_matmul(
     x: tl.tensor,
     levels: tl.tensor,
     scales: tl.tensor,
-    input_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     BITS: tl.constexpr,
+    ROTATED: tl.constexpr,
+    GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -68,7 +82,7 @@ def _quantized_matmul(
     for done in range(0, INPUTS, TILE_INPUTS):
         a = tl.load(left + done, is_row[:, None] & (steps < INPUTS - done)[None, :], 0.0)
         b = widened_tile(
-            levels, scales, input_scales, columns, is_column, done, BITS, INPUTS, TILE_OUTPUTS, TILE_INPUTS
+            levels, scales, columns, is_column, done, BITS, ROTATED, GROUP, INPUTS, TILE_OUTPUTS, TILE_INPUTS
         )
         total = dot(a, narrow(b, a.dtype), total)
     if bias is not None:
@@ -78,13 +92,13 @@ def _quantized_matmul(
 
 
 def quantized_matmul(x: torch.Tensor, weight: Quantized, bias: torch.Tensor | None) -> torch.Tensor:
-    (outputs, inputs), is_thin = weight.shape, len(x) <= THIN_ROWS
+    x, outputs, is_thin = weight.rotate(x), len(weight), len(x) <= THIN_ROWS
     tile_rows, tile_outputs, input_bytes = (16, 32, 512) if is_thin else (128, 128, 128)
     out = x.new_empty(len(x), outputs)
     if out.numel():
         _quantized_matmul[tiles(len(x), tile_rows), tiles(outputs, tile_outputs)](
-            *(x.contiguous(), weight.levels, weight.scales, weight.input_scales, bias, out, len(x)),
-            *(weight.bits, outputs, inputs, tile_rows, tile_outputs, input_bytes // x.itemsize),
+            *(x.contiguous(), weight.levels, weight.scales, bias, out, len(x)),
+            *(*weight.layout, outputs, x.shape[1], tile_rows, tile_outputs, input_bytes // x.itemsize),
             num_warps=4 if is_thin else 8,
             num_stages=3,
         )
