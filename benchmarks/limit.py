@@ -67,7 +67,7 @@ class Costs:
             return None
         model = models.describe(config, Rank())
         heads = find_all(Heads, model)
-        if any(each.window for each in heads):
+        if not heads or any(each.window for each in heads):
             return None
         met = count_matrices(model.layers)
         met |= {stack.first: moe.routing.top_k for moe in find_all(MoE, model) for stack in (moe.up, moe.down)}

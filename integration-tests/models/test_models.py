@@ -62,6 +62,17 @@ def test_through_transformers_own_cache_from_files_in_utf_16(tmp_path):
     check_tiny(original, 1, served, tolerance=2e-4)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("case", ["mpt", "mamba"])
+def test_a_model_on_its_own_cache_takes_a_prompt_longer_than_a_step(tmp_path, case):
+    # MPT takes it in chunks, and Mamba whole.
+    edit_json(save_case(tmp_path, case) / "config.json", max_seq_len=4200)
+    with Server(model=tmp_path) as server:
+        assert server.client.get("/info").json()["max_input_tokens"] == 4199
+        [details] = ask_together(server, [as_text(random_ids(4150))], max_new_tokens=2, decoder_input_details=True)
+    assert largest_difference(load_reference(tmp_path), details, 0.002) > 0
+
+
 def test_experts_stored_as_one_tensor(tmp_path):
     model = load_reference(save_case(tmp_path, "mixtral"))
     model.save_pretrained(tmp_path, save_original_format=False)

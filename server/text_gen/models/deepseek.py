@@ -4,6 +4,7 @@ import math
 from typing import ClassVar
 
 from text_gen.checkpoint.config import Config
+from text_gen.layers.blocks import Layer
 from text_gen.layers.latent import LatentAttention, LatentHeads
 from text_gen.layers.rope import Rope, read_rope
 from text_gen.layers.split import Rank
@@ -42,7 +43,13 @@ class DeepseekV3(Llama):
             raise self.config.not_native("head_dim")
         return read_rope(self.config, width)
 
-    def attention(self, name: str, index: int) -> Sublayer:
+    def block(self, name: str, index: int) -> list[Layer]:
+        return self.residuals(
+            (self.norm(f"{name}.input_layernorm"), self.latent_attention(f"{name}.self_attn")),
+            (self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, index)),
+        )
+
+    def latent_attention(self, name: str) -> LatentAttention:
         config, count, bias = self.config, self.num_heads, self.config.flag("attention_bias", False)
         if self.num_kv_heads != count:
             raise config.invalid("num_key_value_heads", f"the number of attention heads, {count}")

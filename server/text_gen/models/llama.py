@@ -72,7 +72,7 @@ class Llama:
     def rope_of(self, index: int) -> Rope | None:
         return self.rope
 
-    def attention(self, name: str, index: int) -> Sublayer:
+    def attention(self, name: str, index: int) -> Attention:
         heads, output = self.heads(name, index), self.attention_output(name)
         return Attention.split(self.rank, heads, self.qkv(name), output, self.projection_norms(name))
 

@@ -59,7 +59,8 @@ class Survey:
 
 def survey(source: Source, stored: Mapping[str, Tensor], ranks: int) -> Survey:
     """Loads tensors of the stored names and shapes that take no memory, so transformers' own renaming applies."""
-    empty, storage = {name: torch.empty(one.shape, device="meta") for name, one in stored.items()}, Storage.of(stored)
+    empty = {name: torch.empty(one.shape, device="meta") for name, one in stored.items()}
+    storage = Storage.of(stored) if stored else Storage.declared(source.config)
     with source.explained("transformers cannot build the model"):
         with torch.device("meta"):
             bare = source.auto_class.from_config(source.config, trust_remote_code=source.trust_remote_code)

@@ -43,6 +43,11 @@ class Storage:
             return None
         return Storage(getattr(torch, usual), frozenset(math.prod(one.shape) for one in matrices if one.dtype != usual))
 
+    @staticmethod
+    def declared(config: Any) -> "Storage | None":
+        """By the config's word, for a plan that cannot see the tensors."""
+        return Storage(config.dtype, frozenset()) if config.dtype in (torch.float16, torch.bfloat16) else None
+
     @contextmanager
     def narrowing(self, vocab_size: int) -> Iterator[None]:
         """A model that is built meanwhile has its matrices in this type, and transformers loads them as they are."""
@@ -56,7 +61,7 @@ class Storage:
                 return None
             return nn.Parameter(parameter.to(self.dtype), parameter.requires_grad)
 
-        with register_module_parameter_registration_hook(narrow):
+        with register_module_parameter_registration_hook(narrow):  # type: ignore[arg-type]
             yield
 
     def widen(self, model: Any) -> None:
@@ -80,8 +85,9 @@ class Widened(Tensor):
 
     @staticmethod
     def __new__(cls, stored: Tensor) -> "Widened":
-        layout = {"strides": stored.stride(), "storage_offset": stored.storage_offset(), "device": stored.device}
-        self: Widened = Tensor._make_wrapper_subclass(cls, stored.shape, dtype=torch.float32, **layout)
+        self: Widened = Tensor._make_wrapper_subclass(
+            cls, stored.shape, stored.stride(), stored.storage_offset(), dtype=torch.float32, device=stored.device
+        )
         self.stored = stored
         return self
 
@@ -125,5 +131,5 @@ def _change(tensor: Widened, change: Callable[[Tensor], object]) -> Widened:
 def _multiply(x: Tensor, matrix: Tensor) -> Tensor:
     """With many rows it takes as many columns at once, since each part reads all the rows again."""
     columns = max(_VALUES_PER_THREAD * torch.get_num_threads() // max(len(matrix), 1), min(len(x), 1024), 16)
-    parts = [x @ part.float() for part in matrix.split(columns, dim=1)]
+    parts = [x @ part.float() for part in torch.split(matrix, columns, dim=1)]
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]

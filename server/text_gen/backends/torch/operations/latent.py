@@ -95,7 +95,7 @@ def attend_latents(queries: Tensor, cache: Tensor, metadata: AttentionMetadata, 
     parts, most = [], max(MOST_VALUES // (heads.num_heads * heads.cache.width), 1)
     for row, own in enumerate(queries.split_with_sizes(metadata.query_lens_cpu.tolist())):
         end = int(metadata.seq_lens_cpu[row]) - len(own)
-        for some in own.split(most):
+        for some in torch.split(own, most):
             end += len(some)
             positions = torch.arange(end - len(some), end, device=queries.device)
             table = tables[row : row + 1, : -(-end // block_size)]
