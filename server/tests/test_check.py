@@ -58,7 +58,7 @@ def test_the_plan(large):
         "  device   cpu, bfloat16",
         "  shard 0  65.7 GiB of weights, up to 8.6 GiB of cache",
         "  shard 1  65.7 GiB of weights, up to 8.6 GiB of cache",
-        "  cache    about 28032 tokens",
+        "  cache    about 55232 tokens",
         "  context  8192 tokens a request; the model has 8192",
         "  disk     nothing to download",
     ]
@@ -122,7 +122,7 @@ def test_a_model_that_does_not_fit_is_refused_with_what_would(large):
         f"{what}, and 16.0 GiB is available. Find 115.5 GiB more memory, or choose a smaller model."
     ]
     [fault] = refusal(large, Machine(140 * GIB), cache_tokens=100_000)
-    assert fault.startswith(f"{what}, and 61.0 GiB for the cache, and 140.0 GiB is available. Pass --max-batch-total")
+    assert fault.startswith(f"{what}, and 31.0 GiB for the cache, and 140.0 GiB is available. Pass --max-batch-total")
     run(large, Machine(140 * GIB), cache_tokens=int(re.search(r"--max-batch-total-tokens (\d+)", fault)[1]))
 
 
