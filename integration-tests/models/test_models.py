@@ -183,12 +183,13 @@ def overflowing(tmp_path):
 
 
 def test_an_overflow_of_float16_is_an_error_and_not_junk(overflowing):
-    with Server("--dtype", "float16", model=overflowing) as server:
+    with Server("--device", "cuda", "--dtype", "float16", model=overflowing, env=STAND_IN_GPU) as server:
         failed = server.client.post("/generate", json={"inputs": "w1 w7", "parameters": {"max_new_tokens": 1}})
         assert server.generate("w1", max_new_tokens=1)["generated_text"]
     assert failed.status_code == 424
     assert re.search("non-finite.*--dtype", failed.json()["error"])
-    with Server(model=overflowing) as server:
+    # A CPU keeps only weights in float16, and its cache has a scale for each token.
+    with Server("--dtype", "float16", model=overflowing) as server:
         assert server.generate("w1 w7", max_new_tokens=1)["generated_text"]
 
 
