@@ -82,7 +82,8 @@ bench-router: cargo ## Measure the router against simulated shards; ARGS names p
 
 test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
 	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_quantize.py server/tests/test_sampling.py \
-		server/tests/test_service.py integration-tests/models/test_cuda.py $(ARGS)
+		server/tests/test_scan.py server/tests/test_hybrids.py server/tests/test_service.py \
+		integration-tests/models/test_cuda.py $(ARGS)
 
 test-models: install ## Serve every type that transformers knows at a tiny size; CONFIGS adds a folder of configs
 	PYTHONPATH=server/tests $(BIN)/python -m sweep --results .venv/test-models.json \
@@ -91,6 +92,7 @@ test-models: install ## Serve every type that transformers knows at a tiny size;
 test-families: install ## Run every test on every native family; `make test` runs one on most of them
 	$(BIN)/pytest -m "" --numprocesses $(TEST_WORKERS) server/tests/test_famil*.py server/tests/test_config_keys.py \
 		server/tests/test_wrappers.py server/tests/test_mtp.py server/tests/test_draft_model.py \
+		integration-tests/models/test_hybrid.py \
 		integration-tests/models/test_drafting.py server/tests/test_quantize.py integration-tests/models/test_models.py \
 		integration-tests/models/test_verify.py $(ARGS)
 
