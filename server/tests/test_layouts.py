@@ -1,6 +1,7 @@
 """Checkpoints as people save them pass the check, and load to give what transformers gives."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -121,6 +122,19 @@ def test_the_checkpoint_is_not_left_mapped_once_it_is_loaded(tmp_path):
     backend = load_backend(Config.read(tmp_path), options, look)
     look()
     assert backend.info and is_mapped[0] and not is_mapped[-1]
+
+
+def test_what_has_been_read_does_not_stay_resident_and_a_replaced_file_is_not_mixed_in(tmp_path, monkeypatch):
+    monkeypatch.setattr("text_gen.checkpoint.tensors._BYTES_BETWEEN_MAPPINGS", 1 << 20)
+    save_file({"a": torch.ones(4, 1 << 19)}, path := tmp_path / "model.safetensors")
+    tensor = read_tensors(tmp_path)["a"]
+    assert tensor.read().all()
+    mapping = Path("/proc/self/smaps").read_text().partition(str(path))[2]
+    assert int(re.search(r"Rss: +(\d+) kB", mapping)[1]) < 4096
+
+    save_file({"a": torch.zeros(4, 1 << 19)}, tmp_path / "other")
+    (tmp_path / "other").replace(path)
+    assert tensor.read().all() and tensor.read().all()
 
 
 @pytest.mark.parametrize(

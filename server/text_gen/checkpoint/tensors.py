@@ -1,5 +1,7 @@
 """The tensors of a checkpoint. Opening a file reads its header, and a rank then reads only its own slices."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from text_gen.errors import Failure
 # Importing ml_dtypes is also what lets safetensors make bfloat16 arrays without torch.
 FLOATS = {dtype.name: dtype for dtype in map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16))}
 _DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I32": "int32", "I64": "int64"}
+_BYTES_BETWEEN_MAPPINGS = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,35 @@ class Tensor:
         return np.asarray(self.source[tuple(slice(part.start, part.stop) for part in ranges)])
 
 
+class _MappedFile:
+    """Pages that were read count as resident while they stay mapped, so it maps the file afresh now and then."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._status, self._bytes_read = path, path.stat(), 0
+        self.opened: Any = safe_open(path, "numpy")
+
+    def read(self, name: str, slices: tuple[slice, ...]) -> NDArray[Any]:
+        values: NDArray[Any] = self.opened.get_slice(name)[slices]
+        self._bytes_read += values.nbytes
+        if self._bytes_read > _BYTES_BETWEEN_MAPPINGS:
+            self._bytes_read = 0
+            # If the file has been replaced or removed, the rest still comes from the old mapping.
+            with suppress(OSError, SafetensorError):
+                fresh = safe_open(self._path, "numpy")
+                if os.path.samestat(self._path.stat(), self._status):
+                    self.opened = fresh
+        return values
+
+
+@dataclass(frozen=True, slots=True)
+class _Source:
+    file: _MappedFile
+    name: str
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        return self.file.read(self.name, slices)
+
+
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Reads headers only, and only those of the files in the index where there is one."""
     names = files.weight_files(str(folder), files.list_folder(folder), folder)
@@ -50,11 +82,14 @@ def read_header(file: Path) -> dict[str, Tensor]:
         if file.suffix != ".safetensors":
             return {name: Tensor(one.dtype, one.shape, one) for name, one in pickled.read_entries(file, stream).items()}
         try:
-            with safe_open(file, "numpy") as opened:
-                slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            mapped = _MappedFile(file)
+            slices = {name: mapped.opened.get_slice(name) for name in mapped.opened.offset_keys()}
         except SafetensorError as error:
             raise damaged(file, f"its {file.stat().st_size} bytes are not a whole safetensors file ({error})") from None
-    return {name: Tensor.of_safetensors(one.get_dtype(), one.get_shape(), one) for name, one in slices.items()}
+    return {
+        name: Tensor.of_safetensors(one.get_dtype(), one.get_shape(), _Source(mapped, name))
+        for name, one in slices.items()
+    }
 
 
 def weights_mismatch(faults: list[str]) -> Failure:
