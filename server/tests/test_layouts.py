@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import assert_matches, edit_json, random_ids, save_tiny
+from checkpoints import assert_matches, edit_json, load_reference, random_ids, save_tiny
 from driving import complete, start_engine
+from families import save_case
 from safetensors.torch import load_file, save_file
 
 from text_gen import models
@@ -152,6 +153,12 @@ def test_known_namings_load(tmp_path, family, rename):
     original, copy, tensors = without_weights(tmp_path, family, **(GPT2 if family == "gpt2" else {}))
     save_file({rename(name): tensor for name, tensor in tensors.items()}, copy / "model.safetensors")
     assert_serves(copy, original)
+
+
+def test_a_family_that_transformers_renames_loads_under_its_names_in_memory(tmp_path):
+    load_reference(save_case(tmp_path, "nemotron_h")).save_pretrained(tmp_path, save_original_format=False)
+    assert "model.embeddings.weight" in read_tensors(tmp_path)
+    assert_serves(tmp_path, tmp_path)
 
 
 def test_a_head_that_differs_from_the_embedding_is_not_tied_to_it(tmp_path):

@@ -46,6 +46,9 @@ def arrange(model: Decoder, stored: Mapping[str, Tensor]) -> Layout:
     if not any(name.startswith(base) for name in tensors) and embedding.removeprefix(base) in tensors:
         notes.append(f"Adding the prefix `{base}` to the tensors' names")
         tensors = {name if name in _HEADS else base + name: tensor for name, tensor in tensors.items()}
+    # In memory, transformers has `model.` for Nemotron-H's `backbone.`, and it can save a model that way.
+    elif embedding not in tensors and "model." + embedding.removeprefix(base) in tensors:
+        tensors = {re.sub(r"^model\.", base, name): tensor for name, tensor in tensors.items()}
     if _is_tied(model) and embedding not in tensors and (head := _stored_head(tensors)):
         tensors[embedding] = head
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(model.ignored)}
