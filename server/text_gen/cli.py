@@ -92,7 +92,8 @@ def verify(
         from text_gen.backends.fallback.source import Source
         from text_gen.verify import PROMPTS, compare
 
-        source = Source.find(found.folder, trust_remote_code=trust_remote_code)
+        # The reference must not share our own reading of a wrapper.
+        source = Source.find(found.folder, trust_remote_code=trust_remote_code, keep_wrapper=True)
         findings = compare(source, tokenizer_source, flags, prompt or PROMPTS, tolerance)
         for finding in findings:
             typer.echo(finding.text)

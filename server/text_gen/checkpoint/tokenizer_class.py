@@ -35,6 +35,7 @@ REGISTERED: dict[str, str | None] = {
     "idefics2": "LlamaTokenizer",
     "idefics3": None,
     "internvl": "Qwen2Tokenizer",
+    "janus": None,
     "kimi_k2": None,
     "kimi_k25": GENERIC,
     "lfm2": None,

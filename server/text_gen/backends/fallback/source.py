@@ -37,13 +37,15 @@ class Source:
     is_unwrapped: bool = False
 
     @staticmethod
-    def find(folder: Path, *, trust_remote_code: bool) -> "Source":
+    def find(folder: Path, *, trust_remote_code: bool, keep_wrapper: bool = False) -> "Source":
+        """With `keep_wrapper`, a wrapper that transformers knows runs on its own class, towers and all."""
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         whole = Config.read(folder)
         has_own_code = bool(own_classes(whole))
         runs_own_code = has_own_code and trust_remote_code
-        fields = whole if runs_own_code else _servable_part(whole)
+        keep_wrapper = keep_wrapper and whole.text("model_type", "") in transformers.CONFIG_MAPPING
+        fields = whole if runs_own_code or keep_wrapper else _servable_part(whole)
         model_type = standard_type(fields.text("model_type", "custom" if has_own_code else None))
         if model_type not in transformers.CONFIG_MAPPING and not runs_own_code:
             raise _unknown_type(model_type, has_own_code=has_own_code)
