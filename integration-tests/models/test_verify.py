@@ -48,7 +48,9 @@ def test_rounded_weights_show_and_fail_a_tight_tolerance(tiny, monkeypatch):
 @pytest.mark.thorough
 @pytest.mark.parametrize("case", ["mistral3", "qwen3_vl_moe", "gemma4"])
 def test_a_wrapper_is_compared_as_its_text_model(tmp_path, case):
-    status, largest = verify(save_case(tmp_path, case), "--dtype", "float32")
+    # Qwen's own class would replace the rules of the tiny tokenizer.
+    (save_case(tmp_path, case) / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    status, largest = verify(tmp_path, "--dtype", "float32")
     assert status == 0
     assert largest < 0.002
 
