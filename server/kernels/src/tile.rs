@@ -145,10 +145,6 @@ impl Pieces {
         Self { total, count }
     }
 
-    pub fn largest(self) -> usize {
-        self.total.div_ceil(self.count.max(1))
-    }
-
     /// The piece that `item` is in.
     pub fn find(self, item: usize) -> usize {
         ((item + 1) * self.count - 1) / self.total

@@ -4,7 +4,10 @@
 //! for the lower ones. The inputs are in 4 and 5, and the weights in 6 and 7. Weights can reach a register only through
 //! memory, so each block is decoded there, one block before it is multiplied.
 
-use std::arch::{asm, x86_64::__cpuid_count};
+use std::arch::{
+    asm,
+    x86_64::{__cpuid_count, __m512i},
+};
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use half::bf16;
@@ -15,10 +18,7 @@ use super::{
     enter,
     panels::{GROUPS, PARTS},
 };
-use crate::{
-    memory::Line,
-    simd::{Avx512, Words},
-};
+use crate::{memory::Line, simd::Avx512};
 
 const REGISTER_ROWS: usize = 16;
 const ROW_BYTES: usize = size_of::<Line>();
@@ -180,13 +180,15 @@ impl<T: Tiles> Amx<T> {
         }
         let inputs = |block: usize| &tile.inputs[block * rows..][..rows];
         let mut decoded = [Block::zeroed(); 2];
-        weights.for_each_group(
+        weights.for_each_group::<_, _, REGISTER_ROWS, false>(
             simd,
             ahead,
+            0..blocks,
             #[inline(always)]
             |block, part, half, words| {
                 for (line, words) in decoded[block % 2][2 * part + half].iter_mut().zip(words) {
-                    simd.store_words(words, cast_slice_mut(&mut line.0));
+                    // SAFETY: the two are equally long, and any bits are valid in a line.
+                    *line = unsafe { std::mem::transmute::<__m512i, Line>(words) };
                 }
                 if part == PARTS - 1 && half == 1 && block > 0 {
                     // SAFETY: the registers were configured above, for this many rows.
@@ -233,7 +235,6 @@ impl<T: Tiles> Amx<T> {
 
 impl<T: Tiles> Dots for Amx<T> {
     type Simd = Avx512;
-    type Input = bf16;
     const TILE_ROWS: usize = 2 * REGISTER_ROWS;
 
     #[inline(always)]

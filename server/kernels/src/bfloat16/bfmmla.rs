@@ -7,7 +7,7 @@ use std::{
 
 use half::bf16;
 
-use super::{Ahead, BLOCK, Dots, PART, Tile, Weights};
+use super::{Ahead, BLOCK, Dots, PART, Tile, Weights, words::Words};
 use crate::{
     simd::{Neon, Simd},
     tile::with_rows,
@@ -38,14 +38,15 @@ impl Bfmmla {
                 *sums = from_fn(|columns| bytemuck::cast(rows_of(pair).map(|row| out[row * COLUMN_PAIRS + columns])));
             }
         }
-        weights.for_each_group(
+        weights.for_each_group::<_, _, ROWS, false>(
             self.0,
             ahead,
+            inputs,
             #[inline(always)]
-            |block, part, half, words| {
+            |inputs, part, half, words| {
                 let weights: [uint16x8_t; COLUMN_PAIRS / 2] = bytemuck::cast(words);
                 for (pair, sums) in sums[..ROWS.div_ceil(2)].iter_mut().enumerate() {
-                    let x = bytemuck::cast(rows_of(pair).map(|row| inputs[block][row].as_chunks::<PART>().0[part]));
+                    let x = bytemuck::cast(rows_of(pair).map(|row| inputs[row].as_chunks::<PART>().0[part]));
                     for (sums, weights) in sums[half * COLUMN_PAIRS / 2..].iter_mut().zip(weights) {
                         *sums = self.add_product(*sums, x, weights);
                     }
@@ -74,9 +75,17 @@ impl Bfmmla {
     }
 }
 
+impl Words for Neon {
+    type Words = [uint16x8_t; 2];
+
+    #[inline(always)]
+    fn load_words(self, from: &[bf16]) -> Self::Words {
+        bytemuck::cast::<[bf16; Self::PANEL], _>(*from.first_chunk().expect("a whole vector"))
+    }
+}
+
 impl Dots for Bfmmla {
     type Simd = Neon;
-    type Input = bf16;
     const TILE_ROWS: usize = Neon::TILE_ROWS;
 
     #[inline(always)]

@@ -7,11 +7,12 @@ use half::bf16;
 use super::{
     BLOCK, Bf16Dots, Bf16Panels, Dots, PART, dispatch_dots,
     panels::{GROUPS, PARTS, part_bytes},
+    words::{SHUFFLE_BYTES, Table, Words, byte_of_word},
 };
 use crate::{
     Cpu,
     memory::Disjoint,
-    simd::{SHUFFLE_BYTES, Simd, Words, byte_of_word},
+    simd::{Simd, prefetch},
     tile::stream_stride,
 };
 
@@ -22,15 +23,14 @@ const SAMPLED_BLOCKS: usize = 128;
 /// A raw group is kept beside its 12 bits a weight, so with a quarter of them nothing would be saved.
 const MOST_RAW_GROUPS: f32 = 0.2;
 
-type Table = [u8; SHUFFLE_BYTES];
 /// The words of one block, in the order that its instructions want, and room to spare if the panel is narrow.
 type Block = [u16; GROUPS * LARGEST_GROUP];
 
 impl Bf16Panels {
     /// `panels` has the weight rows of each panel.
-    pub fn pack(cpu: &mut Cpu, rounding: Option<Bf16Dots>, panels: &[Vec<&[bf16]>], inputs: usize) -> io::Result<Self> {
-        let (isa, width, blocks) = (cpu.isa, cpu.isa.panel(), inputs.div_ceil(BLOCK));
-        let table = dispatch_dots!(isa, rounding, |dots| choose_table(dots, panels, blocks));
+    pub fn pack(cpu: &mut Cpu, dots: Bf16Dots, panels: &[Vec<&[bf16]>], inputs: usize) -> io::Result<Self> {
+        let (width, blocks) = (cpu.isa.panel(), inputs.div_ceil(BLOCK));
+        let table = dispatch_dots!(dots, |dots| choose_table(dots, panels, blocks));
         let stream_stride = table.map_or(0, |_| stream_stride::<u8>(panels.len() * blocks * part_bytes(width)));
         let mut streams = cpu.weights.allocate(PARTS * stream_stride)?;
         let mut masks = cpu.weights.allocate(panels.len() * blocks * size_of::<u16>())?;
@@ -42,7 +42,7 @@ impl Bf16Panels {
                 let place = |stream| stream * stream_stride + panel * length;
                 // SAFETY: each panel has its own stretch of each stream.
                 let parts = from_fn(|stream| unsafe { bytes.part(place(stream)..place(stream) + length) });
-                dispatch_dots!(isa, rounding, |dots| encode(dots, table, &panels[panel], parts, masks));
+                dispatch_dots!(dots, |dots| encode(dots, table, &panels[panel], parts, masks));
             }),
         }
 
@@ -58,9 +58,9 @@ impl Bf16Panels {
         cpu.pool.run(panels.len(), |panel, _| {
             // SAFETY: the panels' raw groups lie end to end.
             let own = unsafe { words.part(before[panel] * 2 * width..before[panel + 1] * 2 * width) };
-            dispatch_dots!(isa, rounding, |dots| copy_raw(dots, &panels[panel], masks_of(panel), own));
+            dispatch_dots!(dots, |dots| copy_raw(dots, &panels[panel], masks_of(panel), own));
         });
-        Ok(Self { rounding, blocks, width, table: table.unwrap_or_default(), streams, masks, raw_before, raw })
+        Ok(Self { dots, blocks, width, table: table.unwrap_or_default(), streams, masks, raw_before, raw })
     }
 }
 
@@ -70,10 +70,12 @@ fn gather<D: Dots>(columns: &[&[bf16]], block: usize, parts: std::ops::Range<usi
     let part_len = PART * D::Simd::PANEL;
     for column in 0..D::Simd::PANEL {
         let weights = columns.get(column).map_or(&[][..], |weights| &weights[block * BLOCK..]);
+        prefetch(weights.as_ptr().wrapping_add(4 * BLOCK));
         let mut put = |weights: &[bf16; BLOCK]| {
             for part in parts.clone() {
-                for step in 0..PART {
-                    words[part * part_len + D::place(step, column)] = weights[part * PART + step].to_bits();
+                for step in (0..PART).step_by(2) {
+                    let pair = bytemuck::cast_slice(&weights[part * PART + step..][..2]);
+                    words[part * part_len + D::place(step, column)..][..2].copy_from_slice(pair);
                 }
             }
         };
@@ -109,31 +111,37 @@ fn choose_table<D: Dots>(_dots: D, panels: &[Vec<&[bf16]>], blocks: usize) -> Op
     (raw as f32 <= MOST_RAW_GROUPS * (samples * GROUPS) as f32).then_some(table)
 }
 
-/// Writes a panel's stretch of each stream, which holds zeros, and marks the groups that cannot be decoded from it.
+/// Writes a panel's stretch of each stream, and marks the groups that cannot be decoded from it.
 #[inline(always)]
 fn encode<D: Dots>(_dots: D, table: &Table, columns: &[&[bf16]], streams: [&mut [u8]; PARTS], masks: &mut [u16]) {
     const RUN: usize = SHUFFLE_BYTES / 2;
     let (width, mut words) = (2 * D::Simd::PANEL, [0; GROUPS * LARGEST_GROUP]);
     for (block, mask) in masks.iter_mut().enumerate() {
         gather::<D>(columns, block, 0..PARTS, &mut words);
-        for (group, words) in words.chunks_exact(width).take(GROUPS).enumerate() {
-            let mut ordered = [0u16; LARGEST_GROUP];
-            for (run, words) in words.chunks_exact(RUN).enumerate() {
-                ordered[byte_of_word(run * RUN, D::Simd::PANEL)..][..RUN].copy_from_slice(words);
-            }
-            let highs = ordered.map(|word| (word >> 8) as u8);
-            // Comparing with each entry vectorizes, and a look-up by the high byte would not.
-            let mut codes = [u8::MAX; LARGEST_GROUP];
-            for (code, &entry) in (0..).zip(table) {
-                for byte in 0..width {
-                    codes[byte] = if highs[byte] == entry { code } else { codes[byte] };
+        for (part, words) in words.chunks_exact(2 * width).take(PARTS).enumerate() {
+            // The low bytes of the two groups, and their codes.
+            let mut planes = [[0; LARGEST_GROUP]; 3];
+            for (half, words) in words.chunks_exact(width).enumerate() {
+                let (mut highs, mut codes) = ([0; LARGEST_GROUP], [u8::MAX; LARGEST_GROUP]);
+                for word in 0..width {
+                    (planes[half][word], highs[word]) = (words[word] as u8, (words[word] >> 8) as u8);
                 }
+                // Comparing with each entry vectorizes, and a look-up by the high byte would not.
+                for (code, &entry) in (0..).zip(table) {
+                    for word in 0..width {
+                        codes[word] = if highs[word] == entry { code } else { codes[word] };
+                    }
+                }
+                let is_raw = codes[..width].iter().fold(false, |any, &code| any | (code == u8::MAX));
+                *mask |= u16::from(is_raw) << (2 * part + half);
+                planes[2].iter_mut().zip(codes).for_each(|(pair, code)| *pair |= (code & 15) << (4 * half));
             }
-            *mask |= u16::from(codes[..width].iter().fold(0, |all, code| all | code) == u8::MAX) << group;
-            let (low, code_pairs) = streams[group / 2][block * 3 * width..][..3 * width].split_at_mut(2 * width);
-            low[group % 2 * width..][..width].iter_mut().zip(ordered).for_each(|(low, word)| *low = word as u8);
-            for (pair, code) in code_pairs.iter_mut().zip(codes) {
-                *pair = if group % 2 == 0 { code & 15 } else { *pair | code << 4 };
+            let to = &mut streams[part][block * 3 * width..][..3 * width];
+            for (to, plane) in to.chunks_exact_mut(width).zip(planes) {
+                prefetch(to.as_ptr().wrapping_add(12 * width));
+                for first in (0..width).step_by(RUN) {
+                    to[byte_of_word(first, D::Simd::PANEL)..][..RUN].copy_from_slice(&plane[first..][..RUN]);
+                }
             }
         }
     }

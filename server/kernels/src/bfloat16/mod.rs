@@ -1,7 +1,6 @@
-//! Products with bfloat16 weights, which are kept compressed and decoded in registers.
+//! Products on the processor's bfloat16 dot products, whose inputs are rounded to suit them. Sums are float32.
 //!
-//! Where the processor has bfloat16 dot products, the inputs may be rounded to suit them. Otherwise the weights are
-//! widened, and the arithmetic is float32. A matrix is packed for one of these, and uses it for any number of rows.
+//! A matrix is packed for one kind of instruction, and uses it for any number of rows.
 
 #[cfg(target_arch = "x86_64")]
 pub mod amx;
@@ -15,13 +14,13 @@ mod compress;
 mod panels;
 #[cfg(test)]
 mod tests;
-mod widened;
+mod words;
 
-use bytemuck::Pod;
+use half::bf16;
 pub use panels::{Ahead, Bf16Panels, Weights};
-pub use widened::Widened;
 
-use crate::{Isa, memory::Line, simd::Words};
+use self::words::Words;
+use crate::{Isa, memory::Line};
 
 /// The steps of a sum that are kept together. As many bfloat16 inputs fill a [`Line`].
 pub const BLOCK: usize = 32;
@@ -31,15 +30,12 @@ const PART: usize = 4;
 /// The instructions that multiply a tile of inputs by a panel of weights.
 pub trait Dots: Copy {
     type Simd: Words;
-    type Input: Pod;
     const TILE_ROWS: usize;
-    /// From this many tiles on, decoding a panel once into memory costs less than decoding it for each.
-    const TILES_TO_DECODE_ONCE: usize = usize::MAX;
 
     fn simd(self) -> Self::Simd;
-    /// Where a part keeps the weight of this step and column.
+    /// Where a part keeps the weight of this step and column. An odd step's comes right after the even one's.
     fn place(step: usize, column: usize) -> usize;
-    fn narrow(self, inputs: &[f32; BLOCK]) -> [Self::Input; BLOCK];
+    fn narrow(self, inputs: &[f32; BLOCK]) -> [bf16; BLOCK];
     fn multiply(self, tile: Tile, weights: Weights, ahead: Ahead);
 
     /// As `Simd::enter`.
@@ -51,7 +47,7 @@ pub trait Dots: Copy {
 
 pub struct Tile<'a> {
     pub rows: usize,
-    /// `[block][row][step]`, of `Dots::Input`.
+    /// A line for each row, block after block.
     pub inputs: &'a [Line],
     /// `[row][column]`.
     pub sums: &'a mut [f32],
@@ -107,22 +103,18 @@ impl Bf16Dots {
     }
 }
 
-/// Runs `body` with a value that implements [`Dots`]: that of `rounding`, or else the exact one for `isa`.
+/// As `dispatch`, with a value that implements [`Dots`].
 macro_rules! dispatch_dots {
-    ($isa:expr, $rounding:expr, |$dots:ident| $body:expr) => {
-        match $rounding {
+    ($kind:expr, |$dots:ident| $body:expr) => {
+        match $kind {
             #[cfg(target_arch = "x86_64")]
-            Some($crate::Bf16Dots::Amx($dots)) => $crate::bfloat16::enter!($dots, $body),
+            $crate::Bf16Dots::Amx($dots) => $crate::bfloat16::enter!($dots, $body),
             #[cfg(all(test, target_arch = "x86_64"))]
-            Some($crate::Bf16Dots::AmxModel($dots)) => $crate::bfloat16::enter!($dots, $body),
+            $crate::Bf16Dots::AmxModel($dots) => $crate::bfloat16::enter!($dots, $body),
             #[cfg(target_arch = "x86_64")]
-            Some($crate::Bf16Dots::Avx512($dots)) => $crate::bfloat16::enter!($dots, $body),
+            $crate::Bf16Dots::Avx512($dots) => $crate::bfloat16::enter!($dots, $body),
             #[cfg(target_arch = "aarch64")]
-            Some($crate::Bf16Dots::Bfmmla($dots)) => $crate::bfloat16::enter!($dots, $body),
-            None => $crate::simd::dispatch!($isa, |simd| {
-                let $dots = $crate::bfloat16::Widened(simd);
-                $body
-            }),
+            $crate::Bf16Dots::Bfmmla($dots) => $crate::bfloat16::enter!($dots, $body),
         }
     };
 }
@@ -138,16 +130,3 @@ macro_rules! enter {
     };
 }
 pub(crate) use {dispatch_dots, enter};
-
-/// Keeps a loop that needs all registers out of its caller. A function with target features is inlined into one with the
-/// same features whatever its attributes say, and this one has none.
-#[inline(never)]
-fn apart(work: impl FnOnce()) {
-    work();
-}
-
-/// The order that x86's instructions want: each column's weights for two steps lie side by side.
-#[cfg(target_arch = "x86_64")]
-const fn place_in_pairs(step: usize, column: usize, panel: usize) -> usize {
-    step / 2 * 2 * panel + 2 * column + step % 2
-}

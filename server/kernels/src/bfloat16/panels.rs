@@ -11,10 +11,13 @@
 
 use half::bf16;
 
-use super::{BLOCK, Bf16Dots, Dots, PART};
+use super::{
+    BLOCK, Bf16Dots, Dots, PART,
+    words::{Table, Words, byte_of_word, decode_word},
+};
 use crate::{
     memory::{Line, Region},
-    simd::{SHUFFLE_BYTES, Simd, Words, byte_of_word, decode_word, prefetch},
+    simd::{Simd, prefetch},
 };
 
 pub(super) const PARTS: usize = BLOCK / PART;
@@ -25,12 +28,12 @@ pub(super) const fn part_bytes(panel: usize) -> usize {
 }
 
 pub struct Bf16Panels {
-    /// The instructions that the weights are ordered for, if they round the inputs.
-    pub rounding: Option<Bf16Dots>,
+    /// The instructions that the weights are ordered for.
+    pub dots: Bf16Dots,
     /// In each panel.
     pub blocks: usize,
     pub(super) width: usize,
-    pub(super) table: [u8; SHUFFLE_BYTES],
+    pub(super) table: Table,
     /// Empty if all groups are raw.
     pub(super) streams: Region,
     /// A `u16` for each block, with a bit set for each of its raw groups.
@@ -108,10 +111,31 @@ pub struct Ahead {
     stream_stride: usize,
 }
 
+impl Ahead {
+    /// Whether so many tiles take turns that each fetches no more than a line for each part.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn is_one_line(self) -> bool {
+        self.stride <= size_of::<Line>()
+    }
+
+    #[inline(always)]
+    fn fetch(self, block: usize, part: usize, bytes: usize) {
+        let start = self.start.wrapping_add(block * self.stride + part * self.stream_stride);
+        for line in 0..bytes.div_ceil(size_of::<Line>()) {
+            prefetch(start.wrapping_add(line * size_of::<Line>()));
+        }
+    }
+}
+
+/// Moves the branch that calls it out of the way of the other.
+#[cold]
+#[inline]
+fn rarely() {}
+
 /// Some blocks of one panel.
 #[derive(Clone, Copy)]
 pub struct Weights<'a> {
-    table: [u8; SHUFFLE_BYTES],
+    table: Table,
     /// Has the part of every group that `masks` does not mark.
     streams: &'a [u8],
     stream_stride: usize,
@@ -121,80 +145,63 @@ pub struct Weights<'a> {
     raw_lead: usize,
 }
 
-impl<'a> Weights<'a> {
-    /// The lines that `decode_into` needs for so many blocks.
-    pub fn decoded_lines(blocks: usize, panel: usize) -> usize {
-        (blocks * (BLOCK * panel + 1) * size_of::<u16>()).div_ceil(size_of::<Line>())
-    }
-
-    pub fn is_compressed(&self) -> bool {
-        !self.streams.is_empty()
-    }
-
+impl Weights<'_> {
     #[inline(always)]
     pub(super) fn blocks(&self) -> usize {
         self.masks.len()
     }
 
-    /// The same weights, as raw groups in `space`.
+    /// Calls `work(block, part, half, group)` in order, with an item of `blocks` for each block. Meanwhile it fetches
+    /// `ahead`, so that memory and arithmetic overlap. `ROWS` is about how many rows `work` multiplies.
     #[inline(always)]
-    pub fn decode_into<S: Words>(self, simd: S, ahead: Ahead, space: &'a mut [Line]) -> Self {
-        let (raw, masks) = bytemuck::cast_slice_mut::<_, bf16>(space).split_at_mut(self.blocks() * BLOCK * S::PANEL);
-        self.for_each_group(
-            simd,
-            ahead,
-            #[inline(always)]
-            |block, part, half, [first, second]| {
-                let group = &mut raw[(block * GROUPS + 2 * part + half) * 2 * S::PANEL..];
-                simd.store_words(first, group);
-                simd.store_words(second, &mut group[S::PANEL..]);
-            },
-        );
-        let masks = bytemuck::cast_slice_mut(&mut masks[..self.blocks()]);
-        masks.fill(u16::MAX);
-        Self { streams: &[], masks, raw, raw_lead: 0, ..self }
-    }
-
-    /// Calls `work(block, part, half, group)` in order, while it fetches `ahead`, so that memory and arithmetic overlap.
-    #[inline(always)]
-    pub(super) fn for_each_group<S: Words>(
+    pub(super) fn for_each_group<S: Words, B: Copy, const ROWS: usize, const FETCHES_ONE_LINE: bool>(
         self,
         simd: S,
         ahead: Ahead,
-        mut work: impl FnMut(usize, usize, usize, [S::Words; 2]),
+        blocks: impl IntoIterator<Item = B>,
+        mut work: impl FnMut(B, usize, usize, [S::Words; 2]),
     ) {
         let Self { table, streams, stream_stride, masks, mut raw, raw_lead } = self;
         let width = 2 * S::PANEL;
-        for (block, mask) in masks.iter().enumerate() {
+        for (index, (mask, block)) in masks.iter().zip(blocks).enumerate() {
             prefetch(std::ptr::from_ref(mask).wrapping_add(size_of::<Line>()));
-            let (mut start, mut mask) = (block * part_bytes(S::PANEL), u32::from(*mask));
-            let mut next = ahead.start.wrapping_add(block * ahead.stride);
-            for part in 0..PARTS {
-                for line in 0..part_bytes(S::PANEL).div_ceil(size_of::<Line>()) {
-                    prefetch(next.wrapping_add(line * size_of::<Line>()));
-                }
-                macro_rules! group {
-                    ($half:literal) => {
-                        let words = if S::DECODES && mask & (1 << $half) == 0 {
-                            // SAFETY: the group is not raw, so the streams have its part.
-                            let bytes = unsafe { streams.get_unchecked(start..start + part_bytes(S::PANEL)) };
-                            simd.decode(&table, &bytes[$half * width..], &bytes[2 * width..], $half == 1)
-                        } else {
-                            let group;
-                            // SAFETY: `raw` has a group for each bit of `masks`, and without `DECODES` all bits are set.
-                            (group, raw) = unsafe { raw.split_at_unchecked(width) };
-                            for word in (0..width).step_by(size_of::<Line>() / size_of::<bf16>()) {
-                                prefetch(group.as_ptr().wrapping_add(raw_lead + word));
-                            }
-                            [simd.load_words(group), simd.load_words(&group[S::PANEL..])]
-                        };
-                        work(block, part, $half, words);
+            let (mut start, mut mask) = (index * part_bytes(S::PANEL), u32::from(*mask));
+            // Macros, since `work` has to be inlined with a constant `half`.
+            macro_rules! group {
+                ($part:expr, $half:literal, $may_be_raw:literal) => {
+                    let words = if S::DECODES && !($may_be_raw && mask & (1 << $half) != 0) {
+                        // SAFETY: the group is not raw, so the streams have its part.
+                        let bytes = unsafe { streams.get_unchecked(start..start + part_bytes(S::PANEL)) };
+                        simd.decode(&table, &bytes[$half * width..], &bytes[2 * width..], $half == 1)
+                    } else {
+                        if S::DECODES {
+                            rarely();
+                        }
+                        let group;
+                        // SAFETY: `raw` has a group for each bit of `masks`, and without `DECODES` all bits are set.
+                        (group, raw) = unsafe { raw.split_at_unchecked(width) };
+                        for word in (0..width).step_by(size_of::<Line>() / size_of::<bf16>()) {
+                            prefetch(group.as_ptr().wrapping_add(raw_lead + word));
+                        }
+                        [simd.load_words(group), simd.load_words(&group[S::PANEL..])]
                     };
-                }
-                group!(0);
-                group!(1);
-                (start, mask, next) = (start + stream_stride, mask >> 2, next.wrapping_add(ahead.stream_stride));
+                    work(block, $part, $half, words);
+                };
             }
+            macro_rules! parts {
+                (may_be_raw: $may_be_raw:literal) => {
+                    for part in 0..PARTS {
+                        if S::DECODES {
+                            ahead.fetch(index, part, if FETCHES_ONE_LINE { 1 } else { part_bytes(S::PANEL) });
+                        }
+                        group!(part, 0, $may_be_raw);
+                        group!(part, 1, $may_be_raw);
+                        (start, mask) = (start + stream_stride, mask >> 2);
+                    }
+                };
+            }
+            // With few rows, the tests of the mask would be a good part of all instructions.
+            if S::DECODES && ROWS <= 4 && mask == 0 { parts!(may_be_raw: false) } else { parts!(may_be_raw: true) }
         }
     }
 }

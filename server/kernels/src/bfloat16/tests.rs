@@ -91,7 +91,7 @@ fn every_bit_pattern_is_read_back_whether_or_not_the_matrix_compresses() {
 #[test]
 fn a_trained_matrix_takes_about_12_bits_a_weight_and_any_other_about_16() {
     let (inputs, outputs) = (1024, 1024);
-    for (isa, dots) in arithmetics() {
+    for (isa, dots) in arithmetics().filter_map(|(isa, dots)| Some((isa, dots?))) {
         let bits = |period| {
             let weights = weights(outputs * inputs, period);
             let panels: Vec<Vec<_>> =

@@ -7,9 +7,10 @@ use crate::tile::Pieces;
 /// A task's share of `x`, this many rows by `PASS_LINES` at a time, is at most about a second-level cache in size.
 const TASK_ROWS: usize = 96;
 const PASS_LINES: usize = 96;
-/// A share of `x` that is larger than this is read anew by every task, so each takes `DEEP_TASK_PANELS`.
+/// A share of `x` that is larger than this is read anew by every task.
 const RESIDENT_LINES: usize = 4096;
-const DEEP_TASK_PANELS: usize = 4;
+/// Then each task takes this many panels. So it does if there are plenty, since a task has a cost of its own.
+const WIDE_TASK_PANELS: usize = 4;
 /// Packing fewer lines than this takes less time than waiting for other threads to do it.
 const SHARED_LINES: usize = 512;
 
@@ -54,8 +55,11 @@ impl Division {
         let passes = Pieces::new(blocks, if tiles.count > 1 { PASS_LINES / block_lines } else { usize::MAX });
         let fewest = tiles.count.div_ceil(TASK_ROWS / tile_rows);
         let lines = rows.min(TASK_ROWS) * blocks * block_lines;
-        let is_deep = passes.count > 1 && lines > RESIDENT_LINES && fewest * panels >= 4 * threads * DEEP_TASK_PANELS;
-        let task_panels = if is_deep { DEEP_TASK_PANELS } else { halves };
+        let is_deep = passes.count > 1 && lines > RESIDENT_LINES && fewest * panels >= 4 * threads * WIDE_TASK_PANELS;
+        let is_plentiful = passes.count == 1 && panels >= 32 * threads * WIDE_TASK_PANELS;
+        let task_panels = if is_deep || is_plentiful { WIDE_TASK_PANELS } else { halves };
+        // If they can, threads keep to their own rows, which then stay in their caches from one product to the next.
+        let fewest = if fewest > threads { fewest.next_multiple_of(threads).min(tiles.count) } else { fewest };
 
         // More tasks of fewer rows even out the threads' work, but each has to read its weights, at about a tile's cost.
         let column_tasks = panels.div_ceil(task_panels);

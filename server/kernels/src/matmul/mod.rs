@@ -13,9 +13,9 @@ use std::io;
 pub(crate) use self::input::Input;
 use self::{integer_matrix::IntegerPanels, output::Output, product::Floats};
 use crate::{
-    Activation, Bf16Dots, Bits, Cpu, Dtype, Element, Isa, bf16,
+    Activation, Bf16Dots, Bits, Cpu, Dtype, Element, bf16,
     bfloat16::{Bf16Panels, dispatch_dots},
-    f16,
+    element::with_element,
     memory::{Disjoint, LINE, Region},
     tile::{Order, STREAMS},
 };
@@ -31,9 +31,9 @@ pub struct Epilogue {
 
 /// Panels, spread over streams and padded with zeros. When gated, panels of gates and of values alternate.
 enum Storage {
-    F32(Region),
-    F16(Region),
-    Bf16(Bf16Panels),
+    /// Multiplied in float32.
+    Widened(Dtype, Region),
+    Dots(Bf16Panels),
     Integers(IntegerPanels),
 }
 
@@ -54,11 +54,10 @@ pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item =
         assert!(x.has_width(matrix.inputs) && out.len() == x.rows * matrix.outputs);
         assert_eq!(matrix.panel_width, cpu.isa.panel(), "packed for another instruction set");
         let output = Output { matrix, residual, out: Disjoint::new(out) };
-        let mut push = |weights, output| floats.push(product::Product::new(matrix.isa, threads, weights, x, output));
+        let mut push = |weights, output| floats.push(product::Product::new(cpu.isa, threads, weights, x, output));
         match &matrix.storage {
-            Storage::F32(panels) => push(Floats::F32(panels.get()), output),
-            Storage::F16(panels) => push(Floats::F16(panels.get()), output),
-            Storage::Bf16(panels) => push(Floats::Bf16(panels), output),
+            Storage::Widened(dtype, panels) => push(Floats::Widened(*dtype, panels), output),
+            Storage::Dots(panels) => push(Floats::Dots(panels), output),
             Storage::Integers(panels) => integers.push(integer_product::Product::new(cpu, threads, panels, x, output)),
         }
     }
@@ -71,7 +70,6 @@ pub struct Matrix {
     /// In the order of the panels' columns.
     bias: Option<Vec<f32>>,
     storage: Storage,
-    isa: Isa,
     panel_width: usize,
     activation: Activation,
     gated: bool,
@@ -105,17 +103,18 @@ impl Matrix {
         cpu: &mut Cpu,
         rows: &[&[E]],
         inputs: usize,
-        rounding: Option<Bf16Dots>,
+        dots: Option<Bf16Dots>,
         epilogue: Epilogue,
     ) -> io::Result<Self> {
-        if E::DTYPE == Dtype::Bf16 {
+        if let (Dtype::Bf16, Some(dots)) = (E::DTYPE, dots) {
             let rows: Vec<&[bf16]> = rows.iter().map(|row| bytemuck::cast_slice(row)).collect();
             return Self::from_panels(cpu, &rows, inputs, epilogue, |cpu, panels| {
-                Bf16Panels::pack(cpu, rounding, panels, inputs).map(Storage::Bf16)
+                Bf16Panels::pack(cpu, dots, panels, inputs).map(Storage::Dots)
             });
         }
-        let storage = if E::DTYPE == Dtype::F32 { Storage::F32 } else { Storage::F16 };
-        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| spread(cpu, panels, inputs).map(storage))
+        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| {
+            Ok(Storage::Widened(E::DTYPE, spread(cpu, panels, inputs)?))
+        })
     }
 
     /// `pack` is given the weight rows of each panel.
@@ -143,7 +142,7 @@ impl Matrix {
             let at = |index| source_row(index / width, index % width).map_or(0.0, |row| bias[row]);
             (0..panel_count * width).map(at).collect()
         });
-        Ok(Self { bias, storage, isa: cpu.isa, panel_width: width, activation, gated, inputs, outputs })
+        Ok(Self { bias, storage, panel_width: width, activation, gated, inputs, outputs })
     }
 
     pub fn inputs(&self) -> usize {
@@ -191,10 +190,11 @@ impl Matrix {
         assert!(!self.gated && row < self.outputs);
         let width = self.panel_width;
         match self.storage {
-            Storage::F32(ref panels) => self.read_spread::<f32>(panels.get(), row, out),
-            Storage::F16(ref panels) => self.read_spread::<f16>(panels.get(), row, out),
-            Storage::Bf16(ref panels) => {
-                dispatch_dots!(self.isa, panels.rounding, |dots| panels.read_row(dots, row / width, row % width, out))
+            Storage::Widened(dtype, ref panels) => {
+                with_element!(dtype, |E| self.read_spread::<E>(panels.get(), row, out))
+            }
+            Storage::Dots(ref panels) => {
+                dispatch_dots!(panels.dots, |dots| panels.read_row(dots, row / width, row % width, out))
             }
             Storage::Integers(ref panels) => panels.read_row(row / width, row % width, out),
         }

@@ -2,8 +2,6 @@
 
 use std::{array::from_fn, ops::Range};
 
-use half::f16;
-
 use super::{
     Input, Matrix,
     division::{Division, Shape, Task},
@@ -11,23 +9,23 @@ use super::{
     plan::Plan,
 };
 use crate::{
-    Element, Isa,
-    bfloat16::{BLOCK, Bf16Panels, Dots, Tile, Weights, dispatch_dots, enter},
-    memory::{Disjoint, LINE, Line, Scratch},
+    Dtype, Element, Isa,
+    bfloat16::{Bf16Panels, Dots, Tile, dispatch_dots},
+    element::with_element,
+    memory::{Disjoint, LINE, Line, Region, Scratch},
     simd::{Simd, dispatch},
     tile::{Ahead, Order, Panel, Sums, with_rows},
 };
 
 /// A lone tile waits on memory, and fetches this many lines ahead in each of its own streams.
 const LONE_TILE_LOOKAHEAD: usize = 16;
-/// The same in weights, for those in bfloat16.
-const LONE_TILE_LOOKAHEAD_BF16: usize = 3072;
+/// The same in blocks, for dot products.
+const LONE_TILE_LOOKAHEAD_BLOCKS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub enum Floats<'a> {
-    F32(&'a [f32]),
-    F16(&'a [f16]),
-    Bf16(&'a Bf16Panels),
+    Widened(Dtype, &'a Region),
+    Dots(&'a Bf16Panels),
 }
 
 pub struct Product<'a> {
@@ -35,7 +33,8 @@ pub struct Product<'a> {
     matrix: &'a Matrix,
     weights: Floats<'a>,
     x: Input<'a>,
-    shape: Shape,
+    /// The lines of a packed row.
+    blocks: usize,
     division: Division,
     output: Output<'a>,
 }
@@ -43,41 +42,37 @@ pub struct Product<'a> {
 impl<'a> Product<'a> {
     /// `threads` is this product's share of them.
     pub fn new(isa: Isa, threads: usize, weights: Floats<'a>, x: Input<'a>, output: Output<'a>) -> Self {
-        fn sizes<D: Dots>(_: D) -> (usize, usize) {
-            (D::TILE_ROWS, size_of::<[D::Input; BLOCK]>() / size_of::<Line>())
+        fn tile_rows<D: Dots>(_: D) -> usize {
+            D::TILE_ROWS
         }
         let matrix = output.matrix;
-        let (blocks, (tile_rows, block_lines)) = match weights {
-            Floats::Bf16(panels) => (panels.blocks, dispatch_dots!(isa, panels.rounding, |dots| sizes(dots))),
-            _ => (matrix.depth() / LINE, (isa.tile_rows(), 1)),
+        let (blocks, tile_rows) = match weights {
+            Floats::Widened(..) => (matrix.depth() / LINE, isa.tile_rows()),
+            Floats::Dots(panels) => (panels.blocks, dispatch_dots!(panels.dots, |dots| tile_rows(dots))),
         };
         let (panels, halves) = (matrix.panel_count(), matrix.halves());
-        let shape = Shape { rows: x.rows, tile_rows, blocks, block_lines, panels, halves };
-        Self { isa, matrix, weights, x, shape, division: Division::new(shape, threads), output }
-    }
-
-    fn row_lines(&self) -> usize {
-        self.shape.blocks * self.shape.block_lines
+        let shape = Shape { rows: x.rows, tile_rows, blocks, block_lines: 1, panels, halves };
+        Self { isa, matrix, weights, x, blocks, division: Division::new(shape, threads), output }
     }
 
     /// Writes these `rows` of a `tile`, in a space where tiles lie end to end from that of row `first` on.
     fn pack(&self, rows: Range<usize>, tile: Range<usize>, first: usize, space: &Disjoint<Line>, spare: &mut [f32]) {
-        let (spare, lines) = (&mut spare[..self.matrix.inputs], self.shape.block_lines);
-        let place = |row: usize, block: usize| {
-            let start = (tile.start - first) * self.row_lines() + (block * tile.len() + row - tile.start) * lines;
-            // SAFETY: each block of each row has lines of its own, and a row is packed by one task.
-            unsafe { space.part(start..start + lines) }
+        let spare = &mut spare[..self.matrix.inputs];
+        let line = |row: usize, block: usize| {
+            let index = (tile.start - first) * self.blocks + block * tile.len() + row - tile.start;
+            // SAFETY: each block of each row has a line of its own, and a row is packed by one task.
+            unsafe { &mut space.part(index..index + 1)[0] }
         };
         match self.weights {
-            Floats::Bf16(panels) => dispatch_dots!(self.isa, panels.rounding, |dots| for row in rows {
+            Floats::Widened(..) => dispatch!(self.isa, |simd| for row in rows {
+                for_each_block(self.x.row(simd, row, spare), |block, values| *line(row, block) = Line(*values));
+            }),
+            Floats::Dots(panels) => dispatch_dots!(panels.dots, |dots| for row in rows {
                 for_each_block(
                     self.x.row(dots.simd(), row, spare),
                     #[inline(always)]
-                    |block, values| bytemuck::cast_slice_mut(place(row, block)).copy_from_slice(&dots.narrow(values)),
+                    |block, values| *line(row, block) = bytemuck::cast(dots.narrow(values)),
                 );
-            }),
-            _ => dispatch!(self.isa, |simd| for row in rows {
-                for_each_block(self.x.row(simd, row, spare), |block, values| place(row, block)[0] = Line(*values));
             }),
         }
     }
@@ -97,7 +92,7 @@ fn for_each_block<const SIZE: usize>(values: &[f32], mut work: impl FnMut(usize,
 
 impl Plan for Product<'_> {
     fn shared_lines(&self) -> usize {
-        if self.division.shares_input { self.x.rows * self.row_lines() } else { 0 }
+        if self.division.shares_input { self.x.rows * self.blocks } else { 0 }
     }
 
     fn packing_tasks(&self) -> usize {
@@ -117,31 +112,28 @@ impl Plan for Product<'_> {
         let (isa, division, width) = (self.isa, &self.division, self.matrix.panel_width);
         let task = division.task(task);
         let rows = division.tiles.span(task.tiles.clone());
-        let own_lines = if division.shares_input { 0 } else { rows.len() * self.row_lines() };
+        let own_lines = if division.shares_input { 0 } else { rows.len() * self.blocks };
         let spare_lines = self.matrix.inputs.max(rows.len() * division.task_panels() * width).div_ceil(LINE);
-        let decoded_lines =
-            Weights::decoded_lines(division.passes.largest(), width) * usize::from(task.tiles.len() > 1);
-        let (space, is_packed) = scratch.labelled(first_label + task.row_task, own_lines + spare_lines + decoded_lines);
-        let (own, space) = space.split_at_mut(own_lines);
-        let (spare, decoded) = space.split_at_mut(spare_lines);
+        let (space, is_packed) = scratch.labelled(first_label + task.row_task, own_lines + spare_lines);
+        let (own, spare) = space.split_at_mut(own_lines);
         let spare = bytemuck::cast_slice_mut(spare);
         if !division.shares_input && !is_packed {
             for tile in task.tiles.clone().map(|tile| division.tiles.get(tile)) {
                 self.pack(tile.clone(), tile, rows.start, &Disjoint::new(own), spare);
             }
         }
-        let packed = if division.shares_input { &shared[rows.start * self.row_lines()..] } else { &*own };
+        let packed = if division.shares_input { &shared[rows.start * self.blocks..] } else { &*own };
         let sums = &mut spare[..task.panels.len() * rows.len() * width];
         if self.matrix.inputs == 0 {
             // A rank with no share of the inputs makes no pass, which would have written the sums.
             sums.fill(0.0);
         }
         match self.weights {
-            Floats::F32(weights) => dispatch!(isa, |simd| self.sum_widened(simd, weights, packed, &task, sums)),
-            Floats::F16(weights) => dispatch!(isa, |simd| self.sum_widened(simd, weights, packed, &task, sums)),
-            Floats::Bf16(weights) => {
-                dispatch_dots!(isa, weights.rounding, |dots| self
-                    .sum_bf16(dots, weights, packed, &task, sums, decoded));
+            Floats::Widened(dtype, weights) => with_element!(dtype, |E| {
+                dispatch!(isa, |simd| self.sum_widened::<_, E>(simd, weights.get(), packed, &task, sums))
+            }),
+            Floats::Dots(weights) => {
+                dispatch_dots!(weights.dots, |dots| self.sum_dots(dots, weights, packed, &task, sums))
             }
         }
         dispatch!(isa, |simd| self.output.finish(simd, rows, task.panels.start, sums));
@@ -163,7 +155,7 @@ impl Product<'_> {
         for (turn, rows) in task.tiles.clone().map(|tile| self.division.tiles.get(tile)).enumerate() {
             self.output.prefetch(rows.clone(), panel / self.matrix.halves() * width, width);
             let (first, rows) = (rows.start - all.start, rows.len());
-            let inputs = &packed[first * self.row_lines() + pass.start * rows * self.shape.block_lines..];
+            let inputs = &packed[first * self.blocks + pass.start * rows..];
             let sums = &mut sums[((panel - task.panels.start) * all.len() + first) * width..];
             work(turn, Tile { rows, inputs, sums, is_first: pass.start == 0 });
         }
@@ -171,7 +163,7 @@ impl Product<'_> {
 
     #[inline(always)]
     fn sum_widened<S: Simd, E: Element>(&self, simd: S, weights: &[E], packed: &[Line], task: &Task, sums: &mut [f32]) {
-        let (order, lines, turns) = (self.matrix.order::<E>(), self.shape.blocks, task.tiles.len());
+        let (order, lines, turns) = (self.matrix.order::<E>(), self.blocks, task.tiles.len());
         let start = |(panel, line): (usize, usize)| (panel * lines + line) * order.line_stride;
         for pass in self.division.passes.iter() {
             for panel in task.panels.clone() {
@@ -204,27 +196,16 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    fn sum_bf16<D: Dots>(
-        &self,
-        dots: D,
-        panels: &Bf16Panels,
-        packed: &[Line],
-        task: &Task,
-        sums: &mut [f32],
-        decoded: &mut [Line],
-    ) {
+    fn sum_dots<D: Dots>(&self, dots: D, panels: &Bf16Panels, packed: &[Line], task: &Task, sums: &mut [f32]) {
         let (blocks, turns) = (panels.blocks, task.tiles.len());
         for pass in self.division.passes.iter() {
             for panel in task.panels.clone() {
-                let lookahead = (panel, pass.start + LONE_TILE_LOOKAHEAD_BF16 / (BLOCK * D::Simd::PANEL));
+                let lookahead = (panel, pass.start + LONE_TILE_LOOKAHEAD_BLOCKS);
                 let next = if turns == 1 { lookahead } else { Division::after(&task.panels, panel, &pass, blocks) };
                 let ahead = |(panel, block), turn, turns| {
                     panels.ahead::<D::Simd>(panel * blocks + block, pass.len(), turn, turns)
                 };
-                let mut weights = panels.get::<D::Simd>(panel, pass.clone());
-                if turns >= D::TILES_TO_DECODE_ONCE && weights.is_compressed() {
-                    weights = enter!(dots, weights.decode_into(dots.simd(), ahead(lookahead, 0, 1), decoded));
-                }
+                let weights = panels.get::<D::Simd>(panel, pass.clone());
                 self.for_each_tile(
                     task,
                     (panel, &pass),

@@ -7,13 +7,10 @@ mod neon;
 mod neon_integers;
 mod portable;
 mod portable_integers;
-mod words;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 #[cfg(target_arch = "x86_64")]
 mod x86_integers;
-#[cfg(target_arch = "x86_64")]
-mod x86_words;
 
 use half::{bf16, f16};
 pub(crate) use integers::{Integers, STEP};
@@ -22,7 +19,6 @@ pub(crate) use neon::Neon;
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon_integers::NeonIntegers;
 pub(crate) use portable::Portable;
-pub(crate) use words::{SHUFFLE_BYTES, Words, byte_of_word, decode_word};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
 #[cfg(target_arch = "x86_64")]
