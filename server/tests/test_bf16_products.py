@@ -1,11 +1,13 @@
 """Products that round their inputs to bfloat16, on each such instruction that this processor has."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from checkpoints import assert_matches, random_ids, save_tiny
 from driving import complete, load_backend, start_engine
-from test_kernels import Harness
+from test_kernels import Harness, ragged
 
 from text_gen import _native
 from text_gen.backends.cpu import instruction_set
@@ -38,6 +40,17 @@ def test_only_the_input_is_rounded_and_only_after_its_norm(harness, outputs, inp
 def test_other_weights_and_exact_matrices_round_nothing(harness, dtype, exact):
     matrix = harness.matrix(50, 70, dtype, exact=exact)
     harness.check(lambda ops, x: ops.linear(x, matrix), harness.random(20, 70))
+
+
+@pytest.mark.parametrize("kept", [range(9), [2, 4, 5], [8]])
+def test_the_first_token_of_each_sequence_is_not_rounded(harness, kept):
+    table, matrix = harness.matrix(9, 70, "float32"), harness.matrix(50, 70)
+    batch = ragged(np.zeros((3, 1), np.uint32), {0: range(3), 1: range(7, 8), 2: range(5)})
+    batch = replace(batch, tokens=np.arange(9, dtype=np.uint32), logits_indices=np.array(kept, np.uint32))
+    actual = harness.record(lambda ops: ops.linear(ops.embed(table, 0), matrix), []).replay(batch)
+    x = harness.matrices[table].parts[0]
+    x = np.where(batch.positions[:, None] == 0, x, rounded(x))[kept]
+    np.testing.assert_allclose(actual, harness.reference(lambda ops, x: ops.linear(x, matrix), [x]), atol=5e-6)
 
 
 def test_the_default_rounds_the_same_in_any_chunks_and_float32_does_not_round(tmp_path):

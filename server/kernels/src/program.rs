@@ -108,6 +108,9 @@ pub struct Program {
     scratch: Buffer,
     /// The last operation that needs every row. After it rows do not meet, so only `logits_indices` are computed.
     last_on_all_rows: Option<Value>,
+    /// The rows at position 0. Models give that token a few huge activations, which their last layers cancel, so
+    /// rounding its inputs moves its logprobs far more than any other's.
+    first_tokens: Vec<usize>,
 }
 
 struct Stored {
@@ -197,6 +200,8 @@ impl Program {
     /// Runs on `rows` rows. A program that embeds or attends takes them from `batch`, and outputs its `logits_indices`.
     pub fn run(&mut self, cpu: &mut Cpu, mut rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
         batch.check();
+        self.first_tokens.clear();
+        self.first_tokens.extend(batch.rows().enumerate().filter(|(_, (_, position))| *position == 0).map(|(row, _)| row));
         let last = self.ops.len() - 1;
         for value in 0..=last {
             let narrows = self.last_on_all_rows == Some(value);
@@ -226,6 +231,7 @@ impl Program {
     }
 
     fn keep_rows(&mut self, rows: usize, logits_indices: &[u32]) {
+        self.first_tokens.retain_mut(|row| logits_indices.binary_search(&(*row as u32)).map(|kept| *row = kept).is_ok());
         for Stored { width, buffer, .. } in &mut self.values {
             let Some(buffer) = buffer else { continue };
             let values = buffer.floats(rows * *width);
@@ -261,7 +267,7 @@ impl Program {
             }),
             Op::Linear { x, matrix, residual } => {
                 let x = Input::plain(rows, get(*x)).with_norm(values[value].own_norm.as_deref());
-                matrix.multiply(cpu, x, residual.map(get), out);
+                matrix.multiply(cpu, x.with_precise_rows(&self.first_tokens), residual.map(get), out);
             }
             Op::AddScaled { a, b, factor } => cpu.for_each_row(out, width, |row, out| {
                 out.iter_mut().zip(row_of(*b, row)).for_each(|(out, b)| *out = *factor * b);

@@ -74,6 +74,29 @@ fn a_row_of_a_deep_product_is_the_same_in_any_batch_and_on_any_threads() {
 }
 
 #[test]
+fn a_precise_row_is_all_but_exact_and_the_same_in_any_batch() {
+    let (rows, inputs, outputs, precise) = (101, 3301, 40, [0, 13, 14, 100]);
+    let (weights, x) = (weights(outputs * inputs, 997), numbers(rows * inputs, 2));
+    for (isa, dots) in arithmetics().filter(|(_, dots)| dots.is_some()) {
+        let (mut cpu, matrix) = pack((isa, None), 1, &weights, inputs);
+        let exact = multiply(&mut cpu, &matrix, &x);
+        let (mut cpu, matrix) = pack((isa, dots), 3, &weights, inputs);
+        let (rounded, mut out) = (multiply(&mut cpu, &matrix, &x), vec![0.0; rows * outputs]);
+        matrix.multiply(&mut cpu, Input::plain(rows, &x).with_precise_rows(&precise), None, &mut out);
+        for (row, out) in out.chunks(outputs).enumerate() {
+            let mut expected = rounded[row * outputs..][..outputs].to_vec();
+            if precise.contains(&row) {
+                let error = |out: &[f32]| out.iter().zip(&exact[row * outputs..]).map(|(a, b)| (a - b).abs()).sum::<f32>();
+                assert!(error(out) < error(&expected) / 50.0, "{dots:?}, row {row}");
+                let alone = Input::plain(1, &x[row * inputs..][..inputs]).with_precise_rows(&[0]);
+                matrix.multiply(&mut cpu, alone, None, &mut expected);
+            }
+            assert_eq!(out, expected, "{dots:?}, row {row}");
+        }
+    }
+}
+
+#[test]
 fn every_bit_pattern_is_read_back_whether_or_not_the_matrix_compresses() {
     let all = (0..=u16::MAX).map(bf16::from_bits);
     let mut sparse = weights(1 << 18, usize::MAX);

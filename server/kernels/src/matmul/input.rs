@@ -1,5 +1,7 @@
 //! The left side of a product. A norm is applied as its rows are packed, which saves a trip through memory.
 
+use std::ops::Range;
+
 use crate::{Norm, simd::Simd};
 
 #[derive(Clone, Copy)]
@@ -9,20 +11,31 @@ pub struct Input<'a> {
     pub norm: Option<&'a Norm>,
     /// Which rows of `values` are meant, if not all.
     pub indices: Option<&'a [u32]>,
+    /// The rows, ascending, for which bfloat16 dot products also multiply what the rounding left out.
+    pub precise_rows: &'a [usize],
 }
 
 impl<'a> Input<'a> {
     pub fn plain(rows: usize, values: &'a [f32]) -> Self {
-        Self { rows, values, norm: None, indices: None }
+        Self { rows, values, norm: None, indices: None, precise_rows: &[] }
     }
 
     /// Row `i` is row `indices[i]` of `values`.
     pub fn gathered(values: &'a [f32], indices: &'a [u32]) -> Self {
-        Self { rows: indices.len(), values, norm: None, indices: Some(indices) }
+        Self { indices: Some(indices), ..Self::plain(indices.len(), values) }
     }
 
     pub fn with_norm(self, norm: Option<&'a Norm>) -> Self {
         Self { norm, ..self }
+    }
+
+    pub fn with_precise_rows(self, precise_rows: &'a [usize]) -> Self {
+        Self { precise_rows, ..self }
+    }
+
+    pub(super) fn precise_in(&self, rows: &Range<usize>) -> &'a [usize] {
+        let before = |end: usize| self.precise_rows.partition_point(|&row| row < end);
+        &self.precise_rows[before(rows.start)..before(rows.end)]
     }
 
     pub(super) fn has_width(&self, width: usize) -> bool {

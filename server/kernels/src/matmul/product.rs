@@ -114,13 +114,19 @@ impl Plan for Product<'_> {
         let rows = division.tiles.span(task.tiles.clone());
         let own_lines = if division.shares_input { 0 } else { rows.len() * self.blocks };
         let spare_lines = self.matrix.inputs.max(rows.len() * division.task_panels() * width).div_ceil(LINE);
-        let (space, is_packed) = scratch.labelled(first_label + task.row_task, own_lines + spare_lines);
-        let (own, spare) = space.split_at_mut(own_lines);
+        let precise = if matches!(self.weights, Floats::Dots(_)) { self.x.precise_in(&rows) } else { &[] };
+        let remainder_lines = precise.len() * self.blocks;
+        let (space, is_packed) = scratch.labelled(first_label + task.row_task, own_lines + remainder_lines + spare_lines);
+        let (own, space) = space.split_at_mut(own_lines);
+        let (remainders, spare) = space.split_at_mut(remainder_lines);
         let spare = bytemuck::cast_slice_mut(spare);
         if !division.shares_input && !is_packed {
             for tile in task.tiles.clone().map(|tile| division.tiles.get(tile)) {
                 self.pack(tile.clone(), tile, rows.start, &Disjoint::new(own), spare);
             }
+        }
+        if let Floats::Dots(weights) = self.weights && !precise.is_empty() && !is_packed {
+            dispatch_dots!(weights.dots, |dots| self.pack_remainders(dots, precise, remainders, spare));
         }
         let packed = if division.shares_input { &shared[rows.start * self.blocks..] } else { &*own };
         let sums = &mut spare[..task.panels.len() * rows.len() * width];
@@ -133,7 +139,10 @@ impl Plan for Product<'_> {
                 dispatch!(isa, |simd| self.sum_widened::<_, E>(simd, weights.get(), packed, &task, sums))
             }),
             Floats::Dots(weights) => {
-                dispatch_dots!(weights.dots, |dots| self.sum_dots(dots, weights, packed, &task, sums))
+                dispatch_dots!(weights.dots, |dots| {
+                    self.sum_dots(dots, weights, packed, &task, sums);
+                    self.add_remainders(dots, weights, remainders, &task, sums);
+                })
             }
         }
         dispatch!(isa, |simd| self.output.finish(simd, rows, task.panels.start, sums));
@@ -191,6 +200,39 @@ impl Product<'_> {
                         });
                     },
                 );
+            }
+        }
+    }
+
+    /// What rounding leaves out of each of these rows, itself rounded.
+    #[inline(always)]
+    fn pack_remainders<D: Dots>(&self, dots: D, rows: &[usize], lines: &mut [Line], spare: &mut [f32]) {
+        for (index, &row) in rows.iter().enumerate() {
+            for_each_block(
+                self.x.row(dots.simd(), row, &mut spare[..self.matrix.inputs]),
+                #[inline(always)]
+                |block, values| {
+                    let rounded = dots.narrow(values);
+                    let remainders = from_fn(|step| values[step] - rounded[step].to_f32());
+                    lines[index * self.blocks + block] = bytemuck::cast(dots.narrow(&remainders));
+                },
+            );
+        }
+    }
+
+    /// This comes after all passes, so that the order of a sum does not depend on their number.
+    #[inline(always)]
+    fn add_remainders<D: Dots>(&self, dots: D, panels: &Bf16Panels, lines: &[Line], task: &Task, sums: &mut [f32]) {
+        if lines.is_empty() {
+            return;
+        }
+        let rows = self.division.tiles.span(task.tiles.clone());
+        for (panel, sums) in task.panels.clone().zip(sums.chunks_mut(rows.len() * D::Simd::PANEL)) {
+            let weights = panels.get::<D::Simd>(panel, 0..self.blocks);
+            let ahead = panels.ahead::<D::Simd>(panel * self.blocks + LONE_TILE_LOOKAHEAD_BLOCKS, 0, 0, 1);
+            for (row, inputs) in self.x.precise_in(&rows).iter().zip(lines.chunks(self.blocks)) {
+                let sums = &mut sums[(row - rows.start) * D::Simd::PANEL..];
+                dots.multiply(Tile { rows: 1, inputs, sums, is_first: false }, weights, ahead);
             }
         }
     }
