@@ -26,7 +26,7 @@ STUBS := .venv/stubs
 protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) text_gen/proto/shard.proto
 
-.PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation
+.PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .NOTPARALLEL:
 
@@ -88,6 +88,9 @@ test-cuda-offline: install ## Run all checks of the CUDA back end that need no G
 test-models: install ## Serve every type that transformers knows at a tiny size; CONFIGS adds a folder of configs
 	PYTHONPATH=server/tests $(BIN)/python -m sweep --results .venv/test-models.json \
 		$(if $(CONFIGS),--configs "$(CONFIGS)") $(ARGS)
+
+test-rounding: install ## Hold the CPU's default rounding to its bounds on eight real models, which it downloads
+	$(BIN)/pytest -m "" -s integration-tests/models/test_rounding.py $(ARGS)
 
 test-families: install ## Run every test on every native family; `make test` runs one on most of them
 	$(BIN)/pytest -m "" --numprocesses $(TEST_WORKERS) server/tests/test_famil*.py server/tests/test_config_keys.py \

@@ -1,6 +1,6 @@
 """What the CPU's default rounding costs real models: far less than transformers in bfloat16 loses.
 
-Run with `-s` to see the figures of docs/models.md.
+`make test-rounding` runs it on all the models, and prints their figures.
 """
 
 from pathlib import Path
@@ -26,6 +26,7 @@ MODELS = [
     "EleutherAI/pythia-160m",
     "EleutherAI/pythia-410m",
     "openai-community/gpt2",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
 ]
 
 

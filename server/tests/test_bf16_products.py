@@ -53,15 +53,29 @@ def test_the_first_token_of_each_sequence_is_not_rounded(harness, kept):
     np.testing.assert_allclose(actual, harness.reference(lambda ops, x: ops.linear(x, matrix), [x]), atol=5e-6)
 
 
-def test_the_default_rounds_the_same_in_any_chunks_and_float32_does_not_round(tmp_path):
+@pytest.mark.parametrize("dots", DOTS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(75, 53), (40, 3301), (40, 0), (0, 40)])
+def test_split_inputs_are_nearly_exact(dots, outputs, inputs):
+    harness = Harness(_native.Cpu(FASTEST, 3, exact=False, bf16_dots=dots, split_inputs=True))
+    matrix, norm = harness.matrix(2 * outputs, inputs, bias=True, activation="silu", gated=True), harness.norm(inputs)
+    values = [harness.random(29, inputs), harness.random(29, outputs)]
+
+    def layer(ops, x, y):
+        return ops.linear(ops.norm(x, norm), matrix, y)
+
+    actual = harness.record(layer, [inputs, outputs]).replay(None, *values)
+    np.testing.assert_allclose(actual, harness.reference(layer, values), atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 0.005), ("bfloat16", 0.1)])
+def test_rounding_is_the_same_in_any_chunks(tmp_path, dtype, tolerance):
     save_tiny(tmp_path, dtype=torch.bfloat16)
 
-    def answer(dtype, chunk):
+    def answer(chunk):
         return complete(start_engine(load_backend(tmp_path, dtype=dtype)), PROMPT, 4, chunk)
 
-    assert answer(None, 70) == answer(None, 13) == answer(None, 1)
-    assert_matches(tmp_path, *answer(None, 70), tolerance=0.1)
-    assert_matches(tmp_path, *answer("float32", 70))
+    assert answer(70) == answer(13) == answer(1)
+    assert_matches(tmp_path, *answer(70), tolerance=tolerance)
 
 
 def test_the_fastest_dot_product_is_chosen():

@@ -42,3 +42,12 @@ def test_the_plan_has_the_size_of_the_cache_that_the_shard_makes(tmp_path, dtype
     assert backend.cache_layout.block_bytes == (plan.shards[0].cache_bytes // plan.cache_tokens * 32,)
     # Two layers of three heads, whose 40 values are padded to 64. Integers have a scale of 4 bytes.
     assert plan.shards[0].cache_bytes // plan.cache_tokens == 2 * 3 * head_bytes
+
+
+@pytest.mark.parametrize(("dtype", "is_exact"), [(None, True), ("bfloat16", False)])
+def test_a_model_with_experts_rounds_nothing_by_default(tmp_path, dtype, is_exact):
+    save_case(tmp_path, "qwen3_moe", dtype=torch.bfloat16)
+    backend, exact = load_backend(tmp_path, dtype=dtype), load_backend(tmp_path, dtype="float32")
+    plan = plan_of(tmp_path, dtype=dtype)
+    assert backend.cache_layout.block_bytes == (plan.shards[0].cache_bytes // plan.cache_tokens * 32,)
+    assert (complete(start_engine(backend), PROMPT, 4) == complete(start_engine(exact), PROMPT, 4)) == is_exact

@@ -39,6 +39,7 @@ class Cpu:
         exact: bool = True,
         bf16_dots: str | None = None,
         integer_dots: str | None = None,
+        split_inputs: bool = False,
     ) -> None: ...
 
 @final

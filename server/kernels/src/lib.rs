@@ -59,6 +59,8 @@ pub struct Cpu {
     exact: bool,
     /// For the bfloat16 matrices that are packed from now on. Without it their arithmetic is float32.
     bf16_dots: Option<Bf16Dots>,
+    /// Whether those products take each input as the sum of two bfloat16 values, which keeps 16 bits and not 8.
+    splits_inputs: bool,
     integer_dots: IntegerDots,
     pool: pool::Pool,
     weights: memory::Arena,
@@ -74,6 +76,7 @@ impl Cpu {
             isa,
             exact: true,
             bf16_dots: None,
+            splits_inputs: false,
             integer_dots: IntegerDots::available(isa)[0],
             pool,
             weights: memory::Arena::default(),
@@ -91,6 +94,10 @@ impl Cpu {
     pub fn with_rounding(self, dots: Option<Bf16Dots>) -> Self {
         assert!(dots.is_none_or(|dots| Bf16Dots::available(self.isa).iter().any(|own| own.name() == dots.name())));
         Self { exact: false, bf16_dots: dots, ..self }
+    }
+
+    pub fn with_split_inputs(self, splits_inputs: bool) -> Self {
+        Self { splits_inputs, ..self }
     }
 
     /// Calls `work(index, row)` on the threads, for each row of `width` values in `out`.

@@ -201,7 +201,8 @@ impl Program {
     pub fn run(&mut self, cpu: &mut Cpu, mut rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
         batch.check();
         self.first_tokens.clear();
-        self.first_tokens.extend(batch.rows().enumerate().filter(|(_, (_, position))| *position == 0).map(|(row, _)| row));
+        self.first_tokens
+            .extend(batch.rows().enumerate().filter(|(_, (_, position))| *position == 0).map(|(row, _)| row));
         let last = self.ops.len() - 1;
         for value in 0..=last {
             let narrows = self.last_on_all_rows == Some(value);
@@ -231,7 +232,8 @@ impl Program {
     }
 
     fn keep_rows(&mut self, rows: usize, logits_indices: &[u32]) {
-        self.first_tokens.retain_mut(|row| logits_indices.binary_search(&(*row as u32)).map(|kept| *row = kept).is_ok());
+        self.first_tokens
+            .retain_mut(|row| logits_indices.binary_search(&(*row as u32)).map(|kept| *row = kept).is_ok());
         for Stored { width, buffer, .. } in &mut self.values {
             let Some(buffer) = buffer else { continue };
             let values = buffer.floats(rows * *width);

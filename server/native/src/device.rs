@@ -54,14 +54,16 @@ pub struct Cpu(Mutex<kernels::Cpu>);
 #[pymethods]
 impl Cpu {
     /// Unless it is `exact`, products may round their inputs, and those with bfloat16 weights use `bf16_dots`.
+    /// With `split_inputs` those also multiply what the rounding leaves out.
     #[new]
-    #[pyo3(signature = (instruction_set, threads, exact=true, bf16_dots=None, integer_dots=None))]
+    #[pyo3(signature = (instruction_set, threads, exact=true, bf16_dots=None, integer_dots=None, split_inputs=false))]
     fn new(
         instruction_set: &str,
         threads: usize,
         exact: bool,
         bf16_dots: Option<&str>,
         integer_dots: Option<&str>,
+        split_inputs: bool,
     ) -> PyResult<Self> {
         let isa = parse_isa(instruction_set)?;
         let find =
@@ -71,7 +73,7 @@ impl Cpu {
             let found = IntegerDots::available(isa).into_iter().find(|own| own.name() == name);
             cpu = cpu.with_integer_dots(found.ok_or_else(|| lacks(name))?);
         }
-        Ok(Self(Mutex::new(if exact { cpu } else { cpu.with_rounding(dots) })))
+        Ok(Self(Mutex::new(if exact { cpu } else { cpu.with_rounding(dots).with_split_inputs(split_inputs) })))
     }
 }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from text_gen import gpus, host
-from text_gen.backends.cpu.cache import BLOCK_SIZE, cpu_cache_layout
+from text_gen.backends.cpu.cache import BLOCK_SIZE, cpu_cache_layout, cpu_dtype
 from text_gen.check.needs import Needs
 from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.checkpoint.tensors import item_bytes
@@ -92,7 +92,8 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
     shares, on_kernels = needs.shares(options.shards, options.quantize), needs.is_native and not options.on_gpu
     weights = [round(share.parameters * weight_item) + share.quantized_bytes for share in shares]
     if on_kernels:
-        caches = [cpu_cache_layout(share.cache, options.dtype) for share in shares]
+        cache_dtype = cpu_dtype(options.dtype, needs_float32=shares[0].needs_float32)
+        caches = [cpu_cache_layout(share.cache, cache_dtype) for share in shares]
     else:
         # A GPU's block size depends on the attention that its shard chooses, and changes only the rounding.
         caches = [CacheLayout.of(share.cache, CacheFormat(BLOCK_SIZE, item_bytes(dtype))) for share in shares]
@@ -212,7 +213,8 @@ def _types(needs: Needs, options: CheckOptions, machine: Machine) -> tuple[str, 
     if options.on_gpu:
         dtype = options.dtype or gpus.default_dtype(needs.stored_dtype, has_bfloat16=_has_bfloat16(options, machine))
     elif needs.is_native:
-        # The CPU kernels widen weights as they go, so float32 leaves them as stored.
+        # The CPU kernels widen weights as they go, so float32 leaves them as stored. Where they pack bfloat16 in 12
+        # bits this is an overestimate, since only the values tell whether a matrix compresses.
         dtype = options.dtype or needs.stored_dtype
         return dtype, item_bytes(needs.stored_dtype if dtype == "float32" else dtype)
     elif not (dtype := options.dtype or ""):

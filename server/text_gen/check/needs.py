@@ -33,6 +33,7 @@ class Share:
     parameters: int
     cache: Sequence[CacheSpec]
     quantized_bytes: int = 0
+    needs_float32: bool = False
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,7 @@ def _share(part: Decoder) -> Share:
         sum(copies * matrix.size for matrix, copies in matrices if isinstance(matrix.form, Floats)),
         part.cache_specs(),
         sum(copies * matrix.nbytes(float_bytes=0) for matrix, copies in matrices),
+        part.needs_float32,
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from text_gen.layers.blocks import Layer
 from text_gen.layers.cache import CacheSpec
 from text_gen.layers.forms import Floats, Form
+from text_gen.layers.moe import MoE
 from text_gen.layers.mtp import MtpHead
 from text_gen.layers.ops import Heads, Operation, Ops, Rows
 from text_gen.layers.rope import LengthScaling, Rope
@@ -83,6 +84,11 @@ class Decoder:
             if not isinstance(matrix.form, Floats):
                 forms[matrix.form] += copies
         return str(forms.most_common(1)[0][0]) if forms else None
+
+    @property
+    def needs_float32(self) -> bool:
+        """Even slight rounding flips near ties between experts. Quantized weights have flipped them already."""
+        return bool(find_all(MoE, self)) and not self.quantization
 
     def dtypes(self) -> dict[str, tuple[str, ...]]:
         """The types that each of `tensors` may be stored in."""

@@ -86,12 +86,33 @@ fn a_precise_row_is_all_but_exact_and_the_same_in_any_batch() {
         for (row, out) in out.chunks(outputs).enumerate() {
             let mut expected = rounded[row * outputs..][..outputs].to_vec();
             if precise.contains(&row) {
-                let error = |out: &[f32]| out.iter().zip(&exact[row * outputs..]).map(|(a, b)| (a - b).abs()).sum::<f32>();
+                let error =
+                    |out: &[f32]| out.iter().zip(&exact[row * outputs..]).map(|(a, b)| (a - b).abs()).sum::<f32>();
                 assert!(error(out) < error(&expected) / 50.0, "{dots:?}, row {row}");
                 let alone = Input::plain(1, &x[row * inputs..][..inputs]).with_precise_rows(&[0]);
                 matrix.multiply(&mut cpu, alone, None, &mut expected);
             }
             assert_eq!(out, expected, "{dots:?}, row {row}");
+        }
+    }
+}
+
+#[test]
+fn split_inputs_are_all_but_exact_and_the_same_in_any_batch_and_on_any_threads() {
+    for (rows, inputs, outputs) in [(101, 3301, 70), (29, 165, 300)] {
+        let (weights, x) = (weights(outputs * inputs, 997), numbers(rows * inputs, 2));
+        for (isa, dots) in arithmetics().filter(|(_, dots)| dots.is_some()) {
+            let product = |dots, threads, splits, x: &[f32]| {
+                let (cpu, matrix) = pack((isa, dots), threads, &weights, inputs);
+                multiply(&mut cpu.with_split_inputs(splits), &matrix, x)
+            };
+            let (exact, split) = (product(None, 1, false, &x), product(dots, 1, true, &x));
+            let error = |out: &[f32]| out.iter().zip(&exact).map(|(a, b)| (a - b).abs()).sum::<f32>();
+            assert!(error(&split) < error(&product(dots, 1, false, &x)) / 100.0, "{dots:?}");
+            for (threads, count) in [(3, rows), (8, 7), (2, 1)] {
+                let first = rows - count;
+                assert_eq!(product(dots, threads, true, &x[first * inputs..]), split[first * outputs..], "{dots:?}");
+            }
         }
     }
 }

@@ -54,7 +54,7 @@ pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item =
         assert!(x.has_width(matrix.inputs) && out.len() == x.rows * matrix.outputs);
         assert_eq!(matrix.panel_width, cpu.isa.panel(), "packed for another instruction set");
         let output = Output { matrix, residual, out: Disjoint::new(out) };
-        let mut push = |weights, output| floats.push(product::Product::new(cpu.isa, threads, weights, x, output));
+        let mut push = |weights, output| floats.push(product::Product::new(cpu, threads, weights, x, output));
         match &matrix.storage {
             Storage::Widened(dtype, panels) => push(Floats::Widened(*dtype, panels), output),
             Storage::Dots(panels) => push(Floats::Dots(panels), output),

@@ -9,8 +9,8 @@ use super::{
     plan::Plan,
 };
 use crate::{
-    Dtype, Element, Isa,
-    bfloat16::{Bf16Panels, Dots, Tile, dispatch_dots},
+    Cpu, Dtype, Element, Isa,
+    bfloat16::{BLOCK, Bf16Panels, Dots, Tile, dispatch_dots},
     element::with_element,
     memory::{Disjoint, LINE, Line, Region, Scratch},
     simd::{Simd, dispatch},
@@ -35,46 +35,75 @@ pub struct Product<'a> {
     x: Input<'a>,
     /// The lines of a packed row.
     blocks: usize,
+    /// The packed rows for each row of `x`. The second, if any, is what rounding leaves out of the first.
+    terms: usize,
     division: Division,
     output: Output<'a>,
 }
 
 impl<'a> Product<'a> {
     /// `threads` is this product's share of them.
-    pub fn new(isa: Isa, threads: usize, weights: Floats<'a>, x: Input<'a>, output: Output<'a>) -> Self {
+    pub fn new(cpu: &Cpu, threads: usize, weights: Floats<'a>, x: Input<'a>, output: Output<'a>) -> Self {
         fn tile_rows<D: Dots>(_: D) -> usize {
             D::TILE_ROWS
         }
-        let matrix = output.matrix;
+        let (isa, matrix) = (cpu.isa, output.matrix);
+        let terms = if cpu.splits_inputs && matches!(weights, Floats::Dots(_)) { 2 } else { 1 };
         let (blocks, tile_rows) = match weights {
             Floats::Widened(..) => (matrix.depth() / LINE, isa.tile_rows()),
             Floats::Dots(panels) => (panels.blocks, dispatch_dots!(panels.dots, |dots| tile_rows(dots))),
         };
         let (panels, halves) = (matrix.panel_count(), matrix.halves());
-        let shape = Shape { rows: x.rows, tile_rows, blocks, block_lines: 1, panels, halves };
-        Self { isa, matrix, weights, x, blocks, division: Division::new(shape, threads), output }
+        let shape = Shape { rows: x.rows, tile_rows: tile_rows / terms, blocks, block_lines: terms, panels, halves };
+        Self { isa, matrix, weights, x, blocks, terms, division: Division::new(shape, threads), output }
     }
 
     /// Writes these `rows` of a `tile`, in a space where tiles lie end to end from that of row `first` on.
     fn pack(&self, rows: Range<usize>, tile: Range<usize>, first: usize, space: &Disjoint<Line>, spare: &mut [f32]) {
         let spare = &mut spare[..self.matrix.inputs];
-        let line = |row: usize, block: usize| {
+        let lines = |row: usize, block: usize| {
             let index = (tile.start - first) * self.blocks + block * tile.len() + row - tile.start;
-            // SAFETY: each block of each row has a line of its own, and a row is packed by one task.
-            unsafe { &mut space.part(index..index + 1)[0] }
+            // SAFETY: each block of each row has lines of its own, and a row is packed by one task.
+            unsafe { space.part(index * self.terms..(index + 1) * self.terms) }
         };
         match self.weights {
             Floats::Widened(..) => dispatch!(self.isa, |simd| for row in rows {
-                for_each_block(self.x.row(simd, row, spare), |block, values| *line(row, block) = Line(*values));
+                for_each_block(self.x.row(simd, row, spare), |block, values| lines(row, block)[0] = Line(*values));
             }),
             Floats::Dots(panels) => dispatch_dots!(panels.dots, |dots| for row in rows {
                 for_each_block(
                     self.x.row(dots.simd(), row, spare),
                     #[inline(always)]
-                    |block, values| *line(row, block) = bytemuck::cast(dots.narrow(values)),
+                    |block, values| {
+                        let lines = lines(row, block);
+                        lines[0] = bytemuck::cast(dots.narrow(values));
+                        if let Some(line) = lines.get_mut(1) {
+                            *line = remainder(dots, values);
+                        }
+                    },
                 );
             }),
         }
+    }
+}
+
+/// What rounding leaves out, itself rounded.
+#[inline(always)]
+fn remainder<D: Dots>(dots: D, values: &[f32; BLOCK]) -> Line {
+    let mut left = *values;
+    for (left, rounded) in left.iter_mut().zip(dots.narrow(values)) {
+        *left -= f32::from_bits(u32::from(rounded.to_bits()) << 16);
+    }
+    bytemuck::cast(dots.narrow(&left))
+}
+
+/// Adds rows of `width` in pairs, and moves the results to the first half.
+#[inline(always)]
+fn add_pairs(sums: &mut [f32], width: usize) {
+    for row in 0..sums.len() / (2 * width) {
+        let (first, second) = sums[2 * row * width..][..2 * width].split_at_mut(width);
+        first.iter_mut().zip(second).for_each(|(first, second)| *first += *second);
+        sums.copy_within(2 * row * width..(2 * row + 1) * width, row * width);
     }
 }
 
@@ -92,7 +121,7 @@ fn for_each_block<const SIZE: usize>(values: &[f32], mut work: impl FnMut(usize,
 
 impl Plan for Product<'_> {
     fn shared_lines(&self) -> usize {
-        if self.division.shares_input { self.x.rows * self.blocks } else { 0 }
+        if self.division.shares_input { self.x.rows * self.terms * self.blocks } else { 0 }
     }
 
     fn packing_tasks(&self) -> usize {
@@ -112,11 +141,14 @@ impl Plan for Product<'_> {
         let (isa, division, width) = (self.isa, &self.division, self.matrix.panel_width);
         let task = division.task(task);
         let rows = division.tiles.span(task.tiles.clone());
-        let own_lines = if division.shares_input { 0 } else { rows.len() * self.blocks };
-        let spare_lines = self.matrix.inputs.max(rows.len() * division.task_panels() * width).div_ceil(LINE);
-        let precise = if matches!(self.weights, Floats::Dots(_)) { self.x.precise_in(&rows) } else { &[] };
+        let own_lines = if division.shares_input { 0 } else { rows.len() * self.terms * self.blocks };
+        let spare_lines =
+            self.matrix.inputs.max(rows.len() * self.terms * division.task_panels() * width).div_ceil(LINE);
+        let rounds = matches!(self.weights, Floats::Dots(_)) && self.terms == 1;
+        let precise = if rounds { self.x.precise_in(&rows) } else { &[] };
         let remainder_lines = precise.len() * self.blocks;
-        let (space, is_packed) = scratch.labelled(first_label + task.row_task, own_lines + remainder_lines + spare_lines);
+        let (space, is_packed) =
+            scratch.labelled(first_label + task.row_task, own_lines + remainder_lines + spare_lines);
         let (own, space) = space.split_at_mut(own_lines);
         let (remainders, spare) = space.split_at_mut(remainder_lines);
         let spare = bytemuck::cast_slice_mut(spare);
@@ -125,11 +157,15 @@ impl Plan for Product<'_> {
                 self.pack(tile.clone(), tile, rows.start, &Disjoint::new(own), spare);
             }
         }
-        if let Floats::Dots(weights) = self.weights && !precise.is_empty() && !is_packed {
+        if let Floats::Dots(weights) = self.weights
+            && !precise.is_empty()
+            && !is_packed
+        {
             dispatch_dots!(weights.dots, |dots| self.pack_remainders(dots, precise, remainders, spare));
         }
-        let packed = if division.shares_input { &shared[rows.start * self.blocks..] } else { &*own };
-        let sums = &mut spare[..task.panels.len() * rows.len() * width];
+        let packed = if division.shares_input { &shared[rows.start * self.terms * self.blocks..] } else { &*own };
+        let outputs = task.panels.len() * rows.len() * width;
+        let sums = &mut spare[..self.terms * outputs];
         if self.matrix.inputs == 0 {
             // A rank with no share of the inputs makes no pass, which would have written the sums.
             sums.fill(0.0);
@@ -145,7 +181,7 @@ impl Plan for Product<'_> {
                 })
             }
         }
-        dispatch!(isa, |simd| self.output.finish(simd, rows, task.panels.start, sums));
+        dispatch!(isa, |simd| self.output.finish(simd, rows, task.panels.start, &mut sums[..outputs]));
     }
 }
 
@@ -163,9 +199,9 @@ impl Product<'_> {
         let (width, all) = (self.matrix.panel_width, self.division.tiles.span(task.tiles.clone()));
         for (turn, rows) in task.tiles.clone().map(|tile| self.division.tiles.get(tile)).enumerate() {
             self.output.prefetch(rows.clone(), panel / self.matrix.halves() * width, width);
-            let (first, rows) = (rows.start - all.start, rows.len());
+            let (first, rows) = ((rows.start - all.start) * self.terms, rows.len() * self.terms);
             let inputs = &packed[first * self.blocks + pass.start * rows..];
-            let sums = &mut sums[((panel - task.panels.start) * all.len() + first) * width..];
+            let sums = &mut sums[((panel - task.panels.start) * all.len() * self.terms + first) * width..];
             work(turn, Tile { rows, inputs, sums, is_first: pass.start == 0 });
         }
     }
@@ -204,18 +240,13 @@ impl Product<'_> {
         }
     }
 
-    /// What rounding leaves out of each of these rows, itself rounded.
     #[inline(always)]
     fn pack_remainders<D: Dots>(&self, dots: D, rows: &[usize], lines: &mut [Line], spare: &mut [f32]) {
         for (index, &row) in rows.iter().enumerate() {
             for_each_block(
                 self.x.row(dots.simd(), row, &mut spare[..self.matrix.inputs]),
                 #[inline(always)]
-                |block, values| {
-                    let rounded = dots.narrow(values);
-                    let remainders = from_fn(|step| values[step] - rounded[step].to_f32());
-                    lines[index * self.blocks + block] = bytemuck::cast(dots.narrow(&remainders));
-                },
+                |block, values| lines[index * self.blocks + block] = remainder(dots, values),
             );
         }
     }
@@ -257,6 +288,9 @@ impl Product<'_> {
                     |turn, tile| dots.multiply(tile, weights, ahead(next, turn, turns)),
                 );
             }
+        }
+        if self.terms == 2 {
+            add_pairs(sums, D::Simd::PANEL);
         }
     }
 }

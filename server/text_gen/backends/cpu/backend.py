@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from text_gen import _native, host
 from text_gen.backends.base import Batch, ModelInfo
-from text_gen.backends.cpu.cache import CpuCache, cpu_cache_layout
+from text_gen.backends.cpu.cache import CpuCache, cpu_cache_layout, cpu_dtype
 from text_gen.backends.cpu.draft import CpuDraftRunner
 from text_gen.backends.cpu.instruction_set import choose_bf16_dots, choose_instruction_set, choose_integer_dots
 from text_gen.backends.cpu.recorder import Recorder, Weights
@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 class CpuBackend(Synchronous):
     """Sums are float32. `dtype` says how unquantized weights and the cache are kept.
 
-    Widening is exact, so float32 leaves the weights as stored, as the default does. But only float32 keeps the inputs
-    of products from being rounded for the processor's narrow dot products.
+    Widening is exact, so float32 leaves the weights as stored, as the default does. For the processor's bfloat16 dot
+    products, the default splits each input in two, bfloat16 rounds it to one, and float32 does not use them.
     """
 
     draft_runner: CpuDraftRunner | None
@@ -43,18 +43,21 @@ class CpuBackend(Synchronous):
     ):
         instruction_set, threads = choose_instruction_set(), rank.threads(host.available_cpus())
         logger.info("Computing with %s kernels on %d thread%s", instruction_set, threads, "s" * (threads > 1))
-        exact = dtype == "float32"
+        arithmetic = cpu_dtype(dtype, needs_float32=model.needs_float32)
+        # Rounding inputs to one bfloat16 value moves about one logprob in a few thousand by more than 0.1.
+        exact, split_inputs = arithmetic == "float32", arithmetic is None
         bf16_dots = None if exact else choose_bf16_dots(instruction_set)
         if bf16_dots and (dtype or loader.stored_dtype) == "bfloat16" and not model.quantization:
-            logger.info("Linear layers round their inputs to bfloat16 for %s; --dtype float32 does not", bf16_dots)
+            how = "two bfloat16 values; --dtype bfloat16 is faster" if split_inputs else "one bfloat16 value"
+            logger.info("Linear layers use %s, with each input as %s", bf16_dots, how)
         integer_dots = choose_integer_dots(instruction_set) if model.quantization or draft else None
         if integer_dots:
             logger.info("Quantized layers use the %s dot products", integer_dots)
-        cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots, integer_dots)
+        cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots, integer_dots, split_inputs)
         self._model, self._group = model, group
         matrices = loader.matrices(None if exact else dtype)
         self._weights = Weights.pack(cpu, matrices, loader.norms(), loader.vectors())
-        self._cache_dtype = dtype
+        self._cache_dtype = arithmetic
         self._head = Recorder(self._weights, group)
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))
         self.sampler = CpuSampler(cpu)

@@ -10,7 +10,7 @@ BLOCK_SIZE = 32
 
 
 class CpuCache(NamedTuple):
-    # As `--dtype` gives it.
+    # As `cpu_dtype` gives it.
     dtype: str | None
     layout: CacheLayout
     pool_blocks: Sequence[int]
@@ -19,6 +19,11 @@ class CpuCache(NamedTuple):
     def float_dtype(self) -> str:
         """For what is not kept as integers. float16 rounds eight times less than bfloat16."""
         return "float16" if cpu_cache_format(self.dtype).item_bytes == 2 else "float32"
+
+
+def cpu_dtype(dtype: str | None, *, needs_float32: bool) -> str | None:
+    """The `--dtype` that the cache and the arithmetic go by."""
+    return dtype or ("float32" if needs_float32 else None)
 
 
 def cpu_cache_format(dtype: str | None) -> CacheFormat:
