@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// How far ahead of its use each stream is fetched, in bytes.
-const LOOKAHEAD: usize = 1024;
+const LOOKAHEAD: usize = 2048;
 
 /// Some of a panel's groups.
 #[derive(Clone)]
