@@ -184,7 +184,7 @@ def _matmul_cases(shapes: Shapes) -> Cases:
     linears, moes = (shapes.weights.linears, shapes.weights.experts) if shapes.weights else ({}, {})
     grouped = {matrix for moe in moes for stack in (moe.up, moe.down) for matrix in stack.matrices}
     return {
-        (own.weight.shape, own.weight.bits, own.bias is None): (own.weight, own.bias)
+        (own.weight.shape, own.weight.layout, own.bias is None): (own.weight, own.bias)
         for matrix, own in linears.items()
         if isinstance(own.weight, Quantized) and matrix.size and matrix not in grouped
     }.values()
