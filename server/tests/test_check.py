@@ -10,6 +10,7 @@ import pytest
 import sentencepiece
 import transformers
 from checkpoints import edit_json, save_tiny
+from families import save_case
 from sparse import LLAMA_70B, save_sparse
 from tokenizers import Tokenizer
 from tokenizers.implementations import ByteLevelBPETokenizer
@@ -62,6 +63,13 @@ def test_the_plan(large):
         "  context  8192 tokens a request; the model has 8192",
         "  disk     nothing to download",
     ]
+
+
+def test_the_plan_shows_how_few_requests_a_small_cache_has_states_for(tmp_path):
+    folder = save_case(tmp_path / "model", "qwen3_next")
+    small, ample = (run(folder, cache_tokens=tokens, slots=8).plan for tokens in (64, 16_384))
+    assert "  cache    about 64 tokens, and 2 recurrent states, of which each running request takes one\n" in str(small)
+    assert ample.cache_states == 3 * 8
 
 
 def test_a_native_model_is_checked_without_heavy_imports(large):

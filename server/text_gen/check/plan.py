@@ -27,6 +27,8 @@ class Plan:
     weight_dtype: str | None
     shards: list[ShardPlan]
     cache_tokens: int
+    # In a model with recurrent layers. No more requests than this can run at once.
+    cache_states: int | None
     context_length: int
     max_total_tokens: int
     download_bytes: int
@@ -37,6 +39,7 @@ class Plan:
 
     def __str__(self) -> str:
         weights = self.quantize or self.weight_dtype
+        states = f", and {self.cache_states} recurrent states, of which each running request takes one"
         rows = {
             "family": f"{self.family}, {self.backend}",
             **({"limits": f"\n{'':11}".join(self.limits)} if self.limits else {}),
@@ -46,7 +49,7 @@ class Plan:
                 for rank, shard in enumerate(self.shards)
             },
             **({"drafts": f"n-grams, and {self.drafts}"} if self.drafts else {}),
-            "cache": f"about {self.cache_tokens} tokens",
+            "cache": f"about {self.cache_tokens} tokens" + (states if self.cache_states else ""),
             "context": f"{self.max_total_tokens} tokens a request; the model has {self.context_length}",
             "disk": f"{size(self.download_bytes)} to download" if self.download_bytes else "nothing to download",
         }

@@ -108,6 +108,8 @@ def check(
         )
     planned = memory.footprint(needs, options, machine)
     cache_bytes = [cache.total_bytes(planned.blocks, options.slots) for cache in planned.caches]
+    layout = planned.caches[0]
+    has_states = layout.groups[-1].kind == "state"
     plan = Plan(
         model=found.id,
         family=needs.family,
@@ -119,6 +121,7 @@ def check(
         weight_dtype=needs.stored_dtype if needs.narrow_share and not (options.dtype or options.on_gpu) else None,
         shards=[ShardPlan(*sizes) for sizes in zip(planned.weight_bytes, cache_bytes, strict=True)],
         cache_tokens=planned.cache_tokens,
+        cache_states=layout.pool_blocks(planned.blocks, options.slots)[-1] if has_states else None,
         context_length=needs.context_length,
         max_total_tokens=planned.longest(options.max_total_tokens or needs.context_length),
         download_bytes=download_bytes,
