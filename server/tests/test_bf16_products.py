@@ -67,13 +67,17 @@ def test_split_inputs_are_nearly_exact(dots, outputs, inputs):
     np.testing.assert_allclose(actual, harness.reference(layer, values), atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 0.005), ("bfloat16", 0.1)])
-def test_rounding_is_the_same_in_any_chunks(tmp_path, dtype, tolerance):
+@pytest.mark.parametrize(("rounds", "tolerance"), [("0", 0.005), ("1", 0.1)])
+def test_rounding_is_the_same_in_any_chunks(tmp_path, monkeypatch, rounds, tolerance):
     save_tiny(tmp_path, dtype=torch.bfloat16)
 
     def answer(chunk):
-        return complete(start_engine(load_backend(tmp_path, dtype=dtype)), PROMPT, 4, chunk)
+        return complete(start_engine(load_backend(tmp_path, dtype=None)), PROMPT, 4, chunk)
 
+    monkeypatch.delenv("TEXT_GEN_ROUND_INPUTS", raising=False)
+    default = answer(70)
+    monkeypatch.setenv("TEXT_GEN_ROUND_INPUTS", rounds)
+    assert (answer(70) != default) == (rounds == "1" and bool(DOTS))
     assert answer(70) == answer(13) == answer(1)
     assert_matches(tmp_path, *answer(70), tolerance=tolerance)
 

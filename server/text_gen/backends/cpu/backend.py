@@ -1,6 +1,7 @@
 """A native model on the CPU."""
 
 import logging
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,7 +28,7 @@ class CpuBackend(Synchronous):
     """Sums are float32. `dtype` says how unquantized weights and the cache are kept.
 
     Widening is exact, so float32 leaves the weights as stored, as the default does. For the processor's bfloat16 dot
-    products, the default splits each input in two, bfloat16 rounds it to one, and float32 does not use them.
+    products each input is split in two, and float32 does not use them.
     """
 
     draft_runner: CpuDraftRunner | None
@@ -45,10 +46,10 @@ class CpuBackend(Synchronous):
         logger.info("Computing with %s kernels on %d thread%s", instruction_set, threads, "s" * (threads > 1))
         arithmetic = cpu_dtype(dtype, needs_float32=model.needs_float32)
         # Rounding inputs to one bfloat16 value moves about one logprob in a few thousand by more than 0.1.
-        exact, split_inputs = arithmetic == "float32", arithmetic is None
+        exact, split_inputs = arithmetic == "float32", os.environ.get("TEXT_GEN_ROUND_INPUTS") != "1"
         bf16_dots = None if exact else choose_bf16_dots(instruction_set)
         if bf16_dots and (dtype or loader.stored_dtype) == "bfloat16" and not model.quantization:
-            how = "two bfloat16 values; --dtype bfloat16 is faster" if split_inputs else "one bfloat16 value"
+            how = "two bfloat16 values" if split_inputs else "one bfloat16 value"
             logger.info("Linear layers use %s, with each input as %s", bf16_dots, how)
         integer_dots = choose_integer_dots(instruction_set) if model.quantization or draft else None
         if integer_dots:
