@@ -25,7 +25,8 @@ def refusal_of(folder, **flags):
 
 
 def answer_of(folder, **flags):
-    """Tokens and their logprobs."""
+    """Tokens and their logprobs, with the exact arithmetic that tests compare tightly."""
+    flags = {"dtype": "float32"} | flags
     plan_of(folder, **flags)
     options = ShardOptions(folder=folder, rendezvous_file=folder / "rendezvous", **flags)
     return complete(start_engine(load_backend(Config.read(folder), options, lambda *_: None)), PROMPT, 3)

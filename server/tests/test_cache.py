@@ -147,7 +147,8 @@ def test_the_check_refuses_a_request_that_full_layers_cannot_hold(tmp_path):
 def test_the_plan_has_the_default_cache_of_the_shard(tmp_path, case, monkeypatch):
     edit_json(save_case(tmp_path, case) / "config.json", max_position_embeddings=20_000)
     monkeypatch.setattr(host, "available_memory", lambda: 1 << 34)
-    plan, engine = plan_of(tmp_path, slots=4), Engine(load_backend(tmp_path), Limits(4, VOCABULARY), [], is_driver=True)
+    plan, backend = plan_of(tmp_path, slots=4), load_backend(tmp_path, dtype=None)
+    engine = Engine(backend, Limits(4, VOCABULARY), [], is_driver=True)
     assert plan.shards[0].cache_bytes == np.dot(engine.pool_blocks, engine.cache_layout.block_bytes)
     # A window has two blocks for each slot, and room for the chunks of two steps.
     window, full = 4 * 2 + 256, 4 * 625
