@@ -1,6 +1,6 @@
 //! CPU kernels for transformer inference.
 //!
-//! Weights keep their stored values, and arithmetic is float32, but for the inputs of quantized and bfloat16 products.
+//! Weights keep their stored values, and arithmetic is float32, but in products with quantized or bfloat16 weights.
 //! Every output element has one order of summation, whatever else the batch holds and however the work falls to
 //! threads, so a row's result depends on that row alone. That is batch invariance.
 
@@ -14,6 +14,8 @@ mod experts;
 mod fields;
 mod group;
 mod group_norm;
+#[cfg(target_arch = "x86_64")]
+mod int16;
 mod kernel;
 mod latent;
 mod math;
@@ -52,6 +54,15 @@ pub use program::{Index, Op, Program, Value};
 pub use quantized::{Bits, IntegerDots, IntegerRow};
 pub use simd::Isa;
 
+/// Whether bfloat16 matrices can be multiplied as 16-bit integers beside `isa`.
+pub fn has_int16_dots(isa: Isa) -> bool {
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512(_) => int16::Vnni::detect(isa).is_some(),
+        _ => false,
+    }
+}
+
 /// The instruction set, threads and memory that kernels run on.
 pub struct Cpu {
     isa: Isa,
@@ -61,6 +72,8 @@ pub struct Cpu {
     bf16_dots: Option<Bf16Dots>,
     /// Whether those products take each input as the sum of two bfloat16 values, which keeps 16 bits and not 8.
     splits_inputs: bool,
+    /// Whether those matrices are multiplied as 16-bit integers instead.
+    uses_int16_dots: bool,
     integer_dots: IntegerDots,
     pool: pool::Pool,
     weights: memory::Arena,
@@ -77,6 +90,7 @@ impl Cpu {
             exact: true,
             bf16_dots: None,
             splits_inputs: false,
+            uses_int16_dots: false,
             integer_dots: IntegerDots::available(isa)[0],
             pool,
             weights: memory::Arena::default(),
@@ -98,6 +112,12 @@ impl Cpu {
 
     pub fn with_split_inputs(self, splits_inputs: bool) -> Self {
         Self { splits_inputs, ..self }
+    }
+
+    /// They need `has_int16_dots` for the `isa`.
+    pub fn with_int16_dots(self, wanted: bool) -> Self {
+        assert!(!wanted || has_int16_dots(self.isa));
+        Self { uses_int16_dots: wanted, ..self }
     }
 
     /// Calls `work(index, row)` on the threads, for each row of `width` values in `out`.

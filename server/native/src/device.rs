@@ -25,7 +25,13 @@ pub fn bf16_dots(instruction_set: &str) -> PyResult<Vec<&'static str>> {
     Ok(Bf16Dots::available(parse_isa(instruction_set)?).into_iter().map(Bf16Dots::name).collect())
 }
 
-/// Likewise for dot products of bytes. The last needs nothing more than the instruction set does.
+/// Whether it can multiply bfloat16 weights as 16-bit integers.
+#[pyfunction]
+pub fn has_int16_dots(instruction_set: &str) -> PyResult<bool> {
+    Ok(kernels::has_int16_dots(parse_isa(instruction_set)?))
+}
+
+/// As `bf16_dots`, for dot products of bytes. The last needs nothing more than the instruction set does.
 #[pyfunction]
 pub fn integer_dots(instruction_set: &str) -> PyResult<Vec<&'static str>> {
     Ok(IntegerDots::available(parse_isa(instruction_set)?).into_iter().map(IntegerDots::name).collect())
@@ -54,9 +60,12 @@ pub struct Cpu(Mutex<kernels::Cpu>);
 #[pymethods]
 impl Cpu {
     /// Unless it is `exact`, products may round their inputs, and those with bfloat16 weights use `bf16_dots`.
-    /// With `split_inputs` those also multiply what the rounding leaves out.
+    /// With `split_inputs` those also multiply what the rounding leaves out. With `int16_dots` they use 16-bit
+    /// integers instead.
     #[new]
-    #[pyo3(signature = (instruction_set, threads, exact=true, bf16_dots=None, integer_dots=None, split_inputs=false))]
+    #[pyo3(signature = (
+        instruction_set, threads, exact=true, bf16_dots=None, integer_dots=None, split_inputs=false, int16_dots=false
+    ))]
     fn new(
         instruction_set: &str,
         threads: usize,
@@ -64,6 +73,7 @@ impl Cpu {
         bf16_dots: Option<&str>,
         integer_dots: Option<&str>,
         split_inputs: bool,
+        int16_dots: bool,
     ) -> PyResult<Self> {
         let isa = parse_isa(instruction_set)?;
         let find =
@@ -73,7 +83,13 @@ impl Cpu {
             let found = IntegerDots::available(isa).into_iter().find(|own| own.name() == name);
             cpu = cpu.with_integer_dots(found.ok_or_else(|| lacks(name))?);
         }
-        Ok(Self(Mutex::new(if exact { cpu } else { cpu.with_rounding(dots).with_split_inputs(split_inputs) })))
+        if int16_dots && !kernels::has_int16_dots(isa) {
+            return Err(lacks("dot products of 16-bit integers"));
+        }
+        if !exact {
+            cpu = cpu.with_rounding(dots).with_split_inputs(split_inputs).with_int16_dots(int16_dots);
+        }
+        Ok(Self(Mutex::new(cpu)))
     }
 }
 

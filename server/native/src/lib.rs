@@ -35,6 +35,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<program::Program>()?;
     module.add_class::<sampling::NativeParams>()?;
     module.add_function(wrap_pyfunction!(device::bf16_dots, module)?)?;
+    module.add_function(wrap_pyfunction!(device::has_int16_dots, module)?)?;
     module.add_function(wrap_pyfunction!(device::instruction_sets, module)?)?;
     module.add_function(wrap_pyfunction!(device::integer_dots, module)?)?;
     module.add_function(wrap_pyfunction!(sampling::sample, module)?)?;

@@ -2,6 +2,8 @@
 
 mod division;
 mod input;
+#[cfg(target_arch = "x86_64")]
+mod int16_product;
 mod integer_matrix;
 mod integer_product;
 mod output;
@@ -12,6 +14,8 @@ use std::io;
 
 pub(crate) use self::input::Input;
 use self::{integer_matrix::IntegerPanels, output::Output, product::Floats};
+#[cfg(target_arch = "x86_64")]
+use crate::int16::{Int16Panels, Vnni};
 use crate::{
     Activation, Bf16Dots, Bits, Cpu, Dtype, Element, bf16,
     bfloat16::{Bf16Panels, dispatch_dots},
@@ -34,6 +38,8 @@ enum Storage {
     /// Multiplied in float32.
     Widened(Dtype, Region),
     Dots(Bf16Panels),
+    #[cfg(target_arch = "x86_64")]
+    Int16(Int16Panels),
     Integers(IntegerPanels),
 }
 
@@ -50,6 +56,8 @@ pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item =
     let products: Vec<_> = products.into_iter().collect();
     let threads = cpu.pool.threads().div_ceil(products.len().max(1));
     let (mut floats, mut integers) = (Vec::new(), Vec::new());
+    #[cfg(target_arch = "x86_64")]
+    let mut int16 = Vec::new();
     for Product { matrix, x, residual, out } in products {
         assert!(x.has_width(matrix.inputs) && out.len() == x.rows * matrix.outputs);
         assert_eq!(matrix.panel_width, cpu.isa.panel(), "packed for another instruction set");
@@ -58,10 +66,14 @@ pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item =
         match &matrix.storage {
             Storage::Widened(dtype, panels) => push(Floats::Widened(*dtype, panels), output),
             Storage::Dots(panels) => push(Floats::Dots(panels), output),
+            #[cfg(target_arch = "x86_64")]
+            Storage::Int16(panels) => int16.push(int16_product::Product::new(threads, panels, x, output)),
             Storage::Integers(panels) => integers.push(integer_product::Product::new(cpu, threads, panels, x, output)),
         }
     }
     plan::run_all(cpu, &floats);
+    #[cfg(target_arch = "x86_64")]
+    plan::run_all(cpu, &int16);
     plan::run_all(cpu, &integers);
 }
 
@@ -89,6 +101,15 @@ impl Matrix {
         assert!(rows.iter().all(|row| row.len() == inputs));
         if let Some(bits) = bits {
             return Self::pack_quantized(cpu, rows, inputs, bits, epilogue);
+        }
+        if cpu.uses_int16_dots && matches!(E::DTYPE, Dtype::Bf16) {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(vnni) = Vnni::detect(cpu.isa) {
+                let rows: Vec<&[bf16]> = rows.iter().map(|row| bytemuck::cast_slice(row)).collect();
+                return Self::from_panels(cpu, &rows, inputs, epilogue, |cpu, panels| {
+                    Int16Panels::pack(cpu, vnni, panels, inputs).map(Storage::Int16)
+                });
+            }
         }
         Self::pack_floats(cpu, rows, inputs, cpu.bf16_dots, epilogue)
     }
@@ -196,6 +217,8 @@ impl Matrix {
             Storage::Dots(ref panels) => {
                 dispatch_dots!(panels.dots, |dots| panels.read_row(dots, row / width, row % width, out))
             }
+            #[cfg(target_arch = "x86_64")]
+            Storage::Int16(ref panels) => panels.read_row(row / width, row % width, out),
             Storage::Integers(ref panels) => panels.read_row(row / width, row % width, out),
         }
     }

@@ -11,7 +11,12 @@ from text_gen import _native, host
 from text_gen.backends.base import Batch, ModelInfo
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_layout, cpu_dtype
 from text_gen.backends.cpu.draft import CpuDraftRunner
-from text_gen.backends.cpu.instruction_set import choose_bf16_dots, choose_instruction_set, choose_integer_dots
+from text_gen.backends.cpu.instruction_set import (
+    choose_bf16_dots,
+    choose_instruction_set,
+    choose_integer_dots,
+    int16_dots_work,
+)
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
 from text_gen.backends.draft import DraftModel, joint_layout
@@ -27,8 +32,8 @@ logger = logging.getLogger(__name__)
 class CpuBackend(Synchronous):
     """Sums are float32. `dtype` says how unquantized weights and the cache are kept.
 
-    Widening is exact, so float32 leaves the weights as stored, as the default does. For the processor's bfloat16 dot
-    products each input is split in two, and float32 does not use them.
+    Widening is exact, so float32 leaves the weights as stored, and multiplies in float32. Otherwise bfloat16 weights
+    are multiplied as 16-bit integers, or by inputs that are split into two bfloat16 values, if the processor can.
     """
 
     draft_runner: CpuDraftRunner | None
@@ -48,13 +53,19 @@ class CpuBackend(Synchronous):
         # Rounding inputs to one bfloat16 value moves about one logprob in a few thousand by more than 0.1.
         exact, split_inputs = arithmetic == "float32", os.environ.get("TEXT_GEN_ROUND_INPUTS") != "1"
         bf16_dots = None if exact else choose_bf16_dots(instruction_set)
-        if bf16_dots and (dtype or loader.stored_dtype) == "bfloat16" and not model.quantization:
-            how = "two bfloat16 values" if split_inputs else "one bfloat16 value"
-            logger.info("Linear layers use %s, with each input as %s", bf16_dots, how)
+        # AMX outruns the vector units even with split inputs.
+        prefers_bf16 = bf16_dots is not None and (bf16_dots == "amx_bf16" or not split_inputs)
+        int16_dots = not exact and not prefers_bf16 and int16_dots_work(instruction_set)
+        if (dtype or loader.stored_dtype) == "bfloat16" and not model.quantization:
+            if int16_dots:
+                logger.info("Linear layers use avx512_vnni, with each input as a 16-bit integer")
+            elif bf16_dots:
+                how = "two bfloat16 values" if split_inputs else "one bfloat16 value"
+                logger.info("Linear layers use %s, with each input as %s", bf16_dots, how)
         integer_dots = choose_integer_dots(instruction_set) if model.quantization or draft else None
         if integer_dots:
             logger.info("Quantized layers use the %s dot products", integer_dots)
-        cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots, integer_dots, split_inputs)
+        cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots, integer_dots, split_inputs, int16_dots)
         self._model, self._group = model, group
         matrices = loader.matrices(None if exact else dtype)
         self._weights = Weights.pack(cpu, matrices, loader.norms(), loader.vectors())

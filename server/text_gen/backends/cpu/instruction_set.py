@@ -37,6 +37,15 @@ def choose_bf16_dots(instruction_set: str) -> str | None:
     return None
 
 
+def int16_dots_work(instruction_set: str) -> bool:
+    if not _native.has_int16_dots(instruction_set):
+        return False
+    if np.allclose(probe_int16(instruction_set, int16_dots=True), probe_int16("portable", int16_dots=False), atol=0.01):
+        return True
+    logger.warning("The 16-bit integer kernels give wrong results on this processor, so slower ones are used")
+    return False
+
+
 def choose_integer_dots(instruction_set: str) -> str:
     """`probe` has checked the last of them."""
     *fast, plain = _native.integer_dots(instruction_set)
@@ -60,19 +69,24 @@ def probe_integers(instruction_set: str, dots: str) -> NDArray[np.float32]:
 
 
 def probe_bf16(instruction_set: str, dots: str | None) -> NDArray[np.float32]:
-    """Multiplies by a matrix with outliers that takes two passes, in tiles of several heights.
+    """Without `dots` the inputs are rounded beforehand, so that only the order of the sums differs."""
+    return probe_bf16_weights(_native.Cpu(instruction_set, 1, exact=False, bf16_dots=dots), round_inputs=not dots)
 
-    Without `dots` the inputs are rounded here, so that only the order of the sums differs.
-    """
+
+def probe_int16(instruction_set: str, *, int16_dots: bool) -> NDArray[np.float32]:
+    return probe_bf16_weights(_native.Cpu(instruction_set, 1, exact=False, int16_dots=int16_dots), round_inputs=False)
+
+
+def probe_bf16_weights(cpu: _native.Cpu, *, round_inputs: bool) -> NDArray[np.float32]:
+    """Multiplies by a matrix with outliers that takes two passes, in tiles of several heights."""
     rows, outputs, inputs = 41, 40, 3100
     numbers = np.sin(np.arange(rows * inputs, dtype=np.float32) ** 2).reshape(rows, inputs)
     values = numbers[:outputs, ::-1] / 16
     values[::7, ::401] *= 64
     matrix = Matrix((Linear("probe", outputs, inputs).whole(),))
-    cpu = _native.Cpu(instruction_set, 1, exact=False, bf16_dots=dots)
     ops = Recorder(Weights.pack(cpu, [(matrix, MatrixValues.of([values.astype("bfloat16", order="C")], None))], ()))
     ops.linear(ops.input(inputs), matrix)
-    x = numbers if dots else numbers.astype("bfloat16").astype(np.float32)
+    x = numbers.astype("bfloat16").astype(np.float32) if round_inputs else numbers
     return np.concatenate([ops.replay(None, x[:count]) for count in (rows, 1)])
 
 

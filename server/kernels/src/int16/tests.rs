@@ -1,0 +1,120 @@
+//! Products on 16-bit integers against plain sums.
+
+use half::bf16;
+
+use super::{SPAN, Vnni};
+use crate::{Activation, Cpu, Epilogue, Isa, Matrix, matmul::Input};
+
+/// Between -1 and 1, and mostly small.
+fn numbers(count: usize, seed: u32) -> Vec<f32> {
+    let mut random = rand_mt::Mt::new(seed);
+    (0..count).map(|_| (random.next_u32() as i32 as f32 / i32::MAX as f32).powi(3)).collect()
+}
+
+fn narrow(values: &[f32]) -> Vec<bf16> {
+    values.iter().copied().map(bf16::from_f32).collect()
+}
+
+/// None on a processor without the instructions.
+fn pack(threads: usize, weights: &[bf16], inputs: usize) -> Option<(Cpu, Matrix)> {
+    let isa = Isa::available().into_iter().find(|&isa| Vnni::detect(isa).is_some())?;
+    let mut cpu = Cpu::new(isa, threads).unwrap().with_rounding(None).with_int16_dots(true);
+    let epilogue = Epilogue { bias: None, activation: Activation::Identity, gated: false };
+    let matrix = Matrix::pack(&mut cpu, &weights.chunks(inputs).collect::<Vec<_>>(), inputs, None, epilogue).unwrap();
+    Some((cpu, matrix))
+}
+
+fn multiply((cpu, matrix): &mut (Cpu, Matrix), x: &[f32]) -> Vec<f32> {
+    let rows = x.len() / matrix.inputs();
+    let mut out = vec![0.0; rows * matrix.outputs()];
+    matrix.multiply(cpu, Input::plain(rows, x), None, &mut out);
+    out
+}
+
+fn norm(values: impl Iterator<Item = f64>) -> f64 {
+    values.map(|value| value * value).sum::<f64>().sqrt()
+}
+
+/// Each error is at most `tolerance` of the product of the two norms.
+fn assert_close(actual: &[f32], x: &[f32], weights: &[bf16], inputs: usize, tolerance: f64) {
+    let pairs = x.chunks(inputs).flat_map(|x| weights.chunks(inputs).map(move |weights| (x, weights)));
+    for (index, (&actual, (x, weights))) in actual.iter().zip(pairs).enumerate() {
+        let (x, weights) = (x.iter().map(|&x| f64::from(x)), weights.iter().map(|weight| weight.to_f64()));
+        let expected: f64 = x.clone().zip(weights.clone()).map(|(x, weight)| x * weight).sum();
+        let is_close = (f64::from(actual) - expected).abs() <= tolerance * norm(x) * norm(weights);
+        assert!(is_close, "{inputs} inputs, output {index}: {actual} is not {expected}");
+    }
+}
+
+#[test]
+fn products_match_plain_sums_at_every_tile_height() {
+    for (inputs, outputs) in [(1, 3), (53, 70), (256, 32), (549, 45)] {
+        let (weights, x) = (narrow(&numbers(outputs * inputs, 1)), numbers(75 * inputs, 2));
+        let Some(mut packed) = pack(1, &weights, inputs) else { return };
+        let all = multiply(&mut packed, &x);
+        assert_close(&all, &x, &weights, inputs, 5e-5);
+        for rows in (1..=18).chain([25, 27, 32, 33, 36]) {
+            assert_eq!(multiply(&mut packed, &x[..rows * inputs]), all[..rows * outputs], "{rows} rows");
+        }
+    }
+}
+
+#[test]
+fn a_row_of_a_deep_product_is_the_same_in_any_batch_and_on_any_threads() {
+    let (rows, inputs) = (101, 3301);
+    let (weights, x) = (narrow(&numbers(70 * inputs, 1)), numbers(rows * inputs, 2));
+    let in_batches = |threads, batch_rows: usize| {
+        let mut packed = pack(threads, &weights, inputs)?;
+        Some(x.chunks(batch_rows * inputs).flat_map(|x| multiply(&mut packed, x)).collect::<Vec<_>>())
+    };
+    let Some(one_by_one) = in_batches(1, 1) else { return };
+    assert_close(&one_by_one, &x, &weights, inputs, 2e-5);
+    for (threads, batch_rows) in [(1, rows), (9, 29), (2, 16)] {
+        assert!(in_batches(threads, batch_rows).unwrap() == one_by_one);
+    }
+}
+
+/// A sum is largest when the inputs are a multiple of the weights. These try every significand for its norm.
+#[test]
+fn no_sum_overflows_at_any_magnitude() {
+    for count in [1, 2, 4, 5, 255, SPAN] {
+        let row = |value: f32| (0..SPAN).map(move |step| if step < count { value } else { 0.0 });
+        let weights =
+            narrow(&(128..256).flat_map(|byte| row(byte as f32 * (-0.5f32).powi(byte % 9))).collect::<Vec<_>>());
+        let x: Vec<_> = [1.0, -1.0, 0.0, 0.7, 1e30, -1e-25].into_iter().flat_map(row).collect();
+        let Some(mut packed) = pack(1, &weights, SPAN) else { return };
+        assert_close(&multiply(&mut packed, &x), &x, &weights, SPAN, 3e-4);
+    }
+}
+
+#[test]
+fn what_is_not_finite_spoils_its_own_row_or_column_and_no_other() {
+    for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+        let (mut weights, mut x) = (numbers(40 * 300, 1), numbers(3 * 300, 2));
+        (weights[7 * 300 + 5], x[300 + 299]) = (bad, bad);
+        let Some(mut packed) = pack(1, &narrow(&weights), 300) else { return };
+        for (index, value) in multiply(&mut packed, &x).into_iter().enumerate() {
+            assert_eq!(value.is_finite(), index / 40 != 1 && index % 40 != 7, "{bad}, output {index}");
+        }
+    }
+}
+
+#[test]
+fn weights_are_read_back_exactly_unless_they_are_small_beside_their_span() {
+    let inputs = 549;
+    let mut weights = narrow(&numbers(45 * inputs, 1));
+    weights[..inputs].fill(bf16::ZERO);
+    (weights[2 * inputs], weights[3 * inputs + 300]) = (bf16::MAX, bf16::from_f32(-900.0));
+    let Some((_, matrix)) = pack(2, &weights, inputs) else { return };
+    for (row, weights) in weights.chunks(inputs).enumerate() {
+        let mut out = vec![0.0; inputs];
+        matrix.read_row(row, &mut out);
+        for (out, weights) in out.chunks(SPAN).zip(weights.chunks(SPAN)) {
+            let norm = norm(weights.iter().map(|weight| weight.to_f64()));
+            for (&actual, weight) in out.iter().zip(weights.iter().map(|weight| weight.to_f64())) {
+                let most = if weight.abs() >= norm / 128.0 { 0.0 } else { norm / 32_768.0 };
+                assert!((f64::from(actual) - weight).abs() <= most, "row {row}: {actual} is not {weight}");
+            }
+        }
+    }
+}
