@@ -29,7 +29,7 @@ def reference(smol_folder):
 
 @pytest.mark.parametrize(
     ("shards", "dtype", "tolerance"),
-    [*((shards, "float32", 0.002) for shards in (1, 2, 3)), (1, None, 0.1), (2, None, 0.1), (3, "bfloat16", 0.05)],
+    [*((shards, "float32", 0.002) for shards in (1, 2, 3)), (1, None, 0.05), (2, None, 0.05), (3, "bfloat16", 0.05)],
 )
 def test_logprobs_and_greedy_tokens(smol_folder, reference, shards, dtype, tolerance):
     flags = ("--dtype", dtype) if dtype else ()

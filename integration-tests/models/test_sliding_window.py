@@ -9,6 +9,7 @@ from families import save_case
 from harness import FAULTY, Server
 
 CACHE = 1024
+EXACT_AND_SMALL = ("--dtype", "float32", "--max-batch-total-tokens", CACHE)
 # Its first two tokens let a test kill the shard that computes it.
 LONG = [14, 14, *random_ids(4 * CACHE - 2)]
 
@@ -35,7 +36,7 @@ def reference(mistral):
 
 @pytest.mark.parametrize("shards", [1, 2])
 def test_a_prompt_four_times_the_cache(mistral, reference, shards):
-    with Server("--max-batch-total-tokens", CACHE, "--num-shard", shards, model=mistral) as server:
+    with Server(*EXACT_AND_SMALL, "--num-shard", shards, model=mistral) as server:
         info = server.client.get("/info").json()
         assert (info["max_batch_total_tokens"], info["max_total_tokens"]) == (CACHE, 8192)
         assert f"{CACHE} tokens; a request may be longer" in server.log
@@ -60,7 +61,7 @@ def test_a_prompt_four_times_the_cache(mistral, reference, shards):
 def test_a_shard_is_killed_long_after_the_cache_has_turned_over(mistral, reference, tmp_path, position):
     (tmp_path / "kill").touch()
     env = {**FAULTY, "KILLS": tmp_path, "KILL_FROM": position}
-    with Server("--max-batch-total-tokens", CACHE, model=mistral, env=env) as server:
+    with Server(*EXACT_AND_SMALL, model=mistral, env=env) as server:
         replayed = ask(server, LONG, decoder_input_details=True)
         assert server.metrics()["request_replays"] == 1
         assert replayed == ask(server, LONG, decoder_input_details=True)

@@ -60,7 +60,7 @@ def verify(
     context: typer.Context,
     model: Model,
     prompt: Annotated[list[str] | None, typer.Option(help="A prompt to compare on. May be repeated.")] = None,
-    tolerance: Annotated[float, typer.Option(min=0, help="The largest difference in logprob that passes.")] = 0.1,
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest difference in logprob that passes.")] = 0.05,
     revision: Revision = None,
     huggingface_hub_cache: Cache = None,
     trust_remote_code: Trust = False,
