@@ -8,7 +8,7 @@ from functools import partial
 
 from text_gen.backends.base import BatchLimits, Launched, StepInput
 from text_gen.backends.draft import joint_layout
-from text_gen.backends.torch import profiling, selection
+from text_gen.backends.torch import profiling, selection, tuning
 from text_gen.backends.torch.attention import Attention
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
@@ -100,6 +100,7 @@ class TorchBackend:
                 if self.draft_runner:
                     decode = profiling.dummy_step([1], self.info.vocab_size, self.cache_layout).batch
                     self.draft_runner.capture(self._device, decode, self._sizes_to_capture, widths)
+        tuning.finish()
         if runner.graphs:
             logger.info("Captured CUDA graphs for batches of %s", ", ".join(map(str, self.graph_sizes)))
 

@@ -21,6 +21,8 @@ class Specs(NamedTuple):
     processors: int
     # The most that one block of threads can have.
     shared_bytes: int
+    # Only a real GPU's times can choose between kernels.
+    can_time: bool = False
 
     @property
     def has_large_shared_memory(self) -> bool:
@@ -112,6 +114,7 @@ class CudaDevice(GpuDevice):
             (properties.major, properties.minor),
             properties.multi_processor_count,
             properties.shared_memory_per_block_optin,
+            can_time=True,
         )
         # The default stream cannot be captured. With one stream for all, a graph finds cuBLAS's workspace in place.
         self._stream = torch.cuda.Stream(where)  # type: ignore[no-untyped-call]

@@ -4,10 +4,9 @@ import logging
 import os
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 
@@ -17,16 +16,15 @@ from text_gen.backends.torch.attention.reference import kinds_of_heads, self_tes
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice, Specs
+from text_gen.backends.torch.kernel_cache import kernel_cache
 from text_gen.backends.torch.registry import REGISTRY, Kernels, Shapes
 from text_gen.backends.torch.self_tests import SelfTests
 from text_gen.errors import Failure
 from text_gen.layers.ops import Heads
-from text_gen.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 
 ATTENTIONS = ("flash", "triton", "sdpa")
-_temporary_cache = cache(scratch_folder)
 
 
 class Unsupported(Exception):
@@ -126,20 +124,10 @@ def _require_ampere(specs: Specs) -> None:
 
 
 def _prepare_triton(specs: Specs) -> None:
-    """Triton compiles libraries into its cache and loads them from there."""
     _require_ampere(specs)
     # Its default changes between releases, and it warns of that.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-    home = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"))  # noqa: PTH111
-    folder = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton/cache")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        is_usable = os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0)
-    except OSError:
-        is_usable = False
-    if not is_usable and folder != _temporary_cache():
-        logger.info("Triton cannot keep its kernels in %s, so every start compiles them; set TRITON_CACHE_DIR", folder)
-        os.environ["TRITON_CACHE_DIR"] = str(_temporary_cache())
+    kernel_cache()
 
 
 def _describe(error: Exception) -> str:
