@@ -40,6 +40,10 @@ def text_gen(name: str, model: str, flags: Sequence[str], shards: int = 1) -> Co
 class Running:
     endpoint: Endpoint
     process: psutil.Process
+    log_file: Path
+
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
 
     def pause(self) -> None:
         for process in self.family():
@@ -75,16 +79,15 @@ def start(contender: Contender, model: str) -> Iterator[Running]:
     command = [*contender.command, "--port", str(port)]
     env = {**os.environ, "DO_NOT_TRACK": "1", **contender.env}
     env.pop("API_KEY", None)
-    with tempfile.TemporaryFile() as log:
+    with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
         endpoint = Endpoint(f"http://{HOST}:{port}", model, options=contender.fields)
-        running = Running(endpoint, psutil.Process(process.pid))
+        running = Running(endpoint, psutil.Process(process.pid), Path(log.name))
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not _healthy(port):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(max(0, os.fstat(log.fileno()).st_size - 2000))
-                    raise BenchmarkError(f"{contender.name} did not start:\n{log.read().decode(errors='replace')}")
+                    raise BenchmarkError(f"{contender.name} did not start:\n{running.log()[-2000:]}")
                 time.sleep(0.02)
             yield running
         finally:

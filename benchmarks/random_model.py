@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 
 from text_gen import models
 from text_gen.checkpoint.config import Config
-from text_gen.checkpoint.find import find
 from text_gen.layers.split import Rank
 
 # The layers of Llama 3.2 3B, with the vocabulary of SmolLM2.
@@ -73,7 +72,8 @@ def save(folder: Path, sizes: Mapping[str, Any], file: str = "model.safetensors"
     """The tokenizer knows the words `w0`, `w1` and so on."""
     (folder / "config.json").write_text(json.dumps({**_COMMON, **sizes}))
     words = {f"w{index}": index for index in range(sizes["vocab_size"])}
-    tokenizer = {"model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"}}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
+    tokenizer = {"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     shapes = models.describe(Config.read(folder), Rank()).tensors()
     # Drawing billions of numbers takes a minute, so tensors are cut from one stock.
@@ -90,6 +90,9 @@ def save(folder: Path, sizes: Mapping[str, Any], file: str = "model.safetensors"
 
 
 if __name__ == "__main__":
+    # Only here, since a host that runs the GPU kit may lack the Hub's client.
+    from text_gen.checkpoint.find import find
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("shape", nargs="?", choices=SHAPES, default="3b")

@@ -1,5 +1,7 @@
 """A native family as a model for the runner."""
 
+import logging
+import time
 from collections.abc import Callable
 
 import torch
@@ -22,6 +24,8 @@ from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import find_all
 from text_gen.options import GpuOptions
+
+logger = logging.getLogger(__name__)
 
 
 class NativeModel:
@@ -74,11 +78,12 @@ def load_native(
     layers, target = find_all(Heads, (decoder, draft and draft.decoder)), getattr(torch, dtype)
     # First, so that an --attention that cannot be used is refused before the weights load.
     attention = selection.choose_attention(options.attention, layers, target, device, collectives)
-    remedy = "Free the GPU, raise --num-shard, or choose a smaller model"
+    remedy, began = "Free the GPU, raise --num-shard, or choose a smaller model", time.monotonic()
     with explaining_memory(device.where, "for the weights", remedy):
         fill(weights := Weights(decoder, target, device.where))
         if draft:
             (draft_weights := Weights(draft.decoder, target, device.where)).load(draft.loader)
+    logger.info("Read the weights in %.1f s", time.monotonic() - began)
     name = decoder.quantization or dtype
     info = ModelInfo.of(decoder, device.kind, name, can_verify_drafts=True, has_draft_model=bool(draft))
     model, source = NativeModel(decoder, weights, collectives, info), None
