@@ -6,6 +6,7 @@ import triton.language as tl
 
 from text_gen.backends.torch.cache import LayerCache
 from text_gen.backends.torch.kernels.common import narrow, power_of_two, tiles
+from text_gen.backends.torch.kernels.launch import Chained, await_previous, release_next
 
 _HEADS_AT_ONCE = 8
 
@@ -36,6 +37,7 @@ def _move(
         tl.store(target + rest, tl.load(source + rest, copied, 0.0), copied)
 
 
+@Chained
 @triton.jit
 def _rotate_and_cache(
     queries: tl.tensor,
@@ -59,18 +61,26 @@ def _rotate_and_cache(
     PAIRS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS
-    heads = first + tl.arange(0, HEADS)[:, None]
-    within = heads * SIZE
+    """Queries, keys and values have programs of their own, so that none waits for memory more than once."""
+    QUERY_TILES: tl.constexpr = (QUERIES + HEADS - 1) // HEADS
+    KEY_TILES: tl.constexpr = (KEYS + HEADS - 1) // HEADS
+    token, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if HALF > 0:
         table += token * 2 * HALF
-    source, target = queries + token * QUERY_STRIDE + within, out + token * QUERIES * SIZE + within
-    _move(source, target, heads < QUERIES, table, HALF, SIZE, PAIRS, TILE)
-    if first < KEYS:
-        slot = tl.load(slot_mapping + token).to(tl.int64)
+    release_next()
+    await_previous()
+    if tile < QUERY_TILES:
+        heads = tile * HEADS + tl.arange(0, HEADS)[:, None]
+        source, target = queries + token * QUERY_STRIDE + heads * SIZE, out + (token * QUERIES + heads) * SIZE
+        _move(source, target, heads < QUERIES, table, HALF, SIZE, PAIRS, TILE)
+    else:
+        heads = (tile - QUERY_TILES) % KEY_TILES * HEADS + tl.arange(0, HEADS)[:, None]
+        slot, within, present = tl.load(slot_mapping + token).to(tl.int64), heads * SIZE, heads < KEYS
         cached = slot // PAGE * PAGE_STRIDE + slot % PAGE * KEYS * SIZE + within
-        _move(keys + token * KEY_STRIDE + within, cached_keys + cached, heads < KEYS, table, HALF, SIZE, PAIRS, TILE)
-        _move(values + token * VALUE_STRIDE + within, cached_values + cached, heads < KEYS, table, 0, SIZE, PAIRS, TILE)
+        if tile < QUERY_TILES + KEY_TILES:
+            _move(keys + token * KEY_STRIDE + within, cached_keys + cached, present, table, HALF, SIZE, PAIRS, TILE)
+        else:
+            _move(values + token * VALUE_STRIDE + within, cached_values + cached, present, table, 0, SIZE, PAIRS, TILE)
 
 
 def rotate_and_cache(
@@ -83,9 +93,12 @@ def rotate_and_cache(
 ) -> torch.Tensor:
     (tokens, heads, size), half = queries.shape, 0 if table is None else table.shape[1] // 2
     out = queries.new_empty(queries.shape)
-    _rotate_and_cache[tokens, tiles(heads, _HEADS_AT_ONCE)](
-        *(queries, keys, values, out, cache.keys, cache.values, slot_mapping, table),
-        *(queries.stride(0), keys.stride(0), values.stride(0), cache.keys.stride(0), cache.keys.shape[1]),
-        *(heads, keys.shape[1], size, half, _HEADS_AT_ONCE, power_of_two(half), power_of_two(size)),
+    strides = queries.stride(0), keys.stride(0), values.stride(0), cache.keys.stride(0)
+    sizes = cache.keys.shape[1], heads, keys.shape[1], size, half
+    _rotate_and_cache(
+        (tokens, tiles(heads, _HEADS_AT_ONCE) + 2 * tiles(keys.shape[1], _HEADS_AT_ONCE)),
+        (queries, keys, values, out, cache.keys, cache.values, slot_mapping, table),
+        (*strides, *sizes, _HEADS_AT_ONCE, power_of_two(half), power_of_two(size)),
+        warps=2,
     )
     return out
