@@ -4,8 +4,44 @@ from threading import Lock
 
 import pytest
 
-# Triton reads it when it is imported, which torch and transformers may do.
-os.environ["TRITON_INTERPRET"] = "1"
+# What a real GPU cannot do: share memory between ranks, or run the model of flash-attn's contract.
+STAND_IN_FIXTURES = {"on_two_ranks", "flash_attn"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use a real GPU in place of the CPU that stands in for one")
+    parser.addoption("--candidate", type=int, default=0, help="with --gpu, the index of the autotuning candidate")
+
+
+def pytest_configure(config):
+    # Triton reads it when it is imported, which torch and transformers may do.
+    os.environ["TRITON_INTERPRET"] = "0" if on_gpu(config) else "1"
+    if on_gpu(config):
+        import real_gpu
+
+        real_gpu.install(config.getoption("--candidate"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if on_gpu(config):
+        config.hook.pytest_deselected(items=list(filter(needs_the_stand_in, items)))
+        items[:] = [item for item in items if not needs_the_stand_in(item)]
+
+
+def on_gpu(config):
+    return config.getoption("--gpu", default=False)
+
+
+def needs_the_stand_in(item):
+    ranks = item.callspec.params.get("ranks", 1) if hasattr(item, "callspec") else 1
+    return bool(item.get_closest_marker("stand_in") or STAND_IN_FIXTURES & set(item.fixturenames) or ranks > 1)
+
+
+@pytest.fixture
+def quick_kernels(request):
+    """Triton's on a real GPU. Its interpreter is slow, so the CPU gets plain torch."""
+    if not on_gpu(request.config):
+        request.getfixturevalue("without_triton")
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from threading import Barrier
 from typing import NamedTuple
 
 from checkpoints import VOCABULARY
-from doubles import CapturableSdpa
+from doubles import IS_REAL_GPU, CapturableSdpa
 from drafting import random_request
 from driving import RANK_SECONDS, admit, in_group
 from paging import Pager, Row
@@ -34,8 +34,9 @@ class Generated(NamedTuple):
 
 def use_quick_kernels(monkeypatch):
     """Leaves the graphs of a stand-in GPU, and spares it Triton's interpreter."""
-    monkeypatch.setattr(selection, "choose_attention", lambda *_: CapturableSdpa())
-    monkeypatch.setattr(selection, "choose_kernels", lambda *_: Kernels())
+    if not IS_REAL_GPU:
+        monkeypatch.setattr(selection, "choose_attention", lambda *_: CapturableSdpa())
+        monkeypatch.setattr(selection, "choose_kernels", lambda *_: Kernels())
 
 
 def start(kind, model, loader, rank, group, draft=None, step_tokens=256):

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import LLAMA, VOCABULARY, assert_matches, load_reference, random_ids, reference_logprobs, save_tiny
-from doubles import CapturableSdpa, CountingDevice
+from doubles import QUICK_ATTENTION, CountingDevice, spare_the_interpreter
 from drafting import END_IDS, FEW, SLOTS, generate, guesser, only, random_request
 from driving import admit, complete, in_group, load_backend, load_cuda, load_from_transformers, start_engine
 from families import FOREIGN, save_case
 from paging import Pager, Row
 
 from text_gen.backends.torch.collectives import SharedMemory
-from text_gen.backends.torch.registry import Kernels
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Limits
 from text_gen.sampling.types import SamplingParams
@@ -32,12 +31,13 @@ class PoisonedDevice(CountingDevice):
 
 
 def load(folder, case, device=None, collectives=None, attention="sdpa"):
-    device = device or PoisonedDevice()
+    device, is_quick = device or PoisonedDevice(), attention == "sdpa"
+    attention = QUICK_ATTENTION if is_quick else attention
     if case in FOREIGN:
         return load_from_transformers(folder, "float32", device, collectives, attention=attention)
     backend = load_cuda(folder, "float32", device, collectives, attention=attention, graph_sizes=(2, 16))
-    if attention == "sdpa":
-        backend.attention, backend.kernels = CapturableSdpa(), Kernels()
+    if is_quick:
+        spare_the_interpreter(backend)
     return backend
 
 
@@ -97,9 +97,7 @@ def assert_close(outputs, references):
 
 @pytest.mark.parametrize(("ranks", "logit_rows"), [(1, 128), (2, 5)])
 @pytest.mark.parametrize("case", ["mistral alternating", "lfm2 biased", "cohere2", *SCANNING])
-def test_random_drafts_change_no_token(
-    tmp_path, without_triton, loading_in_turns, monkeypatch, case, ranks, logit_rows
-):
+def test_random_drafts_change_no_token(tmp_path, quick_kernels, loading_in_turns, monkeypatch, case, ranks, logit_rows):
     monkeypatch.setattr("text_gen.backends.torch.runner.LOGIT_ROWS", logit_rows)
     rng, folder, devices = random.Random(ranks), save_case(tmp_path, case), [PoisonedDevice() for _ in range(ranks)]
     requests = [random_request(rng) for _ in range(SLOTS)]
@@ -133,8 +131,9 @@ def test_drafts_follow_a_token_that_the_host_has_not_seen_and_replay_in_a_graph(
     np.testing.assert_allclose(logprobs, [result.logprobs[0] for result in plain], atol=1e-4)
 
 
+@pytest.mark.stand_in
 @pytest.mark.parametrize("case", ["mistral alternating", "lfm2 biased"])
-def test_every_rank_learns_of_a_fault_among_drafts(tmp_path, without_triton, case):
+def test_every_rank_learns_of_a_fault_among_drafts(tmp_path, quick_kernels, case):
     folder, flags = save_case(tmp_path, case), SAMPLE | MASKED
 
     def run(rank, group):
@@ -151,7 +150,7 @@ def test_every_rank_learns_of_a_fault_among_drafts(tmp_path, without_triton, cas
 
 
 @pytest.mark.parametrize("case", ["mistral", "lfm2 biased"])
-def test_a_rejected_draft_that_is_not_finite_leaves_no_trace(tmp_path, without_triton, case):
+def test_a_rejected_draft_that_is_not_finite_leaves_no_trace(tmp_path, quick_kernels, case):
     model = load_reference(save_case(tmp_path / "sound", case))
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     model.get_input_embeddings().weight.data[200] = np.nan
@@ -166,7 +165,7 @@ def test_a_rejected_draft_that_is_not_finite_leaves_no_trace(tmp_path, without_t
 
 
 @pytest.mark.parametrize("case", ["lfm2 biased", "lfm2 no attention", *SCANNING])
-def test_states_are_snapshotted_after_accepted_drafts_and_restored(tmp_path, without_triton, case):
+def test_states_are_snapshotted_after_accepted_drafts_and_restored(tmp_path, quick_kernels, case):
     tokens, logprobs = complete(start_engine(load_backend(save_case(tmp_path, case))), PROMPT, 4)
     pager = start(load(tmp_path, case))
     early, late = pager.free[-1].pop(), pager.free[-1].pop()

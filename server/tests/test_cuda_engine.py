@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import assert_matches, load_reference, random_ids, reference_logprobs, save_tiny
-from doubles import CapturableSdpa, CountingDevice
+from doubles import CountingDevice, spare_the_interpreter
 from driving import (
     RANK_SECONDS,
     admit,
@@ -114,11 +114,13 @@ def assert_same_results(results, references):
                 np.testing.assert_allclose(getattr(actual.details[row], name), values, atol=1e-4)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=thorough)])
+@pytest.mark.parametrize(
+    "attention", [pytest.param("sdpa", marks=pytest.mark.stand_in), pytest.param("triton", marks=thorough)]
+)
 def test_steps_launched_ahead_and_replayed_give_what_the_cpu_gives(folder, on_cpu, attention):
     backend = load_cuda(folder, device=(device := CountingDevice()), attention=attention)
     if attention == "sdpa":
-        backend.attention, backend.kernels = CapturableSdpa(), Kernels()
+        spare_the_interpreter(backend)
     engine = start_engine(backend)
     device.calls.clear()
     assert_same_results(busy_steps(engine, ahead=True), on_cpu)
@@ -130,12 +132,12 @@ def test_steps_launched_ahead_and_replayed_give_what_the_cpu_gives(folder, on_cp
     assert device.calls == ["upload", "replay 4", "download"]
 
 
-def test_more_rows_than_logits_are_made_of_at_once(folder, on_cpu, without_triton, monkeypatch):
+def test_more_rows_than_logits_are_made_of_at_once(folder, on_cpu, quick_kernels, monkeypatch):
     monkeypatch.setattr("text_gen.backends.torch.runner.LOGIT_ROWS", 3)
     assert_same_results(busy_steps(start_engine(load_cuda(folder)), ahead=True), on_cpu)
 
 
-def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, without_triton):
+def test_a_row_that_fails_leaves_the_others_and_the_next_step_alone(folder, quick_kernels):
     engine = start_engine(load_cuda(folder))
     admissions = [admit(0, PROMPT), admit(1, PROMPT, SamplingParams(temperature=1))]
     first = launch(engine, [(0, 0, 35, SAMPLE), (1, 0, 35, SAMPLE | MASKED)], admissions, [b""])
@@ -183,7 +185,7 @@ def as_rank(rendezvous, index, work, *arguments):
 def run_cuda(group, folder, attention):
     backend = load_cuda(folder, collectives=group, attention=attention, graph_sizes=(4,))
     if attention == "sdpa":
-        backend.attention, backend.kernels = CapturableSdpa(), Kernels()
+        spare_the_interpreter(backend)
     results = busy_steps(start_engine(backend, is_driver=group.rank.index == 0), ahead=True)
     return backend.agree_on(100 - group.rank.index), results
 

@@ -1,5 +1,6 @@
 """The checks that need a process of their own."""
 
+import json
 import os
 import re
 import subprocess
@@ -15,8 +16,9 @@ SECONDS = 900
 pytestmark = pytest.mark.timeout(SECONDS + 10)
 
 
-def run(*arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+def run(*arguments, interpret=False):
+    path = os.pathsep.join([str(HERE.parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": str(int(interpret))}
     done = subprocess.run(
         [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=SECONDS
     )
@@ -64,10 +66,9 @@ def test_latent_attention_on_fake_gpus(dtype, capabilities):
     assert {"_attend_latents", "_join_latents"} <= set(output.split())
 
 
-def test_the_script_for_a_gpu_runs_without_one_or_the_native_module():
-    script = HERE.parent.parent / "benchmarks/gpu_check.py"
+@pytest.mark.parametrize("stage", ["kernels", "models"])
+def test_a_check_for_a_gpu_runs_without_one_or_the_native_module(stage):
     absent = "sys.modules.update(dict.fromkeys(['text_gen._native', 'grpc']))"
-    output = run(
-        "-c", f"import runpy, sys; {absent}; runpy.run_path('{script}', run_name='__main__')", "--device=cpu", "--tiny"
-    )
-    assert "All checks passed" in output and "transformers" in output
+    program = f"import runpy, sys; {absent}; runpy.run_module('benchmarks.gpu.stage', run_name='__main__')"
+    records = [json.loads(line) for line in run("-c", program, stage, ".", "--tiny", interpret=True).splitlines()]
+    assert records and [record for record in records if not record["passed"]] == []

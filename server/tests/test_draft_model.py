@@ -38,7 +38,7 @@ def folders(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def quick_kernels(monkeypatch):
+def no_interpreter(monkeypatch):
     use_quick_kernels(monkeypatch)
 
 

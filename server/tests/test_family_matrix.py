@@ -43,7 +43,7 @@ def test_shards_match_transformers(folder, ranks):
     assert_matches(folder, *on_ranks(folder, ranks, run))
 
 
-def test_the_torch_back_end_matches_transformers(folder, without_triton):
+def test_the_torch_back_end_matches_transformers(folder, quick_kernels):
     assert_matches(folder, *run(start_engine(load_cuda(folder))))
 
 
@@ -95,7 +95,7 @@ def test_drafts_and_other_requests_change_no_bit(folder):
     assert outputs(3, [[token for token, _, _ in output] for output in plain]) == plain[:3]
 
 
-def test_quantized_weights_match_transformers(folder, without_triton):
+def test_quantized_weights_match_transformers(folder, quick_kernels):
     reference = rounded(folder, "int4")
     assert_matches(reference, *run(start_engine(load_backend(folder, quantize="int4"))), CPU_TOLERANCE)
     assert_matches(reference, *run(start_engine(load_cuda(folder, quantize="int4"))))
