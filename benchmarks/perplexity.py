@@ -25,7 +25,7 @@ from text_gen.checkpoint.tensors import Tensor, read_tensors
 from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.split import Rank
-from text_gen.options import Quantize
+from text_gen.options import Quantize, Rounding
 
 EXACT = "float32"
 GGUF_TYPES = [kind for kinds in peers.GGUF_TYPES.values() for kind in kinds]
@@ -125,7 +125,7 @@ def read_passages(text: Path, model: Found) -> list[NDArray[np.uint32]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
-    add, names = parser.add_argument, [*get_args(Quantize), *GGUF_TYPES]
+    add, names = parser.add_argument, [*get_args(Rounding), *GGUF_TYPES]
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     add("--formats", nargs="+", choices=names, default=names, help="to compare with float32 (default: all)")
     add("--text", type=Path, default=Path(__file__).with_name("prose.txt"), help="passages, two empty lines apart")

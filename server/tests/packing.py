@@ -6,7 +6,7 @@ import torch
 from checkpoints import edit_json
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.lifecycle.forward import quantize
+from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
@@ -14,6 +14,20 @@ from safetensors.torch import load_file, save_file
 def scheme(bits, group_size, *targets):
     strategy = {"strategy": "group", "group_size": group_size} if group_size else {"strategy": "channel"}
     return {"targets": list(targets or [r"re:.*_proj$"]), "weights": {"num_bits": bits, "symmetric": True, **strategy}}
+
+
+def fp8_scheme(strategy, *targets, activations=None):
+    """`activations` are "dynamic" or "static" if they are to be in FP8 too."""
+    weights = {"num_bits": 8, "type": "float", "strategy": strategy}
+    inputs = weights | {
+        "strategy": "token" if activations == "dynamic" else "tensor",
+        "dynamic": activations == "dynamic",
+    }
+    return {
+        "targets": list(targets or [r"re:.*_proj$"]),
+        "weights": weights | ({"block_structure": [128, 128]} if strategy == "block" else {}),
+        "input_activations": inputs if activations else None,
+    }
 
 
 def save_packed(original, packed, widened, schemes):
@@ -26,12 +40,15 @@ def save_packed(original, packed, widened, schemes):
     for name, layer in layers.named_modules():
         if hasattr(layer, "quantization_scheme"):
             settings, weight = layer.quantization_scheme.weights, tensors.pop(f"{name}.weight")
+            if settings.type == "float":
+                exact[f"{name}.weight"] = _calibrate_fp8(layer, settings)
+                continue
             grouped = weight.unflatten(1, (layer.weight_scale.shape[1], -1))
             scales, zeros = calculate_qparams(grouped.amin(-1), grouped.amax(-1), settings)
             layer.weight_scale.data = scales
             levels = quantize(weight, scales, zeros, settings, dtype=torch.int8).view(grouped.shape)
             exact[f"{name}.weight"] = (levels.float() * scales.float()[..., None]).flatten(1)
-    compressor = ModelCompressor.from_pretrained_model(layers, quantization_format="pack-quantized")
+    compressor = ModelCompressor.from_pretrained_model(layers)
     compressor.compress_model(layers)
     for folder, contents in ((packed, tensors | layers.state_dict()), (widened, exact)):
         shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.safetensors"))
@@ -41,6 +58,18 @@ def save_packed(original, packed, widened, schemes):
     compressor.update_config(packed)
     edit_json(widened / "config.json", dtype="float32")
     return packed, widened
+
+
+def _calibrate_fp8(layer, settings):
+    """Sets the layer's scales, and returns what the library makes of its weights."""
+    weight, shape = layer.weight.data, layer.weight_scale.shape
+    block = settings.block_structure or (1 if settings.strategy == "channel" else len(weight), weight.shape[1])
+    largest = torch.nn.functional.max_pool2d(weight.abs()[None], block, ceil_mode=True).view(shape)
+    # Random blocks all have about the same range, which would hide a scale that is taken from the wrong one.
+    largest = largest * (1 + 2 * torch.rand(shape)).to(largest.dtype)
+    layer.weight_scale.data, zeros = calculate_qparams(-largest, largest, settings)
+    codes = quantize(weight, layer.weight_scale, zeros, settings, dtype=torch.float8_e4m3fn)
+    return dequantize(codes, layer.weight_scale.float(), args=settings)
 
 
 def _as_layers(tensors):

@@ -10,7 +10,9 @@ from text_gen.errors import Failure
 _T = TypeVar("_T")
 
 Attention = Literal["auto", "flash", "triton", "sdpa"]
-Quantize = Literal["int8", "int4"]
+Rounding = Literal["int8", "int4"]
+# The last two round nothing, and only say what the checkpoint must be.
+Quantize = Literal[Rounding, "fp8", "compressed-tensors"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class ModelOptions:
     @property
     def draft_quantize(self) -> Quantize | None:
         """Rounding a draft model changes no output. On a CPU it halves the time, and 4 bits would cost many drafts."""
-        return "int8" if self.quantize or not self.on_gpu else None
+        return "int8" if self.quantize in get_args(Rounding) or not self.on_gpu else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import IntegerRows
+from text_gen.layers.forms import Fp8, Fp8Rows, IntegerRows
 from text_gen.layers.latent import HeadMatrix
 from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Matrix, Norm, Piece, find_all, linears
@@ -45,6 +45,18 @@ class IntegerValues:
 
 
 @dataclass(frozen=True)
+class Fp8Values:
+    parts: list[Fp8Rows]
+    bias: NDArray[np.float32] | None
+
+    def widened(self) -> MatrixValues:
+        return MatrixValues.of([part.widened() for part in self.parts], self.bias)
+
+
+LoadedValues = MatrixValues | IntegerValues | Fp8Values
+
+
+@dataclass(frozen=True)
 class NormValues:
     weight: NDArray[np.float32]
     bias: NDArray[np.float32] | None
@@ -61,10 +73,12 @@ class Loader:
 
     @property
     def stored_dtype(self) -> str:
-        """The type that most matrices are stored in."""
-        return Counter(map(self._dtype_of, find_all(Matrix, self._model))).most_common(1)[0][0]
+        """The type that most matrices are stored in. Those in FP8 say nothing of the model's own type."""
+        matrices = find_all(Matrix, self._model)
+        matrices = [matrix for matrix in matrices if not isinstance(matrix.stored_form, Fp8)] or matrices
+        return Counter(map(self._dtype_of, matrices)).most_common(1)[0][0]
 
-    def matrices(self, dtype: str | None = None) -> Iterator[tuple[Matrix, MatrixValues | IntegerValues]]:
+    def matrices(self, dtype: str | None = None) -> Iterator[tuple[Matrix, LoadedValues]]:
         """In the given type, else as stored."""
         matrices = [(matrix, dtype or self._dtype_of(matrix)) for matrix in find_all(Matrix, self._model)]
         done, total = 0, sum(matrix.nbytes(item_bytes(target)) for matrix, target in matrices)
@@ -86,18 +100,23 @@ class Loader:
 
     def _dtype_of(self, matrix: Matrix) -> str:
         """The type of its floats, which for a quantized matrix are the scales."""
-        if matrix.form != matrix.pieces[0].linear.weight.form:
-            # Integers times their scales are exact only in this.
+        if matrix.form != matrix.stored_form:
+            # Quantized values times their scales are exact only in this.
             return "float32"
         names = (name for linear in linears(matrix) for name in linear.weight.tensors(linear))
         dtypes = {self._tensors[name].dtype for name in names} & FLOATS.keys()
         return dtypes.pop() if len(dtypes) == 1 else "float32"
 
-    def _read_matrix(self, matrix: Matrix, dtype: str) -> MatrixValues | IntegerValues:
-        parts = [piece.linear.weight.read(piece, self._tensors, dtype) for piece in matrix.pieces]
+    def _read_matrix(self, matrix: Matrix, dtype: str) -> LoadedValues:
+        stored = [piece.linear.weight.read(piece, self._tensors, dtype) for piece in matrix.pieces]
+        bias = np.concatenate([self._bias(piece) for piece in matrix.pieces]) if matrix.has_bias else None
+        if isinstance(matrix.form, Fp8):
+            return Fp8Values([part for part in stored if isinstance(part, Fp8Rows)], bias)
+        if isinstance(matrix.stored_form, Fp8):
+            dtype = "float32"
+        parts = [part.widened() if isinstance(part, Fp8Rows) else part for part in stored]
         if isinstance(matrix, HeadMatrix):
             parts = [matrix.arrange(parts[0], dtype)]
-        bias = np.concatenate([self._bias(piece) for piece in matrix.pieces]) if matrix.has_bias else None
         if floats := [part for part in parts if isinstance(part, np.ndarray)]:
             return MatrixValues.of(floats, bias)
         return IntegerValues([part for part in parts if isinstance(part, IntegerRows)], bias)

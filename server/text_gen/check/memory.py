@@ -12,7 +12,7 @@ from text_gen.checkpoint.tensors import item_bytes
 from text_gen.errors import Failure
 from text_gen.gpus import Gpu, Software
 from text_gen.layers.cache import CacheFormat, CacheLayout, blocks_within
-from text_gen.options import CheckOptions, GpuOptions, Quantize, cannot_quantize
+from text_gen.options import CheckOptions, GpuOptions, Rounding, cannot_quantize
 from text_gen.units import size
 
 # What a shard's process takes before it has any weights. These err on the low side, so as to refuse nothing that fits.
@@ -92,6 +92,7 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
     shares, on_kernels = needs.shares(options.shards, options.quantize), needs.is_native and not options.on_gpu
     weights = [round(share.parameters * weight_item) + share.quantized_bytes for share in shares]
     if on_kernels:
+        weights = [own + share.widening_bytes for own, share in zip(weights, shares, strict=True)]
         cache_dtype = cpu_dtype(options.dtype, needs_float32=shares[0].needs_float32)
         caches = [cpu_cache_layout(share.cache, cache_dtype) for share in shares]
     else:
@@ -193,7 +194,7 @@ def _changes(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[
     counts = range(1, len(machine.gpus or []) + 1) if options.on_gpu else [1]
     if count := next((count for count in counts if fits(replace(options, shards=count))), None):
         yield f"--num-shard {count}"
-    formats = get_args(Quantize) if needs.can_quantize else ()
+    formats = get_args(Rounding) if needs.can_quantize else ()
     if quantize := next((quantize for quantize in formats if fits(replace(options, quantize=quantize))), None):
         yield f"--quantize {quantize}"
     if options.on_gpu and fits(replace(options, on_gpu=False, shards=1)):

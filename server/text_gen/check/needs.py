@@ -16,7 +16,7 @@ from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.cache import CacheSpec
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import Floats
+from text_gen.layers.forms import Floats, Fp8
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import count_matrices
 from text_gen.models.shared_keys import own_classes
@@ -24,6 +24,7 @@ from text_gen.mtp import uses_head
 from text_gen.options import CheckOptions, Quantize
 
 NATIVE = "native"
+_WIDENED = "a CPU holds FP8 weights in float32, at four times their size in the files"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Share:
     cache: Sequence[CacheSpec]
     quantized_bytes: int = 0
     needs_float32: bool = False
+    # What the CPU's kernels take on top of that, since they hold FP8 weights in float32.
+    widening_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,7 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
         shares,
         faults,
         notes,
+        limits=[_WIDENED] if whole.quantization == "fp8" and not options.on_gpu else [],
         quantization=whole.quantization,
         can_quantize=not formats.stored_format(config),
         uses_mtp=uses_mtp,
@@ -143,6 +147,11 @@ def _share(part: Decoder) -> Share:
         part.cache_specs(),
         sum(copies * matrix.nbytes(float_bytes=0) for matrix, copies in matrices),
         part.needs_float32,
+        sum(
+            copies * (4 * matrix.size - matrix.nbytes(float_bytes=2))
+            for matrix, copies in matrices
+            if isinstance(matrix.stored_form, Fp8)
+        ),
     )
 
 

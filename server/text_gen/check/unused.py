@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from text_gen import formats
 from text_gen.checkpoint.config import Config
 
 _HARMLESS = re.compile(
@@ -20,6 +21,8 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
+# Activations get their scales as they come, and the cache is not held in FP8.
+_CALIBRATION = re.compile(r"[._](input|activation)_scale$|\.(q|k|v|kv|prob)_scale$")
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
 # Only a layer for multi-token prediction joins a token's embedding to a hidden state.
 _MTP_PART = re.compile(r"\.(eh_proj|enorm|hnorm)\.")
@@ -29,6 +32,8 @@ _MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_la
 def unaccounted(config: Config, unread: Collection[str]) -> list[str]:
     """Those of the `unread` tensors that are not known to be harmless."""
     names = [name for name in unread if not _HARMLESS.search(name)]
+    if names and formats.stored_format(config):
+        names = [name for name in names if not _CALIBRATION.search(name)]
     layers = {name: int(match[1]) for name in names if (match := _LAYER.search(name))}
     if not layers:
         return names

@@ -9,6 +9,8 @@ from text_gen.checkpoint.text import read_json_object
 from text_gen.errors import Failure
 
 CONFIG = "config.json"
+# Where ModelOpt keeps its settings. Its older releases leave them out of the config.
+MODELOPT_CONFIG = "hf_quant_config.json"
 TOKENIZER = "tokenizer.json"
 # These complete the tokenizer, and the router reads some from beside it.
 TOKENIZER_SETTINGS = (
@@ -33,7 +35,7 @@ def small_files(present: Collection[str]) -> list[str]:
     tokenizer = (TOKENIZER,) if TOKENIZER in present else OLDER_TOKENIZER
     index = [name for name in _WEIGHTS if name in present][:1]
     code = sorted(name for name in present if name.endswith(".py") and "/" not in name)
-    wanted = [CONFIG, "generation_config.json", _ADAPTER, *tokenizer, *TOKENIZER_SETTINGS, *code]
+    wanted = [CONFIG, MODELOPT_CONFIG, "generation_config.json", _ADAPTER, *tokenizer, *TOKENIZER_SETTINGS, *code]
     # The config may name any index, and is not yet there to say which.
     indexes = {name for name in present if name.endswith(_INDEX)} | {name for name in index if name.endswith(".json")}
     return [name for name in wanted if name in present] + sorted(indexes)

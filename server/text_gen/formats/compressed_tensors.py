@@ -1,4 +1,4 @@
-"""The `pack-quantized` format of compressed-tensors, with symmetric weights of 4 or 8 bits (W4A16 and W8A16)."""
+"""compressed-tensors: packed symmetric integers of 4 or 8 bits (W4A16 and W8A16), and its settings for FP8."""
 
 import json
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import numpy as np
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import Tensor
 from text_gen.errors import Failure
+from text_gen.formats import fp8
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import GROUP, IntegerRows, Integers
 from text_gen.layers.quantization import projections
@@ -59,16 +60,43 @@ def read(settings: Config, whole: Decoder, tensors: Mapping[str, Tensor] | None)
 
     `targets` and `ignore` would say so too, but by the names that some release of transformers gave to its modules.
     """
-    _refuse_extras(settings)
     _require(settings.within("sparsity_config"), "format", None, "dense")
-    groups = settings.within("config_groups")
-    if not (schemes := [_scheme(settings, groups.within(name)) for name in groups.fields]):
+    section = settings.within("config_groups")
+    if not (groups := [section.within(name) for name in section.fields]):
         raise settings.invalid("config_groups", "an object with at least one scheme")
+    in_fp8 = list(filter(_is_fp8, groups))
+    # A cache in FP8 is an economy that the model does not need.
+    _refuse_extras(settings, *["kv_cache_scheme"] * bool(in_fp8))
+    # The tensors do not tell which group a layer is in.
+    rounds_inputs = all(group.has("input_activations") for group in in_fp8)
+    floats = [fp8.ScaledFp8(_fp8_block(settings, group), rounds_inputs) for group in in_fp8]
+    chosen = fp8.choose(floats, whole, tensors) if floats else {}
+    if not (schemes := [_scheme(settings, group) for group in groups if not _is_fp8(group)]):
+        return chosen
     if tensors is None:
         # This is only for the plan. The check runs again after the download.
         return {linear.name: schemes[0] for linear in projections(whole)}
     packed = [linear for linear in linears(whole) if f"{linear.name}.weight_packed" in tensors]
-    return {linear.name: _scheme_of(linear, schemes, tensors) for linear in packed}
+    return chosen | {linear.name: _scheme_of(linear, schemes, tensors) for linear in packed}
+
+
+def _is_fp8(group: Config) -> bool:
+    weights = group.within("weights").with_defaults(num_bits=8).fields
+    return weights.get("type") == "float" and weights["num_bits"] == 8
+
+
+def _fp8_block(settings: Config, group: Config) -> fp8.Block:
+    _require(group if group.has("format") else settings, "format", "float-quantized", "naive-quantized")
+    _refuse_extras(group, "input_activations")
+    if group.has("input_activations"):
+        _require(group.within("input_activations"), "type", "float")
+        _require(group.within("input_activations").with_defaults(num_bits=8), "num_bits", 8)
+    weights = group.within("weights").with_defaults(symmetric=True)
+    _require(weights, "symmetric", True)
+    _require(weights, "strategy", "tensor", "channel", "block")
+    if weights.text("strategy") == "block":
+        return fp8.block_of(weights, "block_structure")
+    return fp8.CHANNEL if weights.text("strategy") == "channel" else fp8.TENSOR
 
 
 def _scheme(settings: Config, group: Config) -> PackedIntegers:
@@ -102,9 +130,9 @@ def _scheme_of(linear: Linear, schemes: list[PackedIntegers], tensors: Mapping[s
     return scheme
 
 
-def _refuse_extras(settings: Config) -> None:
-    if name := next((name for name in _EXTRAS if settings.fields.get(name)), None):
-        raise _unsupported(f"`{settings.section}{name}` is set, and text-gen reads only models that quantize weights")
+def _refuse_extras(settings: Config, *allowed: str) -> None:
+    if name := next((name for name in _EXTRAS if name not in allowed and settings.fields.get(name)), None):
+        raise _unsupported(f"`{settings.section}{name}` is set, and text-gen does not apply that to such weights")
 
 
 def _require(settings: Config, name: str, *allowed: object) -> None:
@@ -114,5 +142,5 @@ def _require(settings: Config, name: str, *allowed: object) -> None:
 
 
 def _unsupported(why: str) -> Failure:
-    remedy = "Give the model that it was quantized from, or a symmetric W4A16 or W8A16 version of it in bfloat16"
+    remedy = "Give the model that it was quantized from, or a version of it in FP8, or in symmetric W4A16 or W8A16"
     return Failure("The model is quantized with a kind of compressed-tensors that cannot be served", why, remedy)

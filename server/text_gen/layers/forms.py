@@ -4,12 +4,16 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 # The fewest weights along a row that share a scale in memory. A file's larger groups repeat their scale.
 GROUP = 32
 _LARGEST_GROUP = 128
+# The side of a block of FP8 weights that share a scale.
+FP8_BLOCK = 128
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
 def groups(inputs: int) -> int:
@@ -65,6 +69,48 @@ class IntegerRows:
     scales: NDArray[Any]
 
 
-Form = Floats | Integers
+@dataclass(frozen=True)
+class Fp8:
+    """Floats of 8 bits (e4m3) with float32 scales. The CPU's kernels have no such form, and take their products."""
+
+    # How many rows share their scales: 1 or `FP8_BLOCK`.
+    block_outputs: int = 1
+    # Whether a row has a scale for each `FP8_BLOCK` inputs, or one for all.
+    grouped: bool = False
+    # Whether a GPU may round activations to FP8 too, as the checkpoint is meant to run.
+    rounds_inputs: bool = False
+
+    def __str__(self) -> str:
+        return "fp8"
+
+    def nbytes(self, outputs: int, inputs: int, float_bytes: int) -> int:
+        return outputs * inputs + 4 * math.prod(self.scale_shape(outputs, inputs))
+
+    def scale_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
+        return -(-outputs // self.block_outputs), -(-inputs // FP8_BLOCK) if self.grouped else 1
+
+
+@dataclass(frozen=True)
+class Fp8Rows:
+    """Each row has scales of its own, so rows from any part of any layer can be stacked."""
+
+    # `(outputs, inputs)`, the bits of each value.
+    codes: NDArray[np.uint8]
+    # `(outputs, 1)`, or with a column for each `FP8_BLOCK` inputs.
+    scales: NDArray[np.float32]
+
+    def widened(self) -> NDArray[np.float32]:
+        (outputs, inputs), stretch = self.codes.shape, 64
+        values = np.empty((outputs, inputs), np.float32)
+        # In stretches, since `take` copies its indices into 64 bits.
+        for start in range(0, outputs, stretch):
+            rows = slice(start, start + stretch)
+            scales = self.scales[rows]
+            scales = scales.repeat(FP8_BLOCK, axis=1)[:, :inputs] if scales.shape[1] > 1 else scales
+            np.multiply(_FP8_VALUES.take(self.codes[rows]), scales, out=values[rows])
+        return values
+
+
+Form = Floats | Integers | Fp8
 # What a reader yields. Floats are `(outputs, inputs)` with contiguous rows, and a back end rounds them if need be.
-Values = NDArray[Any] | IntegerRows
+Values = NDArray[Any] | IntegerRows | Fp8Rows

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_gen.layers.cache import LatentSpec
-from text_gen.layers.forms import GROUP, Floats, Form, IntegerRows, Values
+from text_gen.layers.forms import GROUP, Floats, Form, IntegerRows
 from text_gen.layers.ops import Operation, Ops, Rows
 from text_gen.layers.rope import Rope
 from text_gen.layers.split import Rank
@@ -38,7 +38,7 @@ class HeadMatrix(Matrix):
     def form(self) -> Form:
         return Floats()
 
-    def arrange(self, stored: Values, dtype: str) -> NDArray[Any]:
+    def arrange(self, stored: NDArray[Any] | IntegerRows, dtype: str) -> NDArray[Any]:
         """What is held, from the piece as it was read."""
         floats = _widen(stored)[:, : super().inputs] if isinstance(stored, IntegerRows) else stored
         return np.ascontiguousarray(floats.T if self.transposed else floats, dtype)

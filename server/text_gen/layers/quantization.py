@@ -60,7 +60,8 @@ def _unrounded_if_exact(matrix: Matrix) -> Matrix:
 def _require_one_form(fused: Sequence[Linear]) -> None:
     first, *rest = fused
     if other := next((linear for linear in rest if linear.weight.form != first.weight.form), None):
-        why = f"`{first.name}` is in {first.weight.form} and `{other.name}` in {other.weight.form}"
+        one, another = str(first.weight.form), str(other.weight.form)
+        why = f"`{first.name}` is in {one} and `{other.name}` in {another}{' with other scales' * (one == another)}"
         why += ", but one kernel multiplies by both"
         raise Failure("The model mixes kinds of weights", why, "Quantize both layers alike, or neither")
 

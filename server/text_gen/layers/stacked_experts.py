@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from text_gen.checkpoint.tensors import Tensor, weights_mismatch
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.experts import ExpertLayers, Experts
+from text_gen.layers.forms import FP8_BLOCK
 from text_gen.layers.weights import find_all
 
 
@@ -85,13 +86,30 @@ def _take_apart(
 
     parts = [(part, names[0], outputs_of(index), width) for index, part in enumerate(up_parts)]
     stacks, found = {name: tensors.pop(name) for name in plain | biases}, []
+    scales = {name: tensors.pop(f"{name}_scale_inv", None) for name in names}
     for part, name, outputs, inputs in [*parts, (down_part, names[1], range(width), inner)]:
-        weight, bias = stacks[name], stacks.get(f"{name}_bias")
+        weight, bias, scale = stacks[name], stacks.get(f"{name}_bias"), scales[name]
+        if scale:
+            blocks, groups = _blocks_of(f"{name}_scale_inv", scale, plain[name], outputs, transposed)
         for expert in range(count):
             layer, source = f"{layers.name}.{expert}.{part}", _Part(weight, expert, outputs, transposed)
             found.append((f"{layer}.weight", Tensor(weight.dtype, (len(outputs), inputs), source)))
+            if scale:
+                source = _Part(scale, expert, blocks, transposed)
+                found.append((f"{layer}.weight_scale_inv", Tensor(scale.dtype, (len(blocks), groups), source)))
             if bias:
                 found.append(
                     (f"{layer}.bias", Tensor(bias.dtype, (len(outputs),), _Part(bias, expert, outputs, False)))
                 )
     return found
+
+
+def _blocks_of(name: str, scale: Tensor, shape: tuple[int, ...], outputs: range, transposed: bool) -> tuple[range, int]:
+    """The rows of stacked FP8 scales that go with these of the weights' `outputs`, and how many scales a row has."""
+    if len(scale.shape) == 3 and scale.shape[0] == shape[0]:
+        rows, groups = scale.shape[:0:-1] if transposed else scale.shape[1:]
+        if rows == 1 or len(outputs) == shape[1]:
+            return range(rows), groups
+        if rows * FP8_BLOCK == shape[1] and outputs.step == 1 and len(outputs) % FP8_BLOCK == 0:
+            return range(outputs.start // FP8_BLOCK, outputs.stop // FP8_BLOCK), groups
+    raise weights_mismatch([f"`{name}` has shape {list(scale.shape)}, which gives no whole blocks to each layer"])

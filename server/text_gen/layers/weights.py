@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_gen.checkpoint.tensors import FLOATS, Tensor
-from text_gen.layers.forms import Floats, Form, Values
+from text_gen.layers.forms import Floats, Form, Fp8, Values
 from text_gen.layers.split import Granularity
 
 
@@ -159,8 +159,26 @@ class Matrix:
 
     @property
     def form(self) -> Form:
-        """All the pieces have the same."""
+        form = self.stored_form
+        if not isinstance(form, Fp8):
+            return form
+        if self.exact:
+            return Floats()
+        return form if self._keeps_blocks(form.block_outputs) else replace(form, block_outputs=1)
+
+    @property
+    def stored_form(self) -> Form:
+        """That of the pieces, which all have the same."""
         return self.pieces[0].linear.weight.form
+
+    def _keeps_blocks(self, size: int) -> bool:
+        """Whether each block of this many rows comes from one block of one stored layer."""
+        row, end = 0, None
+        for piece in self.pieces:
+            if end != (piece.linear.name, piece.outputs.start) and (row % size or piece.outputs.start % size):
+                return False
+            row, end = row + len(piece.outputs), (piece.linear.name, piece.outputs.stop)
+        return True
 
     def nbytes(self, float_bytes: int) -> int:
         return self.form.nbytes(self.outputs, self.inputs, float_bytes)

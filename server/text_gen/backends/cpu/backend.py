@@ -23,7 +23,9 @@ from text_gen.backends.draft import DraftModel, joint_layout
 from text_gen.backends.loading import Loader
 from text_gen.backends.synchronous import Synchronous
 from text_gen.layers.decoder import Decoder
+from text_gen.layers.forms import Integers
 from text_gen.layers.split import Rank
+from text_gen.layers.weights import count_matrices
 from text_gen.sampling.types import Ids
 
 logger = logging.getLogger(__name__)
@@ -62,7 +64,8 @@ class CpuBackend(Synchronous):
             elif bf16_dots:
                 how = "two bfloat16 values" if split_inputs else "one bfloat16 value"
                 logger.info("Linear layers use %s, with each input as %s", bf16_dots, how)
-        integer_dots = choose_integer_dots(instruction_set) if model.quantization or draft else None
+        has_integers = any(isinstance(matrix.form, Integers) for matrix in count_matrices(model))
+        integer_dots = choose_integer_dots(instruction_set) if has_integers or draft else None
         if integer_dots:
             logger.info("Quantized layers use the %s dot products", integer_dots)
         cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots, integer_dots, split_inputs, int16_dots)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_format
-from text_gen.backends.loading import IntegerValues, MatrixValues, NormValues
+from text_gen.backends.loading import Fp8Values, LoadedValues, MatrixValues, NormValues
 from text_gen.layers.forms import Integers
 from text_gen.layers.ops import Heads, Operation
 from text_gen.layers.rope import Rope
@@ -29,7 +29,7 @@ class Weights:
     @staticmethod
     def pack(
         cpu: _native.Cpu,
-        matrices: Iterable[tuple[Matrix, MatrixValues | IntegerValues]],
+        matrices: Iterable[tuple[Matrix, LoadedValues]],
         norms: Iterable[tuple[Norm, NormValues]],
         vectors: Iterable[tuple[Vector, NDArray[np.float32]]] = (),
     ) -> "Weights":
@@ -54,7 +54,8 @@ class Weights:
         return [self.resolve(item) for item in value] if isinstance(value, tuple | range) else value
 
 
-def _pack(cpu: _native.Cpu, matrix: Matrix, values: MatrixValues | IntegerValues) -> _native.Matrix:
+def _pack(cpu: _native.Cpu, matrix: Matrix, values: LoadedValues) -> _native.Matrix:
+    values = values.widened() if isinstance(values, Fp8Values) else values
     bias = None if values.bias is None else values.bias.tolist()
     form = matrix.form if isinstance(matrix.form, Integers) else None
     if isinstance(values, MatrixValues):

@@ -13,6 +13,8 @@ from torch.nn import functional
 
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.forward import ForwardContext
+from text_gen.backends.torch.fp8 import Float8
+from text_gen.backends.torch.fp8_product import fp8_matmul
 from text_gen.backends.torch.quantized import Quantized, multiply
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
@@ -74,6 +76,8 @@ class TorchOps:
             )
         elif isinstance(own.weight, Tensor):
             out = functional.linear(x.values, own.weight, own.bias)
+        elif isinstance(own.weight, Float8):
+            out = self.kernels[fp8_matmul](x.values, own.weight, own.bias)
         else:
             out = self.kernels[quantized_matmul](x.values, own.weight, own.bias)
         out = self.kernels[gate](out, matrix.activation) if matrix.gated else ACTIVATIONS[matrix.activation](out)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from text_gen.backends.torch.fp8 import Float8
 from text_gen.backends.torch.rounding import InputScales, levels_of, rotate, round_groups
 from text_gen.layers.forms import IntegerRows, Integers
 
@@ -129,10 +130,12 @@ class Quantized:
         return (self._grouped(values) @ _hadamard(self.group, values.dtype, values.device)).flatten(-2)
 
 
-def multiply(x: Tensor, weight: Tensor | Quantized, bias: Tensor | None = None) -> Tensor:
+def multiply(x: Tensor, weight: Tensor | Quantized | Float8, bias: Tensor | None = None) -> Tensor:
     """In plain torch."""
     if isinstance(weight, Tensor):
         return functional.linear(x, weight, bias)
+    if isinstance(weight, Float8):
+        return weight.multiply(x, bias)
     x, stretch = weight.rotate(x), max(STRETCH_VALUES // max(weight.inputs, 1), 1)
     parts = [slice(start, start + stretch) for start in range(0, max(len(weight), 1), stretch)]
     return torch.cat(

@@ -8,30 +8,37 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_gen.backends.loading import STRETCH_VALUES, IntegerValues, Loader, MatrixValues
+from text_gen.backends.loading import STRETCH_VALUES, Fp8Values, IntegerValues, LoadedValues, Loader, MatrixValues
 from text_gen.backends.torch import quantized
+from text_gen.backends.torch.fp8 import Float8
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import Integers
+from text_gen.layers.forms import Fp8, Integers
 from text_gen.layers.latent import HeadLinear
 from text_gen.layers.moe import MoE
 from text_gen.layers.ops import Operation
 from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Activation, Matrix, Norm, Stack, find_all
 
+HeldMatrix = torch.Tensor | Quantized | Float8
+
 
 @dataclass(frozen=True)
 class LinearWeights:
-    weight: torch.Tensor | Quantized
+    weight: HeldMatrix
     bias: torch.Tensor | None = None
 
-    def load(self, values: MatrixValues | IntegerValues) -> None:
-        if isinstance(values, IntegerValues):
+    def load(self, values: LoadedValues) -> None:
+        if isinstance(values, Fp8Values):
+            assert isinstance(self.weight, Float8)
+            self.weight.copy_rows(values.parts)
+        elif isinstance(values, IntegerValues):
             assert isinstance(self.weight, Quantized)
             self.weight.copy_rows(values.parts)
         elif isinstance(self.weight, Quantized):
             self.weight.fill(partial(_stretches, values, quantized.STRETCH_VALUES, self.weight.levels.device))
         else:
+            assert isinstance(self.weight, torch.Tensor)
             for rows, weights in _stretches(values, STRETCH_VALUES, self.weight.device):
                 self.weight[rows].copy_(weights)
         _fill(self.bias, values.bias)
@@ -49,8 +56,8 @@ class NormWeights:
 @dataclass(frozen=True)
 class ExpertWeights:
     # Both are `(experts, outputs, inputs)`.
-    up: torch.Tensor | Quantized
-    down: torch.Tensor | Quantized
+    up: HeldMatrix
+    down: HeldMatrix
     activation: Activation
     gated: bool = True
     # Both are `(experts, outputs)`.
@@ -105,9 +112,11 @@ class Weights:
         weight = torch.empty(norm.width, dtype=torch.float32, device=self.device)
         return NormWeights(weight, torch.empty_like(weight) if norm.bias else None, float(norm.epsilon), norm.centered)
 
-    def _weight(self, matrix: Matrix, *stack: int) -> torch.Tensor | Quantized:
+    def _weight(self, matrix: Matrix, *stack: int) -> HeldMatrix:
         shape = (*stack, matrix.outputs, matrix.inputs)
         form = matrix.form
+        if isinstance(form, Fp8):
+            return Float8.empty(shape, form, self.device)
         return Quantized.empty(shape, form, self.device) if isinstance(form, Integers) else self._empty(*shape)
 
     def _empty(self, *shape: int) -> torch.Tensor:
