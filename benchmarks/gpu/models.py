@@ -119,6 +119,7 @@ def _check(family: str, dtype: str, tiny: bool, device: GpuDevice) -> list[Recor
 def serve(backend: Backend, traffic: Traffic, *, may_wait: bool = False) -> list[Answer]:
     """Chunks beside decodes, then ever fewer decodes, then drafts that are right and wrong."""
     lengths, random = traffic.prompt_lengths, np.random.default_rng(0)
+    traffic = traffic if backend.info.can_chunk else traffic._replace(chunk=sum(lengths))
     steps = sum(lengths) // traffic.chunk + 2 * _DRAFTS + 24
     requests = Requests(backend, len(lengths), max(lengths) + steps, traffic.chunk + len(lengths) * (_DRAFTS + 1))
     answers = [

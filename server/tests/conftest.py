@@ -16,10 +16,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Triton reads it when it is imported, which torch and transformers may do.
     os.environ["TRITON_INTERPRET"] = "0" if on_gpu(config) else "1"
-    if on_gpu(config):
+
+
+def pytest_collectstart(collector):
+    """Before any test imports the stand-in, and only in the processes that run tests."""
+    if isinstance(collector, pytest.Session) and on_gpu(collector.config):
         import real_gpu
 
-        real_gpu.install(config.getoption("--candidate"))
+        real_gpu.install(collector.config.getoption("--candidate"))
 
 
 def pytest_collection_modifyitems(config, items):

@@ -78,6 +78,8 @@ class Source:
         model = traits.text_part(model).requires_grad_(False)
         if storage:
             storage.widen(model)
+        elif _has_unaligned_experts(model):
+            model.set_experts_implementation("eager")
         return model
 
     def narrowing(self, storage: Storage | None) -> AbstractContextManager[None]:
@@ -164,3 +166,9 @@ def _unknown_type(model_type: str, *, has_own_code: bool) -> Failure:
         else "Run `pip install --upgrade transformers`, or check `model_type` in config.json"
     )
     return Failure(f"The model type `{model_type}` is unknown", why, remedy)
+
+
+def _has_unaligned_experts(model: Any) -> bool:
+    """By default they go through torch's grouped product, which refuses rows that are no multiple of 16 bytes."""
+    stacks = [own for name, own in model.named_parameters() if own.dim() == 3 and "experts" in name]
+    return any(size * own.itemsize % 16 for own in stacks for size in own.shape[1:])
