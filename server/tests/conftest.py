@@ -20,7 +20,7 @@ def pytest_configure(config):
 
 def pytest_collectstart(collector):
     """Before any test imports the stand-in, and only in the processes that run tests."""
-    if isinstance(collector, pytest.Session) and on_gpu(collector.config):
+    if on_gpu(collector.config):
         import real_gpu
 
         real_gpu.install(collector.config.getoption("--candidate"))

@@ -26,6 +26,7 @@ class RealDevice(CudaDevice):
         return int(self._memory * gpu_fraction)
 
 
+@cache
 def install(candidate):
     """Nothing is timed, so that a failure repeats."""
     stand_in.StandInDevice, tuning.fastest = RealDevice, Choice(candidate)
