@@ -15,7 +15,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks import contender
-from benchmarks.gpu.shape import Shape
+from benchmarks.gpu.shape import TINY, Shape
 from text_gen.bench.client import BenchmarkError, Endpoint, Reply, Request, complete
 
 # One process cannot read the tokens of hundreds of streams as fast as a GPU makes them.
@@ -31,9 +31,14 @@ class Server:
     began: float
 
     def start_record(self, name: str) -> dict[str, object]:
-        """A warning fails it, since each fallback logs one."""
-        log = self.running.log()
-        warnings = re.findall(r" (?:WARN|ERROR) .*", log)
+        """A shard's warning fails it, since each fallback logs one."""
+        # The port answers a moment before the log says so.
+        while "Ready at" not in (log := self.running.log()):
+            time.sleep(0.01)
+        warnings = re.findall(r" (?:WARN|ERROR) +shard .*", log)
+        if self.shape == TINY:
+            # The CPU stands in without Triton.
+            warnings = [line for line in warnings if "triton" not in line.lower()]
         choices = re.findall(r"(?:Computing in|Captured|Keeping) .*", log)
         read, ready = (_time_of(log, words) for words in ("Read the weights", "Ready at"))
         times = {"seconds": ready - self.began, "seconds_after_weights": ready - read}
@@ -66,7 +71,7 @@ def serve(folder: Path, shape: Shape, *flags: str) -> Iterator[Server]:
             try:
                 yield Server(running, shape, clients, began)
             finally:
-                print(running.log(), file=sys.stderr)
+                print(re.sub(r".* INFO router +Success .*\n", "", running.log()), file=sys.stderr)
 
 
 def _ask(endpoint: Endpoint, requests: Sequence[Request]) -> list[Reply]:
