@@ -49,6 +49,8 @@ RUN pip install --no-cache-dir /wheels/*.whl && install --directory --mode 1777 
 COPY deploy/entrypoint.sh /usr/local/bin/text-gen-entrypoint
 COPY deploy/healthcheck.py /usr/local/lib/text-gen-healthcheck.py
 
+# GKE only mounts the driver there, and tells neither the shell nor the loader.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV PORT=80 HF_HOME=/data NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 80
 # A large model may take long to download and load; the first success ends the start period.

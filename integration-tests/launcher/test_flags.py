@@ -104,7 +104,7 @@ def test_switches_that_are_off_and_tgis_internals_pass_without_a_word(tiny):
 @pytest.mark.parametrize(
     ("flags", "env", "start"),
     [
-        ("--quantize fp8", {}, "--quantize fp8"),
+        ("--quantize awq", {}, "--quantize awq"),
         ("--quantize gptq", {}, "--quantize gptq"),
         ("", {"HF_MODEL_QUANTIZE": "awq"}, "--quantize awq"),
         ("--kv-cache-dtype fp8_e5m2", {}, "--kv-cache-dtype"),

@@ -22,6 +22,15 @@ def test_without_a_usable_gpu_the_start_is_refused(smol_folder):
     assert "--device cpu" in server.log and "Traceback" not in server.log
 
 
+def test_after_a_failed_capture_the_shards_start_again_without_graphs(tmp_path):
+    flags = "--device", "cuda", "--dtype", "float32", "--max-restarts", 0
+    with Server(*flags, model=save_tiny(tmp_path, **LLAMA), env=STAND_IN_GPU | {"VOID_CAPTURES": "1"}) as server:
+        details = server.generate(as_text(random_ids(9)), max_new_tokens=4, decoder_input_details=True)["details"]
+    assert server.log.count("again without CUDA graphs") == 1 and "operation not permitted" in server.log
+    tokens = details["prefill"] + details["tokens"]
+    assert_matches(tmp_path, [token["id"] for token in tokens], [token["logprob"] for token in tokens[1:]])
+
+
 def ask_all(server):
     def ask(request):
         return server.generate(request[0], max_new_tokens=16, details=True, **request[1])

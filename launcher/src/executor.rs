@@ -57,8 +57,8 @@ impl<'a> Executor<'a> {
                 if snapshot.check()?.is_pending() {
                     return Ok(None);
                 }
-                let sockets =
-                    start_local(children, config, &snapshot.folder, draft_folder.as_deref(), run_directory.path, id)?;
+                let (model, draft_model) = (&snapshot.folder, draft_folder.as_deref());
+                let sockets = start_local(children, config, model, draft_model, run_directory.path, id, history)?;
                 Ok(Some(Incarnation::new(id, config.shards.count, None, Some(sockets))))
             }
             Self::Ray { manifest, router } => {
@@ -68,7 +68,8 @@ impl<'a> Executor<'a> {
                     "is_restart": history.has_served,
                     "failed_hosts": history.failed_hosts,
                 });
-                let command = children.subcommand("cluster", config.options(json!({"incarnation": incarnation})))?;
+                let own = json!({"incarnation": incarnation, "capture_failed": history.capture_failed});
+                let command = children.subcommand("cluster", config.options(own))?;
                 children.spawn(Role::Placement { group: id }, command)?;
                 Ok(Some(Incarnation::new(id, config.shards.count, Some(router.clone()), None)))
             }
@@ -84,6 +85,7 @@ fn start_local(
     draft_model: Option<&Path>,
     run_directory: &Path,
     id: u32,
+    history: &History,
 ) -> Result<TempDir, Failure> {
     let shards = &config.shards;
     let memory = (shards.count > 1).then(os::shared_memory).transpose();
@@ -98,6 +100,7 @@ fn start_local(
             "socket": folder.path().join(format!("shard-{rank}")),
             "rendezvous_file": folder.path().join("rendezvous"),
             "shared_memory_fd": fd,
+            "capture_failed": history.capture_failed,
         });
         let mut command = children.subcommand("serve", config.options(own))?;
         // On the command line, the rank tells shards apart in a list of processes.

@@ -33,6 +33,8 @@ pub struct Group<'a> {
     host: Option<String>,
     budget: RestartBudget,
     history: History,
+    /// The next incarnation differs from the one that is failing, so it is worth a try whatever the budget says.
+    retries_without_graphs: bool,
     /// Set from when the router is given the shards until it has let go of them.
     is_registered: bool,
     /// The router has reported a loss, and has not been told why.
@@ -77,6 +79,7 @@ impl<'a> Group<'a> {
             host: None,
             budget: RestartBudget::new(config.recovery.max_restarts),
             history: History::default(),
+            retries_without_graphs: false,
             is_registered: false,
             owes_diagnosis: false,
             origin: Cause::Unknown,
@@ -131,6 +134,10 @@ impl<'a> Group<'a> {
             }
         }
         !std::mem::replace(&mut self.history.has_served, true)
+    }
+
+    pub fn on_capture_failed(&mut self) {
+        self.retries_without_graphs |= !std::mem::replace(&mut self.history.capture_failed, true);
     }
 
     pub fn on_lost(&mut self, Loss { failure, .. }: Loss) {
@@ -191,7 +198,7 @@ impl<'a> Group<'a> {
                 cause.what = format!("On {host}: {}", cause.what);
                 self.history.failed_hosts.extend(self.served.is_zero().then_some(host));
             }
-            if !self.history.has_served {
+            if !self.history.has_served && !self.retries_without_graphs {
                 return Err(cause);
             }
             children.kill(is_ours);
@@ -218,6 +225,12 @@ impl<'a> Group<'a> {
 
     /// Returns the pause before the next incarnation.
     fn schedule_restart(&mut self, cause: Failure) -> Result<Duration, Failure> {
+        if std::mem::take(&mut self.retries_without_graphs) {
+            let again =
+                format!("Starting the shards{} again without CUDA graphs, which is slower", of_replica(self.id));
+            self.log.warn(format!("{again}. {}: {}", cause.what, cause.why));
+            return Ok(Duration::ZERO);
+        }
         let verdict = self.verdict.unwrap_or(Verdict::Unexplained);
         let Some(pause) = self.budget.charge(self.served, verdict) else {
             let spent =

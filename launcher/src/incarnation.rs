@@ -22,6 +22,8 @@ pub struct History {
     pub has_served: bool,
     /// Those on which the shards have failed to start since they last served. Ray would pick them again.
     pub failed_hosts: Vec<String>,
+    /// A shard could not capture a CUDA graph, so no later one tries.
+    pub capture_failed: bool,
 }
 
 pub struct Incarnation {

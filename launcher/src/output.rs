@@ -20,6 +20,8 @@ pub enum Output {
         total: u64,
     },
     Failure(Failure),
+    /// The shard is about to fail, and the next should capture no CUDA graphs.
+    CaptureFailed,
     Refused {
         faults: Vec<Failure>,
     },

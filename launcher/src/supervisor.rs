@@ -105,6 +105,7 @@ enum Event {
     Refused(Failures),
     Placed { group: u32, host: Option<String> },
     Listening { group: u32, rank: u32, endpoint: Endpoint },
+    CaptureFailed { group: u32 },
     Lost(Loss),
     Verdict { group: u32, verdict: Verdict },
     Ready(Ready),
@@ -189,6 +190,7 @@ impl<'a> Supervisor<'a> {
                     self.announce(&ready);
                 }
             }
+            Event::CaptureFailed { group } => self.group(group).on_capture_failed(),
             Event::Lost(loss) => self.group(loss.group).on_lost(loss),
             Event::Verdict { group, verdict } => self.group(group).on_verdict(verdict),
             Event::StopSignal if self.groups.iter().any(Group::has_served) && self.drain_deadline.is_none() => {
@@ -297,6 +299,10 @@ impl<'a> Supervisor<'a> {
                     },
                     ChildEvent::Listening(endpoint) => match role {
                         Role::Shard { group, rank } => Event::Listening { group, rank, endpoint },
+                        _ => continue,
+                    },
+                    ChildEvent::CaptureFailed => match role {
+                        Role::Shard { group, .. } => Event::CaptureFailed { group },
                         _ => continue,
                     },
                     ChildEvent::Failed(failure) => Event::Fault(Fault::Reported(role, failure)),

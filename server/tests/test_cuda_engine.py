@@ -124,7 +124,7 @@ def test_steps_launched_ahead_and_replayed_give_what_the_cpu_gives(folder, on_cp
     engine = start_engine(backend)
     device.calls.clear()
     assert_same_results(busy_steps(engine, ahead=True), on_cpu)
-    assert [int(call[-1]) for call in device.calls if "replay" in call] == [4, 4, 4, 1, 4]
+    assert [int(call[-1]) for call in device.calls if "replay" in call] == [4, 4, 6, 4, 1, 4]
 
     step(engine, [(1, 6, 1, SAMPLE)])
     device.calls.clear()

@@ -1,10 +1,12 @@
 """What a start on a GPU chooses, and what it says when it cannot go on."""
 
+import json
 import logging
 import os
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -16,12 +18,13 @@ from text_gen import gpus
 from text_gen.backends.base import BatchLimits
 from text_gen.backends.torch import gpu, profiling, selection
 from text_gen.backends.torch.device import Specs
+from text_gen.backends.torch.graphs import default_sizes
 from text_gen.backends.torch.ops import gate
 from text_gen.backends.torch.registry import REGISTRY, Kernels
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SAMPLE, Limits
-from text_gen.errors import Failure
+from text_gen.errors import CaptureFailed, Failure
 from text_gen.layers.split import Rank
 
 T4 = Specs("Tesla T4", (7, 5), 40, 64 << 10)
@@ -68,23 +71,36 @@ def test_one_wrong_kernel_falls_back_alone(folder, monkeypatch, caplog):
     assert "Using plain torch, which is slower, for gate: Mismatch" in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["raises", "does nothing", "cannot replay"])
-def test_a_failed_capture_leaves_a_server_without_graphs(folder, without_triton, caplog, fault):
-    def replay():
-        if fault == "cannot replay":
-            raise RuntimeError("CUDA error: out of memory")
+@pytest.mark.parametrize("fault", ["raises", "cannot replay"])
+def test_a_failed_capture_ends_the_shard(folder, without_triton, fault):
+    def fail():
+        raise RuntimeError("operation not permitted when stream is capturing")
 
     class Device(StandInDevice):
         def capture(self, work):
-            if fault == "raises":
-                raise RuntimeError("operation not permitted when stream is capturing")
-            return replay, super().capture(work)[1]
+            return fail() if fault == "raises" else (fail, super().capture(work)[1])
+
+    with pytest.raises(CaptureFailed, match="operation not permitted"):
+        start_engine(load_cuda(folder, device=Device()))
+
+
+def test_a_replay_that_differs_leaves_a_server_without_graphs(folder, without_triton, caplog):
+    class Device(StandInDevice):
+        def capture(self, work):
+            return lambda: None, super().capture(work)[1]
 
     backend = load_cuda(folder, device=Device())
     backend.attention.can_capture = True
     assert_matches(folder, *complete(start_engine(backend), random_ids(9), 3))
     assert backend.graph_sizes == []
-    assert "Decoding without CUDA graphs" in caplog.text
+    assert caplog.text.count("Going on without a kind of CUDA graph") == 2
+
+
+@pytest.mark.parametrize("slots", [1, 33, 128, 256, 1000, 4096])
+def test_by_default_every_batch_has_a_graph_with_little_padding(slots):
+    sizes = default_sizes(slots)
+    assert sizes[-1] == max(slots, 32) and len(sizes) < 60
+    assert all(0 < larger - size <= max(16, size // 8) for size, larger in pairwise(sizes))
 
 
 KILLED_SHARD = """
@@ -145,19 +161,26 @@ def test_the_cache_gets_what_the_largest_step_and_the_fraction_leave(folder, fla
         cache_bytes(folder, 450, memory_fraction=0.5)
 
 
+def test_torch_is_held_to_the_fraction_less_what_it_does_not_count(folder, flash_attn, without_triton, monkeypatch):
+    limits = []
+    monkeypatch.setattr(MeasuredDevice, "limit_memory", lambda _, more_bytes: limits.append(more_bytes))
+    cache = cache_bytes(folder, 900, peak=10, memory_fraction=0.5)
+    assert cache + 10 * MIB < limits[0] < (450 - 256) * MIB
+
+
 def test_a_restart_gets_the_first_cache_though_a_little_less_is_free(folder, flash_attn, without_triton):
     first, backend = cache_bytes(folder, 450), load_cuda(folder, "float16")
     tokens = first // backend.cache_layout.block_bytes[0] * backend.cache_layout.block_size
     assert cache_bytes(folder, 446, cache_tokens=tokens) == first
 
 
-def test_room_is_kept_for_the_logits_of_every_graph(folder, flash_attn, without_triton):
+def test_room_is_kept_for_the_output_of_every_graph(folder, flash_attn, without_triton):
     def room(*graph_sizes):
         backend = load_cuda(folder, "float16", graph_sizes=graph_sizes)
         backend.prepare(BatchLimits(8, 9, 16))
         return backend.free_bytes()
 
-    assert room(1, 2, 8) - room(6, 7, 8) >= 10 * 211 * 2
+    assert room(1, 2, 8) - room(6, 7, 8) >= 10 * json.loads((folder / "config.json").read_text())["hidden_size"] * 2
 
 
 def test_running_out_of_memory_names_the_step_and_the_flags(folder, without_triton, monkeypatch):

@@ -12,3 +12,7 @@ class Failure(Exception):
 
     def __str__(self) -> str:
         return f"{self.what}: {self.why}. {self.remedy}."
+
+
+class CaptureFailed(Exception):
+    """After a failed capture of a CUDA graph, torch's allocators cannot be trusted. So the shard must start afresh."""

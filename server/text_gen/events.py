@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from text_gen.errors import Failure
+from text_gen.errors import CaptureFailed, Failure
 
 
 def emit(event: str, **fields: object) -> None:
@@ -39,6 +39,13 @@ def reporting() -> Iterator[None]:
         yield
     except Failure as failure:
         fail(failure)
+        sys.exit(1)
+    except CaptureFailed as error:
+        # The launcher then starts the shards again, without graphs.
+        emit("capture_failed")
+        fail(
+            Failure("A CUDA graph cannot be captured", str(error), "Pass --cuda-graphs 0 to start without them at once")
+        )
         sys.exit(1)
     except Exception as error:
         emit("log", level="error", message=traceback.format_exc())

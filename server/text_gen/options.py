@@ -20,8 +20,8 @@ class GpuOptions:
     attention: Attention = "auto"
     memory_fraction: float = 1.0
     """The share of each GPU's memory that its shard may use: above 0, and at most 1."""
-    graph_sizes: tuple[int, ...] = (1, 2, 4, 8, 16, 32)
-    """The batch sizes to capture as CUDA graphs, in rising order. Empty turns capture off."""
+    graph_sizes: tuple[int, ...] | None = None
+    """The batch sizes to capture as CUDA graphs, in rising order. Empty turns capture off; None covers all slots."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +73,8 @@ class ShardOptions(ModelOptions):
     rendezvous_file: Path
     draft_folder: Path | None = None
     rank: int = 0
+    capture_failed: bool = False
+    """An earlier shard could not capture a CUDA graph, so this one does not try."""
     shared_memory_fd: int | None = None
     socket: Path | None = None
     ip: str | None = None
@@ -84,7 +86,8 @@ class ShardOptions(ModelOptions):
 
 def from_json(kind: type[_T], value: Any) -> _T:
     """Builds dataclasses, paths and tuples where the annotations of `kind` ask for them."""
-    wanted: Any = get_args(kind)[0] if isinstance(kind, UnionType) else get_origin(kind) or kind
+    wanted: Any = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+    wanted = get_origin(wanted) or wanted
     if isinstance(wanted, type) and is_dataclass(wanted):
         types: dict[str, Any] = {field.name: field.type for field in fields(wanted)}
         value = wanted(**{name: from_json(types[name], value[name]) for name in types if name in value})

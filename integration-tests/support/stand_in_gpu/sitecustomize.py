@@ -1,5 +1,6 @@
 """On PYTHONPATH, this gives the launcher's children a GPU that is played by the CPU, with gloo in place of NCCL."""
 
+import os
 import sys
 
 if "prepare" in sys.orig_argv:
@@ -14,3 +15,10 @@ elif "serve" in sys.orig_argv:
     from text_gen.backends.torch import device, gpu, stand_in
 
     gpu.claim, device.CudaDevice = lambda rank: torch.device("cpu"), lambda where: stand_in.StandInDevice()
+
+    if "VOID_CAPTURES" in os.environ:
+
+        def void(*_):
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+        stand_in.StandInDevice.capture = void

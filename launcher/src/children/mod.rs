@@ -39,6 +39,7 @@ pub enum ChildEvent {
     Prepared(Prepared),
     Placed(Option<String>),
     Listening(Endpoint),
+    CaptureFailed,
     Failed(Failure),
     /// Always a child's last event.
     Exited(Exit),

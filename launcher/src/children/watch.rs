@@ -53,6 +53,7 @@ impl Inbox {
             Output::Plan(plan) => self.send(role, ChildEvent::Plan(plan)),
             Output::Refused { faults } => self.send(role, ChildEvent::Refused(Failures(faults))),
             Output::Failure(failure) => self.send(role, ChildEvent::Failed(failure)),
+            Output::CaptureFailed => self.send(role, ChildEvent::CaptureFailed),
             Output::Prepared(prepared) => self.send(role, ChildEvent::Prepared(prepared)),
             Output::Listening(endpoint) => self.send(role, ChildEvent::Listening(endpoint)),
             Output::Placed { host } => self.send(role, ChildEvent::Placed(host)),

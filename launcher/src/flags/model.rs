@@ -78,14 +78,10 @@ impl ModelFlags {
             "false" => return Ok(None),
             "int8" | "bitsandbytes" | "eetq" => "int8",
             "int4" | "bitsandbytes-nf4" | "bitsandbytes-fp4" => "int4",
-            "fp8" => return refuse("text-gen has no 8-bit floating-point format"),
+            // The check refuses these two unless the model's files agree.
+            "fp8" => "fp8",
+            "compressed-tensors" => "compressed-tensors",
             "awq" | "gptq" | "marlin" | "exl2" => return refuse("text-gen cannot read such checkpoints"),
-            "compressed-tensors" => {
-                return Err(format!(
-                    "--quantize {name} (or QUANTIZE) is not supported: that format is found from the model's own \
-                     files. Leave it out"
-                ));
-            }
             _ => return refuse("there is no such format"),
         };
         if name != format {
@@ -120,6 +116,8 @@ mod tests {
             ("--quantize false", None, 0),
             ("--quantize int8", Some("int8"), 0),
             ("--quantize INT4", Some("int4"), 0),
+            ("--quantize fp8", Some("fp8"), 0),
+            ("--quantize compressed-tensors", Some("compressed-tensors"), 0),
             ("--quantize --port 1", Some("int8"), 1),
             ("--quantize bitsandbytes", Some("int8"), 1),
             ("--quantize eetq", Some("int8"), 1),
@@ -129,7 +127,7 @@ mod tests {
             let mut warnings = Vec::new();
             assert_eq!((flags(line).model.quantize(&mut warnings), warnings.len()), (Ok(format), notes), "{line}");
         }
-        for name in ["fp8", "awq", "x"] {
+        for name in ["awq", "x"] {
             let refusal = flags(&format!("--quantize={name}")).model.quantize(&mut Vec::new()).unwrap_err();
             assert!(refusal.starts_with(&format!("--quantize {name} ")));
         }

@@ -52,10 +52,10 @@ pub struct GpuFlags {
     #[arg(long, env, value_name = "SHARE", default_value_t = 1.0, value_parser = share)]
     #[serde(rename = "memory_fraction")]
     cuda_memory_fraction: f32,
-    /// The batch sizes to capture as CUDA graphs; 0 captures none
-    #[arg(long, env, value_name = "N,...", default_value = "1,2,4,8,16,32", value_delimiter = ',')]
+    /// The batch sizes to capture as CUDA graphs; 0 captures none [default: sizes that cover every batch]
+    #[arg(long, env, value_name = "N,...", value_delimiter = ',')]
     #[serde(rename = "graph_sizes")]
-    cuda_graphs: Vec<u32>,
+    cuda_graphs: Option<Vec<u32>>,
 }
 
 impl Shards {
@@ -76,7 +76,7 @@ impl Shards {
         // This machine's GPUs say nothing about a cluster's, which Ray deals out.
         let count = self.count(|| {
             let list = env::var("CUDA_VISIBLE_DEVICES").or_else(|_| env::var("NVIDIA_VISIBLE_DEVICES"));
-            list.ok().filter(|_| ray.is_none()).map_or(0, |list| count_listed_gpus(&list))
+            if ray.is_some() { 0 } else { count_visible_gpus(list.ok().as_deref(), os::count_gpus()) }
         })?;
         if ray.is_none() {
             self.gpus = self.gpus_to_share(count, env::var("CUDA_VISIBLE_DEVICES").ok(), os::count_gpus())?;
@@ -90,7 +90,8 @@ impl Shards {
         let gpus: Vec<_> = match listed.filter(|list| list.trim() != "all") {
             _ if replicas == 1 || self.device == "cpu" => Vec::new(),
             Some(list) => {
-                list.split(',').take(count_listed_gpus(&list) as usize).map(|gpu| gpu.trim().to_owned()).collect()
+                let count = count_visible_gpus(Some(&list), present);
+                list.split(',').take(count as usize).map(|gpu| gpu.trim().to_owned()).collect()
             }
             None => (0..present).map(|index| index.to_string()).collect(),
         };
@@ -120,15 +121,18 @@ impl Shards {
 
 impl GpuFlags {
     pub(super) fn resolve(&mut self) {
-        self.cuda_graphs.retain(|size| *size > 0);
-        self.cuda_graphs.sort_unstable();
-        self.cuda_graphs.dedup();
+        if let Some(sizes) = &mut self.cuda_graphs {
+            sizes.retain(|size| *size > 0);
+            sizes.sort_unstable();
+            sizes.dedup();
+        }
     }
 }
 
-fn count_listed_gpus(list: &str) -> u32 {
-    match list.trim() {
-        "all" | "void" => os::count_gpus(),
+/// GKE sets no list, and gives a pod only its own devices.
+fn count_visible_gpus(list: Option<&str>, present: u32) -> u32 {
+    match list.map_or("all", str::trim) {
+        "all" | "void" => present,
         // CUDA reads the list up to the first entry that is not a device, which is how -1 hides them all.
         list => list.split(',').map(str::trim).take_while(|entry| !matches!(*entry, "" | "-1" | "none")).count() as u32,
     }
@@ -172,7 +176,8 @@ mod tests {
     #[test]
     fn a_list_of_gpus_is_read_as_cuda_reads_it() {
         for (list, count) in [("", 0), ("-1", 0), ("none", 0), ("3", 1), ("0, 1,", 2), ("GPU-a,GPU-b,-1,2", 2)] {
-            assert_eq!(count_listed_gpus(list), count, "{list}");
+            assert_eq!(count_visible_gpus(Some(list), 4), count, "{list}");
         }
+        assert_eq!([None, Some("all"), Some("void")].map(|list| count_visible_gpus(list, 4)), [4; 3]);
     }
 }

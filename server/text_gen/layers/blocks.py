@@ -38,12 +38,13 @@ class Residual:
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
         norms = dict.fromkeys(norm for norm, _ in self.branches)
         inputs = {norm: ops.norm(x, norm) if norm else x for norm in norms}
-        # The first rank carries `x` into the sum, so one all-reduce finishes the layer.
-        total = x if self.rank.index == 0 else None
+        # Unless the addition is free, the first rank carries `x` into the sum, so one all-reduce finishes the layer.
+        adds_later = ops.defers_additions and self.rank.count > 1
+        total = x if self.rank.index == 0 and not adds_later else None
         for norm, sublayer in self.branches:
             total = sublayer(ops, inputs[norm], total)
         assert total is not None
-        return ops.all_reduce(total)
+        return ops.add(x, ops.all_reduce(total)) if adds_later else ops.all_reduce(total)
 
 
 @dataclass(frozen=True)

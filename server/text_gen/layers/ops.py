@@ -94,6 +94,9 @@ class Convolution(Operation):
 
 
 class Ops(Protocol[Rows]):
+    # Whether `add` costs nothing, because the next norm does it.
+    defers_additions: bool
+
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> Rows:
         """Row `token - first` of the table, or zeros where it has no such row."""
 

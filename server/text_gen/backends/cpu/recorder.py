@@ -68,6 +68,8 @@ def _pack(cpu: _native.Cpu, matrix: Matrix, values: LoadedValues) -> _native.Mat
 class Recorder:
     """`Ops` whose rows are the numbers of the program's values. The last one recorded is its output."""
 
+    defers_additions = False
+
     def __init__(self, weights: Weights, group: _native.Group | None = None, cache: CpuCache | None = None) -> None:
         """Allocates the `cache`, which a program needs if any of its operations keeps something between steps."""
         self._weights = weights

@@ -14,11 +14,11 @@ from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice
 from text_gen.backends.torch.draft import Draft, TorchDraftRunner
-from text_gen.backends.torch.forward import Model
+from text_gen.backends.torch.forward import ForwardContext, Model
 from text_gen.backends.torch.gpu import explaining_memory
-from text_gen.backends.torch.graphs import capture_graphs
-from text_gen.backends.torch.inputs import InputBuilder, Inputs
-from text_gen.backends.torch.runner import Runner
+from text_gen.backends.torch.graphs import PIECEWISE_SIZES, DecodeGraph, PiecewiseGraph, capture_graphs, default_sizes
+from text_gen.backends.torch.inputs import InputBuilder
+from text_gen.backends.torch.runner import LOGIT_ROWS, Runner
 from text_gen.backends.torch.sampler.sampler import BatchedSampler
 from text_gen.errors import Failure
 from text_gen.layers.cache import CacheFormat, CacheLayout
@@ -71,8 +71,15 @@ class TorchBackend:
     def prepare(self, limits: BatchLimits) -> None:
         self._device.bind()
         self._limits = limits
-        requested = self._options.graph_sizes if self.attention.can_capture and self._model.can_capture else ()
-        self._sizes_to_capture = sorted({min(rows, limits.max_num_batched_tokens) for rows in requested}, reverse=True)
+        sizes = default_sizes(limits.max_num_seqs) if self._options.graph_sizes is None else self._options.graph_sizes
+        can_capture = bool(sizes) and self._model.can_capture and isinstance(self._device, GpuDevice)
+        # Largest first, so that the others fit the memory that it took.
+        self._decode_sizes, self._piecewise_sizes = (
+            sorted({min(rows, limits.max_num_batched_tokens) for rows in own}, reverse=True) if can_capture else []
+            for own in (sizes if self.attention.can_capture else (), PIECEWISE_SIZES)
+        )
+        for states in (self._draft and self._draft.hidden_states) or ():
+            states.reserve(self._largest_graph)
         with self._explaining("for the sampler", _SMALLER_STEPS):
             self._sampler = BatchedSampler(self._device, self.kernels, limits.max_num_seqs, self.info.vocab_size)
         self._room = self._profile(self._device) if isinstance(self._device, GpuDevice) else self._device.free_bytes(1)
@@ -92,17 +99,10 @@ class TorchBackend:
         remedy = "Lower --cuda-memory-fraction or --max-batch-total-tokens"
         total = sum(count * own for count, own in zip(pool_blocks, self.cache_layout.block_bytes, strict=True))
         with self._explaining(f"for a KV cache of {size(total)}", remedy):
-            self._runner = runner = self._make_runner(pool_blocks)
+            self._runner = self._make_runner(pool_blocks)
             if isinstance(self._device, GpuDevice):
-                widths = [min(width, pool_blocks[0]) for width in self._table_widths()]
-                samples = map(self._decodes, self._sizes_to_capture)
-                runner.graphs = capture_graphs(self._device, samples, widths, runner.logits_of, self._collectives.least)
-                if self.draft_runner:
-                    decode = profiling.dummy_step([1], self.info.vocab_size, self.cache_layout).batch
-                    self.draft_runner.capture(self._device, decode, self._sizes_to_capture, widths)
+                self._capture(self._device, [min(width, pool_blocks[0]) for width in self._table_widths()])
         tuning.finish()
-        if runner.graphs:
-            logger.info("Captured CUDA graphs for batches of %s", ", ".join(map(str, self.graph_sizes)))
 
     def admit(self, slot: int, params: SamplingParams) -> None:
         self._sampler.admit(slot, params)
@@ -131,6 +131,27 @@ class TorchBackend:
     def _least_cache_bytes(self) -> int:
         return self.cache_layout.total_bytes(1, self._limits.max_num_seqs)
 
+    @property
+    def _largest_graph(self) -> int:
+        return max([0, *self._decode_sizes, *self._piecewise_sizes])
+
+    def _capture(self, device: GpuDevice, table_widths: Sequence[int]) -> None:
+        runner, least = self._runner, self._collectives.least
+        chunk = min(2, self._limits.max_model_len, self._limits.max_num_batched_tokens)
+        pieces = (PiecewiseGraph(device, self._dummy_context(chunk), rows) for rows in self._piecewise_sizes)
+        runner.piecewise_graphs = capture_graphs(pieces, runner.hidden_of, least)
+        whole = (DecodeGraph(device, self._dummy_context(1, rows - 1), table_widths) for rows in self._decode_sizes)
+        runner.graphs = capture_graphs(whole, runner.hidden_of, least)
+        for graph in runner.graphs:
+            # The output head is in no graph, but cuBLAS loads a kernel for each size at its first use.
+            self._model.logits(self.kernels, graph.replay(graph.sample)[:LOGIT_ROWS])
+        if self.draft_runner:
+            decode = profiling.dummy_step([1], self.info.vocab_size, self.cache_layout).batch
+            self.draft_runner.capture(device, decode, self._decode_sizes, table_widths)
+        kinds = {"decodes": runner.graphs, "tokens in other steps": runner.piecewise_graphs}
+        if captured := [f"up to {graphs[-1].rows} {kind}" for kind, graphs in kinds.items() if graphs]:
+            logger.info("Captured CUDA graphs for %s", " and ".join(captured))
+
     def _table_widths(self) -> list[int]:
         """For each cache group, the most blocks that a decode reads. A window may start inside a block."""
         block_size, length = self.cache_layout.block_size, self._limits.max_model_len
@@ -142,17 +163,20 @@ class TorchBackend:
         counts, length = profiling.largest_step(self._limits), self._limits.max_model_len
         with self._explaining(f"in a dummy run of {sum(counts)} tokens", _SMALLER_STEPS):
             self._runner = self._make_runner([1] * len(self.cache_layout.block_bytes))
+            # The first runs also compile and tune, which takes memory that no later step does.
             self._dummy_run([1])
+            self._dummy_run(counts)
             step = device.peak_bytes(lambda: self._dummy_run(counts))
-            decodes = self._decodes(max(self._sizes_to_capture, default=1))
-            graph = device.peak_bytes(lambda: self._runner.logits_of(decodes))
+            decodes = self._dummy_context(1, max(self._largest_graph - 1, 0))
+            hidden = self._runner.hidden_of(decodes)
+            graph = device.peak_bytes(lambda: self._runner.hidden_of(decodes))
         attention = max((self.attention.spare_bytes(heads, length) for heads in self._layers), default=0)
-        # Each graph keeps logits and block tables for each of its rows.
-        row = self.info.vocab_size * self._model.dtype.itemsize + 4 * sum(self._table_widths())
+        sizes = [*self._decode_sizes, *self._piecewise_sizes, *(self._decode_sizes if self._draft else ())]
+        # Each graph keeps a hidden state and block tables for each of its rows.
+        row = hidden.nbytes // len(hidden) + 4 * sum(self._table_widths())
+        outside_torch, fraction = _UNCOUNTED_BYTES + _BYTES_PER_GRAPH * len(sizes), self._options.memory_fraction
         # Steps of many sizes leave gaps in torch's pool, and so do graphs in theirs.
-        graphs = 2 * graph + sum(_BYTES_PER_GRAPH + rows * row for rows in self._sizes_to_capture)
-        graphs += _BYTES_PER_GRAPH * len(self._sizes_to_capture) * bool(self._draft)
-        reserved, fraction = step * 5 // 4 + attention + graphs + _UNCOUNTED_BYTES, self._options.memory_fraction
+        reserved = step * 5 // 4 + attention + 2 * graph + sum(sizes) * row + outside_torch
         free = device.free_bytes(fraction)
         # Each pool has a block more than requests can use.
         room = free - reserved - sum(self.cache_layout.block_bytes)
@@ -163,6 +187,7 @@ class TorchBackend:
             )
             remedy = f"{_SMALLER_STEPS}, or raise {'--cuda-memory-fraction or ' * (fraction < 1)}--num-shard"
             raise Failure(f"GPU {self._collectives.rank.index} has no room for a KV cache", why, remedy)
+        device.limit_memory(free - outside_torch)
         logger.info("Keeping %s for steps, which leaves %s for the KV cache", size(reserved), size(room))
         return room
 
@@ -186,10 +211,10 @@ class TorchBackend:
         if self.draft_runner:
             self.draft_runner.run(profiling.dummy_draft_pass(step))
 
-    def _decodes(self, rows: int) -> Inputs:
-        """One dummy row and padding, so that rows which share a slot in the cache write the same there."""
-        step = profiling.dummy_step([1], self.info.vocab_size, self.cache_layout)
-        return self._runner.input_builder.send(self._device, step.batch, rows - 1)
+    def _dummy_context(self, tokens: int, padding: int = 0) -> ForwardContext:
+        """One short row and padding, so that tokens which share a slot in the cache write the same there."""
+        step = profiling.dummy_step([tokens], self.info.vocab_size, self.cache_layout)
+        return self._runner.context_of(self._runner.input_builder.send(self._device, step.batch, padding))
 
     def _explaining(self, doing: str, remedy: str) -> AbstractContextManager[None]:
         return explaining_memory(self._device.where, doing, remedy)

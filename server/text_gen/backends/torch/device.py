@@ -1,8 +1,11 @@
 """A rank's device. Every call to CUDA's runtime that a step makes is here, so the rest runs on any device."""
 
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -95,6 +98,13 @@ class GpuDevice(Device, ABC):
     def capture(self, work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
         """Records `work` without running it. Returns what replays it, and where each replay leaves its output."""
 
+    def break_graph(self, launch: Callable[..., None], *tensors: torch.Tensor) -> None:
+        """Calls `launch` with the tensors. Within the `work` of a capture, each replay does so, between two graphs."""
+        launch(*tensors)
+
+    def limit_memory(self, more_bytes: int) -> None:
+        """Holds torch's pool to what it has and that many more, so that it gives memory back rather than grow."""
+
     @abstractmethod
     def peak_bytes(self, work: Callable[[], object]) -> int:
         """The most memory that `work` holds at once."""
@@ -122,6 +132,8 @@ class CudaDevice(GpuDevice):
         self._pool = torch.cuda.graph_pool_handle()
         # torch refuses to capture into a pool whose graphs are all gone.
         self._graphs: list[torch.cuda.CUDAGraph] = []
+        # During a capture: what a replay is to call, so far.
+        self._pieces: list[Callable[[], None]] | None = None
 
     def bind(self) -> None:
         torch.cuda.set_device(self.where)
@@ -158,12 +170,26 @@ class CudaDevice(GpuDevice):
         return stop
 
     def capture(self, work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog asks about events from a thread of its own, which would void a capture in the default mode.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            output = work()
-        self._graphs.append(graph)
-        return graph.replay, output
+        torch.cuda.synchronize(self.where)
+        self._pieces = pieces = []
+        self._begin_graph()
+        output = work()
+        pieces.append(self._end_graph())
+        self._pieces = None
+
+        def replay() -> None:
+            for piece in pieces:
+                piece()
+
+        return replay, output
+
+    def break_graph(self, launch: Callable[..., None], *tensors: torch.Tensor) -> None:
+        if self._pieces is None:
+            launch(*tensors)
+        else:
+            self._pieces.append(self._end_graph())
+            self._pieces.append(partial(launch, *(_without_ownership(own) if own.numel() else own for own in tensors)))
+            self._begin_graph()
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
         torch.cuda.synchronize(self.where)
@@ -180,11 +206,36 @@ class CudaDevice(GpuDevice):
         free, total = torch.cuda.mem_get_info(self.where)
         return max(min(free, int(gpu_fraction * total) - torch.cuda.memory_reserved(self.where) - _CONTEXT_BYTES), 0)
 
+    def limit_memory(self, more_bytes: int) -> None:
+        total = torch.cuda.mem_get_info(self.where)[1]
+        share = (torch.cuda.memory_reserved(self.where) + more_bytes) / total
+        torch.cuda.set_per_process_memory_fraction(min(share, 1.0), self.where)
+
+    def _begin_graph(self) -> None:
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        # NCCL's watchdog asks about events from a thread of its own, which would void a capture in the default mode.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _end_graph(self) -> Callable[[], None]:
+        with warnings.catch_warnings():
+            # Two breaks may follow each other.
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._graphs[-1].capture_end()
+        return self._graphs[-1].replay
+
     def _mark(self) -> torch.cuda.Event:
         # A thread that waits for a blocking event sleeps, and leaves its core to the router.
         event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
         event.record(self._stream)
         return event
+
+
+def _without_ownership(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, which the graphs' pool may hand out again. Else each graph would keep every layer's operands."""
+    storage = tensor.untyped_storage()
+    layout = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
+    memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=tensor.device)
+    return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _pack(buffer: torch.Tensor, parts: Sequence[tuple[int, NDArray[np.uint8]]]) -> torch.Tensor:

@@ -12,7 +12,7 @@ from text_gen.backends.base import FAILED, Batch, DraftPass, Proposed
 from text_gen.backends.draft import UNLIKELY
 from text_gen.backends.torch.device import GpuDevice
 from text_gen.backends.torch.forward import ForwardContext, Model
-from text_gen.backends.torch.graphs import Graph, capture_graphs
+from text_gen.backends.torch.graphs import DecodeGraph, capture_graphs
 from text_gen.backends.torch.inputs import InputBuilder, Inputs
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.runner import Runner
@@ -25,8 +25,11 @@ from text_gen.layers.rope import Rope
 class HiddenStates:
     """A row for each token of a batch. Those of a batch that a graph could hold are always at the same address."""
 
-    def __init__(self, graph_rows: int, width: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._fixed = self._larger = torch.zeros(graph_rows, width, dtype=dtype, device=device)
+    def __init__(self, width: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._fixed = self._larger = torch.zeros(0, width, dtype=dtype, device=device)
+
+    def reserve(self, graph_rows: int) -> None:
+        self._fixed = self._fixed.new_zeros(graph_rows, self._fixed.shape[1])
 
     def put(self, values: torch.Tensor) -> None:
         if len(values) > len(self._fixed):
@@ -52,12 +55,12 @@ class TorchDraftRunner:
         self._model, self._hidden_states, self._kernels = draft.model, draft.hidden_states, kernels
         self._runner, self.cache_specs = runner, draft.cache_specs
         self._builder = InputBuilder(draft.ropes, runner.cache, runner.sampler.last_sampled)
-        self._graphs: Sequence[Graph] = ()
+        self._graphs: Sequence[DecodeGraph] = ()
 
     def capture(self, device: GpuDevice, decode: Batch, sizes: Iterable[int], table_widths: Sequence[int]) -> None:
-        """Its graphs leave the logits out, which an MTP head that only keeps up does not need."""
-        samples = (replace(self._builder.send(device, decode, rows - 1), state=None) for rows in sizes)
-        self._graphs = capture_graphs(device, samples, table_widths, self._forward, self._runner.collectives.least)
+        samples = (self._context_of(self._builder.send(device, decode, rows - 1)) for rows in sizes)
+        graphs = (DecodeGraph(device, sample, table_widths) for sample in samples)
+        self._graphs = capture_graphs(graphs, self._forward, self._runner.collectives.least)
 
     def follow(self, batch: Batch) -> None:
         """Takes each batch that the model has been given."""
@@ -84,8 +87,8 @@ class TorchDraftRunner:
 
         if self._hidden_states:
             self._hidden_states[1].put(self._hidden.index_select(0, previous_rows()))
-        inputs = replace(arrive(), state=None)
-        hidden = graph.replay(inputs) if graph else self._forward(inputs)
+        context = self._context_of(arrive())
+        hidden = graph.replay(context) if graph else self._forward(context)
         if not own.requests:
             return Proposed([], [])
         self._hidden, self._hidden_rows = hidden.index_select(0, logits_indices()), np.arange(len(indices))
@@ -94,9 +97,11 @@ class TorchDraftRunner:
         logits = functional.pad(logits, (0, runner.model.info.vocab_size - logits.shape[1]), value=UNLIKELY)
         return self._share(sample(logits, {}, None)[1] if sample else None, len(indices))
 
-    def _forward(self, inputs: Inputs) -> torch.Tensor:
-        runner = self._runner
-        return self._model.hidden(ForwardContext(self._kernels, runner.attention, runner.cache, inputs), None)
+    def _context_of(self, inputs: Inputs) -> ForwardContext:
+        return ForwardContext(self._kernels, self._runner.attention, self._runner.cache, replace(inputs, state=None))
+
+    def _forward(self, context: ForwardContext) -> torch.Tensor:
+        return self._model.hidden(context, None)
 
     def _share(self, packed: Packed | None, count: int) -> Proposed:
         """Gives every rank what the driver has sampled."""

@@ -1,7 +1,8 @@
 """What the runner needs from a model, and the paged cache that it lends one for a forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -18,6 +19,9 @@ from text_gen.layers.cache import CacheSpec
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
 
+# Takes a `ForwardContext` and operands with a row for each token. Returns such rows, in one part or several.
+BySequence = Callable[..., list[Tensor]]
+
 
 @dataclass
 class ForwardContext:
@@ -25,6 +29,8 @@ class ForwardContext:
     attention: Attention
     cache: PagedCache
     inputs: Inputs
+    # Set in the forward pass of a piecewise graph.
+    graph_break: Callable[[Hashable, BySequence, Sequence[Tensor]], Tensor] | None = None
     # Each advances a layer's recurrent state over the accepted drafts, given how many those are in each row.
     on_accept: list[Callable[[Tensor], None]] = field(default_factory=list, init=False)
     _rotations: dict[Rope, Tensor] = field(default_factory=dict, init=False)
@@ -35,14 +41,20 @@ class ForwardContext:
         """Rotates, caches the keys and values, and attends causally. All tensors are `(tokens, heads, head_dim)`."""
         cache, table = self.cache.layers[heads], self.rotation(heads.rope) if heads.rope else None
         cache = cache if sinks is None else replace(cache, sinks=sinks)
-        slot_mapping, decodes, chunks = self.inputs.attention[self.cache.layout.placements[heads.cache].group]
+        group = self.cache.layout.placements[heads.cache].group
         if heads.kv_source:
             queries = (queries if table is None else _rotate(queries, table)).contiguous()
         else:
-            queries = self.kernels[rotate_and_cache](queries, keys, values, table, slot_mapping, cache)
-        count = len(decodes.seq_lens) if decodes else 0
-        parts = [self.attention.decode(queries[:count], cache, decodes)] if decodes else []
-        parts += [self.attention.prefill(queries[count:], cache, chunks)] if chunks else []
+            queries = self.kernels[rotate_and_cache](
+                queries, keys, values, table, self.inputs.attention[group][0], cache
+            )
+        return self.by_sequence(heads, partial(_attend, cache, group), queries)
+
+    def by_sequence(self, layer: Hashable, compute: BySequence, *operands: Tensor) -> Tensor:
+        """For work that depends on the sequence that each token belongs to, which a piecewise graph cannot hold."""
+        if self.graph_break:
+            return self.graph_break(layer, compute, operands)
+        parts = compute(self, *operands)
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def rotation(self, rope: Rope) -> Tensor:
@@ -50,6 +62,13 @@ class ForwardContext:
             angles = self.inputs.angles[rope]
             self._rotations[rope] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.amplitude
         return self._rotations[rope]
+
+
+def _attend(cache: LayerCache, group: int, context: ForwardContext, queries: Tensor) -> list[Tensor]:
+    _, decodes, chunks = context.inputs.attention[group]
+    count = len(decodes.seq_lens) if decodes else 0
+    parts = [context.attention.decode(queries[:count], cache, decodes)] if decodes else []
+    return parts + ([context.attention.prefill(queries[count:], cache, chunks)] if chunks else [])
 
 
 class Model(Protocol):

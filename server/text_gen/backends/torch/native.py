@@ -92,7 +92,7 @@ def load_native(
         source = Draft(small, find_all(Rope, draft.decoder), small.cache_specs)
     elif decoder.mtp:
         model, head = _WithMtpHead(decoder, weights, collectives, info), _MtpHead(decoder, weights, collectives, info)
-        shape = max(options.graph_sizes, default=0), decoder.vocabulary.head.inputs
-        model.output, head.input = (HiddenStates(*shape, target, device.where) for _ in range(2))
+        width = decoder.vocabulary.head.inputs
+        model.output, head.input = (HiddenStates(width, target, device.where) for _ in range(2))
         source = Draft(head, find_all(Rope, decoder.mtp), [], (model.output, head.input))
     return TorchBackend(model, attention, device, collectives, options, source)

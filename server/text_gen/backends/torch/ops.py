@@ -4,7 +4,7 @@ A fused kernel is one section below: its self-test, the cases that a model needs
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, singledispatch
 
 import torch
@@ -55,6 +55,7 @@ class TorchOps:
     collectives: Collectives
     # The output head needs none.
     context: ForwardContext | None = None
+    defers_additions = True
 
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> Rows:
         assert self.context
@@ -95,7 +96,14 @@ class TorchOps:
         return Rows(a.values * b.values)
 
     def apply(self, operation: Operation, *operands: Rows) -> Rows:
-        return Rows(compute(operation, self, *(operand.values for operand in operands)))
+        values = [operand.values for operand in operands]
+        if not (self.context and operation.cache):
+            return Rows(compute(operation, self, *values))
+
+        def by_sequence(context: ForwardContext, *own: Tensor) -> list[Tensor]:
+            return [compute(operation, replace(self, context=context), *own)]
+
+        return Rows(self.context.by_sequence(operation, by_sequence, *values))
 
     def rotation(self, rope: Rope) -> Rows:
         assert self.context

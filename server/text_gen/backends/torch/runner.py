@@ -5,7 +5,6 @@ Only a step with drafts waits for the device, since which of them hold decides w
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device
 from text_gen.backends.torch.forward import ForwardContext, Model
-from text_gen.backends.torch.graphs import Graph
+from text_gen.backends.torch.graphs import DecodeGraph, Graph, PiecewiseGraph
 from text_gen.backends.torch.inputs import InputBuilder, Inputs
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.sampler.outputs import Packed, unpack
@@ -25,7 +24,7 @@ from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.sampling.types import Ids, SamplerOutput
 
 # Logits take rows times vocabulary, so they are made this many rows at a time.
-LOGIT_ROWS = 128
+LOGIT_ROWS = 256
 # As int32.
 _FAILED = FAILED - 2**32
 
@@ -40,19 +39,24 @@ class Runner:
     cache: PagedCache
     input_builder: InputBuilder
     sampler: BatchedSampler
-    # From the smallest up.
-    graphs: Sequence[Graph] = ()
+    # Both from the smallest up.
+    graphs: Sequence[DecodeGraph] = ()
+    piecewise_graphs: Sequence[PiecewiseGraph] = ()
     # Whether the host wants the tokens that it does not wait for, as a draft model does.
     downloads_unseen: bool = False
     _on_accept: Sequence[Callable[[torch.Tensor], None]] = ()
 
-    def logits_of(self, inputs: Inputs) -> torch.Tensor:
-        """For every token. This is what a graph holds."""
-        return self.model.logits(self.kernels, self._hidden(inputs, None))
+    def context_of(self, inputs: Inputs) -> ForwardContext:
+        return ForwardContext(self.kernels, self.attention, self.cache, inputs)
+
+    def hidden_of(self, context: ForwardContext) -> torch.Tensor:
+        """For every token. This is what a graph holds; logits are made only for the rows that need them."""
+        return self.model.hidden(context, None)
 
     def launch(self, step: StepInput) -> Launched:
         batch, staging, graph = step.batch, StagingBuffer(), self._graph_for(step.batch)
-        arrive, indices = self.input_builder.stage(staging, batch, graph.rows - len(batch.tokens) if graph else 0)
+        padding = graph.rows - len(batch.tokens) if isinstance(graph, DecodeGraph) else 0
+        arrive, indices = self.input_builder.stage(staging, batch, padding)
         # A graph has a row for every token, and a forward pass only for `logits_indices`.
         logits_indices, rows_of = staging.add(indices, np.int64), indices if graph else np.arange(len(indices))
         scorings = [
@@ -112,24 +116,21 @@ class Runner:
 
     def _graph_for(self, batch: Batch) -> Graph | None:
         tokens, drafts = len(batch.tokens), int(batch.draft_counts.sum())
-        # A graph cannot hold recurrent state back until the drafts are verified.
-        if tokens > len(batch.slots) + drafts or (drafts and self.cache.layout.groups[-1].kind == "state"):
-            return None
-        return next((graph for graph in self.graphs if tokens <= graph.rows), None)
+        # A whole graph cannot hold recurrent state back until the drafts are verified.
+        only_decodes = tokens == len(batch.slots) + drafts and not (
+            drafts and self.cache.layout.groups[-1].kind == "state"
+        )
+        graphs: list[Graph] = [*(self.graphs if only_decodes else ()), *self.piecewise_graphs]
+        return next((graph for graph in graphs if tokens <= graph.rows), None)
 
     def _forward(
         self, inputs: Inputs, logits_indices: torch.Tensor, graph: Graph | None
     ) -> Callable[[torch.Tensor], torch.Tensor]:
         """Returns what gives the logits of some rows, in a tensor of their own."""
-        if graph:
-            return partial(graph.replay(inputs).index_select, 0)
-        hidden = self._hidden(inputs, logits_indices)
-        return lambda rows: self.model.logits(self.kernels, hidden.index_select(0, rows))
-
-    def _hidden(self, inputs: Inputs, logits_indices: torch.Tensor | None) -> torch.Tensor:
-        context = ForwardContext(self.kernels, self.attention, self.cache, inputs)
+        context = self.context_of(inputs)
+        hidden = graph.replay(context) if graph else self.model.hidden(context, logits_indices)
         self._on_accept = context.on_accept
-        return self.model.hidden(context, logits_indices)
+        return lambda rows: self.model.logits(self.kernels, hidden.index_select(0, rows))
 
     def _share(
         self, sampled: list[torch.Tensor], slots: torch.Tensor, *, has_drafts: bool
