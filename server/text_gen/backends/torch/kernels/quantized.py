@@ -5,16 +5,12 @@ import triton
 import triton.language as tl
 
 from text_gen.backends.torch.kernels.common import dot, narrow, tiles
+from text_gen.backends.torch.kernels.widening import widen
 from text_gen.backends.torch.quantized import Quantized
-from text_gen.backends.torch.rounding import LEVELS
 from text_gen.layers import forms
 
 # Rows are padded to whole blocks of this many weights, and a group is one block or several.
 BLOCK = tl.constexpr(forms.GROUP)
-# The table of levels, as the bytes of two words.
-LOW_LEVELS, HIGH_LEVELS = (
-    tl.constexpr(int.from_bytes(bytes(level + 32 for level in half), "little")) for half in (LEVELS[:8], LEVELS[8:])
-)
 # Up to this many rows the time goes into reading weights, and narrow tiles keep more of the GPU at it.
 THIN_ROWS = 32
 
@@ -43,18 +39,10 @@ def widened_tile(
     factors = tl.load(
         scales + rows[:, None] * GROUPS + groups[None, :], is_row[:, None] & (groups < GROUPS)[None, :], 0.0
     )
-    indices = first // BLOCK * (BLOCK * BITS // 8) + tl.arange(0, TILE_INPUTS * BITS // 8)
-    is_stored = is_row[:, None] & (indices < ROW_BYTES)[None, :]
-    values = tl.load(levels + rows[:, None] * ROW_BYTES + indices[None, :], is_stored, 0).to(tl.int32)
-    if BITS == 4:
-        codes = tl.interleave(values & 15, values >> 4 & 15)
-        if ROTATED:
-            words = tl.where(codes < 8, tl.full([], LOW_LEVELS, tl.int64), tl.full([], HIGH_LEVELS, tl.int64))
-            values = ((words >> ((codes & 7) * 8).to(tl.int64)).to(tl.int32) & 255) - 32
-        else:
-            values = (codes ^ 8) - 8
-    blocks = tl.reshape(values.to(tl.float32), [TILE_OUTPUTS, TILE_INPUTS // BLOCK, BLOCK])
-    return tl.trans(tl.reshape(blocks * factors.to(tl.float32)[:, :, None], [TILE_OUTPUTS, TILE_INPUTS]))
+    indices = first // BLOCK * (BLOCK * BITS // 16) + tl.arange(0, TILE_INPUTS * BITS // 16)
+    is_stored = is_row[:, None] & (indices < ROW_BYTES // 2)[None, :]
+    words = levels.to(tl.pointer_type(tl.int16)) + rows[:, None] * (ROW_BYTES // 2) + indices[None, :]
+    return tl.trans(widen(tl.load(words, is_stored, 0), factors, tl.float32, BITS, ROTATED))
 
 
 @triton.jit(do_not_specialize=["count"])
