@@ -38,9 +38,10 @@ def _widen(pairs: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
         even = ((pairs << 8 >> 1) & -0x4080).to(tl.float16, bitcast=True).to(tl.float32) * 256
         odd = ((pairs >> 1) & -0x4080).to(tl.float16, bitcast=True).to(tl.float32) * 256
         even, odd = even.to(dtype), odd.to(dtype)
+    elif dtype == tl.bfloat16:
+        even, odd = tl.inline_asm_elementwise(_TO_BFLOAT16, "=r,=r,r", [pairs], (tl.bfloat16, tl.bfloat16), True, 2)
     else:
-        code: tl.constexpr = _TO_BFLOAT16 if dtype == tl.bfloat16 else _TO_FLOAT16
-        even, odd = tl.inline_asm_elementwise(code, "=r,=r,r", [pairs], (dtype, dtype), True, 2)
+        even, odd = tl.inline_asm_elementwise(_TO_FLOAT16, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
     return even, odd
 
 
