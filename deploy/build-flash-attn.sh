@@ -12,4 +12,14 @@ ln -sf "$CUDA_HOME"/lib/libcudart.so.* "$CUDA_HOME/lib/libcudart.so"
 
 # Else it looks for a ready wheel on GitHub.
 export CUDA_HOME FLASH_ATTENTION_FORCE_BUILD=TRUE
-python -m pip wheel --verbose --no-cache-dir --no-deps --no-build-isolation --wheel-dir "$1" 'flash-attn>=2.8,<3'
+source=$(mktemp -d)
+trap 'rm -rf "$source"' EXIT
+# The bounds are those of the `flash` extra in pyproject.toml.
+python -m pip download --no-cache-dir --no-deps --no-build-isolation --no-binary flash-attn --dest "$source" \
+    'flash-attn>=2.8,<2.8.4'
+tar --extract --file "$source"/*.tar.gz --directory "$source" --strip-components 1
+# flash-attn asks for C++17, but torch's headers need C++20 from 2.14 on.
+if python -c 'import sys, torch; sys.exit(torch.__version__ < (2, 14))'; then
+    sed -i 's/-std=c++17/-std=c++20/g' "$source/setup.py"
+fi
+python -m pip wheel --verbose --no-cache-dir --no-deps --no-build-isolation --wheel-dir "$1" "$source"

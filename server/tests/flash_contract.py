@@ -7,7 +7,7 @@ import torch
 
 
 def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, block_table, **options):
-    _check(q, k, v, block_table)
+    check(q, k, v, block_table)
     assert q.dim() == 3 and q.shape[2] % 8 == 0
     for offsets in (cu_seqlens_q, cu_seqlens_k):
         assert offsets.dtype == torch.int32 and offsets.is_contiguous() and offsets.shape == (len(block_table) + 1,)
@@ -16,29 +16,29 @@ def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, ma
     assert type(max_seqlen_q) is type(max_seqlen_k) is int
     assert max(counts) <= max_seqlen_q and max(lengths) <= max_seqlen_k
     rows = zip(q.split(counts), block_table, lengths, strict=True)
-    return torch.cat([_attend(own, k, v, table, length, max_seqlen_k, **options) for own, table, length in rows])
+    return torch.cat([attend(own, k, v, table, length, max_seqlen_k, **options) for own, table, length in rows])
 
 
 def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, num_splits=0, **options):
-    _check(q, k_cache, v_cache, block_table)
+    check(q, k_cache, v_cache, block_table)
     assert q.dim() == 4 and type(num_splits) is int and 0 <= num_splits <= 128
     assert cache_seqlens.dtype == torch.int32 and cache_seqlens.is_contiguous()
     longest = block_table.shape[1] * k_cache.shape[1]
     rows = zip(q, block_table, cache_seqlens.tolist(), strict=True)
     return torch.stack(
-        [_attend(own, k_cache, v_cache, table, length, longest, **options) for own, table, length in rows]
+        [attend(own, k_cache, v_cache, table, length, longest, **options) for own, table, length in rows]
     )
 
 
-def _check(q, k, v, block_table):
+def check(q, k, v, block_table, page_multiple=256):
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == block_table.stride(-1) == 1
     _, page, heads, size = k.shape
-    assert v.shape == k.shape and page % 256 == 0 and q.shape[-2] % heads == 0 and q.shape[-1] == size <= 256
+    assert v.shape == k.shape and page % page_multiple == 0 and q.shape[-2] % heads == 0 and q.shape[-1] == size <= 256
     assert block_table.dtype == torch.int32 and block_table.dim() == 2 and len(block_table) > 0
 
 
-def _attend(
+def attend(
     q,
     k,
     v,

@@ -9,7 +9,7 @@ from text_gen.errors import Failure
 
 _T = TypeVar("_T")
 
-Attention = Literal["auto", "flash", "triton", "sdpa"]
+Attention = Literal["auto", "triton", "flash3", "flash", "varlen", "sdpa"]
 Rounding = Literal["int8", "int4"]
 # The last two round nothing, and only say what the checkpoint must be.
 Quantize = Literal[Rounding, "fp8", "compressed-tensors"]

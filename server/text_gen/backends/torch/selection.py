@@ -3,32 +3,37 @@
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
+from typing import Any
 
 import torch
 
+from text_gen.backends.torch import tuning
 from text_gen.backends.torch.attention import Attention
-from text_gen.backends.torch.attention.flash import FlashAttention
-from text_gen.backends.torch.attention.reference import kinds_of_heads, self_test
+from text_gen.backends.torch.attention.libraries import installed, make_adapter
+from text_gen.backends.torch.attention.reference import SELF_TEST_BATCHES, kind_of, kinds_of_heads, self_test
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
+from text_gen.backends.torch.attention.timing import typical_seconds
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice, Specs
 from text_gen.backends.torch.kernel_cache import kernel_cache
+from text_gen.backends.torch.precompile import fault_in, is_alive, precompile
 from text_gen.backends.torch.registry import REGISTRY, Kernels, Shapes
 from text_gen.backends.torch.self_tests import SelfTests
+from text_gen.backends.torch.self_tests import Unsupported as Unsupported
 from text_gen.errors import Failure
 from text_gen.layers.ops import Heads
 
 logger = logging.getLogger(__name__)
 
-ATTENTIONS = ("flash", "triton", "sdpa")
-
-
-class Unsupported(Exception):
-    """Nothing is broken, but the library is not for this GPU or model, or was never asked for."""
+# Of those that are equally fast, the first is taken. The last is only for where no other works, having no graphs.
+ATTENTIONS = ("triton", "flash3", "flash", "varlen", "sdpa")
+# A library must be this much faster than one before it, so that noise seldom decides.
+_MARGIN = 0.97
+_LONGEST_NANOSECONDS = 1 << 40
 
 
 def choose_attention(
@@ -37,23 +42,93 @@ def choose_attention(
     """The same on all ranks, since the size of a block depends on it."""
     if not isinstance(device, GpuDevice):
         return SdpaAttention()
-    reason = ""
-    for name in ATTENTIONS if requested == "auto" else (requested,):
-        attention, level = None, logging.WARNING
-        try:
-            attention = _tested(make_attention(name, device.specs, dtype, layers), layers, SelfTests(device, dtype))
-            reason = "it cannot be used on another shard"
-        except Unsupported as unsuited:
-            reason, level = str(unsuited), logging.INFO
-        except Exception as error:
-            reason = _describe(error)
-        if collectives.least(int(attention is not None)) and attention:
+    choice = _AttentionChoice(layers, dtype, device, collectives)
+    if requested != "auto":
+        if attention := choice.tested(requested):
             return attention
-        if requested == "auto":
-            logger.log(level, "Not using %s attention: %s", name, reason)
-    if requested == "auto":
-        raise Failure("No attention works on this GPU", reason, "Check that torch works there, or pass --device cpu")
-    raise Failure(f"--attention {requested} cannot be used", reason, "Leave it out, to get the best that works here")
+        remedy = "Leave it out, to get the best that works here"
+        raise Failure(f"--attention {requested} cannot be used", choice.reason, remedy)
+    if attention := choice.remembered() or choice.fastest() or choice.tested("sdpa"):
+        return attention
+    raise Failure("No attention works on this GPU", choice.reason, "Check that torch works there, or pass --device cpu")
+
+
+class _AttentionChoice:
+    """All ranks take each step together."""
+
+    def __init__(self, layers: list[Heads], dtype: torch.dtype, device: GpuDevice, collectives: Collectives) -> None:
+        self._layers, self._dtype, self._device, self._collectives = layers, dtype, device, collectives
+        kinds = [(kind_of(heads), not heads.alibi_slopes) for heads in kinds_of_heads(layers)]
+        self._key = dtype, collectives.rank, kinds, installed()
+        # Why the last that was tested cannot be used, and whether that is a fault.
+        self.reason, self._level = "", logging.INFO
+
+    def tested(self, name: str) -> Attention | None:
+        attention, self._level = None, logging.WARNING
+        try:
+            attention = self._tested_here(name)
+            self.reason = "it cannot be used on another shard"
+        except Unsupported as unsuited:
+            self.reason, self._level = str(unsuited), logging.INFO
+        except Failure:
+            raise
+        except Exception as error:
+            _require_alive(self._device, f"{name} attention", error)
+            self.reason = _describe(error)
+        return attention if self._collectives.least(int(attention is not None)) else None
+
+    def remembered(self) -> Attention | None:
+        name = tuning.recall(self._device.specs, ("attention", self._key)) if self._device.specs.can_time else ""
+        index = ATTENTIONS.index(name) if name in ATTENTIONS else len(ATTENTIONS)
+        least, most = self._collectives.least(index), self._most(index, len(ATTENTIONS))
+        return self.tested(name) if least == most < len(ATTENTIONS) else None
+
+    def fastest(self) -> Attention | None:
+        usable: dict[str, Attention] = {}
+        for name in ATTENTIONS[:-1]:
+            if not (attention := self.tested(name)):
+                logger.log(self._level, "Not using %s attention: %s", name, self.reason)
+            elif self._device.specs.can_time:
+                usable[name] = attention
+            else:
+                return attention
+        best, least = next(iter(usable.values()), None), _LONGEST_NANOSECONDS
+        for name, attention in usable.items() if len(usable) > 1 else ():
+            # A step takes as long as its slowest rank.
+            nanoseconds = self._most(self._nanoseconds(attention), _LONGEST_NANOSECONDS)
+            logger.info("A typical call of %s attention takes %.0f microseconds", name, nanoseconds / 1e3)
+            if nanoseconds < least * _MARGIN:
+                best, least = attention, nanoseconds
+        # Triton may only lack a compiler, and the next start must notice when it has one.
+        if best and "triton" in usable:
+            tuning.remember(self._device.specs, ("attention", self._key), best.name)
+        return best
+
+    def _tested_here(self, name: str) -> Attention:
+        attention = make_attention(name, self._device.specs, self._dtype, self._layers)
+        cases = [
+            # The window has to hide some keys of these short sequences.
+            (replace(heads, window=heads.window and min(heads.window, 40)), counts, lengths)
+            for heads in kinds_of_heads(self._layers)
+            for counts, lengths in SELF_TEST_BATCHES
+        ]
+        jobs = [partial(self_test, SelfTests(self._device, self._dtype), attention, *case) for case in cases]
+        if name == "triton":
+            precompile(self._device, self._key, jobs)
+        for job in jobs:
+            job()
+        return attention
+
+    def _nanoseconds(self, attention: Attention) -> int:
+        try:
+            return int(1e9 * typical_seconds(attention, self._layers, self._dtype, self._device.where))
+        except Exception as error:
+            _require_alive(self._device, f"{attention.name} attention", error)
+            logger.warning("Cannot time %s attention: %s", attention.name, _describe(error))
+            return _LONGEST_NANOSECONDS
+
+    def _most(self, value: int, limit: int) -> int:
+        return limit - self._collectives.least(limit - value)
 
 
 def make_attention(name: str, specs: Specs, dtype: torch.dtype, layers: list[Heads]) -> Attention:
@@ -65,15 +140,7 @@ def make_attention(name: str, specs: Specs, dtype: torch.dtype, layers: list[Hea
 
         return TritonAttention(specs)
     _require_ampere(specs)
-    if dtype == torch.float32:
-        raise Unsupported("flash-attn has no float32")
-    if size := next((heads.head_dim for heads in layers if heads.head_dim > 256 or heads.head_dim % 8), None):
-        raise Unsupported(f"flash-attn takes no heads of size {size}")
-    if any(heads.sinks for heads in layers):
-        raise Unsupported("flash-attn 2 has no attention sinks")
-    if find_spec("flash_attn") is None:
-        raise Unsupported("flash-attn is not installed")
-    return FlashAttention()
+    return make_adapter(name, specs, dtype, layers)
 
 
 def triton_kernels(specs: Specs) -> Kernels:
@@ -94,12 +161,18 @@ def choose_kernels(shapes: Shapes, dtype: torch.dtype, device: Device) -> Kernel
     except Exception as error:
         logger.warning("Using plain torch, which is slower, in place of Triton's kernels: %s", _describe(error))
         return Kernels()
-    tests, failed = SelfTests(device, dtype), defaultdict(list)
-    for reference in list(kernels.replacements):
+    jobs: dict[Callable[..., Any], list[Callable[[], None]]] = {}
+    failed = defaultdict(list)
+    for reference in kernels.replacements:
+        cases = REGISTRY[reference].cases(shapes)
+        jobs[reference] = [partial(kernels.test, reference, SelfTests(device, dtype), *case) for case in cases]
+    precompile(device, (dtype, _outline(shapes)), [job for own in jobs.values() for job in own])
+    for reference, own in jobs.items():
         try:
-            for case in REGISTRY[reference].cases(shapes):
-                kernels.test(reference, tests, *case)
+            for job in own:
+                job()
         except Exception as error:
+            _require_alive(device, f"Triton's {reference.__name__}", error)
             failed[_describe(error)].append(reference.__name__)
             del kernels.replacements[reference]
     for reason, names in failed.items():
@@ -107,13 +180,17 @@ def choose_kernels(shapes: Shapes, dtype: torch.dtype, device: Device) -> Kernel
     return kernels
 
 
-def _tested(attention: Attention, layers: list[Heads], tests: SelfTests) -> Attention:
-    for heads in kinds_of_heads(layers):
-        # The window has to hide some keys of these short sequences.
-        narrow = replace(heads, window=heads.window and min(heads.window, 40))
-        for counts in ([3, 5], [1, 1]):
-            self_test(tests, attention, narrow, counts, [attention.block_size + 45, 5])
-    return attention
+def _outline(shapes: Shapes) -> object:
+    """Enough to tell most models apart that need other kernels."""
+    linears = shapes.weights.linears if shapes.weights else {}
+    matrices = sorted({repr((own.inputs, own.outputs, own.form)) for own in linears})
+    return shapes.vocab_size, [kind_of(heads) for heads in kinds_of_heads(shapes.layers)], matrices
+
+
+def _require_alive(device: GpuDevice, kernel: str, error: Exception) -> None:
+    """After an illegal address every call to CUDA fails, so there is no falling back, and others would be blamed."""
+    if not is_alive(device):
+        raise fault_in(kernel, error) from error
 
 
 def _require_ampere(specs: Specs) -> None:

@@ -12,6 +12,10 @@ class Mismatch(Exception):
     pass
 
 
+class Unsupported(Exception):
+    """Nothing is broken, but the library is not for this GPU or model, or was never asked for."""
+
+
 def require_close(actual: torch.Tensor, expected: torch.Tensor) -> None:
     """Row by row, to a few roundings of the type. Where the reference overflows, any value that does is right."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):

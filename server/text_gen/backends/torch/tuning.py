@@ -4,12 +4,12 @@ import hashlib
 import logging
 import math
 import statistics
-import sys
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,7 +30,7 @@ _MARGIN = 0.98
 _BYTES_A_SECOND = 5e12
 
 _chosen: dict[Hashable, Any] = {}
-_is_finished = False
+_is_finished = _is_postponed = False
 
 
 def fastest(
@@ -46,22 +46,45 @@ def fastest(
         return _chosen[key]  # type: ignore[no-any-return]
     if len(candidates) == 1 or not specs.can_time or _is_finished or torch.cuda.is_current_stream_capturing():
         return candidates[0]
-    name = hashlib.sha256(repr((specs, _software(), key, candidates)).encode()).hexdigest()[:32]
-    file, by_name = kernel_cache() / "text-gen-tuning" / name, {repr(own): own for own in candidates}
-    with suppress(OSError, KeyError, UnicodeError):
-        _chosen[key] = best = by_name[file.read_text()]
+    with suppress(KeyError):
+        _chosen[key] = best = {repr(own): own for own in candidates}[recall(specs, (key, candidates))]
         return best
-    best, least = candidates[0], math.inf
-    for candidate in _compiled(candidates, run):
+    best, least, usable = candidates[0], math.inf, _compiled(candidates, run)
+    if _is_postponed:
+        return best
+    for candidate in usable:
         if (seconds := gpu_seconds(partial(run, candidate))) < least * _MARGIN:
             best, least = candidate, seconds
     logger.debug("For %s the fastest is %s, at %.1f microseconds", key, best, least * 1e6)
-    # A file that is cut short names no candidate, and only costs the timing again.
-    with suppress(OSError):
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(repr(best))
+    remember(specs, (key, candidates), repr(best))
     _chosen[key] = best
     return best
+
+
+def recall(specs: Specs, key: object) -> str:
+    """What an earlier start remembered on this GPU and with this software, or else nothing."""
+    try:
+        return _file(specs, key).read_text()
+    except (OSError, UnicodeError):
+        return ""
+
+
+def remember(specs: Specs, key: object, choice: str) -> None:
+    # A file that is cut short names no candidate, and only costs the timing again.
+    with suppress(OSError):
+        (file := _file(specs, key)).parent.mkdir(exist_ok=True)
+        file.write_text(choice)
+
+
+@contextmanager
+def postponed() -> Iterator[None]:
+    """Candidates are compiled but not timed, since other threads would disturb that."""
+    global _is_postponed
+    _is_postponed = True
+    try:
+        yield
+    finally:
+        _is_postponed = False
 
 
 def finish() -> None:
@@ -109,9 +132,14 @@ def _compiled(candidates: Sequence[Candidate], run: Callable[[Candidate], object
     return [candidate for candidate, is_usable in zip(candidates, works, strict=True) if is_usable]
 
 
+def _file(specs: Specs, key: object) -> Path:
+    name = hashlib.sha256(repr((specs, _software(), key)).encode()).hexdigest()[:32]
+    return kernel_cache() / "text-gen-tuning" / name
+
+
 @cache
 def _software() -> tuple[str, ...]:
     """A choice holds until a library or one of our kernels changes."""
     sources = sorted(Path(__file__).with_name("kernels").glob("*.py"))
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    return torch.__version__, getattr(sys.modules.get("triton"), "__version__", ""), digest
+    return torch.__version__, *(own.version for own in metadata.distributions(name="triton")), digest

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache. `flash`, `sdpa` and `kernels.attention` each implement it."""
+"""Causal attention over the paged cache. `kernels.attention` implements it, and so does an adapter for each library."""
 
 from typing import Protocol
 

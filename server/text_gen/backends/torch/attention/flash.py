@@ -34,7 +34,7 @@ class FlashAttention:
             cache.keys,
             cache.values,
             cu_seqlens_q=metadata.query_start_loc,
-            cu_seqlens_k=functional.pad(metadata.seq_lens.cumsum(0, dtype=torch.int32), (1, 0)),
+            cu_seqlens_k=key_offsets(metadata),
             max_seqlen_q=metadata.max_query_len,
             max_seqlen_k=int(metadata.seq_lens_cpu.max()),
             **_options(cache, metadata),
@@ -57,6 +57,16 @@ class FlashAttention:
         return out[:, 0]
 
 
+def window_bounds(heads: Heads) -> tuple[int, int]:
+    """How many keys a query sees before and after its own, or -1 for all."""
+    return heads.window - 1 if heads.window else -1, 0
+
+
+def key_offsets(metadata: AttentionMetadata) -> torch.Tensor:
+    """Where each row's keys would start if they were packed, and where the last one's would end."""
+    return functional.pad(metadata.seq_lens.cumsum(0, dtype=torch.int32), (1, 0))
+
+
 def _options(cache: LayerCache, metadata: AttentionMetadata) -> dict[str, Any]:
     heads = cache.heads
     return {
@@ -64,8 +74,7 @@ def _options(cache: LayerCache, metadata: AttentionMetadata) -> dict[str, Any]:
         "softmax_scale": heads.scale,
         # It aligns the queries with the end of the keys, as a chunk needs.
         "causal": True,
-        # Its bounds leave out the query's own position, which our window counts.
-        "window_size": (heads.window - 1, 0) if heads.window else (-1, -1),
+        "window_size": window_bounds(heads),
         "softcap": heads.softcap or 0.0,
         "alibi_slopes": cache.slopes,
     }

@@ -14,6 +14,9 @@ from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.layers.ops import Heads
 
+# The counts and lengths that a start tests: chunks and decodes, each with a row long enough for its keys to be split.
+SELF_TEST_BATCHES = ([3, 5], [557, 5]), ([1, 1], [557, 5])
+
 
 def attend_plainly(
     heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, sinks: torch.Tensor | None = None
@@ -67,8 +70,9 @@ def self_test(
     require_close(actual, torch.cat(expected).to(tests.dtype))
 
 
+def kind_of(heads: Heads) -> tuple[object, ...]:
+    return heads.num_heads, heads.num_kv_heads, heads.head_dim, heads.softcap, heads.window, not heads.sinks
+
+
 def kinds_of_heads(layers: list[Heads]) -> Iterable[Heads]:
-    present = [heads for heads in layers if heads.num_heads]
-    return one_of_each(
-        present, lambda own: (own.num_heads, own.num_kv_heads, own.head_dim, own.softcap, own.window, not own.sinks)
-    )
+    return one_of_each([heads for heads in layers if heads.num_heads], kind_of)
