@@ -59,7 +59,10 @@ async fn verdict(mut children: Children, config: &Config) -> Result<Plan, Failur
             (role, ChildEvent::Exited(exit)) => {
                 return verdict.unwrap_or_else(|| Err(Fault::Exited(role, exit).explain().into()));
             }
-            (_, ChildEvent::Prepared(_) | ChildEvent::Placed(_) | ChildEvent::Listening(_)) => {}
+            (
+                _,
+                ChildEvent::Prepared(_) | ChildEvent::Placed(_) | ChildEvent::Listening(_) | ChildEvent::CaptureFailed,
+            ) => {}
         }
     }
 }
