@@ -1,12 +1,20 @@
 """Runs the CUDA back end on tensors that claim to be on a GPU and hold nothing, so a model of any size will do.
 
-`python fake_cuda.py MODEL DTYPE[+FORMAT] [CAPABILITY...]` exits with an error if a step mixes devices, if it reads a
-value other than through a download, or if a kernel that it launches does not compile for, or fit, a GPU. It changes
-torch and Triton for good, so it is a program of its own.
+It exits with an error if a step mixes devices, reads a value other than through a download, or launches a kernel that
+the start has not. Kernels are compiled ahead of time, and must fit the GPU, spill no registers, and multiply on the
+tensor cores. It prints the counts for a decode as JSON. It changes torch and Triton for good, so it is a program.
 """
 
+import argparse
+import json
+import re
+import subprocess
 import sys
-from dataclasses import replace
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,10 +29,10 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.published import PUBLISHED
 from text_gen import models
-from text_gen.backends.torch import graphs, native, profiling, selection
+from text_gen.backends.torch import native, profiling, selection, self_tests, tuning
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Specs
-from text_gen.backends.torch.registry import Kernels
+from text_gen.backends.torch.registry import REGISTRY, Kernels
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
@@ -39,18 +47,30 @@ GPUS = {
     80: Specs("A100", (8, 0), 108, 163 << 10),
     89: Specs("L4", (8, 9), 58, 99 << 10),
     90: Specs("H100", (9, 0), 132, 227 << 10),
+    100: Specs("B200", (10, 0), 148, 227 << 10),
 }
+# What the steps have asked of the GPU.
+COUNTS = Counter()
 
 
 class FakeDevice(StandInDevice):
     where = GPU
 
     def upload(self, size, parts):
+        COUNTS.update(uploads=1, uploaded_bytes=size)
         return torch.empty(size, dtype=torch.uint8, device=GPU)
 
     def download(self, values):
         assert values.device == GPU and values.dtype == torch.int32
+        COUNTS.update(downloads=1)
         return lambda: np.zeros(tuple(values.shape), np.int32)
+
+    def capture(self, work):
+        before = COUNTS["launches"]
+        with OnlyTheGpu():
+            output = work()
+        held, COUNTS["launches"] = COUNTS["launches"] - before, before
+        return partial(COUNTS.update, replays=1, launches_in_graphs=held), output
 
 
 class OnlyTheGpu(TorchDispatchMode):
@@ -60,6 +80,8 @@ class OnlyTheGpu(TorchDispatchMode):
         result = operation(*args, **kwargs or {})
         devices = {leaf.device for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)}
         assert devices <= {GPU}, f"{operation} has tensors on {devices}"
+        if not operation.is_view and not re.match(r"prim|aten\.(\w*empty|_unsafe_view)", str(operation)):
+            COUNTS.update(launches=1)
         return result
 
 
@@ -74,20 +96,81 @@ class Pointer:
         return self._offset
 
 
+@dataclass
+class Variant:
+    """A kernel with its constants and types."""
+
+    name: str
+    build: partial
+    # Autotuning passes over a later candidate that does not fit.
+    is_optional: bool = True
+
+    @cached_property
+    def kernel(self):
+        return self.build()
+
+    def faults(self, specs):
+        kernel = self.kernel
+        if kernel.metadata.shared > specs.shared_bytes:
+            return [] if self.is_optional else [f"needs {kernel.metadata.shared} bytes of shared memory"]
+        faults = [f"spills {spilled} bytes of registers"] if (spilled := self._spilled_bytes()) else []
+        # Products of float32 stay off the tensor cores, which would round them.
+        if re.search(r"tt\.dot.*: tensor<[\dx]+x(?!f32)[a-z]", kernel.asm["ttir"]) and "mma" not in kernel.asm["ptx"]:
+            faults.append("does not use the tensor cores")
+        return faults
+
+    def _spilled_bytes(self):
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(self.kernel.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 class Compiler:
-    """Stands in for Triton's driver, and compiles each launch in place of running it."""
+    """Stands in for Triton's driver and for autotuning. It notes each launch's variant, to be compiled later."""
 
     def __init__(self, capability):
-        self.capability, self.kernels, run = capability, {}, triton.JITFunction.run
-
-        def compile_only(function, *arguments, grid, warmup, **options):
-            assert all(0 < size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False)), grid
-            arguments = [Pointer(value) if isinstance(value, torch.Tensor) else value for value in arguments]
-            kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-            self.kernels[kernel.hash] = kernel
-
-        self.installed = patch.object(triton.JITFunction, "run", compile_only)
+        self.capability, self.variants, self.tuned = capability, {}, set()
+        # The keys of the variants that were launched since this was cleared.
+        self.launched = set()
+        self._is_optional = False
         triton.runtime.driver.set_active(self)
+
+    @property
+    def kernels(self):
+        return {key: variant.kernel for key, variant in self.variants.items()}
+
+    @property
+    @contextmanager
+    def installed(self):
+        run, compile_now = triton.JITFunction.run, triton.JITFunction._do_compile
+
+        def launch(function, *arguments, grid, warmup, **options):
+            assert all(0 < size < limit for size, limit in zip(grid, (2**31, 2**16, 2**16), strict=False)), grid
+            COUNTS.update(launches=1)
+            arguments = [Pointer(value) if isinstance(value, torch.Tensor) else value for value in arguments]
+            return run(function, *arguments, grid=grid, warmup=True, **options)
+
+        def note(function, key, signature, device, constants, options, *rest):
+            values = ", ".join(f"{function.arg_names[path[0]]}={value}" for path, value in constants.items())
+            name = f"{function.__name__}({values}, warps={options.num_warps}, stages={options.num_stages})"
+            build = partial(compile_now, function, key, signature, device, constants, options, *rest)
+            self.variants.setdefault((function, key), Variant(name, build)).is_optional &= self._is_optional
+            self.launched.add((function, key))
+
+        with (
+            patch.multiple(triton.JITFunction, run=launch, _do_compile=note),
+            patch.object(tuning, "fastest", self._fastest),
+        ):
+            yield
+
+    def _fastest(self, specs, key, candidates, run):
+        if len(candidates) > 1 and key not in self.tuned:
+            self.tuned.add(key)
+            with patch.object(self, "_is_optional", True):
+                for candidate in candidates[1:]:
+                    run(candidate)
+        return candidates[0]
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
@@ -100,23 +183,44 @@ class Compiler:
         return 0
 
 
-def start(name, dtype, specs, attention, kernels):
-    """Self-tests need values, so the choices are made here."""
+def start(name, dtype, specs, attention):
+    """Self-tests launch their kernels, but have no values to compare."""
     dtype, _, quantize = dtype.partition("+")
     fields = PUBLISHED[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
     model = models.describe(Config(Path("config.json"), fields), Rank())
     model = with_weights(model, rounded(model, quantize)) if quantize else model
+    kernels = selection.triton_kernels(specs) if attention == "triton" else Kernels()
+
+    def choose_kernels(shapes, dtype, device):
+        for reference in kernels.replacements:
+            for case in REGISTRY[reference].cases(shapes):
+                kernels.test(reference, FakeSelfTests(device, dtype), *case)
+        return kernels
+
     with (
-        patch.object(selection, "choose_attention", lambda *_: selection.make_attention(attention, specs, None, [])),
-        patch.object(selection, "choose_kernels", lambda *_: kernels),
-        patch.object(graphs, "require_close", lambda *_: None),
+        without_comparisons(),
+        patch.object(selection, "choose_kernels", choose_kernels),
+        patch.object(selection, "SelfTests", FakeSelfTests),
         patch("text_gen.backends.torch.sampler.adjust.green_list", lambda *_: np.arange(9)),
     ):
-        device, options = FakeDevice(specs, 60 << 30), GpuOptions(graph_sizes=(1, 8))
+        device, options = FakeDevice(specs, 60 << 30), GpuOptions(attention, graph_sizes=(1, 8))
         loaded = native.load_native(model, lambda _: None, dtype, device, Collectives(), options)
         engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], is_driver=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
     return engine
+
+
+class FakeSelfTests(self_tests.SelfTests):
+    def values(self, *shape, dtype=None):
+        return torch.empty(shape, dtype=dtype or self.dtype, device=GPU)
+
+
+def without_comparisons():
+    stack, compare = ExitStack(), self_tests.require_close
+    for name, module in list(sys.modules.items()):
+        if name.startswith("text_gen") and getattr(module, "require_close", None) is compare:
+            stack.enter_context(patch.object(module, "require_close", lambda *_: None))
+    return stack
 
 
 def run_steps(engine):
@@ -145,6 +249,18 @@ def run_steps(engine):
         admissions = []
 
 
+def count_decode(engine):
+    """For eight greedy requests, after `run_steps`."""
+    slots, no_edits = ids(range(8)), ids([]).reshape(0, 4)
+    admissions = [Admit(slot, np.zeros(1000, np.uint32), 1000, SamplingParams()) for slot in range(8)]
+    for start in (999, 1000):
+        COUNTS.clear()
+        with OnlyTheGpu():
+            engine.launch(Step(admissions, no_edits, slots, ids([start] * 8), ids([1] * 8), bytes([SAMPLE] * 8)), list)
+        admissions = []
+    return dict(COUNTS)
+
+
 def check_that_faults_show():
     x = torch.zeros(4, device=GPU)
     for fault in (x.tolist, x.cpu, x.nonzero, lambda: x[torch.tensor([1])], lambda: torch.tensor([1.0, 2.0]).to(GPU)):
@@ -156,26 +272,34 @@ def check_that_faults_show():
         raise AssertionError(f"{fault} went unnoticed")
 
 
-def main(name, dtype, *capabilities):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=PUBLISHED)
+    parser.add_argument("dtype", help="such as bfloat16, or bfloat16+int4")
+    parser.add_argument("capabilities", nargs="*", type=int, choices=GPUS, help="plain torch runs the steps first")
+    parser.add_argument("--compile", choices=["none", "steps", "all"], default="steps", help="all has every candidate")
+    arguments, faults = parser.parse_args(), []
     check_that_faults_show()
-    run_steps(start(name, dtype, GPUS[90], "sdpa", Kernels()))
-    for capability in map(int, capabilities):
+    run_steps(start(arguments.model, arguments.dtype, GPUS[90], "sdpa"))
+    for capability in arguments.capabilities:
         specs, compiler = GPUS[capability], Compiler(capability)
         with compiler.installed:
-            engine = start(name, dtype, specs, "triton", selection.triton_kernels(specs))
-            warmed = set(compiler.kernels)
+            engine = start(arguments.model, arguments.dtype, specs, "triton")
+            warmed, tuned = set(compiler.variants), set(compiler.tuned)
+            compiler.launched.clear()
             run_steps(engine)
-        assert not (late := [kernel.name for key, kernel in compiler.kernels.items() if key not in warmed]), late
-        for kernel in compiler.kernels.values():
-            print(specs.name, kernel.name, kernel.metadata.shared)
-            assert kernel.asm["cubin"] and kernel.metadata.shared <= specs.shared_bytes
-            if (
-                kernel.name in ("_attend", "_attend_latents", "_grouped_matmul", "_quantized_matmul")
-                and "float32" not in dtype
-            ):
-                assert "mma" in kernel.asm["ptx"], "it does not use the tensor cores"
+            counts = count_decode(engine)
+        faults += [f"{specs.name}: {key} is not tuned during the start" for key in compiler.tuned - tuned]
+        for key, variant in compiler.variants.items():
+            own = [] if key in warmed else ["is not compiled during the start"]
+            if arguments.compile == "all" or (arguments.compile == "steps" and key in compiler.launched):
+                own += variant.faults(specs)
+            faults += [f"{specs.name}: {variant.name} {fault}" for fault in own]
+        modules = sorted({function.__module__.rpartition(".")[2] for function, _ in compiler.launched})
+        print(json.dumps({"gpu": specs.name, "variants": len(warmed), "modules": modules, "decode": counts}))
+    return "\n".join(faults) or None
 
 
 if __name__ == "__main__":
     with FakeTensorMode():
-        main(*sys.argv[1:])
+        sys.exit(main())

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,6 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-KERNELS = {"_add_norm", "_gate", "_rotate_and_cache", "_attend", "_join_splits", "_exponential_noise", "_threshold"}
 # Compiling takes minutes on busy cores.
 SECONDS = 900
 pytestmark = pytest.mark.timeout(SECONDS + 10)
@@ -26,44 +24,66 @@ def run(*arguments, interpret=False):
     return done.stdout
 
 
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
+def on_fake_gpus(*arguments):
+    return [json.loads(line) for line in run(HERE / "fake_cuda.py", *arguments).splitlines()]
 
 
-@pytest.mark.parametrize(
-    ("model", "dtype", "capabilities"),
-    [
-        ("mixtral", "bfloat16", "90"),
-        thorough("mixtral", "bfloat16", "80 89"),
-        thorough("llama-3-8b", "bfloat16", "80 89 90"),
-        thorough("mixtral", "float32", "89"),
-        thorough("mixtral", "bfloat16+int4", "80 89 90"),
-        thorough("mixtral", "float32+int8", "89"),
-        thorough("bloom-3b", "float16+int8", "89"),
-        thorough("gemma-2-9b", "bfloat16", "89 90"),
-        thorough("lfm2-1.2b", "bfloat16", "89"),
-        thorough("qwen3-30b", "bfloat16", "89"),
-        thorough("gpt-oss-20b", "bfloat16", "90"),
-        thorough("glm-4.5", "bfloat16", "90"),
-        thorough("qwen3.5-4b", "bfloat16", "89 90"),
-        thorough("nemotron-h-56b", "bfloat16", "89"),
-        thorough("bloom-3b", "float16", "80"),
-    ],
-)
-def test_on_fake_gpus_no_step_waits_and_every_kernel_compiles_and_fits(model, dtype, capabilities):
-    compiled = set(re.findall(r" (_\w+) ", run(HERE / "fake_cuda.py", model, dtype, *capabilities.split())))
-    unused = {"bloom-3b": {"_gate"}, "nemotron-h-56b": {"_gate"}}.get(model, set())
-    assert compiled >= KERNELS - unused
-    assert ({"_convolve", "_scan", "_group_norm"} <= compiled) == (model in ("qwen3.5-4b", "nemotron-h-56b"))
-    assert ({"_route", "_grouped_matmul"} <= compiled) == (model in ("mixtral", "qwen3-30b", "gpt-oss-20b", "glm-4.5"))
-    assert ("_quantized_matmul" in compiled) == ("+" in dtype)
+def assert_decodes_cheaply(counts, most_in_graphs):
+    """A step of eight rows with 1,000 tokens each, through two layers."""
+    assert (counts["uploads"], counts["replays"], counts["downloads"]) == (1, 1, 1)
+    assert counts["uploaded_bytes"] <= 4096
+    assert counts["launches"] <= 40 and counts["launches_in_graphs"] <= most_in_graphs
+
+
+def test_on_a_fake_gpu_no_step_waits_and_its_kernels_compile():
+    [report] = on_fake_gpus("mixtral", "bfloat16", "90")
+    assert {"attention", "experts", "rotary", "routing", "rowwise"} <= set(report["modules"])
+    assert_decodes_cheaply(report["decode"], 60)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("dtype", "capabilities"), [("bfloat16", "89 90"), ("float32", "89")])
-def test_latent_attention_on_fake_gpus(dtype, capabilities):
-    output = run(HERE / "fake_cuda.py", "deepseek-v3", dtype, *capabilities.split())
-    assert {"_attend_latents", "_join_latents"} <= set(output.split())
+def test_a_dense_decode_takes_few_launches_and_bytes():
+    [report] = on_fake_gpus("llama-3-8b", "bfloat16", "90", "--compile=none")
+    assert_decodes_cheaply(report["decode"], 60)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("capability", ["80", "89", "90", "100"])
+@pytest.mark.parametrize(
+    ("model", "dtype", "module"),
+    [
+        ("llama-3-8b", "bfloat16", "attention"),
+        ("mixtral", "bfloat16", "experts"),
+        ("mixtral", "bfloat16+int4", "quantized"),
+    ],
+)
+def test_every_candidate_compiles_without_spills(model, dtype, module, capability):
+    [report] = on_fake_gpus(model, dtype, capability, "--compile=all")
+    assert module in report["modules"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model", "dtype", "capabilities", "module"),
+    [
+        ("mixtral", "float32", "89", "experts"),
+        ("mixtral", "float32+int8", "89", "quantized"),
+        ("bloom-3b", "float16+int8", "89", "quantized"),
+        ("bloom-3b", "float16", "80", "attention"),
+        ("gemma-2-9b", "bfloat16", "89 90", "attention"),
+        ("lfm2-1.2b", "bfloat16", "89", "convolution"),
+        ("qwen3-30b", "bfloat16", "89 100", "experts"),
+        ("gpt-oss-20b", "bfloat16", "90", "experts"),
+        ("glm-4.5", "bfloat16", "90", "routing"),
+        ("qwen3.5-4b", "bfloat16", "89 90 100", "scan"),
+        ("nemotron-h-56b", "bfloat16", "89", "scan"),
+        ("deepseek-v3", "bfloat16", "89 90 100", "latent"),
+        ("deepseek-v3", "float32", "89", "latent"),
+    ],
+)
+def test_on_fake_gpus_other_shapes_compile_and_fit(model, dtype, capabilities, module):
+    reports = on_fake_gpus(model, dtype, *capabilities.split())
+    assert [module in report["modules"] for report in reports] == [True] * len(capabilities.split())
 
 
 @pytest.mark.parametrize("stage", ["kernels", "models"])
