@@ -64,6 +64,8 @@ def run_jobs(device: GpuDevice, jobs: dict[str, Job]) -> Iterator[Record]:
 def _on_the_gpu(job: Job) -> list[Record]:
     torch.set_num_threads(1)
     (device := CudaDevice(gpu.claim(Rank()))).bind()
+    # The other jobs would disturb any timing.
+    device.specs = device.specs._replace(can_time=False)
     return job(device)
 
 

@@ -18,8 +18,9 @@ class RealDevice(CudaDevice):
 
     def __init__(self, specs=None, memory=4 << 30):
         super().__init__(gpu.claim(Rank()))
+        self.specs, self._memory = specs or self.specs._replace(can_time=False), memory
         # Tests mix the tensors of several devices, which is safe only on one stream.
-        self.specs, self._memory, self._stream = specs or self.specs, memory, _stream(self.where)
+        self._stream = _stream(self.where)
         self.bind()
 
     def free_bytes(self, gpu_fraction):
