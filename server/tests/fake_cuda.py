@@ -301,5 +301,6 @@ def main():
 
 
 if __name__ == "__main__":
-    with FakeTensorMode():
+    # The references widen integers a stretch at a time, and each operation on fake tensors is slow.
+    with FakeTensorMode(), patch("text_gen.backends.torch.quantized.STRETCH_VALUES", 1 << 40):
         sys.exit(main())
