@@ -34,9 +34,11 @@ SLOT_BLOCKS = 8
 RANK_SECONDS = 120
 
 
-def arranged(folder):
+def arranged(folder, through_torch=False):
     """The tensors under the names that the family knows."""
-    return layout.arrange(models.describe(Config.read(folder), ALONE), read_tensors(folder)).tensors
+    return layout.arrange(
+        models.describe(Config.read(folder), ALONE), read_tensors(folder, through_torch=through_torch)
+    ).tensors
 
 
 def describe(folder, rank=ALONE, quantize=None):
@@ -59,7 +61,7 @@ def load_cuda(folder, dtype="float32", device=None, collectives=None, quantize=N
     """A native model on the torch runner, by default with the CPU standing in for a GPU."""
     collectives = collectives or Collectives()
     model = describe(folder, collectives.rank, quantize)
-    fill = partial(Weights.load, loader=Loader(model, arranged(folder)))
+    fill = partial(Weights.load, loader=Loader(model, arranged(folder, through_torch=True)))
     options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
     return load_native(model, fill, dtype, device or StandInDevice(), collectives, options)
 

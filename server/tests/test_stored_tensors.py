@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from checkpoints import LLAMA, assert_matches, edit_json, save_tiny
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from serving import answer_of, plan_of, refusal_of
 
 from text_gen.checkpoint import files
+from text_gen.checkpoint.tensors import read_tensors
 
 # One family for each route.
 ROUTES = ["llama", "arcee"]
@@ -133,3 +135,12 @@ def test_an_adapter_in_its_base_models_folder_is_refused(tmp_path, family):
     assert "adapter_config.json" in files.small_files(files.list_folder(tmp_path))
     (tmp_path / "adapter_config.json").unlink()
     assert plan_of(tmp_path).family == family
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn", "uint8", "int32"])
+def test_a_gpu_shard_reads_the_same_values_through_torch(tmp_path, dtype):
+    values = torch.arange(24.0).view(4, 6).to(getattr(torch, dtype))
+    save_file({"matrix": values, "scalar": values[1, 1].clone()}, tmp_path / "model.safetensors")
+    plain, mapped = read_tensors(tmp_path), read_tensors(tmp_path, through_torch=True)
+    for name, ranges in (("scalar", ()), ("matrix", ()), ("matrix", (range(1, 3), range(2, 5)))):
+        np.testing.assert_array_equal(mapped[name].read(*ranges), plain[name].read(*ranges), strict=True)

@@ -49,21 +49,31 @@ class Tensor:
 class _MappedFile:
     """Pages that were read count as resident while they stay mapped, so it maps the file afresh now and then."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, through_torch: bool) -> None:
         self._path, self._status, self._bytes_read = path, path.stat(), 0
-        self.opened: Any = safe_open(path, "numpy")
+        self._framework = "pt" if through_torch else "numpy"
+        self.opened: Any = safe_open(path, self._framework)
 
     def read(self, name: str, slices: tuple[slice, ...]) -> NDArray[Any]:
-        values: NDArray[Any] = self.opened.get_slice(name)[slices]
+        part = self.opened.get_slice(name)[slices]
+        values: NDArray[Any] = _as_array(part) if self._framework == "pt" else part
         self._bytes_read += values.nbytes
         if self._bytes_read > _BYTES_BETWEEN_MAPPINGS:
             self._bytes_read = 0
             # If the file has been replaced or removed, the rest still comes from the old mapping.
             with suppress(OSError, SafetensorError):
-                fresh = safe_open(self._path, "numpy")
+                fresh = safe_open(self._path, self._framework)
                 if os.path.samestat(self._path.stat(), self._status):
                     self.opened = fresh
         return values
+
+
+def _as_array(tensor: Any) -> NDArray[Any]:
+    """By way of integers, since torch does not know NumPy's bfloat16 and FP8."""
+    import torch
+
+    bits: NDArray[Any] = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy()
+    return bits.view(str(tensor.dtype).removeprefix("torch."))
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,19 +85,22 @@ class _Source:
         return self.file.read(self.name, slices)
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Reads headers only, and only those of the files in the index where there is one."""
+def read_tensors(folder: Path, *, through_torch: bool = False) -> dict[str, Tensor]:
+    """Reads headers only, and only those of the files in the index where there is one.
+
+    safetensors copies each slice for NumPy, but gives torch a view of the file. That is worth its import to a GPU.
+    """
     names = files.weight_files(str(folder), files.list_folder(folder), folder)
-    return {name: tensor for file in names for name, tensor in read_header(folder / file).items()}
+    return {name: tensor for file in names for name, tensor in read_header(folder / file, through_torch).items()}
 
 
-def read_header(file: Path) -> dict[str, Tensor]:
+def read_header(file: Path, through_torch: bool = False) -> dict[str, Tensor]:
     # Opened here first, since safetensors reports every file that it cannot open as missing.
     with open_file(file) as stream:
         if file.suffix != ".safetensors":
             return {name: Tensor(one.dtype, one.shape, one) for name, one in pickled.read_entries(file, stream).items()}
         try:
-            mapped = _MappedFile(file)
+            mapped = _MappedFile(file, through_torch)
             slices = {name: mapped.opened.get_slice(name) for name in mapped.opened.offset_keys()}
         except SafetensorError as error:
             raise damaged(file, f"its {file.stat().st_size} bytes are not a whole safetensors file ({error})") from None

@@ -33,7 +33,7 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
     rank, quantize = Rank(options.rank, options.shards), options.quantize
     try:
         whole = models.describe(config, Rank(), trust_remote_code=options.trust_remote_code)
-        tensors = layout.arrange(whole, read_tensors(options.folder)).tensors
+        tensors = layout.arrange(whole, read_tensors(options.folder, through_torch=options.on_gpu)).tensors
     except NotNative as reason:
         formats.refuse_for_transformers(config, reason.why)
         if quantize:

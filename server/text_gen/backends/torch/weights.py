@@ -129,8 +129,12 @@ def _stretches(values: MatrixValues, most: int, device: torch.device) -> Iterato
     for part in values.parts:
         stretch = max(most // max(part.shape[1], 1), 1)
         for start in range(0, len(part) if part.size else 0, stretch):
-            rows = torch.from_numpy(np.array(part[start : start + stretch])).view(getattr(torch, values.dtype))
-            yield slice(first, first + len(rows)), rows.to(device)
+            own = np.require(part[start : start + stretch], requirements="W")
+            rows = torch.from_numpy(own).view(getattr(torch, values.dtype))
+            if device.type == "cuda":
+                # From pinned memory, one stretch travels while the next is read.
+                rows = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True).copy_(rows)
+            yield slice(first, first + len(rows)), rows.to(device, non_blocking=True)
             first += len(rows)
 
 
