@@ -78,7 +78,7 @@ def time_step(engine: Engine, rows: Rows, repeats: int) -> dict[str, object]:
 
 def kernel_times(engine: Engine, rows: Rows) -> str:
     launch = _admit(engine, rows)
-    with profile(activities=[ProfilerActivity.CUDA if torch.cuda.is_initialized() else ProfilerActivity.CPU]) as trace:
+    with profile(activities=[ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU]) as trace:
         launch()()
     counts: Counter[str] = Counter()
     times: Counter[str] = Counter()

@@ -16,7 +16,14 @@ from text_gen.backends.torch.device import Device, GpuDevice
 from text_gen.backends.torch.draft import Draft, TorchDraftRunner
 from text_gen.backends.torch.forward import ForwardContext, Model
 from text_gen.backends.torch.gpu import explaining_memory
-from text_gen.backends.torch.graphs import PIECEWISE_SIZES, DecodeGraph, PiecewiseGraph, capture_graphs, default_sizes
+from text_gen.backends.torch.graphs import (
+    PIECEWISE_SIZES,
+    DecodeGraph,
+    Graph,
+    PiecewiseGraph,
+    capture_graphs,
+    default_sizes,
+)
 from text_gen.backends.torch.inputs import InputBuilder
 from text_gen.backends.torch.runner import LOGIT_ROWS, Runner
 from text_gen.backends.torch.sampler.sampler import BatchedSampler
@@ -148,7 +155,7 @@ class TorchBackend:
         if self.draft_runner:
             decode = profiling.dummy_step([1], self.info.vocab_size, self.cache_layout).batch
             self.draft_runner.capture(device, decode, self._decode_sizes, table_widths)
-        kinds = {"decodes": runner.graphs, "tokens in other steps": runner.piecewise_graphs}
+        kinds: dict[str, Sequence[Graph]] = {"decodes": runner.graphs, "tokens in other steps": runner.piecewise_graphs}
         if captured := [f"up to {graphs[-1].rows} {kind}" for kind, graphs in kinds.items() if graphs]:
             logger.info("Captured CUDA graphs for %s", " and ".join(captured))
 
