@@ -84,7 +84,11 @@ class Fp8:
         return "fp8"
 
     def nbytes(self, outputs: int, inputs: int, float_bytes: int) -> int:
-        return outputs * inputs + 4 * math.prod(self.scale_shape(outputs, inputs))
+        return outputs * self.row_bytes(inputs) + 4 * math.prod(self.scale_shape(outputs, inputs))
+
+    def row_bytes(self, inputs: int) -> int:
+        """A GPU reads 16 weights at once."""
+        return -(-inputs // 16) * 16
 
     def scale_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
         return -(-outputs // self.block_outputs), -(-inputs // FP8_BLOCK) if self.grouped else 1

@@ -172,13 +172,13 @@ class Matrix:
         return self.pieces[0].linear.weight.form
 
     def _keeps_blocks(self, size: int) -> bool:
-        """Whether each block of this many rows comes from one block of one stored layer."""
+        """Whether it is made of whole blocks of this many rows, each of which is a block of a stored layer."""
         row, end = 0, None
         for piece in self.pieces:
             if end != (piece.linear.name, piece.outputs.start) and (row % size or piece.outputs.start % size):
                 return False
             row, end = row + len(piece.outputs), (piece.linear.name, piece.outputs.stop)
-        return True
+        return row % size == 0
 
     def nbytes(self, float_bytes: int) -> int:
         return self.form.nbytes(self.outputs, self.inputs, float_bytes)

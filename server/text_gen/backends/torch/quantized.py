@@ -13,20 +13,18 @@ from torch.nn import functional
 
 from text_gen.backends.torch.fp8 import Float8
 from text_gen.backends.torch.rounding import InputScales, levels_of, rotate, round_groups
+from text_gen.backends.torch.word_order import halves, packed, unpacked
 from text_gen.layers.forms import IntegerRows, Integers
 
 # The most weights that are widened at once.
 STRETCH_VALUES = 4 << 20
-# This many 16-bit words in a row hold the next `RUN` weights in their lowest bits, the next above those, and so on. Two
-# words then hold just the weights that the tensor cores take from one thread.
-RUN = 8
 
 
 @dataclass(frozen=True)
 class Quantized:
     """A matrix, or a stack of them. It has the few methods of a tensor that weights need."""
 
-    # Bytes, padded to whole groups and in the order that `RUN` describes. 4 bits are a code if they are rotated.
+    # Bytes, padded to whole groups and in the order of `word_order`. 4 bits are a code if they are rotated.
     levels: Tensor
     # bfloat16, `(..., outputs, groups)`.
     scales: Tensor
@@ -52,9 +50,9 @@ class Quantized:
         return self.form.group(self.inputs)
 
     @property
-    def layout(self) -> tuple[int, bool, int]:
-        """As Triton's kernels take it."""
-        return self.form.bits, self.form.rotated, self.group
+    def layout(self) -> tuple[str, int, int]:
+        """As Triton's kernels take it: the encoding, and how many outputs and inputs share a scale."""
+        return "table4" if self.form.rotated and self.form.bits == 4 else f"int{self.form.bits}", 1, self.group
 
     @property
     def inputs(self) -> int:
@@ -88,7 +86,7 @@ class Quantized:
         factors = (self.input_scales * self.group).reciprocal().unsqueeze(-2)
         for rows, weights in stretches():
             scales, codes = round_groups(self._grouped(weights.float() * factors), self.form.bits)
-            self.levels[..., rows, :] = _packed(codes.flatten(-2), self.form.bits)
+            self.levels[..., rows, :] = packed(codes.flatten(-2), self.form.bits)
             self.scales[..., rows, :] = scales
 
     def copy_rows(self, parts: Iterable[IntegerRows]) -> None:
@@ -99,7 +97,7 @@ class Quantized:
             levels, stretch = torch.from_numpy(part.levels.view("int8")), max(STRETCH_VALUES // max(self.inputs, 1), 1)
             for source, target in zip(levels.split(stretch), rows.levels.split(stretch), strict=True):
                 stored = source.to(target.device)
-                target.copy_(_packed(stored if self.form.bits == 8 else _halves(stored).flatten(-2), self.form.bits))
+                target.copy_(packed(stored if self.form.bits == 8 else halves(stored), self.form.bits))
             rows.scales.view(torch.int16).copy_(torch.from_numpy(part.scales.view("int16")))
             first += len(rows)
         self.input_scales.fill_(1)
@@ -113,7 +111,7 @@ class Quantized:
 
     def held(self) -> Tensor:
         """The weights in float32 and still rotated, to be multiplied with what `rotate` gives."""
-        levels = _unpacked(self.levels, self.form.bits)
+        levels = unpacked(self.levels, self.form.bits)
         levels = levels_of(levels & 15) if self.form.rotated and self.form.bits == 4 else levels
         weights = (levels.view(*self.scales.shape, self.group) * self.scales.float().unsqueeze(-1)).flatten(-2)
         return weights if self.form.rotated else weights.narrow(-1, 0, self.inputs)
@@ -144,26 +142,6 @@ def multiply(x: Tensor, weight: Tensor | Quantized | Float8, bias: Tensor | None
     return torch.cat(
         [multiply(x, weight[part].held().to(x.dtype), bias if bias is None else bias[part]) for part in parts], 1
     )
-
-
-def _packed(levels: Tensor, bits: int) -> Tensor:
-    """From a byte for each weight, in order."""
-    levels = _transposed(levels, 16 // bits, RUN)
-    return levels if bits == 8 else levels[..., ::2] & 15 | levels[..., 1::2] << 4
-
-
-def _unpacked(levels: Tensor, bits: int) -> Tensor:
-    return _transposed(levels if bits == 8 else _halves(levels).flatten(-2), RUN, 16 // bits)
-
-
-def _halves(levels: Tensor) -> Tensor:
-    """The low and the high half of each byte, with their signs."""
-    return torch.stack([levels << 4 >> 4, levels >> 4], -1)
-
-
-def _transposed(values: Tensor, rows: int, columns: int) -> Tensor:
-    """The last dimension is taken as small matrices, one after another."""
-    return values.unflatten(-1, (values.shape[-1] // (rows * columns), rows, columns)).transpose(-1, -2).flatten(-3)
 
 
 @cache

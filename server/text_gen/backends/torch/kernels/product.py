@@ -1,22 +1,36 @@
-"""The inner loop of a matrix product, with weights that are floats or quantized."""
+"""The inner loop of a matrix product, with weights that are floats, integers or FP8."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from text_gen.backends.torch.fp8 import Float8
 from text_gen.backends.torch.kernels.common import dot
-from text_gen.backends.torch.kernels.widening import restored, widen
+from text_gen.backends.torch.kernels.widening import bits_of, restored, widen_fp8, widen_integers
+from text_gen.backends.torch.weights import HeldMatrix
+
+
+def operands(weight: HeldMatrix) -> tuple[tuple[Tensor, Tensor | None], tuple[str, int, int]]:
+    """For `product_tile`: its `weights` and `scales`, and its `ENCODING`, `BLOCK_OUTPUTS` and `GROUP`."""
+    if isinstance(weight, Tensor):
+        return (weight, None), ("float", 1, 0)
+    return (weight.codes if isinstance(weight, Float8) else weight.levels, weight.scales), weight.layout
 
 
 @triton.jit
-def _load(
-    pointers: tl.tensor, indices: tl.tensor, count: tl.tensor, EVEN: tl.constexpr, POLICY: tl.constexpr
+def _load(rows: tl.tensor, first: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, EVEN: tl.constexpr) -> tl.tensor:
+    """`WIDTH` values of each row from `first` on. Unless `EVEN`, the rows may end before, at `count`."""
+    indices = first + tl.arange(0, WIDTH)[None, :]
+    return tl.load(rows[:, None] + indices) if EVEN else tl.load(rows[:, None] + indices, indices < count, 0)
+
+
+@triton.jit
+def _load_x(
+    x_rows: tl.tensor, is_row: tl.tensor, tile: tl.tensor, inputs: tl.tensor, WIDTH: tl.constexpr, EVEN: tl.constexpr
 ) -> tl.tensor:
-    """`indices` of each row, and zeros from `count` on."""
-    if EVEN:
-        values = tl.load(pointers[:, None] + indices[None, :], eviction_policy=POLICY)
-    else:
-        values = tl.load(pointers[:, None] + indices[None, :], (indices < count)[None, :], 0, eviction_policy=POLICY)
-    return values
+    indices = tile * WIDTH + tl.arange(0, WIDTH)[None, :]
+    is_read = is_row[:, None] if EVEN else is_row[:, None] & (indices < inputs)
+    return tl.trans(tl.load(x_rows[:, None] + indices, is_read, 0.0))
 
 
 @triton.jit
@@ -29,58 +43,55 @@ def product_tile(
     first: tl.tensor,
     last: tl.tensor,
     inputs: tl.tensor,
-    BITS: tl.constexpr,
-    ROTATED: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     EVEN: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
-    MODE: tl.constexpr = 0,
-    ONE: tl.constexpr = True,
 ) -> tl.tensor:
     """Float32 `(weight_rows, x_rows)`, summed over the tiles of inputs from `first` up to `last`.
 
-    `x_rows` point to rows of `inputs` values, and `weight_rows` must all exist. `scales` is None for floats. `EVEN`
-    says that `TILE_INPUTS` divides `inputs`. The weights come first, since only that operand can stay in registers.
+    `x_rows` point to rows of `inputs` values, and `weight_rows` must all exist. `EVEN` says that `TILE_INPUTS` divides
+    `inputs`. The weights come first, since only that operand can stay in registers.
     """
+    dtype: tl.constexpr = x_rows.dtype.element_ty
     total = tl.zeros([weight_rows.shape[0], x_rows.shape[0]], tl.float32)
-    if scales is None:
+    if ENCODING == "float":
         rows = weights + weight_rows * inputs
-    else:
-        WORDS: tl.constexpr = TILE_INPUTS * BITS // 16
-        GROUPS: tl.constexpr = (TILE_INPUTS + GROUP - 1) // GROUP
-        groups = tl.cdiv(inputs, GROUP)
-        words = groups * (GROUP * BITS // 16)
+        for tile in range(first, last):
+            x = _load_x(x_rows, is_row, tile, inputs, TILE_INPUTS, EVEN)
+            total = dot(_load(rows, tile * TILE_INPUTS, inputs, TILE_INPUTS, EVEN), x, total)
+    elif ENCODING == "fp8":
+        # The scales multiply sums, so no weight is rounded, and a step must stay within a group.
+        STEP: tl.constexpr = GROUP if GROUP > 0 and GROUP < TILE_INPUTS else TILE_INPUTS
+        words, groups = tl.cdiv(inputs, 16) * 8, tl.cdiv(inputs, GROUP) if GROUP else 1
         rows = weights.to(tl.pointer_type(tl.int16)) + weight_rows * words
-        scale_rows = scales + weight_rows * groups
-        if MODE == 1:
-            ahead = _load(scale_rows, first * TILE_INPUTS // GROUP + tl.arange(0, GROUPS), groups, False, "")
-        if MODE == 2:
-            scale_rows = scales.to(tl.pointer_type(tl.int32)) + weight_rows * (groups // 2)
-    for tile in range(first, last):
-        steps = tile * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
-        is_read = is_row[:, None] if EVEN else is_row[:, None] & (steps < inputs)[None, :]
-        right = tl.load(x_rows[:, None] + steps[None, :], is_read, 0.0)
-        if scales is None:
-            left = _load(rows, steps, inputs, EVEN, "evict_first" if MODE == 1 else "")
-        else:
-            if MODE == 0:
-                factors = _load(scale_rows, tile * TILE_INPUTS // GROUP + tl.arange(0, GROUPS), groups, EVEN, "")
-            elif MODE == 1:
-                factors = ahead
-                ahead = _load(scale_rows, (tile + 1) * TILE_INPUTS // GROUP + tl.arange(0, GROUPS), groups, False, "")
-            elif MODE == 2:
-                pairs = _load(
-                    scale_rows,
-                    tile * TILE_INPUTS // GROUP // 2 + tl.arange(0, (GROUPS + 1) // 2),
-                    groups // 2,
-                    EVEN,
-                    "",
-                )
-                if GROUPS == 1:
-                    factors = ((pairs >> tile * TILE_INPUTS // GROUP % 2 * 16) << 16).to(tl.float32, bitcast=True)
-                else:
-                    factors = tl.interleave(pairs << 16, pairs >> 16 << 16).to(tl.float32, bitcast=True)
-            stored = _load(rows, tile * WORDS + tl.arange(0, WORDS), words, EVEN, "")
-            left = widen(stored, factors, right.dtype, BITS, ROTATED, ONE)
-        total = dot(left, tl.trans(right), total)
-    return total if scales is None else restored(total, x_rows.dtype.element_ty)
+        scale_rows = scales + weight_rows // BLOCK_OUTPUTS * groups
+        for step in range(
+            first * (TILE_INPUTS // STEP), tl.minimum(last * (TILE_INPUTS // STEP), tl.cdiv(inputs, STEP))
+        ):
+            x = _load_x(x_rows, is_row, step, inputs, STEP, EVEN)
+            widened = widen_fp8(_load(rows, step * (STEP // 2), words, STEP // 2, EVEN), dtype)
+            if GROUP:
+                factors = tl.load(scale_rows + step * STEP // GROUP)
+                total += dot(widened, x, tl.zeros_like(total)) * factors[:, None]
+            else:
+                total = dot(widened, x, total)
+        if not GROUP:
+            total *= tl.load(scale_rows)[:, None]
+    else:
+        WORDS: tl.constexpr = TILE_INPUTS * bits_of(ENCODING) // 16
+        GROUPS: tl.constexpr = (TILE_INPUTS + GROUP - 1) // GROUP
+        # The first form tells the compiler how the scales are aligned.
+        groups = inputs // (GROUPS * GROUP) * GROUPS if EVEN and GROUPS > 1 else tl.cdiv(inputs, GROUP)
+        words = groups * (GROUP * bits_of(ENCODING) // 16)
+        rows, scale_rows = weights.to(tl.pointer_type(tl.int16)) + weight_rows * words, scales + weight_rows * groups
+        for tile in range(first, last):
+            x = _load_x(x_rows, is_row, tile, inputs, TILE_INPUTS, EVEN)
+            group = tile * GROUPS if GROUPS > 1 else tile * TILE_INPUTS // GROUP
+            factors = _load(scale_rows, group, groups, GROUPS, EVEN)
+            total = dot(
+                widen_integers(_load(rows, tile * WORDS, words, WORDS, EVEN), factors, dtype, ENCODING), x, total
+            )
+        total = restored(total, dtype)
+    return total

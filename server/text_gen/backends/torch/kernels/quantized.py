@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from text_gen.backends.torch.kernels.common import dot, narrow, tiles
-from text_gen.backends.torch.kernels.widening import widen
+from text_gen.backends.torch.kernels.widening import bits_of, widen_integers
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.layers import forms
 
@@ -22,8 +22,8 @@ def widened_tile(
     rows: tl.tensor,
     is_row: tl.tensor,
     first: tl.tensor,
-    BITS: tl.constexpr,
-    ROTATED: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     INPUTS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
@@ -34,6 +34,7 @@ def widened_tile(
     Rotated weights stay so, and meet the activations of `Quantized.rotate`.
     """
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    BITS: tl.constexpr = bits_of(ENCODING)
     ROW_BYTES: tl.constexpr = GROUPS * GROUP * BITS // 8
     groups = (first + tl.arange(0, TILE_INPUTS // BLOCK) * BLOCK) // GROUP
     factors = tl.load(
@@ -42,7 +43,7 @@ def widened_tile(
     indices = first // BLOCK * (BLOCK * BITS // 16) + tl.arange(0, TILE_INPUTS * BITS // 16)
     is_stored = is_row[:, None] & (indices < ROW_BYTES // 2)[None, :]
     words = levels.to(tl.pointer_type(tl.int16)) + rows[:, None] * (ROW_BYTES // 2) + indices[None, :]
-    return tl.trans(widen(tl.load(words, is_stored, 0), factors, tl.float32, BITS, ROTATED))
+    return tl.trans(widen_integers(tl.load(words, is_stored, 0), factors, tl.float32, ENCODING))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -53,8 +54,8 @@ def _quantized_matmul(
     bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    BITS: tl.constexpr,
-    ROTATED: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -70,7 +71,7 @@ def _quantized_matmul(
     for done in range(0, INPUTS, TILE_INPUTS):
         a = tl.load(left + done, is_row[:, None] & (steps < INPUTS - done)[None, :], 0.0)
         b = widened_tile(
-            levels, scales, columns, is_column, done, BITS, ROTATED, GROUP, INPUTS, TILE_OUTPUTS, TILE_INPUTS
+            levels, scales, columns, is_column, done, ENCODING, BLOCK_OUTPUTS, GROUP, INPUTS, TILE_OUTPUTS, TILE_INPUTS
         )
         total = dot(a, narrow(b, a.dtype), total)
     if bias is not None:
