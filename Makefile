@@ -21,6 +21,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router
 TGI_CLIENT := text-generation==0.7.0
 EVALUATION := integration-tests/clients/evaluation/.venv
 FUZZ_CASES ?= 300
+GPU_TESTS := server/tests/test_cuda_*.py $(addprefix server/tests/test_,experts.py sampling.py scan.py)
 KIT ?= dist/gpu-kit
 # The Python of the host that is to run the kit.
 KIT_PYTHON ?= 3.12
@@ -31,7 +32,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
-.PHONY: gpu-kit test-gpu-kit
+.PHONY: test-gpu gpu-kit test-gpu-kit
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -85,9 +86,11 @@ bench-router: cargo ## Measure the router against simulated shards; ARGS names p
 	cargo bench --workspace --locked --bench scale -- $(ARGS)
 
 test-cuda-offline: install ## Run all checks of the CUDA back end that need no GPU; `make test` runs the quick ones
-	$(BIN)/pytest -m "" server/tests/test_cuda_*.py server/tests/test_quantize.py server/tests/test_sampling.py \
-		server/tests/test_scan.py server/tests/test_hybrids.py server/tests/test_service.py \
+	$(BIN)/pytest -m "" $(GPU_TESTS) server/tests/test_quantize.py server/tests/test_hybrids.py server/tests/test_service.py \
 		integration-tests/models/test_cuda.py $(ARGS)
+
+test-gpu: install ## Run the tests of the CUDA back end on a real GPU; ARGS="--candidate 1" takes other tile sizes
+	$(BIN)/pytest -m "" --gpu --numprocesses $(TEST_WORKERS) $(GPU_TESTS) $(ARGS)
 
 # A host that has torch and transformers has the other dependencies, or needs none of them for the kit.
 gpu-kit: install ## Pack into KIT all that checks and times the server on a GPU host with no network and no Rust
@@ -95,7 +98,7 @@ gpu-kit: install ## Pack into KIT all that checks and times the server on a GPU 
 	tar --create --exclude=__pycache__ --exclude=.peers --exclude='*.so' benchmarks -C server text_gen | tar --extract -C "$(KIT)"
 	strip -o "$(KIT)/text_gen/_native.abi3.so" server/text_gen/_native.abi3.so
 	uv pip install --quiet --target "$(KIT)" --python-version $(KIT_PYTHON) --no-deps --only-binary :all: \
-		--constraints pyproject.toml greenlet ml-dtypes psutil python-rapidjson
+		greenlet ml-dtypes psutil python-rapidjson
 	mv "$(KIT)/benchmarks/gpu/run" "$(KIT)"
 
 test-gpu-kit: install ## Pack the kit, and run all of it outside the checkout with the CPU standing in

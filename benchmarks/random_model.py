@@ -69,12 +69,8 @@ _COMMON = {
 
 
 def save(folder: Path, sizes: Mapping[str, Any], file: str = "model.safetensors") -> None:
-    """The tokenizer knows the words `w0`, `w1` and so on."""
     (folder / "config.json").write_text(json.dumps({**_COMMON, **sizes}))
-    words = {f"w{index}": index for index in range(sizes["vocab_size"])}
-    model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
-    tokenizer = {"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    save_tokenizer(folder, sizes["vocab_size"])
     shapes = models.describe(Config.read(folder), Rank()).tensors()
     # Drawing billions of numbers takes a minute, so tensors are cut from one stock.
     largest = max(torch.Size(shape).numel() for shape in shapes.values())
@@ -87,6 +83,12 @@ def save(folder: Path, sizes: Mapping[str, Any], file: str = "model.safetensors"
         torch.save(tensors, folder / file)
     else:
         save_file(tensors, folder / file, {"format": "pt"})
+
+
+def save_tokenizer(folder: Path, size: int) -> None:
+    """It knows the words `w0`, `w1` and so on."""
+    model = {"type": "WordLevel", "vocab": {f"w{index}": index for index in range(size)}, "unk_token": "w0"}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
 
 
 if __name__ == "__main__":

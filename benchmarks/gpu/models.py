@@ -41,7 +41,7 @@ _USUAL_FACTOR, _WORST_FACTOR = 2, 3
 _RANDOM = SamplingParams(temperature=1.2, top_p=0.9, top_k=50, frequency_penalty=0.3, raw_logprobs=True)
 _DRAFTS = 3
 
-_SIZES = {
+SIZES = {
     "hidden_size": 512,
     "intermediate_size": 768,
     "num_attention_heads": 8,
@@ -51,7 +51,7 @@ _SIZES = {
     "max_position_embeddings": 8192,
     "eos_token_id": None,
 }
-_TINY_SIZES = _SIZES | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 101}
+TINY_SIZES = SIZES | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 101}
 _FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"head_dim": 128},
     # Two cache groups: a full layer and a sliding window.
@@ -100,7 +100,7 @@ def measure(device: GpuDevice, tiny: bool) -> Iterator[dict[str, object]]:
 
 def _check(family: str, dtype: str, tiny: bool, device: GpuDevice) -> list[Record]:
     def compare() -> str:
-        reference = _random_model(family, _TINY_SIZES if tiny else _SIZES | _FAMILIES[family])
+        reference = random_model(family, TINY_SIZES if tiny else SIZES | _FAMILIES[family])
         options = GpuOptions(graph_sizes=(2,) if tiny else (1, 8, 48, 128, 256))
         # The two types try two of each kernel's candidates between them.
         with tempfile.TemporaryDirectory() as folder, choosing(dtype == "float16"), _without_warnings():
@@ -236,7 +236,7 @@ def _in_type(model: Any, dtype: str) -> Any:
     return model
 
 
-def _random_model(family: str, fields: dict[str, Any]) -> Any:
+def random_model(family: str, fields: dict[str, Any]) -> Any:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **fields)

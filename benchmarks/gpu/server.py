@@ -60,10 +60,10 @@ class Server:
 
 
 @contextmanager
-def serve(folder: Path, shape: Shape, *flags: str) -> Iterator[Server]:
-    """On one GPU."""
+def serve(folder: Path, shape: Shape, *flags: str, variables: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """On one GPU, unless the variables say otherwise."""
     command = [sys.executable, "-c", _LAUNCHER, "--model-id", str(folder), "--hostname", contender.HOST, *flags]
-    ours = contender.Contender("text-gen", command, {"DEVICE": "cuda", "NUM_SHARD": "1"})
+    ours = contender.Contender("text-gen", command, {"DEVICE": "cuda", "NUM_SHARD": "1", **(variables or {})})
     with ProcessPoolExecutor(_CLIENTS, get_context("spawn")) as clients:
         list(clients.map(time.sleep, [0.2] * _CLIENTS))
         began = time.time()

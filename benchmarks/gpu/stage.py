@@ -22,6 +22,7 @@ STAGES = {
     "hardware": Stage(30),
     "starts": Stage(240, serves=True),
     "throughput": Stage(120, serves=True),
+    "answers": Stage(120, serves=True),
     "steps": Stage(90),
     "kernels": Stage(120),
     "models": Stage(120),

@@ -46,7 +46,7 @@ pub struct Shards {
 pub struct GpuFlags {
     /// The attention kernel. Its variable is TEXT_GEN_ATTENTION, since TGI's ATTENTION means something else
     #[arg(long, env = "TEXT_GEN_ATTENTION", value_name = "KERNEL", default_value = "auto")]
-    #[arg(value_parser = ["auto", "flash", "triton", "sdpa"])]
+    #[arg(value_parser = ["auto", "triton", "flash3", "flash", "varlen", "sdpa"])]
     attention: String,
     /// The share of each GPU's memory to use
     #[arg(long, env, value_name = "SHARE", default_value_t = 1.0, value_parser = share)]
