@@ -52,22 +52,25 @@ class Chained:
         constants: tuple[object, ...],
         warps: int = 4,
         stages: int = 3,
+        registers: int | None = None,
     ) -> None:
         """The kernel takes `arguments` and then `constants`.
 
         Those are the same in every step, whether or not they are `tl.constexpr`. `arguments` are tensors, None,
-        floats, and 32-bit integers that are listed in `do_not_specialize`.
+        floats, and 32-bit integers that are listed in `do_not_specialize`. Without a limit of `registers` for a thread,
+        the assembler may spill a few to fit more programs.
         """
         if self._compiled:
-            key, addresses = _variant(arguments, constants, warps, stages)
+            key, addresses = _variant(arguments, constants, warps, stages, registers)
             if compiled := self._compiled.get(key):
                 compiled[(*grid, 1, 1)](*addresses, *constants)
                 return
         overlaps = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch >= 90
-        compiled = self._kernel[grid](*arguments, *constants, num_warps=warps, num_stages=stages, launch_pdl=overlaps)
+        options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "launch_pdl": overlaps}
+        compiled = self._kernel[grid](*arguments, *constants, **options)
         # Only a kernel that a GPU has loaded has a function.
         if getattr(compiled, "function", None):
-            self._compiled[_variant(arguments, constants, warps, stages)[0]] = compiled
+            self._compiled[_variant(arguments, constants, warps, stages, registers)[0]] = compiled
 
 
 def _variant(arguments: tuple[object, ...], *rest: object) -> tuple[tuple[object, ...], list[object]]:
