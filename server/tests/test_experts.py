@@ -9,10 +9,12 @@ from families import FAMILIES
 from test_kernels import harness as harness
 
 from text_gen import models
+from text_gen.backends.torch.exact_product import exact_matmul
 from text_gen.backends.torch.operations.moe import route
 from text_gen.backends.torch.selection import triton_kernels
 from text_gen.backends.torch.self_tests import SelfTests
 from text_gen.backends.torch.stand_in import StandInDevice
+from text_gen.backends.torch.weights import Weights
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import Tensor
 from text_gen.errors import Failure
@@ -86,6 +88,19 @@ def test_a_row_that_is_not_finite_stays_so_and_changes_no_other(harness, routing
     expected = ops.replay(None, x, logits)
     logits[2] = expected[2] = np.nan
     np.testing.assert_array_equal(ops.replay(None, x, logits), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [2, 19, 260])
+def test_a_router_keeps_all_bits_of_its_weights_in_triton(rows, dtype):
+    tests = SelfTests(DEVICE, dtype)
+    weight, bias = (tests.values(*shape, dtype=torch.float32) for shape in ((5, 150), (5,)))
+    triton_kernels(DEVICE.specs).test(exact_matmul, tests, weight, bias, rows)
+
+
+def test_a_model_in_16_bits_holds_its_routers_in_float32():
+    weights = Weights(model := describe(), torch.bfloat16, DEVICE.where)
+    assert {weights.linears[layer.router].weight.dtype for layer in find_all(Experts, model)} == {torch.float32}
 
 
 def as_tensor(values):

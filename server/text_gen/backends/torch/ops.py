@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from text_gen.backends.torch.collectives import Collectives
+from text_gen.backends.torch.exact_product import exact_matmul
 from text_gen.backends.torch.forward import ForwardContext
 from text_gen.backends.torch.fp8 import Float8
 from text_gen.backends.torch.fp8_product import fp8_matmul
@@ -72,9 +73,7 @@ class TorchOps:
     def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
         own = self.weights.linears[matrix]
         if isinstance(own.weight, Tensor) and matrix.exact:
-            out = functional.linear(
-                x.values.float(), own.weight.float(), None if own.bias is None else own.bias.float()
-            )
+            out = self.kernels[exact_matmul](x.values, own.weight, own.bias)
         elif isinstance(own.weight, Tensor):
             out = functional.linear(x.values, own.weight, own.bias)
         elif isinstance(own.weight, Float8):

@@ -74,8 +74,7 @@ class Weights:
         self.head_stacks = {own: self._heads(own) for own in find_all(HeadLinear, model) if own.matrices}
         for matrix in find_all(Matrix, model):
             if matrix not in self.linears:
-                bias = self._empty(matrix.outputs) if matrix.has_bias else None
-                self.linears[matrix] = LinearWeights(self._weight(matrix), bias)
+                self.linears[matrix] = self._linear(matrix)
         self.norms = {norm: self._norm(norm) for norm in find_all(Norm, model)}
         self.vectors = {
             own: torch.empty(own.size, dtype=torch.float32, device=device) for own in find_all(Vector, model)
@@ -91,36 +90,36 @@ class Weights:
         for vector, floats in loader.vectors():
             _fill(self.vectors[vector], floats)
 
+    def _linear(self, matrix: Matrix, *stack: int) -> LinearWeights:
+        shape, form = (*stack, matrix.outputs, matrix.inputs), matrix.form
+        empty = partial(torch.empty, dtype=torch.float32 if matrix.exact else self.dtype, device=self.device)
+        bias = empty(shape[:-1]) if matrix.has_bias else None
+        if isinstance(form, Fp8):
+            return LinearWeights(Float8.empty(shape, form, self.device), bias)
+        if isinstance(form, Integers):
+            return LinearWeights(Quantized.empty(shape, form, self.device), bias)
+        return LinearWeights(empty(shape), bias)
+
     def _experts(self, moe: MoE) -> ExpertWeights:
         up, down, first = self._stack(moe.up), self._stack(moe.down), moe.up.first
         return ExpertWeights(up.weight, down.weight, first.activation, first.gated, up.bias, down.bias)
 
     def _stack(self, stack: Stack) -> LinearWeights:
         """Each expert's matrix is a slice of the one that the grouped product reads."""
-        weights = self._weight(stack.first, stack.count)
-        biases = self._empty(stack.count, stack.first.outputs) if stack.first.has_bias else None
+        own = self._linear(stack.first, stack.count)
         for index, matrix in enumerate(stack.matrices):
-            self.linears[matrix] = LinearWeights(weights[index], None if biases is None else biases[index])
-        return LinearWeights(weights, biases)
+            self.linears[matrix] = LinearWeights(own.weight[index], None if own.bias is None else own.bias[index])
+        return own
 
     def _heads(self, linear: HeadLinear) -> torch.Tensor:
-        stack = self._empty(len(linear.matrices), linear.matrices[0].outputs, linear.matrices[0].inputs)
+        shape = len(linear.matrices), linear.matrices[0].outputs, linear.matrices[0].inputs
+        stack = torch.empty(shape, dtype=self.dtype, device=self.device)
         self.linears |= {matrix: LinearWeights(stack[index]) for index, matrix in enumerate(linear.matrices)}
         return stack
 
     def _norm(self, norm: Norm) -> NormWeights:
         weight = torch.empty(norm.width, dtype=torch.float32, device=self.device)
         return NormWeights(weight, torch.empty_like(weight) if norm.bias else None, float(norm.epsilon), norm.centered)
-
-    def _weight(self, matrix: Matrix, *stack: int) -> HeldMatrix:
-        shape = (*stack, matrix.outputs, matrix.inputs)
-        form = matrix.form
-        if isinstance(form, Fp8):
-            return Float8.empty(shape, form, self.device)
-        return Quantized.empty(shape, form, self.device) if isinstance(form, Integers) else self._empty(*shape)
-
-    def _empty(self, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
 
 def _stretches(values: MatrixValues, most: int, device: torch.device) -> Iterator[tuple[slice, torch.Tensor]]:
