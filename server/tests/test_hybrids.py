@@ -39,7 +39,7 @@ def test_ranks_share_the_state_evenly_and_sum_squares_only_for_a_group_that_they
     states = [layer.scan.cache for layer in layers]
     assert sum(state.values for state in states) == states[0].total_values
     assert max(layer.scan.num_heads for layer in layers) == math.ceil(6 / ranks)
-    assert {layer.norm.spans_ranks for layer in layers} == {spans_ranks}
+    assert {layer.gated_norm.norm.spans_ranks for layer in layers} == {spans_ranks}
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(7, marks=pytest.mark.thorough)])

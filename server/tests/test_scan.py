@@ -13,14 +13,14 @@ from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.torch.operations.convolution import convolve
-from text_gen.backends.torch.operations.group_norm import group_norm
+from text_gen.backends.torch.operations.group_norm import gated_norm
 from text_gen.backends.torch.operations.scan import ScanWeights, scan_chunks, scan_tokens
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.selection import triton_kernels
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests, require_close
 from text_gen.backends.torch.spans import Spans
 from text_gen.backends.torch.stand_in import StandInDevice
-from text_gen.layers.group_norm import GroupNorm, Groups
+from text_gen.layers.group_norm import GatedNorm, GroupNorm, Groups
 from text_gen.layers.ops import Convolution
 from text_gen.layers.scan import Scan
 from text_gen.layers.vectors import Vector
@@ -121,9 +121,10 @@ def test_tritons_convolution(taps, activation):
 
 
 @pytest.mark.parametrize(("groups", "weights"), [(Groups(20, 6, 40, 60), 20), (Groups(40, 3, 20, 70), 70)])
-def test_tritons_group_norm(groups, weights):
+@pytest.mark.parametrize("gates_first", [False, True])
+def test_tritons_gated_norm(groups, weights, gates_first):
     norm = GroupNorm(groups, Vector("weight", (weights,)), 0.1, spans_ranks=weights != groups.size)
-    triton_kernels(DEVICE.specs).test(group_norm, SelfTests(DEVICE, torch.bfloat16), norm)
+    triton_kernels(DEVICE.specs).test(gated_norm, SelfTests(DEVICE, torch.bfloat16), GatedNorm(norm, gates_first))
 
 
 def test_a_self_test_sees_drafts_that_enter_the_state(scan):

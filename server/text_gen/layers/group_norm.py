@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from text_gen.layers.ops import Operation, Ops, Rows
+from text_gen.layers.ops import Fused, Operation, Ops, Rows
 from text_gen.layers.vectors import Vector
 
 
@@ -38,3 +38,15 @@ class GroupNorm(Operation):
         if not self.spans_ranks:
             return ops.apply(self, x)
         return ops.apply(self, x, ops.all_reduce(ops.apply(GroupSquares(self.groups), x)))
+
+
+@dataclass(frozen=True, eq=False)
+class GatedNorm(Fused):
+    """Takes the rows and their gates, which multiply them either before the norm or after it."""
+
+    norm: GroupNorm
+    gates_first: bool
+
+    def in_parts(self, ops: Ops[Rows], *operands: Rows) -> Rows:
+        x, gate = operands
+        return self.norm(ops, ops.multiply(x, gate)) if self.gates_first else ops.multiply(self.norm(ops, x), gate)

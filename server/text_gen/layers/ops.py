@@ -80,6 +80,13 @@ class Operation:
         return None
 
 
+class Fused(Operation):
+    """Several operations that torch runs as one. The CPU runs the parts, and only it needs kernels for those."""
+
+    def in_parts(self, ops: "Ops[Rows]", *operands: "Rows") -> "Rows":
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, eq=False)
 class Convolution(Operation):
     """This rank's channels of a causal depthwise convolution. Its recurrent state is the inputs that it still needs."""

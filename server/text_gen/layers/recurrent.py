@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from text_gen.layers.group_norm import GroupNorm, Groups
+from text_gen.layers.group_norm import GatedNorm, GroupNorm, Groups
 from text_gen.layers.ops import Convolution, Ops, Rows
 from text_gen.layers.scan import Scan
 from text_gen.layers.split import Rank
@@ -44,7 +44,7 @@ class Recurrent:
     steps: Matrix
     scan: Scan
     gate: Matrix
-    norm: GroupNorm
+    gated_norm: GatedNorm
     output: Matrix
 
     @staticmethod
@@ -72,16 +72,14 @@ class Recurrent:
             Matrix(tuple(piece for pieces in weights.steps for piece in _take(pieces, heads)), exact=True),
             own,
             Matrix(_take(weights.gate, columns), "silu"),
-            GroupNorm(groups, weight, epsilon, spans_ranks),
+            GatedNorm(GroupNorm(groups, weight, epsilon, spans_ranks), gates_first=not scan.is_delta_rule),
             Matrix((weights.output.whole().take_inputs(columns, first_rank=rank.index == 0),)),
         )
 
     def __call__(self, ops: Ops[Rows], x: Rows, residual: Rows | None) -> Rows:
         qkv = ops.apply(self.convolution, ops.linear(x, self.qkv))
         mixed, gate = ops.apply(self.scan, qkv, ops.linear(x, self.steps)), ops.linear(x, self.gate)
-        if self.scan.is_delta_rule:
-            return ops.linear(ops.multiply(self.norm(ops, mixed), gate), self.output, residual)
-        return ops.linear(self.norm(ops, ops.multiply(mixed, gate)), self.output, residual)
+        return ops.linear(ops.apply(self.gated_norm, mixed, gate), self.output, residual)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_format
 from text_gen.backends.loading import Fp8Values, LoadedValues, MatrixValues, NormValues
 from text_gen.layers.forms import Integers
-from text_gen.layers.ops import Heads, Operation
+from text_gen.layers.ops import Fused, Heads, Operation
 from text_gen.layers.rope import Rope
 from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Matrix, Norm, Stack
@@ -127,6 +127,8 @@ class Recorder:
         return self._program.multiply(a, b)
 
     def apply(self, operation: Operation, *operands: int) -> int:
+        if isinstance(operation, Fused):
+            return operation.in_parts(self, *operands)
         definition = {own.name: self._weights.resolve(getattr(operation, own.name)) for own in fields(operation)}
         if operation.cache:
             assert self._cache
