@@ -24,6 +24,7 @@ STAGES = {
     "throughput": Stage(120, serves=True),
     "answers": Stage(120, serves=True),
     "steps": Stage(90),
+    "sampling": Stage(60),
     "kernels": Stage(120),
     "models": Stage(120),
 }

@@ -201,7 +201,7 @@ def start(name, dtype, specs, attention):
         without_comparisons(),
         patch.object(selection, "choose_kernels", choose_kernels),
         patch.object(selection, "SelfTests", FakeSelfTests),
-        patch("text_gen.backends.torch.sampler.adjust.green_list", lambda *_: np.arange(9)),
+        patch("text_gen.backends.torch.sampler.adjuster.green_list", lambda *_: np.arange(9)),
     ):
         device, options = FakeDevice(specs, 60 << 30), GpuOptions(attention, graph_sizes=(1, 8))
         loaded = native.load_native(model, lambda _: None, dtype, device, Collectives(), options)

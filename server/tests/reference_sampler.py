@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from text_gen.backends.torch.sampler import noise
-from text_gen.backends.torch.sampler.adjust import green_list
+from text_gen.backends.torch.sampler.adjuster import green_list
 from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
 
 
@@ -45,7 +45,7 @@ def _sample(
         token = int(logits.argmax())
     else:
         logits = apply_filters(logits / params.temperature, params)
-        key = torch.tensor([noise.key(params.seed, len(request.tokens))])
+        key = torch.from_numpy(noise.keys(np.array([params.seed], np.uint64), np.array([len(request.tokens)])))
         token = int((logits.exp() / noise.exponential_noise(key, len(logits))[0]).argmax())
     return _describe(logits if raw is None else raw, token, params.top_n)
 

@@ -11,8 +11,6 @@ from text_gen.backends.torch.operations.moe import mix_experts
 from text_gen.backends.torch.ops import add_norm, gate, quantized_matmul
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import Kernels
-from text_gen.backends.torch.sampler.filters import threshold
-from text_gen.backends.torch.sampler.noise import exponential_noise
 from text_gen.backends.torch.selection import triton_kernels
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests, require_close
 from text_gen.backends.torch.stand_in import StandInDevice
@@ -87,11 +85,6 @@ def test_quantized_experts(self_tests, kernels, bits, tokens):
     up = Quantized.of(self_tests.values(3, 140, 136) / 12, bits)
     down = Quantized.of(self_tests.values(3, 136, 70) / 8, bits)
     kernels.test(mix_experts, self_tests, ExpertWeights(up, down, "silu"), 2, tokens)
-
-
-def test_sampling_kernels(kernels):
-    kernels.test(exponential_noise, SelfTests(DEVICE, torch.float32), 3000)
-    kernels.test(threshold, SelfTests(DEVICE, torch.float32), 9000)
 
 
 def test_a_self_test_sees_a_missing_cache_write_and_a_nan(self_tests):

@@ -81,8 +81,7 @@ class TorchDraftRunner:
             previous = self._hidden_rows[own.previous][self._builder.moved_to(batch).argsort()]
         previous_rows, sample = staging.add(previous, np.int64), None
         if own.requests and own.is_driver:
-            rows = zip(runner.sampler.rows(own.requests), own.settled, strict=True)
-            sample = runner.sampler.stage(staging, [row._replace(settled=at) for row, at in rows], own.tokenization)
+            sample = runner.sampler.stage(staging, runner.sampler.rows(own.requests, own.settled), own.tokenization)
         staging.send(runner.device)
 
         if self._hidden_states:

@@ -19,7 +19,7 @@ from text_gen.backends.torch.graphs import DecodeGraph, Graph, PiecewiseGraph
 from text_gen.backends.torch.inputs import InputBuilder, Inputs
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.sampler.outputs import Packed, unpack
-from text_gen.backends.torch.sampler.sampler import BatchedSampler, score
+from text_gen.backends.torch.sampler.sampler import BatchedSampler
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.sampling.types import Ids, SamplerOutput
 
@@ -72,7 +72,7 @@ class Runner:
             )
             for own in _stretches(len(sampler_rows))
         ]
-        slots = staging.add([request.slot for request in step.sample_requests], np.int64)
+        slots = staging.add(sampler_rows.slots, np.int64)
         stop = self.device.stopwatch()
         staging.send(self.device)
         # Ahead of the forward pass, so that reading it waits only for the step before.
@@ -83,7 +83,7 @@ class Runner:
         packed, sampled, has_drafts = [], [], bool(len(batch.draft_counts))
         for rows, following, top_n in scorings:
             logits = logits_at(rows())
-            packed += [score(logits, following(), top_n)] if step.is_driver else []
+            packed += [self.sampler.score_rows(logits, following(), top_n)] if step.is_driver else []
         for rows, sample in samplings:
             logits = logits_at(rows())
             if sample:

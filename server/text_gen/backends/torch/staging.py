@@ -1,6 +1,6 @@
 """Packs all that a step needs from the host into one copy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,20 @@ class StagingBuffer:
 
     def add(self, values: ArrayLike, dtype: type[Any]) -> Column:
         array = np.ascontiguousarray(values, dtype)
-        start, shape, stop = self._size, array.shape, self._size + array.nbytes
-        self._parts.append((start, array.reshape(-1).view(np.uint8)))
-        self._size = -(-stop // _ALIGNMENT) * _ALIGNMENT
-        return lambda: self._arrived[start:stop].view(_TYPES[dtype]).view(shape)
+        self._parts.append((self._size, array.reshape(-1).view(np.uint8)))
+        return self._reserve(array.nbytes, _TYPES[dtype], array.shape)
+
+    def add_rows(self, rows: Sequence[NDArray[np.uint8]]) -> Column:
+        """A matrix of bytes. Stacking large rows first would copy each twice."""
+        width = len(rows[0])
+        self._parts += [(self._size + number * width, row) for number, row in enumerate(rows)]
+        return self._reserve(len(rows) * width, torch.uint8, (len(rows), width))
 
     def send(self, device: Device) -> None:
         if self._size:
             self._arrived = device.upload(self._size, self._parts)
+
+    def _reserve(self, size: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Column:
+        start, stop = self._size, self._size + size
+        self._size = -(-stop // _ALIGNMENT) * _ALIGNMENT
+        return lambda: self._arrived[start:stop].view(dtype).view(shape)

@@ -1,104 +1,96 @@
-"""What requests do to the logits before temperature: watermark, biases, bans and masks."""
+"""What requests do to the logits before temperature, in plain torch. Triton's kernels take the place of each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from text_gen.backends.base import UNSEEN
-from text_gen.backends.torch.device import Device, Download
-from text_gen.backends.torch.sampler.bans import Bans
-from text_gen.backends.torch.sampler.rows import Change, Row, unchanged
-from text_gen.backends.torch.staging import StagingBuffer
-from text_gen.sampling.types import Tokenization
-
-_WATERMARK_KEY = 15_485_863
+from text_gen.backends.torch.registry import has_triton_kernel
+from text_gen.backends.torch.sampler.settings import Table
+from text_gen.backends.torch.self_tests import SelfTests, require_close
 
 
-def stage_biases_and_bans(staging: StagingBuffer, rows: Sequence[Row], size: int, tokenization: Tokenization) -> Change:
-    biased, biases, banned = [], [], []
-    for number, (request, params, _, _) in enumerate(rows):
-        for token, bias in params.logit_bias:
-            if token < size:
-                biased.append(number * size + token)
-                biases.append(bias)
-        if len(request.tokens) - request.prompt_length < params.min_new_tokens:
-            stops = (*tokenization.end_ids, *params.stop_token_ids)
-            banned += [number * size + token for token in stops if token < size]
-    indices = staging.add(biased, np.int64)
-    amounts = staging.add(biases, np.float32)
-    ends = staging.add(banned, np.int64)
+class Adjustment(IntEnum):
+    """The first columns of a float32 table. Any others have each row's drafts, and -1 where it has fewer."""
 
-    def apply(logits: torch.Tensor) -> None:
-        if biased:
-            logits.view(-1).index_add_(0, indices(), amounts())
-        # An extreme setting must not make an infinity, whose distance from the best logit would be NaN.
-        logits.nan_to_num_()
-        if banned:
-            logits.view(-1).index_fill_(0, ends(), -torch.inf)
-        if tokenization.known < size:
-            logits[:, tokenization.known :].fill_(-torch.inf)
-
-    return apply
+    # Of the model's logits.
+    ROW = 0
+    # Whose counts of tokens the penalties go by, or -1 without penalties.
+    SLOT = 1
+    REPETITION = 2
+    FREQUENCY = 3
+    PRESENCE = 4
+    # Which bitset has the tokens that a watermark favours, or -1, and what it adds to them.
+    GREEN_LIST = 5
+    DELTA = 6
+    # Which bitset has the tokens that are allowed, or -1.
+    MASK = 7
 
 
-def green_list(previous: int, gamma: float, size: int) -> NDArray[np.int64]:
-    """The ids that a watermark favours. Its detectors use the CPU's generator, so no other device can make them."""
-    generator = torch.Generator().manual_seed(_WATERMARK_KEY * previous)
-    return torch.randperm(size, generator=generator).numpy()[: int(size * gamma)]
+class Adjustments(NamedTuple):
+    """For the rows that have any."""
+
+    table: torch.Tensor
+    on_host: Table
+    bitsets: torch.Tensor
 
 
-def send_late(
-    device: Device,
-    rows: Sequence[Row],
-    size: int,
-    masks: Mapping[int, bytes],
-    bans: Mapping[int, Bans],
-    last_sampled: Download | None,
-) -> tuple[Change, Change]:
-    """What applies watermarks, and what applies masks and `bans`. The host makes all from the last step's token.
-
-    So they have a staging buffer of their own, which is packed while the forward pass runs.
-    """
-    staging, width = StagingBuffer(), -(-size // 8)
-    greens, deltas, allowed = {}, [], {}
-
-    def seen(slot: int, token: int) -> int:
-        return int(last_sampled()[slot] if last_sampled and token == UNSEEN else token)
-
-    for index, (request, params, number, settled) in enumerate(rows):
-        # An encoder-decoder's first token follows none.
-        if params.watermark and len(request.tokens):
-            is_green = np.zeros(size, bool)
-            is_green[green_list(seen(request.slot, request.tokens[-1]), params.watermark[0], size)] = True
-            greens[index] = np.packbits(is_green, bitorder="little")
-            deltas.append([params.watermark[1]])
-        if (mask := masks.get(number)) is not None:
-            allowed[index] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
-        if request.slot in bans:
-            allowed[index] = bans[request.slot].allowed(request, settled, seen) & allowed.get(index, np.uint8(0xFF))
-    amounts = staging.add(deltas, np.float32)
-    changes = (
-        _stage_bitsets(staging, greens, lambda logits, is_green: logits + amounts() * is_green),
-        _stage_bitsets(staging, allowed, lambda logits, is_allowed: logits.masked_fill_(~is_allowed, -torch.inf)),
+def _test_adjust(tests: SelfTests, kernel: Callable[..., torch.Tensor], size: int) -> None:
+    table = np.array([[2, 1, 1.5, 0.25, 0.5, 1, 2, 0, size - 1, -1], [0, -1, 1, 0, 0, -1, 0, -1, -1, -1]], np.float32)
+    arrays = (
+        table,
+        tests.random.integers(0, 256, (2, -(-size // 8)), np.uint8),
+        tests.random.integers(0, 6, (2, size), np.int32),
     )
-    staging.send(device)
-    return changes
+    on_device, bitsets, uses = (torch.from_numpy(array).to(tests.device.where) for array in arrays)
+    arguments = tests.values(3, size), Adjustments(on_device, table, bitsets), uses
+    # A masked token must not hide the errors of the others.
+    require_close(*(function(*arguments).clamp(min=-20) for function in (kernel, adjust)))
 
 
-def _stage_bitsets(
-    staging: StagingBuffer,
-    bitsets: dict[int, NDArray[np.uint8]],
-    change: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-) -> Change:
-    if not bitsets:
-        return unchanged
-    own, packed = staging.add(list(bitsets), np.int64), staging.add(np.stack(list(bitsets.values())), np.uint8)
-    bits = staging.add(1 << np.arange(8), np.uint8)
+@has_triton_kernel("adjust", _test_adjust, lambda shapes: [(shapes.vocab_size,)])
+def adjust(logits: torch.Tensor, adjustments: Adjustments, uses: torch.Tensor) -> torch.Tensor:
+    """Those rows in float32, after watermark, penalties and mask. `uses` has the counts that `Penalties` keeps."""
+    table, has = adjustments.table, adjustments.on_host.max(0) >= 0
 
-    def apply(logits: torch.Tensor) -> None:
-        is_set = (packed()[:, :, None] & bits()).flatten(1)[:, : logits.shape[1]] != 0
-        logits.index_copy_(0, own(), change(logits.index_select(0, own()), is_set))
+    def select(rows: torch.Tensor, column: Adjustment) -> torch.Tensor:
+        return rows.index_select(0, table[:, column].long().clamp(min=0))
 
-    return apply
+    def is_set(column: Adjustment) -> torch.Tensor:
+        bits = select(adjustments.bitsets, column)[:, :, None] >> torch.arange(8, device=table.device).byte()
+        return (bits & 1).flatten(1)[:, : logits.shape[1]] != 0
+
+    values = select(logits, Adjustment.ROW).float()
+    if has[Adjustment.GREEN_LIST]:
+        values += table[:, Adjustment.DELTA, None] * is_set(Adjustment.GREEN_LIST)
+    if has[Adjustment.SLOT]:
+        repetition, frequency, presence = table[:, Adjustment.REPETITION : Adjustment.PRESENCE + 1].chunk(3, dim=1)
+        counts, drafts = select(uses, Adjustment.SLOT), table[:, len(Adjustment) :].long()
+        counts.scatter_add_(1, drafts.clamp(min=0), 2 * (drafts >= 0).int())
+        values = torch.where(counts > 0, torch.where(values < 0, values * repetition, values / repetition), values)
+        values = values.nan_to_num_() - (frequency * (counts >> 1) + presence * (counts > 1))
+    # An extreme setting must not make an infinity, whose distance from the best logit would be NaN.
+    values.nan_to_num_()
+    if has[Adjustment.MASK]:
+        values.masked_fill_(~is_set(Adjustment.MASK) & (table[:, Adjustment.MASK, None] >= 0), -torch.inf)
+    return values
+
+
+def _test_add_biases(tests: SelfTests, kernel: Callable[..., None]) -> None:
+    indices = torch.tensor([7, 0, 2], device=tests.device.where)
+    biases, actual = tests.values(3, dtype=torch.float32), tests.values(2, 4, dtype=torch.float32)
+    biases[:1].fill_(-torch.inf)
+    expected = actual.clone()
+    kernel(actual, indices, biases)
+    add_biases(expected, indices, biases)
+    require_close(actual[..., None], expected[..., None])
+
+
+@has_triton_kernel("adjust", _test_add_biases, lambda _: [()])
+def add_biases(logits: torch.Tensor, indices: torch.Tensor, biases: torch.Tensor) -> None:
+    """`indices` are into all of `logits`, and each comes once. A bias of minus infinity bans its token."""
+    values = logits.view(-1).index_select(0, indices)
+    is_banned = torch.minimum(values, biases) == -torch.inf
+    logits.view(-1).index_copy_(0, indices, (values + biases).nan_to_num().masked_fill(is_banned, -torch.inf))

@@ -3,29 +3,17 @@
 It is a function of seed, position and token id, and the same on every device.
 """
 
-from collections.abc import Callable
-
+import numpy as np
 import torch
-
-from text_gen.backends.torch.registry import has_triton_kernel
-from text_gen.backends.torch.self_tests import SelfTests, require_close
+from numpy.typing import NDArray
 
 _BITS_32 = 2**32 - 1
-_BITS_64 = 2**64 - 1
 
 
-def key(seed: int, position: int) -> int:
-    """As a signed number of 64 bits."""
-    return (_mix64(_mix64(seed) + position) ^ 2**63) - 2**63
+def keys(seeds: NDArray[np.uint64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    return _mix64(_mix64(seeds) + positions.view(np.uint64)).view(np.int64)
 
 
-def _test_noise(tests: SelfTests, kernel: Callable[..., torch.Tensor], size: int) -> None:
-    keys = torch.tensor([5, -(2**63) + 2**31 + 7], device=tests.device.where)
-    # The smallest values decide the sample, so each must be right by itself.
-    require_close(kernel(keys, size)[..., None], exponential_noise(keys, size)[..., None])
-
-
-@has_triton_kernel("sampling", _test_noise, lambda shapes: [(shapes.vocab_size,)])
 def exponential_noise(keys: torch.Tensor, size: int) -> torch.Tensor:
     """For each key, the noise of every token id."""
     ids, keys = torch.arange(size, device=keys.device), keys[:, None]
@@ -34,12 +22,12 @@ def exponential_noise(keys: torch.Tensor, size: int) -> torch.Tensor:
     return -torch.log1p(-uniform)
 
 
-def _mix64(x: int) -> int:
+def _mix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's step."""
-    x = (x + 0x9E3779B97F4A7C15) & _BITS_64
-    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _BITS_64
-    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _BITS_64
-    return x ^ x >> 31
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
 
 
 def _mix32(x: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """The sampler's output as it leaves the device: each row's token, fault and logprob, and then its likeliest tokens."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,26 +33,31 @@ def is_finite(logits: torch.Tensor) -> torch.Tensor:
 
 
 def pack(
-    logits: torch.Tensor, tokens: torch.Tensor, was_finite: torch.Tensor, best: torch.Tensor, top_n: Sequence[int]
-) -> Packed:
+    logits: torch.Tensor, tokens: torch.Tensor, was_finite: torch.Tensor, best: torch.Tensor, top_n: int
+) -> torch.Tensor:
     """`logits` are at most 0. `best` is what the best one was before it was moved there."""
     logprobs = logits - logits.exp().sum(1, keepdim=True).log()
     faults = (best == -torch.inf) + 2 * ~was_finite
     ids = tokens[:, None]
-    if most := min(max(top_n), logits.shape[1]):
+    if top_n:
         # Magnitudes are in the order of their bits. With the id below them, of equal logits the lowest comes first.
         ranks = logits.abs().view(torch.int32).long() << 32 | torch.arange(logits.shape[1], device=logits.device)
-        ids = torch.cat([ids, ranks.topk(most, largest=False).indices], dim=1)
-    values = torch.cat([faults[:, None].int(), ids.int(), logprobs.gather(1, ids).view(torch.int32)], dim=1)
-    return Packed(values, top_n)
+        ids = torch.cat([ids, ranks.topk(top_n, largest=False).indices], dim=1)
+    return torch.cat([faults[:, None].int(), ids.int(), logprobs.gather(1, ids).view(torch.int32)], dim=1)
 
 
 def unpack(values: NDArray[np.int32], top_n: Sequence[int]) -> list[SamplerOutput]:
     rows = values.reshape(len(top_n), -1)
     middle = 1 + rows.shape[1] // 2
-    columns = rows[:, 0].tolist(), rows[:, 1:middle].tolist(), rows.view(np.float32)[:, middle:].tolist()
-    outputs: list[SamplerOutput] = []
-    for fault, ids, logprobs, count in zip(*columns, top_n, strict=True):
-        top = [pair for pair in zip(ids[1:], logprobs[1:], strict=True) if pair[1] > -math.inf][:count] if count else []
-        outputs.append((0, 0.0, [], _FAULTS[fault]) if fault else (ids[0], logprobs[0], top, None))
+    floats = rows.view(np.float32)
+    pairs = zip(rows[:, 1].tolist(), floats[:, middle].tolist(), strict=True)
+    outputs: list[SamplerOutput] = [(token, logprob, [], None) for token, logprob in pairs]
+    if middle > 2:
+        # Tokens that cannot be sampled come last, and are left out.
+        counts = np.minimum(top_n, (floats[:, middle + 1 :] > -np.inf).sum(1))
+        for row, count in zip(counts.nonzero()[0].tolist(), counts[counts > 0].tolist(), strict=True):
+            ids, logprobs = rows[row, 2 : 2 + count].tolist(), floats[row, middle + 1 : middle + 1 + count].tolist()
+            outputs[row][2].extend(zip(ids, logprobs, strict=True))
+    for row in rows[:, 0].nonzero()[0].tolist():
+        outputs[row] = 0, 0.0, [], _FAULTS[rows[row, 0]]
     return outputs

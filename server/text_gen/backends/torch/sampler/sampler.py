@@ -1,4 +1,4 @@
-"""The order of the passes."""
+"""Keeps each slot's parameters, and queues a step's sampling."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,12 +7,12 @@ import torch
 
 from text_gen.backends.torch.device import Device, Download
 from text_gen.backends.torch.registry import Kernels
-from text_gen.backends.torch.sampler.adjust import send_late, stage_biases_and_bans
-from text_gen.backends.torch.sampler.bans import Bans
-from text_gen.backends.torch.sampler.filters import stage_random_sampling
-from text_gen.backends.torch.sampler.outputs import Packed, is_finite, pack, unpack
-from text_gen.backends.torch.sampler.penalties import Penalties
-from text_gen.backends.torch.sampler.rows import Row
+from text_gen.backends.torch.sampler import noise
+from text_gen.backends.torch.sampler.adjuster import Adjuster
+from text_gen.backends.torch.sampler.draw import draw, score
+from text_gen.backends.torch.sampler.outputs import Packed, unpack
+from text_gen.backends.torch.sampler.rows import Rows
+from text_gen.backends.torch.sampler.settings import Setting, set_keys, settings_of
 from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.sampling.types import Ids, SampleRequest, SamplerOutput, SamplingParams, Tokenization
 
@@ -21,64 +21,52 @@ Sample = Callable[[torch.Tensor, Mapping[int, bytes], Download | None], tuple[to
 
 
 class BatchedSampler:
-    """A row that fails still gets an id of the vocabulary, since the next step may be queued to read it."""
+    """A row that fails still gets an id of the vocabulary, since the next step may be queued to read it.
+
+    It never writes to the logits that it is given.
+    """
 
     def __init__(self, device: Device, kernels: Kernels, slots: int, size: int) -> None:
         self._device, self._kernels, self._size = device, kernels, size
         # By slot. The runner keeps it up to date whenever it leaves a token `UNSEEN`.
         self.last_sampled = device.zeros(8 * slots, torch.int64)
-        self._penalties = Penalties(size, self.last_sampled, device)
-        self._params: dict[int, SamplingParams] = {}
-        # Only for the slots that have any.
-        self._bans: dict[int, Bans] = {}
+        self._adjuster = Adjuster(device, kernels, size, self.last_sampled)
+        # These are by slot too.
+        self._settings = np.zeros((slots, len(Setting)), np.float32)
+        self._seeds, self._top_n = np.zeros(slots, np.uint64), np.zeros(slots, np.int64)
 
     def admit(self, slot: int, params: SamplingParams) -> None:
-        self._params[slot] = params
-        self._penalties.forget(slot)
-        self._bans.pop(slot, None)
-        if params.allowed_token_ids or params.bad_words:
-            self._bans[slot] = Bans(params, self._size)
+        self._settings[slot] = settings_of(params, self._size)
+        self._seeds[slot], self._top_n[slot] = params.seed, params.top_n
+        self._adjuster.admit(slot, params)
 
-    def rows(self, requests: Sequence[SampleRequest]) -> list[Row]:
-        """For all the requests of a step."""
-        rows: list[Row] = []
-        for number, request in enumerate(requests):
-            follows_draft = number and requests[number - 1].draft is not None
-            settled = rows[-1].settled if follows_draft else len(request.tokens)
-            rows.append(Row(request, self._params[request.slot], number, settled))
-        return rows
+    def rows(self, requests: Sequence[SampleRequest], settled: Sequence[int] | None = None) -> Rows:
+        """For all the requests of a step. Without `settled`, tokens hold up to their row's first draft."""
+        return Rows.of(requests, settled)
 
     def needs_last_sampled(self, requests: Sequence[SampleRequest]) -> bool:
-        return any(
-            self._params[slot].watermark or (slot in self._bans and self._bans[slot].follows_output)
-            for slot, *_ in requests
-        )
+        return self._adjuster.needs_last_sampled(requests)
 
-    def stage(self, staging: StagingBuffer, rows: Sequence[Row], tokenization: Tokenization) -> Sample:
-        penalize = self._penalties.stage(staging, rows)
-        bias_and_ban = stage_biases_and_bans(staging, rows, self._size, tokenization)
-        sample_randomly = stage_random_sampling(staging, rows, self._size, self._kernels)
-        raw_rows = [number for number, row in enumerate(rows) if row.params.raw_logprobs]
-        raw_numbers = staging.add(raw_rows, np.int64) if raw_rows else None
+    def stage(self, staging: StagingBuffer, rows: Rows, tokenization: Tokenization) -> Sample:
+        table, top_n = self._settings.take(rows.slots, 0), self._top_n[rows.slots].tolist()
+        if np.count_nonzero(table[:, Setting.TEMPERATURE]):
+            set_keys(table, noise.keys(self._seeds[rows.slots], rows.lengths))
+        adjust = self._adjuster.stage(staging, rows, table, tokenization.end_ids)
+        known, most = min(tokenization.known, self._size), min(max(top_n), self._size)
 
         def sample(
             logits: torch.Tensor, masks: Mapping[int, bytes], last_sampled: Download | None
         ) -> tuple[torch.Tensor, Packed]:
-            logits = logits.float()
-            was_finite = is_finite(logits)
-            raw = logits.index_select(0, raw_numbers()) if raw_numbers else None
-            watermark, mask = send_late(self._device, rows, self._size, masks, self._bans, last_sampled)
-            for change in (watermark, penalize, bias_and_ban, mask):
-                change(logits)
-            # The best logit moves to zero before any division, so that no temperature is too small.
-            best, tokens = logits.max(1)
-            logits -= best.nan_to_num()[:, None]
-            sample_randomly(logits, tokens)
-            if raw_numbers and raw is not None:
-                logits.index_copy_(0, raw_numbers(), raw.sub_(raw.amax(1, keepdim=True)))
-            return tokens, pack(logits, tokens, was_finite, best, [row.params.top_n for row in rows])
+            logits = _aligned(logits)
+            adjusted, settings = adjust(logits, masks, last_sampled)
+            tokens, values = self._kernels[draw](logits, adjusted, settings, known, most)
+            return tokens, Packed(values, top_n)
 
         return sample
+
+    def score_rows(self, logits: torch.Tensor, tokens: torch.Tensor, top_n: int) -> Packed:
+        """The model's own logprob of the given token in each row."""
+        return Packed(self._kernels[score](_aligned(logits), tokens, min(top_n, self._size)), [top_n] * len(logits))
 
 
 class SynchronousSampler(BatchedSampler):
@@ -94,12 +82,13 @@ class SynchronousSampler(BatchedSampler):
         return self._read(sample(logits, masks, None)[1])
 
     def score(self, logits: torch.Tensor, tokens: Ids, top_n: int) -> list[SamplerOutput]:
-        return self._read(score(logits, torch.tensor(tokens.tolist(), device=logits.device), top_n))
+        return self._read(self.score_rows(logits, torch.tensor(tokens.tolist(), device=logits.device), top_n))
 
     def _read(self, packed: Packed) -> list[SamplerOutput]:
         return unpack(self._device.download(packed.values)(), packed.top_n)
 
 
-def score(logits: torch.Tensor, tokens: torch.Tensor, top_n: int) -> Packed:
-    best = logits.amax(1).float()
-    return pack(logits - best[:, None], tokens, is_finite(logits), best, [top_n] * len(logits))
+def _aligned(logits: torch.Tensor) -> torch.Tensor:
+    """A view that starts anywhere else would make Triton compile again, in the middle of a step."""
+    is_aligned = logits.is_contiguous() and logits.storage_offset() % 8 == 0
+    return logits if is_aligned else logits.clone(memory_format=torch.contiguous_format)
