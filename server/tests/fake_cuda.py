@@ -37,8 +37,10 @@ from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step
-from text_gen.layers.quantization import rounded, with_weights
+from text_gen.layers.forms import Fp8, Integers
+from text_gen.layers.quantization import projections, rounded, with_weights
 from text_gen.layers.split import Rank
+from text_gen.layers.weights import Dense
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import SamplingParams
 
@@ -49,6 +51,8 @@ GPUS = {
     90: Specs("H100", (9, 0), 132, 227 << 10),
     100: Specs("B200", (10, 0), 148, 227 << 10),
 }
+# Those of checkpoints, besides the forms of `--quantize`.
+STORED_FORMS = {"w4a16": Integers(4, rotated=False), "fp8": Fp8(), "fp8-blocks": Fp8(128, grouped=True)}
 # What the steps have asked of the GPU.
 COUNTS = Counter()
 
@@ -188,7 +192,10 @@ def start(name, dtype, specs, attention):
     dtype, _, quantize = dtype.partition("+")
     fields = PUBLISHED[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
     model = models.describe(Config(Path("config.json"), fields), Rank())
-    model = with_weights(model, rounded(model, quantize)) if quantize else model
+    if quantize in STORED_FORMS:
+        model = with_weights(model, {linear.name: Dense(STORED_FORMS[quantize]) for linear in projections(model)})
+    elif quantize:
+        model = with_weights(model, rounded(model, quantize))
     kernels = selection.triton_kernels(specs) if attention == "triton" else Kernels()
 
     def choose_kernels(shapes, dtype, device):
@@ -302,5 +309,9 @@ def main():
 
 if __name__ == "__main__":
     # The references widen integers a stretch at a time, and each operation on fake tensors is slow.
-    with FakeTensorMode(), patch("text_gen.backends.torch.quantized.STRETCH_VALUES", 1 << 40):
+    with (
+        FakeTensorMode(),
+        patch("text_gen.backends.torch.quantized.STRETCH_VALUES", 1 << 40),
+        patch("text_gen.backends.torch.fp8._STRETCH_VALUES", 1 << 40),
+    ):
         sys.exit(main())

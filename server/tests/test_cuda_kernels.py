@@ -8,7 +8,7 @@ import torch
 
 from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.operations.moe import mix_experts
-from text_gen.backends.torch.ops import add_norm, gate, quantized_matmul
+from text_gen.backends.torch.ops import add_norm, gate
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.selection import triton_kernels
@@ -71,13 +71,6 @@ def test_experts_with_biases(self_tests, kernels, activation, gated):
     weights = values(3, outputs, 136) / 12, values(3, 136, 70) / 8
     experts = ExpertWeights(*weights, activation, gated, values(3, outputs), values(3, 136))
     kernels.test(mix_experts, self_tests, experts, 2, 3)
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantized_product(self_tests, kernels, bits):
-    weight = Quantized.of(self_tests.values(140, 300), bits)
-    for bias in (None, 9 * self_tests.values(140)):
-        kernels.test(quantized_matmul, self_tests, weight, bias)
 
 
 @pytest.mark.parametrize(("bits", "tokens"), [(8, 1), (4, 1), (4, 60)])

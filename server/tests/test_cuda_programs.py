@@ -54,7 +54,7 @@ def test_a_dense_decode_takes_few_launches_and_bytes():
     [
         ("llama-3-8b", "bfloat16", "attention"),
         ("mixtral", "bfloat16", "experts"),
-        ("mixtral", "bfloat16+int4", "quantized"),
+        ("mixtral", "bfloat16+int4", "matmul"),
     ],
 )
 def test_every_candidate_compiles_without_spills(model, dtype, module, capability):
@@ -67,8 +67,11 @@ def test_every_candidate_compiles_without_spills(model, dtype, module, capabilit
     ("model", "dtype", "capabilities", "module"),
     [
         ("mixtral", "float32", "89", "experts"),
-        ("mixtral", "float32+int8", "89", "quantized"),
-        ("bloom-3b", "float16+int8", "89", "quantized"),
+        ("mixtral", "float32+int8", "89", "matmul"),
+        ("bloom-3b", "float16+int8", "89", "matmul"),
+        ("llama-3-8b", "bfloat16+w4a16", "90", "matmul"),
+        ("llama-3-8b", "bfloat16+fp8", "89 90", "matmul"),
+        ("llama-3-8b", "bfloat16+fp8-blocks", "90 100", "matmul"),
         ("bloom-3b", "float16", "80", "attention"),
         ("gemma-2-9b", "bfloat16", "89 90", "attention"),
         ("lfm2-1.2b", "bfloat16", "89", "convolution"),

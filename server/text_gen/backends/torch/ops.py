@@ -14,12 +14,10 @@ from torch.nn import functional
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.exact_product import exact_matmul
 from text_gen.backends.torch.forward import ForwardContext
-from text_gen.backends.torch.fp8 import Float8
-from text_gen.backends.torch.fp8_product import fp8_matmul
-from text_gen.backends.torch.quantized import Quantized, multiply
+from text_gen.backends.torch.quantized import multiply
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
-from text_gen.backends.torch.weights import NormWeights, Weights
+from text_gen.backends.torch.weights import LinearWeights, NormWeights, Weights
 from text_gen.layers.ops import Heads, Operation
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Activation, ClampedSwiglu, Matrix, Norm
@@ -74,13 +72,11 @@ class TorchOps:
         own = self.weights.linears[matrix]
         if isinstance(own.weight, Tensor) and matrix.exact:
             out = self.kernels[exact_matmul](x.values, own.weight, own.bias)
-        elif isinstance(own.weight, Tensor):
-            out = functional.linear(x.values, own.weight, own.bias)
-        elif isinstance(own.weight, Float8):
-            out = self.kernels[fp8_matmul](x.values, own.weight, own.bias)
+            out = self.kernels[gate](out, matrix.activation) if matrix.gated else out
         else:
-            out = self.kernels[quantized_matmul](x.values, own.weight, own.bias)
-        out = self.kernels[gate](out, matrix.activation) if matrix.gated else ACTIVATIONS[matrix.activation](out)
+            out = self.kernels[matmul](x.values, own, _gating(matrix))
+        if not matrix.gated:
+            out = ACTIVATIONS[matrix.activation](out)
         if matrix.softcap:
             out = matrix.softcap * torch.tanh(out / matrix.softcap)
         return Rows(out, residual.values if residual else None)
@@ -184,23 +180,39 @@ def gate(x: Tensor, activation: Activation) -> Tensor:
     return ACTIVATIONS[activation](gates) * values
 
 
-def _test_matmul(tests: SelfTests, kernel: Callable[..., Tensor], weight: Quantized, bias: Tensor | None) -> None:
-    # Few rows and many get different tiles.
-    for rows in (2, 33):
-        x = tests.values(rows, weight.inputs)
-        require_close(kernel(x, weight, bias), quantized_matmul(x, weight, bias))
+# Products are tuned for up to each of these counts of rows. With more, cuBLAS does them.
+TUNED_ROWS = (16, 32, 64, 128, 256, 512)
+
+
+def _test_matmul(
+    tests: SelfTests, kernel: Callable[..., Tensor], own: LinearWeights, gating: Activation | None
+) -> None:
+    # On a CPU, Triton's interpreter has nothing to compile or tune, and is slow.
+    counts = (2, 33) if tests.device.where.type == "cpu" else (*TUNED_ROWS, TUNED_ROWS[-1] + 1)
+    # The reference takes only some of the rows, since those of an output head are long.
+    x, stride = tests.values(counts[-1], own.weight.shape[1]), 7
+    expected = matmul(x[::stride], own, gating)
+    for rows in counts:
+        actual = kernel(x[:rows], own, gating)[::stride]
+        require_close(actual, expected[: len(actual)])
 
 
 def _matmul_cases(shapes: Shapes) -> Cases:
-    linears, moes = (shapes.weights.linears, shapes.weights.experts) if shapes.weights else ({}, {})
-    grouped = {matrix for moe in moes for stack in (moe.up, moe.down) for matrix in stack.matrices}
-    return {
-        (own.weight.shape, own.weight.layout, own.bias is None): (own.weight, own.bias)
-        for matrix, own in linears.items()
-        if isinstance(own.weight, Quantized) and matrix.size and matrix not in grouped
-    }.values()
+    if not (weights := shapes.weights):
+        return []
+    stacked = {matrix for moe in weights.experts for stack in (moe.up, moe.down) for matrix in stack.matrices}
+    stacked |= {matrix for heads in weights.head_stacks for matrix in heads.matrices}
+    alone = (own for own in weights.linears if own.size and own not in stacked and not own.exact)
+    kinds = one_of_each(alone, lambda own: (own.outputs, own.inputs, own.form, own.has_bias, _gating(own)))
+    return [(weights.linears[own], _gating(own)) for own in kinds]
 
 
-@has_triton_kernel("quantized", _test_matmul, _matmul_cases)
-def quantized_matmul(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
-    return multiply(x, weight, bias)
+def _gating(matrix: Matrix) -> Activation | None:
+    return matrix.activation if matrix.gated else None
+
+
+@has_triton_kernel("matmul", _test_matmul, _matmul_cases, takes_specs=True)
+def matmul(x: Tensor, own: LinearWeights, gating: Activation | None) -> Tensor:
+    """With a `gating`, it also does what `gate` does."""
+    out = multiply(x, own.weight, own.bias)
+    return gate(out, gating) if gating else out

@@ -95,7 +95,7 @@ class Quantized:
         for part in parts:
             rows = self[first : first + len(part.levels)]
             levels, stretch = torch.from_numpy(part.levels.view("int8")), max(STRETCH_VALUES // max(self.inputs, 1), 1)
-            for source, target in zip(levels.split(stretch), rows.levels.split(stretch), strict=True):
+            for source, target in zip(torch.split(levels, stretch), torch.split(rows.levels, stretch), strict=True):
                 stored = source.to(target.device)
                 target.copy_(packed(stored if self.form.bits == 8 else halves(stored), self.form.bits))
             rows.scales.view(torch.int16).copy_(torch.from_numpy(part.scales.view("int16")))

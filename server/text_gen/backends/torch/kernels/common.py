@@ -22,7 +22,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         # The interpreter would cut a bfloat16 off, and such errors all add up the same way.
         if dtype == tl.bfloat16 and x.dtype == tl.float32:
             bits = x.to(tl.uint32, bitcast=True)
-            x = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)).to(tl.float32, bitcast=True), x)
+            x = tl.where(x == x, ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True), x)
     return x.to(dtype)
 
 

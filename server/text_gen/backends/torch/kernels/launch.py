@@ -14,6 +14,8 @@ from triton.language.target_info import cuda_capability_geq
 
 from text_gen.backends.torch.kernels.common import INTERPRETED
 
+_RELEASE_IF = tl.constexpr("{.reg .pred p; setp.ne.b32 p, $1, 0; @p griddepcontrol.launch_dependents; mov.b32 $0, 0;}")
+
 
 @triton.jit
 def release_next() -> None:
@@ -21,6 +23,14 @@ def release_next() -> None:
     if not INTERPRETED:  # noqa: SIM102
         if cuda_capability_geq(9, 0):
             gdc_launch_dependents()
+
+
+@triton.jit
+def release_next_if(condition: tl.tensor) -> None:
+    """Without a branch, which would keep a loop around it from being pipelined."""
+    if not INTERPRETED:  # noqa: SIM102
+        if cuda_capability_geq(9, 0):
+            tl.inline_asm_elementwise(_RELEASE_IF, "=r,r", [condition.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit
