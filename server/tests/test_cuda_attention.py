@@ -9,12 +9,13 @@ import pytest
 import torch
 from paged_contracts import install, varlen_attn
 
+from text_gen.backends.torch.attention import tiled
 from text_gen.backends.torch.attention.reference import self_test
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import LayerCache
 from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.inputs import AttentionMetadata
-from text_gen.backends.torch.operations.latent import attend_latents
+from text_gen.backends.torch.operations.latent import attend_latents, rotate_and_cache_latents
 from text_gen.backends.torch.selection import Unsupported, make_attention, triton_kernels
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests
 from text_gen.backends.torch.stand_in import StandInDevice
@@ -65,6 +66,31 @@ def libraries(monkeypatch):
 def test_latent_attention(self_tests, kernels, count, batch):
     heads = LatentHeads(count, 44, Rope(np.ones(4), 100), True, 0.3, Norm("norm", 44, 1e-6))
     kernels.test(attend_latents, self_tests, heads, *BATCHES[batch])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_latents_are_rotated_and_cached(self_tests, kernels, interleaved):
+    heads = LatentHeads(11, 44, Rope(np.ones(3), 100), interleaved, 0.3, Norm("norm", 44, 1e-6))
+    kernels.test(rotate_and_cache_latents, self_tests, heads)
+
+
+@pytest.mark.parametrize(
+    ("heads", "counts", "lengths", "least_splits"),
+    [
+        (GROUPED, [20, 2], [900, 7], 7),
+        (GROUPED, [1, 1], [2200, 128], 17),
+        # Some splits lie wholly after a query, or behind its window.
+        (replace(HEADS["sinks"], window=200), [120], [1400], 2),
+    ],
+)
+def test_few_queries_share_their_keys_among_many_processors(
+    self_tests, monkeypatch, heads, counts, lengths, least_splits
+):
+    splits, attend = [], tiled.attend
+    monkeypatch.setattr(tiled, "attend", lambda *arguments: splits.append(arguments[2].most) or attend(*arguments))
+    monkeypatch.setattr(tiled, "_OVERHEAD_KEYS", 0)
+    self_test(self_tests, tiled.TritonAttention(DEVICE.specs._replace(processors=132)), heads, counts, lengths)
+    assert splits[-1] >= least_splits
 
 
 @pytest.mark.parametrize("batch", BATCHES)

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache. `kernels.attention` implements it, and so does an adapter for each library."""
+"""Causal attention over the paged cache. `tiled` implements it in Triton, and so does an adapter for each library."""
 
 from typing import Protocol
 

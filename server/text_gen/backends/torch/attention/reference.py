@@ -15,7 +15,8 @@ from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.layers.ops import Heads
 
 # The counts and lengths that a start tests: chunks and decodes, each with a row long enough for its keys to be split.
-SELF_TEST_BATCHES = ([3, 5], [557, 5]), ([1, 1], [557, 5])
+# A chunk of over 16 tokens gets the tile for many queries, whatever the heads.
+SELF_TEST_BATCHES = ([3, 17], [557, 17]), ([1, 1], [557, 5])
 
 
 def attend_plainly(

@@ -1,201 +1,305 @@
-"""Attention that reads the pages in place, with an online softmax.
+"""Attention that reads the pages in place, with an online softmax in base 2.
 
 A program takes one KV head of one sequence, and a tile of (token, query head) pairs that share it, so keys are read
-once for the whole group. A decode has too few such pairs to fill a GPU, so its keys are split among programs too.
+once for the whole group. Where such programs are too few to fill the GPU, the keys are split among more of them.
+
+Lengths and block tables are written before a forward pass begins, so the kernels read them before `await_previous`.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from text_gen.backends.torch.cache import LayerCache
-from text_gen.backends.torch.device import Specs
 from text_gen.backends.torch.inputs import AttentionMetadata
 from text_gen.backends.torch.kernels.common import dot, narrow, power_of_two, tanh, tiles
-from text_gen.layers.ops import Heads
+from text_gen.backends.torch.kernels.launch import Chained, await_previous, prefetch, release_next
 
-# Even a large batch is split, so that one long sequence does not hold up the rest.
-_FEWEST_SPLITS, _MOST_SPLITS = 4, 32
-_NO_WINDOW = 2**30
 # Finite, so that a tile in which a query sees no key gives zeros and not NaN.
-_NO_PEAK = tl.constexpr(-1e30)
+NO_PEAK = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)
+# A split has a multiple of this many keys, and so of any tile's.
+SPLIT_UNIT = tl.constexpr(128)
+_JOINED_PAIRS, _JOINED_SPLITS, _JOINED_SIZE = 4, 16, 128
 
 
-@triton.jit(do_not_specialize=["table_stride", "window"])
+class Operands(NamedTuple):
+    # `(tokens, heads, size + rope)`, contiguous.
+    queries: torch.Tensor
+    # `(blocks, block_size, kv_heads, size + rope)`.
+    keys: torch.Tensor
+    # None in latent attention, where a key's first `size` values serve.
+    values: torch.Tensor | None
+    metadata: AttentionMetadata
+    scale: float
+    rope: int = 0
+    window: int | None = None
+    softcap: float | None = None
+    slopes: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+
+
+class Tile(NamedTuple):
+    pairs: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Splits(NamedTuple):
+    """How many of them a row uses depends on its length, which in a graph only the GPU knows."""
+
+    most: int
+    least_keys: int
+
+
+@triton.jit
+def keys_per_split(length: tl.tensor, splits: tl.tensor, least_keys: tl.tensor) -> tl.tensor:
+    return (tl.maximum((length + splits - 1) // splits, least_keys) + SPLIT_UNIT - 1) // SPLIT_UNIT * SPLIT_UNIT
+
+
+@triton.jit
+def online_softmax(scores: tl.tensor, factor: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The weights of a tile, what earlier ones are to be multiplied by, and the new peak and total."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+    weights, fade = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
+    return weights, fade, new_peak, total * fade + tl.sum(weights, 1)
+
+
+@triton.jit
+def _look_up(
+    table: tl.tensor, first_key: tl.tensor, length: tl.tensor, PAGE: tl.constexpr, TILE_KEYS: tl.constexpr
+) -> tl.tensor:
+    """The page of each key of a tile, by one load for each page."""
+    pages = tl.load(table + tl.minimum(first_key, length - 1) // PAGE)
+    for index in tl.static_range(1, (TILE_KEYS + PAGE - 1) // PAGE):
+        page = tl.load(table + tl.minimum(first_key + index * PAGE, length - 1) // PAGE)
+        pages = tl.where(tl.arange(0, TILE_KEYS)[:, None] >= index * PAGE, page, pages)
+    return pages
+
+
+@Chained
+@triton.jit(do_not_specialize=["table_stride", "window", "splits", "least_keys"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
-    peaks: tl.tensor,
-    totals: tl.tensor,
+    parts: tl.tensor,
     offsets: tl.tensor,
     lengths: tl.tensor,
     tables: tl.tensor,
     table_stride: tl.tensor,
-    slopes: tl.tensor,
-    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    splits: tl.tensor,
+    least_keys: tl.tensor,
+    log_totals: tl.tensor,
+    slopes: tl.tensor,
+    sinks: tl.tensor,
+    page_stride: tl.tensor,
     SOFTCAP: tl.constexpr,
-    KEYS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    ROPE: tl.constexpr,
     PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_SIZE: tl.constexpr,
+    TILE_ROPE: tl.constexpr,
 ) -> None:
-    """With `peaks` and `totals`, `out` gets each split's sum before its division, for `_join_splits`."""
+    """A row that one split covers goes to `out`. Others go to `parts` and `log_totals`, for `_join_splits`."""
+    WIDTH: tl.constexpr = SIZE + ROPE
     # Late tiles see the most keys, so they start first.
-    first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) * TILE_PAIRS
-    row, key_head = tl.program_id(1), tl.program_id(2) % KEYS
+    first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS * TILE_PAIRS
+    kv_head, row, split = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2)
+    release_next()
     first_token = tl.load(offsets + row)
     count, length = tl.load(offsets + row + 1) - first_token, tl.load(lengths + row)
-    if first_pair >= count * GROUP:
+    share = keys_per_split(length, splits, least_keys)
+    start = split * share
+    if (first_pair >= count * GROUP) | (start >= length):
+        await_previous()
         return
 
-    pairs, dimensions = first_pair + tl.arange(0, TILE_PAIRS), tl.arange(0, TILE_SIZE)
-    tokens, heads = pairs // GROUP, key_head * GROUP + pairs % GROUP
-    is_pair, is_dimension = tokens < count, dimensions[None, :] < SIZE
-    own = (first_token + tokens).to(tl.int64) * KEYS * GROUP + heads
-    query = tl.load(queries + own[:, None] * SIZE + dimensions[None, :], is_pair[:, None] & is_dimension, 0.0)
-    positions = length - count + tokens
+    pairs = first_pair + tl.arange(0, TILE_PAIRS)
+    is_pair, heads = pairs < count * GROUP, kv_head * GROUP + pairs % GROUP
+    own = (first_token + pairs // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
+    positions = length - count + pairs // GROUP
+    first_position = length - count + first_pair // GROUP
+    last_position = tl.minimum(length - count + (first_pair + TILE_PAIRS - 1) // GROUP, length - 1)
+    stop = tl.minimum(start + share, last_position + 1)
+    if window is not None:
+        start = tl.maximum(start, tl.maximum(first_position + 1 - window, 0) // TILE_KEYS * TILE_KEYS)
+
+    table, steps = tables + row.to(tl.int64) * table_stride, tl.arange(0, TILE_KEYS)
+    dimensions, rope_dimensions = tl.arange(0, TILE_SIZE)[None, :], tl.arange(0, TILE_ROPE)[None, :]
+    next_pages = _look_up(table, start, length, PAGE, TILE_KEYS)
+    if TILE_PAIRS == 16:
+        # A decode of few rows is bound by latency, and may start while the kernel before it still runs.
+        early = tl.minimum(start + tl.arange(0, SPLIT_UNIT), length - 1)[:, None]
+        lines = tl.load(table + early // PAGE).to(tl.int64) * page_stride + (early % PAGE * KV_HEADS + kv_head) * WIDTH
+        lines += tl.minimum(tl.arange(0, (TILE_SIZE + 63) // 64) * 64, SIZE - 1)[None, :]
+        prefetch(keys + lines)
+        if values is not None:
+            prefetch(values + lines)
+    await_previous()
+
+    query = tl.load(queries + own[:, None] * WIDTH + dimensions, is_pair[:, None] & (dimensions < SIZE), 0.0)
+    if ROPE > 0:
+        is_rope = rope_dimensions < ROPE
+        rope_query = tl.load(queries + own[:, None] * WIDTH + SIZE + rope_dimensions, is_pair[:, None] & is_rope, 0.0)
+    # From what the loop has as a score to an exponent of 2, which costs nothing beside subtracting the peak.
+    factor = (scale if SOFTCAP is None else SOFTCAP) * LOG2_E
     if slopes is not None:
-        slope = tl.load(slopes + heads)
-
-    start = tl.maximum(length - count + first_pair // GROUP + 1 - window, 0)
-    stop = tl.minimum(length - count + (first_pair + TILE_PAIRS - 1) // GROUP + 1, length)
-    if peaks is not None:
-        split, splits = tl.program_id(2) // KEYS, tl.num_programs(2) // KEYS
-        share = tl.cdiv(stop - start, splits * TILE_KEYS) * TILE_KEYS
-        start += split * share
-        stop = tl.minimum(stop, start + share)
-
-    table = tables + row.to(tl.int64) * table_stride
-    peak, total = tl.full([TILE_PAIRS], _NO_PEAK, tl.float32), tl.zeros([TILE_PAIRS], tl.float32)
+        slope = tl.load(slopes + heads) * (LOG2_E / factor)
+    peak, total = tl.full([TILE_PAIRS], NO_PEAK, tl.float32), tl.zeros([TILE_PAIRS], tl.float32)
     if sinks is not None:
         # The first split counts the sink, as a key that it has already seen.
-        is_first = tl.program_id(2) < KEYS
-        peak, total = tl.where(is_first, tl.load(sinks + heads), peak), tl.where(is_first, 1.0, total)
+        peak, total = tl.where(split == 0, tl.load(sinks + heads) * LOG2_E, peak), tl.where(split == 0, 1.0, total)
     mixed = tl.zeros([TILE_PAIRS, TILE_SIZE], tl.float32)
     for first_key in range(start, stop, TILE_KEYS):
-        seen = first_key + tl.arange(0, TILE_KEYS)
+        # Looked up a turn early. Triton would otherwise spend stages of its pipeline on the table, and not on keys.
+        pages, next_pages = next_pages, _look_up(table, first_key + TILE_KEYS, length, PAGE, TILE_KEYS)
+        base = pages.to(tl.int64) * page_stride + kv_head * WIDTH
+        if TILE_KEYS < PAGE:
+            base += first_key % PAGE * (KV_HEADS * WIDTH)
+        within = steps[:, None] % PAGE * (KV_HEADS * WIDTH)
         # Past its end a page holds what an earlier request left, perhaps NaN, which a weight of zero would not hide.
-        is_key = seen < stop
-        pages = tl.load(table + seen // PAGE, is_key, 0).to(tl.int64)
-        cached = (pages * PAGE_STRIDE + (seen % PAGE * KEYS + key_head) * SIZE)[:, None] + dimensions[None, :]
-        key = tl.load(keys + cached, is_key[:, None] & is_dimension, 0.0)
-        scores = dot(query, tl.trans(key), tl.zeros([TILE_PAIRS, TILE_KEYS], tl.float32)) * scale
-        distances = positions[:, None] - seen[None, :]
+        is_key = steps[:, None] < length - first_key
+        key = tl.load(keys + base + (within + dimensions), is_key & (dimensions < SIZE), 0.0)
+        scores = dot(query, tl.trans(key), tl.zeros([TILE_PAIRS, TILE_KEYS], tl.float32))
+        if ROPE > 0:
+            rope_key = tl.load(keys + base + (within + SIZE + rope_dimensions), is_key & is_rope, 0.0)
+            scores = dot(rope_query, tl.trans(rope_key), scores)
         if SOFTCAP is not None:
-            scores = SOFTCAP * tanh(scores / SOFTCAP)
+            scores = tanh(scores * (scale / SOFTCAP))
+        own_steps = (positions - first_key)[:, None]
         if slopes is not None:
-            scores -= slope[:, None] * distances
-        scores = tl.where(is_key[None, :] & (distances >= 0) & (distances < window), scores, float("-inf"))
+            scores -= slope[:, None] * (own_steps.to(tl.float32) - steps[None, :].to(tl.float32))
+        is_edge = first_key + TILE_KEYS > first_position + 1
+        if window is not None:
+            is_edge |= first_key <= last_position - window
+        if is_edge:
+            visible = steps[None, :] <= own_steps
+            if window is not None:
+                visible &= steps[None, :] > own_steps - window
+            scores = tl.where(visible, scores, float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        value = tl.load(values + cached, is_key[:, None] & is_dimension, 0.0)
+        weights, fade, peak, total = online_softmax(scores, factor, peak, total)
+        if values is None:
+            value = key
+        else:
+            value = tl.load(values + base + (within + dimensions), is_key & (dimensions < SIZE), 0.0)
         mixed = dot(narrow(weights, value.dtype), value, mixed * fade[:, None])
-        peak, total = new_peak, total * fade + tl.sum(weights, 1)
 
-    if peaks is not None:
-        own = own * splits + split
-        tl.store(peaks + own, peak, is_pair)
-        tl.store(totals + own, total, is_pair)
+    total = tl.where(total == 0, 1.0, total)
+    mixed *= (1 / total)[:, None]
+    written = is_pair[:, None] & (dimensions < SIZE)
+    if share >= length:
+        tl.store(out + own[:, None] * SIZE + dimensions, narrow(mixed, out.dtype.element_ty), written)
     else:
-        mixed /= tl.where(is_pair, total, 1.0)[:, None]
-    written = is_pair[:, None] & is_dimension
-    tl.store(out + own[:, None] * SIZE + dimensions[None, :], narrow(mixed, out.dtype.element_ty), written)
+        own = own * splits + split
+        tl.store(log_totals + own, peak + tl.log2(total), is_pair)
+        tl.store(parts + own[:, None] * SIZE + dimensions, mixed, written)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@Chained
+@triton.jit(do_not_specialize=["splits", "least_keys"])
 def _join_splits(
     parts: tl.tensor,
-    peaks: tl.tensor,
-    totals: tl.tensor,
+    log_totals: tl.tensor,
     out: tl.tensor,
+    offsets: tl.tensor,
+    lengths: tl.tensor,
     splits: tl.tensor,
+    least_keys: tl.tensor,
+    HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
     TILE_SPLITS: tl.constexpr,
     TILE_SIZE: tl.constexpr,
 ) -> None:
-    head, dimensions = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_SIZE)
-    is_split, own = tl.arange(0, TILE_SPLITS) < splits, head * splits + tl.arange(0, TILE_SPLITS)
-    peak = tl.load(peaks + own, is_split, _NO_PEAK)
-    fade = tl.exp(peak - tl.max(peak))
-    inside = is_split[:, None] & (dimensions[None, :] < SIZE)
-    mixed = tl.sum(tl.load(parts + own[:, None] * SIZE + dimensions[None, :], inside, 0.0) * fade[:, None], 0)
-    mixed /= tl.sum(tl.load(totals + own, is_split, 0.0) * fade)
-    tl.store(out + head * SIZE + dimensions, narrow(mixed, out.dtype.element_ty), dimensions < SIZE)
+    row = tl.program_id(1)
+    release_next()
+    first_token = tl.load(offsets + row)
+    count, length = tl.load(offsets + row + 1) - first_token, tl.load(lengths + row)
+    used = tl.cdiv(length, keys_per_split(length, splits, least_keys))
+    await_previous()
+    if (used < 2) | (tl.program_id(0) * TILE_PAIRS >= count * HEADS):
+        return
+    pairs = tl.program_id(0) * TILE_PAIRS + tl.arange(0, TILE_PAIRS)[:, None, None]
+    dimensions = tl.program_id(2) * TILE_SIZE + tl.arange(0, TILE_SIZE)[None, None, :]
+    is_pair, own = pairs < count * HEADS, first_token.to(tl.int64) * HEADS + pairs
+    peak, total = tl.full([TILE_PAIRS, 1, 1], NO_PEAK, tl.float32), tl.zeros([TILE_PAIRS, 1, 1], tl.float32)
+    mixed = tl.zeros([TILE_PAIRS, 1, TILE_SIZE], tl.float32)
+    for first in range(0, used, TILE_SPLITS):
+        some = first + tl.arange(0, TILE_SPLITS)[None, :, None]
+        present = is_pair & (some < used)
+        logs = tl.load(log_totals + own * splits + some, present, NO_PEAK)
+        part = tl.load(parts + (own * splits + some) * SIZE + dimensions, present & (dimensions < SIZE), 0.0)
+        new_peak = tl.maximum(peak, tl.max(logs, 1, keep_dims=True))
+        weights, fade = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        mixed = mixed * fade + tl.sum(part * weights, 1, keep_dims=True)
+        peak, total = new_peak, total * fade + tl.sum(weights, 1, keep_dims=True)
+    tl.store(out + own * SIZE + dimensions, narrow(mixed / total, out.dtype.element_ty), is_pair & (dimensions < SIZE))
 
 
-class TritonAttention:
-    name = "triton"
-    block_size = 32
-    can_capture = True
-
-    def __init__(self, specs: Specs) -> None:
-        self._specs = specs
-
-    def spare_bytes(self, heads: Heads, max_length: int) -> int:
-        return 0
-
-    def prefill(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
-        out = torch.empty_like(queries)
-        tile_pairs = 16 if self._is_wide(queries) else 2 * self._tile_keys(queries)
-        self._launch(queries, cache, metadata, (out, None, None), tile_pairs, splits=1)
-        return out
-
-    def decode(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
-        rows, heads, size = queries.shape
-        # Not by the lengths, which change between the replays of a graph.
-        splits = min(
-            max(tiles(4 * self._specs.processors, rows * cache.heads.num_kv_heads), _FEWEST_SPLITS), _MOST_SPLITS
+def attend(operands: Operands, tile: Tile, splits: Splits) -> torch.Tensor:
+    queries, keys, values, metadata, scale, rope, window, softcap, slopes, sinks = operands
+    (tokens, heads, width), (_, page, kv_heads, _) = queries.shape, keys.shape
+    size, group, tables = width - rope, heads // kv_heads, metadata.block_tables
+    out, rows = queries.new_empty(tokens, heads, size), tables.shape[0]
+    partial_results = tokens * heads * splits.most if splits.most > 1 else 1
+    parts = queries.new_empty(partial_results, size, dtype=torch.float32)
+    log_totals, bounds = parts.new_empty(partial_results), (metadata.query_start_loc, metadata.seq_lens)
+    _attend(
+        (tiles(metadata.max_query_len * group, tile.pairs) * kv_heads, rows, splits.most),
+        (
+            queries,
+            keys,
+            values,
+            out,
+            parts,
+            *bounds,
+            tables,
+            tables.stride(0),
+            scale,
+            window,
+            *splits,
+            log_totals,
+            slopes,
+            sinks,
+        ),
+        (
+            keys.stride(0),
+            softcap,
+            kv_heads,
+            group,
+            size,
+            rope,
+            page,
+            tile.pairs,
+            tile.keys,
+            _padded(size),
+            _padded(rope),
+        ),
+        tile.warps,
+        tile.stages,
+        registers=255,
+    )
+    if splits.most > 1:
+        _join_splits(
+            (tiles(metadata.max_query_len * heads, _JOINED_PAIRS), rows, tiles(size, _JOINED_SIZE)),
+            (parts, log_totals, out, *bounds, *splits),
+            (heads, size, _JOINED_PAIRS, _JOINED_SPLITS, min(_padded(size), _JOINED_SIZE)),
+            stages=1,
         )
-        parts, peaks, totals = (
-            queries.new_empty(rows, heads, splits, width, dtype=torch.float32) for width in (size, 1, 1)
-        )
-        self._launch(queries, cache, metadata, (parts, peaks, totals), 16, splits)
-        out = torch.empty_like(queries)
-        _join_splits[(rows * heads,)](parts, peaks, totals, out, splits, size, _MOST_SPLITS, power_of_two(size))
-        return out
+    return out
 
-    @staticmethod
-    def _tile_keys(queries: torch.Tensor) -> int:
-        """At most 16 KiB of keys."""
-        return min(max((16 << 10) // (power_of_two(queries.shape[2]) * queries.itemsize), 16), 64)
 
-    @staticmethod
-    def _is_wide(queries: torch.Tensor) -> bool:
-        """Whether even the smallest tile of keys passes 16 KiB, so that shared memory has room for no more."""
-        return power_of_two(queries.shape[2]) * queries.itemsize > 1024
-
-    def _launch(
-        self,
-        queries: torch.Tensor,
-        cache: LayerCache,
-        metadata: AttentionMetadata,
-        outputs: tuple[torch.Tensor | None, ...],
-        tile_pairs: int,
-        splits: int,
-    ) -> None:
-        heads, tables = cache.heads, metadata.block_tables
-        group, window = heads.num_heads // heads.num_kv_heads, min(heads.window or _NO_WINDOW, _NO_WINDOW)
-        _attend[tiles(metadata.max_query_len * group, tile_pairs), len(tables), heads.num_kv_heads * splits](
-            *(queries, cache.keys, cache.values, *outputs, metadata.query_start_loc, metadata.seq_lens),
-            *(tables, tables.stride(0), cache.slopes, cache.sinks, float(heads.scale), window),
-            *(
-                heads.softcap or None,
-                heads.num_kv_heads,
-                group,
-                heads.head_dim,
-                cache.keys.shape[1],
-                cache.keys.stride(0),
-            ),
-            *(tile_pairs, self._tile_keys(queries), max(power_of_two(heads.head_dim), 16)),
-            num_warps=8 if tile_pairs >= 64 or heads.head_dim > 256 else 4,
-            num_stages=1 if self._is_wide(queries) else 3 if self._specs.has_large_shared_memory else 2,
-        )
+def _padded(size: int) -> int:
+    """To what a matrix product takes."""
+    return max(power_of_two(size), 16)

@@ -8,11 +8,11 @@ from text_gen.backends.torch.cache import LayerCache
 from text_gen.backends.torch.kernels.common import narrow, power_of_two, tiles
 from text_gen.backends.torch.kernels.launch import Chained, await_previous, release_next
 
-_HEADS_AT_ONCE = 8
+HEADS_AT_ONCE = 8
 
 
 @triton.jit
-def _move(
+def move_heads(
     source: tl.tensor,
     target: tl.tensor,
     present: tl.tensor,
@@ -21,14 +21,16 @@ def _move(
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     TILE: tl.constexpr,
+    INTERLEAVED: tl.constexpr = False,
 ) -> None:
     """`source` and `target` are columns of pointers to heads. The first `2 * HALF` values are rotated on the way."""
     if HALF > 0:
         pairs = tl.arange(0, PAIRS)[None, :]
         cosines, sines = tl.load(table + pairs, pairs < HALF, 0.0), tl.load(table + HALF + pairs, pairs < HALF, 0.0)
         turned = present & (pairs < HALF)
-        a = tl.load(source + pairs, turned, 0.0).to(tl.float32)
-        b = tl.load(source + HALF + pairs, turned, 0.0).to(tl.float32)
+        firsts = source + (2 if INTERLEAVED else 1) * pairs
+        a = tl.load(firsts, turned, 0.0).to(tl.float32)
+        b = tl.load(firsts + (1 if INTERLEAVED else HALF), turned, 0.0).to(tl.float32)
         tl.store(target + pairs, narrow(a * cosines - b * sines, target.dtype.element_ty), turned)
         tl.store(target + HALF + pairs, narrow(b * cosines + a * sines, target.dtype.element_ty), turned)
     if 2 * HALF < SIZE:
@@ -72,15 +74,19 @@ def _rotate_and_cache(
     if tile < QUERY_TILES:
         heads = tile * HEADS + tl.arange(0, HEADS)[:, None]
         source, target = queries + token * QUERY_STRIDE + heads * SIZE, out + (token * QUERIES + heads) * SIZE
-        _move(source, target, heads < QUERIES, table, HALF, SIZE, PAIRS, TILE)
+        move_heads(source, target, heads < QUERIES, table, HALF, SIZE, PAIRS, TILE)
     else:
         heads = (tile - QUERY_TILES) % KEY_TILES * HEADS + tl.arange(0, HEADS)[:, None]
         slot, within, present = tl.load(slot_mapping + token).to(tl.int64), heads * SIZE, heads < KEYS
         cached = slot // PAGE * PAGE_STRIDE + slot % PAGE * KEYS * SIZE + within
         if tile < QUERY_TILES + KEY_TILES:
-            _move(keys + token * KEY_STRIDE + within, cached_keys + cached, present, table, HALF, SIZE, PAIRS, TILE)
+            move_heads(
+                keys + token * KEY_STRIDE + within, cached_keys + cached, present, table, HALF, SIZE, PAIRS, TILE
+            )
         else:
-            _move(values + token * VALUE_STRIDE + within, cached_values + cached, present, table, 0, SIZE, PAIRS, TILE)
+            move_heads(
+                values + token * VALUE_STRIDE + within, cached_values + cached, present, table, 0, SIZE, PAIRS, TILE
+            )
 
 
 def rotate_and_cache(
@@ -96,9 +102,9 @@ def rotate_and_cache(
     strides = queries.stride(0), keys.stride(0), values.stride(0), cache.keys.stride(0)
     sizes = cache.keys.shape[1], heads, keys.shape[1], size, half
     _rotate_and_cache(
-        (tokens, tiles(heads, _HEADS_AT_ONCE) + 2 * tiles(keys.shape[1], _HEADS_AT_ONCE)),
+        (tokens, tiles(heads, HEADS_AT_ONCE) + 2 * tiles(keys.shape[1], HEADS_AT_ONCE)),
         (queries, keys, values, out, cache.keys, cache.values, slot_mapping, table),
-        (*strides, *sizes, _HEADS_AT_ONCE, power_of_two(half), power_of_two(size)),
+        (*strides, *sizes, HEADS_AT_ONCE, power_of_two(half), power_of_two(size)),
         warps=2,
     )
     return out

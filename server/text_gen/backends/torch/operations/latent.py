@@ -4,12 +4,13 @@ A layer's cache is `(blocks, block_size, latent_dim + rope_dim)`. A position's e
 latent part is the value.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from text_gen.backends.torch.attention.reference import SELF_TEST_BATCHES
 from text_gen.backends.torch.inputs import AttentionMetadata, live_blocks
 from text_gen.backends.torch.ops import Rows, TorchOps, compute
 from text_gen.backends.torch.registry import Cases, Shapes, has_triton_kernel, one_of_each
@@ -25,8 +26,10 @@ MOST_VALUES = 1 << 23
 def _multiply_heads(linear: HeadLinear, ops: TorchOps, x: Tensor) -> Tensor:
     if not linear.matrices:
         return x
-    by_head = x.view(len(x), len(linear.matrices), -1).transpose(0, 1)
-    return torch.bmm(by_head, ops.weights.head_stacks[linear].transpose(1, 2)).transpose(0, 1).flatten(1)
+    stack = ops.weights.head_stacks[linear]
+    out = x.new_empty(len(x), *stack.shape[:2])
+    torch.bmm(x.view(len(x), len(stack), -1).transpose(0, 1), stack.transpose(1, 2), out=out.transpose(0, 1))
+    return out.flatten(1)
 
 
 @compute.register
@@ -39,15 +42,50 @@ def _attend(
     layout, memory = ops.context.cache.layout, ops.context.cache.view(heads.cache)
     slot_mapping, decodes, chunks = ops.context.inputs.attention[layout.placements[heads.cache].group]
     shape, cache = (len(keys), heads.num_heads, -1), memory.view(len(memory), layout.block_size, -1)
-    latent, rope_key = keys.split_with_sizes([heads.latent_dim, heads.rope_dim], dim=1)
-    rotated = _rotate(heads, torch.cat([rope_key[:, None], rope_queries.view(shape)], 1), rotation)
-    entries = torch.cat([ops.norm(Rows(latent.contiguous()), heads.norm).values, rotated[:, 0]], 1)
-    cache[slot_mapping // layout.block_size, slot_mapping % layout.block_size] = entries
-
-    queries, count = torch.cat([queries.view(shape), rotated[:, 1:]], 2), len(decodes.seq_lens) if decodes else 0
+    latents, rope_keys = keys[:, None].split_with_sizes([heads.latent_dim, heads.rope_dim], dim=2)
+    parts = queries.view(shape), rope_queries.view(shape), ops.norm(Rows(latents), heads.norm).values, rope_keys
+    queries = ops.kernels[rotate_and_cache_latents](*parts, rotation, slot_mapping, cache, heads)
+    count = len(decodes.seq_lens) if decodes else 0
     runs = (queries[:count], decodes), (queries[count:], chunks)
-    parts = [ops.kernels[attend_latents](own, cache, metadata, heads) for own, metadata in runs if metadata]
-    return (torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1)
+    outs = [ops.kernels[attend_latents](own, cache, metadata, heads) for own, metadata in runs if metadata]
+    return (torch.cat(outs) if len(outs) > 1 else outs[0]).flatten(1)
+
+
+def _kinds(shapes: Shapes) -> Iterable[LatentHeads]:
+    layers = [own for own in shapes.operations if isinstance(own, LatentHeads) and own.num_heads]
+    return one_of_each(layers, lambda own: (own.num_heads, own.latent_dim, own.rope_dim, own.interleaved))
+
+
+def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: LatentHeads) -> None:
+    latent, rope, count = heads.latent_dim, heads.rope_dim, heads.num_heads
+    parts = [tests.values(3, *shape) for shape in ((count, latent), (count, rope), (1, latent))]
+    parts += tests.values(3, 1, latent + rope)[..., latent:], tests.values(3, rope, dtype=torch.float32)
+    parts.append(torch.tensor([9, 2, 15], device=tests.device.where))
+    # Two blocks of 8 tokens, each with another layer's part after it.
+    memory = tests.values(2, 2, 8, latent + rope)
+    expected = memory.clone()
+    require_close(kernel(*parts, memory[:, 0], heads), rotate_and_cache_latents(*parts, expected[:, 0], heads))
+    require_close(memory, expected)
+
+
+@has_triton_kernel("latent", _test_rotation, lambda shapes: [(heads,) for heads in _kinds(shapes)])
+def rotate_and_cache_latents(
+    queries: Tensor,
+    rope_queries: Tensor,
+    latents: Tensor,
+    rope_keys: Tensor,
+    rotation: Tensor,
+    slot_mapping: Tensor,
+    cache: Tensor,
+    heads: LatentHeads,
+) -> Tensor:
+    """Returns each query with its rotated part after it.
+
+    The first four are `(tokens, heads or 1, width)`, and all but `rope_keys` are contiguous.
+    """
+    entries = torch.cat([latents, _rotate(heads, rope_keys, rotation)], 2)
+    cache[slot_mapping // cache.shape[1], slot_mapping % cache.shape[1]] = entries[:, 0]
+    return torch.cat([queries, _rotate(heads, rope_queries, rotation)], 2)
 
 
 def _rotate(heads: LatentHeads, x: Tensor, rotation: Tensor) -> Tensor:
@@ -80,9 +118,7 @@ def _test_attention(
 
 
 def _attention_cases(shapes: Shapes) -> Cases:
-    layers = [own for own in shapes.operations if isinstance(own, LatentHeads) and own.num_heads]
-    kinds = one_of_each(layers, lambda own: (own.num_heads, own.latent_dim, own.rope_dim))
-    return [(heads, counts, [77, 5]) for heads in kinds for counts in ([3, 5], [1, 1])]
+    return [(heads, *batch) for heads in _kinds(shapes) for batch in SELF_TEST_BATCHES]
 
 
 @has_triton_kernel("latent", _test_attention, _attention_cases, takes_specs=True)
