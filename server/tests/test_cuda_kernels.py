@@ -7,14 +7,12 @@ import pytest
 import torch
 
 from text_gen.backends.torch.forward import rotate_and_cache
-from text_gen.backends.torch.operations.moe import mix_experts
 from text_gen.backends.torch.ops import add_norm, gate
-from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.selection import triton_kernels
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests, require_close
 from text_gen.backends.torch.stand_in import StandInDevice
-from text_gen.backends.torch.weights import ExpertWeights, NormWeights
+from text_gen.backends.torch.weights import NormWeights
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import ActivationName, ClampedSwiglu
@@ -55,29 +53,6 @@ def test_a_kernel_rounds_to_the_nearest_as_a_gpu_does(self_tests, kernels):
 @pytest.mark.parametrize("pairs", [0, 5, 12])
 def test_rotate_and_cache(self_tests, kernels, pairs):
     kernels.test(rotate_and_cache, self_tests, Heads(18, 9, 24, 1, Rope(np.ones(pairs), 100) if pairs else None))
-
-
-@pytest.mark.parametrize(("count", "top_k", "tokens"), [(5, 2, 1), (9, 3, 20), (3, 2, 210)])
-def test_experts(self_tests, kernels, count, top_k, tokens):
-    experts = ExpertWeights(self_tests.values(count, 140, 136) / 12, self_tests.values(count, 136, 70) / 8, "silu")
-    kernels.test(mix_experts, self_tests, experts, top_k, tokens)
-
-
-@pytest.mark.parametrize(
-    ("activation", "gated"), [("relu2", False), ("sigmoid", True), (ClampedSwiglu(1.702, 0.8), True)]
-)
-def test_experts_with_biases(self_tests, kernels, activation, gated):
-    outputs, values = 70 * (1 + gated), self_tests.values
-    weights = values(3, outputs, 136) / 12, values(3, 136, 70) / 8
-    experts = ExpertWeights(*weights, activation, gated, values(3, outputs), values(3, 136))
-    kernels.test(mix_experts, self_tests, experts, 2, 3)
-
-
-@pytest.mark.parametrize(("bits", "tokens"), [(8, 1), (4, 1), (4, 60)])
-def test_quantized_experts(self_tests, kernels, bits, tokens):
-    up = Quantized.of(self_tests.values(3, 140, 136) / 12, bits)
-    down = Quantized.of(self_tests.values(3, 136, 70) / 8, bits)
-    kernels.test(mix_experts, self_tests, ExpertWeights(up, down, "silu"), 2, tokens)
 
 
 def test_a_self_test_sees_a_missing_cache_write_and_a_nan(self_tests):

@@ -4,7 +4,6 @@ from bisect import bisect_left
 from functools import partial
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -1,119 +1,224 @@
-"""All experts of a layer as one grouped matrix product, with no count ever read by the host."""
+"""All experts of a layer as two grouped matrix products, which have a row for each pair (see `pairs.py`)."""
 
-import torch
+from functools import partial
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from text_gen.backends.torch import tuning
 from text_gen.backends.torch.device import Specs
-from text_gen.backends.torch.kernels.common import dot, narrow, power_of_two, tiles
-from text_gen.backends.torch.kernels.quantized import widened_tile
-from text_gen.backends.torch.kernels.rowwise import gate
-from text_gen.backends.torch.ops import ACTIVATIONS
+from text_gen.backends.torch.kernels.activation import activate, activate_gated, activation_constants
+from text_gen.backends.torch.kernels.common import narrow, power_of_two, tiles
+from text_gen.backends.torch.kernels.hadamard import rotate_inputs
+from text_gen.backends.torch.kernels.launch import Chained, await_previous, release_next
+from text_gen.backends.torch.kernels.pairs import find_pairs, group_pairs, look_up_pairs
+from text_gen.backends.torch.kernels.product import operands, product_tile
+from text_gen.backends.torch.operations.moe import Load, Terms
 from text_gen.backends.torch.quantized import Quantized
-from text_gen.backends.torch.weights import ExpertWeights
+from text_gen.backends.torch.weights import ExpertWeights, HeldMatrix
+from text_gen.layers.weights import Activation
 
-# This many tiles of rows go through all columns together, so that both operands stay in the L2 cache.
-_BAND = 8
+# This many tiles of pairs go through all columns together, so that both operands stay in the L2 cache.
+_BAND = tl.constexpr(8)
 
 
-@triton.jit
+class Tiles(NamedTuple):
+    pairs: int
+    outputs: int
+    inputs: int
+    stages: int
+    warps: int = 4
+
+
+_FOR_FLOATS = {
+    Load.FEW_TOKENS: [Tiles(16, 64, 128, 4), Tiles(16, 32, 256, 4, warps=2)],
+    Load.LIGHT: [Tiles(16, 64, 128, 4)],
+    Load.MEDIUM: [Tiles(64, 128, 64, 4)],
+    Load.HEAVY: [Tiles(128, 128, 64, 3, warps=8), Tiles(128, 256, 64, 4, warps=8)],
+}
+_FOR_QUANTIZED = {
+    Load.FEW_TOKENS: [Tiles(16, 64, 256, 4)],
+    Load.LIGHT: [Tiles(16, 64, 256, 4)],
+    Load.MEDIUM: [Tiles(64, 64, 128, 3)],
+    Load.HEAVY: [Tiles(128, 128, 64, 3, warps=8)],
+}
+# Off the tensor cores, larger tiles would spill registers.
+_FOR_FLOAT32 = [Tiles(16, 64, 32, 2)]
+
+
+@Chained
+@triton.jit(do_not_specialize=["tile_count", "tokens", "top_k", "pairs_per_row", "experts"])
 def _grouped_matmul(
     x: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    shares: tl.tensor,
-    BITS: tl.constexpr,
-    ROTATED: tl.constexpr,
+    chosen: tl.tensor,
+    groups: tl.tensor,
+    tile_count: tl.tensor,
+    tokens: tl.tensor,
+    top_k: tl.tensor,
+    pairs_per_row: tl.tensor,
+    experts: tl.tensor,
+    width: tl.tensor,
+    inputs: tl.tensor,
+    ENCODING: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
     GROUP: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BAND: tl.constexpr,
-    TILE_EXPERTS: tl.constexpr,
+    EVEN: tl.constexpr,
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TILE_SEARCH: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """`order[bounds[e] : bounds[e + 1]]` are the (token, choice) pairs of expert `e`. `out` has a row for each pair."""
-    in_band = BAND * tl.cdiv(OUTPUTS, TILE_OUTPUTS)
-    tile = tl.program_id(0) // in_band * BAND + tl.program_id(0) % BAND
-    columns = tl.program_id(0) % in_band // BAND * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-
-    experts = tl.arange(0, TILE_EXPERTS)
-    starts, stops = tl.load(bounds + experts, experts < EXPERTS, 0), tl.load(bounds + experts + 1, experts < EXPERTS, 0)
-    tile_counts = tl.cdiv(stops - starts, TILE_PAIRS)
-    is_before = tl.cumsum(tile_counts, 0) <= tile
-    expert = tl.sum(is_before.to(tl.int32))
-    if expert >= EXPERTS:
+    """`out` has a row of `width` for each pair. If gated, half of a tile's outputs are the gates of the other half."""
+    TILE_WIDTH: tl.constexpr = TILE_OUTPUTS // (1 + GATED)
+    in_band = _BAND * tl.cdiv(width, TILE_WIDTH)
+    first_tile, place = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
+    height = tl.minimum(tile_count - first_tile, _BAND)
+    tile, first_column = first_tile + place % height, place // height * TILE_WIDTH
+    await_previous()
+    release_next()
+    if groups is None:
+        has_work, expert, pairs = find_pairs(chosen, tile, tokens, top_k, experts, TILE_SEARCH, TILE_PAIRS)
+    else:
+        has_work, expert, pairs = look_up_pairs(groups, tile, tokens, experts, TILE_SEARCH, TILE_PAIRS)
+    if not has_work:
         return
 
-    first = tl.load(bounds + expert) + (tile - tl.sum(tl.where(is_before, tile_counts, 0))) * TILE_PAIRS
-    ranks = first + tl.arange(0, TILE_PAIRS)
-    is_pair, is_column = ranks < tl.load(bounds + expert + 1), columns < OUTPUTS
-    pairs, steps = tl.load(order + ranks, is_pair, 0).to(tl.int64), tl.arange(0, TILE_INPUTS)
-    left = x + (pairs // PAIRS_PER_ROW * INPUTS)[:, None] + steps[None, :]
-    weight_rows = expert.to(tl.int64) * OUTPUTS + columns
-    right = weights + (weight_rows * INPUTS)[None, :] + steps[:, None]
-    total = tl.zeros([TILE_PAIRS, TILE_OUTPUTS], tl.float32)
-    for done in range(0, INPUTS, TILE_INPUTS):
-        is_input = steps < INPUTS - done
-        a = tl.load(left + done, is_pair[:, None] & is_input[None, :], 0.0)
-        if scales is None:
-            b = tl.load(right + done, is_input[:, None] & is_column[None, :], 0.0)
-        else:
-            b = widened_tile(
-                weights, scales, weight_rows, is_column, done, BITS, ROTATED, GROUP, INPUTS, TILE_OUTPUTS, TILE_INPUTS
-            )
-        total = dot(a, narrow(b, a.dtype), total)
+    # Gates and values take turns by 8 rows, which puts each gate and its value in the same thread.
+    RUN: tl.constexpr = 8 if GATED else TILE_WIDTH
+    outputs, is_pair = tl.arange(0, TILE_OUTPUTS), pairs >= 0
+    rows = (expert * (1 + GATED) + outputs // RUN % 2).to(tl.int64) * width
+    # Columns past the end repeat the last, which saves a mask.
+    rows += tl.minimum(first_column + outputs // (2 * RUN) * RUN + outputs % RUN, width - 1)
+    x_rows, last = x + (pairs // pairs_per_row).to(tl.int64) * inputs, tl.cdiv(inputs, TILE_INPUTS)
+    total = product_tile(
+        x_rows,
+        is_pair,
+        weights,
+        scales,
+        rows,
+        0,
+        last,
+        inputs,
+        ENCODING,
+        BLOCK_OUTPUTS,
+        GROUP,
+        EVEN,
+        TILE_INPUTS,
+        STAGES,
+    )
+    total = tl.trans(total)
     if bias is not None:
-        total += tl.load(bias + weight_rows, is_column, 0.0).to(tl.float32)[None, :]
-    if shares is not None:
-        total *= tl.load(shares + pairs, is_pair, 0.0)[:, None]
-    written = is_pair[:, None] & is_column[None, :]
-    tl.store(out + pairs[:, None] * OUTPUTS + columns[None, :], narrow(total, out.dtype.element_ty), written)
+        total += tl.load(bias + rows).to(tl.float32)[None, :]
+    if GATED:
+        runs = tl.permute(tl.reshape(total, [TILE_PAIRS, TILE_WIDTH // RUN, 2, RUN]), [0, 1, 3, 2])
+        gates, values = tl.split(tl.reshape(runs, [TILE_PAIRS, TILE_WIDTH, 2]))
+        result = activate_gated(gates, values, ACTIVATION, ALPHA, LIMIT)
+    else:
+        result = activate(total, ACTIVATION)
+    columns = first_column + tl.arange(0, TILE_WIDTH)[None, :]
+    written = out + pairs.to(tl.int64)[:, None] * width + columns
+    tl.store(written, narrow(result, out.dtype.element_ty), is_pair[:, None] & (columns < width))
+
+
+@Chained
+@triton.jit(do_not_specialize=["tokens"])
+def _sum_pairs(
+    rows: tl.tensor,
+    shares: tl.tensor,
+    addend: tl.tensor,
+    shared: tl.tensor,
+    shared_logits: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    LOGIT_STRIDE: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)[:, None]
+    columns = tl.program_id(1) * TILE_WIDTH + tl.arange(0, TILE_WIDTH)[None, :]
+    is_token, own = token < tokens, token * WIDTH + columns
+    inside, total = is_token & (columns < WIDTH), tl.zeros([TILE_TOKENS, TILE_WIDTH], tl.float32)
+    release_next()
+    await_previous()
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        total += tl.load(shares + pair, is_token) * tl.load(rows + pair * WIDTH + columns, inside).to(tl.float32)
+    if shared is not None:
+        share = activate(tl.load(shared_logits + token * LOGIT_STRIDE, is_token), "sigmoid")
+        total += share * tl.load(shared + own, inside).to(tl.float32)
+    if addend is not None:
+        total += tl.load(addend + own, inside).to(tl.float32)
+    tl.store(out + own, narrow(total, out.dtype.element_ty), inside)
+
+
+def _multiply(
+    x: Tensor,
+    weights: HeldMatrix,
+    bias: Tensor | None,
+    activation: Activation,
+    gated: bool,
+    chosen: Tensor,
+    groups: Tensor | None,
+    out: Tensor,
+    tile: Tiles,
+) -> None:
+    """`x` has a row for each token, or for each pair."""
+    (tokens, top_k), (pairs, width), count, inputs = chosen.shape, out.shape, weights.shape[0], x.shape[1]
+    stored, layout = operands(weights)
+    # The most that any routing needs.
+    tile_count = min(count if groups is None else count + max(pairs - count, 0) // tile.pairs, pairs)
+    search = power_of_two(top_k if groups is None else count)
+    epilogue = gated, *activation_constants(activation)
+    _grouped_matmul(
+        (tile_count * tiles(width, tile.outputs >> gated),),
+        (x, *stored, bias, out, chosen, groups, tile_count, tokens, top_k, pairs // x.shape[0], count),
+        (width, inputs, *layout, inputs % tile.inputs == 0, *epilogue, search, *tile[:4]),
+        tile.warps,
+        tile.stages,
+        registers=255,
+    )
+
+
+def _sum(rows: Tensor, shares: Tensor, terms: Terms) -> Tensor:
+    (tokens, top_k), width = shares.shape, rows.shape[1]
+    out, tile_width = rows.new_empty(tokens, width), min(power_of_two(width), 1024)
+    tile_tokens, stride = 1024 // tile_width, None if terms.shared_logits is None else terms.shared_logits.stride(0)
+    grid = tiles(tokens, tile_tokens), tiles(width, tile_width)
+    _sum_pairs(grid, (rows, shares, *terms, out, tokens), (stride, top_k, width, tile_tokens, tile_width))
+    return out
 
 
 def mix_experts(
-    specs: Specs, x: torch.Tensor, shares: torch.Tensor, chosen: torch.Tensor, experts: ExpertWeights
-) -> torch.Tensor:
-    count, pairs, top_k = len(experts.up), chosen.numel(), chosen.shape[1]
-    ranked, order = chosen.flatten().sort()
-    bounds = torch.searchsorted(ranked, torch.arange(count + 1, device=x.device), out_int32=True)
-    # With few rows an expert, the time goes into reading weights, and narrow tiles keep more of the GPU at it.
-    is_thin = pairs <= 32 * count
-    tile_pairs, tile_outputs, input_bytes = (16, 64, 256) if is_thin else (128, 128, 128)
-    # The most that any routing needs.
-    bands = tiles(min(pairs // tile_pairs + count, pairs), _BAND)
+    specs: Specs, x: Tensor, shares: Tensor, chosen: Tensor, experts: ExpertWeights, terms: Terms
+) -> Tensor:
+    (tokens, top_k), count = chosen.shape, experts.up.shape[0]
+    load = Load.of(tokens, top_k, count)
+    groups = None if load is Load.FEW_TOKENS else group_pairs(chosen, count)
 
-    def product(
-        rows: torch.Tensor,
-        weights: torch.Tensor | Quantized,
-        bias: torch.Tensor | None,
-        factors: torch.Tensor | None,
-        repeats: int,
-    ) -> torch.Tensor:
-        stored: tuple[object, ...] = (weights, None)
-        layout: tuple[object, ...] = (None, None, None)
-        if isinstance(weights, Quantized):
-            stored, layout = (weights.levels, weights.scales), weights.layout
-            if weights.form.rotated:
-                # Each expert scales its inputs in its own way, so each pair needs a row.
-                rows, repeats = weights.rotate(rows[:, None], chosen.reshape(-1, repeats)).flatten(0, 1), 1
-        outputs, inputs = weights.shape[1], rows.shape[1]
-        out = rows.new_empty(pairs, outputs)
-        _grouped_matmul[(bands * _BAND * tiles(outputs, tile_outputs),)](
-            *(rows, *stored, bias, out, order, bounds, factors, *layout, repeats, count, outputs, inputs, _BAND),
-            *(power_of_two(count), tile_pairs, tile_outputs, input_bytes // rows.itemsize),
-            num_warps=4 if is_thin else 8,
-            num_stages=4 if specs.has_large_shared_memory else 3,
-        )
+    def product(rows: Tensor, weights: HeldMatrix, bias: Tensor | None, activation: Activation, gated: bool) -> Tensor:
+        form = None if isinstance(weights, Tensor) else weights.form
+        if isinstance(weights, Quantized) and weights.form.rotated:
+            # Each expert scales its inputs in its own way, so each pair needs a row.
+            rows = rotate_inputs(rows, weights, chosen)
+        out = rows.new_empty(tokens * top_k, weights.shape[1] >> gated)
+        run = partial(_multiply, rows, weights, bias, activation, gated, chosen, groups, out)
+        key = "experts", load.name, tuple(weights.shape), form, rows.dtype, gated, top_k
+        candidates = _FOR_FLOAT32 if rows.itemsize == 4 else (_FOR_QUANTIZED if form else _FOR_FLOATS)[load]
+        run(tuning.fastest(specs, key, candidates, run))
         return out
 
-    inner = product(x, experts.up, experts.up_bias, None, top_k)
-    inner = gate(inner, experts.activation) if experts.gated else ACTIVATIONS[experts.activation](inner)
-    return product(inner, experts.down, experts.down_bias, shares.contiguous(), 1).view(len(x), top_k, -1).sum(1)
+    inner = product(x.contiguous(), experts.up, experts.up_bias, experts.activation, experts.gated)
+    return _sum(product(inner, experts.down, experts.down_bias, "identity", False), shares, terms)

@@ -5,9 +5,14 @@ import triton
 import triton.language as tl
 
 from text_gen.backends.torch.kernels.common import power_of_two
+from text_gen.backends.torch.kernels.launch import Chained, await_previous, release_next
 from text_gen.layers.moe import Routing
 
+# Below the key of any score.
+TAKEN = tl.constexpr(-(2**31))
 
+
+@Chained
 @triton.jit
 def _route(
     logits: tl.tensor,
@@ -25,12 +30,13 @@ def _route(
     FACTOR: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
     TILE_SIZE: tl.constexpr,
-    TILE_K: tl.constexpr,
 ) -> None:
     """The scores have a row for each group of `SIZE` experts."""
     token, groups, members = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_GROUPS), tl.arange(0, TILE_SIZE)
     experts = groups[:, None] * SIZE + members[None, :]
     inside = (groups < GROUPS)[:, None] & (members < SIZE)[None, :]
+    release_next()
+    await_previous()
     scores = tl.load(logits + token * STRIDE + experts, inside, float("-inf"))
     if SOFTMAX:
         scores = tl.exp(scores - tl.max(scores))
@@ -51,21 +57,23 @@ def _route(
         better = tl.sum(((totals[None, :] > totals[:, None]) | is_tied_and_earlier).to(tl.int32), 1)
         biased = tl.where((better < TOP_GROUPS)[:, None], biased, float("-inf"))
 
-    ranks = tl.arange(0, TILE_K)
-    numbers, weights = tl.zeros([TILE_K], tl.int32), tl.zeros([TILE_K], tl.float32)
+    # Integers in the same order, since a warp finds the largest of those in one instruction.
+    bits = biased.to(tl.int32, bitcast=True)
+    keys = tl.reshape(tl.where(inside, tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), TAKEN), [TILE_GROUPS * TILE_SIZE])
+    numbers, weights = tl.reshape(experts, keys.shape), tl.reshape(scores, keys.shape)
+    ranks = tl.full(keys.shape, TOP_K, tl.int32)
     for rank in range(TOP_K):
-        expert = tl.min(tl.where(inside & (biased == tl.max(biased)), experts, GROUPS * SIZE - 1))
-        is_chosen = inside & (experts == expert)
-        numbers = tl.where(ranks == rank, expert, numbers)
-        weights = tl.where(ranks == rank, tl.sum(tl.where(is_chosen, scores, 0.0)), weights)
-        biased = tl.where(is_chosen, float("-inf"), biased)
+        is_best = keys == tl.max(keys)
+        is_chosen = is_best & (numbers == tl.min(tl.where(is_best, numbers, GROUPS * SIZE)))
+        ranks, keys = tl.where(is_chosen, rank, ranks), tl.where(is_chosen, TAKEN, keys)
+    is_kept = ranks < TOP_K
     if RENORMALIZE:
-        weights = weights / (tl.sum(weights) + 1e-20)
+        weights = weights / (tl.sum(tl.where(is_kept, weights, 0.0)) + 1e-20)
     weights *= FACTOR
     if expert_scales is not None:
-        weights *= tl.load(expert_scales + numbers)
-    tl.store(shares + token * TOP_K + ranks, weights, ranks < TOP_K)
-    tl.store(chosen + token * TOP_K + ranks, numbers.to(tl.int64), ranks < TOP_K)
+        weights *= tl.load(expert_scales + numbers, is_kept, 0.0)
+    tl.store(shares + token * TOP_K + ranks, weights, is_kept)
+    tl.store(chosen + token * TOP_K + ranks, numbers.to(tl.int64), is_kept)
 
 
 def route(
@@ -73,10 +81,11 @@ def route(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     shares = logits.new_empty(len(logits), routing.top_k)
     chosen, size = torch.empty_like(shares, dtype=torch.int64), logits.shape[1] // routing.groups
-    _route[(len(logits),)](
-        *(logits, choice_bias, expert_scales, shares, chosen, logits.stride(0), routing.scoring == "softmax"),
-        *(routing.groups, size, routing.top_groups, routing.top_k, routing.renormalize, routing.factor),
-        *map(power_of_two, (routing.groups, size, routing.top_k)),
-        num_warps=1,
+    choice = routing.groups, size, routing.top_groups, routing.top_k, routing.renormalize, routing.factor
+    _route(
+        (len(logits),),
+        (logits, choice_bias, expert_scales, shares, chosen),
+        (logits.stride(0), routing.scoring == "softmax", *choice, power_of_two(routing.groups), power_of_two(size)),
+        warps=1,
     )
     return shares, chosen

@@ -1,6 +1,8 @@
 """A mixture of experts."""
 
 from collections.abc import Callable
+from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,17 +14,51 @@ from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.weights import ExpertWeights
 from text_gen.layers.moe import MoE, Routing
 
+# The reference puts every token through every expert, so a self-test compares no more tokens than these.
+_COMPARED_TOKENS = 64
+# As many as the tensor cores take at once.
+_FEW_TOKENS = 16
+
+
+class Terms(NamedTuple):
+    """What is added to the routed experts' sum."""
+
+    addend: Tensor | None = None
+    # The output of a shared expert, and a column of float32 whose sigmoid weighs it.
+    shared: Tensor | None = None
+    shared_logits: Tensor | None = None
+
+
+class Load(Enum):
+    """How many tokens an expert gets on average. Each has its own tiles, which are tuned at this value."""
+
+    FEW_TOKENS = 0
+    LIGHT = 8
+    MEDIUM = 32
+    HEAVY = 192
+
+    @staticmethod
+    def of(tokens: int, top_k: int, count: int) -> "Load":
+        if tokens <= _FEW_TOKENS:
+            return Load.FEW_TOKENS
+        pairs = tokens * top_k
+        return Load.LIGHT if pairs <= 10 * count else Load.MEDIUM if pairs <= 56 * count else Load.HEAVY
+
+    def typical_tokens(self, top_k: int, count: int) -> int:
+        return 2 if self is Load.FEW_TOKENS else max(self.value * count // top_k, _FEW_TOKENS + 1)
+
 
 @compute.register
-def _mix(moe: MoE, ops: TorchOps, x: Tensor, logits: Tensor, *terms: Tensor) -> Tensor:
+def _mix(moe: MoE, ops: TorchOps, x: Tensor, logits: Tensor, *others: Tensor) -> Tensor:
     vectors = (
         ops.weights.vectors[own] if own else None for own in (moe.routing.choice_bias, moe.routing.expert_scales)
     )
-    shares, chosen = ops.kernels[route](logits.float().narrow(1, 0, moe.count), moe.routing, *vectors)
-    out = ops.kernels[mix_experts](x, shares, chosen, ops.weights.experts[moe])
+    logits = logits.float()
+    shares, chosen = ops.kernels[route](logits.narrow(1, 0, moe.count), moe.routing, *vectors)
+    terms = Terms(others[-1].contiguous() if len(others) > moe.gates_shared else None)
     if moe.gates_shared:
-        out, terms = out.addcmul(terms[0], logits.narrow(1, moe.count, 1).sigmoid().to(x.dtype)), terms[1:]
-    return out + terms[0] if terms else out
+        terms = Terms(terms.addend, others[0].contiguous(), logits.narrow(1, moe.count, 1))
+    return ops.kernels[mix_experts](x, shares, chosen, ops.weights.experts[moe], terms)
 
 
 def _test_route(
@@ -70,19 +106,20 @@ def _test_experts(
 ) -> None:
     x, scores = tests.values(tokens, experts.up.shape[2]), tests.values(tokens, len(experts.up), dtype=torch.float32)
     shares, chosen = scores.softmax(1).topk(top_k)
-    require_close(kernel(x, shares, chosen, experts), mix_experts(x, shares, chosen, experts))
+    some = slice(None, None, -(-tokens // _COMPARED_TOKENS))
+    expected = mix_experts(x[some], shares[some], chosen[some], experts, Terms())
+    require_close(kernel(x, shares, chosen, experts, Terms())[some], expected)
 
 
 def _expert_cases(shapes: Shapes) -> Cases:
     experts = shapes.weights.experts if shapes.weights else {}
     for moe in one_of_each(experts, lambda moe: (experts[moe].up.shape, moe.up.first.form, moe.down.first.form)):
-        # Few rows an expert and many get different tiles.
-        for tokens in (2, 32 * moe.count // moe.routing.top_k + 1):
-            yield experts[moe], moe.routing.top_k, tokens
+        for load in Load:
+            yield experts[moe], moe.routing.top_k, load.typical_tokens(moe.routing.top_k, moe.count)
 
 
 @has_triton_kernel("experts", _test_experts, _expert_cases, takes_specs=True)
-def mix_experts(x: Tensor, shares: Tensor, chosen: Tensor, experts: ExpertWeights) -> Tensor:
+def mix_experts(x: Tensor, shares: Tensor, chosen: Tensor, experts: ExpertWeights, terms: Terms) -> Tensor:
     """Every expert takes every token, since picking its own would need their number on the host."""
     out = torch.zeros_like(x, dtype=torch.float32)
     by_expert = shares.new_zeros(len(x), len(experts.up)).scatter_(1, chosen, shares)
@@ -93,4 +130,6 @@ def mix_experts(x: Tensor, shares: Tensor, chosen: Tensor, experts: ExpertWeight
         term = multiply(inner, experts.down[index], down_bias) * share
         # An expert may overflow on a token that is not its own.
         out += term.masked_fill_(share == 0, 0)
-    return out.to(x.dtype)
+    if terms.shared is not None and terms.shared_logits is not None:
+        out += terms.shared * terms.shared_logits.sigmoid()
+    return (out if terms.addend is None else out + terms.addend).to(x.dtype)
