@@ -51,11 +51,13 @@ def random_inputs(scan, *shape):
     return weights, [rng.standard_normal((*shape, width), np.float32) for width in widths]
 
 
-def in_torch(kernel, weights, qkv, steps):
+def in_torch(kernel, weights, qkv, steps, dtype=torch.float32):
     """One sequence from its start."""
-    spans = Spans(*torch.tensor([[0], [1], [0], [len(qkv)]]), np.array([0]), np.array([len(qkv)]))
-    out = torch.empty(len(qkv) + 1, weights.scan.num_heads * weights.scan.value_dim)
-    kernel(weights, spans, torch.empty(1, weights.scan.cache.values), out, torch.tensor(qkv), torch.tensor(steps))
+    rows = torch.tensor([[0], [1], [0], [len(qkv)]], device=weights.log_decay.device)
+    states = weights.log_decay.new_empty(1, weights.scan.cache.values)
+    out = states.new_empty(len(qkv) + 1, weights.scan.num_heads * weights.scan.value_dim)
+    operands = torch.tensor(qkv).to(rows.device, dtype), torch.tensor(steps).to(rows.device)
+    kernel(weights, Spans(*rows, np.array([0]), np.array([len(qkv)])), states, out, *operands)
     return out[:-1]
 
 
@@ -100,18 +102,32 @@ def test_the_chunked_form_is_the_recurrence(scan):
     Kernels().test(scan_chunks, SelfTests(DEVICE, torch.float32), scan, (150, 2))
 
 
-def test_chunks_stay_accurate_when_every_key_is_the_same_and_nothing_decays():
-    """Then the triangular system is at its worst."""
+def worst_case():
+    """Every key is the same and nothing decays, so the triangular system is at its worst."""
     weights, (qkv, steps) = random_inputs(scan := SCANS["delta rule"], 70)
     qkv[:, : 4 * scan.key_dim], steps[:] = qkv[0, : 4 * scan.key_dim], [-30, -30, 30, 30]
-    expected = in_torch(scan_tokens, weights, qkv, steps)
+    return ScanWeights(scan, weights.log_decay.to(DEVICE.where), weights.step_bias.to(DEVICE.where), None), qkv, steps
+
+
+def test_chunks_stay_accurate_in_the_worst_case():
+    expected = in_torch(scan_tokens, *worst_case())
     for kernel in (scan_chunks, triton_kernels(DEVICE.specs)[scan_chunks]):
-        require_close(in_torch(kernel, weights, qkv, steps), expected)
+        require_close(in_torch(kernel, *worst_case()), expected)
 
 
-@pytest.mark.parametrize(("reference", "counts"), [(scan_tokens, (1, 3)), (scan_chunks, (37, 2))])
-def test_tritons_scan(scan, reference, counts):
-    triton_kernels(DEVICE.specs).test(reference, SelfTests(DEVICE, torch.bfloat16), scan, counts)
+def test_in_the_worst_case_the_tensor_cores_lose_far_less_than_one_rounding_to_bfloat16():
+    kernels = triton_kernels(DEVICE.specs)[scan_chunks], scan_tokens
+    actual, expected = (in_torch(kernel, *worst_case(), torch.bfloat16) for kernel in kernels)
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < torch.finfo(torch.bfloat16).eps / 64
+
+
+@pytest.mark.parametrize(
+    ("reference", "counts", "capability"),
+    [(scan_tokens, (1, 3), (9, 0)), (scan_chunks, (70, 2), (9, 0)), (scan_chunks, (32, 35), (8, 0))],
+)
+def test_tritons_scan(scan, reference, counts, capability):
+    kernels = triton_kernels(DEVICE.specs._replace(capability=capability))
+    kernels.test(reference, SelfTests(DEVICE, torch.bfloat16), scan, counts)
 
 
 @pytest.mark.parametrize(("taps", "activation"), [(4, "silu"), (7, "identity")])

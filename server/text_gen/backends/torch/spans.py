@@ -45,6 +45,11 @@ class Spans:
     def longest(self) -> int:
         return int(self.counts_cpu.max())
 
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        """As Triton's kernels take them."""
+        return self.blocks, self.is_new, self.starts, self.counts, int(self.advances)
+
     def each(self) -> list["Spans"]:
         return [
             Spans(

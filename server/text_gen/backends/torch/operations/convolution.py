@@ -25,12 +25,13 @@ def _convolve(convolution: Convolution, ops: TorchOps, x: Tensor) -> Tensor:
 
 
 def _test(tests: SelfTests, kernel: Callable[..., None], convolution: Convolution) -> None:
-    filters, counts = convolution.filters, (2, 11)
+    filters = convolution.filters
     bias = tests.values(filters.outputs) if filters.has_bias else None
     weights = tests.values(filters.outputs, filters.inputs), bias, filters.activation
-    x = tests.values(sum(counts), filters.outputs)
     kernels = [partial(own, *weights) for own in (kernel, convolve)]
-    compare_recurrent(tests, kernels, counts, convolution.cache.values, x, x)
+    for counts in ((1, 1), (2, 43)):
+        x = tests.values(sum(counts), filters.outputs)
+        compare_recurrent(tests, kernels, counts, convolution.cache.values, x, x)
 
 
 def _cases(shapes: Shapes) -> Cases:

@@ -75,7 +75,7 @@ def _test(tests: SelfTests, kernel: Callable[..., None], scan: Scan, counts: tup
     # Slow decays, so that an error in the state shows in later tokens.
     weights = ScanWeights(scan, log_decay - 2, step_bias, skip if scan.skip else None)
     qkv = tests.values(sum(counts), 2 * len(scan.groups) * scan.key_dim + scan.num_heads * scan.value_dim)
-    steps = tests.values(sum(counts), scan.num_heads * (1 + scan.is_delta_rule))
+    steps = tests.values(sum(counts), scan.num_heads * (1 + scan.is_delta_rule), dtype=torch.float32)
     kernels = [partial(own, weights) for own in (kernel, scan_tokens)]
     compare_recurrent(tests, kernels, counts, _state_values(scan), _like_output(scan, qkv), qkv, steps)
 
@@ -102,7 +102,7 @@ def scan_tokens(weights: ScanWeights, spans: Spans, states: Tensor, out: Tensor,
     spans.write(states, state)
 
 
-@has_triton_kernel("scan", _test, partial(_cases, (37, 2)))
+@has_triton_kernel("chunked_scan", _test, partial(_cases, (70, 2)), takes_specs=True)
 def scan_chunks(weights: ScanWeights, spans: Spans, states: Tensor, out: Tensor, qkv: Tensor, steps: Tensor) -> None:
     """The same by matrix products: tokens attend to each other inside a chunk, and the state moves once for each."""
     for span in spans.each():
