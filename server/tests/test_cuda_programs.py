@@ -76,6 +76,7 @@ def test_every_candidate_compiles_without_spills(model, dtype, module, capabilit
         ("gemma-2-9b", "bfloat16", "89 90", "attention"),
         ("lfm2-1.2b", "bfloat16", "89", "convolution"),
         ("qwen3-30b", "bfloat16", "89 100", "experts"),
+        ("qwen3-30b", "bfloat16+fp8-blocks", "90", "experts"),
         ("gpt-oss-20b", "bfloat16", "90", "experts"),
         ("glm-4.5", "bfloat16", "90", "routing"),
         ("qwen3.5-4b", "bfloat16", "80 89 90 100", "chunked_scan"),

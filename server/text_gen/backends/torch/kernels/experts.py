@@ -33,19 +33,28 @@ class Tiles(NamedTuple):
 
 
 _FOR_FLOATS = {
-    Load.FEW_TOKENS: [Tiles(16, 64, 128, 4), Tiles(16, 32, 256, 4, warps=2)],
-    Load.LIGHT: [Tiles(16, 64, 128, 4)],
+    Load.FEW_TOKENS: [Tiles(16, 64, 128, 4), Tiles(16, 64, 256, 3), Tiles(16, 32, 256, 4, warps=2)],
+    Load.LIGHT: [Tiles(16, 64, 128, 4), Tiles(32, 128, 64, 4)],
     Load.MEDIUM: [Tiles(64, 128, 64, 4)],
     Load.HEAVY: [Tiles(128, 128, 64, 3, warps=8), Tiles(128, 256, 64, 4, warps=8)],
 }
 _FOR_QUANTIZED = {
-    Load.FEW_TOKENS: [Tiles(16, 64, 256, 4)],
-    Load.LIGHT: [Tiles(16, 64, 256, 4)],
-    Load.MEDIUM: [Tiles(64, 64, 128, 3)],
+    Load.FEW_TOKENS: [Tiles(16, 64, 256, 4), Tiles(16, 64, 128, 8)],
+    Load.LIGHT: [Tiles(16, 64, 256, 4), Tiles(32, 128, 128, 3)],
+    Load.MEDIUM: [Tiles(64, 64, 128, 3), Tiles(64, 128, 128, 3, warps=8)],
     Load.HEAVY: [Tiles(128, 128, 64, 3, warps=8)],
 }
-# Off the tensor cores, larger tiles would spill registers.
-_FOR_FLOAT32 = [Tiles(16, 64, 32, 2)]
+
+
+def _candidates(specs: Specs, load: Load, x: Tensor, weights: HeldMatrix) -> list[Tiles]:
+    if x.itemsize == 4:
+        # Off the tensor cores, larger tiles would spill registers.
+        return [Tiles(16, 64, 32, 2)]
+    if isinstance(weights, Tensor):
+        return _FOR_FLOATS[load]
+    # Before Hopper both operands pass through registers, and these would not fit.
+    deeper = [Tiles(128, 128, 128, 3, warps=8)] if load is Load.HEAVY and specs.capability >= (9, 0) else []
+    return _FOR_QUANTIZED[load] + deeper
 
 
 @Chained
@@ -216,8 +225,7 @@ def mix_experts(
         out = rows.new_empty(tokens * top_k, weights.shape[1] >> gated)
         run = partial(_multiply, rows, weights, bias, activation, gated, chosen, groups, out)
         key = "experts", load.name, tuple(weights.shape), form, rows.dtype, gated, top_k
-        candidates = _FOR_FLOAT32 if rows.itemsize == 4 else (_FOR_QUANTIZED if form else _FOR_FLOATS)[load]
-        run(tuning.fastest(specs, key, candidates, run))
+        run(tuning.fastest(specs, key, _candidates(specs, load, rows, weights), run))
         return out
 
     inner = product(x.contiguous(), experts.up, experts.up_bias, experts.activation, experts.gated)
