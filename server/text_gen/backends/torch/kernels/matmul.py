@@ -75,7 +75,8 @@ def _matmul(
     row_tile, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     places = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     weight_rows = (tl.minimum(places // PARTS, outputs - 1) + places % PARTS * outputs).to(tl.int64)
-    rows = row_tile.to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    first_row, rows = row_tile.to(tl.int64) * TILE_ROWS, tl.arange(0, TILE_ROWS)
+    x, out, count = x + first_row * inputs, out + first_row * outputs, count - row_tile * TILE_ROWS
     is_row, steps = rows < count, tl.cdiv(inputs, TILE_INPUTS)
     first, last = split * steps // splits, (split + 1) * steps // splits
     start, stop = first * TILE_INPUTS, tl.minimum(last * TILE_INPUTS, inputs)
@@ -102,7 +103,7 @@ def _matmul(
     total = tl.trans(total)
     if splits > 1:
         tile = row_tile * tl.num_programs(1) + tl.program_id(1)
-        offsets = tl.arange(0, TILE_ROWS)[:, None] * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+        offsets = rows[:, None] * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
         own = partials + tile * splits * offsets.numel + offsets
         tl.store(own + split * offsets.numel, total, is_row[:, None])
         # One thread counts for all, so all must have stored first.

@@ -59,6 +59,9 @@ def tilings(
         return None, *(own for shape in shapes for own in _with_splits(specs, shape, shape.rows, outputs, inputs))
     table = _NIBBLES if encoding.endswith("4") else _BYTES
     shapes = table[min(rows or max(table), max(table))] if itemsize == 2 else [_FLOAT32]
+    if specs.capability < (9, 0):
+        # The activations then pass through registers too, and 4 warps have too few for 128 rows.
+        shapes = [shape for shape in shapes if shape.rows <= 16 * shape.warps]
     can_widen = outputs * inputs * itemsize <= _MOST_WIDENED_BYTES
     if rows is None or (itemsize > 2 and rows > 2 * _FLOAT32.rows):
         return (None if can_widen else shapes[0],)
