@@ -68,8 +68,7 @@ def read(settings: Config, whole: Decoder, tensors: Mapping[str, Tensor] | None)
     # A cache in FP8 is an economy that the model does not need.
     _refuse_extras(settings, *["kv_cache_scheme"] * bool(in_fp8))
     # The tensors do not tell which group a layer is in.
-    rounds_inputs = all(group.has("input_activations") for group in in_fp8)
-    floats = [fp8.ScaledFp8(_fp8_block(settings, group), rounds_inputs) for group in in_fp8]
+    floats = [fp8.ScaledFp8(_fp8_block(settings, group)) for group in in_fp8]
     chosen = fp8.choose(floats, whole, tensors) if floats else {}
     if not (schemes := [_scheme(settings, group) for group in groups if not _is_fp8(group)]):
         return chosen

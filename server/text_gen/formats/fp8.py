@@ -29,8 +29,6 @@ _SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 @dataclass(frozen=True)
 class ScaledFp8:
     block: Block
-    # Whether the checkpoint is meant to run with FP8 activations.
-    rounds_inputs: bool
     scale_name: str = _SCALE_NAMES[0]
     # Files may leave out the last dimensions of the scales where those are 1.
     scale_dimensions: int = 2
@@ -39,7 +37,7 @@ class ScaledFp8:
     def form(self) -> Fp8:
         outputs, inputs = self.block
         in_blocks = outputs and inputs and outputs % FP8_BLOCK == 0
-        return Fp8(FP8_BLOCK if in_blocks else 1, grouped=inputs is not None, rounds_inputs=self.rounds_inputs)
+        return Fp8(FP8_BLOCK if in_blocks else 1, grouped=inputs is not None)
 
     @property
     def granularity(self) -> Granularity:
@@ -81,12 +79,12 @@ def read(settings: Config, whole: Decoder, tensors: Mapping[str, Tensor] | None)
     else:
         # The last is transformers' default.
         blocks = [TENSOR, CHANNEL, (FP8_BLOCK, FP8_BLOCK)]
-    return choose([ScaledFp8(block, rounds_inputs=True) for block in blocks], whole, tensors)
+    return choose([ScaledFp8(block) for block in blocks], whole, tensors)
 
 
 def read_modelopt(settings: Config, whole: Decoder, tensors: Mapping[str, Tensor] | None) -> dict[str, Weight]:
     _require(settings, "quant_algo", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
-    return choose([ScaledFp8(block, rounds_inputs=True) for block in (TENSOR, CHANNEL)], whole, tensors)
+    return choose([ScaledFp8(block) for block in (TENSOR, CHANNEL)], whole, tensors)
 
 
 def choose(schemes: Sequence[ScaledFp8], whole: Decoder, tensors: Mapping[str, Tensor] | None) -> dict[str, Weight]:

@@ -77,8 +77,6 @@ class Fp8:
     block_outputs: int = 1
     # Whether a row has a scale for each `FP8_BLOCK` inputs, or one for all.
     grouped: bool = False
-    # Whether a GPU may round activations to FP8 too, as the checkpoint is meant to run.
-    rounds_inputs: bool = False
 
     def __str__(self) -> str:
         return "fp8"
