@@ -29,7 +29,7 @@ RUN case "$VARIANT" in \
 ENV PATH=/opt/text-gen/bin:$PATH
 
 # torch has a layer of its own, which a change to text-gen leaves in the cache.
-# flash-attn 2 is compiled as C++17, which the headers of the newest torch are not.
+# 2.11 is a release that flash-attn 2 compiles against unchanged. For newer ones its build script switches to C++20.
 RUN if [ "$VARIANT" = cpu ]; then index=https://download.pytorch.org/whl/cpu torch='torch>=2.11'; \
     else index=https://pypi.org/simple torch='torch==2.11.*'; fi \
     && pip install --no-cache-dir --index-url "${TORCH_INDEX:-$index}" "$torch"

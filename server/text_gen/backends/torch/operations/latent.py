@@ -58,9 +58,14 @@ def _kinds(shapes: Shapes) -> Iterable[LatentHeads]:
 
 def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: LatentHeads) -> None:
     latent, rope, count = heads.latent_dim, heads.rope_dim, heads.num_heads
-    parts = [tests.values(3, *shape) for shape in ((count, latent), (count, rope), (1, latent))]
-    parts += tests.values(3, 1, latent + rope)[..., latent:], tests.values(3, rope, dtype=torch.float32)
-    parts.append(torch.tensor([9, 2, 15], device=tests.device.where))
+    queries = tests.values(3, count, latent), tests.values(3, count, rope)
+    keys = tests.values(3, 1, latent), tests.values(3, 1, latent + rope)[..., latent:]
+    parts = (
+        *queries,
+        *keys,
+        tests.values(3, rope, dtype=torch.float32),
+        torch.tensor([9, 2, 15], device=tests.device.where),
+    )
     # Two blocks of 8 tokens, each with another layer's part after it.
     memory = tests.values(2, 2, 8, latent + rope)
     expected = memory.clone()
