@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from checkpoints import save_tiny
 from families import FAMILIES
+from serving import plan_of
 from test_kernels import harness as harness
 
 from text_gen import models
@@ -101,6 +103,13 @@ def test_a_router_keeps_all_bits_of_its_weights_in_triton(rows, dtype):
 def test_a_model_in_16_bits_holds_its_routers_in_float32():
     weights = Weights(model := describe(), torch.bfloat16, DEVICE.where)
     assert {weights.linears[layer.router].weight.dtype for layer in find_all(Experts, model)} == {torch.float32}
+
+
+def test_the_plan_for_a_gpu_counts_them_so(tmp_path):
+    save_tiny(tmp_path, "mixtral", dtype=torch.bfloat16, **FAMILIES["mixtral"])
+    weights = Weights(models.describe(Config.read(tmp_path), Rank()), torch.bfloat16, DEVICE.where)
+    held = sum(own.weight.nbytes for own in weights.linears.values())
+    assert plan_of(tmp_path, on_gpu=True).shards[0].weight_bytes == held
 
 
 def as_tensor(values):

@@ -57,6 +57,7 @@ def _add(model: Share, draft: Share) -> Share:
         cache=[*model.cache, *map(without_window, dict.fromkeys(draft.cache))],
         quantized_bytes=model.quantized_bytes + draft.quantized_bytes,
         widening_bytes=model.widening_bytes + draft.widening_bytes,
+        exact_parameters=model.exact_parameters + draft.exact_parameters,
     )
 
 

@@ -96,6 +96,8 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
         cache_dtype = cpu_dtype(options.dtype, needs_float32=shares[0].needs_float32)
         caches = [cpu_cache_layout(share.cache, cache_dtype) for share in shares]
     else:
+        extra = (round(share.exact_parameters * (4 - weight_item)) for share in shares)
+        weights = [own + more for own, more in zip(weights, extra, strict=True)]
         # A GPU's block size depends on the attention that its shard chooses, and changes only the rounding.
         caches = [CacheLayout.of(share.cache, CacheFormat(BLOCK_SIZE, item_bytes(dtype))) for share in shares]
     runtime = options.shards * (_RUNTIME if on_kernels else _RUNTIME_WITH_TORCH)

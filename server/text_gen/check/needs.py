@@ -37,6 +37,8 @@ class Share:
     needs_float32: bool = False
     # What the CPU's kernels take on top of that, since they hold FP8 weights in float32.
     widening_bytes: int = 0
+    # Those of `parameters` that a GPU holds in float32 whatever the type, such as routers.
+    exact_parameters: int = 0
 
 
 @dataclass(frozen=True)
@@ -152,6 +154,7 @@ def _share(part: Decoder) -> Share:
             for matrix, copies in matrices
             if isinstance(matrix.stored_form, Fp8)
         ),
+        sum(copies * matrix.size for matrix, copies in matrices if matrix.exact and isinstance(matrix.form, Floats)),
     )
 
 
