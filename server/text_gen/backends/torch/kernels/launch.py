@@ -4,6 +4,7 @@ A `Chained` kernel may start while the kernels before it still run. So each of i
 before it returns, writes anything, or reads anything that a kernel wrote. Until then it may `prefetch`.
 """
 
+import threading
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ class Chained:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._compiled: dict[tuple[object, ...], Any] = {}
+        self._compiling: dict[tuple[object, ...], threading.Lock] = {}
 
     def __call__(
         self,
@@ -77,10 +79,12 @@ class Chained:
                 return
         overlaps = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch >= 90
         options = {"num_warps": warps, "num_stages": stages, "maxnreg": registers, "launch_pdl": overlaps}
-        compiled = self._kernel[grid](*arguments, *constants, **options)
+        # Triton would compile in every thread that asks, and newer releases unload the copies that it then drops.
+        with self._compiling.setdefault((constants, warps, stages, registers), threading.Lock()):
+            compiled = self._kernel[grid](*arguments, *constants, **options)
         # Only a kernel that a GPU has loaded has a function.
         if getattr(compiled, "function", None):
-            self._compiled[_variant(arguments, constants, warps, stages, registers)[0]] = compiled
+            self._compiled.setdefault(_variant(arguments, constants, warps, stages, registers)[0], compiled)
 
 
 def _variant(arguments: tuple[object, ...], *rest: object) -> tuple[tuple[object, ...], list[object]]:
