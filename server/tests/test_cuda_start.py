@@ -1,5 +1,6 @@
 """What a start on a GPU chooses, and what it says when it cannot go on."""
 
+import gc
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import sys
 import time
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -16,8 +18,8 @@ from driving import admit, complete, load_cuda, start_engine, step
 
 from text_gen import gpus
 from text_gen.backends.base import BatchLimits
-from text_gen.backends.torch import gpu, profiling, selection
-from text_gen.backends.torch.device import Specs
+from text_gen.backends.torch import gpu, graphs, profiling, selection
+from text_gen.backends.torch.device import CudaDevice, Specs
 from text_gen.backends.torch.graphs import default_sizes
 from text_gen.backends.torch.ops import gate
 from text_gen.backends.torch.registry import REGISTRY, Kernels
@@ -82,6 +84,22 @@ def test_a_failed_capture_ends_the_shard(folder, without_triton, fault):
 
     with pytest.raises(CaptureFailed, match="operation not permitted"):
         start_engine(load_cuda(folder, device=Device()))
+
+
+def test_a_replay_whose_fault_shows_late_counts_as_a_failed_capture(folder, without_triton, monkeypatch):
+    def wait(*_):
+        raise torch.AcceleratorError("an illegal memory access was encountered")
+
+    monkeypatch.setattr(graphs, "require_close", wait)
+    with pytest.raises(CaptureFailed, match="illegal memory access"):
+        start_engine(load_cuda(folder))
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    for name in ("get_device_properties", "Stream", "graph_pool_handle", "synchronize", "CUDAGraph"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    _, collected = CudaDevice(torch.device("cuda", 0)).capture(gc.isenabled)
+    assert not collected and gc.isenabled()
 
 
 def test_a_replay_that_differs_leaves_a_server_without_graphs(folder, without_triton, caplog):

@@ -1,5 +1,6 @@
 """A rank's device. Every call to CUDA's runtime that a step makes is here, so the rest runs on any device."""
 
+import gc
 import time
 import warnings
 from abc import ABC, abstractmethod
@@ -172,9 +173,16 @@ class CudaDevice(GpuDevice):
     def capture(self, work: Callable[[], torch.Tensor]) -> tuple[Callable[[], None], torch.Tensor]:
         torch.cuda.synchronize(self.where)
         self._pieces = pieces = []
-        self._begin_graph()
-        output = work()
-        pieces.append(self._end_graph())
+        # Freeing a pinned buffer, a graph or one of Triton's modules calls CUDA in ways that a capture forbids.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            self._begin_graph()
+            output = work()
+            pieces.append(self._end_graph())
+        finally:
+            if collects:
+                gc.enable()
         self._pieces = None
 
         def replay() -> None:

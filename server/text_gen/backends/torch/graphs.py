@@ -157,14 +157,13 @@ def capture_graphs(wanted: Iterable[AnyGraph], forward: Forward, least: Callable
         expected, is_right = graph.warm_up(forward), True
         try:
             graph.capture(forward)
-            actual = graph.replay(graph.sample)
-        except Exception as error:
-            raise CaptureFailed(" ".join(str(error).split())[:400]) from error
-        try:
-            require_close(actual, expected)
+            # A fault in the replay shows only when this waits for it.
+            require_close(graph.replay(graph.sample), expected)
         except Mismatch as mismatch:
             logger.warning("Going on without a kind of CUDA graph, which is slower, because %s", mismatch)
             is_right = False
+        except Exception as error:
+            raise CaptureFailed(" ".join(str(error).split())[:400]) from error
         if not least(int(is_right)):
             return []
         graphs.insert(0, graph)
