@@ -10,15 +10,17 @@ import torch
 from paged_contracts import install, varlen_attn
 
 from text_gen.backends.torch.attention import tiled
-from text_gen.backends.torch.attention.reference import self_test
+from text_gen.backends.torch.attention.reference import SELF_TEST_BATCHES, self_test
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.inputs import AttentionMetadata
 from text_gen.backends.torch.operations.latent import attend_latents, rotate_and_cache_latents
-from text_gen.backends.torch.selection import Unsupported, make_attention, triton_kernels
+from text_gen.backends.torch.selection import Unsupported, choose_attention, make_attention, triton_kernels
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests
 from text_gen.backends.torch.stand_in import StandInDevice
+from text_gen.errors import Failure
 from text_gen.layers.latent import LatentHeads
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope
@@ -158,6 +160,19 @@ def test_a_page_past_what_32_bits_can_count(kernels):
     out = attention.decode(queries, cache, AttentionMetadata(*columns, np.ones(1), np.ones(1), 1))
     assert keys[page, 0].equal(new[1][0])
     assert out.equal(new[2].expand(1, 2, 16))
+
+
+def test_a_start_sees_a_kernel_that_is_wrong_only_in_long_loops(monkeypatch):
+    def attend(operands, tile, splits):
+        out = SdpaAttention().prefill(operands.queries, LayerCache(GROUPED, *operands[1:3], None), operands.metadata)
+        return out * (operands.metadata.seq_lens_cpu.max() <= 512 * splits.most)
+
+    monkeypatch.setattr(tiled, "attend", attend)
+    monkeypatch.setattr(tiled, "_OVERHEAD_KEYS", 0)
+    device = StandInDevice(DEVICE.specs._replace(processors=132))
+    self_test(SelfTests(device, torch.float32), tiled.TritonAttention(device.specs), GROUPED, *SELF_TEST_BATCHES[0])
+    with pytest.raises(Failure, match="triton cannot be used"):
+        choose_attention("triton", [GROUPED], torch.float32, device, Collectives())
 
 
 def test_a_self_test_sees_a_window_that_is_off_by_one(self_tests):

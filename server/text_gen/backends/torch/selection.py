@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -14,7 +14,13 @@ import torch
 from text_gen.backends.torch import tuning
 from text_gen.backends.torch.attention import Attention
 from text_gen.backends.torch.attention.libraries import installed, make_adapter
-from text_gen.backends.torch.attention.reference import SELF_TEST_BATCHES, kind_of, kinds_of_heads, self_test
+from text_gen.backends.torch.attention.reference import (
+    LONG_LOOP_BATCHES,
+    SELF_TEST_BATCHES,
+    kind_of,
+    kinds_of_heads,
+    self_test,
+)
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.attention.timing import typical_seconds
 from text_gen.backends.torch.collectives import Collectives
@@ -106,18 +112,28 @@ class _AttentionChoice:
 
     def _tested_here(self, name: str) -> Attention:
         attention = make_attention(name, self._device.specs, self._dtype, self._layers)
-        cases = [
-            # The window has to hide some keys of these short sequences.
-            (replace(heads, window=heads.window and min(heads.window, 40)), counts, lengths)
-            for heads in kinds_of_heads(self._layers)
-            for counts, lengths in SELF_TEST_BATCHES
-        ]
-        jobs = [partial(self_test, SelfTests(self._device, self._dtype), attention, *case) for case in cases]
+        jobs = self._self_tests(attention, SELF_TEST_BATCHES, window=40)
         if name == "triton":
             precompile(self._device, self._key, jobs)
+            if self._device.specs.processors > 1:
+                # Split among all processors, keys are too few for a program to reuse its shared memory. This comes
+                # last, so that it gets the tiles that were tuned for the whole GPU.
+                alone = make_attention(name, self._device.specs._replace(processors=1), self._dtype, self._layers)
+                jobs += self._self_tests(alone, LONG_LOOP_BATCHES, window=600)
         for job in jobs:
             job()
         return attention
+
+    def _self_tests(
+        self, attention: Attention, batches: Sequence[tuple[list[int], list[int]]], window: int
+    ) -> list[Callable[[], None]]:
+        """Longer windows are cut to `window`, which hides some keys of these short sequences."""
+        layers = [replace(own, window=own.window and min(own.window, window)) for own in kinds_of_heads(self._layers)]
+        return [
+            partial(self_test, SelfTests(self._device, self._dtype), attention, heads, *batch)
+            for heads in layers
+            for batch in batches
+        ]
 
     def _nanoseconds(self, attention: Attention) -> int:
         try:

@@ -17,6 +17,8 @@ from text_gen.layers.ops import Heads
 # The counts and lengths that a start tests: chunks and decodes, each with a row long enough for its keys to be split.
 # A chunk of over 16 tokens gets the tile for many queries, whatever the heads.
 SELF_TEST_BATCHES = ([3, 17], [557, 17]), ([1, 1], [557, 5])
+# More queries than any tile has, and more keys than any pipeline holds. The short decodes make for fewer splits.
+LONG_LOOP_BATCHES = ([140], [781]), ([1] * 8, [909, *range(1, 8)])
 
 
 def attend_plainly(
