@@ -11,8 +11,9 @@ from text_gen.backends.torch.kernels.matmul_tilings import Tiling, most_splits, 
 from text_gen.backends.torch.kernels.widening import widen_matrix
 from text_gen.backends.torch.ops import TUNED_ROWS, matmul
 from text_gen.backends.torch.quantized import Quantized
+from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.selection import triton_kernels
-from text_gen.backends.torch.self_tests import SelfTests, require_close
+from text_gen.backends.torch.self_tests import Mismatch, SelfTests, require_close
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import LinearWeights
 from text_gen.layers.forms import Floats, Fp8, Fp8Rows, Integers
@@ -103,6 +104,16 @@ def test_split_products_leave_nothing_behind_for_the_next(tests):
 @pytest.mark.parametrize("name", ["floats", "int4", "fp8 by row"])
 def test_the_self_test_passes(tests, name):
     triton_kernels(DEVICE.specs).test(matmul, tests, LinearWeights(matrix(tests, name, 40, 72)), "silu")
+
+
+def test_the_self_test_sees_a_winner_that_leaves_what_another_candidate_wrote():
+    tests, tuned = SelfTests(StandInDevice(H100._replace(can_time=True)), torch.float32), {}
+
+    def writes_only_while_tuning(x, *rest):
+        return tuned.setdefault(len(x), matmul(x, *rest))
+
+    with pytest.raises(Mismatch):
+        Kernels({matmul: writes_only_while_tuning}).test(matmul, tests, LinearWeights(tests.values(8, 8)), None)
 
 
 @pytest.mark.parametrize("name", ["stored int4", "fp8 by group"])

@@ -13,8 +13,9 @@ from test_kernels import harness as harness
 from text_gen import models
 from text_gen.backends.torch.exact_product import exact_matmul
 from text_gen.backends.torch.operations.moe import route
+from text_gen.backends.torch.registry import Kernels
 from text_gen.backends.torch.selection import triton_kernels
-from text_gen.backends.torch.self_tests import SelfTests
+from text_gen.backends.torch.self_tests import Mismatch, SelfTests
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import Weights
 from text_gen.checkpoint.config import Config
@@ -68,6 +69,15 @@ def test_routing_in_triton(routing):
     kernels.test(route, tests, own, COUNT, COUNT + 1)
     shares, chosen = kernels[route](torch.full((1, COUNT), torch.nan), own, None, None)
     assert shares.isnan().all() and len({*chosen[0].tolist()} & {*range(COUNT)}) == own.top_k
+
+
+def test_a_self_test_sees_a_nan_that_chooses_no_expert():
+    def careless(*arguments):
+        shares, chosen = route(*arguments)
+        return shares, chosen.masked_fill(shares.isnan(), COUNT)
+
+    with pytest.raises(Mismatch):
+        Kernels({route: careless}).test(route, SelfTests(DEVICE, torch.float32), Routing(3), COUNT, COUNT)
 
 
 @pytest.mark.parametrize(

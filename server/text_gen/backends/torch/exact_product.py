@@ -15,7 +15,7 @@ ROW_COUNTS = (8, 256, 2048)
 def _test(tests: SelfTests, kernel: Callable[..., Tensor], weight: Tensor, bias: Tensor | None, rows: int) -> None:
     x = tests.values(rows, weight.shape[1])
     # All as one row, since a row of very few outputs may be near zero by chance.
-    require_close(kernel(x, weight, bias).flatten(), exact_matmul(x, weight, bias).flatten())
+    require_close(tests.run_tuned(kernel, x, weight, bias).flatten(), exact_matmul(x, weight, bias).flatten())
 
 
 def _cases(shapes: Shapes) -> Cases:

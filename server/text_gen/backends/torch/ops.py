@@ -193,7 +193,7 @@ def _test_matmul(
     x, stride = tests.values(counts[-1], own.weight.shape[1]), 7
     expected = matmul(x[::stride], own, gating)
     for rows in counts:
-        actual = kernel(x[:rows], own, gating)[::stride]
+        actual = tests.run_tuned(kernel, x[:rows], own, gating)[::stride]
         require_close(actual, expected[: len(actual)])
 
 

@@ -1,11 +1,12 @@
 """What self-tests share. Each runs a kernel beside its reference on a small random input, and raises if they differ."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from text_gen.backends.torch.device import Device
+from text_gen.backends.torch.device import Device, GpuDevice
 
 
 class Mismatch(Exception):
@@ -38,3 +39,12 @@ class SelfTests:
     def values(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         values = torch.from_numpy(self.random.standard_normal(shape, np.float32))
         return values.to(self.device.where, dtype or self.dtype)
+
+    def run_tuned(self, kernel: Callable[..., torch.Tensor], x: torch.Tensor, *rest: object) -> torch.Tensor:
+        """Autotuning on these operands would leave the right result in the memory that the kernel gets next.
+
+        That would hide whatever the winner fails to write, or reads too early. So it is done on other values.
+        """
+        if isinstance(self.device, GpuDevice) and self.device.specs.can_time:
+            kernel(-x, *rest)
+        return kernel(x, *rest)

@@ -71,6 +71,10 @@ def _test_route(
     ]
     for actual, expected in zip(kernel(logits, routing, *vectors), route(logits, routing, *vectors), strict=True):
         require_close(actual.float(), expected.float())
+    # Rows that pad a batch may hold NaN. Their choices become addresses, so they must be different experts too.
+    chosen = kernel(logits.fill_(torch.nan), routing, *vectors)[1]
+    found = (chosen.unsqueeze(2) == torch.arange(count, device=chosen.device)).any(1).sum(1).float()
+    require_close(found, torch.full_like(found, routing.top_k))
 
 
 def _route_cases(shapes: Shapes) -> Cases:
@@ -108,7 +112,7 @@ def _test_experts(
     shares, chosen = scores.softmax(1).topk(top_k)
     some = slice(None, None, -(-tokens // _COMPARED_TOKENS))
     expected = mix_experts(x[some], shares[some], chosen[some], experts, Terms())
-    require_close(kernel(x, shares, chosen, experts, Terms())[some], expected)
+    require_close(tests.run_tuned(kernel, x, shares, chosen, experts, Terms())[some], expected)
 
 
 def _expert_cases(shapes: Shapes) -> Cases:

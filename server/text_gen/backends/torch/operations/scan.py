@@ -102,7 +102,8 @@ def scan_tokens(weights: ScanWeights, spans: Spans, states: Tensor, out: Tensor,
     spans.write(states, state)
 
 
-@has_triton_kernel("chunked_scan", _test, partial(_cases, (70, 2)), takes_specs=True)
+# With three chunks, the kernel reuses a stage of its pipeline.
+@has_triton_kernel("chunked_scan", _test, partial(_cases, (2 * _CHUNK + 6, 2)), takes_specs=True)
 def scan_chunks(weights: ScanWeights, spans: Spans, states: Tensor, out: Tensor, qkv: Tensor, steps: Tensor) -> None:
     """The same by matrix products: tokens attend to each other inside a chunk, and the state moves once for each."""
     for span in spans.each():
