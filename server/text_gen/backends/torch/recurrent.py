@@ -5,6 +5,7 @@ A state cannot be cut back. So drafts are run without writing it, and the accept
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -34,12 +35,13 @@ def run_recurrent(
             kernel(spans, states, out, *operands)
     if drafts:
         held = [operand.index_select(0, draft_tokens) for operand in operands]
-        own = out.new_empty(len(draft_tokens) + 1, out.shape[1])
-        for_tokens(replace(drafts, advances=False), states, own, *held)
+        # Every layer's `accept` lives until the step is verified, so it keeps no output.
+        new_output = partial(torch.empty, len(draft_tokens) + 1, out.shape[1], dtype=out.dtype, device=out.device)
+        for_tokens(replace(drafts, advances=False), states, own := new_output(), *held)
         out.index_copy_(0, draft_tokens, own[:-1])
 
         def accept(counts: Tensor) -> None:
-            for_tokens(replace(drafts, counts=counts.index_select(0, draft_rows)), states, own, *held)
+            for_tokens(replace(drafts, counts=counts.index_select(0, draft_rows)), states, new_output(), *held)
 
         context.on_accept.append(accept)
     return out[:-1]
