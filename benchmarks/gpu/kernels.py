@@ -187,6 +187,5 @@ _starts = count()
 @cache
 def _values(inputs: int) -> NDArray[Any]:
     """Scaled so that a product of so many inputs is near 1."""
-    return (np.random.default_rng(inputs).standard_normal(1 << 21, np.float32) * inputs**-0.5).astype(
-        ml_dtypes.bfloat16
-    )
+    values: NDArray[Any] = np.random.default_rng(inputs).standard_normal(1 << 21, np.float32) * inputs**-0.5
+    return values.astype(ml_dtypes.bfloat16)
