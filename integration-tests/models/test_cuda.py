@@ -1,5 +1,7 @@
 """`--device cuda` through the whole product."""
 
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,6 +31,22 @@ def test_after_a_failed_capture_the_shards_start_again_without_graphs(tmp_path):
     assert server.log.count("again without CUDA graphs") == 1 and "operation not permitted" in server.log
     tokens = details["prefill"] + details["tokens"]
     assert_matches(tmp_path, [token["id"] for token in tokens], [token["logprob"] for token in tokens[1:]])
+
+
+def test_a_stream_goes_on_if_the_new_shard_has_blocks_of_another_size(tmp_path):
+    """As when it chooses another attention."""
+    (size := tmp_path / "size").write_text("32")
+    folder, prompt = save_tiny(tmp_path / "model", **LLAMA), as_text(random_ids(40))
+    flags = "--device", "cuda", "--dtype", "float32", "--cuda-graphs", 0, "--speculate", 0
+    parameters = {"max_new_tokens": 200, "min_new_tokens": 200, "do_sample": True, "seed": 1}
+    with Server(*flags, model=folder, env=STAND_IN_GPU | {"BLOCK_SIZE_FILE": size}) as server:
+        expected = [token["id"] for token in server.generate(prompt, details=True, **parameters)["details"]["tokens"]]
+        size.write_text("256")
+        shard, events = server.children()["shard 0"], server.generate_stream(prompt, **parameters)
+        first = next(events)
+        os.kill(shard, signal.SIGKILL)
+        assert [event["token"]["id"] for event in (first, *events)] == expected
+        assert server.generate(prompt, max_new_tokens=1) and server.metrics()["shard_restarts"] == 1
 
 
 def ask_all(server):

@@ -112,6 +112,12 @@ impl Limits {
         })
     }
 
+    /// Whether that cache holds the longest request.
+    pub fn are_met_by(&self, shard: &StartResponse) -> bool {
+        let longest = self.max_total_tokens as usize;
+        check_groups(shard).is_ok() && self.scheduler_config(shard).longest_sequence(1, longest) >= longest
+    }
+
     pub fn scheduler_config(&self, shard: &StartResponse) -> Config {
         scheduler_config(&self.flags, shard, self.prefill_tokens)
     }

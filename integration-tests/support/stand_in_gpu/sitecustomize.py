@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 if "prepare" in sys.orig_argv:
     from text_gen import gpus
@@ -15,6 +16,11 @@ elif "serve" in sys.orig_argv:
     from text_gen.backends.torch import device, gpu, stand_in
 
     gpu.claim, device.CudaDevice = lambda rank: torch.device("cpu"), lambda where: stand_in.StandInDevice()
+
+    if "BLOCK_SIZE_FILE" in os.environ:
+        from text_gen.backends.torch.attention.sdpa import SdpaAttention
+
+        SdpaAttention.block_size = int(Path(os.environ["BLOCK_SIZE_FILE"]).read_text())
 
     if "VOID_CAPTURES" in os.environ:
 

@@ -52,23 +52,24 @@ impl Starter {
     ) -> Result<(Replica, Arc<ReplicaInfo>), Failure> {
         let request = limits::start_request(&self.flags, vocabulary.size, vocabulary.end_ids);
         let mut first = self.info.lock().await;
-        let (ranks, info) = match first.clone() {
+        let (ranks, shard, info) = match first.clone() {
             None => {
                 let (ranks, shard) = Ranks::start(&group, request).await?;
                 let limits = Limits::resolve(&self.flags, &shard)?;
                 let info = first.insert(Arc::new(ReplicaInfo { ranks: group.addresses.len(), shard, limits })).clone();
                 drop(first);
-                (ranks, info)
+                (ranks, info.shard.clone(), info)
             }
             Some(info) => {
                 drop(first);
                 let request = StartRequest { cache_tokens: Some(info.limits.cache_tokens), ..request };
                 let (ranks, shard) = Ranks::start(&group, request).await?;
-                check_compatible(&info.shard, shard)?;
-                (ranks, info)
+                let expected = expected_of(&info, &shard);
+                check_compatible(&expected, shard)?;
+                (ranks, expected, info)
             }
         };
-        let scheduler = Scheduler::new(info.limits.scheduler_config(&info.shard));
+        let scheduler = Scheduler::new(info.limits.scheduler_config(&shard));
         let chunk_sizer = ChunkSizer::new(self.flags.max_batch_prefill_tokens);
         let speculator =
             Speculator::new(info.limits.max_drafts, info.shard.pipeline_depth > 1, info.limits.draft_source);
@@ -77,6 +78,15 @@ impl Starter {
         warm_up(&mut replica, &info, vocabulary.sample).await?;
         Ok((replica, info))
     }
+}
+
+/// GPUs choose their attention by timing, and with it the size of a block. So that may differ, if the requests still fit.
+fn expected_of(info: &ReplicaInfo, later: &StartResponse) -> StartResponse {
+    let first = info.shard.clone();
+    if later.block_size == first.block_size || !info.limits.are_met_by(later) {
+        return first;
+    }
+    StartResponse { block_size: later.block_size, pool_blocks: later.pool_blocks.clone(), ..first }
 }
 
 /// Open requests were checked against the first group's limits, and must go on as they began.
