@@ -125,9 +125,9 @@ def _check_attentions(subject: Subject, tiny: bool, device: GpuDevice) -> list[R
         except selection.Unsupported as reason:
             return f"not used, since {reason}"
 
-    return [
-        check(f"{name} attention for {subject.title}", partial(run_if_supported, name)) for name in selection.ATTENTIONS
-    ]
+    # The libraries have no kernels for a CPU.
+    names = ("triton", "sdpa") if tiny else selection.ATTENTIONS
+    return [check(f"{name} attention for {subject.title}", partial(run_if_supported, name)) for name in names]
 
 
 def _check_sampler(size: int, device: GpuDevice) -> list[Record]:

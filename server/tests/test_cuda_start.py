@@ -15,6 +15,7 @@ import pytest
 import torch
 from checkpoints import assert_matches, random_ids, save_tiny
 from driving import admit, complete, load_cuda, start_engine, step
+from families import save_case
 
 from text_gen import gpus
 from text_gen.backends.base import BatchLimits
@@ -47,6 +48,12 @@ def test_a_t4_gets_plain_torch_and_float16(folder, flash_attn, caplog):
     with pytest.raises(Failure, match="--dtype bfloat16 cannot be used"):
         StandInDevice(T4).choose_dtype("bfloat16", "bfloat16")
     assert StandInDevice().choose_dtype("bfloat16", None) == "bfloat16"
+
+
+def test_tritons_kernels_can_be_turned_off(folder, monkeypatch, caplog):
+    monkeypatch.setenv("TEXT_GEN_TRITON", "0")
+    backend = load_cuda(folder)
+    assert (backend.kernels, backend.attention.name) == (Kernels(), "sdpa") and "TEXT_GEN_TRITON is 0" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["another package", "wrong answer"])
@@ -199,6 +206,19 @@ def test_room_is_kept_for_the_output_of_every_graph(folder, flash_attn, without_
         return backend.free_bytes()
 
     assert room(1, 2, 8) - room(6, 7, 8) >= 10 * json.loads((folder / "config.json").read_text())["hidden_size"] * 2
+
+
+def test_room_is_kept_for_what_recurrent_layers_hold_of_drafts(tmp_path, without_triton):
+    save_case(tmp_path, "lfm2")
+
+    def room(max_drafts):
+        backend = load_cuda(tmp_path, "float16", graph_sizes=(), max_drafts=max_drafts)
+        backend.prepare(BatchLimits(8, 48, 16))
+        return backend.free_bytes()
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    each = 2 * config["hidden_size"] * config["layer_types"].count("conv")
+    assert [room(0) - room(drafts) for drafts in (3, 100)] == [24 * each, 40 * each]
 
 
 def test_running_out_of_memory_names_the_step_and_the_flags(folder, without_triton, monkeypatch):

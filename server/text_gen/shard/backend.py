@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 
 
 def load_backend(config: Config, options: ShardOptions, progress: Progress) -> Backend:
-    if options.capture_failed:
-        options = replace(options, gpu=replace(options.gpu, graph_sizes=()))
+    graph_sizes = () if options.capture_failed else options.gpu.graph_sizes
+    options = replace(options, gpu=replace(options.gpu, graph_sizes=graph_sizes, max_drafts=options.speculate))
     rank, quantize = Rank(options.rank, options.shards), options.quantize
     try:
         whole = models.describe(config, Rank(), trust_remote_code=options.trust_remote_code)

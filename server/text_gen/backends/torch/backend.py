@@ -139,6 +139,11 @@ class TorchBackend:
         return self.cache_layout.total_bytes(1, self._limits.max_num_seqs)
 
     @property
+    def _most_drafts(self) -> int:
+        slots, tokens, _ = self._limits
+        return max(min(slots * self._options.max_drafts, tokens - slots), 0)
+
+    @property
     def _largest_graph(self) -> int:
         return max([0, *self._decode_sizes, *self._piecewise_sizes])
 
@@ -176,6 +181,7 @@ class TorchBackend:
             step = device.peak_bytes(lambda: self._dummy_run(counts))
             decodes = self._dummy_context(1, max(self._largest_graph - 1, 0))
             hidden = self._runner.hidden_of(decodes)
+            drafts = self._most_drafts * decodes.bytes_per_draft
             graph = device.peak_bytes(lambda: self._runner.hidden_of(decodes))
         attention = max((self.attention.spare_bytes(heads, length) for heads in self._layers), default=0)
         sizes = [*self._decode_sizes, *self._piecewise_sizes, *(self._decode_sizes if self._draft else ())]
@@ -183,7 +189,7 @@ class TorchBackend:
         row = hidden.nbytes // len(hidden) + 4 * sum(self._table_widths())
         outside_torch, fraction = _UNCOUNTED_BYTES + _BYTES_PER_GRAPH * len(sizes), self._options.memory_fraction
         # Steps of many sizes leave gaps in torch's pool, and so do graphs in theirs.
-        reserved = step * 5 // 4 + attention + 2 * graph + sum(sizes) * row + outside_torch
+        reserved = step * 5 // 4 + attention + drafts + 2 * graph + sum(sizes) * row + outside_torch
         free = device.free_bytes(fraction)
         # Each pool has a block more than requests can use.
         room = free - reserved - sum(self.cache_layout.block_bytes)

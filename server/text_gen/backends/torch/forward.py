@@ -33,6 +33,8 @@ class ForwardContext:
     graph_break: Callable[[Hashable, BySequence, Sequence[Tensor]], Tensor] | None = None
     # Each advances a layer's recurrent state over the accepted drafts, given how many those are in each row.
     on_accept: list[Callable[[Tensor], None]] = field(default_factory=list, init=False)
+    # What those keep of each draft until then.
+    bytes_per_draft: int = field(default=0, init=False)
     _rotations: dict[Rope, Tensor] = field(default_factory=dict, init=False)
 
     def attend(

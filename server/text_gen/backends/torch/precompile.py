@@ -52,7 +52,8 @@ def fault_in(kernel: str, error: Exception) -> Failure:
     why = str(error).strip().partition("\n")[0]
     remedy = (
         "The GPU takes no more work from this process. Please report it with the GPU's name and the versions of torch "
-        "and Triton. If the kernel is an attention's, pass another --attention"
+        "and Triton. If the kernel is an attention's, pass another --attention. Else set TEXT_GEN_TRITON=0, to use "
+        "plain torch"
     )
     return Failure(f"The self-test of {kernel} faulted the GPU", why, remedy)
 

@@ -33,6 +33,7 @@ def run_recurrent(
     for kernel, spans in ((for_tokens, decodes), (for_chunks, chunks)):
         if spans:
             kernel(spans, states, out, *operands)
+    context.bytes_per_draft += sum(operand.nbytes // len(operand) for operand in operands)
     if drafts:
         held = [operand.index_select(0, draft_tokens) for operand in operands]
         # Every layer's `accept` lives until the step is verified, so it keeps no output.

@@ -218,6 +218,8 @@ def _require_ampere(specs: Specs) -> None:
 
 def _prepare_triton(specs: Specs) -> None:
     _require_ampere(specs)
+    if os.environ.get("TEXT_GEN_TRITON") == "0":
+        raise Unsupported("TEXT_GEN_TRITON is 0")
     # Its default changes between releases, and it warns of that.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     kernel_cache()

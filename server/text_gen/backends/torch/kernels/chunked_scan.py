@@ -6,11 +6,13 @@ them. Queries and keys are never scaled, so that they stay exact in their type: 
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from text_gen.backends.torch import tuning
 from text_gen.backends.torch.device import Specs
 from text_gen.backends.torch.kernels.common import dot, tiles
 from text_gen.backends.torch.kernels.launch import Chained, await_previous
@@ -28,6 +30,7 @@ from text_gen.layers.scan import Scan
 
 # The `factors` of a head have these rows, with a value for each token.
 _SO_FAR, _READ, _RECALL, _TO_END, _FACTORS = map(tl.constexpr, range(5))
+_TIMED_TOKENS = 2048
 
 
 @triton.jit
@@ -192,9 +195,20 @@ class Tiles(NamedTuple):
     stages: int = 2
 
 
-def _tiles(specs: Specs, scan: Scan) -> Tiles:
-    """The largest that spill no registers. Only Hopper's tensor cores take both operands from shared memory."""
-    return Tiles(64, 32 if scan.key_dim <= 128 else 16) if specs.capability[0] == 9 else Tiles(32, 16)
+def _candidates(specs: Specs, scan: Scan) -> list[Tiles]:
+    """Those that spill no registers. Only Hopper's tensor cores take both operands from shared memory."""
+    larger = [Tiles(64, 32)] * (scan.key_dim <= 128) + [Tiles(64, 16)] if specs.capability[0] == 9 else []
+    return [*larger, Tiles(32, 16)]
+
+
+def _typical_prompt(
+    states: Tensor, out: Tensor, qkv: Tensor, steps: Tensor
+) -> tuple[Spans, Tensor, Tensor, Tensor, Tensor]:
+    """It leaves the states alone."""
+    zero, one, count = (qkv.new_full([1], value, dtype=torch.int64) for value in (0, 1, _TIMED_TOKENS))
+    spans = Spans(zero, one, zero, count, np.zeros(1, np.int64), np.array([_TIMED_TOKENS]), advances=False)
+    out, qkv, steps = (own.new_empty(_TIMED_TOKENS, own.shape[1]).normal_() for own in (out, qkv, steps))
+    return spans, states, out, qkv, steps
 
 
 def scan_chunks(
@@ -204,7 +218,21 @@ def scan_chunks(
         # Queries and keys would need more terms, for which there are no registers.
         scan_tokens(weights, spans, states, out, qkv, steps)
         return
-    scan, tokens, tile = weights.scan, qkv.shape[0], _tiles(specs, weights.scan)
+    samples: list[tuple[Spans, Tensor, Tensor, Tensor, Tensor]] = []
+
+    def run(tile: Tiles) -> None:
+        if not samples:
+            samples.append(_typical_prompt(states, out, qkv, steps))
+        _scan_in_tiles(tile, weights, *samples[0])
+
+    key, candidates = ("scan", head_constants(weights.scan)), _candidates(specs, weights.scan)
+    _scan_in_tiles(tuning.fastest(specs, key, candidates, run), weights, spans, states, out, qkv, steps)
+
+
+def _scan_in_tiles(
+    tile: Tiles, weights: ScanWeights, spans: Spans, states: Tensor, out: Tensor, qkv: Tensor, steps: Tensor
+) -> None:
+    scan, tokens = weights.scan, qkv.shape[0]
     factors = out.new_empty(scan.num_heads, _FACTORS.value, tokens)
     scores = qkv.new_empty(scan.num_heads, tokens, 2 * tile.chunk)
     prepared = factors, scores, torch.empty_like(scores) if scan.is_delta_rule else None, tokens
