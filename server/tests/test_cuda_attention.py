@@ -9,13 +9,13 @@ import pytest
 import torch
 from paged_contracts import install, varlen_attn
 
-from text_gen.backends.torch.attention import tiled
 from text_gen.backends.torch.attention.reference import SELF_TEST_BATCHES, self_test
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import LayerCache
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.inputs import AttentionMetadata
+from text_gen.backends.torch.kernels import tiled_attention
 from text_gen.backends.torch.operations.latent import attend_latents, rotate_and_cache_latents
 from text_gen.backends.torch.selection import Unsupported, choose_attention, make_attention, triton_kernels
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests
@@ -88,10 +88,14 @@ def test_latents_are_rotated_and_cached(self_tests, kernels, interleaved):
 def test_few_queries_share_their_keys_among_many_processors(
     self_tests, monkeypatch, heads, counts, lengths, least_splits
 ):
-    splits, attend = [], tiled.attend
-    monkeypatch.setattr(tiled, "attend", lambda *arguments: splits.append(arguments[2].most) or attend(*arguments))
-    monkeypatch.setattr(tiled, "_OVERHEAD_KEYS", 0)
-    self_test(self_tests, tiled.TritonAttention(DEVICE.specs._replace(processors=132)), heads, counts, lengths)
+    splits, attend = [], tiled_attention.attend
+    monkeypatch.setattr(
+        tiled_attention, "attend", lambda *arguments: splits.append(arguments[2].most) or attend(*arguments)
+    )
+    monkeypatch.setattr(tiled_attention, "_OVERHEAD_KEYS", 0)
+    self_test(
+        self_tests, tiled_attention.TritonAttention(DEVICE.specs._replace(processors=132)), heads, counts, lengths
+    )
     assert splits[-1] >= least_splits
 
 
@@ -167,10 +171,12 @@ def test_a_start_sees_a_kernel_that_is_wrong_only_in_long_loops(monkeypatch):
         out = SdpaAttention().prefill(operands.queries, LayerCache(GROUPED, *operands[1:3], None), operands.metadata)
         return out * (operands.metadata.seq_lens_cpu.max() <= 512 * splits.most)
 
-    monkeypatch.setattr(tiled, "attend", attend)
-    monkeypatch.setattr(tiled, "_OVERHEAD_KEYS", 0)
+    monkeypatch.setattr(tiled_attention, "attend", attend)
+    monkeypatch.setattr(tiled_attention, "_OVERHEAD_KEYS", 0)
     device = StandInDevice(DEVICE.specs._replace(processors=132))
-    self_test(SelfTests(device, torch.float32), tiled.TritonAttention(device.specs), GROUPED, *SELF_TEST_BATCHES[0])
+    self_test(
+        SelfTests(device, torch.float32), tiled_attention.TritonAttention(device.specs), GROUPED, *SELF_TEST_BATCHES[0]
+    )
     with pytest.raises(Failure, match="triton cannot be used"):
         choose_attention("triton", [GROUPED], torch.float32, device, Collectives())
 

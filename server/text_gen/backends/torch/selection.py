@@ -152,7 +152,7 @@ def make_attention(name: str, specs: Specs, dtype: torch.dtype, layers: list[Hea
         return SdpaAttention()
     if name == "triton":
         _prepare_triton(specs)
-        from text_gen.backends.torch.attention.tiled import TritonAttention
+        from text_gen.backends.torch.kernels.tiled_attention import TritonAttention
 
         return TritonAttention(specs)
     _require_ampere(specs)

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache. `tiled` implements it in Triton, and so does an adapter for each library."""
+"""Causal attention over the paged cache: what our Triton kernel and the adapter for each library implement."""
 
 from typing import Protocol
 

@@ -4,13 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from text_gen.backends.torch.attention.tiled import attend_tuned
 from text_gen.backends.torch.device import Specs
 from text_gen.backends.torch.inputs import AttentionMetadata
 from text_gen.backends.torch.kernels.attention import Operands
 from text_gen.backends.torch.kernels.common import power_of_two, tiles
 from text_gen.backends.torch.kernels.launch import Chained, await_previous, release_next
 from text_gen.backends.torch.kernels.rotary import HEADS_AT_ONCE, move_heads
+from text_gen.backends.torch.kernels.tiled_attention import attend_tuned
 from text_gen.layers.latent import LatentHeads
 
 
