@@ -28,7 +28,7 @@ def serve_natively(folder, dtype, caplog, quantize=None):
 
 
 def routes(folder):
-    return bool(find_all(MoE, describe(folder)))
+    return any(moe.routing.top_k < moe.count for moe in find_all(MoE, describe(folder)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -42,7 +42,9 @@ def test_a_native_model_matches_transformers(tmp_path, caplog, case, dtype):
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("case", ["llama", "gpt2", "mixtral", "gpt_oss", "qwen3_next", "deepseek_v3"])
 def test_a_quantized_model_matches_transformers(tmp_path, caplog, case, quantize, dtype):
-    folder = save_case(tmp_path / "model", case)
+    # In this model, rounding gives an early token other experts, which moves all later logprobs. So it gets all five.
+    options = {"num_experts_per_tok": 5} if (case, dtype) == ("mixtral", "bfloat16") else {}
+    folder = save_case(tmp_path / "model", case, **options)
     answers = serve_natively(folder, dtype, caplog, quantize)
     print(require_accuracy(answers, load_reference(rounded(folder, quantize)), dtype, routes=routes(folder)))
 

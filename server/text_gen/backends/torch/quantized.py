@@ -120,7 +120,7 @@ class Quantized:
         """Changes activations as the weights were changed. In a stack, `matrices` says which one each row meets."""
         if not self.form.rotated:
             return x
-        return self._rotated((x * (self.input_scales if matrices is None else self.input_scales[matrices])).to(x.dtype))
+        return self._rotated(x * (self.input_scales if matrices is None else self.input_scales[matrices])).to(x.dtype)
 
     def _grouped(self, values: Tensor) -> Tensor:
         padding = -values.shape[-1] % self.group

@@ -45,8 +45,8 @@ def _rotate_inputs(
     if matrices is not None:
         input_scales += tl.load(matrices + row).to(tl.int64) * INPUTS
     values = tl.load(x + row // REPEATS * INPUTS + columns, columns < INPUTS, 0.0).to(tl.float32)
-    values = narrow(values * tl.load(input_scales + columns, columns < INPUTS, 0.0), out.dtype.element_ty)
-    values = narrow(rotated(values.to(tl.float32), GROUP), out.dtype.element_ty)
+    values *= tl.load(input_scales + columns, columns < INPUTS, 0.0)
+    values = narrow(rotated(values, GROUP), out.dtype.element_ty)
     tl.store(out + row * PADDED + columns, values, columns < PADDED)
 
 
