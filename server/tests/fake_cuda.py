@@ -55,6 +55,8 @@ GPUS = {
 STORED_FORMS = {"w4a16": Integers(4, rotated=False), "fp8": Fp8(), "fp8-blocks": Fp8(128, grouped=True)}
 # What the steps have asked of the GPU.
 COUNTS = Counter()
+# The variants of kernels that have run since this was cleared, in graphs too.
+LAUNCHED = set()
 
 
 class FakeDevice(StandInDevice):
@@ -71,10 +73,17 @@ class FakeDevice(StandInDevice):
 
     def capture(self, work):
         before = COUNTS["launches"]
+        LAUNCHED.clear()
         with OnlyTheGpu():
             output = work()
         held, COUNTS["launches"] = COUNTS["launches"] - before, before
-        return partial(COUNTS.update, replays=1, launches_in_graphs=held), output
+        variants = set(LAUNCHED)
+
+        def replay():
+            COUNTS.update(replays=1, launches_in_graphs=held)
+            LAUNCHED.update(variants)
+
+        return replay, output
 
 
 class OnlyTheGpu(TorchDispatchMode):
@@ -135,8 +144,6 @@ class Compiler:
 
     def __init__(self, capability):
         self.capability, self.variants, self.tuned = capability, {}, set()
-        # The keys of the variants that were launched since this was cleared.
-        self.launched = set()
         self._is_optional = False
         triton.runtime.driver.set_active(self)
 
@@ -160,7 +167,7 @@ class Compiler:
             name = f"{function.__name__}({values}, warps={options.num_warps}, stages={options.num_stages})"
             build = partial(compile_now, function, key, signature, device, constants, options, *rest)
             self.variants.setdefault((function, key), Variant(name, build)).is_optional &= self._is_optional
-            self.launched.add((function, key))
+            LAUNCHED.add((function, key))
 
         with (
             patch.multiple(triton.JITFunction, run=launch, _do_compile=note),
@@ -293,16 +300,16 @@ def main():
         with compiler.installed:
             engine = start(arguments.model, arguments.dtype, specs, "triton")
             warmed, tuned = set(compiler.variants), set(compiler.tuned)
-            compiler.launched.clear()
+            LAUNCHED.clear()
             run_steps(engine)
             counts = count_decode(engine)
         faults += [f"{specs.name}: {key} is not tuned during the start" for key in compiler.tuned - tuned]
         for key, variant in compiler.variants.items():
             own = [] if key in warmed else ["is not compiled during the start"]
-            if arguments.compile == "all" or (arguments.compile == "steps" and key in compiler.launched):
+            if arguments.compile == "all" or (arguments.compile == "steps" and key in LAUNCHED):
                 own += variant.faults(specs)
             faults += [f"{specs.name}: {variant.name} {fault}" for fault in own]
-        modules = sorted({function.__module__.rpartition(".")[2] for function, _ in compiler.launched})
+        modules = sorted({function.__module__.rpartition(".")[2] for function, _ in LAUNCHED})
         print(json.dumps({"gpu": specs.name, "variants": len(warmed), "modules": modules, "decode": counts}))
     return "\n".join(faults) or None
 

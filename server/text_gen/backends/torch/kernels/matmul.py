@@ -143,6 +143,7 @@ def multiply_in_tiles(x: Tensor, own: LinearWeights, gating: Activation | None, 
         (outputs, inputs, *layout, *activation, inputs % tiling.inputs == 0, most_splits(tiling), *tiling[:4]),
         tiling.warps,
         tiling.stages,
+        tiling.registers,
     )
     return out
 

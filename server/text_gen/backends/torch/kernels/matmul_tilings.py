@@ -20,6 +20,7 @@ class Tiling(NamedTuple):
     warps: int = 4
     # The programs that share a tile's inputs. Only this needs no compile of its own.
     splits: int = 1
+    registers: int | None = None
 
 
 # By the most rows. For narrow weights the first must fit 99 KiB of shared memory, and all have at least 64 outputs:
@@ -74,4 +75,6 @@ def _with_splits(specs: Specs, tiling: Tiling, rows: int, outputs: int, inputs: 
     programs = tiles(rows, tiling.rows) * tiles(outputs, tiling.outputs)
     most = min(most_splits(tiling), inputs // (2 * tiling.inputs))
     counts = (max(min(share * specs.processors // programs, most), 1) for share in (2, 1, 4))
-    return [tiling._replace(splits=count) for count in dict.fromkeys(counts)]
+    # Left to itself, the compiler for Blackwell spills a few registers to fit more programs.
+    registers = 255 if specs.capability >= (10, 0) else None
+    return [tiling._replace(splits=count, registers=registers) for count in dict.fromkeys(counts)]
