@@ -57,13 +57,13 @@ def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", qu
     return CpuBackend(model, Loader(model, arranged(folder)), dtype, rank, group)
 
 
-def load_cuda(folder, dtype="float32", device=None, collectives=None, quantize=None, **options):
+def load_cuda(folder, dtype="float32", device=None, collectives=None, quantize=None, max_drafts=0, **options):
     """A native model on the torch runner, by default with the CPU standing in for a GPU."""
     collectives = collectives or Collectives()
     model = describe(folder, collectives.rank, quantize)
     fill = partial(Weights.load, loader=Loader(model, arranged(folder, through_torch=True)))
     options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
-    return load_native(model, fill, dtype, device or StandInDevice(), collectives, options)
+    return load_native(model, fill, dtype, device or StandInDevice(), collectives, options, max_drafts=max_drafts)
 
 
 def load_from_transformers(folder, dtype, device, collectives=None, **options):

@@ -22,8 +22,6 @@ class GpuOptions:
     """The share of each GPU's memory that its shard may use: above 0, and at most 1."""
     graph_sizes: tuple[int, ...] | None = None
     """The batch sizes to capture as CUDA graphs, in rising order. Empty turns capture off; None covers all slots."""
-    max_drafts: int = 8
-    """The most draft tokens in a row, which is `--speculate`."""
 
 
 @dataclass(frozen=True, kw_only=True)

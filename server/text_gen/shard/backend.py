@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 
 
 def load_backend(config: Config, options: ShardOptions, progress: Progress) -> Backend:
-    graph_sizes = () if options.capture_failed else options.gpu.graph_sizes
-    options = replace(options, gpu=replace(options.gpu, graph_sizes=graph_sizes, max_drafts=options.speculate))
+    if options.capture_failed:
+        options = replace(options, gpu=replace(options.gpu, graph_sizes=()))
     rank, quantize = Rank(options.rank, options.shards), options.quantize
     try:
         whole = models.describe(config, Rank(), trust_remote_code=options.trust_remote_code)
@@ -48,7 +48,7 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
 
         device, collectives = _claim_device(options, rank)
         dtype, fill = device.choose_dtype(loader.stored_dtype, options.dtype), partial(Weights.load, loader=loader)
-        return load_native(model, fill, dtype, device, collectives, options.gpu, draft)
+        return load_native(model, fill, dtype, device, collectives, options.gpu, draft, options.speculate)
     return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options), draft)
 
 

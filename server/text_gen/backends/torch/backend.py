@@ -55,9 +55,11 @@ class TorchBackend:
         collectives: Collectives,
         options: GpuOptions,
         draft: Draft | None = None,
+        max_drafts: int = 0,
     ) -> None:
+        """`max_drafts` is the most in a row. Only recurrent layers need memory for them."""
         self._model, self._device, self._collectives, self._options = model, device, collectives, options
-        self._layers, self.attention = model.shapes.layers, attention
+        self._layers, self.attention, self._max_drafts = model.shapes.layers, attention, max_drafts
         self.kernels = selection.choose_kernels(model.shapes, model.dtype, device)
         self._draft, self._draft_kernels = draft, self.kernels
         if draft and draft.cache_specs:
@@ -141,7 +143,7 @@ class TorchBackend:
     @property
     def _most_drafts(self) -> int:
         slots, tokens, _ = self._limits
-        return max(min(slots * self._options.max_drafts, tokens - slots), 0)
+        return max(min(slots * self._max_drafts, tokens - slots), 0)
 
     @property
     def _largest_graph(self) -> int:

@@ -73,6 +73,7 @@ def load_native(
     collectives: Collectives,
     options: GpuOptions,
     draft: DraftModel | None = None,
+    max_drafts: int = 0,
 ) -> TorchBackend:
     device.bind()
     layers, target = find_all(Heads, (decoder, draft and draft.decoder)), getattr(torch, dtype)
@@ -95,4 +96,4 @@ def load_native(
         width = decoder.vocabulary.head.inputs
         model.output, head.input = (HiddenStates(width, target, device.where) for _ in range(2))
         source = Draft(head, find_all(Rope, decoder.mtp), [], (model.output, head.input))
-    return TorchBackend(model, attention, device, collectives, options, source)
+    return TorchBackend(model, attention, device, collectives, options, source, max_drafts)
