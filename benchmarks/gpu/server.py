@@ -37,8 +37,8 @@ class Server:
             time.sleep(0.01)
         warnings = re.findall(r" (?:WARN|ERROR) +shard .*", log)
         if self.shape == TINY:
-            # The CPU stands in without Triton.
-            warnings = [line for line in warnings if "triton" not in line.lower()]
+            # The CPU stands in without Triton, and has no kernel for varlen_attn.
+            warnings = [line for line in warnings if not re.search("(?i)triton|varlen", line)]
         choices = re.findall(r"(?:Computing in|Captured|Keeping) .*", log)
         read, ready = (_time_of(log, words) for words in ("Read the weights", "Ready at"))
         times = {"seconds": ready - self.began, "seconds_after_weights": ready - read}
