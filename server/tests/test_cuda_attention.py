@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 from paged_contracts import install, varlen_attn
+from test_cuda_kernels import kernels as kernels
+from test_cuda_kernels import self_tests as self_tests
 
 from text_gen.backends.torch.attention.reference import SELF_TEST_BATCHES, self_test
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
@@ -17,7 +19,7 @@ from text_gen.backends.torch.forward import rotate_and_cache
 from text_gen.backends.torch.inputs import AttentionMetadata
 from text_gen.backends.torch.kernels import tiled_attention
 from text_gen.backends.torch.operations.latent import attend_latents, rotate_and_cache_latents
-from text_gen.backends.torch.selection import Unsupported, choose_attention, make_attention, triton_kernels
+from text_gen.backends.torch.selection import Unsupported, choose_attention, make_attention
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.errors import Failure
@@ -46,16 +48,6 @@ BEYOND["flash3"] = BEYOND["flash"] | {"alibi": "no ALiBi", "all at once": "no AL
 BEYOND["varlen"] = BEYOND["flash3"] | {"softcap": "no softcap"}
 # Counts and lengths: a first chunk, later ones that cross pages and tiles, and decodes.
 BATCHES = {"chunks": ([50, 2, 9], [50, 300, 65]), "decodes": ([1, 1, 1], [1, 290, 64])}
-
-
-@pytest.fixture(params=["bfloat16", pytest.param("float16", marks=thorough), pytest.param("float32", marks=thorough)])
-def self_tests(request):
-    return SelfTests(DEVICE, getattr(torch, request.param))
-
-
-@pytest.fixture
-def kernels():
-    return triton_kernels(DEVICE.specs)
 
 
 @pytest.fixture

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from test_cuda_kernels import kernels as kernels
+from test_cuda_kernels import self_tests as self_tests
 from test_cuda_products import fp8_rows
 
 from text_gen.backends.torch.fp8 import Float8
 from text_gen.backends.torch.operations.moe import Load, Terms, mix_experts
 from text_gen.backends.torch.quantized import Quantized
-from text_gen.backends.torch.selection import triton_kernels
-from text_gen.backends.torch.self_tests import SelfTests, require_close
+from text_gen.backends.torch.self_tests import require_close
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import ExpertWeights
 from text_gen.layers.forms import Fp8
@@ -16,16 +17,6 @@ from text_gen.layers.weights import ClampedSwiglu
 
 DEVICE = StandInDevice()
 thorough = pytest.mark.thorough
-
-
-@pytest.fixture(params=["bfloat16", pytest.param("float16", marks=thorough), pytest.param("float32", marks=thorough)])
-def self_tests(request):
-    return SelfTests(DEVICE, getattr(torch, request.param))
-
-
-@pytest.fixture
-def kernels():
-    return triton_kernels(DEVICE.specs)
 
 
 def random_stacks(self_tests, count, gated=True):
