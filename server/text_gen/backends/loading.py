@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import Fp8, Fp8Rows, IntegerRows
+from text_gen.layers.forms import Floats, Fp8, Fp8Rows, IntegerRows, Mixed
+from text_gen.layers.groupwise import GroupwiseRows
 from text_gen.layers.latent import HeadMatrix
 from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Matrix, Norm, Piece, find_all, linears
@@ -53,7 +54,20 @@ class Fp8Values:
         return MatrixValues.of([part.widened() for part in self.parts], self.bias)
 
 
-LoadedValues = MatrixValues | IntegerValues | Fp8Values
+@dataclass(frozen=True)
+class GroupwiseValues:
+    parts: list[GroupwiseRows]
+    bias: NDArray[np.float32] | None
+
+
+@dataclass(frozen=True)
+class MixedValues:
+    # Those of `Matrix.parts`.
+    parts: list["LoadedValues"]
+    bias: NDArray[np.float32] | None
+
+
+LoadedValues = MatrixValues | IntegerValues | GroupwiseValues | Fp8Values | MixedValues
 
 
 @dataclass(frozen=True)
@@ -108,13 +122,17 @@ class Loader:
         return dtypes.pop() if len(dtypes) == 1 else "float32"
 
     def _read_matrix(self, matrix: Matrix, dtype: str) -> LoadedValues:
-        stored = [piece.linear.weight.read(piece, self._tensors, dtype) for piece in matrix.pieces]
         bias = np.concatenate([self._bias(piece) for piece in matrix.pieces]) if matrix.has_bias else None
+        if isinstance(matrix.form, Mixed):
+            return MixedValues([self._read_matrix(part, dtype) for part in matrix.parts], bias)
+        if matrix.form != matrix.stored_form:
+            dtype = "float32"
+        stored = [piece.linear.weight.read(piece, self._tensors, dtype) for piece in matrix.pieces]
         if isinstance(matrix.form, Fp8):
             return Fp8Values([part for part in stored if isinstance(part, Fp8Rows)], bias)
-        if isinstance(matrix.stored_form, Fp8):
-            dtype = "float32"
-        parts = [part.widened() if isinstance(part, Fp8Rows) else part for part in stored]
+        if isinstance(stored[0], GroupwiseRows) and not isinstance(matrix.form, Floats):
+            return GroupwiseValues([part for part in stored if isinstance(part, GroupwiseRows)], bias)
+        parts = [part.widened() if isinstance(part, Fp8Rows | GroupwiseRows) else part for part in stored]
         if isinstance(matrix, HeadMatrix):
             parts = [matrix.arrange(parts[0], dtype)]
         if floats := [part for part in parts if isinstance(part, np.ndarray)]:

@@ -8,6 +8,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from text_gen.layers.groupwise import Groupwise, GroupwiseRows
+
 # The fewest weights along a row that share a scale in memory. A file's larger groups repeat their scale.
 GROUP = 32
 _LARGEST_GROUP = 128
@@ -113,6 +115,20 @@ class Fp8Rows:
         return values
 
 
-Form = Floats | Integers | Fp8
+@dataclass(frozen=True)
+class Mixed:
+    """That of a matrix whose rows have several forms, as Q, K and V have in most GGUF files. See `Matrix.parts`."""
+
+    # Each with its number of rows.
+    parts: tuple[tuple["Form", int], ...]
+
+    def __str__(self) -> str:
+        return str(max(self.parts, key=lambda part: part[1])[0])
+
+    def nbytes(self, outputs: int, inputs: int, float_bytes: int) -> int:
+        return sum(form.nbytes(rows, inputs, float_bytes) for form, rows in self.parts)
+
+
+Form = Floats | Integers | Groupwise | Fp8 | Mixed
 # What a reader yields. Floats are `(outputs, inputs)` with contiguous rows, and a back end rounds them if need be.
-Values = NDArray[Any] | IntegerRows | Fp8Rows
+Values = NDArray[Any] | IntegerRows | GroupwiseRows | Fp8Rows

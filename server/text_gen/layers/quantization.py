@@ -1,6 +1,6 @@
 """Puts quantized weights into a model's layers, and says which of them `--quantize` rounds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from text_gen.errors import Failure
@@ -44,11 +44,9 @@ def with_weights(model: Decoder, weights: Mapping[str, Weight]) -> Decoder:
     """Refuses weights that a back end could hold only by rounding them again."""
     model = replace_all(Linear, model, lambda linear: replace(linear, weight=weights.get(linear.name, linear.weight)))
     model = replace_all(Matrix, model, _unrounded_if_exact)
+    model = replace_all(Stack, model, lambda stack: _with_others(stack, weights))
     for matrix in count_matrices(model):
-        _require_one_form(linears(matrix))
         _require_whole_groups(matrix)
-    for stack in find_all(Stack, model):
-        _require_alike(stack, weights)
     return model
 
 
@@ -57,22 +55,13 @@ def _unrounded_if_exact(matrix: Matrix) -> Matrix:
     return replace_all(Dense, matrix, lambda _: Dense()) if matrix.exact else matrix
 
 
-def _require_one_form(fused: Sequence[Linear]) -> None:
-    first, *rest = fused
-    if other := next((linear for linear in rest if linear.weight.form != first.weight.form), None):
-        one, another = str(first.weight.form), str(other.weight.form)
-        why = f"`{first.name}` is in {one} and `{other.name}` in {another}{' with other scales' * (one == another)}"
-        why += ", but one kernel multiplies by both"
-        raise Failure("The model mixes kinds of weights", why, "Quantize both layers alike, or neither")
-
-
-def _require_alike(stack: Stack, weights: Mapping[str, Weight]) -> None:
+def _with_others(stack: Stack, weights: Mapping[str, Weight]) -> Stack:
+    others: dict[str, Weight] = {}
     for first in linears(stack.first):
         own = weights.get(first.name)
         # Most are the same object, which is quicker to see.
-        if other := next((name for name in stack.names(first) if weights.get(name) not in (own,)), None):
-            why = f"`{first.name}` and `{other}` are not quantized alike, but one kernel multiplies by both"
-            raise Failure("The model mixes kinds of weights", why, "Quantize all experts of a layer alike, or none")
+        others |= {name: weights.get(name, Dense()) for name in stack.names(first) if weights.get(name) not in (own,)}
+    return replace(stack, other_weights=others) if others else stack
 
 
 def _require_whole_groups(matrix: Matrix) -> None:

@@ -1,15 +1,17 @@
 """Descriptions of weights: where they are stored, and which part a rank takes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from text_gen.checkpoint.tensors import FLOATS, Tensor
-from text_gen.layers.forms import Floats, Form, Fp8, Values
+from text_gen.layers.forms import Floats, Form, Fp8, Mixed, Values
+from text_gen.layers.groupwise import Groupwise
 from text_gen.layers.split import Granularity
 
 
@@ -44,7 +46,7 @@ class Weight(Protocol):
     def tensors(self, linear: "Linear") -> dict[str, TensorSpec]: ...
 
     def read(self, piece: "Piece", tensors: Mapping[str, Tensor], dtype: str) -> Values:
-        """Reads only that piece, and loses nothing. Floats are converted to `dtype`."""
+        """Reads only that piece, in `piece.form`, and loses nothing. Floats are converted to `dtype`."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,11 @@ class Piece:
     inputs: range
     adds_bias: bool
 
+    @property
+    def form(self) -> Form:
+        form = self.linear.weight.form
+        return form.starting_at(self.inputs.start) if isinstance(form, Groupwise) else form
+
     def take_outputs(self, part: range) -> "Piece":
         return Piece(self.linear, self.outputs[part.start : part.stop], self.inputs, self.adds_bias)
 
@@ -160,16 +167,31 @@ class Matrix:
     @property
     def form(self) -> Form:
         form = self.stored_form
+        if self.exact and isinstance(form, Fp8 | Groupwise | Mixed):
+            return Floats()
         if not isinstance(form, Fp8):
             return form
-        if self.exact:
-            return Floats()
         return form if self._keeps_blocks(form.block_outputs) else replace(form, block_outputs=1)
 
     @property
     def stored_form(self) -> Form:
-        """That of the pieces, which all have the same."""
-        return self.pieces[0].linear.weight.form
+        if len(self.parts) > 1:
+            return Mixed(tuple((part.form, part.outputs) for part in self.parts))
+        return self.pieces[0].form
+
+    @cached_property
+    def parts(self) -> tuple["Matrix", ...]:
+        """Itself if its pieces have one form. Otherwise a matrix for each run of them, with no bias or activation."""
+
+        def kind(piece: Piece) -> tuple[Form, str | None]:
+            # Each layer scatters its blocks in its own way.
+            is_scattered = isinstance(piece.form, Groupwise) and piece.form.scattered_blocks
+            return piece.form, piece.linear.name if is_scattered else None
+
+        runs = [tuple(run) for _, run in groupby(self.pieces, kind)]
+        if len(runs) == 1:
+            return (self,)
+        return tuple(Matrix(tuple(replace(piece, adds_bias=False) for piece in run)) for run in runs)
 
     def _keeps_blocks(self, size: int) -> bool:
         """Whether it is made of whole blocks of this many rows, each of which is a block of a stored layer."""
@@ -198,6 +220,8 @@ class Stack:
     # Its layers are called `NAME.0.PART`.
     first: Matrix
     count: int
+    # By the name of the layer, for the experts that are not stored as the first is.
+    other_weights: Mapping[str, Weight] = field(default_factory=dict)
 
     def names(self, linear: Linear) -> list[str]:
         """Those of a layer of the first matrix in all experts."""
@@ -208,7 +232,8 @@ class Stack:
     def matrices(self) -> tuple[Matrix, ...]:
         def copies(piece: Piece) -> Iterator[Piece]:
             for name in self.names(piece.linear)[1:]:
-                yield Piece(replace(piece.linear, name=name), piece.outputs, piece.inputs, piece.adds_bias)
+                linear = replace(piece.linear, name=name, weight=self.other_weights.get(name, piece.linear.weight))
+                yield Piece(linear, piece.outputs, piece.inputs, piece.adds_bias)
 
         others = zip(*map(copies, self.first.pieces), strict=True)
         return self.first, *(replace(self.first, pieces=pieces) for pieces in others)
@@ -251,8 +276,10 @@ def find_all(kind: type[Found], layer: object) -> list[Found]:
 
 def count_matrices(layer: object) -> dict[Matrix, int]:
     """Quicker than `find_all`, since the first matrix of a stack stands for all, with their number."""
-    copies = {stack.first: stack.count for stack in find_all(Stack, layer)}
-    return {matrix: copies.get(matrix, 1) for matrix in _walk(Matrix, layer, whole_stacks=False)}
+    counts = dict.fromkeys(_walk(Matrix, layer, whole_stacks=False), 1)
+    for stack in find_all(Stack, layer):
+        counts |= dict.fromkeys(stack.matrices, 1) if stack.other_weights else {stack.first: stack.count}
+    return counts
 
 
 def linears(layer: object) -> list[Linear]:
@@ -273,7 +300,7 @@ def replace_all(kind: type[Found], layer: Root, change: Callable[[Found], Found]
     def rebuild(node: Any) -> Any:
         if isinstance(node, tuple):
             return tuple(map(visit, node)) if any(visit(item) is not item for item in node) else node
-        old = {field.name: getattr(node, field.name) for field in fields(node)} if is_dataclass(node) else {}
+        old = {own.name: getattr(node, own.name) for own in fields(node)} if is_dataclass(node) else {}
         new = {name: visit(value) for name, value in old.items() if visit(value) is not value}
         return replace(node, **new) if new else node
 
@@ -289,5 +316,5 @@ def _walk(kind: type[Found], node: object, whole_stacks: bool = True) -> Iterato
         for item in node:
             yield from _walk(kind, item, whole_stacks)
     elif is_dataclass(node) and not isinstance(node, Matrix):
-        for field in fields(node):
-            yield from _walk(kind, getattr(node, field.name), whole_stacks)
+        for own in fields(node):
+            yield from _walk(kind, getattr(node, own.name), whole_stacks)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_format
-from text_gen.backends.loading import Fp8Values, LoadedValues, MatrixValues, NormValues
+from text_gen.backends.loading import Fp8Values, GroupwiseValues, LoadedValues, MatrixValues, MixedValues, NormValues
 from text_gen.layers.forms import Integers
 from text_gen.layers.ops import Fused, Heads, Operation
 from text_gen.layers.rope import Rope
@@ -54,7 +54,18 @@ class Weights:
         return [self.resolve(item) for item in value] if isinstance(value, tuple | range) else value
 
 
+def _widened(values: LoadedValues) -> list[NDArray[np.float32]]:
+    if isinstance(values, MixedValues):
+        return [rows for part in values.parts for rows in _widened(part)]
+    if isinstance(values, MatrixValues):
+        return [part.view(values.dtype).astype(np.float32) for part in values.parts]
+    assert isinstance(values, GroupwiseValues | Fp8Values)
+    return [part.widened() for part in values.parts]
+
+
 def _pack(cpu: _native.Cpu, matrix: Matrix, values: LoadedValues) -> _native.Matrix:
+    if isinstance(values, GroupwiseValues | MixedValues):
+        values = MatrixValues.of(_widened(values), values.bias)
     values = values.widened() if isinstance(values, Fp8Values) else values
     bias = None if values.bias is None else values.bias.tolist()
     form = matrix.form if isinstance(matrix.form, Integers) else None
