@@ -44,7 +44,7 @@ pub struct ModelFlags {
     /// How many times longer that makes the context [default: 1]
     #[arg(long, env, value_name = "FACTOR", value_parser = factor)]
     rope_factor: Option<f64>,
-    /// Round the weights to int8 or int4 as they load. TGI's bitsandbytes formats and eetq map onto these
+    /// Round the weights to int8 or int4 as they load. A quantized checkpoint needs no flag, but takes TGI's names
     #[arg(long, env, value_name = "FORMAT", num_args = 0..=1, default_missing_value = "true")]
     quantize: Option<String>,
 }
@@ -56,40 +56,37 @@ fn factor(text: &str) -> Result<f64, &'static str> {
 impl ModelFlags {
     /// Fills in the defaults that depend on another flag, and gives each value one spelling.
     pub(super) fn resolve(&mut self, warnings: &mut Vec<String>) -> Result<(), String> {
-        self.quantize = self.quantize(warnings)?.map(String::from);
+        self.quantize = self.quantize(warnings)?;
         let implied = self.rope_factor.map(|_| "linear");
         self.rope_scaling = self.rope_scaling.as_deref().or(implied).map(str::to_ascii_lowercase);
         self.rope_factor.get_or_insert(1.0);
         Ok(())
     }
 
-    /// The one place that knows TGI's names of formats.
-    fn quantize(&self, warnings: &mut Vec<String>) -> Result<Option<&'static str>, String> {
+    /// What most of TGI's names mean depends on the model's files, so the check decides that.
+    fn quantize(&self, warnings: &mut Vec<String>) -> Result<Option<String>, String> {
         let Some(name) = self.quantize.as_deref().map(str::to_ascii_lowercase) else { return Ok(None) };
-        // Up to v0.6 it was a switch for 8-bit bitsandbytes.
-        let name = if name == "true" { "bitsandbytes" } else { &name };
         let refuse = |why| {
             Err(format!(
-                "--quantize {name} (or QUANTIZE) is not supported: {why}. Give a model in float32, float16 or \
-                 bfloat16, and pass --quantize int8 or int4, or leave it out"
+                "--quantize {name} (or QUANTIZE) is not supported: {why}. Leave it out, or pass --quantize int8 or \
+                 int4 with a model in float32, float16 or bfloat16"
             ))
         };
-        let format = match name {
+        let format = match name.as_str() {
             "false" => return Ok(None),
-            "int8" | "bitsandbytes" | "eetq" => "int8",
-            "int4" | "bitsandbytes-nf4" | "bitsandbytes-fp4" => "int4",
-            // The check refuses these two unless the model's files agree.
-            "fp8" => "fp8",
-            "compressed-tensors" => "compressed-tensors",
-            "awq" | "gptq" | "marlin" | "exl2" => return refuse("text-gen cannot read such checkpoints"),
+            // Up to v0.6 it was a switch for 8-bit bitsandbytes.
+            "true" => "bitsandbytes",
+            "eetq" => {
+                warnings
+                    .push("--quantize eetq is served as int8, which has as many bits but rounds differently".into());
+                "int8"
+            }
+            "int8" | "int4" | "bitsandbytes" | "bitsandbytes-nf4" | "bitsandbytes-fp4" => name.as_str(),
+            "fp8" | "compressed-tensors" | "awq" | "gptq" | "marlin" => name.as_str(),
+            "exl2" => return refuse("text-gen cannot read such checkpoints"),
             _ => return refuse("there is no such format"),
         };
-        if name != format {
-            warnings.push(format!(
-                "--quantize {name} is served as {format}, which has as many bits but rounds differently"
-            ));
-        }
-        Ok(Some(format))
+        Ok(Some(format.into()))
     }
 }
 
@@ -118,16 +115,16 @@ mod tests {
             ("--quantize INT4", Some("int4"), 0),
             ("--quantize fp8", Some("fp8"), 0),
             ("--quantize compressed-tensors", Some("compressed-tensors"), 0),
-            ("--quantize --port 1", Some("int8"), 1),
-            ("--quantize bitsandbytes", Some("int8"), 1),
+            ("--quantize --port 1", Some("bitsandbytes"), 0),
+            ("--quantize GPTQ", Some("gptq"), 0),
             ("--quantize eetq", Some("int8"), 1),
-            ("--quantize bitsandbytes-nf4", Some("int4"), 1),
-            ("--quantize bitsandbytes-fp4", Some("int4"), 1),
+            ("--quantize bitsandbytes-nf4", Some("bitsandbytes-nf4"), 0),
         ] {
             let mut warnings = Vec::new();
-            assert_eq!((flags(line).model.quantize(&mut warnings), warnings.len()), (Ok(format), notes), "{line}");
+            let resolved = flags(line).model.quantize(&mut warnings).unwrap();
+            assert_eq!((resolved.as_deref(), warnings.len()), (format, notes), "{line}");
         }
-        for name in ["awq", "x"] {
+        for name in ["exl2", "x"] {
             let refusal = flags(&format!("--quantize={name}")).model.quantize(&mut Vec::new()).unwrap_err();
             assert!(refusal.starts_with(&format!("--quantize {name} ")));
         }
