@@ -22,7 +22,8 @@ TOKENIZER_SETTINGS = (
     "additional_chat_templates/tool_use.jinja",
 )
 # What a tokenizer.json can be made from, and what may come with that.
-_VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt")
+TIKTOKEN = "tiktoken.model"
+_VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", TIKTOKEN)
 OLDER_TOKENIZER = (*_VOCABULARIES, "merges.txt")
 # In transformers' order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -1,15 +1,16 @@
 """Gives the router a folder with a `tokenizer.json` and its settings, all in strict JSON and UTF-8."""
 
+import json
 import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from text_gen.checkpoint import files
+from text_gen.checkpoint import files, kimi_tokenizer
 from text_gen.checkpoint.find import Found
 from text_gen.checkpoint.text import open_file, read_finite_json, read_json, read_json_object, read_text
 from text_gen.checkpoint.tokenizer_export import export
-from text_gen.checkpoint.tokenizer_settings import with_settings
+from text_gen.checkpoint.tokenizer_settings import SETTINGS, with_settings
 from text_gen.errors import Failure
 
 logger = logging.getLogger(__name__)
@@ -19,12 +20,15 @@ def clean_tokenizer(found: Found, scratch: Path, *, trust_remote_code: bool) -> 
     """The model's own file if it and its settings are clean, else a copy in `scratch`."""
     files.require_tokenizer(found.id, found.present)
     copy = scratch / "tokenizer"
-    if files.TOKENIZER not in found.present:
+    if files.TOKENIZER not in found.present and files.TIKTOKEN not in found.present:
         logger.info("Converting the tokenizer with transformers, since %s has no %s", found.id, files.TOKENIZER)
         copy_for_transformers(found, copy, trust_remote_code=trust_remote_code)
         export(found.id, copy, trust_remote_code=trust_remote_code)
         return copy / files.TOKENIZER
     contents = _read(found, (files.TOKENIZER, *files.TOKENIZER_SETTINGS))
+    if files.TOKENIZER not in contents:
+        settings = json.loads(contents.get(SETTINGS, b"{}"))
+        contents[files.TOKENIZER] = kimi_tokenizer.convert(found.folder / files.TIKTOKEN, settings)
     config = read_json_object(found.folder / files.CONFIG) if files.CONFIG in found.present else {}
     contents |= with_settings(found.folder, contents, config)
     if all(name in found.present and (found.folder / name).read_bytes() == clean for name, clean in contents.items()):
