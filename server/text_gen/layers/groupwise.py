@@ -41,6 +41,8 @@ class Groupwise:
     row_scales: bool = False
     # GPTQ's act-order: each input names its block, and every rank holds this many blocks' scales.
     scattered_blocks: int | None = None
+    # The CPU rounds activations to 16 bits. Otherwise it may take 8, as llama.cpp does, which is about twice as quick.
+    wide_inputs: bool = True
 
     def __str__(self) -> str:
         return self.name
