@@ -104,9 +104,8 @@ def test_switches_that_are_off_and_tgis_internals_pass_without_a_word(tiny):
 @pytest.mark.parametrize(
     ("flags", "env", "start"),
     [
-        ("--quantize awq", {}, "--quantize awq"),
-        ("--quantize gptq", {}, "--quantize gptq"),
-        ("", {"HF_MODEL_QUANTIZE": "awq"}, "--quantize awq"),
+        ("--quantize exl2", {}, "--quantize exl2"),
+        ("", {"HF_MODEL_QUANTIZE": "exl2"}, "--quantize exl2"),
         ("--kv-cache-dtype fp8_e5m2", {}, "--kv-cache-dtype"),
         ("", {"LORA_ADAPTERS": "a/b"}, "--lora-adapters (or LORA_ADAPTERS)"),
         ("--ngrok --ngrok-authtoken sesame", {}, "--ngrok (or NGROK)"),

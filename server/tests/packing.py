@@ -5,15 +5,21 @@ import shutil
 import torch
 from checkpoints import edit_json
 from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 
 
-def scheme(bits, group_size, *targets):
+def scheme(bits, group_size, *targets, **weights):
     strategy = {"strategy": "group", "group_size": group_size} if group_size else {"strategy": "channel"}
-    return {"targets": list(targets or [r"re:.*_proj$"]), "weights": {"num_bits": bits, "symmetric": True, **strategy}}
+    weights = {"num_bits": bits, "symmetric": True, **strategy} | weights
+    return {"targets": list(targets or [r"re:.*_proj$"]), "weights": weights}
+
+
+def preset(name, *targets):
+    """One of the library's own, such as W8A8 or NVFP4."""
+    return preset_name_to_scheme(name, list(targets or [r"re:.*_proj$"]))
 
 
 def fp8_scheme(strategy, *targets, activations=None):
@@ -39,15 +45,10 @@ def save_packed(original, packed, widened, schemes):
     exact = {name: tensor.float() for name, tensor in tensors.items()}
     for name, layer in layers.named_modules():
         if hasattr(layer, "quantization_scheme"):
-            settings, weight = layer.quantization_scheme.weights, tensors.pop(f"{name}.weight")
-            if settings.type == "float":
-                exact[f"{name}.weight"] = _calibrate_fp8(layer, settings)
-                continue
-            grouped = weight.unflatten(1, (layer.weight_scale.shape[1], -1))
-            scales, zeros = calculate_qparams(grouped.amin(-1), grouped.amax(-1), settings)
-            layer.weight_scale.data = scales
-            levels = quantize(weight, scales, zeros, settings, dtype=torch.int8).view(grouped.shape)
-            exact[f"{name}.weight"] = (levels.float() * scales.float()[..., None]).flatten(1)
+            del tensors[f"{name}.weight"]
+            settings = layer.quantization_scheme.weights
+            is_fp8 = settings.type == "float" and settings.num_bits == 8
+            exact[f"{name}.weight"] = (_calibrate_fp8 if is_fp8 else _calibrate_groups)(layer, settings)
     compressor = ModelCompressor.from_pretrained_model(layers)
     compressor.compress_model(layers)
     for folder, contents in ((packed, tensors | layers.state_dict()), (widened, exact)):
@@ -58,6 +59,20 @@ def save_packed(original, packed, widened, schemes):
     compressor.update_config(packed)
     edit_json(widened / "config.json", dtype="float32")
     return packed, widened
+
+
+def _calibrate_groups(layer, settings):
+    """Sets the layer's scales, and returns what the library makes of its weights."""
+    weight, shape, extra = layer.weight.data, layer.weight_scale.shape, {}
+    if hasattr(layer, "weight_global_scale"):
+        layer.weight_global_scale.data = extra["global_scale"] = generate_gparam(weight.min(), weight.max())
+    grouped = weight.reshape(*shape, -1)
+    scales, zeros = calculate_qparams(grouped.amin(-1), grouped.amax(-1), settings, **extra)
+    layer.weight_scale.data = scales
+    if not settings.symmetric:
+        layer.weight_zero_point.data = zeros
+    levels = quantize(weight, scales, zeros, settings, **extra).float()
+    return dequantize(levels, scales.float(), zeros.float(), settings, **extra)
 
 
 def _calibrate_fp8(layer, settings):

@@ -108,9 +108,9 @@ def test_a_pointer_is_named(tiny):
 
 
 def test_a_quantized_model_is_refused_by_name(tiny):
-    edit_json(tiny / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
+    edit_json(tiny / "config.json", quantization_config={"quant_method": "hqq", "bits": 4})
     [fault] = refusal(tiny)
-    assert fault.startswith("The model is quantized with awq:")
+    assert fault.startswith("The model is quantized with hqq:")
 
 
 def test_a_model_for_transformers_is_checked_too(tmp_path):

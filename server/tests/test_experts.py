@@ -172,6 +172,7 @@ def test_sizes_are_counted_without_describing_each_expert():
     assert counted == sum(matrix.size for matrix in find_all(Matrix, model))
 
 
-def test_experts_of_a_layer_must_be_quantized_alike():
-    with pytest.raises(Failure, match=r"experts\.2\.down_proj` are not quantized alike"):
-        describe({"model.layers.1.mlp.experts.2.down_proj": Dense(Integers(8))})
+def test_an_expert_may_be_quantized_unlike_the_others():
+    model = describe({"model.layers.1.mlp.experts.2.down_proj": Dense(Integers(8))})
+    [stack] = [stack for stack in find_all(Stack, model) if stack.other_weights]
+    assert [index for index, matrix in enumerate(stack.matrices) if matrix.form == Integers(8)] == [2]

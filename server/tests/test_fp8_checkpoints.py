@@ -250,13 +250,11 @@ def compressed(weights=None, **group):
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": 128}, "weight_block_size"),
-        ({"quant_method": "fp8", "quant_algo": "MIXED_PRECISION"}, "quant_algo"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo"),
+        ({"quant_method": "fp8", "quant_algo": "W4A8_AWQ"}, "quant_algo"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo"),
         (compressed({"strategy": "group"}), "strategy"),
         (compressed({"symmetric": False}), "symmetric"),
         (compressed(format="mxfp8-quantized"), "format"),
-        (compressed(input_activations={"type": "int"}), "input_activations.type"),
-        (compressed(output_activations={"type": "float"}), "output_activations"),
     ],
 )
 def test_a_setting_that_is_not_computed_is_refused_by_name(packed, settings, field):
@@ -274,7 +272,7 @@ KEY = "model.layers.1.self_attn.k_proj"
         ({"weight_scale": torch.ones(1, 3, dtype=torch.int32)}, f"`{KEY}.weight_scale` is int32"),
         ({"weight_scale": None}, f"asks for `{KEY}.weight_scale`"),
         ({"weight_zero_point": torch.ones(1, 2)}, f"leaves no place for `{KEY}.weight_zero_point`"),
-        ({"weight": torch.ones(64, 384)}, f"is in fp8 and `{KEY}` in floats"),
+        ({"weight": torch.ones(64, 384)}, f"leaves no place for `{KEY}.weight_scale`"),
     ],
 )
 def test_tensors_that_do_not_fit_the_format_are_refused_by_name(packed, changes, words):

@@ -11,8 +11,17 @@ _T = TypeVar("_T")
 
 Attention = Literal["auto", "triton", "flash3", "flash", "varlen", "sdpa"]
 Rounding = Literal["int8", "int4"]
-# The last two round nothing, and only say what the checkpoint must be.
-Quantize = Literal[Rounding, "fp8", "compressed-tensors"]
+Bitsandbytes = Literal["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"]
+# The last five round nothing, and only say what the checkpoint must be.
+Quantize = Literal[Rounding, Bitsandbytes, "fp8", "compressed-tensors", "gptq", "awq", "marlin"]
+# What each value does to a checkpoint that is not quantized.
+ROUNDINGS: dict[Quantize | None, Rounding] = {
+    "int8": "int8",
+    "int4": "int4",
+    "bitsandbytes": "int8",
+    "bitsandbytes-nf4": "int4",
+    "bitsandbytes-fp4": "int4",
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ class ModelOptions:
     @property
     def draft_quantize(self) -> Quantize | None:
         """Rounding a draft model changes no output. On a CPU it halves the time, and 4 bits would cost many drafts."""
-        return "int8" if self.quantize in get_args(Rounding) or not self.on_gpu else None
+        return "int8" if self.quantize in ROUNDINGS or not self.on_gpu else None
 
 
 @dataclass(frozen=True, kw_only=True)

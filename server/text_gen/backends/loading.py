@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import Floats, Fp8, Fp8Rows, IntegerRows, Mixed
-from text_gen.layers.groupwise import GroupwiseRows
+from text_gen.layers.groupwise import Groupwise, GroupwiseRows
 from text_gen.layers.latent import HeadMatrix
 from text_gen.layers.vectors import Vector
-from text_gen.layers.weights import Matrix, Norm, Piece, find_all, linears
+from text_gen.layers.weights import Linear, Matrix, Norm, Piece, find_all, linears
 
 Progress = Callable[[int, int], None]
 # The most of a matrix that is moved to a GPU at once.
@@ -87,9 +87,9 @@ class Loader:
 
     @property
     def stored_dtype(self) -> str:
-        """The type that most matrices are stored in. Those in FP8 say nothing of the model's own type."""
+        """The type that most matrices are stored in. Quantized ones say nothing of the model's own type."""
         matrices = find_all(Matrix, self._model)
-        matrices = [matrix for matrix in matrices if not isinstance(matrix.stored_form, Fp8)] or matrices
+        matrices = [matrix for matrix in matrices if _in_floats(matrix)] or matrices
         return Counter(map(self._dtype_of, matrices)).most_common(1)[0][0]
 
     def matrices(self, dtype: str | None = None) -> Iterator[tuple[Matrix, LoadedValues]]:
@@ -117,7 +117,7 @@ class Loader:
         if matrix.form != matrix.stored_form:
             # Quantized values times their scales are exact only in this.
             return "float32"
-        names = (name for linear in linears(matrix) for name in linear.weight.tensors(linear))
+        names = (name for linear in _in_floats(matrix) or linears(matrix) for name in linear.weight.tensors(linear))
         dtypes = {self._tensors[name].dtype for name in names} & FLOATS.keys()
         return dtypes.pop() if len(dtypes) == 1 else "float32"
 
@@ -146,6 +146,10 @@ class Loader:
 
     def _vector(self, name: str, *part: range) -> NDArray[np.float32]:
         return self._tensors[name].read(*part).astype(np.float32)
+
+
+def _in_floats(matrix: Matrix) -> list[Linear]:
+    return [linear for linear in linears(matrix) if not isinstance(linear.weight.form, Fp8 | Groupwise)]
 
 
 def check_tensors(model: Decoder, tensors: Mapping[str, Tensor]) -> None:

@@ -47,7 +47,8 @@ def with_draft_model(needs: Needs, draft: Found, stored: Mapping[str, Tensor] | 
         rounding = None if is_quantized else replace(options, quantize=quantize).draft_quantize
         return list(map(_add, needs.shares(ranks, quantize), own.shares(ranks, rounding)))
 
-    return replace(needs, shares=shares, faults=[*needs.faults, *map(of_draft_model, own.faults)])
+    faults = [*needs.faults, *map(of_draft_model, own.faults)]
+    return replace(needs, shares=shares, faults=faults, awaits_values=needs.awaits_values or own.awaits_values)
 
 
 def _add(model: Share, draft: Share) -> Share:

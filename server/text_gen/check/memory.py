@@ -125,7 +125,7 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
 
 
 def faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Failure]:
-    if options.quantize and not needs.is_native:
+    if options.quantize and not needs.is_native and not needs.is_dequantized:
         yield cannot_quantize(options.quantize)
     total = options.max_total_tokens
     if total and total > needs.context_length and not needs.can_exceed_context:

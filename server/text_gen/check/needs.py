@@ -24,6 +24,7 @@ from text_gen.mtp import uses_head
 from text_gen.options import CheckOptions, Quantize
 
 NATIVE = "native"
+_DEQUANTIZED = "no saving from quantization: the weights are widened to floats as they load"
 _WIDENED = "a CPU holds FP8 weights in float32, at four times their size in the files"
 
 
@@ -66,6 +67,10 @@ class Needs:
     can_quantize: bool = False
     # Whether the checkpoint's MTP head drafts. The shares then count it.
     uses_mtp: bool = False
+    # The checkpoint is quantized, and the values that say how to read it can be checked only after the download.
+    awaits_values: bool = False
+    # Through transformers: the checkpoint is quantized, and is widened as it loads.
+    is_dequantized: bool = False
 
     @property
     def is_native(self) -> bool:
@@ -83,7 +88,8 @@ def measure(config: Config, stored: Mapping[str, Tensor] | None, options: CheckO
             dense = models.describe(text := layout.untied(text), Rank())
         needs = _native(text, dense, stored, options)
     except NotNative as reason:
-        formats.refuse_for_transformers(config, reason.why)
+        if formats.stored_format(config):
+            formats.stored_schemes(config, options.quantize)
         try:
             needs = _through_transformers(config, stored, ranks, trust_remote_code=trust_remote_code)
         except Failure as failure:
@@ -102,7 +108,7 @@ def measure(config: Config, stored: Mapping[str, Tensor] | None, options: CheckO
 def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None, options: CheckOptions) -> Needs:
     arranged = None if stored is None else layout.arrange(dense, stored)
 
-    notes = list(arranged.notes) if arranged else []
+    notes = [*(arranged.notes if arranged else ()), *formats.rounding_notes(config, options.quantize)]
     uses_mtp = arranged is not None and uses_head(config, arranged.tensors, options, notes.append)
 
     @cache
@@ -124,6 +130,8 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
     if arranged:
         allowed = whole.tensors() | layout.spare_head(dense, arranged.tensors)
         faults = list(weights.faults(config, allowed, whole.dtypes(), arranged.tensors))
+        if not faults and not _awaits_values(config, stored):
+            faults = formats.check_values(whole, arranged.tensors)
     return Needs(
         config.text("model_type"),
         NATIVE,
@@ -139,7 +147,12 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
         quantization=whole.quantization,
         can_quantize=not formats.stored_format(config),
         uses_mtp=uses_mtp,
+        awaits_values=_awaits_values(config, stored),
     )
+
+
+def _awaits_values(config: Config, stored: Mapping[str, Tensor] | None) -> bool:
+    return any(tensor.source is None for tensor in (stored or {}).values()) and bool(formats.stored_format(config))
 
 
 def _share(part: Decoder) -> Share:
@@ -165,6 +178,8 @@ def _through_transformers(
     from text_gen.backends.fallback.survey import Survey, survey
 
     source = Source.find(config.path.parent, trust_remote_code=trust_remote_code)
+    stored_dtype, awaits_values = _stored_dtype(config, stored), _awaits_values(config, stored)
+    stored = None if stored is None or awaits_values else source.as_floats(stored)
 
     @cache
     def surveyed(ranks: int) -> Survey:
@@ -183,12 +198,15 @@ def _through_transformers(
             faults = [Failure(f"Every tensor's name starts with `{prefix}`", why, remedy)]
     elif stored is not None:
         text = replace(config, fields=config.fields | config.within("text_config").fields)
-        faults = list(weights.surplus(text, facts.read, facts.unread))
+        # AutoGPTQ gave every layer a bias.
+        biases = (name for name in facts.unread if source.schemes and name.endswith(".bias") and name in stored)
+        zeros = {name for name in biases if not stored[name].read().any()}
+        faults = list(weights.surplus(text, facts.read, [name for name in facts.unread if name not in zeros]))
     attention = f"its own cache, because {facts.why_not_paged}" if facts.why_not_paged else "paged attention"
     return Needs(
         config.text("model_type", "custom"),
         f"transformers with {attention}",
-        _stored_dtype(config, stored),
+        stored_dtype,
         facts.context_length,
         facts.can_exceed_context,
         facts.vocab_size,
@@ -197,15 +215,17 @@ def _through_transformers(
         faults,
         keeps_own_cache=facts.why_not_paged is not None,
         narrow_share=facts.narrow_parameters / facts.parameters,
-        limits=facts.limits(),
+        limits=[_DEQUANTIZED] * bool(source.schemes) + facts.limits(),
+        awaits_values=awaits_values,
+        is_dequantized=bool(source.schemes),
     )
 
 
 def _stored_dtype(config: Config, stored: Mapping[str, Tensor] | None) -> str:
-    """The type of most of the values."""
+    """The type of most of the values, scales aside."""
     values: Counter[str] = Counter()
-    for tensor in (stored or {}).values():
-        if tensor.dtype in FLOATS:
+    for name, tensor in (stored or {}).items():
+        if tensor.dtype in FLOATS and not name.endswith(("_scale", "_scale_inv", ".absmax")):
             values[tensor.dtype] += math.prod(tensor.shape)
     declared = str(config.fields.get("dtype") or config.fields.get("torch_dtype"))
     return values.most_common(1)[0][0] if values else declared if declared in FLOATS else "float32"

@@ -36,6 +36,8 @@ class Plan:
     tensors_checked: bool
     # What drafts beside the n-gram lookup, in words.
     drafts: str | None = None
+    # Some values of a quantized checkpoint say how to read the others, and they are not downloaded yet.
+    awaits_values: bool = False
 
     def __str__(self) -> str:
         weights = self.quantize or self.weight_dtype
@@ -57,4 +59,6 @@ class Plan:
             if not self.download_bytes:
                 rows["disk"] = "unknown"
             rows["tensors"] = "not checked until they are downloaded, since the Hub gives no parts of files"
+        elif self.awaits_values:
+            rows["tensors"] = "checked again once they are downloaded, since they are quantized"
         return "\n".join([f"Plan for {self.model}:", *(f"  {label:<9}{text}" for label, text in rows.items())])

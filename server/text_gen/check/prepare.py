@@ -76,7 +76,7 @@ def prepare(options: CheckOptions) -> None:
     if is_other_commit and options.trust_remote_code:
         code = borrowed_code(whole.folder)
     whole = with_code(whole, code, run_directory)
-    if is_other_commit or not checked.plan.tensors_checked:
+    if is_other_commit or not checked.plan.tensors_checked or checked.plan.awaits_values:
         checked = run_check(whole, run_directory)
     changes = {} if checked.plan.backend == NATIVE else _in_strict_json(whole)
     if rope := RopeScaling.of(options):

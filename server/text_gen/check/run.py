@@ -126,6 +126,7 @@ def check(
         max_total_tokens=planned.longest(options.max_total_tokens or needs.context_length),
         download_bytes=download_bytes,
         tensors_checked=stored is not None and (not draft or draft_stored is not None),
+        awaits_values=needs.awaits_values,
         drafts=draft.id if draft else "the checkpoint's MTP head" if needs.uses_mtp else None,
     )
     return Checked(plan, tokenizer, tokenizer_config)

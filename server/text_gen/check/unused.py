@@ -21,8 +21,10 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
-# Activations get their scales as they come, and the cache is not held in FP8.
-_CALIBRATION = re.compile(r"[._](input|activation)_scale$|\.(q|k|v|kv|prob)_scale$")
+# Activations and the cache get their scales as they come, if they are rounded at all.
+_CALIBRATION = re.compile(
+    r"[._](input|output|activation)_(scale(_ub)?|global_scale|zero_point)$|\.(q|k|v|kv|prob)_(scale|zero_point)$"
+)
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
 # Only a layer for multi-token prediction joins a token's embedding to a hidden state.
 _MTP_PART = re.compile(r"\.(eh_proj|enorm|hnorm)\.")

@@ -9,8 +9,8 @@ from text_gen.checkpoint.text import read_json_object
 from text_gen.errors import Failure
 
 CONFIG = "config.json"
-# Where ModelOpt keeps its settings. Its older releases leave them out of the config.
-MODELOPT_CONFIG = "hf_quant_config.json"
+# Where these tools keep their settings. Their older releases leave them out of the config.
+MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 TOKENIZER = "tokenizer.json"
 # These complete the tokenizer, and the router reads some from beside it.
 TOKENIZER_SETTINGS = (
@@ -36,7 +36,8 @@ def small_files(present: Collection[str]) -> list[str]:
     tokenizer = (TOKENIZER,) if TOKENIZER in present else OLDER_TOKENIZER
     index = [name for name in _WEIGHTS if name in present][:1]
     code = sorted(name for name in present if name.endswith(".py") and "/" not in name)
-    wanted = [CONFIG, MODELOPT_CONFIG, "generation_config.json", _ADAPTER, *tokenizer, *TOKENIZER_SETTINGS, *code]
+    configs = (CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)
+    wanted = [*configs, "generation_config.json", _ADAPTER, *tokenizer, *TOKENIZER_SETTINGS, *code]
     # The config may name any index, and is not yet there to say which.
     indexes = {name for name in present if name.endswith(_INDEX)} | {name for name in index if name.endswith(".json")}
     return [name for name in wanted if name in present] + sorted(indexes)

@@ -22,7 +22,7 @@ FP8, FP8_EXPONENT = "float8_e4m3fn", "float8_e8m0fnu"
 for _name in (FP8, FP8_EXPONENT):
     vars(np).setdefault(_name, getattr(ml_dtypes, _name))
 _DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": FP8, "F8_E8M0": FP8_EXPONENT}
-_DTYPE_NAMES |= {"U8": "uint8", "I32": "int32", "I64": "int64"}
+_DTYPE_NAMES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
 _BYTES_BETWEEN_MAPPINGS = 128 << 20
 
 

@@ -1,78 +1,103 @@
 """Decides what each layer's weight is: dense, rounded by `--quantize`, or stored in a quantized format.
 
-To add a format, write a `Weight` that reads it into one of the forms in `layers/forms.py`, and list its reader here.
+To add a format, write a `Scheme` that reads it into one of the forms in `layers/forms.py`, and list its reader here.
 """
 
-from collections.abc import Callable, Mapping
-from typing import get_args
+from collections.abc import Callable, Sequence
+from typing import cast
 
 from text_gen.checkpoint.config import Config
-from text_gen.checkpoint.files import MODELOPT_CONFIG
-from text_gen.checkpoint.tensors import Tensor
-from text_gen.checkpoint.text import read_json_object
-from text_gen.checkpoint.wrappers import text_config
 from text_gen.errors import Failure
-from text_gen.formats import compressed_tensors, fp8
+from text_gen.formats import auto_round, awq, bitsandbytes, compressed_tensors, fp4, fp8, gptq, modelopt, settings
+from text_gen.formats.schemes import Scheme, Tensors, scheme_of
 from text_gen.layers import quantization
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.weights import Weight
-from text_gen.options import Quantize, Rounding
+from text_gen.layers.moe import MoE
+from text_gen.layers.weights import Weight, find_all, linears
+from text_gen.options import ROUNDINGS, Quantize
 
-# Is given `quantization_config`, the whole model, and the stored tensors if they can be seen yet.
-Reader = Callable[[Config, Decoder, Mapping[str, Tensor] | None], dict[str, Weight]]
-READERS: dict[str, Reader] = {
+# By `quant_method`. A reader turns the settings into the schemes that they allow, and refuses what it cannot read.
+READERS: dict[str, Callable[[Config], Sequence[Scheme]]] = {
+    "auto-round": auto_round.read,
+    "awq": awq.read,
+    "bitsandbytes": bitsandbytes.read,
     "compressed-tensors": compressed_tensors.read,
-    "fp8": fp8.read,
-    "modelopt": fp8.read_modelopt,
+    "fbgemm_fp8": fp8.read_fbgemm,
+    "fp8": modelopt.read_fp8,
+    "gptq": gptq.read,
+    "modelopt": modelopt.read,
+    "mxfp4": fp4.read_mxfp4,
 }
-_FIELD = "quantization_config"
-_UNQUANTIZED = "Give the model that it was quantized from, in float32, float16 or bfloat16"
+# The forms that a value of `--quantize` agrees with, besides the form and the method of its own name.
+_AGREEING = {"marlin": {"gptq", "awq", "int4"}, "bitsandbytes-nf4": {"nf4"}, "bitsandbytes-fp4": {"fp4"}}
 
 
 def stored_format(config: Config) -> str | None:
     """The name of the format, if the checkpoint is quantized. Refuses one that has no reader."""
-    for field in ("quantization", _FIELD):
-        if settings := config.fields.get(field):
-            method = _method(settings) if isinstance(settings, dict) else settings
-            if field == _FIELD and str(method) in READERS:
-                return str(method)
-            why = f"config.json has `{field}`, and the quantized formats that text-gen reads are {', '.join(READERS)}"
-            raise Failure(f"The model is quantized{f' with {method}' if method else ''}", why, _UNQUANTIZED)
-    return "modelopt" if _settings(config).has("quant_algo") else None
+    if config.fields.get("quantization"):
+        why = "config.json has `quantization`, as MLX writes it, and text-gen does not read that format"
+        raise Failure("The model is quantized", why, settings.OTHER_VERSION)
+    if (found := settings.find(config)) is None:
+        return None
+    if (method := found.text("quant_method", "").lower()) not in READERS:
+        why = (
+            f"{found.path.name} says so, and the values of `quant_method` that text-gen reads are {', '.join(READERS)}"
+        )
+        raise Failure(f"The model is quantized{f' with {method[:80]}' if method else ''}", why, settings.OTHER_VERSION)
+    return method
 
 
-def refuse_for_transformers(config: Config, reason: str) -> None:
-    if name := stored_format(text_config(config)):
-        why = f"only native families read quantized weights, and this one goes to transformers because {reason}"
-        raise Failure(f"The model is quantized with {name}", why, _UNQUANTIZED)
+def stored_schemes(config: Config, quantize: Quantize | None = None) -> Sequence[Scheme]:
+    """The ways in which the checkpoint's layers may be stored. Refuses a `quantize` that does not agree with them."""
+    method, found = stored_format(config), settings.find(config)
+    schemes = READERS[method](found) if method and found else []
+    if quantize is None or (method is None and quantize in ROUNDINGS):
+        return schemes
+    what, forms = f"--quantize {quantize} cannot be used with this model", {str(scheme.form) for scheme in schemes}
+    if quantize != ROUNDINGS.get(quantize) and (quantize == method or forms & _AGREEING.get(quantize, {quantize})):
+        return schemes
+    if quantize in ROUNDINGS:
+        why = f"it is quantized with {method} already, and weights are never rounded twice"
+    else:
+        stored = f"quantized with {method}" if method else "not quantized"
+        why = f"it only says how a checkpoint is stored, and this one is {stored}"
+    remedy = "Leave --quantize out" + ("" if method else ", or pass --quantize int8 to round the weights to 8 bits")
+    raise Failure(what, why, remedy)
 
 
 def choose_weights(
-    config: Config, whole: Decoder, tensors: Mapping[str, Tensor] | None, quantize: Quantize | None = None
+    config: Config, whole: Decoder, tensors: Tensors | None, quantize: Quantize | None = None
 ) -> dict[str, Weight]:
     """By the name of the layer, for `models.describe`. A layer that is left out is dense and kept in floats."""
-    name = stored_format(config)
-    if quantize and quantize in get_args(Rounding):
-        if not name:
-            return quantization.rounded(whole, quantize)
-        why = f"it is quantized with {name} already, and weights are never rounded twice"
-        raise Failure(f"--quantize {quantize} cannot be used with this model", why, "Leave --quantize out")
-    weights = READERS[name](_settings(config), whole, tensors) if name else {}
-    if quantize and quantize != name and quantize not in {str(weight.form) for weight in weights.values()}:
-        stored = f"quantized with {name}" if name else "not quantized"
-        why = f"it only says how a checkpoint is stored, and this one is {stored}"
-        remedy = "Leave --quantize out" + ("" if name else ", or pass --quantize int8 to round the weights to 8 bits")
-        raise Failure(f"--quantize {quantize} cannot be used with this model", why, remedy)
-    return weights
+    schemes, method = stored_schemes(config, quantize), stored_format(config)
+    if method is None:
+        return quantization.rounded(whole, ROUNDINGS[quantize]) if quantize else {}
+    if not schemes:
+        return {}
+    if tensors is None:
+        # This is only for the plan. The check runs again after the download.
+        layers = linears(tuple(find_all(MoE, whole))) if method == "mxfp4" else quantization.projections(whole)
+        found = [(linear, schemes[0].as_stored(linear, None)) for linear in layers]
+    else:
+        found = [(linear, scheme_of(linear, schemes, tensors)) for linear in linears(whole) if not linear.depthwise]
+    return {linear.name: scheme for linear, scheme in found if scheme}
 
 
-def _method(settings: Mapping[str, object]) -> object:
-    # Some of ModelOpt's releases name only their algorithm.
-    return settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else None)
+def check_values(model: Decoder, tensors: Tensors) -> list[Failure]:
+    """The first fault in the small tensors that say how to read the others. The files must be there."""
+    # Asking a protocol is slow, and there may be 50,000 layers.
+    layers = linears(model)
+    kinds = {kind for kind, one in {type(own.weight): own.weight for own in layers}.items() if isinstance(one, Scheme)}
+    try:
+        for linear in layers:
+            if type(linear.weight) in kinds:
+                cast(Scheme, linear.weight).check_values(linear, tensors)
+    except Failure as failure:
+        return [failure]
+    return []
 
 
-def _settings(config: Config) -> Config:
-    if config.fields.get(_FIELD):
-        return config.within(_FIELD)
-    path = config.path.with_name(MODELOPT_CONFIG)
-    return Config(path, read_json_object(path) if path.exists() else {}).within("quantization")
+def rounding_notes(config: Config, quantize: Quantize | None) -> list[str]:
+    if (rounding := ROUNDINGS.get(quantize, quantize)) == quantize or stored_format(config):
+        return []
+    return [f"--quantize {quantize} is served as {rounding}, which has as many bits but rounds differently"]

@@ -1,145 +1,173 @@
-"""compressed-tensors: packed symmetric integers of 4 or 8 bits (W4A16 and W8A16), and its settings for FP8."""
+"""compressed-tensors: its integers, packed or not, and its settings for FP8, NVFP4 and MXFP4.
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+Settings for activations and the KV cache are passed over. They are economies that the model does not need.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from text_gen.checkpoint.config import Config
-from text_gen.checkpoint.tensors import Tensor
-from text_gen.errors import Failure
-from text_gen.formats import fp8
-from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import GROUP, IntegerRows, Integers
-from text_gen.layers.quantization import projections
-from text_gen.layers.split import Granularity
-from text_gen.layers.weights import Linear, Piece, TensorSpec, Weight, linears
+from text_gen.formats import fp4, fp8, packing
+from text_gen.formats.groups import Grouped, group_size, integers
+from text_gen.formats.schemes import Scheme, Tensors, matrix_shape, require_plain
+from text_gen.formats.settings import damaged, refuse_if_set, require, sections
+from text_gen.layers.groupwise import BitPlane, Groupwise, GroupwiseRows
+from text_gen.layers.weights import Linear, Piece, TensorSpec
 
-_WORD_BITS = 32
-# Each of these changes what the model computes.
-_EXTRAS = ("kv_cache_scheme", "transform_config", "moe_sparsity_config", "input_activations", "output_activations")
+_INDEX_TYPES = ("int32", "int64")
+_FP4 = {
+    "nvfp4-pack-quantized": replace(
+        fp4.NVFP4, codes_name="weight_packed", layer_scale_name="weight_global_scale", divides=True
+    ),
+    "mxfp4-pack-quantized": replace(fp4.MXFP4, codes_name="weight_packed"),
+}
 
 
 @dataclass(frozen=True)
-class PackedIntegers:
-    form: Integers
-    # None if a whole row has one scale.
-    group_size: int | None
+class StoredIntegers(Grouped):
+    # Packed codes have half their range added. The others are a signed byte each, whatever their bits.
+    packed: bool
+    # That of the scale, if the whole layer has one.
+    scalar_shape: tuple[int, ...] | None = None
+    # Older releases leave them as signed bytes.
+    packed_zero_points: bool = False
+    has_indices: bool = False
 
-    @property
-    def granularity(self) -> Granularity:
-        return Granularity(inputs=self.group_size or GROUP)
+    def size(self, layer: str, tensors: Tensors) -> tuple[int, int] | None:
+        if not self.packed:
+            return matrix_shape(tensors, f"{layer}.weight")
+        shape, stated = matrix_shape(tensors, f"{layer}.weight_packed"), tensors.get(f"{layer}.weight_shape")
+        if not shape or not stated or stated.shape != (2,) or stated.dtype not in _INDEX_TYPES:
+            return shape and (shape[0], shape[1] * 32 // self.form.bits)
+        return shape[0], max(int(stated.read()[1]), 1)
+
+    def as_stored(self, linear: Linear, tensors: Tensors | None) -> Scheme | None:
+        if tensors is None:
+            return self.fitted(linear, None)
+        name = f"{linear.name}.weight"
+        codes, scales, zeros = (tensors.get(name + part) for part in ("_packed" * self.packed, "_scale", "_zero_point"))
+        if not codes or (codes.dtype == "uint8" if self.packed else codes.dtype != "int8"):
+            return None
+        require_plain(linear)
+        # Symmetric layers may have zero points too, and they are then zeros.
+        own = replace(self, form=integers(str(self.form), self.form.bits, zero_points=True)) if zeros else self
+        has_indices = self.has_indices or f"{name}_g_idx" in tensors
+        return own.fitted(
+            linear,
+            scales,
+            scattered=has_indices,
+            scalar_shape=(1,) * len(scales.shape) if scales and self.scalar_shape is not None else self.scalar_shape,
+            packed_zero_points=self.packed and self.scalar_shape is None and not (zeros and zeros.dtype == "int8"),
+            has_indices=has_indices,
+        )
 
     def tensors(self, linear: Linear) -> dict[str, TensorSpec]:
-        scales = linear.inputs // (self.group_size or linear.inputs)
-        return {
-            f"{linear.name}.weight_packed": TensorSpec((linear.outputs, self._words(linear.inputs)), ("int32",)),
-            f"{linear.name}.weight_scale": TensorSpec((linear.outputs, scales), ("bfloat16",)),
-            f"{linear.name}.weight_shape": TensorSpec((2,), ("int64", "int32")),
-        }
+        name, outputs, bits, groups = f"{linear.name}.weight", linear.outputs, self.form.bits, self.groups(linear)
+        scales = (outputs, groups) if self.scalar_shape is None else self.scalar_shape
+        if self.packed:
+            specs = {
+                f"{name}_packed": TensorSpec((outputs, packing.word_count(linear.inputs, bits)), ("int32",)),
+                f"{name}_shape": TensorSpec((2,), _INDEX_TYPES),
+            }
+        else:
+            specs = {name: TensorSpec((outputs, linear.inputs), ("int8",))}
+        specs[f"{name}_scale"] = TensorSpec(scales)
+        if self.form.zero_points:
+            in_words = TensorSpec((packing.word_count(outputs, bits), groups), ("int32",))
+            specs[f"{name}_zero_point"] = in_words if self.packed_zero_points else TensorSpec(scales, ("int8",))
+        if self.has_indices:
+            specs[f"{name}_g_idx"] = TensorSpec((linear.inputs,), _INDEX_TYPES)
+        return specs
 
-    def read(self, piece: Piece, tensors: Mapping[str, Tensor], dtype: str) -> IntegerRows:
-        name, outputs, inputs = piece.linear.name, piece.outputs, piece.inputs
-        words = range(self._words(inputs.start), self._words(inputs.stop))
-        packed = np.ascontiguousarray(tensors[f"{name}.weight_packed"].read(outputs, words)).view(np.uint8)
-        levels = np.zeros((len(outputs), self.form.row_bytes(len(inputs))), np.uint8)
-        # The file adds half the range to each level, so flipping its top bit gives two's complement.
-        np.bitwise_xor(packed, 0x88 if self.form.bits == 4 else 0x80, out=levels[:, : packed.shape[1]])
-        size = self.group_size or piece.linear.inputs
-        own = range(inputs.start // size, -(-inputs.stop // size))
-        scales = tensors[f"{name}.weight_scale"].read(outputs, own)
-        return IntegerRows(levels, scales.take(np.arange(inputs.start, inputs.stop, GROUP) // size - own.start, 1))
+    def check_values(self, linear: Linear, tensors: Tensors) -> None:
+        self._indices(linear, tensors)
+        name, expected = f"{linear.name}.weight_shape", [linear.outputs, linear.inputs]
+        if self.packed and (stated := tensors[name].read().tolist()) != expected:
+            raise damaged(name, f"says {stated}, but config.json makes the layer {expected}")
 
-    def _words(self, inputs: int) -> int:
-        return -(-inputs * self.form.bits // _WORD_BITS)
+    def read(self, piece: Piece, tensors: Tensors, dtype: str) -> GroupwiseRows:
+        name, outputs, inputs, bits = f"{piece.linear.name}.weight", piece.outputs, piece.inputs, self.form.bits
+        if self.packed:
+            codes = packing.plane(tensors[f"{name}_packed"].read(outputs, packing.words_of(inputs, bits)), inputs, bits)
+        else:
+            signed = np.ascontiguousarray(tensors[name].read(outputs, inputs))
+            codes = BitPlane(signed.view(np.uint8)[:, None], 8, flip=0x80)
+        indices = self._indices(piece.linear, tensors)
+        assert isinstance(piece.form, Groupwise)
+        return GroupwiseRows(
+            piece.form,
+            len(inputs),
+            (codes,),
+            self.by_block(self._by_group(f"{name}_scale", piece, tensors), piece),
+            self.by_block(self._zero_points(piece, tensors), piece) if self.form.zero_points else None,
+            block_indices=None if indices is None else indices[inputs.start : inputs.stop],
+        )
+
+    def _by_group(self, name: str, piece: Piece, tensors: Tensors) -> NDArray[Any]:
+        groups = self.stored_groups(piece)
+        if self.scalar_shape is None:
+            return tensors[name].read(piece.outputs, groups)
+        return np.broadcast_to(tensors[name].read(), (len(piece.outputs), len(groups)))
+
+    def _zero_points(self, piece: Piece, tensors: Tensors) -> NDArray[Any]:
+        name, bits = f"{piece.linear.name}.weight_zero_point", self.form.bits
+        if not self.packed_zero_points:
+            return self._by_group(name, piece, tensors).view(np.uint8) + np.uint8(1 << bits - 1)
+        words = tensors[name].read(packing.words_of(packing.aligned(piece.outputs), bits), self.stored_groups(piece))
+        return packing.unpacked(words.T, piece.outputs, bits).T
+
+    def _indices(self, linear: Linear, tensors: Tensors) -> NDArray[np.int32] | None:
+        if not self.form.scattered_blocks:
+            return None
+        groups = tensors[name := f"{linear.name}.weight_g_idx"].read()
+        # The library fills it so at first, and a layer that was never reordered keeps that.
+        if (groups == -1).all():
+            return np.arange(linear.inputs, dtype=np.int32) // self.form.block
+        return self.block_indices(name, groups, linear)
 
 
-def read(settings: Config, whole: Decoder, tensors: Mapping[str, Tensor] | None) -> dict[str, Weight]:
-    """The tensors say which layers are packed, and how.
-
-    `targets` and `ignore` would say so too, but by the names that some release of transformers gave to its modules.
-    """
-    _require(settings.within("sparsity_config"), "format", None, "dense")
-    section = settings.within("config_groups")
-    if not (groups := [section.within(name) for name in section.fields]):
+def read(settings: Config) -> list[Scheme]:
+    require(settings.within("sparsity_config"), "format", None, "dense")
+    refuse_if_set(settings, "transform_config", "moe_sparsity_config")
+    groups = [group for group in sections(settings, "config_groups") if group.has("weights")]
+    # A checkpoint that has only one of these has its weights in floats.
+    if not groups and not any(map(settings.fields.get, ("kv_cache_scheme", "sparsity_config"))):
         raise settings.invalid("config_groups", "an object with at least one scheme")
-    in_fp8 = list(filter(_is_fp8, groups))
-    # A cache in FP8 is an economy that the model does not need.
-    _refuse_extras(settings, *["kv_cache_scheme"] * bool(in_fp8))
-    # The tensors do not tell which group a layer is in.
-    floats = [fp8.ScaledFp8(_fp8_block(settings, group)) for group in in_fp8]
-    chosen = fp8.choose(floats, whole, tensors) if floats else {}
-    if not (schemes := [_scheme(settings, group) for group in groups if not _is_fp8(group)]):
-        return chosen
-    if tensors is None:
-        # This is only for the plan. The check runs again after the download.
-        return {linear.name: schemes[0] for linear in projections(whole)}
-    packed = [linear for linear in linears(whole) if f"{linear.name}.weight_packed" in tensors]
-    return chosen | {linear.name: _scheme_of(linear, schemes, tensors) for linear in packed}
+    return list(dict.fromkeys(_scheme(group if group.has("format") else settings, group) for group in groups))
 
 
-def _is_fp8(group: Config) -> bool:
-    weights = group.within("weights").with_defaults(num_bits=8).fields
-    return weights.get("type") == "float" and weights["num_bits"] == 8
-
-
-def _fp8_block(settings: Config, group: Config) -> fp8.Block:
-    _require(group if group.has("format") else settings, "format", "float-quantized", "naive-quantized")
-    _refuse_extras(group, "input_activations")
-    if group.has("input_activations"):
-        _require(group.within("input_activations"), "type", "float")
-        _require(group.within("input_activations").with_defaults(num_bits=8), "num_bits", 8)
-    weights = group.within("weights").with_defaults(symmetric=True)
-    _require(weights, "symmetric", True)
-    _require(weights, "strategy", "tensor", "channel", "block")
+def _scheme(with_format: Config, group: Config) -> Scheme:
+    weights = group.within("weights").with_fallbacks(type="int", num_bits=8, symmetric=True)
+    require(weights, "type", "int", "float")
+    if weights.text("type") == "int":
+        require(with_format, "format", "pack-quantized", "int-quantized", "naive-quantized")
+        return _integers(weights, packed=with_format.text("format") == "pack-quantized")
+    require(weights, "num_bits", 4, 8)
+    require(weights, "symmetric", True)
+    if weights.count("num_bits") == 4:
+        require(with_format, "format", *_FP4)
+        require(weights, "group_size", (scheme := _FP4[with_format.text("format")]).group_size)
+        return scheme
+    require(with_format, "format", "float-quantized", "naive-quantized")
+    require(weights, "strategy", "tensor", "channel", "block")
     if weights.text("strategy") == "block":
-        return fp8.block_of(weights, "block_structure")
-    return fp8.CHANNEL if weights.text("strategy") == "channel" else fp8.TENSOR
+        return fp8.ScaledFp8(fp8.block_of(weights, "block_structure"))
+    return fp8.ScaledFp8(fp8.CHANNEL if weights.text("strategy") == "channel" else fp8.TENSOR)
 
 
-def _scheme(settings: Config, group: Config) -> PackedIntegers:
-    _require(group if group.has("format") else settings, "format", "pack-quantized")
-    _refuse_extras(group)
-    weights = group.within("weights").with_defaults(type="int", num_bits=8, symmetric=True)
-    _require(weights, "type", "int")
-    _require(weights, "num_bits", 4, 8)
-    _require(weights, "symmetric", True)
-    # These orders apply only while the model is calibrated. The others scatter a group over its row.
-    _require(weights, "actorder", None, False, "weight", "static")
-    _require(weights, "strategy", "group", "channel")
-    size = weights.count("group_size") if weights.text("strategy") == "group" else None
-    if size and size % GROUP:
-        raise _unsupported(f"`{weights.section}group_size` is {size}, and text-gen reads only multiples of {GROUP}")
-    return PackedIntegers(Integers(weights.count("num_bits"), rotated=False), size)
-
-
-def _scheme_of(linear: Linear, schemes: list[PackedIntegers], tensors: Mapping[str, Tensor]) -> PackedIntegers:
-    def fits(scheme: PackedIntegers) -> bool:
-        return all(name in tensors and tensors[name].shape == one.shape for name, one in scheme.tensors(linear).items())
-
-    # If none fits, the check names the tensor that differs from the first.
-    scheme, scales = next(filter(fits, schemes), schemes[0]), tensors.get(f"{linear.name}.weight_scale")
-    if scales and scales.dtype != "bfloat16":
-        raise _unsupported(f"`{linear.name}.weight_scale` is {scales.dtype}, and the kernels hold scales in bfloat16")
-    if scheme.group_size and linear.inputs % scheme.group_size:
-        raise _unsupported(f"groups of {scheme.group_size} do not divide the {linear.inputs} inputs of `{linear.name}`")
-    if linear.transposed or linear.depthwise:
-        raise _unsupported(f"`{linear.name}` is packed, but it is not a plain linear layer")
-    return scheme
-
-
-def _refuse_extras(settings: Config, *allowed: str) -> None:
-    if name := next((name for name in _EXTRAS if name not in allowed and settings.fields.get(name)), None):
-        raise _unsupported(f"`{settings.section}{name}` is set, and text-gen does not apply that to such weights")
-
-
-def _require(settings: Config, name: str, *allowed: object) -> None:
-    if (value := settings.fields.get(name)) not in allowed:
-        known = " or ".join(map(json.dumps, allowed))
-        raise _unsupported(f"`{settings.section}{name}` is {json.dumps(value)[:80]}, and text-gen reads only {known}")
-
-
-def _unsupported(why: str) -> Failure:
-    remedy = "Give the model that it was quantized from, or a version of it in FP8, or in symmetric W4A16 or W8A16"
-    return Failure("The model is quantized with a kind of compressed-tensors that cannot be served", why, remedy)
+def _integers(weights: Config, *, packed: bool) -> StoredIntegers:
+    require(weights, "num_bits", 2, 3, 4, 5, 6, 8)
+    require(weights, "strategy", "group", "channel", "tensor")
+    # The first four apply only while the model is calibrated. The others scatter a group over its row.
+    require(weights, "actorder", None, False, "weight", "static", True, "group", "dynamic")
+    bits, strategy = weights.count("num_bits") if packed else 8, weights.text("strategy")
+    return StoredIntegers(
+        integers(f"int{bits}", bits, zero_points=not weights.flag("symmetric", True)),
+        group_size(weights) if strategy == "group" else None,
+        packed,
+        (1,) if strategy == "tensor" else None,
+        has_indices=strategy == "group" and weights.fields.get("actorder") in (True, "group", "dynamic"),
+    )

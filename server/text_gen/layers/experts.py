@@ -1,10 +1,11 @@
 """A feed-forward layer of routed experts, and perhaps a shared one that every token goes through."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from text_gen.layers.moe import MoE, Routing
 from text_gen.layers.ops import Ops, Rows
-from text_gen.layers.split import Rank
+from text_gen.layers.split import Granularity, Rank
 from text_gen.layers.sublayers import FeedForward
 from text_gen.layers.weights import Activation, Linear, Matrix, Stack
 
@@ -30,7 +31,15 @@ class ExpertLayers:
     def first(self, rank: Rank) -> FeedForward:
         *ups, down = (f"{self.name}.0.{part}" for part in self.parts)
         up = [Linear(name, self.inner, self.width, self.bias).whole() for name in ups]
+        if rank.granularities:
+            shared = {f"{self.name}.0.{part}": self._granularity(rank, part) for part in self.parts}
+            rank = replace(rank, granularities=shared)
         return FeedForward.split(rank, self.activation, up, Linear(down, self.width, self.inner, self.bias))
+
+    def _granularity(self, rank: Rank, part: str) -> Granularity:
+        """All experts are cut alike, though they may be stored in different ways."""
+        kinds = {rank.granularity(f"{self.name}.{index}.{part}") for index in range(self.count)}
+        return Granularity(*(math.lcm(*steps) for steps in zip(*kinds, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_gen.layers.cache import LatentSpec
-from text_gen.layers.forms import GROUP, Floats, Form, IntegerRows
+from text_gen.layers.forms import Floats, Form
 from text_gen.layers.ops import Operation, Ops, Rows
 from text_gen.layers.rope import Rope
 from text_gen.layers.split import Rank
@@ -38,17 +38,9 @@ class HeadMatrix(Matrix):
     def form(self) -> Form:
         return Floats()
 
-    def arrange(self, stored: NDArray[Any] | IntegerRows, dtype: str) -> NDArray[Any]:
-        """What is held, from the piece as it was read."""
-        floats = _widen(stored)[:, : super().inputs] if isinstance(stored, IntegerRows) else stored
-        return np.ascontiguousarray(floats.T if self.transposed else floats, dtype)
-
-
-def _widen(rows: IntegerRows) -> NDArray[np.float32]:
-    levels, scales = rows.levels.view(np.int8), rows.scales.astype(np.float32).repeat(GROUP, axis=1)
-    if levels.shape != scales.shape:
-        levels = np.stack([levels << 4 >> 4, levels >> 4], axis=-1).reshape(scales.shape)
-    return np.asarray(levels * scales, np.float32)
+    def arrange(self, stored: NDArray[Any], dtype: str) -> NDArray[Any]:
+        """What is held, from the piece as it was read and widened."""
+        return np.ascontiguousarray(stored.T if self.transposed else stored, dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Presents experts that are stored stacked, in tensors of three dimensions, as a layer for each expert."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,11 @@ from text_gen.layers.decoder import Decoder
 from text_gen.layers.experts import ExpertLayers, Experts
 from text_gen.layers.forms import FP8_BLOCK
 from text_gen.layers.weights import find_all
+
+# By how a stacked tensor's name ends, what it is called in a layer. The second and third are those of gpt-oss's MXFP4.
+_PARTS = {"": "weight", "_blocks": "weight", "_scales": "weight_scale", "_bias": "bias"}
+_PARTS |= {"_scale_inv": "weight_scale_inv", "_weight_scale": "weight_scale", "_weight_scale_2": "weight_scale_2"}
+_MXFP4_BLOCK_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,30 @@ class _Part:
         return values
 
 
+@dataclass(frozen=True)
+class _JoinedBlocks:
+    """The source of a stacked tensor whose rows are stored with a further dimension, for their blocks."""
+
+    stack: Tensor
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        (experts, rows, columns), size = (range(part.start, part.stop) for part in slices), self.stack.shape[3]
+        blocks, first = range(columns.start // size, -(-columns.stop // size)), columns.start % size
+        values = self.stack.read(experts, rows, blocks, range(size))
+        return values.reshape(len(experts), len(rows), -1)[..., first : first + len(columns)]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """The source of an expert's one scale."""
+
+    stack: Tensor
+    expert: int
+
+    def __getitem__(self, slices: tuple[slice, ...]) -> NDArray[Any]:
+        return self.stack.read(range(self.expert, self.expert + 1))
+
+
 def unstack(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Reads no values. Any other tensor stays as it is."""
     all_layers = [experts.stored for experts in find_all(Experts, model)]
@@ -39,7 +69,7 @@ def unstack(model: Decoder, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     result = {name: tensors[stored] for name, stored in stored_names.items()}
     for layers in all_layers:
         names = f"{layers.name}.{'gate_up_proj' if len(layers.parts) == 3 else 'up_proj'}", f"{layers.name}.down_proj"
-        if any(name in result for name in names):
+        if any(name in result or f"{name}_blocks" in result for name in names):
             result.update(_take_apart(layers, names, result, stored_names))
     return result
 
@@ -64,52 +94,82 @@ def _take_apart(
     """Removes the stacked tensors from `tensors`."""
     (*up_parts, down_part), count, width, inner = layers.parts, layers.count, layers.width, layers.inner
     fused = len(up_parts) * inner
-    plain = {names[0]: (count, fused, width), names[1]: (count, width, inner)}
-    turned = {names[0]: (count, width, fused), names[1]: (count, inner, width)}
-    biases = {f"{name}_bias": shape[:2] for name, shape in plain.items() if layers.bias}
+    sizes = {names[0]: (fused, width), names[1]: (width, inner)}
 
-    def faults(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[str]:
-        for name, shape in shapes.items():
+    def shapes(transposed: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
+        for name, (outputs, inputs) in sizes.items():
+            if f"{name}_blocks" in tensors:
+                yield f"{name}_blocks", (count, outputs, -(-inputs // (2 * _MXFP4_BLOCK_BYTES)), _MXFP4_BLOCK_BYTES)
+            else:
+                # A byte holds two weights of 4 bits.
+                columns = inputs // 2 if name in tensors and tensors[name].dtype == "uint8" else inputs
+                yield name, (count, columns, outputs) if transposed else (count, outputs, columns)
+            if layers.bias:
+                yield f"{name}_bias", (count, outputs)
+
+    def faults(transposed: bool) -> Iterator[str]:
+        for name, shape in shapes(transposed):
             if name not in tensors:
                 yield f"`{name}` is missing"
             elif tensors[name].shape != shape:
                 yield f"`{stored_names[name]}` has shape {list(tensors[name].shape)}, not {list(shape)}"
 
     # Either tensor may be square, so both decide.
-    as_plain, as_turned = list(faults(plain | biases)), list(faults(turned | biases))
+    as_plain, as_turned = list(faults(False)), list(faults(True))
     if as_plain and as_turned:
         raise weights_mismatch(min(as_plain, as_turned, key=len))
-    transposed = bool(as_plain)
 
     def outputs_of(index: int) -> range:
         return range(index, fused, len(up_parts)) if layers.interleaved else range(index * inner, (index + 1) * inner)
 
-    parts = [(part, names[0], outputs_of(index), width) for index, part in enumerate(up_parts)]
-    stacks, found = {name: tensors.pop(name) for name in plain | biases}, []
-    scales = {name: tensors.pop(f"{name}_scale_inv", None) for name in names}
-    for part, name, outputs, inputs in [*parts, (down_part, names[1], range(width), inner)]:
-        weight, bias, scale = stacks[name], stacks.get(f"{name}_bias"), scales[name]
-        if scale:
-            blocks, groups = _blocks_of(f"{name}_scale_inv", scale, plain[name], outputs, transposed)
-        for expert in range(count):
-            layer, source = f"{layers.name}.{expert}.{part}", _Part(weight, expert, outputs, transposed)
-            found.append((f"{layer}.weight", Tensor(weight.dtype, (len(outputs), inputs), source)))
-            if scale:
-                source = _Part(scale, expert, blocks, transposed)
-                found.append((f"{layer}.weight_scale_inv", Tensor(scale.dtype, (len(blocks), groups), source)))
-            if bias:
-                found.append(
-                    (f"{layer}.bias", Tensor(bias.dtype, (len(outputs),), _Part(bias, expert, outputs, False)))
-                )
+    stacks, found = {name: take_stack(name, tensors, bias=layers.bias) for name in names}, []
+    parts = [(part, names[0], outputs_of(index)) for index, part in enumerate(up_parts)]
+    for part, name, outputs in [*parts, (down_part, names[1], range(width))]:
+        for own, experts in by_expert(name, stacks[name], outputs, transposed=bool(as_plain)).items():
+            found += [(f"{layers.name}.{index}.{part}.{own}", tensor) for index, tensor in enumerate(experts)]
     return found
 
 
-def _blocks_of(name: str, scale: Tensor, shape: tuple[int, ...], outputs: range, transposed: bool) -> tuple[range, int]:
-    """The rows of stacked FP8 scales that go with these of the weights' `outputs`, and how many scales a row has."""
-    if len(scale.shape) == 3 and scale.shape[0] == shape[0]:
-        rows, groups = scale.shape[:0:-1] if transposed else scale.shape[1:]
-        if rows == 1 or len(outputs) == shape[1]:
-            return range(rows), groups
-        if rows * FP8_BLOCK == shape[1] and outputs.step == 1 and len(outputs) % FP8_BLOCK == 0:
-            return range(outputs.start // FP8_BLOCK, outputs.stop // FP8_BLOCK), groups
-    raise weights_mismatch([f"`{name}` has shape {list(scale.shape)}, which gives no whole blocks to each layer"])
+def take_stack(name: str, tensors: dict[str, Tensor], *, bias: bool) -> dict[str, Tensor]:
+    """Removes the tensors of one stacked matrix, and returns them by how their names end."""
+    return {end: tensors.pop(name + end) for end in _PARTS if name + end in tensors and (bias or end != "_bias")}
+
+
+def by_expert(
+    name: str, stack: Mapping[str, Tensor], outputs: range | None, *, transposed: bool
+) -> dict[str, list[Tensor]]:
+    """Each expert's tensors for some `outputs` of a stacked matrix, or for all, by what they are called in a layer."""
+    if blocks := stack.get("_blocks"):
+        shape = *blocks.shape[:2], blocks.shape[2] * blocks.shape[3]
+        weight, transposed = Tensor(blocks.dtype, shape, _JoinedBlocks(blocks)), False
+    else:
+        weight = stack[""]
+    count, total, result = weight.shape[0], weight.shape[2 if transposed else 1], {}
+    outputs = range(total) if outputs is None else outputs
+    for end, stored in stack.items():
+        own, tensor = _PARTS[end], weight if _PARTS[end] == "weight" else stored
+        if own == "bias":
+            experts = [Tensor(tensor.dtype, (len(outputs),), _Part(tensor, at, outputs, False)) for at in range(count)]
+        elif len(tensor.shape) < 3 and math.prod(tensor.shape) == 1:
+            experts = [tensor] * count
+        elif tensor.shape == (count,):
+            experts = [Tensor(tensor.dtype, (1,), _Entry(tensor, at)) for at in range(count)]
+        else:
+            rows, columns = _rows_of(name + end, tensor, count, total, outputs, transposed)
+            sources = (_Part(tensor, at, rows, transposed) for at in range(count))
+            experts = [Tensor(tensor.dtype, (len(rows), columns), source) for source in sources]
+        result[own] = experts
+    return result
+
+
+def _rows_of(name: str, tensor: Tensor, count: int, total: int, outputs: range, transposed: bool) -> tuple[range, int]:
+    """The rows of stacked weights or scales that go with some `outputs` of the `total`, and the length of a row."""
+    if len(tensor.shape) == 3 and tensor.shape[0] == count:
+        rows, columns = tensor.shape[:0:-1] if transposed else tensor.shape[1:]
+        if rows == total:
+            return outputs, columns
+        if rows == 1 or len(outputs) == total:
+            return range(rows), columns
+        if rows * FP8_BLOCK == total and outputs.step == 1 and len(outputs) % FP8_BLOCK == 0:
+            return range(outputs.start // FP8_BLOCK, outputs.stop // FP8_BLOCK), columns
+    raise weights_mismatch([f"`{name}` has shape {list(tensor.shape)}, which gives no whole blocks to each layer"])

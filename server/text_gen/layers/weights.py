@@ -130,7 +130,7 @@ class Piece:
     @property
     def form(self) -> Form:
         form = self.linear.weight.form
-        return form.starting_at(self.inputs.start) if isinstance(form, Groupwise) else form
+        return form.starting_at(self.inputs.start) if isinstance(form, Groupwise) and self.inputs else form
 
     def take_outputs(self, part: range) -> "Piece":
         return Piece(self.linear, self.outputs[part.start : part.stop], self.inputs, self.adds_bias)

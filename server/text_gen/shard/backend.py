@@ -35,8 +35,7 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
         whole = models.describe(config, Rank(), trust_remote_code=options.trust_remote_code)
         tensors = layout.arrange(whole, read_tensors(options.folder, through_torch=options.on_gpu)).tensors
     except NotNative as reason:
-        formats.refuse_for_transformers(config, reason.why)
-        if quantize:
+        if quantize and not formats.stored_schemes(config, quantize):
             raise cannot_quantize(quantize) from reason
         logger.info("%s: %s", reason.what, reason.why)
         return _through_transformers(options, rank)

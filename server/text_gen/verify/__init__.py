@@ -1,12 +1,14 @@
 """Serves a model with the user's own flags, and compares what it does with what transformers does."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from text_gen.backends.fallback.source import Source
 from text_gen.checkpoint.find import Found
 from text_gen.verify import logprobs, tokens
+from text_gen.verify.dequantizers import Dequantizer
 from text_gen.verify.finding import Finding
 from text_gen.verify.server import serving
 
@@ -26,6 +28,7 @@ def compare(
         tokenizer = tokens.reference(tokenizer_source, trust_remote_code=source.trust_remote_code)
         findings = [tokens.compare_ids(call, tokenizer, prompts), tokens.compare_chats(call, tokenizer)]
         replies = logprobs.ask(call, info, prompts)
-    reference = source.load(torch.float32)
+    dequantizer = Dequantizer()
+    reference = replace(source, widen=dequantizer).load(torch.float32)
     findings.append(tokens.compare_stops(info["eos_token_ids"], tokenizer, reference))
-    return [*findings, logprobs.compare(reference, replies, tolerance)]
+    return [*findings, *dequantizer.findings(), logprobs.compare(reference, replies, tolerance)]

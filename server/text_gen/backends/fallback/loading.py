@@ -35,7 +35,8 @@ def load_fallback(
     rank, stored = collectives.rank, str(getattr(source.config, "dtype", None)).removeprefix("torch.")
     target = getattr(torch, device.choose_dtype(stored, dtype))
     # On a GPU the default is a 16-bit type throughout.
-    storage = None if dtype or isinstance(device, GpuDevice) else Storage.of(read_tensors(source.folder))
+    may_narrow = not dtype and not isinstance(device, GpuDevice)
+    storage = Storage.of(source.as_floats(read_tensors(source.folder))) if may_narrow else None
     if storage:
         logger.info("Keeping the matrices in %s, and computing in float32", str(storage.dtype).removeprefix("torch."))
     model = source.load(target, storage)

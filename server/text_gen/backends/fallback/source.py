@@ -2,23 +2,29 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
 
+from text_gen import formats
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.widening import Storage
 from text_gen.checkpoint.config import Config
-from text_gen.checkpoint.tensors import weights_mismatch
+from text_gen.checkpoint.tensors import Tensor, read_tensors, weights_mismatch
 from text_gen.checkpoint.wrappers import text_config
 from text_gen.errors import Failure
+from text_gen.formats.dequantized import Widen, dequantized, widen
+from text_gen.formats.schemes import Scheme
 from text_gen.models.shared_keys import own_classes, standard_type
 
 # Where a wrapper's checkpoint has its text model.
@@ -35,6 +41,9 @@ class Source:
     way_out: str
     # Only the text model of a wrapper is loaded.
     is_unwrapped: bool = False
+    # Those of a quantized checkpoint, which transformers is given in floats.
+    schemes: Sequence[Scheme] = ()
+    widen: Widen = widen
 
     @staticmethod
     def find(folder: Path, *, trust_remote_code: bool, keep_wrapper: bool = False) -> "Source":
@@ -63,15 +72,36 @@ class Source:
         auto_class = _auto_class(config, model_type, whole.within("auto_map").fields if trust_remote_code else ())
         # Emu3's causal class is its text model alone, but does not know where the wrapper stores that.
         is_unwrapped = fields is not whole or model_type == "emu3"
-        return Source(folder, config, auto_class, trust_remote_code, way_out, is_unwrapped)
+        for own in (config, config.get_text_config(decoder=True)):
+            vars(own).pop("quantization_config", None)
+        return Source(
+            folder, config, auto_class, trust_remote_code, way_out, is_unwrapped, formats.stored_schemes(whole)
+        )
+
+    def bare(self) -> Any:
+        """The model with no weights."""
+        with self.explained("transformers cannot build the model"), torch.device("meta"):
+            return self.auto_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
+
+    def as_floats(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if not self.schemes:
+            return stored
+        transposed = {name.rpartition(".")[2] for name, own in self.bare().named_modules() if isinstance(own, Conv1D)}
+        return dequantized(self.schemes, stored, transposed, self.widen)
 
     def explained(self, what: str) -> AbstractContextManager[None]:
         return explained(what, self.way_out)
 
     def load(self, dtype: torch.dtype, storage: Storage | None = None) -> Any:
         """With a `storage`, `dtype` is float32, and the matrices stay as they are stored."""
-        with self.explained("transformers cannot load the model"), self.narrowing(storage):
-            model, report = self.auto_class.from_pretrained(self.folder, **self.options(), dtype=dtype)
+        with self.explained("transformers cannot load the model"):
+            from_pretrained = (
+                self._from_floats()
+                if self.schemes
+                else partial(self.auto_class.from_pretrained, self.folder, **self.options())
+            )
+            with self.narrowing(storage):
+                model, report = from_pretrained(dtype=dtype)
         # transformers fills in what it did not find with random numbers.
         if faults := tensor_faults(report):
             raise weights_mismatch(faults)
@@ -81,6 +111,15 @@ class Source:
         elif _has_unaligned_experts(model):
             model.set_experts_implementation("eager")
         return model
+
+    def _from_floats(self) -> Callable[..., Any]:
+        bare, tensors = self.bare(), self.as_floats(read_tensors(self.folder))
+        # The class may be that of the text model alone, and then has only its part of the config.
+        options = self.options() | {"config": bare.config}
+        if (self.folder / "generation_config.json").exists():
+            options["generation_config"] = transformers.GenerationConfig.from_pretrained(self.folder)
+        lazy = {name: _Unread(tensor) for name, tensor in tensors.items()}
+        return partial(type(bare).from_pretrained, None, state_dict=lazy, **options)
 
     def narrowing(self, storage: Storage | None) -> AbstractContextManager[None]:
         if storage is None:
@@ -101,6 +140,22 @@ class Source:
             # Else it may fetch compiled code from the Hub.
             "use_kernels": False,
         } | ({"key_mapping": renames} if self.is_unwrapped else {})
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """transformers slices each tensor when it needs it, as it does those of a file."""
+
+    tensor: Tensor
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return as_torch(self.tensor)[index]
+
+
+def as_torch(tensor: Tensor) -> torch.Tensor:
+    """By way of integers, since torch does not know NumPy's bfloat16 and FP8."""
+    values = np.require(tensor.read(), requirements="CW")
+    return torch.from_numpy(values.view(f"i{values.itemsize}")).view(getattr(torch, values.dtype.name))
 
 
 def _servable_part(config: Config) -> Config:

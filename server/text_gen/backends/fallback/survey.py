@@ -60,10 +60,9 @@ class Survey:
 def survey(source: Source, stored: Mapping[str, Tensor], ranks: int) -> Survey:
     """Loads tensors of the stored names and shapes that take no memory, so transformers' own renaming applies."""
     empty = {name: torch.empty(one.shape, device="meta") for name, one in stored.items()}
-    storage = Storage.of(stored) if stored else Storage.declared(source.config)
+    storage = Storage.of(stored) if stored else None if source.schemes else Storage.declared(source.config)
+    bare = source.bare()
     with source.explained("transformers cannot build the model"):
-        with torch.device("meta"):
-            bare = source.auto_class.from_config(source.config, trust_remote_code=source.trust_remote_code)
         # The class may be that of the text model alone, and then has only its part of the config.
         options = source.options() | {"config": bare.config, "dtype": torch.float32}
         with source.narrowing(storage):
