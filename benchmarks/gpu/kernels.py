@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import ml_dtypes
 import numpy as np
@@ -17,24 +17,26 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.gpu.checking import Job, Record, check, choosing, run_jobs
+from benchmarks.gpu.products import random_matrix
 from benchmarks.gpu.published import PUBLISHED
 from benchmarks.gpu.shape import TINY
+from benchmarks.gpu.stored import FORMS, quantized
 from text_gen import models
 from text_gen.backends.loading import Loader
 from text_gen.backends.torch import operations as operations  # Registers them.
 from text_gen.backends.torch import selection
 from text_gen.backends.torch.attention.reference import kinds_of_heads, self_test
 from text_gen.backends.torch.device import Device, GpuDevice
+from text_gen.backends.torch.ops import matmul
 from text_gen.backends.torch.profiling import DEMANDING
 from text_gen.backends.torch.registry import REGISTRY, Kernels, Shapes
 from text_gen.backends.torch.sampler.sampler import SynchronousSampler
-from text_gen.backends.torch.self_tests import Mismatch, SelfTests
-from text_gen.backends.torch.weights import Weights
+from text_gen.backends.torch.self_tests import Mismatch, SelfTests, require_close
+from text_gen.backends.torch.weights import LinearWeights, Weights
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import Tensor
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.ops import Heads
-from text_gen.layers.quantization import rounded, with_weights
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import find_all
 from text_gen.options import Quantize
@@ -49,7 +51,7 @@ class Subject(NamedTuple):
     name: str
     fields: dict[str, Any]
     dtype: str = "bfloat16"
-    quantize: Quantize | None = None
+    quantize: str | None = None
 
     @property
     def title(self) -> str:
@@ -57,10 +59,10 @@ class Subject(NamedTuple):
 
     def describe(self) -> Decoder:
         model = models.describe(Config(Path("config.json"), self.fields), Rank())
-        return with_weights(model, rounded(model, self.quantize)) if self.quantize else model
+        return quantized(model, self.quantize) if self.quantize else model
 
 
-def _cut(name: str, dtype: str = "bfloat16", quantize: Quantize | None = None, **changes: object) -> Subject:
+def _cut(name: str, dtype: str = "bfloat16", quantize: str | None = None, **changes: object) -> Subject:
     """To what loads in a second or two."""
     small = {"num_hidden_layers": 1, "vocab_size": 4096, "tie_word_embeddings": True}
     return Subject(name, PUBLISHED[name] | small | changes, dtype, quantize)
@@ -75,6 +77,11 @@ SUBJECTS = (
     _cut("gemma-2-9b", num_hidden_layers=2),
     _cut("gpt-oss-20b", "bfloat16", "int8", num_local_experts=8),
     _cut("nemotron-h-56b", hybrid_override_pattern="M"),
+    _cut("llama-3-8b", "bfloat16", "Q4_K_M"),
+    _cut("llama-3-8b", "float16", "act-order"),
+    _cut("gpt-oss-20b", "bfloat16", "mxfp4", num_local_experts=8),
+    _cut("qwen3-30b", "bfloat16", "nvfp4", num_experts=16),
+    _cut("qwen3-30b", "float16", "unlike-experts", num_experts=16),
 )
 
 
@@ -85,10 +92,15 @@ def measure(device: GpuDevice, tiny: bool) -> Iterator[dict[str, object]]:
         subject = subject._replace(dtype=device.choose_dtype(subject.dtype, None))
         model = subject.describe()
         shapes = _shapes(model, Weights(model, getattr(torch, subject.dtype), torch.device("meta")))
+        # A checkpoint's form changes no other kernel.
+        is_stored = subject.quantize not in (None, *get_args(Quantize))
         for module in dict.fromkeys(own.module for own in REGISTRY.values() if list(own.cases(shapes))):
-            jobs[f"{module} for {subject.title}"] = partial(_check_module, subject, module, tiny)
-        if shapes.layers:
+            if not is_stored or module in ("matmul", "experts", "widening"):
+                jobs[f"{module} for {subject.title}"] = partial(_check_module, subject, module, tiny)
+        if shapes.layers and not is_stored:
             jobs[f"attention for {subject.title}"] = partial(_check_attentions, subject, tiny)
+    for name in ("Q4_K",) if tiny else FORMS:
+        jobs[f"a product in {name}"] = partial(_check_form, name, tiny)
     jobs["sampler"] = partial(_check_sampler, subjects[0].fields["vocab_size"])
     yield from run_jobs(device, jobs)
 
@@ -108,6 +120,20 @@ def _check_module(subject: Subject, module: str, tiny: bool, device: GpuDevice) 
         for reference, registration in REGISTRY.items()
         if registration.module == module and (cases := list(registration.cases(_shapes(model, weights))))
     ]
+
+
+def _check_form(name: str, tiny: bool, device: GpuDevice) -> list[Record]:
+    """A decode's first tile size, since each form has its own instructions, and these differ by type."""
+    own = LinearWeights(random_matrix(name, *((16, 256) if tiny else (1024, 4096)), device))
+
+    def compare() -> str:
+        dtypes = sorted({device.choose_dtype(stored, None) for stored in ("bfloat16", "float16")})
+        for dtype in dtypes:
+            x = SelfTests(device, getattr(torch, dtype)).values(3, own.weight.shape[1])
+            require_close(selection.triton_kernels(device.specs)[matmul](x, own, None), matmul(x, own, None))
+        return f"in {' and '.join(dtypes)}"
+
+    return [check(f"a product in {name}", compare)]
 
 
 def _check_attentions(subject: Subject, tiny: bool, device: GpuDevice) -> list[Record]:

@@ -27,6 +27,7 @@ STAGES = {
     "sampling": Stage(60),
     "kernels": Stage(120),
     "models": Stage(120),
+    "products": Stage(60),
 }
 
 

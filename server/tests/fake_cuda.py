@@ -28,19 +28,18 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.published import PUBLISHED
+from benchmarks.gpu.stored import quantized
 from text_gen import models
 from text_gen.backends.torch import native, profiling, selection, self_tests, tuning
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Specs
+from text_gen.backends.torch.packed import Packed
 from text_gen.backends.torch.registry import REGISTRY, Kernels
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step
-from text_gen.layers.forms import Fp8, Integers
-from text_gen.layers.quantization import projections, rounded, with_weights
 from text_gen.layers.split import Rank
-from text_gen.layers.weights import Dense
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import SamplingParams
 
@@ -51,8 +50,6 @@ GPUS = {
     90: Specs("H100", (9, 0), 132, 227 << 10),
     100: Specs("B200", (10, 0), 148, 227 << 10),
 }
-# Those of checkpoints, besides the forms of `--quantize`.
-STORED_FORMS = {"w4a16": Integers(4, rotated=False), "fp8": Fp8(), "fp8-blocks": Fp8(128, grouped=True)}
 # What the steps have asked of the GPU.
 COUNTS = Counter()
 # The variants of kernels that have run since this was cleared, in graphs too.
@@ -199,10 +196,7 @@ def start(name, dtype, specs, attention):
     dtype, _, quantize = dtype.partition("+")
     fields = PUBLISHED[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
     model = models.describe(Config(Path("config.json"), fields), Rank())
-    if quantize in STORED_FORMS:
-        model = with_weights(model, {linear.name: Dense(STORED_FORMS[quantize]) for linear in projections(model)})
-    elif quantize:
-        model = with_weights(model, rounded(model, quantize))
+    model = quantized(model, quantize) if quantize else model
     kernels = selection.triton_kernels(specs) if attention == "triton" else Kernels()
 
     def choose_kernels(shapes, dtype, device):
@@ -215,10 +209,13 @@ def start(name, dtype, specs, attention):
         without_comparisons(),
         patch.object(selection, "choose_kernels", choose_kernels),
         patch.object(selection, "SelfTests", FakeSelfTests),
+        patch.object(Packed, "_are_whole_blocks", lambda *_: True),
         patch("text_gen.backends.torch.sampler.adjuster.green_list", lambda *_: np.arange(9)),
     ):
         device, options = FakeDevice(specs, 60 << 30), GpuOptions(attention, graph_sizes=(1, 8))
-        loaded = native.load_native(model, lambda _: None, dtype, device, Collectives(), options)
+        loaded = native.load_native(
+            model, lambda weights: weights.sort_by_block(), dtype, device, Collectives(), options
+        )
         engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], is_driver=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
     return engine
@@ -289,7 +286,7 @@ def check_that_faults_show():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=PUBLISHED)
-    parser.add_argument("dtype", help="such as bfloat16, or bfloat16+int4")
+    parser.add_argument("dtype", help="such as bfloat16, bfloat16+int4 or float16+Q4_K_M")
     parser.add_argument("capabilities", nargs="*", type=int, choices=GPUS, help="plain torch runs the steps first")
     parser.add_argument("--compile", choices=["none", "steps", "all"], default="steps", help="all has every candidate")
     arguments, faults = parser.parse_args(), []
@@ -318,7 +315,7 @@ if __name__ == "__main__":
     # The references widen integers a stretch at a time, and each operation on fake tensors is slow.
     with (
         FakeTensorMode(),
-        patch("text_gen.backends.torch.quantized.STRETCH_VALUES", 1 << 40),
+        patch("text_gen.backends.torch.packed.STRETCH_VALUES", 1 << 40),
         patch("text_gen.backends.torch.fp8._STRETCH_VALUES", 1 << 40),
     ):
         sys.exit(main())

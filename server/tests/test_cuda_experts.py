@@ -6,13 +6,15 @@ from test_cuda_kernels import kernels as kernels
 from test_cuda_kernels import self_tests as self_tests
 from test_cuda_products import fp8_rows
 
+from benchmarks.gpu.stored import form_for, random_rows
 from text_gen.backends.torch.fp8 import Float8
+from text_gen.backends.torch.matrices import empty_stack, parts_of, sorted_by_block
 from text_gen.backends.torch.operations.moe import Load, Terms, mix_experts
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.backends.torch.self_tests import require_close
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.backends.torch.weights import ExpertWeights
-from text_gen.layers.forms import Fp8
+from text_gen.layers.forms import Floats, Fp8, Mixed
 from text_gen.layers.weights import ClampedSwiglu
 
 DEVICE = StandInDevice()
@@ -53,6 +55,46 @@ def test_fp8(self_tests, kernels, form, tokens):
             stack[expert].copy_rows([fp8_rows(form, *stack.shape[1:])])
             stack.scales[expert] *= 1 + expert
     kernels.test(mix_experts, self_tests, ExpertWeights(*stacks, "silu"), 2, tokens)
+
+
+def stack_of(self_tests, names, outputs, inputs):
+    """Each expert has the name of a form, or one for its gates and one for its values."""
+
+    def form_of(own):
+        forms = [Floats() if name == "floats" else form_for(name, inputs) for name in own.split()]
+        return forms[0] if len(forms) == 1 else Mixed(tuple((form, outputs // 2) for form in forms))
+
+    stack = empty_stack(list(map(form_of, names)), (outputs, inputs), self_tests.dtype, DEVICE.where)
+    for expert in range(len(names)):
+        for part in parts_of(stack[expert]):
+            if isinstance(weight := part.weight, torch.Tensor):
+                weight.copy_(self_tests.values(*weight.shape) / inputs**0.5)
+            else:
+                weight.copy_rows([random_rows(weight.form, *weight.shape, seed=2 * expert + bool(part.rows.start))])
+    return stack
+
+
+@pytest.mark.parametrize("tokens", [2, pytest.param(40, marks=thorough)])
+@pytest.mark.parametrize(
+    ("ups", "downs", "activation", "gated"),
+    [
+        (["mxfp4"] * 3, ["act-order-shard"] * 3, ClampedSwiglu(1.702, 0.8), True),
+        (["Q4_K", "act-order act-order", "act-order floats"], ["act-order", "fp8", "act-order"], "silu", True),
+        pytest.param(["floats", "nvfp4", "floats"], ["Q6_K"] * 3, "silu", True, marks=thorough),
+        pytest.param(["Q5_0", "awq", "awq"], ["nf4", "nf4", "floats"], "relu2", False, marks=thorough),
+    ],
+    ids=["alike", "unlike gates", "unlike experts", "no gates"],
+)
+def test_stored_forms(self_tests, kernels, ups, downs, activation, gated, tokens):
+    stacks = stack_of(self_tests, ups, 24 << gated, 160), stack_of(self_tests, downs, 160, 24)
+    floats = [torch.stack([stack[expert].to(self_tests.dtype) for expert in range(3)]) for stack in stacks]
+    rest = activation, gated, *(self_tests.values(*stack.shape[:2]) for stack in stacks)
+    x, shares = self_tests.values(tokens, 160), self_tests.values(tokens, 2, dtype=torch.float32).softmax(1)
+    chosen = (torch.arange(tokens, device=DEVICE.where)[:, None] + torch.tensor([2, 0], device=DEVICE.where)) % 3
+    expected = mix_experts(x, shares, chosen, ExpertWeights(*floats, *rest), Terms())
+    experts = ExpertWeights(*map(sorted_by_block, stacks), *rest)
+    for kernel in (mix_experts, kernels[mix_experts]):
+        require_close(kernel(x, shares, chosen, experts, Terms()), expected)
 
 
 @pytest.mark.parametrize("tokens", [3, 35])

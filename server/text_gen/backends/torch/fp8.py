@@ -37,9 +37,12 @@ class Float8:
         return (*self.codes.shape[:-1], self.inputs)
 
     @property
-    def layout(self) -> tuple[str, int, int]:
-        """As `Quantized.layout`, with 0 for a scale that all inputs share."""
-        return "fp8", self.form.block_outputs, FP8_BLOCK * self.form.grouped
+    def held_inputs(self) -> int:
+        return self.inputs
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
 
     def __len__(self) -> int:
         return len(self.codes)

@@ -14,7 +14,8 @@ from torch.nn import functional
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.exact_product import exact_matmul
 from text_gen.backends.torch.forward import ForwardContext
-from text_gen.backends.torch.quantized import multiply
+from text_gen.backends.torch.lookup import look_up
+from text_gen.backends.torch.matrices import MixedMatrix, kind_of_matrix, multiply
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.weights import LinearWeights, NormWeights, Weights
@@ -60,7 +61,9 @@ class TorchOps:
         assert self.context
         indices = (self.context.inputs.positions if by_position else self.context.inputs.tokens) - first
         own = indices.clamp(0, table.outputs - 1)
-        rows = self.weights.linears[table].weight.index_select(0, own).to(self.weights.dtype)
+        weight = self.weights.linears[table].weight
+        assert not isinstance(weight, MixedMatrix), "a table is one piece"
+        rows = self.kernels[look_up](weight, own, self.weights.dtype)
         return Rows(rows.masked_fill_((own != indices)[:, None], 0))
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
@@ -200,11 +203,13 @@ def _test_matmul(
 def _matmul_cases(shapes: Shapes) -> Cases:
     if not (weights := shapes.weights):
         return []
-    stacked = {matrix for moe in weights.experts for stack in (moe.up, moe.down) for matrix in stack.matrices}
-    stacked |= {matrix for heads in weights.head_stacks for matrix in heads.matrices}
-    alone = (own for own in weights.linears if own.size and own not in stacked and not own.exact)
-    kinds = one_of_each(alone, lambda own: (own.outputs, own.inputs, own.form, own.has_bias, _gating(own)))
-    return [(weights.linears[own], _gating(own)) for own in kinds]
+    unmultiplied = {matrix for moe in weights.experts for stack in (moe.up, moe.down) for matrix in stack.matrices}
+    unmultiplied |= {matrix for heads in weights.head_stacks for matrix in heads.matrices}
+    # A table that is not also the output head is only looked up.
+    unmultiplied |= set(weights.tables) - {weights.head}
+    alone = (own for own in weights.linears if own.size and own not in unmultiplied and not own.exact)
+    cases = [(weights.linears[own], _gating(own)) for own in alone]
+    return one_of_each(cases, lambda case: (kind_of_matrix(case[0].weight), case[0].bias is None, case[1]))
 
 
 def _gating(matrix: Matrix) -> Activation | None:

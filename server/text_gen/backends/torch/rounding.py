@@ -62,18 +62,13 @@ def round_groups(groups: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     places = weights.long() + 127
     counts = errors.new_zeros(*places.shape[:-1], len(errors)).scatter_add_(-1, places, errors.new_ones(places.shape))
     codes = nearest[places, (counts @ errors).clamp_(max=65535).argmin(-1, keepdim=True)]
-    squares, cross = weights.square().sum(-1), (weights * levels_of(codes)).sum(-1)
+    squares, cross = weights.square().sum(-1), (weights * _levels(codes.device)[codes.int()]).sum(-1)
     return (steps[..., 0] * torch.where(cross == 0, 0, squares / cross)).bfloat16(), codes
-
-
-def levels_of(codes: Tensor) -> Tensor:
-    return _levels(codes.device)[codes.int()]
 
 
 @cache
 def _levels(device: torch.device) -> Tensor:
-    """It is filled on the device, since a step may be the first to ask for it, and a step must not wait for a copy."""
-    return torch.stack([torch.full((), level, dtype=torch.int8, device=device) for level in LEVELS])
+    return torch.tensor(LEVELS, dtype=torch.int8).to(device)
 
 
 @cache

@@ -1,26 +1,42 @@
 """A rank's weights on its device."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_gen.backends.loading import STRETCH_VALUES, Fp8Values, IntegerValues, LoadedValues, Loader, MatrixValues
-from text_gen.backends.torch import quantized
+from text_gen.backends import loading
+from text_gen.backends.loading import (
+    Fp8Values,
+    GroupwiseValues,
+    LoadedValues,
+    Loader,
+    MatrixValues,
+    MixedValues,
+)
+from text_gen.backends.torch import packed
 from text_gen.backends.torch.fp8 import Float8
+from text_gen.backends.torch.matrices import (
+    HeldMatrix,
+    MixedMatrix,
+    empty_matrix,
+    empty_stack,
+    parts_of,
+    sorted_by_block,
+)
+from text_gen.backends.torch.packed import Packed
 from text_gen.backends.torch.quantized import Quantized
+from text_gen.layers.blocks import AddPositions
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import Fp8, Integers
 from text_gen.layers.latent import HeadLinear
 from text_gen.layers.moe import MoE
 from text_gen.layers.ops import Operation
+from text_gen.layers.per_layer_inputs import PerLayerInput
 from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Activation, Matrix, Norm, Stack, find_all
-
-HeldMatrix = torch.Tensor | Quantized | Float8
 
 
 @dataclass(frozen=True)
@@ -29,18 +45,7 @@ class LinearWeights:
     bias: torch.Tensor | None = None
 
     def load(self, values: LoadedValues) -> None:
-        if isinstance(values, Fp8Values):
-            assert isinstance(self.weight, Float8)
-            self.weight.copy_rows(values.parts)
-        elif isinstance(values, IntegerValues):
-            assert isinstance(self.weight, Quantized)
-            self.weight.copy_rows(values.parts)
-        elif isinstance(self.weight, Quantized):
-            self.weight.fill(partial(_stretches, values, quantized.STRETCH_VALUES, self.weight.levels.device))
-        else:
-            assert isinstance(self.weight, torch.Tensor)
-            for rows, weights in _stretches(values, STRETCH_VALUES, self.weight.device):
-                self.weight[rows].copy_(weights)
+        _load(self.weight, values)
         _fill(self.bias, values.bias)
 
 
@@ -71,6 +76,7 @@ class Weights:
         self.dtype, self.device = dtype, device
         self.linears: dict[Matrix, LinearWeights] = {}
         self.experts = {moe: self._experts(moe) for moe in find_all(MoE, model)}
+        self._view_experts()
         self.head_stacks = {own: self._heads(own) for own in find_all(HeadLinear, model) if own.matrices}
         for matrix in find_all(Matrix, model):
             if matrix not in self.linears:
@@ -80,6 +86,13 @@ class Weights:
             own: torch.empty(own.size, dtype=torch.float32, device=device) for own in find_all(Vector, model)
         }
         self.operations = find_all(Operation, model)
+        self.head = model.vocabulary.head
+        sources: list[AddPositions | PerLayerInput] = [
+            *find_all(AddPositions, model),
+            *find_all(PerLayerInput, model),
+        ]
+        # Those that rows are looked up in.
+        self.tables = [model.vocabulary.embedding, *(source.table for source in sources)]
 
     def load(self, loader: Loader) -> None:
         for matrix, values in loader.matrices():
@@ -89,27 +102,40 @@ class Weights:
             _fill(self.norms[norm].bias, stored.bias)
         for vector, floats in loader.vectors():
             _fill(self.vectors[vector], floats)
+        self.sort_by_block()
 
-    def _linear(self, matrix: Matrix, *stack: int) -> LinearWeights:
-        shape, form = (*stack, matrix.outputs, matrix.inputs), matrix.form
-        empty = partial(torch.empty, dtype=torch.float32 if matrix.exact else self.dtype, device=self.device)
-        bias = empty(shape[:-1]) if matrix.has_bias else None
-        if isinstance(form, Fp8):
-            return LinearWeights(Float8.empty(shape, form, self.device), bias)
-        if isinstance(form, Integers):
-            return LinearWeights(Quantized.empty(shape, form, self.device), bias)
-        return LinearWeights(empty(shape), bias)
+    def sort_by_block(self) -> None:
+        """A stack is sorted whole or not at all, since its experts share a kernel."""
+        stacked = {matrix for moe in self.experts for stack in (moe.up, moe.down) for matrix in stack.matrices}
+        for matrix in self.linears.keys() - stacked:
+            self.linears[matrix] = replace(own := self.linears[matrix], weight=sorted_by_block(own.weight))
+        parts = (part for own in self.experts.values() for part in (*parts_of(own.up), *parts_of(own.down)))
+        if any(isinstance(part.weight, Packed) and part.weight.form.scattered_blocks for part in parts):
+            for moe, experts in self.experts.items():
+                self.experts[moe] = replace(experts, up=sorted_by_block(experts.up), down=sorted_by_block(experts.down))
+            self._view_experts()
+
+    def _linear(self, matrix: Matrix) -> LinearWeights:
+        dtype = torch.float32 if matrix.exact else self.dtype
+        bias = torch.empty(matrix.outputs, dtype=dtype, device=self.device) if matrix.has_bias else None
+        return LinearWeights(empty_matrix(matrix.form, (matrix.outputs, matrix.inputs), dtype, self.device), bias)
 
     def _experts(self, moe: MoE) -> ExpertWeights:
         up, down, first = self._stack(moe.up), self._stack(moe.down), moe.up.first
         return ExpertWeights(up.weight, down.weight, first.activation, first.gated, up.bias, down.bias)
 
     def _stack(self, stack: Stack) -> LinearWeights:
+        first = stack.first
+        forms = [matrix.form for matrix in stack.matrices] if stack.other_weights else [first.form] * stack.count
+        bias = torch.empty(stack.count, first.outputs, dtype=self.dtype, device=self.device) if first.has_bias else None
+        return LinearWeights(empty_stack(forms, (first.outputs, first.inputs), self.dtype, self.device), bias)
+
+    def _view_experts(self) -> None:
         """Each expert's matrix is a slice of the one that the grouped product reads."""
-        own = self._linear(stack.first, stack.count)
-        for index, matrix in enumerate(stack.matrices):
-            self.linears[matrix] = LinearWeights(own.weight[index], None if own.bias is None else own.bias[index])
-        return own
+        for moe, own in self.experts.items():
+            for stack, weight, bias in ((moe.up, own.up, own.up_bias), (moe.down, own.down, own.down_bias)):
+                for index, matrix in enumerate(stack.matrices):
+                    self.linears[matrix] = LinearWeights(weight[index], None if bias is None else bias[index])
 
     def _heads(self, linear: HeadLinear) -> torch.Tensor:
         shape = len(linear.matrices), linear.matrices[0].outputs, linear.matrices[0].inputs
@@ -120,6 +146,25 @@ class Weights:
     def _norm(self, norm: Norm) -> NormWeights:
         weight = torch.empty(norm.width, dtype=torch.float32, device=self.device)
         return NormWeights(weight, torch.empty_like(weight) if norm.bias else None, float(norm.epsilon), norm.centered)
+
+
+def _load(weight: HeldMatrix, values: LoadedValues) -> None:
+    if isinstance(values, MixedValues):
+        assert isinstance(weight, MixedMatrix)
+        for part, own in zip(weight.parts, values.parts, strict=True):
+            _load(part.weight, own)
+    elif isinstance(values, Fp8Values):
+        assert isinstance(weight, Float8)
+        weight.copy_rows(values.parts)
+    elif isinstance(values, GroupwiseValues):
+        assert isinstance(weight, Packed)
+        weight.copy_rows(values.parts)
+    elif isinstance(weight, Quantized):
+        weight.fill(partial(_stretches, values, packed.STRETCH_VALUES, weight.codes.device))
+    else:
+        assert isinstance(weight, torch.Tensor)
+        for rows, floats in _stretches(values, loading.STRETCH_VALUES, weight.device):
+            weight[rows].copy_(floats)
 
 
 def _stretches(values: MatrixValues, most: int, device: torch.device) -> Iterator[tuple[slice, torch.Tensor]]:

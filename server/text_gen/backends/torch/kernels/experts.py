@@ -11,13 +11,15 @@ from text_gen.backends.torch import tuning
 from text_gen.backends.torch.device import Specs
 from text_gen.backends.torch.kernels.activation import activate, activate_gated, activation_constants
 from text_gen.backends.torch.kernels.common import narrow, power_of_two, tiles
-from text_gen.backends.torch.kernels.hadamard import rotate_inputs
+from text_gen.backends.torch.kernels.inputs import change_inputs
 from text_gen.backends.torch.kernels.launch import Chained, await_previous, release_next
 from text_gen.backends.torch.kernels.pairs import find_pairs, group_pairs, look_up_pairs
 from text_gen.backends.torch.kernels.product import operands, product_tile
+from text_gen.backends.torch.kernels.rowwise import gate
+from text_gen.backends.torch.matrices import HeldMatrix, Part, UniformMatrix, parts_of, some_of
 from text_gen.backends.torch.operations.moe import Load, Terms
-from text_gen.backends.torch.quantized import Quantized
-from text_gen.backends.torch.weights import ExpertWeights, HeldMatrix
+from text_gen.backends.torch.packed import Packed
+from text_gen.backends.torch.weights import ExpertWeights
 from text_gen.layers.weights import Activation
 
 # This many tiles of pairs go through all columns together, so that both operands stay in the L2 cache.
@@ -46,12 +48,15 @@ _FOR_QUANTIZED = {
 }
 
 
-def _candidates(specs: Specs, load: Load, x: Tensor, weights: HeldMatrix) -> list[Tiles]:
+def _candidates(specs: Specs, load: Load, x: Tensor, weights: UniformMatrix) -> list[Tiles]:
     if x.itemsize == 4:
         # Off the tensor cores, larger tiles would spill registers.
         return [Tiles(16, 64, 32, 2)]
     if isinstance(weights, Tensor):
         return _FOR_FLOATS[load]
+    if isinstance(weights, Packed) and weights.form.scattered_blocks:
+        # Each weight has its own scale to load, which takes registers and shared memory.
+        return [Tiles(16 if load in (Load.FEW_TOKENS, Load.LIGHT) else 64, 64, 32, 3)]
     # Before Hopper both operands pass through registers, and these would not fit.
     deeper = [Tiles(128, 128, 128, 3, warps=8)] if load is Load.HEAVY and specs.capability >= (9, 0) else []
     return _FOR_QUANTIZED[load] + deeper
@@ -62,9 +67,16 @@ def _candidates(specs: Specs, load: Load, x: Tensor, weights: HeldMatrix) -> lis
 def _grouped_matmul(
     x: tl.tensor,
     weights: tl.tensor,
+    high_bits: tl.tensor,
     scales: tl.tensor,
+    offsets: tl.tensor,
+    zero_points: tl.tensor,
+    multipliers: tl.tensor,
+    row_scales: tl.tensor,
+    block_indices: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    indices: tl.tensor,
     chosen: tl.tensor,
     groups: tl.tensor,
     tile_count: tl.tensor,
@@ -74,9 +86,9 @@ def _grouped_matmul(
     experts: tl.tensor,
     width: tl.tensor,
     inputs: tl.tensor,
-    ENCODING: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
+    bias_stride: tl.tensor,
+    out_stride: tl.tensor,
+    FORM: tl.constexpr,
     EVEN: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -88,7 +100,10 @@ def _grouped_matmul(
     TILE_INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """`out` has a row of `width` for each pair. If gated, half of a tile's outputs are the gates of the other half."""
+    """`out` has a row of `width` for each pair. If gated, half of a tile's outputs are the gates of the other half.
+
+    With `indices`, the weights are those of only some experts, and the other experts' pairs are left alone.
+    """
     TILE_WIDTH: tl.constexpr = TILE_OUTPUTS // (1 + GATED)
     in_band = _BAND * tl.cdiv(width, TILE_WIDTH)
     first_tile, place = tl.program_id(0) // in_band * _BAND, tl.program_id(0) % in_band
@@ -100,35 +115,28 @@ def _grouped_matmul(
         has_work, expert, pairs = find_pairs(chosen, tile, tokens, top_k, experts, TILE_SEARCH, TILE_PAIRS)
     else:
         has_work, expert, pairs = look_up_pairs(groups, tile, tokens, experts, TILE_SEARCH, TILE_PAIRS)
+    index = expert
+    if indices is not None:
+        index = tl.load(indices + expert, has_work, -1)
+        has_work = index >= 0
     if not has_work:
         return
 
     # Gates and values take turns by 8 rows, which puts each gate and its value in the same thread.
     RUN: tl.constexpr = 8 if GATED else TILE_WIDTH
     outputs, is_pair = tl.arange(0, TILE_OUTPUTS), pairs >= 0
-    rows = (expert * (1 + GATED) + outputs // RUN % 2).to(tl.int64) * width
     # Columns past the end repeat the last, which saves a mask.
-    rows += tl.minimum(first_column + outputs // (2 * RUN) * RUN + outputs % RUN, width - 1)
+    own_rows = tl.minimum(first_column + outputs // (2 * RUN) * RUN + outputs % RUN, width - 1)
+    own_rows += outputs // RUN % 2 * width
+    rows = index.to(tl.int64) * (1 + GATED) * width + own_rows
+    if block_indices is not None:
+        block_indices += index.to(tl.int64) * inputs
+    stored = weights, high_bits, scales, offsets, zero_points, multipliers, row_scales, block_indices
     x_rows, last = x + (pairs // pairs_per_row).to(tl.int64) * inputs, tl.cdiv(inputs, TILE_INPUTS)
-    total = product_tile(
-        x_rows,
-        is_pair,
-        weights,
-        scales,
-        rows,
-        0,
-        last,
-        inputs,
-        ENCODING,
-        BLOCK_OUTPUTS,
-        GROUP,
-        EVEN,
-        TILE_INPUTS,
-        STAGES,
-    )
+    total = product_tile(x_rows, is_pair, stored, rows, 0, last, inputs, FORM, EVEN, TILE_INPUTS, STAGES)
     total = tl.trans(total)
     if bias is not None:
-        total += tl.load(bias + rows).to(tl.float32)[None, :]
+        total += tl.load(bias + expert.to(tl.int64) * bias_stride + own_rows).to(tl.float32)[None, :]
     if GATED:
         runs = tl.permute(tl.reshape(total, [TILE_PAIRS, TILE_WIDTH // RUN, 2, RUN]), [0, 1, 3, 2])
         gates, values = tl.split(tl.reshape(runs, [TILE_PAIRS, TILE_WIDTH, 2]))
@@ -136,7 +144,7 @@ def _grouped_matmul(
     else:
         result = activate(total, ACTIVATION)
     columns = first_column + tl.arange(0, TILE_WIDTH)[None, :]
-    written = out + pairs.to(tl.int64)[:, None] * width + columns
+    written = out + pairs.to(tl.int64)[:, None] * out_stride + columns
     tl.store(written, narrow(result, out.dtype.element_ty), is_pair[:, None] & (columns < width))
 
 
@@ -175,7 +183,7 @@ def _sum_pairs(
 
 def _multiply(
     x: Tensor,
-    weights: HeldMatrix,
+    part: Part,
     bias: Tensor | None,
     activation: Activation,
     gated: bool,
@@ -185,16 +193,19 @@ def _multiply(
     tile: Tiles,
 ) -> None:
     """`x` has a row for each token, or for each pair."""
-    (tokens, top_k), (pairs, width), count, inputs = chosen.shape, out.shape, weights.shape[0], x.shape[1]
-    stored, layout = operands(weights)
+    (tokens, top_k), (pairs, width), inputs = chosen.shape, out.shape, x.shape[1]
+    (stored, form), count = operands(part.weight), len(part.indices or part.weight)
     # The most that any routing needs.
     tile_count = min(count if groups is None else count + max(pairs - count, 0) // tile.pairs, pairs)
     search = power_of_two(top_k if groups is None else count)
-    epilogue = gated, *activation_constants(activation)
+    epilogue, strides = (
+        (gated, *activation_constants(activation)),
+        (0 if bias is None else bias.stride(0), out.stride(0)),
+    )
     _grouped_matmul(
         (tile_count * tiles(width, tile.outputs >> gated),),
-        (x, *stored, bias, out, chosen, groups, tile_count, tokens, top_k, pairs // x.shape[0], count),
-        (width, inputs, *layout, inputs % tile.inputs == 0, *epilogue, search, *tile[:4]),
+        (x, *stored, bias, out, part.device_indices, chosen, groups, tile_count, tokens, top_k, pairs // len(x), count),
+        (width, inputs, *strides, form, inputs % tile.inputs == 0, *epilogue, search, *tile[:4]),
         tile.warps,
         tile.stages,
         registers=255,
@@ -218,14 +229,20 @@ def mix_experts(
     groups = None if load is Load.FEW_TOKENS else group_pairs(chosen, count)
 
     def product(rows: Tensor, weights: HeldMatrix, bias: Tensor | None, activation: Activation, gated: bool) -> Tensor:
-        form = None if isinstance(weights, Tensor) else weights.form
-        if isinstance(weights, Quantized) and weights.form.rotated:
-            # Each expert scales its inputs in its own way, so each pair needs a row.
-            rows = rotate_inputs(rows, weights, chosen)
-        out = rows.new_empty(tokens * top_k, weights.shape[1] >> gated)
-        run = partial(_multiply, rows, weights, bias, activation, gated, chosen, groups, out)
-        key = "experts", load.name, tuple(weights.shape), form, rows.dtype, gated, top_k
-        run(tuning.fastest(specs, key, _candidates(specs, load, rows, weights), run))
+        parts, outputs = parts_of(weights), weights.shape[1]
+        if gated and any(part.weight.shape[1] < outputs for part in parts):
+            # Gates and values have different forms, so no one launch has both.
+            return gate(product(rows, weights, bias, "identity", False), activation)
+        out = rows.new_empty(tokens * top_k, outputs >> gated)
+        for part in parts:
+            own, own_out = (
+                change_inputs(rows, part.weight, chosen, part.device_indices),
+                out if gated else out[:, part.rows],
+            )
+            run = partial(_multiply, own, part, some_of(bias, part.rows), activation, gated, chosen, groups, own_out)
+            # The choice is shared by parts that differ only in how many experts they have.
+            key = "experts", load.name, count, part.weight.shape[1:], operands(part.weight)[1], own.dtype, gated, top_k
+            run(tuning.fastest(specs, key, _candidates(specs, load, own, part.weight), run))
         return out
 
     inner = product(x.contiguous(), experts.up, experts.up_bias, experts.activation, experts.gated)

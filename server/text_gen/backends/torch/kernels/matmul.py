@@ -1,6 +1,6 @@
 """Matrix products. With few rows the time goes into reading the weights, and with many cuBLAS does the arithmetic."""
 
-from functools import cache, partial
+from functools import cache
 
 import torch
 import triton
@@ -12,13 +12,13 @@ from text_gen.backends.torch import ops, tuning
 from text_gen.backends.torch.device import Specs
 from text_gen.backends.torch.kernels.activation import activate_gated, activation_constants
 from text_gen.backends.torch.kernels.common import narrow, tiles
-from text_gen.backends.torch.kernels.hadamard import rotate_inputs
+from text_gen.backends.torch.kernels.inputs import change_inputs
 from text_gen.backends.torch.kernels.launch import Chained, await_previous, release_next
 from text_gen.backends.torch.kernels.matmul_tilings import Tiling, most_splits, tilings
 from text_gen.backends.torch.kernels.product import operands, prefetch_weights, product_tile
 from text_gen.backends.torch.kernels.rowwise import gate
 from text_gen.backends.torch.kernels.widening import widen_matrix
-from text_gen.backends.torch.quantized import Quantized
+from text_gen.backends.torch.matrices import MixedMatrix, UniformMatrix, some_of
 from text_gen.backends.torch.weights import LinearWeights
 from text_gen.layers.weights import Activation
 
@@ -45,7 +45,13 @@ def _sum_of_splits(
 def _matmul(
     x: tl.tensor,
     weights: tl.tensor,
+    high_bits: tl.tensor,
     scales: tl.tensor,
+    offsets: tl.tensor,
+    zero_points: tl.tensor,
+    multipliers: tl.tensor,
+    row_scales: tl.tensor,
+    block_indices: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
@@ -56,9 +62,8 @@ def _matmul(
     lead: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    ENCODING: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
+    out_stride: tl.tensor,
+    FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -76,24 +81,22 @@ def _matmul(
     places = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     weight_rows = (tl.minimum(places // PARTS, outputs - 1) + places % PARTS * outputs).to(tl.int64)
     first_row, rows = row_tile.to(tl.int64) * TILE_ROWS, tl.arange(0, TILE_ROWS)
-    x, out, count = x + first_row * inputs, out + first_row * outputs, count - row_tile * TILE_ROWS
+    x, out, count = x + first_row * inputs, out + first_row * out_stride, count - row_tile * TILE_ROWS
     is_row, steps = rows < count, tl.cdiv(inputs, TILE_INPUTS)
     first, last = split * steps // splits, (split + 1) * steps // splits
     start, stop = first * TILE_INPUTS, tl.minimum(last * TILE_INPUTS, inputs)
-    prefetch_weights(weights, scales, weight_rows, start, stop, inputs, ahead, ENCODING, BLOCK_OUTPUTS, GROUP)
+    prefetch_weights(weights, scales, weight_rows, start, stop, inputs, ahead, FORM)
     await_previous()
+    stored = weights, high_bits, scales, offsets, zero_points, multipliers, row_scales, block_indices
     total = product_tile(
         x + rows * inputs,
         is_row,
-        weights,
-        scales,
+        stored,
         weight_rows,
         first,
         last,
         inputs,
-        ENCODING,
-        BLOCK_OUTPUTS,
-        GROUP,
+        FORM,
         EVEN,
         TILE_INPUTS,
         STAGES,
@@ -103,9 +106,9 @@ def _matmul(
     total = tl.trans(total)
     if splits > 1:
         tile = row_tile * tl.num_programs(1) + tl.program_id(1)
-        offsets = rows[:, None] * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
-        own = partials + tile * splits * offsets.numel + offsets
-        tl.store(own + split * offsets.numel, total, is_row[:, None])
+        cells = rows[:, None] * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+        own = partials + tile * splits * cells.numel + cells
+        tl.store(own + split * cells.numel, total, is_row[:, None])
         # One thread counts for all, so all must have stored first.
         tl.debug_barrier()
         if tl.atomic_add(arrivals + tile, 1) < splits - 1:
@@ -119,7 +122,7 @@ def _matmul(
         total = activate_gated(gates, values, ACTIVATION, ALPHA, LIMIT)
     columns = tl.program_id(1) * (TILE_OUTPUTS // PARTS) + tl.arange(0, TILE_OUTPUTS // PARTS)
     written = is_row[:, None] & (columns < outputs)[None, :]
-    tl.store(out + rows[:, None] * outputs + columns[None, :], narrow(total, out.dtype.element_ty), written)
+    tl.store(out + rows[:, None] * out_stride + columns[None, :], narrow(total, out.dtype.element_ty), written)
 
 
 @cache
@@ -128,19 +131,26 @@ def _arrivals(device: torch.device) -> Tensor:
     return torch.zeros(1 << 12, dtype=torch.int32, device=device)
 
 
-def multiply_in_tiles(x: Tensor, own: LinearWeights, gating: Activation | None, tiling: Tiling) -> Tensor:
-    """`x` is contiguous, and rotated if the weights are."""
-    (count, inputs), stored, (tensors, layout) = x.shape, own.weight.shape[0], operands(own.weight)
+def multiply_in_tiles(
+    x: Tensor,
+    weight: UniformMatrix,
+    bias: Tensor | None,
+    gating: Activation | None,
+    tiling: Tiling,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x` is as `change_inputs` gives it. `out` may be some columns of a wider tensor."""
+    (count, inputs), stored, (tensors, form) = x.shape, weight.shape[0], operands(weight)
     outputs, splits = stored // 2 if gating else stored, tiling.splits
     grid = tiles(count, tiling.rows) * splits, tiles(stored, tiling.outputs)
-    out = x.new_empty(count, outputs)
+    out = x.new_empty(count, outputs) if out is None else out
     partials = x.new_empty(grid[0] * grid[1] * tiling.rows * tiling.outputs * (splits > 1), dtype=torch.float32)
     ahead, lead = tiles(_PREFETCH_BYTES, stored * splits), tiling.stages + _LEAD_TILES
-    activation = activation_constants(gating) if gating else (None, None, None)
+    activation, is_even = activation_constants(gating) if gating else (None, None, None), inputs % tiling.inputs == 0
     _matmul(
         grid,
-        (x, *tensors, own.bias, out, partials, _arrivals(x.device), count, splits, ahead, lead),
-        (outputs, inputs, *layout, *activation, inputs % tiling.inputs == 0, most_splits(tiling), *tiling[:4]),
+        (x, *tensors, bias, out, partials, _arrivals(x.device), count, splits, ahead, lead),
+        (outputs, inputs, out.stride(0), form, *activation, is_even, most_splits(tiling), *tiling[:4]),
         tiling.warps,
         tiling.stages,
         tiling.registers,
@@ -148,29 +158,44 @@ def multiply_in_tiles(x: Tensor, own: LinearWeights, gating: Activation | None, 
     return out
 
 
-def _multiply(x: Tensor, own: LinearWeights, gating: Activation | None, tiling: Tiling | None) -> Tensor:
-    if tiling:
-        return multiply_in_tiles(x, own, gating, tiling)
-    weight = own.weight if isinstance(own.weight, Tensor) else widen_matrix(own.weight, x.shape[1], x.dtype)
-    out = functional.linear(x, weight, own.bias)
-    return gate(out, gating) if gating else out
+def _multiply(
+    specs: Specs,
+    x: Tensor,
+    weight: UniformMatrix,
+    bias: Tensor | None,
+    gating: Activation | None,
+    out: Tensor | None = None,
+) -> Tensor:
+    x, outputs, form = change_inputs(x, weight), weight.shape[0], operands(weight)[1]
 
+    def run(tiling: Tiling | None) -> Tensor:
+        if tiling:
+            return multiply_in_tiles(x, weight, bias, gating, tiling, out)
+        result = functional.linear(x, weight if isinstance(weight, Tensor) else widen_matrix(weight, x.dtype), bias)
+        result = gate(result, gating) if gating else result
+        return result if out is None else out.copy_(result)
 
-def _between_neighbours(x: Tensor, own: LinearWeights, gating: Activation | None, tiling: Tiling | None) -> None:
-    """In a step a product overlaps the small kernels around it, which cuBLAS's may not. So it is timed with some."""
-    gate(x.new_empty(1, 2), "identity")
-    _multiply(x, own, gating, tiling)
-    gate(x.new_empty(1, 2), "identity")
+    def between_neighbours(tiling: Tiling | None) -> None:
+        """In a step a product overlaps the small kernels around it, and cuBLAS's may not. So it is timed with some."""
+        gate(x.new_empty(1, 2), "identity")
+        run(tiling)
+        gate(x.new_empty(1, 2), "identity")
+
+    rows = next((most for most in ops.TUNED_ROWS if len(x) <= most), None)
+    key = "matmul", rows, outputs, x.shape[1], form, x.dtype, bias is None, gating, out is None
+    return run(
+        tuning.fastest(specs, key, tilings(specs, rows, outputs, x.shape[1], form, x.itemsize), between_neighbours)
+    )
 
 
 def matmul(specs: Specs, x: Tensor, own: LinearWeights, gating: Activation | None) -> Tensor:
     weight, outputs = own.weight, own.weight.shape[0]
     if not (outputs and x.numel()):
         return ops.matmul(x, own, gating)
-    x = rotate_inputs(x, weight) if isinstance(weight, Quantized) and weight.form.rotated else x.contiguous()
-    rows, layout = next((most for most in ops.TUNED_ROWS if len(x) <= most), None), operands(weight)[1]
-    key = "matmul", rows, outputs, x.shape[1], layout, x.dtype, own.bias is None, gating
-    candidates = tilings(specs, rows, outputs, x.shape[1], layout[0], x.itemsize)
-    return _multiply(
-        x, own, gating, tuning.fastest(specs, key, candidates, partial(_between_neighbours, x, own, gating))
-    )
+    if not isinstance(weight, MixedMatrix):
+        return _multiply(specs, x, weight, own.bias, gating)
+    out = x.new_empty(len(x), outputs)
+    for part in weight.parts:
+        if len(part.weight):
+            _multiply(specs, x, part.weight, some_of(own.bias, part.rows), None, out[:, part.rows])
+    return gate(out, gating) if gating else out

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from text_gen.backends.torch.device import Specs
 from text_gen.backends.torch.kernels.common import tiles
+from text_gen.layers.forms import Floats, Form
+from text_gen.layers.groupwise import Groupwise
 
 # A larger matrix is never widened whole, for the memory that it would take.
 _MOST_WIDENED_BYTES = 1 << 30
@@ -41,6 +43,8 @@ _NIBBLES = {
     32: [Tiling(32, 64, 256, 3), Tiling(32, 64, 128, 4)],
     **_WIDE_TILES,
 }
+# Each weight has its own scale to load, which takes registers and shared memory.
+_SCATTERED = {16: [Tiling(16, 64, 32, 3)], 32: [Tiling(32, 64, 32, 3)], 64: [Tiling(64, 64, 32, 3)]}
 # float32 stays off the tensor cores, and its operands fill the registers sooner.
 _FLOAT32 = Tiling(16, 64, 64, 3)
 
@@ -52,13 +56,15 @@ def most_splits(tiling: Tiling) -> int:
 
 @cache
 def tilings(
-    specs: Specs, rows: int | None, outputs: int, inputs: int, encoding: str, itemsize: int
+    specs: Specs, rows: int | None, outputs: int, inputs: int, form: Form, itemsize: int
 ) -> tuple[Tiling | None, ...]:
     """For up to that many `rows`, or for any number. None stands for cuBLAS, after widening if need be."""
-    if encoding == "float":
+    if isinstance(form, Floats):
         shapes = _FLOATS.get(rows, []) if rows and itemsize == 2 else []
         return None, *(own for shape in shapes for own in _with_splits(specs, shape, shape.rows, outputs, inputs))
-    table = _NIBBLES if encoding.endswith("4") else _BYTES
+    table = _BYTES
+    if isinstance(form, Groupwise):
+        table = _SCATTERED if form.scattered_blocks else _NIBBLES if form.bits <= 4 else _BYTES
     shapes = table[min(rows or max(table), max(table))] if itemsize == 2 else [_FLOAT32]
     if specs.capability < (9, 0):
         # The activations then pass through registers too, and 4 warps have too few for 128 rows.

@@ -1,4 +1,4 @@
-"""The inner loop of a matrix product, with weights that are floats, integers or FP8."""
+"""The inner loop of a matrix product, with weights that are floats, FP8 or group-wise quantized."""
 
 import triton
 import triton.language as tl
@@ -6,19 +6,32 @@ from torch import Tensor
 
 from text_gen.backends.torch.fp8 import Float8
 from text_gen.backends.torch.kernels.common import dot
+from text_gen.backends.torch.kernels.fp8 import FP8_INPUTS, widen_fp8
+from text_gen.backends.torch.kernels.groupwise import can_read_terms_ahead, finish, low_bits, widen_tile
 from text_gen.backends.torch.kernels.launch import prefetch, release_next_if
-from text_gen.backends.torch.kernels.widening import bits_of, restored, widen_fp8, widen_integers
-from text_gen.backends.torch.weights import HeldMatrix
+from text_gen.backends.torch.kernels.tiles import load_columns
+from text_gen.backends.torch.matrices import UniformMatrix
+from text_gen.layers.forms import Floats, Fp8
+from text_gen.layers.groupwise import Groupwise
 
+KernelForm = Floats | Fp8 | Groupwise
 # The bytes of a line of the L2 cache.
 _LINE = tl.constexpr(128)
 
 
-def operands(weight: HeldMatrix) -> tuple[tuple[Tensor, Tensor | None], tuple[str, int, int]]:
-    """For `product_tile`: its `weights` and `scales`, and its `ENCODING`, `BLOCK_OUTPUTS` and `GROUP`."""
+def operands(weight: UniformMatrix) -> tuple[tuple[Tensor | None, ...], KernelForm]:
+    """`product_tile`'s `stored` and `FORM`."""
     if isinstance(weight, Tensor):
-        return (weight, None), ("float", 1, 0)
-    return (weight.codes if isinstance(weight, Float8) else weight.levels, weight.scales), weight.layout
+        return (weight, *[None] * 7), Floats()
+    if isinstance(weight, Float8):
+        return (weight.codes, None, weight.scales, *[None] * 5), weight.form
+    terms = weight.scales, weight.offsets, weight.zero_points, weight.multipliers, weight.row_scales
+    return (weight.codes, weight.high_bits, *terms, weight.block_indices), weight.form
+
+
+@triton.constexpr_function
+def encoding_of(form: KernelForm) -> str:
+    return "float" if isinstance(form, Floats) else "fp8" if isinstance(form, Fp8) else "groupwise"
 
 
 @triton.jit
@@ -30,28 +43,22 @@ def prefetch_weights(
     stop: tl.tensor,
     inputs: tl.tensor,
     most_bytes: tl.tensor,
-    ENCODING: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     """The first bytes of each row's inputs from `start` to `stop`, and the scales there."""
-    BITS: tl.constexpr = weights.dtype.element_ty.primitive_bitwidth if scales is None else bits_of(ENCODING)
-    if scales is not None:
-        prefetch(
-            scales + (weight_rows // BLOCK_OUTPUTS * tl.cdiv(inputs, GROUP) + start // GROUP if GROUP else weight_rows)
-        )
+    ENCODING: tl.constexpr = encoding_of(FORM)
+    BITS: tl.constexpr = low_bits(FORM) if ENCODING == "groupwise" else weights.dtype.element_ty.primitive_bitwidth
+    if ENCODING == "groupwise":
+        if FORM.scattered_blocks is None:
+            prefetch(scales + weight_rows * tl.cdiv(inputs, FORM.block) + start // FORM.block)
+    elif ENCODING == "fp8":
+        blocks = weight_rows // FORM.block_outputs
+        prefetch(scales + (blocks * tl.cdiv(inputs, FP8_INPUTS) + start // FP8_INPUTS if FORM.grouped else blocks))
     # This ignores the padding of a row, which at worst asks for the wrong lines.
     rows = weights.to(tl.pointer_type(tl.int8)) + weight_rows * (inputs * BITS // 8) + start * BITS // 8
     size = tl.minimum((stop - start) * BITS // 8, most_bytes)
     for done in range(0, size, 2 * _LINE):
         prefetch(rows[:, None] + tl.minimum(done + tl.arange(0, 2) * _LINE, size - 1)[None, :])
-
-
-@triton.jit
-def _load(rows: tl.tensor, first: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, EVEN: tl.constexpr) -> tl.tensor:
-    """`WIDTH` values of each row from `first` on. Unless `EVEN`, the rows may end before, at `count`."""
-    indices = first + tl.arange(0, WIDTH)[None, :]
-    return tl.load(rows[:, None] + indices) if EVEN else tl.load(rows[:, None] + indices, indices < count, 0)
 
 
 @triton.jit
@@ -73,15 +80,12 @@ def _release(tile: tl.tensor, release_at: tl.tensor) -> None:
 def product_tile(
     x_rows: tl.tensor,
     is_row: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
+    stored: tuple[tl.tensor, ...],
     weight_rows: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     inputs: tl.tensor,
-    ENCODING: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
     EVEN: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     STAGES: tl.constexpr = None,
@@ -97,23 +101,24 @@ def product_tile(
     """
     dtype: tl.constexpr = x_rows.dtype.element_ty
     total = tl.zeros([weight_rows.shape[0], x_rows.shape[0]], tl.float32)
-    if ENCODING == "float":
-        rows = weights + weight_rows * inputs
+    if encoding_of(FORM) == "float":
+        rows = stored[0] + weight_rows * inputs
         for tile in range(first, last):
             x = _load_x(x_rows, is_row, tile, inputs, TILE_INPUTS, EVEN)
-            total = dot(_load(rows, tile * TILE_INPUTS, inputs, TILE_INPUTS, EVEN), x, total)
+            total = dot(load_columns(rows, tile * TILE_INPUTS, inputs, TILE_INPUTS, EVEN), x, total)
             _release(tile, release_at)
-    elif ENCODING == "fp8":
+    elif encoding_of(FORM) == "fp8":
+        GROUP: tl.constexpr = FP8_INPUTS if FORM.grouped else 0
         # The scales multiply sums, so no weight is rounded, and a step must stay within a group.
         STEP: tl.constexpr = GROUP if GROUP > 0 and GROUP < TILE_INPUTS else TILE_INPUTS
         words, groups = tl.cdiv(inputs, 16) * 8, tl.cdiv(inputs, GROUP) if GROUP else 1
-        rows = weights.to(tl.pointer_type(tl.int16)) + weight_rows * words
-        scale_rows = scales + weight_rows // BLOCK_OUTPUTS * groups
+        rows = stored[0].to(tl.pointer_type(tl.int16)) + weight_rows * words
+        scale_rows = stored[2] + weight_rows // FORM.block_outputs * groups
         for step in range(
             first * (TILE_INPUTS // STEP), tl.minimum(last * (TILE_INPUTS // STEP), tl.cdiv(inputs, STEP))
         ):
             x = _load_x(x_rows, is_row, step, inputs, STEP, EVEN)
-            widened = widen_fp8(_load(rows, step * (STEP // 2), words, STEP // 2, EVEN), dtype)
+            widened = widen_fp8(load_columns(rows, step * (STEP // 2), words, STEP // 2, EVEN), dtype)
             if GROUP:
                 factors = tl.load(scale_rows + step * STEP // GROUP)
                 total += dot(widened, x, tl.zeros_like(total)) * factors[:, None]
@@ -123,25 +128,10 @@ def product_tile(
         if not GROUP:
             total *= tl.load(scale_rows)[:, None]
     else:
-        WORDS: tl.constexpr = TILE_INPUTS * bits_of(ENCODING) // 16
-        GROUPS: tl.constexpr = (TILE_INPUTS + GROUP - 1) // GROUP
-        # The first form tells the compiler how the scales are aligned.
-        groups = inputs // (GROUPS * GROUP) * GROUPS if EVEN and GROUPS > 1 else tl.cdiv(inputs, GROUP)
-        words = groups * (GROUP * bits_of(ENCODING) // 16)
-        rows, scale_rows = weights.to(tl.pointer_type(tl.int16)) + weight_rows * words, scales + weight_rows * groups
-        # A copy that runs ahead moves at least 32 bits.
-        IN_PAIRS: tl.constexpr = STAGES is not None and EVEN and GROUPS > 1
-        for tile in tl.range(first, last, num_stages=STAGES if IN_PAIRS else None):
+        AHEAD: tl.constexpr = STAGES if EVEN and can_read_terms_ahead(FORM, TILE_INPUTS) else None
+        for tile in tl.range(first, last, num_stages=AHEAD):
             x = _load_x(x_rows, is_row, tile, inputs, TILE_INPUTS, EVEN)
-            if IN_PAIRS:
-                pair_rows = scales.to(tl.pointer_type(tl.int32)) + weight_rows * (groups // 2)
-                pairs = _load(pair_rows, tile * (GROUPS // 2), groups // 2, GROUPS // 2, EVEN)
-                factors = tl.interleave(pairs << 16, pairs >> 16 << 16).to(tl.float32, bitcast=True)
-            else:
-                group = tile * GROUPS if GROUPS > 1 else tile * TILE_INPUTS // GROUP
-                factors = _load(scale_rows, group, groups, GROUPS, EVEN)
-            widened = widen_integers(_load(rows, tile * WORDS, words, WORDS, EVEN), factors, dtype, ENCODING)
-            total = dot(widened, x, total)
+            total = dot(widen_tile(stored, weight_rows, tile, inputs, dtype, FORM, TILE_INPUTS, EVEN), x, total)
             _release(tile, release_at)
-        total = restored(total, dtype)
+        total = finish(total, stored, weight_rows, dtype, FORM)
     return total

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from text_gen.backends.torch.matrices import kind_of_matrix, multiply
 from text_gen.backends.torch.ops import ACTIVATIONS, TorchOps, compute, gate
-from text_gen.backends.torch.quantized import multiply
 from text_gen.backends.torch.registry import Cases, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.weights import ExpertWeights
@@ -117,7 +117,7 @@ def _test_experts(
 
 def _expert_cases(shapes: Shapes) -> Cases:
     experts = shapes.weights.experts if shapes.weights else {}
-    for moe in one_of_each(experts, lambda moe: (experts[moe].up.shape, moe.up.first.form, moe.down.first.form)):
+    for moe in one_of_each(experts, lambda moe: (kind_of_matrix(experts[moe].up), kind_of_matrix(experts[moe].down))):
         for load in Load:
             yield experts[moe], moe.routing.top_k, load.typical_tokens(moe.routing.top_k, moe.count)
 
