@@ -25,9 +25,11 @@ from text_gen.checkpoint.tensors import Tensor, read_tensors
 from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.split import Rank
-from text_gen.options import Quantize, Rounding
+from text_gen.options import KvCacheDtype, Quantize, Rounding
 
 EXACT = "float32"
+# The weights and the arithmetic stay as in float32.
+CACHES: dict[str, KvCacheDtype] = {"kv-int16": "bfloat16", "kv-int8": "int8"}
 GGUF_TYPES = [kind for kinds in peers.GGUF_TYPES.values() for kind in kinds]
 Logprobs = NDArray[np.float32]
 
@@ -71,7 +73,9 @@ def from_gguf(file: Path, config: Config, tensors: Mapping[str, Tensor]) -> dict
     return {name: replaced(name) if len(tensor.shape) == 2 else tensor for name, tensor in tensors.items()}
 
 
-def load(model: Found, quantize: Quantize | None = None, file: Path | None = None) -> CpuBackend:
+def load(
+    model: Found, quantize: Quantize | None = None, file: Path | None = None, cache: KvCacheDtype | None = None
+) -> CpuBackend:
     """Our formats run as they are served by default. A GGUF file's weights run in float32.
 
     That flatters llama.cpp a little, since it too rounds activations to 8 bits.
@@ -82,7 +86,7 @@ def load(model: Found, quantize: Quantize | None = None, file: Path | None = Non
     tensors = {name: stored[name] for name in whole.tensors()}
     decoder = models.describe(config, Rank(), formats.choose_weights(config, whole, tensors, quantize))
     loader = Loader(decoder, from_gguf(file, config, tensors) if file else tensors)
-    return CpuBackend(decoder, loader, None if quantize else EXACT, Rank(), None)
+    return CpuBackend(decoder, loader, None if quantize else EXACT, Rank(), None, kv_cache_dtype=cache)
 
 
 def score(backend: CpuBackend, passages: list[NDArray[np.uint32]]) -> Iterator[Logprobs]:
@@ -125,7 +129,7 @@ def read_passages(text: Path, model: Found) -> list[NDArray[np.uint32]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
-    add, names = parser.add_argument, [*get_args(Rounding), *GGUF_TYPES]
+    add, names = parser.add_argument, [*get_args(Rounding), *CACHES, *GGUF_TYPES]
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     add("--formats", nargs="+", choices=names, default=names, help="to compare with float32 (default: all)")
     add("--text", type=Path, default=Path(__file__).with_name("prose.txt"), help="passages, two empty lines apart")
@@ -139,7 +143,8 @@ def main() -> None:
     print("| | Perplexity | Change | Mean shift of a logprob | KL divergence |\n|---|--:|--:|--:|--:|")
     print(f"| {EXACT} | {np.exp(losses(exact, passages).mean()):.3f} | | | |", flush=True)
     for name in options.formats:
-        scored = score(load(model, file=files[name]) if name in files else load(model, name), passages)
+        quantize = name if name in get_args(Rounding) else None
+        scored = score(load(model, quantize, files.get(name), CACHES.get(name)), passages)
         print(row(name, list(scored), exact, passages), flush=True)
 
 

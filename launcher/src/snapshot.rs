@@ -19,8 +19,16 @@ use text_gen_control::Failure;
 use crate::os;
 
 /// How the names of the files that shards read end.
-const ENDINGS: [&str; 7] =
-    [".safetensors", ".bin", ".index.json", "/config.json", "/generation_config.json", "/adapter_config.json", ".py"];
+const ENDINGS: [&str; 8] = [
+    ".safetensors",
+    ".gguf",
+    ".bin",
+    ".index.json",
+    "/config.json",
+    "/generation_config.json",
+    "/adapter_config.json",
+    ".py",
+];
 /// Files that would change the model merely by being there.
 const DECISIVE: [&str; 4] =
     ["model.safetensors", "model.safetensors.index.json", "generation_config.json", "adapter_config.json"];

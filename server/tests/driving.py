@@ -47,28 +47,42 @@ def describe(folder, rank=ALONE, quantize=None):
     return models.describe(config, rank, weights)
 
 
-def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", quantize=None):
+def load_backend(folder, kind="cpu", rank=ALONE, group=None, dtype="float32", quantize=None, kv_cache_dtype=None):
     """`group` is the native one for the CPU back end, and `Collectives` for the others, which are torch on the CPU."""
+    int8_cache = kv_cache_dtype == "int8"
     if kind == "fallback":
-        return load_from_transformers(folder, dtype, Device(), group)
+        return load_from_transformers(folder, dtype, Device(), group, int8_cache)
     if kind == "torch":
-        return load_cuda(folder, dtype, Device(), group, quantize)
+        return load_cuda(folder, dtype, Device(), group, quantize, int8_cache=int8_cache)
     model = describe(folder, rank, quantize)
-    return CpuBackend(model, Loader(model, arranged(folder)), dtype, rank, group)
+    return CpuBackend(model, Loader(model, arranged(folder)), dtype, rank, group, kv_cache_dtype=kv_cache_dtype)
 
 
-def load_cuda(folder, dtype="float32", device=None, collectives=None, quantize=None, max_drafts=0, **options):
+def load_cuda(
+    folder, dtype="float32", device=None, collectives=None, quantize=None, max_drafts=0, int8_cache=False, **options
+):
     """A native model on the torch runner, by default with the CPU standing in for a GPU."""
     collectives = collectives or Collectives()
     model = describe(folder, collectives.rank, quantize)
     fill = partial(Weights.load, loader=Loader(model, arranged(folder, through_torch=True)))
     options = GpuOptions(**{"graph_sizes": (1, 4)} | options)
-    return load_native(model, fill, dtype, device or StandInDevice(), collectives, options, max_drafts=max_drafts)
+    return load_native(
+        model,
+        fill,
+        dtype,
+        device or StandInDevice(),
+        collectives,
+        options,
+        max_drafts=max_drafts,
+        int8_cache=int8_cache,
+    )
 
 
-def load_from_transformers(folder, dtype, device, collectives=None, **options):
+def load_from_transformers(folder, dtype, device, collectives=None, int8_cache=False, **options):
     source = Source.find(folder, trust_remote_code=False)
-    return load_fallback(source, device, collectives or Collectives(), dtype, GpuOptions(**options))
+    return load_fallback(
+        source, device, collectives or Collectives(), dtype, GpuOptions(**options), int8_cache=int8_cache
+    )
 
 
 def start_engine(backend, is_driver=True):

@@ -191,7 +191,7 @@ class Compiler:
         return 0
 
 
-def start(name, dtype, specs, attention):
+def start(name, dtype, specs, attention, int8_cache):
     """Self-tests launch their kernels, but have no values to compare."""
     dtype, _, quantize = dtype.partition("+")
     fields = PUBLISHED[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
@@ -214,7 +214,7 @@ def start(name, dtype, specs, attention):
     ):
         device, options = FakeDevice(specs, 60 << 30), GpuOptions(attention, graph_sizes=(1, 8))
         loaded = native.load_native(
-            model, lambda weights: weights.sort_by_block(), dtype, device, Collectives(), options
+            model, lambda weights: weights.sort_by_block(), dtype, device, Collectives(), options, int8_cache=int8_cache
         )
         engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], is_driver=True)
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
@@ -289,13 +289,14 @@ def main():
     parser.add_argument("dtype", help="such as bfloat16, bfloat16+int4 or float16+Q4_K_M")
     parser.add_argument("capabilities", nargs="*", type=int, choices=GPUS, help="plain torch runs the steps first")
     parser.add_argument("--compile", choices=["none", "steps", "all"], default="steps", help="all has every candidate")
+    parser.add_argument("--int8-cache", action="store_true")
     arguments, faults = parser.parse_args(), []
     check_that_faults_show()
-    run_steps(start(arguments.model, arguments.dtype, GPUS[90], "sdpa"))
+    run_steps(start(arguments.model, arguments.dtype, GPUS[90], "sdpa", arguments.int8_cache))
     for capability in arguments.capabilities:
         specs, compiler = GPUS[capability], Compiler(capability)
         with compiler.installed:
-            engine = start(arguments.model, arguments.dtype, specs, "triton")
+            engine = start(arguments.model, arguments.dtype, specs, "triton", arguments.int8_cache)
             warmed, tuned = set(compiler.variants), set(compiler.tuned)
             LAUNCHED.clear()
             run_steps(engine)

@@ -22,6 +22,7 @@ from text_gen.backends.torch.operations.latent import attend_latents, rotate_and
 from text_gen.backends.torch.selection import Unsupported, choose_attention, make_attention
 from text_gen.backends.torch.self_tests import Mismatch, SelfTests
 from text_gen.backends.torch.stand_in import StandInDevice
+from text_gen.backends.torch.stored_heads import StoredHeads
 from text_gen.errors import Failure
 from text_gen.layers.latent import LatentHeads
 from text_gen.layers.ops import Heads
@@ -150,7 +151,10 @@ def test_a_page_past_what_32_bits_can_count(kernels):
     heads = Heads(2, 1, 16, 0.25)
     page = 2**31 // (32 * 16) + 3
     keys, values = (torch.empty(page + 1, 32, 1, 16, dtype=torch.float16) for _ in range(2))
-    cache, new = LayerCache(heads, keys, values, None), self_tests.values(1, 4, 16).split([2, 1, 1], dim=1)
+    cache, new = (
+        LayerCache(heads, StoredHeads(keys), StoredHeads(values)),
+        self_tests.values(1, 4, 16).split([2, 1, 1], dim=1),
+    )
     queries = kernels[rotate_and_cache](*new, None, torch.tensor([page * 32]), cache)
     columns = (torch.tensor(column, dtype=torch.int32) for column in ([0, 1], [1], [[page]]))
     out = attention.decode(queries, cache, AttentionMetadata(*columns, np.ones(1), np.ones(1), 1))

@@ -90,6 +90,16 @@ def test_on_fake_gpus_other_shapes_compile_and_fit(model, dtype, capabilities, m
     assert [module in report["modules"] for report in reports] == [True] * len(capabilities.split())
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model", "dtype", "capabilities"),
+    [("llama-3-8b", "bfloat16", "80 90"), ("bloom-3b", "float16", "89"), ("deepseek-v3", "bfloat16", "90")],
+)
+def test_on_fake_gpus_an_8_bit_cache_compiles_and_fits(model, dtype, capabilities):
+    reports = on_fake_gpus(model, dtype, *capabilities.split(), "--int8-cache")
+    assert ["attention" in report["modules"] for report in reports] == [True] * len(capabilities.split())
+
+
 @pytest.mark.parametrize("stage", ["kernels", "models"])
 def test_a_check_for_a_gpu_runs_without_one_or_the_native_module(stage):
     absent = "sys.modules.update(dict.fromkeys(['text_gen._native', 'grpc']))"

@@ -294,7 +294,7 @@ def test_attention_to_the_keys_and_values_of_an_earlier_layer(harness):
         )
 
 
-@pytest.mark.parametrize(("dtype", "bad"), [(None, np.inf), (None, np.nan), ("float32", -np.inf)])
+@pytest.mark.parametrize(("dtype", "bad"), [(None, np.inf), (None, np.nan), ("int8", np.nan), ("float32", -np.inf)])
 def test_a_value_that_is_not_finite_in_the_cache_spoils_only_the_queries_that_see_it(harness, dtype, bad):
     heads = Heads(1, 1, 8, 0.3, window=4)
     ops = harness.record(lambda ops, x: ops.attend(x, heads), [24], cache_for(heads, dtype, 1))

@@ -59,7 +59,8 @@ def attend_plainly(harness, heads, queries, rope_queries, keys):
 
 @pytest.mark.parametrize("instruction_set", _native.instruction_sets())
 @pytest.mark.parametrize(
-    ("count", "latent_dim", "dtype", "tolerance"), [(3, 44, "float32", 2e-5), (18, 6, "float16", 5e-3)]
+    ("count", "latent_dim", "dtype", "tolerance"),
+    [(3, 44, "float32", 2e-5), (18, 6, None, 1e-3), (3, 45, "int8", 0.05)],
 )
 def test_it_is_right_and_the_same_to_the_bit_in_any_chunks(instruction_set, count, latent_dim, dtype, tolerance):
     # Three splits. With 18 heads, the whole prompt has more tiles and more tasks than are taken at once.
@@ -81,7 +82,7 @@ def test_it_is_right_and_the_same_to_the_bit_in_any_chunks(instruction_set, coun
         np.testing.assert_array_equal(beside, whole[[512, *span]])
 
 
-@pytest.mark.parametrize(("dtype", "bad"), [("float16", 1e6), ("float32", np.inf), ("float32", np.nan)])
+@pytest.mark.parametrize(("dtype", "bad"), [(None, np.inf), ("int8", np.nan), ("float32", np.inf), ("float32", np.nan)])
 @pytest.mark.parametrize("column", [0, -1])
 def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(dtype, bad, column):
     harness = Harness(_native.Cpu(_native.instruction_sets()[0], 1))
@@ -94,8 +95,7 @@ def test_a_value_that_is_not_finite_spoils_only_the_queries_that_see_it(dtype, b
     inputs[2][13, column] = bad
     actual = ops.replay(batch, *inputs)
     np.testing.assert_array_equal(actual[:13], expected[:13])
-    # The norm brings a large latent back into range.
-    assert np.isnan(actual[13:]).all() == (column == -1 or bad != 1e6)
+    assert np.isnan(actual[13:]).all()
 
 
 @pytest.mark.parametrize("batch", [([50, 2, 9], [50, 300, 65]), ([1, 1, 1], [1, 290, 64])], ids=["chunks", "decodes"])
@@ -109,8 +109,9 @@ def test_the_torch_reference_whole_and_in_stretches(batch, most_values, monkeypa
 def test_a_rank_caches_one_latent_and_one_rope_key_for_a_token(ranks):
     sizes = {"hidden_size": 7168, "intermediate_size": 64, "num_attention_heads": 128, "num_hidden_layers": 2}
     config = Config(Path("config.json"), {"model_type": "deepseek_v3", "vocab_size": 10} | sizes)
-    layout = cpu_cache_layout(models.describe(config, Rank(0, ranks)).cache_specs(), "float16")
-    assert layout.total_bytes(layout.least_blocks(32_768), slots=1) == 32_768 * 2 * (512 + 64) * 2
+    layout = cpu_cache_layout(models.describe(config, Rank(0, ranks)).cache_specs(), None)
+    # Each of the two has a scale.
+    assert layout.total_bytes(layout.least_blocks(32_768), slots=1) == 32_768 * 2 * ((512 + 64) * 2 + 8)
 
 
 def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):

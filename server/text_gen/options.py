@@ -10,6 +10,7 @@ from text_gen.errors import Failure
 _T = TypeVar("_T")
 
 Attention = Literal["auto", "triton", "flash3", "flash", "varlen", "sdpa"]
+KvCacheDtype = Literal["int8", "float16", "bfloat16"]
 Rounding = Literal["int8", "int4"]
 Bitsandbytes = Literal["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"]
 # The last five round nothing, and only say what the checkpoint must be.
@@ -41,10 +42,15 @@ class ModelOptions:
     on_gpu: bool = False
     dtype: str | None = None
     quantize: Quantize | None = None
+    kv_cache_dtype: KvCacheDtype | None = None
     trust_remote_code: bool = False
     gpu: GpuOptions = GpuOptions()
     speculate: int = 8
     draft_model: str | None = None
+
+    @property
+    def int8_cache(self) -> bool:
+        return self.kv_cache_dtype == "int8"
 
     @property
     def wants_mtp(self) -> bool:
@@ -103,6 +109,12 @@ def from_json(kind: type[_T], value: Any) -> _T:
     elif wanted in (Path, tuple) and value is not None:
         value = wanted(value)
     return cast(_T, value)
+
+
+def no_int8_cache() -> Failure:
+    why = "it runs through transformers and keeps transformers' own cache"
+    remedy = "Leave --kv-cache-dtype out, or choose a native or a paged model from docs/models.md"
+    return Failure("--kv-cache-dtype cannot give this model an 8-bit cache", why, remedy)
 
 
 def cannot_quantize(quantize: Quantize) -> Failure:

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 #[derive(Debug, Args, Serialize)]
 pub struct ModelFlags {
-    /// A model on the Hugging Face Hub, or a folder
+    /// A model on the Hugging Face Hub, a folder, or a GGUF file. For GGUF on the Hub, add the type: owner/name:Q4_K_M
     #[arg(long, env, value_name = "MODEL", value_parser = NonEmptyStringValueParser::new())]
     #[serde(rename = "model")]
     model_id: String,
@@ -47,6 +47,10 @@ pub struct ModelFlags {
     /// Round the weights to int8 or int4 as they load. A quantized checkpoint needs no flag, but takes TGI's names
     #[arg(long, env, value_name = "FORMAT", num_args = 0..=1, default_missing_value = "true")]
     quantize: Option<String>,
+    /// What the KV cache holds: int8 for about twice the tokens, float16 or bfloat16. The fp8 names of TGI and vLLM
+    /// mean int8 [default: auto, which follows --dtype]
+    #[arg(long, env, value_name = "TYPE")]
+    kv_cache_dtype: Option<String>,
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {
@@ -57,6 +61,7 @@ impl ModelFlags {
     /// Fills in the defaults that depend on another flag, and gives each value one spelling.
     pub(super) fn resolve(&mut self, warnings: &mut Vec<String>) -> Result<(), String> {
         self.quantize = self.quantize(warnings)?;
+        self.kv_cache_dtype = self.kv_cache_dtype(warnings)?.map(String::from);
         let implied = self.rope_factor.map(|_| "linear");
         self.rope_scaling = self.rope_scaling.as_deref().or(implied).map(str::to_ascii_lowercase);
         self.rope_factor.get_or_insert(1.0);
@@ -88,6 +93,25 @@ impl ModelFlags {
         };
         Ok(Some(format.into()))
     }
+
+    fn kv_cache_dtype(&self, warnings: &mut Vec<String>) -> Result<Option<&'static str>, String> {
+        let Some(name) = self.kv_cache_dtype.as_deref().map(str::to_ascii_lowercase) else { return Ok(None) };
+        match name.as_str() {
+            "auto" => Ok(None),
+            "float16" => Ok(Some("float16")),
+            "bfloat16" => Ok(Some("bfloat16")),
+            "int8" | "int8_per_token_head" => Ok(Some("int8")),
+            "fp8" | "fp8_e4m3" | "fp8_e4m3fn" | "fp8_e5m2" | "fp8_inc" | "fp8_ds_mla" | "fp8_per_token_head" => {
+                warnings
+                    .push(format!("--kv-cache-dtype {name} is served as int8, with a scale for each token and head"));
+                Ok(Some("int8"))
+            }
+            _ => Err(format!(
+                "--kv-cache-dtype {name} (or KV_CACHE_DTYPE) is not supported: the cache has no such type. Pass int8 \
+                 or fp8 for 8 bits, or float16 or bfloat16 for 16, or leave it out"
+            )),
+        }
+    }
 }
 
 #[cfg(test)]
@@ -104,6 +128,22 @@ mod tests {
             let model = flags(line).resolve(Vec::new()).unwrap().model;
             assert_eq!((model.rope_scaling.as_deref(), model.rope_factor), (kind, Some(factor)));
         }
+    }
+
+    #[test]
+    fn every_8_bit_cache_is_int8_and_narrower_ones_are_refused() {
+        let resolve = |name: &str| {
+            let mut warnings = Vec::new();
+            let dtype = flags(&format!("--kv-cache-dtype {name}")).model.kv_cache_dtype(&mut warnings);
+            dtype.map(|dtype| (dtype, warnings.len()))
+        };
+        assert_eq!(resolve("auto"), Ok((None, 0)));
+        assert_eq!(resolve("bfloat16"), Ok((Some("bfloat16"), 0)));
+        assert_eq!(resolve("INT8"), Ok((Some("int8"), 0)));
+        for name in ["fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2"] {
+            assert_eq!(resolve(name), Ok((Some("int8"), 1)));
+        }
+        assert!(resolve("nvfp4").unwrap_err().starts_with("--kv-cache-dtype nvfp4 "));
     }
 
     #[test]

@@ -49,10 +49,6 @@ const IGNORED: Table = &[
 
 const REFUSED: Table = &[
     (
-        &[option("kv-cache-dtype", "KV_CACHE_DTYPE")],
-        "the cache holds 16 or 32 bits. Leave it out, and bound the cache with --max-batch-total-tokens",
-    ),
-    (
         &[option("lora-adapters", "LORA_ADAPTERS")],
         "text-gen loads no adapters. Merge one into its model with peft, and serve the result",
     ),

@@ -5,7 +5,48 @@ use std::io;
 use bytemuck::Pod;
 use memmap2::MmapMut;
 
-use crate::{Cpu, memory::reserve};
+use crate::{Cpu, Field, fields::FromField, memory::reserve};
+
+/// How a key, a value or a latent is kept. Integers have one float32 scale for all of its numbers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Storage {
+    Float32,
+    Int16,
+    Int8,
+}
+
+impl Storage {
+    #[inline(always)]
+    pub fn is_integer(self) -> bool {
+        self != Self::Float32
+    }
+
+    #[inline(always)]
+    pub fn item_bytes(self) -> usize {
+        match self {
+            Self::Float32 => 4,
+            Self::Int16 => 2,
+            Self::Int8 => 1,
+        }
+    }
+
+    /// The integer that the largest number becomes.
+    #[inline(always)]
+    pub fn largest(self) -> f32 {
+        if self == Self::Int8 { i8::MAX.into() } else { i16::MAX.into() }
+    }
+}
+
+impl FromField<'_> for Storage {
+    fn from_field(field: &Field) -> Option<Self> {
+        match <&str>::from_field(field)? {
+            "float" => Some(Self::Float32),
+            "int16" => Some(Self::Int16),
+            "int8" => Some(Self::Int8),
+            _ => None,
+        }
+    }
+}
 
 /// A layer has `size` bytes, from `offset` on, of each block in its group's table.
 #[derive(Clone, Copy)]

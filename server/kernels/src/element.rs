@@ -1,4 +1,4 @@
-//! The types that weights and cached keys are stored in.
+//! The types that weights are stored in.
 
 use bytemuck::Pod;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
@@ -41,7 +41,6 @@ pub(crate) use with_element;
 
 pub trait Element: Pod + Send + Sync {
     const DTYPE: Dtype;
-    const LARGEST: f32;
 
     /// Where in a panel's row of `panel` elements the given column is kept.
     #[inline(always)]
@@ -57,7 +56,6 @@ pub trait Element: Pod + Send + Sync {
 
 impl Element for f32 {
     const DTYPE: Dtype = Dtype::F32;
-    const LARGEST: f32 = f32::MAX;
 
     #[inline(always)]
     fn load_row<S: Simd>(simd: S, row: &[Self]) -> [S::Vector; 2] {
@@ -75,7 +73,6 @@ impl Element for f32 {
 
 impl Element for f16 {
     const DTYPE: Dtype = Dtype::F16;
-    const LARGEST: f32 = f16::MAX.to_f32_const();
 
     #[inline(always)]
     fn load_row<S: Simd>(simd: S, row: &[Self]) -> [S::Vector; 2] {
@@ -93,7 +90,6 @@ impl Element for f16 {
 
 impl Element for bf16 {
     const DTYPE: Dtype = Dtype::Bf16;
-    const LARGEST: f32 = bf16::MAX.to_f32_const();
 
     /// The two halves of the row are interleaved, to suit `load_bf16_pairs`.
     #[inline(always)]

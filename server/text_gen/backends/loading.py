@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from text_gen.backends.head_norms import balancing_factors
 from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import Floats, Fp8, Fp8Rows, IntegerRows, Mixed
 from text_gen.layers.groupwise import Groupwise, GroupwiseRows
 from text_gen.layers.latent import HeadMatrix
+from text_gen.layers.ops import Heads
 from text_gen.layers.vectors import Vector
 from text_gen.layers.weights import Linear, Matrix, Norm, Piece, find_all, linears
 
@@ -102,15 +104,20 @@ class Loader:
             self._progress(done, total)
 
     def norms(self) -> Iterator[tuple[Norm, NormValues]]:
+        factors = balancing_factors(find_all(Heads, self._model), self._norm_weight)
         for norm in find_all(Norm, self._model):
-            bias = self._vector(f"{norm.name}.bias") if norm.bias else None
-            weight = self._vector(f"{norm.name}.weight") if norm.name else np.ones(norm.width, np.float32)
-            yield norm, NormValues(weight + np.float32(norm.offset), bias, norm.epsilon, norm.centered)
+            factor = factors.get(norm, np.float32(1))
+            bias = self._vector(f"{norm.name}.bias") * factor if norm.bias else None
+            yield norm, NormValues(self._norm_weight(norm) * factor, bias, norm.epsilon, norm.centered)
 
     def vectors(self) -> Iterator[tuple[Vector, NDArray[np.float32]]]:
         for vector in find_all(Vector, self._model):
             values = self._vector(vector.name).reshape(-1)
             yield vector, values if vector.indices is None else values[list(vector.indices)]
+
+    def _norm_weight(self, norm: Norm) -> NDArray[np.float32]:
+        weight = self._vector(f"{norm.name}.weight") if norm.name else np.ones(norm.width, np.float32)
+        return weight + np.float32(norm.offset)
 
     def _dtype_of(self, matrix: Matrix) -> str:
         """The type of its floats, which for a quantized matrix are the scales."""

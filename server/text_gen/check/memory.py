@@ -12,7 +12,7 @@ from text_gen.checkpoint.tensors import item_bytes
 from text_gen.errors import Failure
 from text_gen.gpus import Gpu, Software
 from text_gen.layers.cache import CacheFormat, CacheLayout, blocks_within
-from text_gen.options import CheckOptions, GpuOptions, Rounding, cannot_quantize
+from text_gen.options import CheckOptions, GpuOptions, Rounding, cannot_quantize, no_int8_cache
 from text_gen.units import size
 
 # What a shard's process takes before it has any weights. These err on the low side, so as to refuse nothing that fits.
@@ -93,13 +93,14 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
     weights = [round(share.parameters * weight_item) + share.quantized_bytes for share in shares]
     if on_kernels:
         weights = [own + share.widening_bytes for own, share in zip(weights, shares, strict=True)]
-        cache_dtype = cpu_dtype(options.dtype, needs_float32=shares[0].needs_float32)
+        cache_dtype = options.kv_cache_dtype or cpu_dtype(options.dtype, needs_float32=shares[0].needs_float32)
         caches = [cpu_cache_layout(share.cache, cache_dtype) for share in shares]
     else:
         extra = (round(share.exact_parameters * (4 - weight_item)) for share in shares)
         weights = [own + more for own, more in zip(weights, extra, strict=True)]
         # A GPU's block size depends on the attention that its shard chooses, and changes only the rounding.
-        caches = [CacheLayout.of(share.cache, CacheFormat(BLOCK_SIZE, item_bytes(dtype))) for share in shares]
+        form = CacheFormat.of_torch(BLOCK_SIZE, item_bytes(dtype), int8=options.int8_cache)
+        caches = [CacheLayout.of(share.cache, form) for share in shares]
     runtime = options.shards * (_RUNTIME if on_kernels else _RUNTIME_WITH_TORCH)
     staged = options.shards * round(needs.staged * weight_item)
     if options.on_gpu:
@@ -127,6 +128,7 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
 def faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Failure]:
     if options.quantize and not needs.is_native and not needs.is_dequantized:
         yield cannot_quantize(options.quantize)
+    yield from _cache_dtype_faults(needs, options, machine)
     total = options.max_total_tokens
     if total and total > needs.context_length and not needs.can_exceed_context:
         why = f"it is {total}, but the model's context is {needs.context_length} tokens"
@@ -169,6 +171,17 @@ def faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Fa
         yield Failure("--max-input-tokens is too high", why, f"Pass {longest - 1} or less, or leave it out")
 
 
+def _cache_dtype_faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Failure]:
+    wanted, (dtype, _) = options.kv_cache_dtype, _types(needs, options, machine)
+    if options.int8_cache:
+        if needs.keeps_own_cache:
+            yield no_int8_cache()
+    elif wanted and wanted != dtype and (options.on_gpu or not needs.is_native):
+        where = "on a GPU" if options.on_gpu else "through transformers"
+        why = f"{where}, a cache of floats has the type that the model computes in, which is {dtype}"
+        yield Failure(f"--kv-cache-dtype {wanted} cannot be used", why, f"Pass --dtype {wanted} too, or leave it out")
+
+
 def warnings(options: CheckOptions, machine: Machine) -> Iterator[str]:
     # How much NCCL takes depends on its release and on how the GPUs are linked, so too little is no certain fault.
     if options.on_gpu and options.shards > 1 and machine.shared_memory < options.shards * _NCCL_SHARED_MEMORY:
@@ -188,6 +201,8 @@ def _changes(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[
     tokens = footprint(needs, options, machine).most_cache_tokens() * 9 // 10
     if options.cache_tokens and tokens > 1 and fits(replace(options, cache_tokens=tokens)):
         yield f"--max-batch-total-tokens {tokens}"
+    if options.cache_tokens and not needs.keeps_own_cache and fits(replace(options, kv_cache_dtype="int8")):
+        yield "--kv-cache-dtype int8"
     half = "float16" if options.on_gpu or needs.stored_dtype == "float16" else "bfloat16"
     if fits(replace(options, dtype=half)):
         yield f"--dtype {half}"

@@ -38,10 +38,15 @@ class Plan:
     drafts: str | None = None
     # Some values of a quantized checkpoint say how to read the others, and they are not downloaded yet.
     awaits_values: bool = False
+    # None if the cache follows `dtype`.
+    kv_cache_dtype: str | None = None
 
     def __str__(self) -> str:
         weights = self.quantize or self.weight_dtype
         states = f", and {self.cache_states} recurrent states, of which each running request takes one"
+        if self.cache_states == 1:
+            states = ", and 1 recurrent state, which leaves none for the prefix cache"
+        bits = f" in {8 if self.kv_cache_dtype == 'int8' else 16} bits" if self.kv_cache_dtype else ""
         rows = {
             "family": f"{self.family}, {self.backend}",
             **({"limits": f"\n{'':11}".join(self.limits)} if self.limits else {}),
@@ -51,7 +56,7 @@ class Plan:
                 for rank, shard in enumerate(self.shards)
             },
             **({"drafts": f"n-grams, and {self.drafts}"} if self.drafts else {}),
-            "cache": f"about {self.cache_tokens} tokens" + (states if self.cache_states else ""),
+            "cache": f"about {self.cache_tokens} tokens{bits}" + (states if self.cache_states else ""),
             "context": f"{self.max_total_tokens} tokens a request; the model has {self.context_length}",
             "disk": f"{size(self.download_bytes)} to download" if self.download_bytes else "nothing to download",
         }

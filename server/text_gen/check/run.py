@@ -128,6 +128,7 @@ def check(
         tensors_checked=stored is not None and (not draft or draft_stored is not None),
         awaits_values=needs.awaits_values,
         drafts=draft.id if draft else "the checkpoint's MTP head" if needs.uses_mtp else None,
+        kv_cache_dtype=options.kv_cache_dtype,
     )
     return Checked(plan, tokenizer, tokenizer_config)
 

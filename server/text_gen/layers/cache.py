@@ -18,19 +18,37 @@ _LONG_REQUEST, _TOLERATED_PADDING_WHEN_LONG = 32_768, 1.1
 _STATES_PER_SLOT = 3
 # Small states get more than that, up to one byte for this many of KV cache, so that snapshots last as long as blocks.
 _KV_BYTES_PER_SPARE_STATE_BYTE = 16
+# Until the cache holds a long request, states that no slot can take get one byte for this many of that request's.
+_LONG_REQUEST_BYTES_PER_SNAPSHOT_BYTE = 10
 # Beside its windows, a default cache has room for the prompt tokens of two of the largest default steps.
 _TOKENS_IN_FLIGHT = 2 * 4096
+
+
+# Integers have a float32 scale for each position and head.
+Storage = Literal["float", "int16", "int8"]
 
 
 class CacheFormat(NamedTuple):
     """How a back end stores keys and values."""
 
     block_size: int
+    # Of a float.
     item_bytes: int
     # A head's values are padded to a multiple of this many.
     value_multiple: int = 1
-    # Whether attention's values, and its keys where `KvSpec.int16_keys` says so, are 16-bit integers with a scale.
-    int16: bool = False
+    storage: Storage = "float"
+    # For the keys that `storage` would spoil.
+    wide_storage: Storage = "float"
+
+    @staticmethod
+    def of_torch(block_size: int, item_bytes: int, *, int8: bool) -> "CacheFormat":
+        return CacheFormat(block_size, item_bytes, storage="int8" if int8 else "float")
+
+    def bytes_of(self, count: int, storage: Storage) -> int:
+        """Of one head. Integers come in pairs."""
+        if storage == "float":
+            return count * self.item_bytes
+        return 4 + (count + count % 2) * (2 if storage == "int16" else 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,25 +61,20 @@ class KvSpec:
     window: int | None = None
     # Before the layer was split among ranks.
     total_kv_heads: int | None = None
-    has_key_bias: bool = False
+    # See `Heads.has_wide_keys`.
+    has_wide_keys: bool = False
 
     def unsplit(self) -> "KvSpec":
         return replace(self, num_kv_heads=self.total_kv_heads or self.num_kv_heads)
 
     def block_bytes(self, form: CacheFormat) -> int:
         value_dim = self.head_dim + -self.head_dim % form.value_multiple
-        parts = (self.head_dim, self.int16_keys(form)), (value_dim, form.int16)
-        # Integers come in pairs, and their scale is a float32.
-        head = sum(4 * (-(-size // 2) + 1) if is_int16 else size * form.item_bytes for size, is_int16 in parts)
+        head = sum(map(form.bytes_of, (self.head_dim, value_dim), self.storages(form)))
         return form.block_size * self.num_kv_heads * head
 
-    def int16_keys(self, form: CacheFormat) -> bool:
-        """Keys with a bias stay in float32, unless 16 bits were asked for.
-
-        What all keys have in common cancels in the softmax, so training does not keep it small, and rounding would
-        lose their differences beside it. Pythia's scores pass 100,000, and 16-bit keys move its logprobs by 0.2.
-        """
-        return form.int16 and (form.item_bytes == 2 or not self.has_key_bias)
+    def storages(self, form: CacheFormat) -> tuple[Storage, Storage]:
+        """Of keys and of values."""
+        return form.wide_storage if self.has_wide_keys else form.storage, form.storage
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,15 +84,23 @@ class LatentSpec:
     So ranks cannot divide it, and each has all of it. To the scheduler it is full attention.
     """
 
-    # The latent and the rope key together.
-    width: int
+    latent_dim: int
+    rope_dim: int
     window = None
+
+    @property
+    def width(self) -> int:
+        return self.latent_dim + self.rope_dim
 
     def unsplit(self) -> "LatentSpec":
         return self
 
     def block_bytes(self, form: CacheFormat) -> int:
-        return form.block_size * self.width * form.item_bytes
+        return form.block_size * sum(map(form.bytes_of, (self.latent_dim, self.rope_dim), self.storages(form)))
+
+    def storages(self, form: CacheFormat) -> tuple[Storage, Storage]:
+        """Of the latent and of the rope key, which is short and has no norm to keep it within 8 bits."""
+        return form.storage, form.wide_storage if form.storage == "int8" else form.storage
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +190,9 @@ class CacheLayout:
         kv_bytes, state_bytes = kv_blocks * self.unsplit_block_bytes[0], max(self.unsplit_block_bytes[-1], 1)
         as_large = kv_bytes // state_bytes if kv_blocks else blocks
         wanted = max(_STATES_PER_SLOT * slots, as_large // _KV_BYTES_PER_SPARE_STATE_BYTE)
+        snapshots = max(kv_bytes - self._long_request_bytes, 0) + self._first_snapshot_bytes
         states = max(min(wanted, as_large, slots + blocks), 2)
+        states = min(states, slots + snapshots // state_bytes) if kv_blocks else states
         return (kv_blocks, states) if self._attention_groups else (states,)
 
     def total_bytes(self, blocks: int, slots: int) -> int:
@@ -191,7 +214,10 @@ class CacheLayout:
             return states
         whole, in_flight = -(-length // self.block_size), _TOKENS_IN_FLIGHT // self.block_size
         for_tokens = sum(min(slots * held + in_flight, slots * whole) for held in self._held(length))
-        for_states = -(-states * self.unsplit_block_bytes[-1] // max(self.unsplit_block_bytes[0], 1))
+        kv_bytes = states * self.unsplit_block_bytes[-1]
+        if (unmet := (states - slots) * self.unsplit_block_bytes[-1] - self._first_snapshot_bytes) > 0:
+            kv_bytes = max(kv_bytes, self._long_request_bytes + unmet)
+        for_states = -(-kv_bytes // max(self.unsplit_block_bytes[0], 1))
         return -(-max(for_tokens, for_states) // self._attention_groups)
 
     def _held(self, length: int) -> list[int]:
@@ -205,6 +231,14 @@ class CacheLayout:
             for group in self.groups
             if group.kind != "state"
         ]
+
+    @property
+    def _long_request_bytes(self) -> int:
+        return sum(self._held(_LONG_REQUEST)) * self.unsplit_block_bytes[0]
+
+    @property
+    def _first_snapshot_bytes(self) -> int:
+        return self._long_request_bytes // _LONG_REQUEST_BYTES_PER_SNAPSHOT_BYTE
 
     @property
     def _attention_groups(self) -> int:

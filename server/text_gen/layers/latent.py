@@ -73,7 +73,7 @@ class LatentHeads(Operation):
 
     @cached_property
     def cache(self) -> LatentSpec:
-        return LatentSpec(self.latent_dim + self.rope_dim)
+        return LatentSpec(self.latent_dim, self.rope_dim)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,19 @@ class Heads:
     def cache(self) -> KvSpec:
         if self.kv_source:
             return self.kv_source.cache
-        return KvSpec(self.num_kv_heads, self.head_dim, self.window, self.total_kv_heads, self.has_key_bias)
+        return KvSpec(self.num_kv_heads, self.head_dim, self.window, self.total_kv_heads, self.has_wide_keys)
+
+    @property
+    def has_wide_keys(self) -> bool:
+        """Whether the keys need more bits in the cache than the values do.
+
+        A bias gives all keys a common part. That cancels in the softmax, so training does not keep it small, and
+        rounding would lose their differences beside it. Pythia's scores pass 100,000, and 16-bit keys move its logprobs
+        by 0.2. Beside a sink, whose score is fixed, nothing cancels.
+        """
+        if self.kv_source:
+            return self.kv_source.has_wide_keys
+        return self.has_key_bias and not self.sinks
 
 
 @dataclass(frozen=True, eq=False)

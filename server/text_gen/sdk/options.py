@@ -24,6 +24,7 @@ _FLAGS = {
     "device": "--device",
     "dtype": "--dtype",
     "quantize": "--quantize",
+    "kv_cache_dtype": "--kv-cache-dtype",
     "draft_model": "--draft-model",
     "ray_address": "--ray-address",
 }
@@ -63,6 +64,7 @@ class Options(TypedDict, total=False):
     device: str
     dtype: str
     quantize: str
+    kv_cache_dtype: str
     draft_model: str | os.PathLike[str]
     ray_address: str
     # Any others of the launcher's.

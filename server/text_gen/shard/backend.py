@@ -47,8 +47,18 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
 
         device, collectives = _claim_device(options, rank)
         dtype, fill = device.choose_dtype(loader.stored_dtype, options.dtype), partial(Weights.load, loader=loader)
-        return load_native(model, fill, dtype, device, collectives, options.gpu, draft, options.speculate)
-    return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options), draft)
+        return load_native(
+            model,
+            fill,
+            dtype,
+            device,
+            collectives,
+            options.gpu,
+            draft,
+            options.speculate,
+            int8_cache=options.int8_cache,
+        )
+    return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options), draft, options.kv_cache_dtype)
 
 
 def _describe(
@@ -85,7 +95,7 @@ def _through_transformers(options: ShardOptions, rank: Rank) -> Backend:
     source = Source.find(options.folder, trust_remote_code=options.trust_remote_code)
     device, collectives = _claim_device(options, rank)
     with explaining_memory(device.where, "for the weights", "Free the GPU, or raise --num-shard"):
-        return load_fallback(source, device, collectives, options.dtype, options.gpu)
+        return load_fallback(source, device, collectives, options.dtype, options.gpu, int8_cache=options.int8_cache)
 
 
 def _cpu_group(options: ShardOptions) -> _native.Group | None:

@@ -2,29 +2,32 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
+
 use super::{
     fetch,
-    rounding::{Sizes, round_pairs},
+    rounding::{Sizes, hadamard, round_pairs},
     vectors::{ROUND, Vectors},
 };
-use crate::{BLOCK_SIZE, memory::LINE};
+use crate::{BLOCK_SIZE, cache::Storage, memory::LINE};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Storage {
-    Float32,
-    /// With a scale for each position and head. A word holds two steps of a product, half its length apart.
-    Int16,
-}
-
+/// With integers, a step of a product takes two numbers, half its length apart. In 16 bits such a pair is a word, and
+/// in 8 bits half of one.
 impl Storage {
     #[inline(always)]
-    fn words(self, numbers: usize) -> usize {
-        if self == Self::Int16 { numbers.div_ceil(2) } else { numbers }
+    fn steps(self, numbers: usize) -> usize {
+        if self.is_integer() { numbers.div_ceil(2) } else { numbers }
+    }
+
+    /// What so many lanes of a panel take in the cache.
+    #[inline(always)]
+    fn words(self, lanes: usize) -> usize {
+        if self == Self::Int8 { lanes / 2 } else { lanes }
     }
 
     #[inline(always)]
     fn scales(self) -> usize {
-        if self == Self::Int16 { BLOCK_SIZE } else { 0 }
+        if self.is_integer() { BLOCK_SIZE } else { 0 }
     }
 }
 
@@ -38,16 +41,16 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The words of one key.
+    /// In the product of a query and a key.
     #[inline(always)]
     pub fn key_steps(self) -> usize {
-        self.keys.words(self.head_dim)
+        self.keys.steps(self.head_dim)
     }
 
-    /// The words of one dimension of a block's values.
+    /// In the weighted sum of a block's values.
     #[inline(always)]
     pub fn value_steps(self) -> usize {
-        self.values.words(BLOCK_SIZE)
+        self.values.steps(BLOCK_SIZE)
     }
 
     /// Values are padded to whole panels on every instruction set.
@@ -74,12 +77,18 @@ impl Layout {
 
     #[inline(always)]
     pub fn values_start(self) -> usize {
-        self.keys_start() + BLOCK_SIZE * self.key_steps()
+        self.keys_start() + self.keys.words(BLOCK_SIZE * self.key_steps())
     }
 
     #[inline(always)]
     pub fn head_len(self) -> usize {
-        self.values_start() + self.value_steps() * self.value_dim()
+        self.values_start() + self.values.words(self.value_steps() * self.value_dim())
+    }
+
+    /// With 8-bit keys, queries and keys go through `hadamard` in groups of this many dimensions. Otherwise it is 1.
+    #[inline(always)]
+    pub fn hadamard_group(self) -> usize {
+        if self.keys == Storage::Int8 { 1 << self.head_dim.trailing_zeros().min(7) } else { 1 }
     }
 
     /// Fetches what `write` will change in the head that starts at `head`.
@@ -88,7 +97,7 @@ impl Layout {
         fetch(head, self.values_start());
         for dimension in (0..self.value_dim()).step_by(panel) {
             let row = dimension * self.value_steps() + column % self.value_steps() * panel;
-            fetch(head.wrapping_add(self.values_start() + row), panel);
+            fetch(head.wrapping_add(self.values_start() + self.values.words(row)), self.values.words(panel));
         }
     }
 
@@ -104,29 +113,44 @@ impl Layout {
             sizes = Sizes::default();
         }
 
-        if self.keys == Storage::Int16 {
-            head[column] = round_pairs(simd, key, self.key_steps());
+        if self.keys.is_integer() {
+            hadamard(&mut key[..self.head_dim], self.hadamard_group());
+            head[column] = round_pairs(simd, key, self.key_steps(), self.keys);
         }
-        let panel = &mut head[self.keys_start() + column / S::PANEL * S::PANEL * self.key_steps()..];
-        for (row, &word) in panel.chunks_exact_mut(S::PANEL).zip(&key[..self.key_steps()]) {
-            row[column % S::PANEL] = word;
+        let (key, lane) = (&key[..self.key_steps()], column % S::PANEL);
+        let panel = &mut head[self.keys_start() + self.keys.words((column - lane) * key.len())..];
+        if self.keys == Storage::Int8 {
+            for (row, word) in cast_slice_mut::<_, [u8; 2]>(panel).chunks_exact_mut(S::PANEL).zip(key) {
+                row[lane] = [word.to_bits() as u8, (word.to_bits() >> 16) as u8];
+            }
+        } else {
+            for (row, &word) in panel.chunks_exact_mut(S::PANEL).zip(key) {
+                row[lane] = word;
+            }
         }
 
-        let (scale, steps) = (sizes.scale_by_largest(), self.value_steps());
-        if self.values == Storage::Int16 {
+        let (scale, steps) = (sizes.scale_by_largest(self.values), self.value_steps());
+        if self.values.is_integer() {
             head[self.value_scales().start + column] = scale;
         }
-        let panels = head[self.values_start()..].chunks_exact_mut(steps * S::PANEL);
+        let (factor, half, width) = (1.0 / scale, column / steps, self.values.words(S::PANEL));
+        let panels = head[self.values_start()..].chunks_exact_mut(steps * width);
         for (panel, numbers) in panels.zip(value.chunks_exact(S::PANEL)) {
-            let row = &mut panel[column % steps * S::PANEL..][..S::PANEL];
-            if self.values == Storage::Float32 {
-                row.copy_from_slice(numbers);
-                continue;
-            }
-            let (factor, shift) = (1.0 / scale, column / steps * 16);
-            for (word, &number) in row.iter_mut().zip(numbers) {
-                let rounded = simd.fma(number, factor, ROUND).to_bits() & 0xffff;
-                *word = f32::from_bits(word.to_bits() & !(0xffff << shift) | rounded << shift);
+            let row = &mut panel[column % steps * width..][..width];
+            match self.values {
+                Storage::Float32 => row.copy_from_slice(numbers),
+                Storage::Int16 => {
+                    for (word, &number) in row.iter_mut().zip(numbers) {
+                        let rounded = simd.fma(number, factor, ROUND).to_bits() & 0xffff;
+                        *word = f32::from_bits(word.to_bits() & !(0xffff << (16 * half)) | rounded << (16 * half));
+                    }
+                }
+                Storage::Int8 => {
+                    for (pair, &number) in cast_slice_mut::<_, u16>(row).iter_mut().zip(numbers) {
+                        let rounded = simd.fma(number, factor, ROUND).to_bits() as u16 & 0xff;
+                        *pair = *pair & !(0xff << (8 * half)) | rounded << (8 * half);
+                    }
+                }
             }
         }
     }

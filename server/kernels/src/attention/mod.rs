@@ -15,7 +15,7 @@ mod vectors;
 
 use std::ops::Range;
 
-use cache::{Layout, Storage};
+use cache::Layout;
 use plan::{Plan, Unit};
 use task::{Results, Task, Tasks};
 use vectors::Vectors;
@@ -54,15 +54,14 @@ pub struct Attention {
 
 impl Attention {
     pub fn new(fields: &Fields) -> Result<Self, String> {
-        let storage = |name| fields.get(name).map(|is_int16| if is_int16 { Storage::Int16 } else { Storage::Float32 });
         let query_scaling: Option<Vec<f32>> = fields.get("query_scaling")?;
         Ok(Self {
             num_heads: fields.get("num_heads")?,
             num_kv_heads: fields.get("num_kv_heads")?,
             layout: Layout {
                 head_dim: fields.get("head_dim")?,
-                keys: storage("int16_keys")?,
-                values: storage("int16_values")?,
+                keys: fields.get("key_storage")?,
+                values: fields.get("value_storage")?,
             },
             shares_kv: fields.get("kv_source")?,
             scale: fields.get("scale")?,

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::{
     SPAN, SPAN_BLOCKS,
-    cache::{Layout, Storage},
-    vectors::{Dot, Floats, Pairs, Vectors},
+    cache::Layout,
+    vectors::{Bytes, Dot, Floats, Pairs, Vectors},
 };
 use crate::{
     BLOCK_SIZE,
+    cache::Storage,
     memory::{LINE, Line},
     simd::{enter, prefetch},
 };
@@ -36,6 +37,8 @@ macro_rules! specialized {
             (Storage::Float32, _) => specialized!(@ $simd, $rows, $dot = Floats, $constant, $body),
             (Storage::Int16, Some(fused)) => specialized!(@ $simd, $rows, $dot = fused, $constant, $body),
             (Storage::Int16, None) => specialized!(@ $simd, $rows, $dot = Pairs, $constant, $body),
+            (Storage::Int8, Some(fused)) => specialized!(@ $simd, $rows, $dot = Bytes(fused), $constant, $body),
+            (Storage::Int8, None) => specialized!(@ $simd, $rows, $dot = Bytes(Pairs), $constant, $body),
         }
     };
     (@ $simd:ident, $rows:expr, $dot:ident = $value:expr, $constant:ident, $body:expr) => {{
@@ -104,13 +107,13 @@ impl Blocks<'_> {
                 prefetch(ahead.wrapping_add(scales));
             }
             for column in (0..BLOCK_SIZE).step_by(S::PANEL) {
-                let (start, mut sums) = (keys + column * steps, [[simd.splat(0.0); 2]; ROWS]);
+                let (start, mut sums) = (keys + column * steps / D::LANES_PER_WORD, [[simd.splat(0.0); 2]; ROWS]);
                 add_product(
                     simd,
                     dot,
                     &mut sums,
                     queries,
-                    &head[start..][..steps * S::PANEL],
+                    &head[start..][..steps * S::PANEL / D::LANES_PER_WORD],
                     ahead.wrapping_add(start),
                 );
                 for (half, column) in [column, column + S::LANES].into_iter().enumerate() {
@@ -138,13 +141,21 @@ impl Blocks<'_> {
     ) {
         let steps = if D::PAIRS { BLOCK_SIZE / 2 } else { BLOCK_SIZE };
         for dimension in (0..self.layout.head_dim).step_by(S::PANEL) {
-            let (start, mut sums) = (self.layout.values_start() + dimension * steps, [[simd.splat(0.0); 2]; ROWS]);
+            let start = self.layout.values_start() + dimension * steps / D::LANES_PER_WORD;
+            let mut sums = [[simd.splat(0.0); 2]; ROWS];
             for block in blocks_of(seen) {
                 let (head, ahead) = self.head(block);
                 // Past `seen`, another request may have left a NaN, which a weight of zero would not hide.
                 let used = if D::PAIRS { steps } else { steps.min(seen.end - block * BLOCK_SIZE) };
-                let (weights, panel) = (&weights[block * BLOCK_SIZE / LINE..], &head[start..][..used * S::PANEL]);
-                add_product(simd, dot, &mut sums, weights, panel, ahead.wrapping_add(start));
+                let panel = &head[start..][..used * S::PANEL / D::LANES_PER_WORD];
+                add_product(
+                    simd,
+                    dot,
+                    &mut sums,
+                    &weights[block * BLOCK_SIZE / LINE..],
+                    panel,
+                    ahead.wrapping_add(start),
+                );
             }
             for row in 0..ROWS {
                 let mixed = &mut mixed[row * stride + dimension..][..S::PANEL];
@@ -179,13 +190,14 @@ fn add_product<S: Vectors, D: Dot<S>, const ROWS: usize>(
     panel: &[f32],
     mut ahead: *const f32,
 ) {
-    let whole = panel.len() / (LINE * S::PANEL);
-    for (lines, part) in tile[..whole].iter().zip(panel.chunks_exact(LINE * S::PANEL)) {
+    let width = S::PANEL / D::LANES_PER_WORD;
+    let whole = panel.len() / (LINE * width);
+    for (lines, part) in tile[..whole].iter().zip(panel.chunks_exact(LINE * width)) {
         for step in 0..LINE {
-            add_step(simd, dot, sums, lines, step, &part[step * S::PANEL..], &mut ahead);
+            add_step(simd, dot, sums, lines, step, &part[step * width..], &mut ahead);
         }
     }
-    for (step, words) in panel[whole * LINE * S::PANEL..].chunks_exact(S::PANEL).enumerate() {
+    for (step, words) in panel[whole * LINE * width..].chunks_exact(width).enumerate() {
         add_step(simd, dot, sums, &tile[whole], step % LINE, words, &mut ahead);
     }
 }
@@ -200,11 +212,12 @@ fn add_step<S: Vectors, D: Dot<S>, const ROWS: usize>(
     words: &[f32],
     ahead: &mut *const f32,
 ) {
-    for _ in 0..S::PANEL / LINE {
-        prefetch(*ahead);
-        *ahead = ahead.wrapping_add(LINE);
+    let width = S::PANEL / D::LANES_PER_WORD;
+    for line in 0..width.div_ceil(LINE) {
+        prefetch(ahead.wrapping_add(line * LINE));
     }
-    let (low, high) = (simd.load(words), simd.load(&words[S::LANES..]));
+    *ahead = ahead.wrapping_add(width);
+    let (low, high) = (dot.load(simd, words), dot.load(simd, &words[width / 2..]));
     for (sums, line) in sums.iter_mut().zip(lines) {
         let word = simd.splat(line.0[step]);
         *sums = [dot.add(simd, word, low, sums[0]), dot.add(simd, word, high, sums[1])];

@@ -1,9 +1,8 @@
-//! Rounding a head to 16-bit integers with one scale.
+//! Rounding a head to integers with one scale.
 
 use super::vectors::{ROUND, Vectors};
-use crate::math::larger;
+use crate::{cache::Storage, math::larger};
 
-pub const LARGEST: f32 = i16::MAX as f32;
 /// The dot product of two vectors of this length fits in 32 bits, with room for the rounding of 4,096 dimensions.
 const LONGEST: f32 = 46_300.0;
 /// Above zero, and large enough for numbers whose squares underflow.
@@ -33,18 +32,45 @@ impl Sizes {
     }
 
     #[inline(always)]
-    pub fn scale_by_largest(&self) -> f32 {
-        larger(SMALLEST_SCALE, self.largest * (1.0 / LARGEST))
+    pub fn scale_by_largest(&self, storage: Storage) -> f32 {
+        larger(SMALLEST_SCALE, self.largest * (1.0 / storage.largest()))
     }
 }
 
-/// Turns a query or key, padded with zeros, into `words` pairs of integers, and returns their scale.
+/// The Walsh-Hadamard transform of each `group`, which multiplies the product of a query and a key by that number.
+///
+/// A few channels of a key are far larger than the rest, and would set its scale. This spreads them over the group.
+#[inline(always)]
+pub fn hadamard(head: &mut [f32], group: usize) {
+    #[inline(always)]
+    fn stage(head: &mut [f32], distance: usize) {
+        for part in head.chunks_exact_mut(2 * distance) {
+            let (first, second) = part.split_at_mut(distance);
+            for (a, b) in first.iter_mut().zip(second) {
+                (*a, *b) = (*a + *b, *a - *b);
+            }
+        }
+    }
+    for power in 0..group.ilog2() {
+        // Runs that are shorter than a few vectors are only vectorized if their length is a constant.
+        match power {
+            0 => stage(head, 1),
+            1 => stage(head, 2),
+            2 => stage(head, 4),
+            3 => stage(head, 8),
+            4 => stage(head, 16),
+            _ => stage(head, 1 << power),
+        }
+    }
+}
+
+/// Turns a query or key, padded with zeros, into `words` pairs of integers that fit `storage`, and returns their scale.
 ///
 /// The scale is NaN if any number is not finite.
 #[inline(always)]
-pub fn round_pairs<S: Vectors>(simd: S, head: &mut [f32], words: usize) -> f32 {
+pub fn round_pairs<S: Vectors>(simd: S, head: &mut [f32], words: usize, storage: Storage) -> f32 {
     let sizes = Sizes::of(simd, head);
-    let scale = larger(sizes.scale_by_largest(), sizes.length * (1.0 / LONGEST));
+    let scale = larger(sizes.scale_by_largest(storage), sizes.length * (1.0 / LONGEST));
     let (factor, round) = (simd.splat(1.0 / scale), simd.splat(ROUND));
     for start in (0..words).step_by(S::LANES) {
         let low = simd.mul_add(simd.load(&head[start..]), factor, round);

@@ -5,7 +5,6 @@ use std::{array::from_fn, f32::consts::LOG2_E, ops::Range};
 use super::{
     SPAN,
     products::Scores,
-    rounding::LARGEST,
     vectors::{EXACT, ROUGH, ROUND, Vectors},
 };
 use crate::{
@@ -24,6 +23,7 @@ pub struct Row<'a> {
 
 /// A block's scores are in two lines, each of which has sums of its own.
 const HALVES: usize = BLOCK_SIZE / LINE;
+const LARGEST: f32 = i16::MAX as f32;
 
 impl Row<'_> {
     /// Scales the scores by `factor`, caps them and adds ALiBi's bias for a query at `position` in the span.

@@ -5,17 +5,16 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{
-    SPAN, SPAN_BLOCKS, Step,
-    cache::Storage,
-    fetch,
+    SPAN, SPAN_BLOCKS, Step, fetch,
     plan::{MOST_TILES, Token, Unit, overlap, positions_of, spans_of},
     products::{AHEAD, Blocks, Lines, MOST_ROWS, Scores, blocks_of},
-    rounding::round_pairs,
+    rounding::{hadamard, round_pairs},
     softmax::{Row, Totals, merge},
     vectors::Vectors,
 };
 use crate::{
     BLOCK_SIZE,
+    cache::Storage,
     memory::{Disjoint, LINE, Line, Scratch},
     simd::enter,
 };
@@ -173,12 +172,14 @@ impl Tasks<'_> {
     #[inline(always)]
     fn prepare<S: Vectors>(&self, simd: S, queries: &[Query], height: usize, space: &mut Space) {
         let attention = self.step.attention;
-        let (steps, head) = (attention.layout.key_steps(), &mut *space.head);
+        let layout = attention.layout;
+        let (steps, group, head) = (layout.key_steps(), layout.hadamard_group(), &mut *space.head);
         for (index, (query, factor)) in queries.iter().zip(&mut *space.factors).enumerate() {
             self.step.rotated_head(simd, query.token.row, query.head, attention.query_norm.as_ref(), head);
-            let scale = attention.scale_at(query.token.position);
+            let scale = attention.scale_at(query.token.position) / group as f32;
             head.iter_mut().for_each(|value| *value *= scale);
-            *factor = if attention.layout.keys == Storage::Int16 { round_pairs(simd, head, steps) } else { 1.0 };
+            hadamard(&mut head[..layout.head_dim], group);
+            *factor = if layout.keys.is_integer() { round_pairs(simd, head, steps, Storage::Int16) } else { 1.0 };
             let tile = &mut space.queries[index / height * steps.div_ceil(LINE)..][..steps.div_ceil(LINE)];
             for (lines, &words) in tile.iter_mut().zip(head.as_chunks().0) {
                 lines[index % height] = Line(words);
@@ -267,8 +268,8 @@ impl Tasks<'_> {
             return visible;
         }
         blocks.score(simd, rows, &seen, rotated, scores);
-        let is_int16 = attention.layout.values == Storage::Int16;
-        if is_int16 {
+        let is_integer = attention.layout.values.is_integer();
+        if is_integer {
             blocks.value_scales(&seen, value_scales);
         }
 
@@ -287,14 +288,14 @@ impl Tasks<'_> {
         for row in seeing() {
             let (mut scores, factor) =
                 (Row { scores, row, blocks: blocks_of(&seen) }, if is_adjusted { 1.0 } else { factors[row] });
-            let totals = if is_int16 {
+            let totals = if is_integer {
                 scores.exponentiate(simd, factor, bests[row], Some(value_scales))
             } else {
                 scores.exponentiate(simd, factor, bests[row], None)
             };
             totals.write(&mut results[row * size..]);
         }
-        if is_int16 {
+        if is_integer {
             for row in seeing() {
                 Row { scores, row, blocks: blocks_of(&seen) }.round(simd, Totals::read(&results[row * size..]).unit);
             }

@@ -1,9 +1,10 @@
 //! The Python tests hold attention to torch. These also run on an emulated processor.
 
 use super::*;
-use crate::{Isa, Sequence, memory::Buffer};
+use crate::{Isa, Sequence, cache::Storage, memory::Buffer};
 
-const STORAGES: [[Storage; 2]; 3] = [[Storage::Float32; 2], [Storage::Float32, Storage::Int16], [Storage::Int16; 2]];
+const STORAGES: [[Storage; 2]; 4] =
+    [[Storage::Float32; 2], [Storage::Float32, Storage::Int16], [Storage::Int16; 2], [Storage::Int8; 2]];
 
 fn layer(num_heads: usize, num_kv_heads: usize, head_dim: usize, [keys, values]: [Storage; 2]) -> Attention {
     let layout = Layout { head_dim, keys, values };
@@ -89,7 +90,11 @@ fn a_prompt_is_right_and_has_the_same_bits_in_any_chunks_on_any_threads() {
             let ends = [0, 1, 17, SPAN - 1, SPAN, SPAN + 1, 2 * SPAN - 3, 2 * SPAN + 12, 2 * SPAN + 13, length];
             assert!(in_chunks(5, &ends) == whole, "{isa:?} {storage:?} {window:?}");
 
-            let tolerance = if storage == STORAGES[0] { 1e-6 } else { 5e-4 };
+            let tolerance = match storage[1] {
+                Storage::Float32 => 1e-6,
+                Storage::Int16 => 5e-4,
+                Storage::Int8 => 1e-2,
+            };
             for (query, actual) in whole.chunks(21).enumerate().step_by(7) {
                 let expected = attend_plainly(attention, &qkv, query / 3, query % 3);
                 let is_close = actual.iter().zip(expected).all(|(&a, b)| (f64::from(a) - b).abs() < tolerance);

@@ -3,17 +3,18 @@
 //! A context is cut into splits at fixed positions. Each pair of a tile of queries and a split is a task, and a query's
 //! splits are joined in order. Prompts and decodes both go this way, so neither chunks nor threads change a bit.
 
+mod entry;
 mod head_linear;
 mod split;
 
 use std::ops::Range;
 
+use entry::Entry;
 pub use head_linear::HeadLinear;
 use split::{Cache, MOST_QUERIES, SOFTMAX_ROWS, Split};
 
 use crate::{
-    BLOCK_SIZE, Batch, BlockPool, Cpu, Dtype, Element, Fields, Kernel, Norm, Placement,
-    element::with_element,
+    BLOCK_SIZE, Batch, BlockPool, Cpu, Fields, Kernel, Norm, Placement,
     kernel::{Call, expect_widths},
     memory::{Buffer, Disjoint},
     simd::dispatch,
@@ -36,7 +37,7 @@ pub struct LatentAttention {
     scale: f32,
     /// Applied to the latent before it is cached.
     norm: Norm,
-    cache_dtype: Dtype,
+    entry: Entry,
     placement: Placement,
 }
 
@@ -63,7 +64,7 @@ struct Tile<'a> {
 
 impl Kernel for LatentAttention {
     fn width(&self, operands: &[usize], pools: &[BlockPool]) -> Result<usize, String> {
-        self.placement.check(pools, BLOCK_SIZE * self.key_dim() * self.cache_dtype.bytes())?;
+        self.placement.check(pools, BLOCK_SIZE * self.entry.bytes())?;
         let latents = self.num_heads * self.latent_dim;
         expect_widths(operands, &[latents, self.num_heads * self.rope_dim, self.key_dim(), self.rope_dim])?;
         Ok(latents)
@@ -80,11 +81,11 @@ impl Kernel for LatentAttention {
         let inputs =
             Inputs { queries: operands[0], rope_queries: operands[1], keys: operands[2], rotation: operands[3] };
         let pool = &mut pools[self.placement.pool];
-        with_element!(self.cache_dtype, |E| self.write_cache::<E>(cpu, pool, batch, inputs));
+        self.write_cache(cpu, pool, batch, inputs);
         let cache = Cache {
             block_stride: pool.block_bytes(),
             bytes: &pool.elements()[self.placement.offset..],
-            dtype: self.cache_dtype,
+            entry: self.entry,
             latent_dim: self.latent_dim,
             width: self.key_dim(),
         };
@@ -96,14 +97,19 @@ impl Kernel for LatentAttention {
 
 impl LatentAttention {
     pub fn new(fields: &Fields) -> Result<Self, String> {
+        let (latent_dim, rope_dim) = (fields.get("latent_dim")?, fields.get("rope")?);
         Ok(Self {
             num_heads: fields.get("num_heads")?,
-            latent_dim: fields.get("latent_dim")?,
-            rope_dim: fields.get("rope")?,
+            latent_dim,
+            rope_dim,
             interleaved: fields.get("interleaved")?,
             scale: fields.get("scale")?,
             norm: fields.get("norm")?,
-            cache_dtype: fields.get("cache_dtype")?,
+            entry: Entry {
+                latent_dim,
+                rope_dim,
+                storages: [fields.get("latent_storage")?, fields.get("rope_storage")?],
+            },
             placement: fields.get("placement")?,
         })
     }
@@ -124,13 +130,13 @@ impl LatentAttention {
         }
     }
 
-    fn write_cache<E: Element>(&self, cpu: &mut Cpu, pool: &mut BlockPool, batch: &Batch, inputs: Inputs) {
+    fn write_cache(&self, cpu: &mut Cpu, pool: &mut BlockPool, batch: &Batch, inputs: Inputs) {
         const ROWS_PER_TASK: usize = 8;
         let Placement { group, offset, .. } = self.placement;
         batch.check_writes(group);
         let (isa, width, block_bytes, rows) =
             (cpu.isa, self.key_dim(), pool.block_bytes(), Vec::from_iter(batch.rows()));
-        let elements = Disjoint::new(pool.elements::<E>());
+        let (bytes, entry_bytes) = (Disjoint::new(pool.elements::<u8>()), self.entry.bytes());
         cpu.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task, scratch| {
             let key = scratch.floats(width);
             for (row, &(sequence, position)) in rows.iter().enumerate().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
@@ -138,16 +144,16 @@ impl LatentAttention {
                 key[..self.latent_dim].copy_from_slice(latent);
                 dispatch!(isa, |simd| self.norm.apply(simd, &mut key[..self.latent_dim]));
                 self.rotate(inputs.rotation, row, rope_key, |dimension, value| key[dimension] = value);
-                if !key.iter().all(|value| value.abs() <= E::LARGEST) {
+                if !key.iter().all(|value| value.is_finite()) {
                     // Even at weight zero, an infinity in the latent would spoil the earlier queries of its tile, and
                     // with them a prefix that others share. A rope key spoils only the queries that see it.
                     key[..self.latent_dim].fill(0.0);
                     key[self.latent_dim..].fill(f32::NAN);
                 }
                 let block = sequence.table(group)[position / BLOCK_SIZE] as usize;
-                let start = (block * block_bytes + offset) / size_of::<E>() + position % BLOCK_SIZE * width;
+                let start = block * block_bytes + offset + position % BLOCK_SIZE * entry_bytes;
                 // SAFETY: `Batch::check_writes` has seen that no two rows have the same place in the cache.
-                E::narrow(key, unsafe { elements.part(start..start + width) });
+                self.entry.write(key, unsafe { bytes.part(start..start + entry_bytes) });
             }
         });
     }

@@ -5,10 +5,9 @@
 
 use std::ops::Range;
 
-use half::{bf16, f16, slice::HalfFloatSliceExt};
-
+use super::entry::Entry;
 use crate::{
-    BLOCK_SIZE, Dtype,
+    BLOCK_SIZE,
     math::{exp, larger},
     memory::LINE,
     simd::{Simd, prefetch},
@@ -20,13 +19,13 @@ pub const MOST_QUERIES: usize = 32;
 /// the weighted sum of each dimension.
 pub const SOFTMAX_ROWS: usize = 2;
 
-/// A layer's part of a block has one position after another, each with its latent and then its rope key.
+/// A layer's part of a block has one position's entry after another.
 #[derive(Clone, Copy)]
 pub struct Cache<'a> {
     /// From the layer's part of the first block on.
     pub bytes: &'a [u8],
     pub block_stride: usize,
-    pub dtype: Dtype,
+    pub entry: Entry,
     pub latent_dim: usize,
     /// The latent and the rope key together.
     pub width: usize,
@@ -50,7 +49,7 @@ impl Cache<'_> {
     #[inline(always)]
     fn block(&self, table: &[u32], position: usize) -> &[u8] {
         let start = table[position / BLOCK_SIZE] as usize * self.block_stride;
-        &self.bytes[start..start + BLOCK_SIZE * self.width * self.dtype.bytes()]
+        &self.bytes[start..start + BLOCK_SIZE * self.entry.bytes()]
     }
 
     /// Writes an unfinished softmax, in the first `VECTORS` vectors of each row.
@@ -81,7 +80,7 @@ impl Cache<'_> {
         softmax[..S::PANEL].fill(f32::MIN);
         let (scores, widened) = scratch.split_at_mut(BLOCK_SIZE * S::PANEL);
         for first in split.positions.clone().step_by(BLOCK_SIZE) {
-            let block = widen(self.dtype, self.block(split.table, first), widened);
+            let block = self.entry.widen(self.block(split.table, first), widened);
             let next = self.block(split.table, (first + BLOCK_SIZE).min(split.positions.end - 1));
             // Past these a block holds what an earlier request left, perhaps NaN. It may be scored, but never summed.
             let count = BLOCK_SIZE.min(split.positions.end - first);
@@ -127,17 +126,6 @@ impl Cache<'_> {
         tile.add_product(simd, latents, (1, self.width), weights);
         tile.store(simd, sums);
     }
-}
-
-#[inline(always)]
-fn widen<'a>(dtype: Dtype, block: &'a [u8], spare: &'a mut [f32]) -> &'a [f32] {
-    let spare = &mut spare[..block.len() / dtype.bytes()];
-    match dtype {
-        Dtype::F32 => return bytemuck::cast_slice(block),
-        Dtype::F16 => bytemuck::cast_slice::<_, f16>(block).convert_to_f32_slice(spare),
-        Dtype::Bf16 => bytemuck::cast_slice::<_, bf16>(block).convert_to_f32_slice(spare),
-    }
-    spare
 }
 
 /// Turns the scores of the positions from `first` on into weights, and returns the factors for the earlier sums.

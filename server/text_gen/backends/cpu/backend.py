@@ -26,6 +26,7 @@ from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import Integers
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import count_matrices
+from text_gen.options import KvCacheDtype
 from text_gen.sampling.types import Ids
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class CpuBackend(Synchronous):
         rank: Rank,
         group: _native.Group | None,
         draft: DraftModel | None = None,
+        kv_cache_dtype: KvCacheDtype | None = None,
     ):
         instruction_set, threads = choose_instruction_set(), rank.threads(host.available_cpus())
         logger.info("Computing with %s kernels on %d thread%s", instruction_set, threads, "s" * (threads > 1))
@@ -72,7 +74,7 @@ class CpuBackend(Synchronous):
         self._model, self._group = model, group
         matrices = loader.matrices(None if exact else dtype)
         self._weights = Weights.pack(cpu, matrices, loader.norms(), loader.vectors())
-        self._cache_dtype = arithmetic
+        self._cache_dtype = kv_cache_dtype or arithmetic
         self._head = Recorder(self._weights, group)
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))
         self.sampler = CpuSampler(cpu)

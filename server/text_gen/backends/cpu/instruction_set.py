@@ -104,7 +104,7 @@ def probe(instruction_set: str) -> NDArray[np.float32]:
     }
     cpu = _native.Cpu(instruction_set, 1, integer_dots=_native.integer_dots(instruction_set)[-1])
     weights, outputs = Weights.pack(cpu, matrices.items(), ()), []
-    for cache_dtype in ("float32", "float16"):
+    for cache_dtype in ("float32", "float16", "int8"):
         ops = Recorder(weights, cache=CpuCache(cache_dtype, cpu_cache_layout([heads.cache], cache_dtype), [2]))
         x = ops.input(width)
         for matrix in matrices:

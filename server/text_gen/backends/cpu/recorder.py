@@ -11,6 +11,7 @@ from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_format
 from text_gen.backends.loading import Fp8Values, GroupwiseValues, LoadedValues, MatrixValues, MixedValues, NormValues
+from text_gen.layers.cache import LatentSpec
 from text_gen.layers.forms import Integers
 from text_gen.layers.ops import Fused, Heads, Operation
 from text_gen.layers.rope import Rope
@@ -144,7 +145,9 @@ class Recorder:
         if operation.cache:
             assert self._cache
             definition["placement"] = list(self._cache.layout.placements[operation.cache])
-            definition["cache_dtype"] = self._cache.float_dtype
+            if isinstance(operation.cache, LatentSpec):
+                storages = operation.cache.storages(cpu_cache_format(self._cache.dtype))
+                definition["latent_storage"], definition["rope_storage"] = storages
         return self._program.apply(type(operation).__name__, definition, operands)
 
     def rotation(self, rope: Rope) -> int:
@@ -154,12 +157,12 @@ class Recorder:
 
     def attend(self, qkv: int, heads: Heads) -> int:
         assert self._cache
-        form = cpu_cache_format(self._cache.dtype)
+        keys, values = heads.cache.storages(cpu_cache_format(self._cache.dtype))
         definition = {own.name: self._weights.resolve(getattr(heads, own.name)) for own in fields(heads)} | {
             "kv_source": heads.kv_source is not None,
             "placement": list(self._cache.layout.placements[heads.cache]),
-            "int16_keys": heads.cache.int16_keys(form),
-            "int16_values": form.int16,
+            "key_storage": keys,
+            "value_storage": values,
         }
         return self._program.apply("Heads", definition, [qkv, self.rotation(heads.rope)] if heads.rope else [qkv])
 

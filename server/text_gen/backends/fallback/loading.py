@@ -18,18 +18,26 @@ from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice
 from text_gen.backends.torch.selection import choose_attention
 from text_gen.checkpoint.tensors import read_tensors
-from text_gen.options import GpuOptions
+from text_gen.options import GpuOptions, no_int8_cache
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
 def load_fallback(
-    source: Source, device: Device, collectives: Collectives, dtype: str | None, options: GpuOptions
+    source: Source,
+    device: Device,
+    collectives: Collectives,
+    dtype: str | None,
+    options: GpuOptions,
+    *,
+    int8_cache: bool = False,
 ) -> Backend:
     def on_runner(paged: PagedModel) -> Backend:
-        attention = choose_attention(options.attention, paged.shapes.layers, paged.dtype, device, collectives)
-        return TorchBackend(paged, attention, device, collectives, options)
+        attention = choose_attention(
+            options.attention, paged.shapes.layers, paged.dtype, device, collectives, int8_cache
+        )
+        return TorchBackend(paged, attention, device, collectives, options, int8_cache=int8_cache)
 
     device.bind()
     rank, stored = collectives.rank, str(getattr(source.config, "dtype", None)).removeprefix("torch.")
@@ -61,6 +69,8 @@ def load_fallback(
         except Unfit as unfit:
             reason = str(unfit)
             model.set_attn_implementation(attention)
+    if int8_cache:
+        raise no_int8_cache()
     logger.info("Serving through transformers' own cache, one request after another, because %s", reason)
     if isinstance(device, GpuDevice) and options.attention != "auto":
         logger.warning("--attention does nothing for a model that keeps transformers' own cache")

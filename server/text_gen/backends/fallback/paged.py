@@ -57,8 +57,7 @@ def _attend(
         raise Unfit("it does not pass arguments on to its attention")
     text_gen_pass.calls[module] += 1
     if context := text_gen_pass.context:
-        heads = text_gen_pass.layers[module]
-        dtype = context.cache.layers[heads].keys.dtype
+        heads, dtype = text_gen_pass.layers[module], context.cache.dtype
         by_token = (tensor[0].transpose(0, 1).to(dtype).contiguous() for tensor in (queries, keys, values))
         return context.attend(heads, *by_token).to(queries.dtype).contiguous()[None], None
     if mask is not None or any(arguments.get(name) is not None for name in _UNKNOWN_ARGUMENTS):
@@ -69,7 +68,11 @@ def _attend(
         raise Unfit("its keys and values differ in size")
     size, window, softcap = keys.shape[-1], arguments.get("sliding_window"), arguments.get("softcap")
     scale = arguments.get("scaling") or size**-0.5
-    text_gen_pass.layers[module] = Heads(queries.shape[1], keys.shape[1], size, scale, window=window, softcap=softcap)
+    # Which projection makes the keys is not known, so any bias counts.
+    has_bias = any(name.endswith(".bias") for name, _ in module.named_parameters())
+    text_gen_pass.layers[module] = Heads(
+        queries.shape[1], keys.shape[1], size, scale, window=window, softcap=softcap, has_key_bias=has_bias
+    )
     return queries.transpose(1, 2).contiguous(), None
 
 

@@ -112,7 +112,7 @@ def kv_specs(model: Any, *, paged: bool) -> list[AttentionSpec]:
     window = count("sliding_window", 0) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * count("num_hidden_layers", 1)
     if latent := count("kv_lora_rank", 0):
-        return [LatentSpec(latent + count("qk_rope_head_dim", 0) + count("index_head_dim", 0)) for _ in kinds]
+        return [LatentSpec(latent, count("qk_rope_head_dim", 0) + count("index_head_dim", 0)) for _ in kinds]
     return [KvSpec(*shape, window if paged and kind == "sliding_attention" else None) for kind in kinds]
 
 

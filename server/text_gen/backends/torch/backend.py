@@ -56,16 +56,20 @@ class TorchBackend:
         options: GpuOptions,
         draft: Draft | None = None,
         max_drafts: int = 0,
+        int8_cache: bool = False,
     ) -> None:
         """`max_drafts` is the most in a row. Only recurrent layers need memory for them."""
         self._model, self._device, self._collectives, self._options = model, device, collectives, options
         self._layers, self.attention, self._max_drafts = model.shapes.layers, attention, max_drafts
-        self.kernels = selection.choose_kernels(model.shapes, model.dtype, device)
+        self._int8_cache = int8_cache
+        self.kernels = selection.choose_kernels(model.shapes._replace(int8_cache=int8_cache), model.dtype, device)
         self._draft, self._draft_kernels = draft, self.kernels
         if draft and draft.cache_specs:
             self._layers = [*self._layers, *draft.model.shapes.layers]
-            self._draft_kernels = selection.choose_kernels(draft.model.shapes, model.dtype, device)
-        layout_of = partial(CacheLayout.of, form=CacheFormat(attention.block_size, model.dtype.itemsize))
+            shapes = draft.model.shapes._replace(int8_cache=int8_cache)
+            self._draft_kernels = selection.choose_kernels(shapes, model.dtype, device)
+        form = CacheFormat.of_torch(attention.block_size, model.dtype.itemsize, int8=int8_cache)
+        layout_of = partial(CacheLayout.of, form=form)
         self.cache_layout = joint_layout(layout_of, model.cache_specs, draft.cache_specs if draft else [])
         self.info = model.info
         self.is_asynchronous = isinstance(device, GpuDevice)
@@ -208,7 +212,7 @@ class TorchBackend:
 
     def _make_runner(self, pool_blocks: Sequence[int]) -> Runner:
         model, device = self._model, self._device
-        cache = PagedCache(self.cache_layout, pool_blocks, self._layers, model.dtype, device)
+        cache = PagedCache(self.cache_layout, pool_blocks, self._layers, model.dtype, device, self._int8_cache)
         ropes = list(dict.fromkeys(find_all(Rope, (*model.shapes.layers, *model.shapes.operations))))
         builder = InputBuilder(ropes, cache, self._sampler.last_sampled)
         runner = Runner(model, device, self._collectives, self.kernels, self.attention, cache, builder, self._sampler)

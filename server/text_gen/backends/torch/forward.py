@@ -11,7 +11,7 @@ from torch import Tensor
 from text_gen.backends.base import ModelInfo
 from text_gen.backends.torch.attention import Attention
 from text_gen.backends.torch.attention.reference import kinds_of_heads
-from text_gen.backends.torch.cache import LayerCache, PagedCache
+from text_gen.backends.torch.cache import LayerCache, PagedCache, block_items
 from text_gen.backends.torch.inputs import Inputs
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel
 from text_gen.backends.torch.self_tests import SelfTests, require_close
@@ -45,7 +45,7 @@ class ForwardContext:
         cache = cache if sinks is None else replace(cache, sinks=sinks)
         group = self.cache.layout.placements[heads.cache].group
         if heads.kv_source:
-            queries = (queries if table is None else _rotate(queries, table)).contiguous()
+            queries = _turn(queries, table, cache).to(queries.dtype).contiguous()
         else:
             queries = self.kernels[rotate_and_cache](
                 queries, keys, values, table, self.inputs.attention[group][0], cache
@@ -90,21 +90,25 @@ class Model(Protocol):
         """For some rows of what `hidden` returned."""
 
 
-def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: Heads) -> None:
+def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: Heads, int8: bool = False) -> None:
     counts = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
     queries, keys, values = tests.values(3, sum(counts), heads.head_dim).split_with_sizes(counts, dim=1)
     table = tests.values(3, heads.rope.width, dtype=torch.float32) if heads.rope else None
     arguments = queries, keys, values, table, torch.tensor([9, 2, 15], device=tests.device.where)
     # Two blocks of 8 tokens, each with another layer's part after it.
-    memory = tests.values(2, 2, 2 * 8 * heads.num_kv_heads, heads.head_dim)
-    expected = memory.clone()
-    rotated = kernel(*arguments, LayerCache.over(heads, memory[:, 0]))
-    require_close(rotated, rotate_and_cache(*arguments, LayerCache.over(heads, expected[:, 0])))
-    require_close(memory, expected)
+    memory = tests.values(2, 2, block_items(heads.cache, 8, tests.dtype, int8))
+    if int8:
+        memory[:, 0].zero_()
+    before = memory.clone()
+    actual, expected = (LayerCache.over(heads, own[:, 0], int8) for own in (memory, before))
+    require_close(kernel(*arguments, actual), rotate_and_cache(*arguments, expected))
+    require_close(actual.keys.whole(), expected.keys.whole())
+    require_close(actual.values.whole(), expected.values.whole())
+    require_close(memory[:, 1], before[:, 1])
 
 
 def _rotation_cases(shapes: Shapes) -> Cases:
-    return [(heads,) for heads in kinds_of_heads(shapes.layers)]
+    return [(heads, shapes.int8_cache) for heads in kinds_of_heads(shapes.layers)]
 
 
 @has_triton_kernel("rotary", _test_rotation, _rotation_cases)
@@ -112,15 +116,23 @@ def rotate_and_cache(
     queries: Tensor, keys: Tensor, values: Tensor, table: Tensor | None, slot_mapping: Tensor, cache: LayerCache
 ) -> Tensor:
     """Returns the queries, rotated and contiguous. `table` has each token's cosines and then its sines."""
-    if table is not None:
-        queries, keys = _rotate(queries, table), _rotate(keys, table)
-    blocks, offsets = slot_mapping // cache.keys.shape[1], slot_mapping % cache.keys.shape[1]
-    cache.keys[blocks, offsets], cache.values[blocks, offsets] = keys, values
-    return queries.contiguous()
+    block_size = cache.keys.numbers.shape[1]
+    blocks, offsets = slot_mapping // block_size, slot_mapping % block_size
+    cache.keys.write(blocks, offsets, _turn(keys, table, cache))
+    cache.values.write(blocks, offsets, values)
+    return _turn(queries, table, cache).to(queries.dtype).contiguous()
+
+
+def _turn(x: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
+    """Queries or keys as attention multiplies them, perhaps in float32."""
+    x = x if table is None else _rotate(x, table)
+    if cache.hadamard is None:
+        return x
+    return (x.float().unflatten(-1, (-1, len(cache.hadamard))) @ cache.hadamard).flatten(-2)
 
 
 def _rotate(x: Tensor, table: Tensor) -> Tensor:
     cosines, sines = table[:, None].chunk(2, dim=-1)
     half = cosines.shape[-1]
     a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    return torch.cat([a * cosines - b * sines, b * cosines + a * sines, rest], dim=-1).to(x.dtype)
+    return torch.cat([a * cosines - b * sines, b * cosines + a * sines, rest], dim=-1)

@@ -74,11 +74,13 @@ def load_native(
     options: GpuOptions,
     draft: DraftModel | None = None,
     max_drafts: int = 0,
+    *,
+    int8_cache: bool = False,
 ) -> TorchBackend:
     device.bind()
     layers, target = find_all(Heads, (decoder, draft and draft.decoder)), getattr(torch, dtype)
     # First, so that an --attention that cannot be used is refused before the weights load.
-    attention = selection.choose_attention(options.attention, layers, target, device, collectives)
+    attention = selection.choose_attention(options.attention, layers, target, device, collectives, int8_cache)
     remedy, began = "Free the GPU, raise --num-shard, or choose a smaller model", time.monotonic()
     with explaining_memory(device.where, "for the weights", remedy):
         fill(weights := Weights(decoder, target, device.where))
@@ -96,4 +98,4 @@ def load_native(
         width = decoder.vocabulary.head.inputs
         model.output, head.input = (HiddenStates(width, target, device.where) for _ in range(2))
         source = Draft(head, find_all(Rope, decoder.mtp), [], (model.output, head.input))
-    return TorchBackend(model, attention, device, collectives, options, source, max_drafts)
+    return TorchBackend(model, attention, device, collectives, options, source, max_drafts, int8_cache)

@@ -24,6 +24,7 @@ class Shapes(NamedTuple):
     layers: list[Heads]
     # None for a model from transformers, which multiplies and normalizes by itself.
     weights: Weights | None = None
+    int8_cache: bool = False
 
     @property
     def operations(self) -> list[Operation]:

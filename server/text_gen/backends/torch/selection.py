@@ -43,12 +43,17 @@ _LONGEST_NANOSECONDS = 1 << 40
 
 
 def choose_attention(
-    requested: str, layers: list[Heads], dtype: torch.dtype, device: Device, collectives: Collectives
+    requested: str,
+    layers: list[Heads],
+    dtype: torch.dtype,
+    device: Device,
+    collectives: Collectives,
+    int8_cache: bool = False,
 ) -> Attention:
     """The same on all ranks, since the size of a block depends on it."""
     if not isinstance(device, GpuDevice):
         return SdpaAttention()
-    choice = _AttentionChoice(layers, dtype, device, collectives)
+    choice = _AttentionChoice(layers, dtype, device, collectives, int8_cache)
     if requested != "auto":
         if attention := choice.tested(requested):
             return attention
@@ -62,10 +67,12 @@ def choose_attention(
 class _AttentionChoice:
     """All ranks take each step together."""
 
-    def __init__(self, layers: list[Heads], dtype: torch.dtype, device: GpuDevice, collectives: Collectives) -> None:
+    def __init__(
+        self, layers: list[Heads], dtype: torch.dtype, device: GpuDevice, collectives: Collectives, int8_cache: bool
+    ) -> None:
         self._layers, self._dtype, self._device, self._collectives = layers, dtype, device, collectives
         kinds = [(kind_of(heads), not heads.alibi_slopes) for heads in kinds_of_heads(layers)]
-        self._key = dtype, collectives.rank, kinds, installed()
+        self._int8_cache, self._key = int8_cache, (dtype, int8_cache, collectives.rank, kinds, installed())
         # Why the last that was tested cannot be used, and whether that is a fault.
         self.reason, self._level = "", logging.INFO
 
@@ -111,7 +118,7 @@ class _AttentionChoice:
         return best
 
     def _tested_here(self, name: str) -> Attention:
-        attention = make_attention(name, self._device.specs, self._dtype, self._layers)
+        attention = make_attention(name, self._device.specs, self._dtype, self._layers, self._int8_cache)
         jobs = self._self_tests(attention, SELF_TEST_BATCHES, window=40)
         if name == "triton":
             precompile(self._device, self._key, jobs)
@@ -130,9 +137,11 @@ class _AttentionChoice:
         """Longer windows are cut to `window`, which hides some keys of these short sequences."""
         layers = [replace(own, window=own.window and min(own.window, window)) for own in kinds_of_heads(self._layers)]
         return [
-            partial(self_test, SelfTests(self._device, self._dtype), attention, heads, *batch)
+            partial(
+                self_test, SelfTests(self._device, self._dtype), attention, heads, counts, lengths, self._int8_cache
+            )
             for heads in layers
-            for batch in batches
+            for counts, lengths in batches
         ]
 
     def _nanoseconds(self, attention: Attention) -> int:
@@ -147,7 +156,9 @@ class _AttentionChoice:
         return limit - self._collectives.least(limit - value)
 
 
-def make_attention(name: str, specs: Specs, dtype: torch.dtype, layers: list[Heads]) -> Attention:
+def make_attention(
+    name: str, specs: Specs, dtype: torch.dtype, layers: list[Heads], int8_cache: bool = False
+) -> Attention:
     if name == "sdpa":
         return SdpaAttention()
     if name == "triton":
@@ -156,7 +167,7 @@ def make_attention(name: str, specs: Specs, dtype: torch.dtype, layers: list[Hea
 
         return TritonAttention(specs)
     _require_ampere(specs)
-    return make_adapter(name, specs, dtype, layers)
+    return make_adapter(name, specs, dtype, layers, int8_cache)
 
 
 def triton_kernels(specs: Specs) -> Kernels:
@@ -200,7 +211,7 @@ def _outline(shapes: Shapes) -> object:
     """Enough to tell most models apart that need other kernels."""
     linears = shapes.weights.linears if shapes.weights else {}
     matrices = sorted({repr((own.inputs, own.outputs, own.form)) for own in linears})
-    return shapes.vocab_size, [kind_of(heads) for heads in kinds_of_heads(shapes.layers)], matrices
+    return shapes.vocab_size, shapes.int8_cache, [kind_of(heads) for heads in kinds_of_heads(shapes.layers)], matrices
 
 
 def _require_alive(device: GpuDevice, kernel: str, error: Exception) -> None:

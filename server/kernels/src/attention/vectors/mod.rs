@@ -7,7 +7,7 @@ mod neon;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use bytemuck::cast;
+use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use crate::{
     math::larger,
@@ -26,6 +26,14 @@ pub const ROUND: f32 = 1.5 * (1 << 23) as f32;
 pub trait Dot<S: Simd>: Copy {
     /// Whether its words are pairs of integers, and its sums integers.
     const PAIRS: bool;
+    /// How many lanes one word of the cache fills.
+    const LANES_PER_WORD: usize = 1;
+
+    /// Reads the cache.
+    #[inline(always)]
+    fn load(self, simd: S, words: &[f32]) -> S::Vector {
+        simd.load(words)
+    }
 
     /// Adds `word * words` to `sums`. The first has the same word in every lane.
     fn add(self, simd: S, word: S::Vector, words: S::Vector, sums: S::Vector) -> S::Vector;
@@ -55,6 +63,25 @@ impl<S: Vectors> Dot<S> for Pairs {
     }
 }
 
+/// A product of pairs, for a cache that holds them in 8 bits.
+#[derive(Clone, Copy)]
+pub struct Bytes<D>(pub D);
+
+impl<S: Vectors, D: Dot<S>> Dot<S> for Bytes<D> {
+    const PAIRS: bool = true;
+    const LANES_PER_WORD: usize = 2;
+
+    #[inline(always)]
+    fn load(self, simd: S, words: &[f32]) -> S::Vector {
+        simd.load_bytes(words)
+    }
+
+    #[inline(always)]
+    fn add(self, simd: S, word: S::Vector, words: S::Vector, sums: S::Vector) -> S::Vector {
+        self.0.add(simd, word, words, sums)
+    }
+}
+
 /// The provided methods go lane by lane, for the compiler to vectorize.
 pub trait Vectors: Simd {
     type Fused: Dot<Self>;
@@ -73,6 +100,16 @@ pub trait Vectors: Simd {
             let product = |half: usize| i32::from(word[half]) * i32::from(cast::<_, [i16; 2]>(pair)[half]);
             cast(cast::<_, i32>(sum).wrapping_add(product(0)).wrapping_add(product(1)))
         })
+    }
+
+    /// Widens the signed bytes of the first `LANES / 2` words to 16 bits.
+    #[inline(always)]
+    fn load_bytes(self, words: &[f32]) -> Self::Vector {
+        let (bytes, mut pairs) = (cast_slice::<_, i8>(&words[..Self::LANES / 2]), [0.0; LINE]);
+        for (wide, &byte) in cast_slice_mut::<f32, i16>(&mut pairs).iter_mut().zip(bytes) {
+            *wide = byte.into();
+        }
+        self.load(&pairs)
     }
 
     /// Pairs of the low 16 bits of each.

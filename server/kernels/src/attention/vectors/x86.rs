@@ -49,6 +49,13 @@ add_pairs!(add_16_pairs, "avx512f,avx512bw", __m512, zmm_reg);
 impl Vectors for Avx2 {
     type Fused = Pairs;
 
+    #[inline(always)]
+    fn load_bytes(self, words: &[f32]) -> __m256 {
+        let bytes = cast(*words.first_chunk::<4>().expect("a panel has whole vectors"));
+        // SAFETY: `self` proves the features.
+        cast(unsafe { _mm256_cvtepi8_epi16(bytes) })
+    }
+
     intrinsics! {
         fn add_pairs(word, words, sums) -> __m256 { add_8_pairs(word, words, sums) }
         fn pair_up(low, high) -> __m256 {
@@ -89,6 +96,13 @@ impl Vectors for Avx512 {
     #[inline(always)]
     fn fused(self) -> Option<Vnni> {
         is_x86_feature_detected!("avx512vnni").then_some(Vnni(()))
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, words: &[f32]) -> __m512 {
+        let bytes = cast(*words.first_chunk::<8>().expect("a panel has whole vectors"));
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_castsi512_ps(_mm512_cvtepi8_epi16(bytes)) }
     }
 
     intrinsics! {

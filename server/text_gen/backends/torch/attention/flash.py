@@ -31,8 +31,8 @@ class FlashAttention:
     def prefill(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
         out: torch.Tensor = self._ragged(
             queries,
-            cache.keys,
-            cache.values,
+            cache.keys.numbers,
+            cache.values.numbers,
             cu_seqlens_q=metadata.query_start_loc,
             cu_seqlens_k=key_offsets(metadata),
             max_seqlen_q=metadata.max_query_len,
@@ -48,8 +48,8 @@ class FlashAttention:
         splits = max(min(pages, _MOST_SPLITS, _MOST_PROGRAMS // (rows * cache.heads.num_kv_heads)), 1)
         out: torch.Tensor = self._single(
             queries[:, None],
-            cache.keys,
-            cache.values,
+            cache.keys.numbers,
+            cache.values.numbers,
             cache_seqlens=metadata.seq_lens,
             num_splits=splits,
             **_options(cache, metadata),

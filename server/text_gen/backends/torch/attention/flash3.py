@@ -27,8 +27,8 @@ class Flash3Attention:
     def prefill(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
         out: torch.Tensor = self._attend(
             queries,
-            cache.keys,
-            cache.values,
+            cache.keys.numbers,
+            cache.values.numbers,
             cache_seqlens=metadata.seq_lens,
             page_table=metadata.block_tables,
             cu_seqlens_q=metadata.query_start_loc,

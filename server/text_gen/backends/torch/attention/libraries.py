@@ -26,8 +26,10 @@ _FEATURES = {"sinks": "attention sinks", "alibi_slopes": "ALiBi", "softcap": "so
 _FLASH3 = "flash_attn_interface"
 
 
-def make_adapter(name: str, specs: Specs, dtype: torch.dtype, layers: list[Heads]) -> Attention:
+def make_adapter(name: str, specs: Specs, dtype: torch.dtype, layers: list[Heads], int8_cache: bool) -> Attention:
     title, lacking = _LIBRARIES[name]
+    if int8_cache:
+        raise Unsupported(f"{title} cannot read the 8-bit cache of --kv-cache-dtype")
     if dtype == torch.float32:
         raise Unsupported(f"{title} has no float32")
     if size := next((heads.head_dim for heads in layers if heads.head_dim > 256 or heads.head_dim % 8), None):

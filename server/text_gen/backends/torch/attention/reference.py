@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from text_gen.backends.torch.attention import Attention
-from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.cache import LayerCache, block_items
 from text_gen.backends.torch.inputs import AttentionMetadata, live_blocks
 from text_gen.backends.torch.registry import one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
@@ -42,7 +42,12 @@ def attend_plainly(
 
 
 def self_test(
-    tests: SelfTests, attention: Attention, heads: Heads, counts: Sequence[int], lengths: Sequence[int]
+    tests: SelfTests,
+    attention: Attention,
+    heads: Heads,
+    counts: Sequence[int],
+    lengths: Sequence[int],
+    int8: bool = False,
 ) -> None:
     """Of the last `counts` positions of sequences in scattered pages.
 
@@ -51,18 +56,20 @@ def self_test(
     page, where, shape = attention.block_size, tests.device.where, (heads.num_kv_heads, heads.head_dim)
     width, expected = -(-max(lengths) // page), []
     tables = tests.random.permutation(len(lengths) * width).reshape(-1, width)
-    memory = torch.full((tables.size, 2, 2 * page, *shape), torch.nan, dtype=tests.dtype, device=where)
+    items = block_items(heads.cache, page, tests.dtype, int8)
+    memory = torch.full((tables.size, 2, items), torch.nan, dtype=tests.dtype, device=where)
     sinks = 2 + tests.values(heads.num_heads, dtype=torch.float32) if heads.sinks else None
-    cache = replace(LayerCache.over(heads, memory[:, 1]), sinks=sinks)
+    cache = replace(LayerCache.over(heads, memory[:, 1], int8), sinks=sinks)
     # Scores are then near 1 at any scale. Large ones would magnify harmless roundings.
     queries = tests.values(sum(counts), heads.num_heads, heads.head_dim) / (heads.scale * heads.head_dim**0.5)
     for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
         keys, values = tests.values(2, length, *shape)
-        expected.append(attend_plainly(heads, own, keys, values, sinks))
+        expected.append(attend_plainly(heads, own, cache.keys.rounded(keys), cache.values.rounded(values), sinks))
         first = max(length - len(own) + 1 - (heads.window or length), 0) // page * page
         indices, offsets = np.divmod(np.arange(first, length), page)
         live = torch.from_numpy(table[indices]).to(where), torch.from_numpy(offsets).to(where)
-        cache.keys[live], cache.values[live] = keys[first:], values[first:]
+        cache.keys.write(*live, keys[first:])
+        cache.values.write(*live, values[first:])
     staging, query_lens = StagingBuffer(), np.array(counts)
     live_lengths, tables = live_blocks(
         tables, np.arange(len(tables)), query_lens, np.array(lengths), heads.window, page
@@ -74,7 +81,8 @@ def self_test(
 
 
 def kind_of(heads: Heads) -> tuple[object, ...]:
-    return heads.num_heads, heads.num_kv_heads, heads.head_dim, heads.softcap, heads.window, not heads.sinks
+    sizes = heads.num_heads, heads.num_kv_heads, heads.head_dim
+    return *sizes, heads.softcap, heads.window, not heads.sinks, heads.has_wide_keys
 
 
 def kinds_of_heads(layers: list[Heads]) -> Iterable[Heads]:

@@ -79,13 +79,15 @@ def _attend(
     queries: torch.Tensor, cache: LayerCache, tables: torch.Tensor, lengths: torch.Tensor, longest: int
 ) -> torch.Tensor:
     """`queries` are `(rows, count, heads, size)`. Rows are aligned at their ends, so they share their distances."""
-    heads, (rows, count, *_), block_size = cache.heads, queries.shape, cache.keys.shape[1]
+    heads, (rows, count, *_), block_size = cache.heads, queries.shape, cache.keys.numbers.shape[1]
     back = torch.arange(-_span(heads, count, longest), 0, device=queries.device)
     positions = lengths[:, None] + back
     # A short row is padded with its own first key, and never with what another request left in a page.
     own = positions.clamp(min=0)
     blocks, offsets = tables.gather(1, own // block_size), own % block_size
-    keys, values = (cached[blocks, offsets].transpose(1, 2) for cached in (cache.keys, cache.values))
+    keys, values = (
+        cached.read(blocks, offsets).to(queries.dtype).transpose(1, 2) for cached in (cache.keys, cache.values)
+    )
 
     # The queries of a group go as more queries of one head, since the kernel that a T4 has knows no groups.
     group = heads.num_heads // heads.num_kv_heads

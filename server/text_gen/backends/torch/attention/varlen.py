@@ -25,8 +25,8 @@ class VarlenAttention:
     def prefill(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
         return self._attend(
             queries,
-            cache.keys,
-            cache.values,
+            cache.keys.numbers,
+            cache.values.numbers,
             metadata.query_start_loc,
             key_offsets(metadata),
             metadata.max_query_len,

@@ -13,8 +13,10 @@ import triton
 import triton.language as tl
 
 from text_gen.backends.torch.inputs import AttentionMetadata
-from text_gen.backends.torch.kernels.common import dot, narrow, power_of_two, tanh, tiles
+from text_gen.backends.torch.kernels.common import INTERPRETED, dot, narrow, power_of_two, tanh, tiles
+from text_gen.backends.torch.kernels.int8_cache import LARGEST_LEVEL
 from text_gen.backends.torch.kernels.launch import Chained, await_previous, prefetch, release_next
+from text_gen.backends.torch.stored_heads import StoredHeads
 
 # Finite, so that a tile in which a query sees no key gives zeros and not NaN.
 NO_PEAK = tl.constexpr(-1e30)
@@ -27,13 +29,13 @@ _JOINED_PAIRS, _JOINED_SPLITS, _JOINED_SIZE = 4, 16, 128
 class Operands(NamedTuple):
     # `(tokens, heads, size + rope)`, contiguous.
     queries: torch.Tensor
-    # `(blocks, block_size, kv_heads, size + rope)`.
-    keys: torch.Tensor
-    # None in latent attention, where a key's first `size` values serve.
-    values: torch.Tensor | None
+    keys: StoredHeads
+    # None in latent attention, where the keys serve.
+    values: StoredHeads | None
     metadata: AttentionMetadata
     scale: float
-    rope: int = 0
+    # Only in latent attention. With keys in floats, each follows its key in memory.
+    rope_keys: StoredHeads | None = None
     window: int | None = None
     softcap: float | None = None
     slopes: torch.Tensor | None = None
@@ -68,6 +70,15 @@ def online_softmax(scores: tl.tensor, factor: tl.tensor, peak: tl.tensor, total:
 
 
 @triton.jit
+def _as_floats(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Every type of float holds an 8-bit integer exactly."""
+    if INTERPRETED:
+        # The interpreter would take an integer for the bits of a bfloat16.
+        x = x.to(tl.float32)
+    return x.to(dtype)
+
+
+@triton.jit
 def _look_up(
     table: tl.tensor, first_key: tl.tensor, length: tl.tensor, PAGE: tl.constexpr, TILE_KEYS: tl.constexpr
 ) -> tl.tensor:
@@ -84,7 +95,10 @@ def _look_up(
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
+    key_scales: tl.tensor,
     values: tl.tensor,
+    value_scales: tl.tensor,
+    rope_keys: tl.tensor,
     out: tl.tensor,
     parts: tl.tensor,
     offsets: tl.tensor,
@@ -112,6 +126,11 @@ def _attend(
 ) -> None:
     """A row that one split covers goes to `out`. Others go to `parts` and `log_totals`, for `_join_splits`."""
     WIDTH: tl.constexpr = SIZE + ROPE
+    KEY_WIDTH: tl.constexpr = WIDTH if key_scales is None else SIZE
+    # `page_stride` counts in keys, and other parts of a page may have items of another size.
+    KEY_BYTES: tl.constexpr = keys.dtype.element_ty.primitive_bitwidth // 8
+    FLOAT_BYTES: tl.constexpr = queries.dtype.element_ty.primitive_bitwidth // 8
+    VALUES_PER_KEY: tl.constexpr = 1 if value_scales is None else KEY_BYTES
     # Late tiles see the most keys, so they start first.
     first_pair = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS * TILE_PAIRS
     kv_head, row, split = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2)
@@ -140,11 +159,12 @@ def _attend(
     if TILE_PAIRS == 16:
         # A decode of few rows is bound by latency, and may start while the kernel before it still runs.
         early = tl.minimum(start + tl.arange(0, SPLIT_UNIT), length - 1)[:, None]
-        lines = tl.load(table + early // PAGE).to(tl.int64) * page_stride + (early % PAGE * KV_HEADS + kv_head) * WIDTH
+        early_pages = tl.load(table + early // PAGE).to(tl.int64) * page_stride
+        lines = (early % PAGE * KV_HEADS + kv_head) * KEY_WIDTH
         lines += tl.minimum(tl.arange(0, (TILE_SIZE + 63) // 64) * 64, SIZE - 1)[None, :]
-        prefetch(keys + lines)
+        prefetch(keys + early_pages + lines)
         if values is not None:
-            prefetch(values + lines)
+            prefetch(values + early_pages * VALUES_PER_KEY + lines)
     await_previous()
 
     query = tl.load(queries + own[:, None] * WIDTH + dimensions, is_pair[:, None] & (dimensions < SIZE), 0.0)
@@ -163,16 +183,25 @@ def _attend(
     for first_key in range(start, stop, TILE_KEYS):
         # Looked up a turn early. Triton would otherwise spend stages of its pipeline on the table, and not on keys.
         pages, next_pages = next_pages, _look_up(table, first_key + TILE_KEYS, length, PAGE, TILE_KEYS)
-        base = pages.to(tl.int64) * page_stride + kv_head * WIDTH
+        starts, first_head = pages.to(tl.int64) * page_stride, kv_head
         if TILE_KEYS < PAGE:
-            base += first_key % PAGE * (KV_HEADS * WIDTH)
-        within = steps[:, None] % PAGE * (KV_HEADS * WIDTH)
+            first_head += first_key % PAGE * KV_HEADS
+        base, within = starts + first_head * KEY_WIDTH, steps[:, None] % PAGE * (KV_HEADS * KEY_WIDTH)
         # Past its end a page holds what an earlier request left, perhaps NaN, which a weight of zero would not hide.
         is_key = steps[:, None] < length - first_key
-        key = tl.load(keys + base + (within + dimensions), is_key & (dimensions < SIZE), 0.0)
+        key = _as_floats(tl.load(keys + base + (within + dimensions), is_key & (dimensions < SIZE), 0), query.dtype)
         scores = dot(query, tl.trans(key), tl.zeros([TILE_PAIRS, TILE_KEYS], tl.float32))
+        own_heads = first_head + steps[:, None] % PAGE * KV_HEADS
+        if key_scales is not None:
+            key_scale = tl.trans(tl.load(key_scales + starts // 4 + own_heads, is_key, 0.0))
+            scores *= key_scale
         if ROPE > 0:
-            rope_key = tl.load(keys + base + (within + SIZE + rope_dimensions), is_key & is_rope, 0.0)
+            if key_scales is None:
+                rope_pointers = keys + base + (within + SIZE + rope_dimensions)
+            else:
+                rope_pointers = rope_keys + pages.to(tl.int64) * (page_stride // FLOAT_BYTES)
+                rope_pointers += own_heads * ROPE + rope_dimensions
+            rope_key = tl.load(rope_pointers, is_key & is_rope, 0.0)
             scores = dot(rope_query, tl.trans(rope_key), scores)
         if SOFTCAP is not None:
             scores = tanh(scores * (scale / SOFTCAP))
@@ -191,12 +220,21 @@ def _attend(
         weights, fade, peak, total = online_softmax(scores, factor, peak, total)
         if values is None:
             value = key
+            if key_scales is not None:
+                weights *= key_scale * LARGEST_LEVEL
         else:
-            value = tl.load(values + base + (within + dimensions), is_key & (dimensions < SIZE), 0.0)
+            value_pointers = values + (base + starts * (VALUES_PER_KEY - 1)) + (within + dimensions)
+            value = _as_floats(tl.load(value_pointers, is_key & (dimensions < SIZE), 0), query.dtype)
+            if value_scales is not None:
+                value_scale = tl.load(value_scales + starts * KEY_BYTES // 4 + own_heads, is_key, 0.0)
+                weights *= tl.trans(value_scale) * LARGEST_LEVEL
         mixed = dot(narrow(weights, value.dtype), value, mixed * fade[:, None])
 
     total = tl.where(total == 0, 1.0, total)
     mixed *= (1 / total)[:, None]
+    if key_scales is not None or value_scales is not None:
+        # The weights took each head's largest value and not its scale, with which they would underflow in float16.
+        mixed *= 1 / LARGEST_LEVEL
     written = is_pair[:, None] & (dimensions < SIZE)
     if share >= length:
         tl.store(out + own[:, None] * SIZE + dimensions, narrow(mixed, out.dtype.element_ty), written)
@@ -248,9 +286,9 @@ def _join_splits(
 
 
 def attend(operands: Operands, tile: Tile, splits: Splits) -> torch.Tensor:
-    queries, keys, values, metadata, scale, rope, window, softcap, slopes, sinks = operands
-    (tokens, heads, width), (_, page, kv_heads, _) = queries.shape, keys.shape
-    size, group, tables = width - rope, heads // kv_heads, metadata.block_tables
+    queries, keys, values, metadata, scale, rope_keys, window, softcap, slopes, sinks = operands
+    (tokens, heads, width), (_, page, kv_heads, size) = queries.shape, keys.numbers.shape
+    rope, group, tables = width - size, heads // kv_heads, metadata.block_tables
     out, rows = queries.new_empty(tokens, heads, size), tables.shape[0]
     partial_results = tokens * heads * splits.most if splits.most > 1 else 1
     parts = queries.new_empty(partial_results, size, dtype=torch.float32)
@@ -259,8 +297,9 @@ def attend(operands: Operands, tile: Tile, splits: Splits) -> torch.Tensor:
         (tiles(metadata.max_query_len * group, tile.pairs) * kv_heads, rows, splits.most),
         (
             queries,
-            keys,
-            values,
+            *keys,
+            *(values or (None, None)),
+            rope_keys.numbers if rope_keys and keys.scales is not None else None,
             out,
             parts,
             *bounds,
@@ -274,7 +313,7 @@ def attend(operands: Operands, tile: Tile, splits: Splits) -> torch.Tensor:
             sinks,
         ),
         (
-            keys.stride(0),
+            keys.numbers.stride(0),
             softcap,
             kv_heads,
             group,

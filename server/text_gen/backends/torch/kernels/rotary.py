@@ -6,6 +6,7 @@ import triton.language as tl
 
 from text_gen.backends.torch.cache import LayerCache
 from text_gen.backends.torch.kernels.common import narrow, power_of_two, tiles
+from text_gen.backends.torch.kernels.int8_cache import rotate_and_round
 from text_gen.backends.torch.kernels.launch import Chained, await_previous, release_next
 
 HEADS_AT_ONCE = 8
@@ -97,13 +98,15 @@ def rotate_and_cache(
     slot_mapping: torch.Tensor,
     cache: LayerCache,
 ) -> torch.Tensor:
+    if cache.values.scales is not None:
+        return rotate_and_round(queries, keys, values, table, slot_mapping, cache)
     (tokens, heads, size), half = queries.shape, 0 if table is None else table.shape[1] // 2
-    out = queries.new_empty(queries.shape)
-    strides = queries.stride(0), keys.stride(0), values.stride(0), cache.keys.stride(0)
-    sizes = cache.keys.shape[1], heads, keys.shape[1], size, half
+    out, cached = queries.new_empty(queries.shape), cache.keys.numbers
+    strides = queries.stride(0), keys.stride(0), values.stride(0), cached.stride(0)
+    sizes = cached.shape[1], heads, keys.shape[1], size, half
     _rotate_and_cache(
         (tokens, tiles(heads, HEADS_AT_ONCE) + 2 * tiles(keys.shape[1], HEADS_AT_ONCE)),
-        (queries, keys, values, out, cache.keys, cache.values, slot_mapping, table),
+        (queries, keys, values, out, cached, cache.values.numbers, slot_mapping, table),
         (*strides, *sizes, HEADS_AT_ONCE, power_of_two(half), power_of_two(size)),
         warps=2,
     )

@@ -1,16 +1,18 @@
 """Attention by our Triton kernel: which tile a call gets, and among how many programs its keys are split."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import torch
 
 from text_gen.backends.torch import tuning
 from text_gen.backends.torch.attention.timing import made_up_metadata
-from text_gen.backends.torch.cache import LayerCache
+from text_gen.backends.torch.cache import LatentCache, LayerCache
 from text_gen.backends.torch.device import Specs
 from text_gen.backends.torch.inputs import AttentionMetadata
 from text_gen.backends.torch.kernels.attention import SPLIT_UNIT, Operands, Splits, Tile, attend
 from text_gen.backends.torch.kernels.common import power_of_two, tiles
+from text_gen.backends.torch.stored_heads import divide
+from text_gen.layers.cache import CacheFormat, LatentSpec
 from text_gen.layers.ops import Heads
 
 # The fewest that the tensor cores take. Most decodes have no more.
@@ -39,18 +41,19 @@ class TritonAttention:
         window = min(heads.window, _LONGEST_WINDOW) if heads.window else None
         options = window, heads.softcap or None, cache.slopes, cache.sinks
         return attend_tuned(
-            self._specs, Operands(queries, cache.keys, cache.values, metadata, float(heads.scale), 0, *options)
+            self._specs, Operands(queries, cache.keys, cache.values, metadata, float(heads.scale), None, *options)
         )
 
     decode = prefill
 
 
 def attend_tuned(specs: Specs, operands: Operands) -> torch.Tensor:
-    (_, heads, width), kv_heads = operands.queries.shape, operands.keys.shape[2]
+    (_, heads, width), (_, _, kv_heads, size) = operands.queries.shape, operands.keys.numbers.shape
     is_few = operands.metadata.max_query_len * heads <= _FEW_PAIRS * kv_heads
     features = operands.window is None, operands.softcap, operands.slopes is None, operands.sinks is None
-    key = "attention", is_few, operands.queries.dtype, heads, kv_heads, width, operands.rope, features
-    candidates = _candidates(specs, is_few, power_of_two(width - operands.rope), operands.queries.itemsize)
+    dtypes = operands.queries.dtype, operands.keys.numbers.dtype, operands.values and operands.values.numbers.dtype
+    key = "attention", is_few, dtypes, heads, kv_heads, width, size, features
+    candidates = _candidates(specs, is_few, power_of_two(size), operands.queries.itemsize)
     samples: list[Operands] = []
 
     def run(tile: Tile) -> None:
@@ -79,20 +82,35 @@ def _candidates(specs: Specs, is_few: bool, size: int, itemsize: int) -> tuple[T
 
 def _sample(operands: Operands, is_few: bool) -> Operands:
     """A typical call for such heads, of random values, since a GPU multiplies zeros faster."""
-    queries, keys = operands.queries, operands.keys
+    queries, (_, page, kv_heads, size) = operands.queries, operands.keys.numbers.shape
     counts, lengths = ([1] * 24, [1000] * 24) if is_few else ([1024], [4096])
-    metadata, pages = made_up_metadata(counts, lengths, keys.shape[1], queries.device)
-    queries, keys = (
-        torch.randn(count, *own.shape[1:], dtype=own.dtype, device=own.device)
-        for own, count in ((queries, sum(counts)), (keys, pages))
+    metadata, pages = made_up_metadata(counts, lengths, page, queries.device)
+    random = partial(torch.randn, dtype=queries.dtype, device=queries.device)
+    stored = [own for own in (operands.keys, operands.values, operands.rope_keys) if own]
+    parts = [(own.numbers.shape[3], own.scales is not None) for own in stored]
+    form = CacheFormat(page, queries.itemsize)
+    head_bytes = sum(form.bytes_of(width, "int8" if int8 else "float") for width, int8 in parts)
+    memory = queries.new_empty(pages, page * kv_heads * head_bytes // queries.itemsize)
+    if operands.rope_keys:
+        keys, other = LatentCache.over(LatentSpec(size, parts[1][0]), memory, int8=parts[0][1])
+    else:
+        keys, other = divide(memory, kv_heads, parts)
+    for own in (keys, other):
+        own.numbers.copy_(random(own.numbers.shape) * (1 if own.scales is None else 16))
+        if own.scales is not None:
+            own.scales.fill_(1 / 16)
+    return operands._replace(
+        queries=random(sum(counts), *queries.shape[1:]),
+        keys=keys,
+        values=other if operands.values else None,
+        rope_keys=other if operands.rope_keys else None,
+        metadata=metadata,
+        window=operands.window and _LONGEST_WINDOW,
     )
-    values = None if operands.values is None else torch.randn_like(keys)
-    window = operands.window and _LONGEST_WINDOW
-    return operands._replace(queries=queries, keys=keys, values=values, metadata=metadata, window=window)
 
 
 def _splits(specs: Specs, operands: Operands, tile: Tile) -> Splits:
-    (tokens, heads, _), (_, page, kv_heads, _) = operands.queries.shape, operands.keys.shape
+    (tokens, heads, _), (_, page, kv_heads, _) = operands.queries.shape, operands.keys.numbers.shape
     (rows, width), group = operands.metadata.block_tables.shape, heads // kv_heads
     programs = kv_heads * max(tiles(tokens * group, tile.pairs), rows)
     # Not by the lengths, which change between the replays of a graph. Elsewhere the tables are no wider than those.

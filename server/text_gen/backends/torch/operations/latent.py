@@ -1,8 +1,4 @@
-"""Multi-head latent attention.
-
-A layer's cache is `(blocks, block_size, latent_dim + rope_dim)`. A position's entry is the key of every head, and its
-latent part is the value.
-"""
+"""Multi-head latent attention. A position's latent and rope key are the key of every head, and its latent the value."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -11,6 +7,7 @@ import torch
 from torch import Tensor
 
 from text_gen.backends.torch.attention.reference import SELF_TEST_BATCHES
+from text_gen.backends.torch.cache import LatentCache, block_items
 from text_gen.backends.torch.inputs import AttentionMetadata, live_blocks
 from text_gen.backends.torch.ops import Rows, TorchOps, compute
 from text_gen.backends.torch.registry import Cases, Shapes, has_triton_kernel, one_of_each
@@ -39,9 +36,9 @@ def _attend(
     assert ops.context
     if not heads.num_heads:
         return queries
-    layout, memory = ops.context.cache.layout, ops.context.cache.view(heads.cache)
+    layout, cache = ops.context.cache.layout, ops.context.cache.latents[heads.cache]
     slot_mapping, decodes, chunks = ops.context.inputs.attention[layout.placements[heads.cache].group]
-    shape, cache = (len(keys), heads.num_heads, -1), memory.view(len(memory), layout.block_size, -1)
+    shape = len(keys), heads.num_heads, -1
     latents, rope_keys = keys[:, None].split_with_sizes([heads.latent_dim, heads.rope_dim], dim=2)
     parts = queries.view(shape), rope_queries.view(shape), ops.norm(Rows(latents), heads.norm).values, rope_keys
     queries = ops.kernels[rotate_and_cache_latents](*parts, rotation, slot_mapping, cache, heads)
@@ -56,7 +53,7 @@ def _kinds(shapes: Shapes) -> Iterable[LatentHeads]:
     return one_of_each(layers, lambda own: (own.num_heads, own.latent_dim, own.rope_dim, own.interleaved))
 
 
-def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: LatentHeads) -> None:
+def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: LatentHeads, int8: bool = False) -> None:
     latent, rope, count = heads.latent_dim, heads.rope_dim, heads.num_heads
     queries = tests.values(3, count, latent), tests.values(3, count, rope)
     keys = tests.values(3, 1, latent), tests.values(3, 1, latent + rope)[..., latent:]
@@ -67,13 +64,18 @@ def _test_rotation(tests: SelfTests, kernel: Callable[..., Tensor], heads: Laten
         torch.tensor([9, 2, 15], device=tests.device.where),
     )
     # Two blocks of 8 tokens, each with another layer's part after it.
-    memory = tests.values(2, 2, 8, latent + rope)
-    expected = memory.clone()
-    require_close(kernel(*parts, memory[:, 0], heads), rotate_and_cache_latents(*parts, expected[:, 0], heads))
-    require_close(memory, expected)
+    memory = tests.values(2, 2, block_items(heads.cache, 8, tests.dtype, int8))
+    if int8:
+        memory[:, 0].zero_()
+    before = memory.clone()
+    actual, expected = (LatentCache.over(heads.cache, own[:, 0], int8) for own in (memory, before))
+    require_close(kernel(*parts, actual, heads), rotate_and_cache_latents(*parts, expected, heads))
+    for written, wanted in zip(actual, expected, strict=True):
+        require_close(written.whole(), wanted.whole())
+    require_close(memory[:, 1], before[:, 1])
 
 
-@has_triton_kernel("latent", _test_rotation, lambda shapes: [(heads,) for heads in _kinds(shapes)])
+@has_triton_kernel("latent", _test_rotation, lambda shapes: [(heads, shapes.int8_cache) for heads in _kinds(shapes)])
 def rotate_and_cache_latents(
     queries: Tensor,
     rope_queries: Tensor,
@@ -81,15 +83,17 @@ def rotate_and_cache_latents(
     rope_keys: Tensor,
     rotation: Tensor,
     slot_mapping: Tensor,
-    cache: Tensor,
+    cache: LatentCache,
     heads: LatentHeads,
 ) -> Tensor:
     """Returns each query with its rotated part after it.
 
     The first four are `(tokens, heads or 1, width)`, and all but `rope_keys` are contiguous.
     """
-    entries = torch.cat([latents, _rotate(heads, rope_keys, rotation)], 2)
-    cache[slot_mapping // cache.shape[1], slot_mapping % cache.shape[1]] = entries[:, 0]
+    block_size = cache.latents.numbers.shape[1]
+    blocks, offsets = slot_mapping // block_size, slot_mapping % block_size
+    cache.latents.write(blocks, offsets, latents)
+    cache.rope_keys.write(blocks, offsets, _rotate(heads, rope_keys, rotation))
     return torch.cat([queries, _rotate(heads, rope_queries, rotation)], 2)
 
 
@@ -101,20 +105,29 @@ def _rotate(heads: LatentHeads, x: Tensor, rotation: Tensor) -> Tensor:
 
 
 def _test_attention(
-    tests: SelfTests, kernel: Callable[..., Tensor], heads: LatentHeads, counts: Sequence[int], lengths: Sequence[int]
+    tests: SelfTests,
+    kernel: Callable[..., Tensor],
+    heads: LatentHeads,
+    counts: Sequence[int],
+    lengths: Sequence[int],
+    int8: bool = False,
 ) -> None:
     """Of the last `counts` positions of sequences in scattered pages. The rest of the cache is NaN."""
     page, where, width, expected = 32, tests.device.where, heads.cache.width, []
     tables = tests.random.permutation(len(lengths) * -(-max(lengths) // page)).reshape(len(lengths), -1)
-    cache = torch.full((tables.size, 2, page, width), torch.nan, dtype=tests.dtype, device=where)[:, 1]
+    shape = tables.size, 2, block_items(heads.cache, page, tests.dtype, int8)
+    cache = LatentCache.over(heads.cache, torch.full(shape, torch.nan, dtype=tests.dtype, device=where)[:, 1], int8)
     # Scores are then near 1 at any scale. Large ones would magnify harmless roundings.
     queries = tests.values(sum(counts), heads.num_heads, width) / (heads.scale * width**0.5)
     for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
-        keys, positions = tests.values(length, width), torch.arange(length, device=where)
-        cache[torch.from_numpy(table).to(where)[positions // page], positions % page] = keys
-        scores = own.float() @ keys.float().T * heads.scale
+        positions = torch.arange(length, device=where)
+        slots = torch.from_numpy(table).to(where)[positions // page], positions % page
+        for part in cache:
+            part.write(*slots, tests.values(length, *part.numbers.shape[2:]))
+        keys = _read(cache, *slots)
+        scores = own.float() @ keys.T * heads.scale
         weights = scores.masked_fill(positions > positions[-len(own) :, None, None], -torch.inf).softmax(-1)
-        expected.append(weights @ keys[:, : heads.latent_dim].float())
+        expected.append(weights @ keys[:, : heads.latent_dim])
     staging, query_lens = StagingBuffer(), np.array(counts)
     live = live_blocks(tables, np.arange(len(tables)), query_lens, np.array(lengths), None, page)
     metadata = AttentionMetadata.stage(staging, query_lens, *live)
@@ -123,13 +136,13 @@ def _test_attention(
 
 
 def _attention_cases(shapes: Shapes) -> Cases:
-    return [(heads, *batch) for heads in _kinds(shapes) for batch in SELF_TEST_BATCHES]
+    return [(heads, *batch, shapes.int8_cache) for heads in _kinds(shapes) for batch in SELF_TEST_BATCHES]
 
 
 @has_triton_kernel("latent", _test_attention, _attention_cases, takes_specs=True)
-def attend_latents(queries: Tensor, cache: Tensor, metadata: AttentionMetadata, heads: LatentHeads) -> Tensor:
+def attend_latents(queries: Tensor, cache: LatentCache, metadata: AttentionMetadata, heads: LatentHeads) -> Tensor:
     """`queries` are contiguous `(tokens, heads, latent_dim + rope_dim)`, for positions that are already cached."""
-    tables, block_size = metadata.block_tables, cache.shape[1]
+    tables, block_size = metadata.block_tables, cache.latents.numbers.shape[1]
     if metadata.max_query_len == 1:
         # Over the whole width of the tables, since a graph cannot follow the lengths.
         return _attend_in_stretches(queries[:, None], metadata.seq_lens[:, None] - 1, cache, tables, heads)[:, 0]
@@ -144,11 +157,16 @@ def attend_latents(queries: Tensor, cache: Tensor, metadata: AttentionMetadata, 
     return torch.cat(parts)
 
 
+def _read(cache: LatentCache, blocks: Tensor, offsets: Tensor) -> Tensor:
+    """Each latent with its rope key after it, in float32."""
+    return torch.cat([part.read(blocks, offsets) for part in cache], -1).squeeze(-2).float()
+
+
 def _attend_in_stretches(
-    queries: Tensor, positions: Tensor, cache: Tensor, tables: Tensor, heads: LatentHeads
+    queries: Tensor, positions: Tensor, cache: LatentCache, tables: Tensor, heads: LatentHeads
 ) -> Tensor:
     """With an online softmax. `queries` are `(rows, count, heads, width)`, at `positions` of `(rows, count)`."""
-    (rows, count, _, width), block_size = queries.shape, cache.shape[1]
+    (rows, count, _, width), block_size = queries.shape, cache.latents.numbers.shape[1]
     pairs, last = queries.flatten(1, 2).float() * heads.scale, positions[:, -1:]
     positions = positions[:, :, None].expand(-1, -1, heads.num_heads).flatten(1)[:, :, None]
     # Finite, so that a stretch in which a query sees no key gives zeros and not NaN.
@@ -159,7 +177,7 @@ def _attend_in_stretches(
         seen = torch.arange(start, min(start + stretch, end), device=queries.device)
         # A short row is padded with its own last key, and never with what another request left in a page.
         own = torch.minimum(seen, last)
-        keys = cache[tables.gather(1, own // block_size), own % block_size].float()
+        keys = _read(cache, tables.gather(1, own // block_size), own % block_size)
         scores = (pairs @ keys.transpose(1, 2)).masked_fill_(seen > positions, -torch.inf)
         earlier, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
         weights, fade = scores.sub_(peak).exp_(), (earlier - peak).exp_()
