@@ -49,7 +49,7 @@ def _by_block(
 
 @triton.jit
 def widen_tile(
-    stored: tuple[tl.tensor, ...],
+    stored: tl.tuple,
     rows: tl.tensor,
     tile: tl.tensor,
     inputs: tl.tensor,
@@ -95,7 +95,7 @@ def widen_tile(
 
 @triton.jit
 def finish(
-    values: tl.tensor, stored: tuple[tl.tensor, ...], rows: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr
+    values: tl.tensor, stored: tl.tuple, rows: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tensor:
     """Gives what `widen_tile` made in `dtype`, or its products, their true size in float32.
 

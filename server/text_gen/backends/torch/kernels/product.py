@@ -80,7 +80,7 @@ def _release(tile: tl.tensor, release_at: tl.tensor) -> None:
 def product_tile(
     x_rows: tl.tensor,
     is_row: tl.tensor,
-    stored: tuple[tl.tensor, ...],
+    stored: tl.tuple,
     weight_rows: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
