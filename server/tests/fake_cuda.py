@@ -39,6 +39,7 @@ from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step
+from text_gen.layers.groupwise import Groupwise
 from text_gen.layers.split import Rank
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import SamplingParams
@@ -112,6 +113,8 @@ class Variant:
 
     name: str
     build: partial
+    # The shape of a product's tile of quantized weights, which is to stay in registers.
+    widened_tile: str | None
     # Autotuning passes over a later candidate that does not fit.
     is_optional: bool = True
 
@@ -127,6 +130,11 @@ class Variant:
         # Products of float32 stay off the tensor cores, which would round them.
         if re.search(r"tt\.dot.*: tensor<[\dx]+x(?!f32)[a-z]", kernel.asm["ttir"]) and "mma" not in kernel.asm["ptx"]:
             faults.append("does not use the tensor cores")
+        if self.widened_tile and specs.capability < (10, 0):
+            # Blackwell's tensor cores take nothing from registers.
+            loop = re.split(r"tt\.dot |warp_group_dot ", kernel.asm["ttgir"])[0].rpartition("scf.for")[2]
+            if re.search(rf"ttg\.(convert_layout|local_alloc) .*tensor<{self.widened_tile}xb?f16", loop):
+                faults.append("passes widened weights through shared memory")
         return faults
 
     def _spilled_bytes(self):
@@ -160,10 +168,15 @@ class Compiler:
             return run(function, *arguments, grid=grid, warmup=True, **options)
 
         def note(function, key, signature, device, constants, options, *rest):
-            values = ", ".join(f"{function.arg_names[path[0]]}={value}" for path, value in constants.items())
+            named = {function.arg_names[path[0]]: value for path, value in constants.items()}
+            values = ", ".join(f"{name}={value}" for name, value in named.items() if value is not None)
             name = f"{function.__name__}({values}, warps={options.num_warps}, stages={options.num_stages})"
             build = partial(compile_now, function, key, signature, device, constants, options, *rest)
-            self.variants.setdefault((function, key), Variant(name, build)).is_optional &= self._is_optional
+            is_widened = (
+                "STAGES" in named and isinstance(form := named.get("FORM"), Groupwise) and not form.scattered_blocks
+            )
+            tile = f"{named['TILE_OUTPUTS']}x{named['TILE_INPUTS']}" if is_widened else None
+            self.variants.setdefault((function, key), Variant(name, build, tile)).is_optional &= self._is_optional
             LAUNCHED.add((function, key))
 
         with (

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from text_gen.backends.torch.kernels.common import narrow
-from text_gen.backends.torch.kernels.levels import levels_of
+from text_gen.backends.torch.kernels.levels import levels_of, unit_of
 from text_gen.backends.torch.kernels.narrow_widening import recipe_for, widen_in_16_bits
 from text_gen.backends.torch.kernels.tiles import load_terms, load_words, spread
 from text_gen.layers.groupwise import Groupwise
@@ -77,7 +77,8 @@ def widen_tile(
         else:
             weights = levels_of(words, None, FORM)
         if FORM.zero_points:
-            weights -= spread(zeros, TILE_INPUTS)
+            weights -= spread(zeros * unit_of(FORM), TILE_INPUTS)
+        factors *= 1 / unit_of(FORM)
         if FORM.group is not None:
             pairs = load_terms(multipliers, rows, tile, inputs, FORM.group, PADDING, TILE_INPUTS, EVEN)
             pairs = spread(pairs, factors.shape[1])
@@ -94,9 +95,7 @@ def widen_tile(
 
 
 @triton.jit
-def finish(
-    values: tl.tensor, stored: tl.tuple, rows: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr
-) -> tl.tensor:
+def finish(values: tl.tensor, stored: tl.tuple, rows: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
     """Gives what `widen_tile` made in `dtype`, or its products, their true size in float32.
 
     A row's scale comes only now, since it may be far too small for a float16.

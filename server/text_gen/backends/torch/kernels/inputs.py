@@ -5,24 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from text_gen.backends.torch.kernels.common import narrow, tiles
+from text_gen.backends.torch.kernels.hadamard import rotated
 from text_gen.backends.torch.kernels.launch import Chained, await_previous, prefetch, release_next
 from text_gen.backends.torch.matrices import UniformMatrix
 from text_gen.backends.torch.packed import Packed
 from text_gen.backends.torch.quantized import Quantized
 
 _TILE = 1024
-
-
-@triton.jit
-def rotated(values: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    """The Walsh-Hadamard transform of each group of a float32 vector."""
-    SIZE: tl.constexpr = values.shape[0]
-    twice_second = 2.0 * tl.arange(0, 2)[None, :, None]
-    for stage in tl.static_range(7):
-        if 1 << stage < GROUP:
-            pairs = tl.reshape(values, [SIZE // (2 << stage), 2, 1 << stage])
-            values = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - twice_second * pairs, [SIZE])
-    return values
 
 
 @Chained

@@ -1,7 +1,7 @@
 """Turns the codes of any `Groupwise` form into their levels, in float32.
 
-Conversion instructions would be slower than the memory. So a code is put into the mantissa of a large float, whose own
-value is then subtracted. A table is held in registers, and looked up for four codes at once.
+Conversion instructions would be slower than the memory. So the bits of a code are taken as a subnormal number, which is
+proportional to it. A table is held in registers, and looked up for four codes at once.
 """
 
 import struct
@@ -11,14 +11,21 @@ import triton.language as tl
 
 from text_gen.backends.torch.kernels.common import INTERPRETED
 from text_gen.backends.torch.kernels.tiles import in_order
+from text_gen.layers.groupwise import Groupwise
 
-# The bits of 2**23, whose lowest bit is worth 1.
-_MAGIC = tl.constexpr(0x4B000000)
+# The largest power of two, 2**127, brings the least subnormal number only this far.
+_UNIT = tl.constexpr(2.0**-22)
 
 
 @triton.constexpr_function
 def _fits_bytes(table: tuple[float, ...]) -> bool:
     return all(level == int(level) and -128 <= level < 128 for level in table)
+
+
+@triton.constexpr_function
+def unit_of(form: Groupwise) -> float:
+    """`levels_of` gives the levels times this."""
+    return 1.0 if form.table and not _fits_bytes(form.table) else float(_UNIT.value)
 
 
 @triton.constexpr_function
@@ -67,12 +74,12 @@ def _look_up(words: tl.tensor, FORM: tl.constexpr, BYTE: tl.constexpr) -> tl.ten
 def _field(words: tl.tensor, high_words: tl.tensor, FIELD: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
     LOW: tl.constexpr = 8 if FORM.bits == 8 else 4 if FORM.bits >= 4 else 2
     HIGH: tl.constexpr = FORM.bits - LOW
-    # The code stays where it is, and the float is chosen so that its lowest bit there is worth 1.
+    # The code stays where it is in its word, and the factor makes up for that.
     PLACE: tl.constexpr = LOW * FIELD
-    bits = words & ((1 << LOW) - 1 << PLACE) | _MAGIC - (PLACE << 23)
+    bits = words & ((1 << LOW) - 1 << PLACE)
     if HIGH:
         bits |= (high_words & ((1 << HIGH) - 1 << HIGH * FIELD)) << PLACE + LOW - HIGH * FIELD
-    return bits.to(tl.float32, bitcast=True) - ((1 << 23 - PLACE) + FORM.zero)
+    return bits.to(tl.float32, bitcast=True) * 2.0 ** (127 - PLACE) - FORM.zero * _UNIT
 
 
 @triton.jit
@@ -87,10 +94,10 @@ def levels_of(words: tl.tensor, high_words: tl.tensor, FORM: tl.constexpr) -> tl
         else:
             levels = in_order(a, b, _field(words, high, 2, FORM), _field(words, high, 3, FORM))
     elif _fits_bytes(FORM.table):
-        found, magic = _look_up(words, FORM, -1), tl.full(words.shape, _MAGIC, tl.int32)
-        a, b = _select(found, magic, 0x7440), _select(found, magic, 0x7441)
-        levels = in_order(a, b, _select(found, magic, 0x7442), _select(found, magic, 0x7443))
-        levels = levels.to(tl.float32, bitcast=True) - ((1 << 23) + 128)
+        found, zeros = _look_up(words, FORM, -1), tl.zeros(words.shape, tl.int32)
+        a, b = _select(found, zeros, 0x4440), _select(found, zeros, 0x4441)
+        levels = in_order(a, b, _select(found, zeros, 0x4442), _select(found, zeros, 0x4443))
+        levels = levels.to(tl.float32, bitcast=True) * 2.0**127 - 128 * _UNIT
     else:
         first, second = _look_up(words, FORM, 0), _look_up(words, FORM, 1)
         third, fourth = _look_up(words, FORM, 2), _look_up(words, FORM, 3)

@@ -142,7 +142,7 @@ def widen_in_16_bits(
     RECIPE: tl.constexpr = recipe_for(FORM, dtype.name)
     numbers = _numbers(words, FORM, RECIPE).to(dtype, bitcast=True)
     boosted = scales * RECIPE.boost
-    high, nothing = narrow(boosted, dtype), tl.zeros(numbers.shape, tl.int16).to(dtype, bitcast=True)
+    high, nothing = narrow(boosted, dtype), narrow(tl.zeros(numbers.shape, tl.float32), dtype)
     if RECIPE.is_fused:
         weights = _multiply_add(numbers, high, narrow(scales * (-RECIPE.zero * RECIPE.unit), dtype))
     else:
