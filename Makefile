@@ -32,7 +32,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
-.PHONY: test-gpu gpu-kit test-gpu-kit
+.PHONY: test-gguf test-gpu gpu-kit test-gpu-kit
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -117,6 +117,9 @@ test-families: install ## Run every test on every native family; `make test` run
 		integration-tests/models/test_hybrid.py \
 		integration-tests/models/test_drafting.py server/tests/test_quantize.py integration-tests/models/test_models.py \
 		integration-tests/models/test_verify.py $(ARGS)
+
+test-gguf: install ## Serve GGUF files that llama.cpp's tools wrote; builds those unless LLAMA_CPP and LLAMA_BIN name them
+	$(BIN)/pytest -m "" server/tests/test_gguf*.py server/tests/gguf_check.py integration-tests/models/test_gguf_server.py $(ARGS)
 
 test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linux-gnu and Rust's aarch64 target
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \

@@ -63,7 +63,7 @@ def llama_cpp_program(home: Path, name: str) -> Path:
         env = {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF", "-DGGML_NATIVE=ON"]
         options += [f"-D{part}=OFF" for part in _LEFT_OUT]
-        _run(tools / "cmake", "-S", _llama_cpp_source(home), "-B", build, "-G", "Ninja", *options, env=env)
+        _run(tools / "cmake", "-S", llama_cpp_source(home), "-B", build, "-G", "Ninja", *options, env=env)
         _run(tools / "cmake", "--build", build, f"-j{available_cpus()}", "--target", name, env=env)
         program.hardlink_to(build / "bin" / name)
     return program
@@ -75,7 +75,7 @@ def gguf(home: Path, model: Found, kind: str) -> Path:
     if not path.exists():
         partial = path.with_suffix(".partial")
         if kind in ("f16", "bf16"):
-            convert = [_llama_cpp_tools(home) / "python", _llama_cpp_source(home) / "convert_hf_to_gguf.py"]
+            convert = [_llama_cpp_tools(home) / "python", llama_cpp_source(home) / "convert_hf_to_gguf.py"]
             _run(*convert, model.folder, "--outtype", kind, "--outfile", partial)
         else:
             _run(llama_cpp_program(home, "llama-quantize"), gguf(home, model, "f16"), partial, kind)
@@ -87,7 +87,7 @@ def _llama_cpp_tools(home: Path) -> Path:
     return _environment(home / "tools", _LLAMA_CPP_PACKAGES)
 
 
-def _llama_cpp_source(home: Path) -> Path:
+def llama_cpp_source(home: Path) -> Path:
     folder, pattern = home / "src", "*/vendor/llama.cpp"
     if not any(folder.glob(pattern)):
         partial = folder.with_suffix(".partial")

@@ -57,7 +57,7 @@ def test_a_folder_is_found_however_it_is_spelled(tmp_path, monkeypatch, spelling
             "PEFT adapter.*changes to a/b.*--tokenizer-id a/b",
         ),
         (NEEDED | {"model.safetensors.index.json": None}, "neither model.safetensors nor"),
-        ({"model.Q4_K_M.gguf": b"GGUF"}, "holds a GGUF model"),
+        ({"mmproj-F16.gguf": b"GGUF"}, "There is no GGUF model in"),
         (NEEDED | {"two.safetensors": None}, "names two.safetensors, which it does not have"),
         (NEEDED | {"model.safetensors.index.json": b"{"}, "index.json is not valid JSON: Expecting"),
         (NEEDED | {"model.safetensors.index.json": b"{}"}, "no weight_map"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
@@ -11,7 +12,7 @@ from text_gen.errors import Failure
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Model = Annotated[str, typer.Argument(help="A model on the Hugging Face Hub, or a folder.")]
+Model = Annotated[str, typer.Argument(help="A model on the Hub, perhaps with a GGUF type; a folder; or a GGUF file.")]
 Revision = Annotated[str | None, typer.Option(envvar="REVISION", help="A branch, tag or commit.")]
 Cache = Annotated[Path | None, typer.Option(envvar="HUGGINGFACE_HUB_CACHE", help="Where downloads are kept.")]
 Trust = Annotated[
@@ -39,7 +40,7 @@ def download_weights(
     json_output: Annotated[bool | None, typer.Option(hidden=True)] = None,
     merge_lora: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
-    """Fill the cache with the files needed to serve a model, and print their folder."""
+    """Fill the cache with the files needed to serve a model, and print their folder, or a GGUF's first file."""
     from text_gen.checkpoint.find import find
 
     unused = {
@@ -52,7 +53,7 @@ def download_weights(
     with _printing_failures():
         if merge_lora:
             raise Failure("--merge-lora is not supported", "text-gen loads no adapters", "Merge it with peft")
-        typer.echo(find(model, revision, huggingface_hub_cache, trust_remote_code=trust_remote_code).folder)
+        typer.echo(find(model, revision, huggingface_hub_cache, trust_remote_code=trust_remote_code).path)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -74,26 +75,35 @@ def verify(
     from text_gen.checkpoint.borrowed_code import borrowed_code
     from text_gen.checkpoint.files import has_tokenizer
     from text_gen.checkpoint.find import find, locate
+    from text_gen.checkpoint.gguf.folder import Unpacked, unpacked
     from text_gen.checkpoint.wanted import Wanted
 
     _ignore({"hostname": hostname, "port": port, "api-key": api_key}, "the server is private to this command")
-    with _printing_failures():
-        found = find(model, revision, huggingface_hub_cache, trust_remote_code=trust_remote_code)
+    with _printing_failures(), TemporaryDirectory(prefix="text-gen-") as scratch:
+        given_model = find(model, revision, huggingface_hub_cache, trust_remote_code=trust_remote_code)
+        found = unpacked(given_model, Path(scratch, "model"))
         if trust_remote_code:
             # This refuses code that has changed, before transformers runs it.
             borrowed_code(found.folder)
-        flags = ["--model-id", str(found.folder), *context.args, *["--trust-remote-code"] * trust_remote_code]
+        flags = ["--model-id", str(given_model.path), *context.args, *["--trust-remote-code"] * trust_remote_code]
         tokenizer_source = found
         if tokenizer_id:
             wanted = Wanted(weights=False, config=False, trust_remote_code=trust_remote_code)
             given = locate(tokenizer_id, None, huggingface_hub_cache, wanted=wanted)
-            flags += ["--tokenizer-id", str(given.folder)]
+            given = given.completed() if given.gguf_files else given
+            flags += ["--tokenizer-id", str(given.path)]
+            given = unpacked(given, Path(scratch, "tokenizer"), only_tokenizer=True)
             tokenizer_source = found if has_tokenizer(found.present) else given
         from text_gen.backends.fallback.source import Source
         from text_gen.verify import PROMPTS, compare
 
+        folder = found.folder
+        if isinstance(found, Unpacked):
+            from text_gen.verify.gguf import write_dequantized
+
+            folder = write_dequantized(found, Path(scratch, "dequantized"))
         # The reference must not share our own reading of a wrapper.
-        source = Source.find(found.folder, trust_remote_code=trust_remote_code, keep_wrapper=True)
+        source = Source.find(folder, trust_remote_code=trust_remote_code, keep_wrapper=True)
         findings = compare(source, tokenizer_source, flags, prompt or PROMPTS, tolerance)
         for finding in findings:
             typer.echo(finding.text)

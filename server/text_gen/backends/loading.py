@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -134,7 +134,8 @@ class Loader:
             return MixedValues([self._read_matrix(part, dtype) for part in matrix.parts], bias)
         if matrix.form != matrix.stored_form:
             dtype = "float32"
-        stored = [piece.linear.weight.read(piece, self._tensors, dtype) for piece in matrix.pieces]
+        pieces = _joined(matrix.pieces) if isinstance(matrix.form, Groupwise) and not matrix.gated else matrix.pieces
+        stored = [piece.linear.weight.read(piece, self._tensors, dtype) for piece in pieces]
         if isinstance(matrix.form, Fp8):
             return Fp8Values([part for part in stored if isinstance(part, Fp8Rows)], bias)
         if isinstance(stored[0], GroupwiseRows) and not isinstance(matrix.form, Floats):
@@ -157,6 +158,18 @@ class Loader:
 
 def _in_floats(matrix: Matrix) -> list[Linear]:
     return [linear for linear in linears(matrix) if not isinstance(linear.weight.form, Fp8 | Groupwise)]
+
+
+def _joined(pieces: tuple[Piece, ...]) -> tuple[Piece, ...]:
+    """Neighbours in a stored layer are read as one, since a read for each head would take longer than its bytes do."""
+    joined = [pieces[0]]
+    for piece in pieces[1:]:
+        last = joined[-1]
+        if (last.linear.name, last.inputs, last.outputs.stop) == (piece.linear.name, piece.inputs, piece.outputs.start):
+            joined[-1] = replace(last, outputs=range(last.outputs.start, piece.outputs.stop))
+        else:
+            joined.append(piece)
+    return tuple(joined)
 
 
 def check_tensors(model: Decoder, tensors: Mapping[str, Tensor]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from text_gen import formats, models
 from text_gen.backends.draft import without_window
+from text_gen.check import gguf
 from text_gen.check.needs import Needs, Share, measure
 from text_gen.checkpoint import files
 from text_gen.checkpoint.config import Config, NotNative
@@ -47,7 +48,7 @@ def with_draft_model(needs: Needs, draft: Found, stored: Mapping[str, Tensor] | 
         rounding = None if is_quantized else replace(options, quantize=quantize).draft_quantize
         return list(map(_add, needs.shares(ranks, quantize), own.shares(ranks, rounding)))
 
-    faults = [*needs.faults, *map(of_draft_model, own.faults)]
+    faults = [*needs.faults, *map(of_draft_model, gguf.reworded(own.faults, draft))]
     return replace(needs, shares=shares, faults=faults, awaits_values=needs.awaits_values or own.awaits_values)
 
 

@@ -13,6 +13,7 @@ from text_gen.checkpoint.files import some
 from text_gen.checkpoint.tensors import FLOATS, Tensor, weights_mismatch
 from text_gen.checkpoint.wrappers import text_config
 from text_gen.errors import Failure
+from text_gen.formats import gguf
 from text_gen.layers import layout
 from text_gen.layers.cache import CacheSpec
 from text_gen.layers.decoder import Decoder
@@ -132,10 +133,11 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
         faults = list(weights.faults(config, allowed, whole.dtypes(), arranged.tensors))
         if not faults and not _awaits_values(config, stored):
             faults = formats.check_values(whole, arranged.tensors)
+    stored_dtype = _stored_dtype(config, arranged.tensors if arranged else None)
     return Needs(
         config.text("model_type"),
         NATIVE,
-        _stored_dtype(config, arranged.tensors if arranged else None),
+        gguf.stored_dtype(config, stored_dtype) if options.on_gpu else stored_dtype,
         whole.context_length,
         whole.can_exceed_context,
         whole.vocabulary.size,

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from text_gen import events
@@ -18,6 +19,7 @@ from text_gen.checkpoint import files
 from text_gen.checkpoint.borrowed_code import borrowed_code, with_code
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import Found, locate
+from text_gen.checkpoint.gguf.folder import unpacked
 from text_gen.checkpoint.overlay import overlay, with_weights_from
 from text_gen.checkpoint.text import read_json
 from text_gen.checkpoint.wanted import Wanted
@@ -63,6 +65,13 @@ def prepare(options: CheckOptions) -> None:
         scratch = run_directory or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="text-gen-")))
         if weights_folder:
             found = with_weights_from(found, weights_folder, scratch)
+        unpack = partial(unpacked, may_download=run_directory is not None)
+        found = unpack(found, scratch / "gguf")
+        if tokenizer_source:
+            tokenizer_source = unpack(tokenizer_source, scratch / "gguf-tokenizer", only_tokenizer=True)
+        if draft:
+            with _for_draft_model():
+                draft = unpack(draft, scratch / "gguf-draft")
         code = borrowed_code(found.folder) if options.trust_remote_code else {}
         checked = run_check(with_code(found, code, scratch), scratch)
     if run_directory is None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from text_gen import formats
-from text_gen.check import memory
+from text_gen.check import gguf, memory
 from text_gen.check.draft import of_draft_model, require_same_tokens, with_draft_model
 from text_gen.check.memory import Machine
 from text_gen.check.needs import measure
@@ -20,7 +20,8 @@ from text_gen.checkpoint import files
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import Found
 from text_gen.checkpoint.generation import GenerationConfig
-from text_gen.checkpoint.tensors import Tensor, read_header
+from text_gen.checkpoint.gguf.folder import Unpacked
+from text_gen.checkpoint.tensors import Tensor, gguf_tensors, read_header
 from text_gen.checkpoint.tokenizer import clean_tokenizer, clean_tokenizer_config, count_tokens
 from text_gen.errors import Failure
 from text_gen.options import CheckOptions
@@ -91,7 +92,7 @@ def check(
     if draft and tokenizer:
         with _noting(draft_faults):
             require_same_tokens(draft, tokenizer, scratch)
-    faults += map(of_draft_model, draft_faults)
+    faults = gguf.reworded(faults, found) + list(map(of_draft_model, gguf.reworded(draft_faults, draft)))
 
     tokenizer_config = None
     with _noting(faults):
@@ -148,7 +149,8 @@ def _check_weight_files(
     stored = None
     with _noting(faults):
         names = found.weight_files()
-        stored = _read_headers(found, names, faults)
+        model = found.model if isinstance(found, Unpacked) else None
+        stored = gguf_tensors(model) if model else _read_headers(found, names, faults)
         if found.download and (missing := found.download.missing_bytes(names)):
             download_bytes += missing
             _check_disk(found.download.snapshot, download_bytes)

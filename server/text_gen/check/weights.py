@@ -4,9 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from text_gen.check import gguf
 from text_gen.check.unused import unaccounted
 from text_gen.checkpoint.config import Config
-from text_gen.checkpoint.files import some
+from text_gen.checkpoint.files import GGUF_FILES, some
 from text_gen.checkpoint.tensors import FLOATS, Tensor
 from text_gen.errors import Failure
 
@@ -24,6 +25,9 @@ def faults(
     stored: Mapping[str, Tensor],
 ) -> Iterator[Failure]:
     """A tensor that is not in `dtypes` may be of any float type."""
+    if config.has(GGUF_FILES):
+        yield from gguf.tensor_faults(config, needed, dtypes, stored)
+        return
     groups = _groups(stored)
     missing, misshapen, mistyped = defaultdict(list), [], []
     for name, shape in needed.items():

@@ -27,6 +27,9 @@ _VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "
 OLDER_TOKENIZER = (*_VOCABULARIES, "merges.txt")
 # In transformers' order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+GGUF = ".gguf"
+# In the config that is made from a GGUF, it lists the files.
+GGUF_FILES = "gguf_files"
 _ADAPTER = "adapter_config.json"
 _INDEX = ".safetensors.index.json"
 
@@ -54,9 +57,6 @@ def require_config(model: str, present: Collection[str], folder: Path) -> None:
             f"text-gen-launcher --model-id FOLDER --tokenizer-id {shlex.quote(str(base))}"
         )
         raise Failure(f"{model} is a PEFT adapter, not a whole model", f"it only holds changes to {base}", remedy)
-    if not has_weights(present) and any(name.endswith(".gguf") for name in present):
-        remedy = "Give the model that these files were made from, in transformers' format"
-        raise Failure(f"{model} holds a GGUF model", "text-gen reads safetensors and PyTorch .bin files", remedy)
     if CONFIG not in present:
         inside = sorted(name.rpartition("/")[0] for name in present if name.endswith(f"/{CONFIG}"))
         remedy = f"Give a model in transformers' format, with {CONFIG} at its top"
@@ -92,7 +92,10 @@ def require_tokenizer(model: str, present: Collection[str]) -> None:
 
 def weight_files(model: str, present: Collection[str], folder: Path) -> list[str]:
     """The files that hold the tensors, in one format. `folder` must have the small files."""
-    first = _named_in_config(model, present, folder) or next((name for name in _WEIGHTS if name in present), None)
+    config = Config.read(folder) if (folder / CONFIG).exists() else Config(folder / CONFIG, {})
+    if isinstance(names := config.fields.get(GGUF_FILES), list) and not has_weights(present):
+        return require_whole_set(model, present, list(map(str, names)))
+    first = _named_in_config(model, present, config) or next((name for name in _WEIGHTS if name in present), None)
     if first is None:
         why = f"it has neither model.safetensors nor pytorch_model.bin, nor an index of either; {_contents(present)}"
         raise Failure(f"There are no weights to load in {model}", why, "Save the model with save_pretrained")
@@ -100,6 +103,14 @@ def weight_files(model: str, present: Collection[str], folder: Path) -> list[str
     if missing := [name for name in names if name not in present]:
         why = f"{first} names {some(missing)}, which it does not have"
         raise Failure(f"Some weights are missing from {model}", why, "Copy or download the model again")
+    return names
+
+
+def require_whole_set(model: str, present: Collection[str], names: list[str]) -> list[str]:
+    """`names` are those of a GGUF's files."""
+    if missing := [name for name in names if name not in present]:
+        why = f"it is split into {len(names)} files, and lacks {some(missing)}" if names[1:] else f"it lacks {names[0]}"
+        raise Failure(f"Some weights are missing from {model}", why, "Put all of them in one folder, under those names")
     return names
 
 
@@ -113,8 +124,8 @@ def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _named_in_config(model: str, present: Collection[str], folder: Path) -> str | None:
-    if not (folder / CONFIG).exists() or not (config := Config.read(folder)).has("transformers_weights"):
+def _named_in_config(model: str, present: Collection[str], config: Config) -> str | None:
+    if not config.has("transformers_weights"):
         return None
     path = PurePosixPath(config.text("transformers_weights"))
     if path.is_absolute() or ".." in path.parts or not path.name.endswith((".safetensors", _INDEX)):

@@ -13,6 +13,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from text_gen.checkpoint import files, hub_cache, ranges, remote_code
+from text_gen.checkpoint.gguf.container import File, LocalFile
 from text_gen.checkpoint.hub_requests import explain, is_unreachable, retried
 from text_gen.checkpoint.tensors import Tensor, read_header
 from text_gen.checkpoint.wanted import Wanted
@@ -47,6 +48,16 @@ class Download:
         if (self.snapshot / name).exists():
             return read_header(self.snapshot / name)
         return ranges.read_header(self.model, self.snapshot.name, name, self.sizes[name]) if self.sizes[name] else None
+
+    def open_gguf(self, name: str) -> File:
+        """It and its reads raise `NoRanges` if they take downloading the whole file."""
+        if not (self.snapshot / name).exists():
+            self._look_up(name)
+        if (self.snapshot / name).exists():
+            return LocalFile(self.snapshot / name)
+        if not self.sizes[name]:
+            raise ranges.NoRanges
+        return ranges.HubFile(self.model, self.snapshot.name, name, self.sizes[name])
 
     def finish(self, names: list[str]) -> Path:
         """Fetches these files too, and returns a complete snapshot."""
@@ -88,6 +99,7 @@ def begin(
     cache = Path(cache or constants.HF_HUB_CACHE).expanduser().absolute()
     is_chosen, revision = bool(revision), revision or constants.DEFAULT_REVISION
     cached, snapshot = None, None
+    named = f"{model}:{wanted.gguf_type}" if wanted.gguf_type else model
     # Else the client tells the Hub what is installed here, and which tool started it.
     constants.HF_HUB_DISABLE_TELEMETRY = True
     # TGI's own name for the token wins over the two that the client reads.
@@ -103,7 +115,10 @@ def begin(
         if cached and (constants.HF_HUB_OFFLINE or (cached.name == revision and listing)):
             return cached
         if last and constants.HF_HUB_OFFLINE:
-            raise _partial(model, last, lacking)
+            # This names the types that there are, if the one that is wanted is not among them.
+            if listing:
+                wanted.gguf_files(model, listing)
+            raise _partial(named, last, lacking)
         info = retried(lambda wait: HfApi().model_info(model, revision=revision, files_metadata=True, timeout=wait))
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
         snapshot = hub_cache.snapshot_folder(model, str(info.sha), cache)
@@ -111,6 +126,12 @@ def begin(
             cached = None
         hub_cache.write_listing(snapshot, sizes)
         download = Download(model, revision, cache, progress, snapshot, sizes, cached)
+        if wanted.takes_gguf(sizes):
+            hub_cache.remove_abandoned(snapshot)
+            # A cache that is read-only is reported when something has to be written.
+            with suppress(OSError):
+                snapshot.mkdir(parents=True, exist_ok=True)
+            return download
         for name in files.small_files(sizes):
             download.fetch(name)
         hub_cache.remove_abandoned(snapshot)
@@ -122,7 +143,7 @@ def begin(
         # The Hub has confirmed this commit, and what could not be fetched is not needed for this start.
         if cached and cached == snapshot:
             return cached
-        return _fall_back(cached, error, explain(error, model, revision, cache), model)
+        return _fall_back(cached, error, explain(error, model, revision, cache, named), model)
     is_whole = not wanted.weights and (files.has_tokenizer(sizes) or not wanted.tokenizer)
     return download.finish([]) if is_whole and snapshot.exists() else download
 

@@ -81,12 +81,15 @@ def _status(error: BaseException) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
-def explain(error: BaseException, model: str, revision: str, cache: Path) -> Failure:
+def explain(error: BaseException, model: str, revision: str, cache: Path, named: str | None = None) -> Failure:
+    """`named` is the model with its GGUF type, if it has one."""
     error = _cause(error)
     status = _status(error)
     if isinstance(error, errors.OfflineModeIsEnabled):
         why = f"it is not a folder, {cache} has no complete copy of its revision {revision}, and HF_HUB_OFFLINE is set"
-        remedy = f"Unset HF_HUB_OFFLINE, or fill the cache first with: text-gen-server download-weights {model}"
+        remedy = (
+            f"Unset HF_HUB_OFFLINE, or fill the cache first with: text-gen-server download-weights {named or model}"
+        )
     elif isinstance(error, errors.HFValidationError):
         why, remedy = "it is neither a folder nor a valid Hub id", "Check the spelling"
     elif isinstance(error, errors.RevisionNotFoundError):

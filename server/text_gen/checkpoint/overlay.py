@@ -11,17 +11,18 @@ from text_gen.errors import Failure
 _TENSOR_SUFFIXES = (".safetensors", ".bin")
 
 
-def overlay(source: Path, target: Path, changes: Mapping[str, bytes | Path | None]) -> Path:
+def overlay(source: Path | None, target: Path, changes: Mapping[str, bytes | Path | None]) -> Path:
     """Makes `target` afresh. A change is a file's content, the file to link to, or None to leave it out."""
-    entries: dict[str, bytes | Path | None] = {path.name: path for path in source.iterdir()}
+    entries: dict[str, bytes | Path | None] = {path.name: path for path in source.iterdir()} if source else {}
     try:
         shutil.rmtree(target, ignore_errors=True)
         target.mkdir()
         for name, entry in (entries | dict(changes)).items():
-            if isinstance(entry, Path):
-                (target / name).symlink_to(entry)
-            elif entry is not None:
+            if isinstance(entry, bytes):
+                (target / name).parent.mkdir(exist_ok=True)
                 (target / name).write_bytes(entry)
+            elif entry:
+                (target / name).symlink_to(entry)
     except OSError as error:
         remedy = "Make room there, or set TMPDIR to another folder"
         raise Failure(f"Cannot write to {target}", error.strerror or str(error), remedy) from None
@@ -30,6 +31,9 @@ def overlay(source: Path, target: Path, changes: Mapping[str, bytes | Path | Non
 
 def with_weights_from(found: Found, folder: Path, scratch: Path) -> Found:
     """The model's index of weight files is used if `folder` has none. Its own tensors never are."""
+    if found.gguf_files:
+        why = f"{found.id} is a GGUF model, whose config and weights are in the same file"
+        raise Failure("--weights-cache-override cannot be used", why, "Leave it out, and give --model-id that file")
     folder = folder.absolute()
     given = list_or_refuse(folder, "Give --weights-cache-override a folder that holds the weight files")
     files.refuse_adapter(f"{folder} (--weights-cache-override)", given)

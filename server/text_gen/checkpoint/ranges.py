@@ -18,7 +18,7 @@ _SECONDS = 15
 _BUFFER_BYTES = 1 << 17
 
 
-class _NoRanges(Exception):
+class NoRanges(Exception):
     """The server will not give parts of this file. A download either works or explains why not."""
 
 
@@ -32,7 +32,7 @@ def read_header(model: str, commit: str, name: str, size: int) -> dict[str, Tens
         if file.suffix != ".safetensors":
             return {key: Tensor(entry.dtype, entry.shape) for key, entry in pickled.read_entries(file, stream).items()}
         tensors = HfApi().parse_safetensors_file_metadata(model, name, revision=commit, timeout=_SECONDS).tensors
-    except (_NoRanges, httpx.HTTPError):
+    except (NoRanges, httpx.HTTPError):
         return None
     except (errors.SafetensorsParsingError, TypeError, AttributeError) as error:
         raise damaged(file, f"it does not start with a safetensors header ({error})") from None
@@ -40,6 +40,18 @@ def read_header(model: str, commit: str, name: str, size: int) -> dict[str, Tens
     if end != size:
         raise damaged(file, f"it has {size} bytes, but its tensors end at byte {end}")
     return {key: Tensor.of_safetensors(info.dtype, info.shape) for key, info in tensors.items()}
+
+
+class HubFile:
+    """A GGUF file, whose errors name it by its repository."""
+
+    def __init__(self, model: str, commit: str, name: str, size: int) -> None:
+        self.path, self.size = Path(model, name), size
+        self._stream = io.BufferedReader(_RemoteFile(hf_hub_url(model, name, revision=commit), size))
+
+    def read(self, start: int, count: int) -> bytes:
+        self._stream.seek(start)
+        return self._stream.read(count)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -68,9 +80,9 @@ class _RemoteFile(io.RawIOBase):
                 is_part = reply.status_code == 206 and re.match(f"bytes {start}-", reply.headers["Content-Range"])
                 content = reply.read()[: end - start] if is_part else b""
         except Exception as error:
-            raise _NoRanges from error
+            raise NoRanges from error
         if not content:
-            raise _NoRanges
+            raise NoRanges
         buffer[: len(content)] = content
         self._position += len(content)
         return len(content)

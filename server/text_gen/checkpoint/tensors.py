@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from text_gen.checkpoint import files, pickled
+from text_gen.checkpoint.gguf.model import GgufModel
 from text_gen.checkpoint.text import damaged, open_file
 from text_gen.errors import Failure
 
@@ -91,7 +92,14 @@ def read_tensors(folder: Path, *, through_torch: bool = False) -> dict[str, Tens
     safetensors copies each slice for NumPy, but gives torch a view of the file. That is worth its import to a GPU.
     """
     names = files.weight_files(str(folder), files.list_folder(folder), folder)
+    if all(name.endswith(files.GGUF) for name in names):
+        return gguf_tensors(GgufModel.open(folder / name for name in names))
     return {name: tensor for file in names for name, tensor in read_header(folder / file, through_torch).items()}
+
+
+def gguf_tensors(model: GgufModel) -> dict[str, Tensor]:
+    """A quantized one has the name of its type, and only `formats/gguf.py` can read it."""
+    return {name: Tensor(view.dtype, view.shape, view) for name, view in model.views.items()}
 
 
 def read_header(file: Path, through_torch: bool = False) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from text_gen.checkpoint import files, kimi_tokenizer
 from text_gen.checkpoint.find import Found
+from text_gen.checkpoint.gguf.folder import Unpacked
 from text_gen.checkpoint.text import open_file, read_finite_json, read_json, read_json_object, read_text
 from text_gen.checkpoint.tokenizer_export import export
 from text_gen.checkpoint.tokenizer_settings import SETTINGS, with_settings
@@ -18,6 +19,10 @@ logger = logging.getLogger(__name__)
 
 def clean_tokenizer(found: Found, scratch: Path, *, trust_remote_code: bool) -> Path:
     """The model's own file if it and its settings are clean, else a copy in `scratch`."""
+    if isinstance(found, Unpacked):
+        if found.tokenizer_fault:
+            raise found.tokenizer_fault
+        return found.tokenizer
     files.require_tokenizer(found.id, found.present)
     copy = scratch / "tokenizer"
     if files.TOKENIZER not in found.present and files.TIKTOKEN not in found.present:
@@ -40,7 +45,9 @@ def clean_tokenizer(found: Found, scratch: Path, *, trust_remote_code: bool) -> 
 def copy_for_transformers(found: Found, copy: Path, *, trust_remote_code: bool) -> None:
     """The tokenizer's files with the same meaning, in the only encoding that transformers reads."""
     code = [name for name in files.small_files(found.present) if name.endswith(".py") and trust_remote_code]
-    names = (files.TOKENIZER, *files.OLDER_TOKENIZER, *files.TOKENIZER_SETTINGS, files.CONFIG, *code)
+    # By a config's type, transformers may pick a class whose rules are not those that a GGUF names.
+    config = () if isinstance(found, Unpacked) else (files.CONFIG,)
+    names = (files.TOKENIZER, *files.OLDER_TOKENIZER, *files.TOKENIZER_SETTINGS, *config, *code)
     _write(copy, _read(found, names))
 
 

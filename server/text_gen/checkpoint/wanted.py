@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from text_gen.checkpoint import files
+from text_gen.checkpoint.gguf import file_names
 from text_gen.errors import Failure
 
 _TOKENIZER = (files.TOKENIZER, *files.OLDER_TOKENIZER, *files.TOKENIZER_SETTINGS)
@@ -16,6 +17,22 @@ class Wanted:
     config: bool = True
     tokenizer: bool = True
     trust_remote_code: bool = False
+    # What follows the colon in `owner/name:Q4_K_M`.
+    gguf_type: str | None = None
+
+    def takes_gguf(self, names: Collection[str]) -> bool:
+        """Unless a type is named, only if those files have what is wanted in no other form."""
+        if self.gguf_type:
+            return True
+        lacks_tokenizer = self.tokenizer and not self.config and not files.has_tokenizer(names)
+        is_lacking = not files.has_weights(names) if self.weights else lacks_tokenizer
+        return is_lacking and any(name.lower().endswith(files.GGUF) for name in names)
+
+    def gguf_files(self, model: str, names: Collection[str], *, has_default: bool = True) -> tuple[str, ...]:
+        """Empty if the model is not to be taken from GGUF files."""
+        if not self.takes_gguf(names):
+            return ()
+        return tuple(file_names.choose(model, names, self.gguf_type, has_default=has_default))
 
     def runs_code(self, present: Collection[str]) -> bool:
         """A tokenizer's own code is needed only to make a `tokenizer.json`."""
@@ -23,7 +40,12 @@ class Wanted:
 
     def lacking(self, snapshot: Path, listing: Collection[str] | None) -> list[str]:
         """`listing` names all the commit's files. Without it, only those that every model has can be missed."""
-        present = files.list_folder(snapshot)
+        present = list_snapshot(snapshot)
+        if self.takes_gguf(listing or present):
+            try:
+                return [name for name in self.gguf_files("", listing or present) if name not in present]
+            except Failure:
+                return [f"a GGUF file of type {self.gguf_type}" if self.gguf_type else "a GGUF model"]
         if listing is None:
             lacking = [files.CONFIG] if self.config and files.CONFIG not in present else []
             lacking += [] if self.weights or not self.tokenizer or files.has_tokenizer(present) else [files.TOKENIZER]
@@ -43,3 +65,9 @@ class Wanted:
         if name.endswith(".py"):
             return self.runs_code(listing)
         return self.tokenizer if name in _TOKENIZER else self.config and not name.endswith(".index.json")
+
+
+def list_snapshot(snapshot: Path) -> set[str]:
+    """GGUF files may lie at any depth."""
+    deeper = (path for path in snapshot.glob(f"*/*/**/*{files.GGUF}") if path.exists())
+    return files.list_folder(snapshot) | {path.relative_to(snapshot).as_posix() for path in deeper}

@@ -8,7 +8,7 @@ from typing import cast
 
 from text_gen.checkpoint.config import Config
 from text_gen.errors import Failure
-from text_gen.formats import auto_round, awq, bitsandbytes, compressed_tensors, fp4, fp8, gptq, modelopt, settings
+from text_gen.formats import auto_round, awq, bitsandbytes, compressed_tensors, fp4, fp8, gguf, gptq, modelopt, settings
 from text_gen.formats.schemes import Scheme, Tensors, scheme_of
 from text_gen.layers import quantization
 from text_gen.layers.decoder import Decoder
@@ -24,6 +24,8 @@ READERS: dict[str, Callable[[Config], Sequence[Scheme]]] = {
     "compressed-tensors": compressed_tensors.read,
     "fbgemm_fp8": fp8.read_fbgemm,
     "fp8": modelopt.read_fp8,
+    # Its tensors say their own types.
+    "gguf": lambda _: (),
     "gptq": gptq.read,
     "modelopt": modelopt.read,
     "mxfp4": fp4.read_mxfp4,
@@ -72,6 +74,8 @@ def choose_weights(
     schemes, method = stored_schemes(config, quantize), stored_format(config)
     if method is None:
         return quantization.rounded(whole, ROUNDINGS[quantize]) if quantize else {}
+    if method == "gguf":
+        return gguf.weights(tensors or {})
     if not schemes:
         return {}
     if tensors is None:

@@ -139,6 +139,9 @@ def _read(config: Config, rope: Config, head_size: int, *, partial: bool = False
             return _slow_down(plain, _factor(rope), 1 - _ramp(turns, low, high))
         case "yarn":
             return _yarn(plain, rope, theta, original)
+        case "longrope" if rope.has("long_factor") and rope.fields["long_factor"] == rope.fields.get("short_factor"):
+            # Nothing switches. This is how a GGUF's divisors are written.
+            return replace(_longrope(plain, rope, original), length_scaling=None, long_frequencies=None)
         case "longrope" | "proportional":
             raise rope.not_native(kind_field)
     raise rope.invalid(kind_field, f"one of {', '.join(KINDS)}")

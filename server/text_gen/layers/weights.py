@@ -1,5 +1,6 @@
 """Descriptions of weights: where they are stored, and which part a rank takes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
@@ -47,6 +48,13 @@ class Weight(Protocol):
 
     def read(self, piece: "Piece", tensors: Mapping[str, Tensor], dtype: str) -> Values:
         """Reads only that piece, in `piece.form`, and loses nothing. Floats are converted to `dtype`."""
+
+
+class MixedRows(ABC):
+    """A `Weight` whose form differs from row to row. No piece has rows of two forms."""
+
+    @abstractmethod
+    def form_of(self, rows: range) -> Form: ...
 
 
 @dataclass(frozen=True)
@@ -129,7 +137,8 @@ class Piece:
 
     @property
     def form(self) -> Form:
-        form = self.linear.weight.form
+        weight = self.linear.weight
+        form = weight.form_of(self.outputs) if isinstance(weight, MixedRows) else weight.form
         return form.starting_at(self.inputs.start) if isinstance(form, Groupwise) and self.inputs else form
 
     def take_outputs(self, part: range) -> "Piece":

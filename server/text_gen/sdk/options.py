@@ -84,7 +84,9 @@ class Plan:
 
 
 def default_name(model: str) -> str:
-    return f"{Path(model).resolve().name if Path(model).is_dir() else model}-mii-deployment"
+    # A file keeps its own name, since in the Hub's cache it is a link to a hash.
+    path = Path(model)
+    return f"{path.resolve().name if path.is_dir() else path.name if path.is_file() else model}-mii-deployment"
 
 
 def merged(*sources: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -100,7 +102,7 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
     given = dict(given)
     configured = given.pop("model_name_or_path", None)
     if not (model := os.fspath(model or configured or "")):
-        raise TypeError("Give a model: a Hub id or a folder")
+        raise TypeError("Give a model: a Hub id, a folder or a GGUF file")
     check_names(given, {*Options.__annotations__, *_UNUSED})
     if unused := sorted(_UNUSED & given.keys()):
         warnings.warn(f"text-gen has no use for {', '.join(unused)}", stacklevel=3)

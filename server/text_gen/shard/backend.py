@@ -14,6 +14,7 @@ from text_gen.backends.loading import Loader, Progress
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import Tensor, read_tensors
 from text_gen.checkpoint.wrappers import text_config
+from text_gen.formats import gguf
 from text_gen.layers import layout
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.split import Rank
@@ -46,7 +47,8 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
         from text_gen.backends.torch.weights import Weights
 
         device, collectives = _claim_device(options, rank)
-        dtype, fill = device.choose_dtype(loader.stored_dtype, options.dtype), partial(Weights.load, loader=loader)
+        dtype = device.choose_dtype(gguf.stored_dtype(config, loader.stored_dtype), options.dtype)
+        fill = partial(Weights.load, loader=loader)
         return load_native(
             model,
             fill,
