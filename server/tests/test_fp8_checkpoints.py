@@ -187,18 +187,16 @@ def test_the_spellings_of_a_scale_for_each_tensor(tmp_path, settings, own_file, 
 @pytest.mark.parametrize("rank", [Rank(), Rank(0, 2), Rank(1, 2)], ids=str)
 def test_no_weight_is_rounded_again_and_the_plan_has_their_size(saved, rank):
     model, expected = describe(saved[0], rank), load_file(saved[1] / "model.safetensors")
-    weights, on_gpu, on_cpu = Weights(model, torch.bfloat16, torch.device("cpu")), 0, 0
+    weights, held = Weights(model, torch.bfloat16, torch.device("cpu")), 0
     weights.load(Loader(model, arranged(saved[0])))
     for matrix in find_all(Matrix, model):
         weight = weights.linears[matrix].weight
         parts = [expected[f"{one.linear.name}.weight"][one.outputs][:, one.inputs] for one in matrix.pieces]
         assert torch.equal(weight.to(torch.float32), torch.cat(parts))
-        on_gpu += weight.codes.nbytes + weight.scales.nbytes if isinstance(weight, Float8) else weight.nbytes
-        on_cpu += 4 * matrix.size if isinstance(weight, Float8) else weight.nbytes
-    for device, held in ((True, on_gpu), (False, on_cpu)):
-        plan = plan_of(saved[0], shards=rank.count, on_gpu=device)
+        held += weight.codes.nbytes + weight.scales.nbytes if isinstance(weight, Float8) else weight.nbytes
+    for on_gpu in (True, False):
+        plan = plan_of(saved[0], shards=rank.count, on_gpu=on_gpu)
         assert (plan.dtype, plan.shards[rank.index].weight_bytes) == ("bfloat16", held)
-        assert ("holds FP8 weights in float32" in str(plan)) != device
 
 
 def test_rows_share_a_scale_only_where_the_blocks_stay_whole(saved):

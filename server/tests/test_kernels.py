@@ -13,7 +13,7 @@ from text_gen.backends.base import Batch
 from text_gen.backends.cpu import instruction_set
 from text_gen.backends.cpu.cache import BLOCK_SIZE, CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.recorder import Recorder, Weights
-from text_gen.backends.loading import IntegerValues, MatrixValues, NormValues
+from text_gen.backends.loading import MatrixValues, NormValues
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
@@ -27,7 +27,7 @@ from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.backends.torch.weights import Weights as TorchWeights
 from text_gen.checkpoint.tensors import FLOATS
 from text_gen.layers.cache import CacheFormat, CacheLayout
-from text_gen.layers.forms import IntegerRows, Integers, groups
+from text_gen.layers.forms import Integers
 from text_gen.layers.ops import Heads, QueryScaling
 from text_gen.layers.rope import Rope
 from text_gen.layers.vectors import Vector
@@ -52,8 +52,8 @@ class Harness:
     def random(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
 
-    def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, bits=None, rotated=True, **epilogue):
-        weight = Dense(Integers(bits, rotated)) if bits else Dense()
+    def matrix(self, outputs, inputs, dtype="bfloat16", bias=False, bits=None, **epilogue):
+        weight = Dense(Integers(bits)) if bits else Dense()
         matrix = Matrix((Linear("weights", outputs, inputs, bias, weight=weight).whole(),), **epilogue)
         values = (self.random(outputs, inputs) / np.float32(max(inputs, 1) ** 0.5)).astype(dtype)
         self.matrices[matrix] = MatrixValues.of([values], self.random(outputs) if bias else None)
@@ -140,16 +140,8 @@ def test_weights_are_quantized_to_the_bit_as_torch_does_it(harness, dtype, bits,
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(75, 53), (40, 0), (0, 40)])
 @pytest.mark.parametrize("bits", [8, 4])
-@pytest.mark.parametrize("is_stored", [False, True])
-def test_quantized_product_with_every_part_of_the_epilogue(harness, outputs, inputs, bits, is_stored):
-    matrix = harness.matrix(
-        2 * outputs, inputs, "float32", bias=True, bits=bits, rotated=not is_stored, activation="silu", gated=True
-    )
-    if is_stored:
-        levels = harness.rng.integers(256, size=(2 * outputs, matrix.form.row_bytes(inputs)), dtype=np.uint8)
-        scales = (harness.random(2 * outputs, groups(inputs)) / 2 ** (bits + 2)).astype("bfloat16")
-        parts = [IntegerRows(levels[rows], scales[rows]) for rows in (slice(9), slice(9, None))]
-        harness.matrices[matrix] = IntegerValues(parts, harness.matrices[matrix].bias)
+def test_quantized_product_with_every_part_of_the_epilogue(harness, outputs, inputs, bits):
+    matrix = harness.matrix(2 * outputs, inputs, "float32", bias=True, bits=bits, activation="silu", gated=True)
     operands = harness.random(29, inputs), harness.random(29, outputs)
     actual = harness.record(lambda ops, x, y: ops.linear(x, matrix, y), [inputs, outputs]).replay(None, *operands)
     # Activations are rounded to one part in 32258 of their group's largest.

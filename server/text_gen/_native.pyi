@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from text_gen.backends.base import Batch
+from text_gen.backends.cpu.packing import RowBytes
 from text_gen.backends.loading import NormValues
 from text_gen.layers import forms, weights
+from text_gen.layers.groupwise import Groupwise
 from text_gen.sampling.types import Ids, SamplerOutput, SamplingParams
 
 _Floats = NDArray[np.float32]
@@ -61,14 +63,26 @@ class Matrix:
         form: forms.Integers | None = None,
     ) -> None: ...
     @staticmethod
-    def of_integers(
+    def of_groupwise(
         cpu: Cpu,
-        parts: Sequence[tuple[NDArray[np.uint8], NDArray[np.uint16]]],
+        form: Groupwise,
+        parts: Sequence[RowBytes],
         inputs: int,
-        bits: int,
+        block_indices: NDArray[np.uint32] | None,
         bias: Sequence[float] | None,
         epilogue: weights.Matrix,
     ) -> Matrix: ...
+    @staticmethod
+    def of_fp8(
+        cpu: Cpu,
+        block: int,
+        parts: Sequence[RowBytes],
+        inputs: int,
+        bias: Sequence[float] | None,
+        epilogue: weights.Matrix,
+    ) -> Matrix: ...
+    @staticmethod
+    def of_parts(parts: Sequence[Matrix], bias: Sequence[float] | None, epilogue: weights.Matrix) -> Matrix: ...
 
 @final
 class Group:

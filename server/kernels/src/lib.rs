@@ -14,6 +14,7 @@ mod experts;
 mod fields;
 mod group;
 mod group_norm;
+mod groupwise;
 #[cfg(target_arch = "x86_64")]
 mod int16;
 mod kernel;
@@ -44,6 +45,7 @@ pub use cache::{BlockPool, Placement};
 pub use element::{Dtype, Element};
 pub use fields::{Field, Fields};
 pub use group::Group;
+pub use groupwise::{BitPlane, ByteArray, Groupwise, GroupwiseRows, Levels};
 pub use half::{bf16, f16};
 pub use kernel::Kernel;
 pub use math::Activation;
@@ -51,7 +53,7 @@ pub use matmul::{Epilogue, Matrix};
 pub use norm::Norm;
 pub use operations::kernel;
 pub use program::{Index, Op, Program, Value};
-pub use quantized::{Bits, IntegerDots, IntegerRow};
+pub use quantized::{Bits, IntegerDots};
 pub use simd::Isa;
 
 /// Whether bfloat16 matrices can be multiplied as 16-bit integers beside `isa`.
@@ -79,6 +81,8 @@ pub struct Cpu {
     weights: memory::Arena,
     /// The left side of the current matrix product, if it is too large for each thread to have its own.
     packed_input: memory::Buffer,
+    /// The products of the parts of mixed matrices.
+    part_sums: memory::Buffer,
 }
 
 impl Cpu {
@@ -95,6 +99,7 @@ impl Cpu {
             pool,
             weights: memory::Arena::default(),
             packed_input: memory::Buffer::default(),
+            part_sums: memory::Buffer::default(),
         })
     }
 

@@ -10,6 +10,7 @@ use pyo3::{
     exceptions::PyValueError,
     prelude::*,
 };
+use text_gen_kernels::ByteArray;
 
 pub fn values<T: Element>(buffer: &PyBuffer<T>) -> PyResult<&[T]> {
     if buffer.item_count() == 0 {
@@ -51,4 +52,24 @@ pub fn rows<T: Element>(buffer: &PyBuffer<T>) -> PyResult<Vec<&[T]>> {
         unsafe { slice::from_raw_parts(buffer.buf_ptr().byte_offset(index as isize * row_stride).cast(), width) }
     };
     Ok((0..count).map(row).collect())
+}
+
+/// A three-dimensional array whose last dimension is contiguous. The others may have any strides.
+pub fn bytes(buffer: &PyBuffer<u8>) -> PyResult<ByteArray<'_>> {
+    let (&[rows, items, size], &[row_stride, item_stride, stride]) = (buffer.shape(), buffer.strides()) else {
+        return Err(PyValueError::new_err("the array does not have three dimensions"));
+    };
+    let (shape, strides) = ([rows, items, size], [row_stride, item_stride]);
+    if buffer.item_count() == 0 {
+        return Ok(ByteArray { bytes: &[], start: 0, shape, strides: [0; 2] });
+    }
+    if size > 1 && stride != 1 {
+        return Err(PyValueError::new_err("the array's last dimension is not contiguous"));
+    }
+    let reaches = [(rows - 1) as isize * row_stride, (items - 1) as isize * item_stride];
+    let start: usize = reaches.iter().map(|&reach| reach.min(0).unsigned_abs()).sum();
+    let len = reaches.iter().map(|reach| reach.unsigned_abs()).sum::<usize>() + size;
+    // SAFETY: these are the array's lowest byte and its highest, and all of an array is in one allocation.
+    let bytes = unsafe { slice::from_raw_parts(buffer.buf_ptr().cast::<u8>().sub(start), len) };
+    Ok(ByteArray { bytes, start, shape, strides })
 }

@@ -8,10 +8,13 @@ use std::{
 
 use pyo3::{buffer::PyBuffer, exceptions::PyValueError, prelude::*};
 use text_gen_kernels::{
-    self as kernels, Activation, Bf16Dots, Bits, Dtype, Epilogue, IntegerDots, IntegerRow, Isa, bf16, f16,
+    self as kernels, Activation, Bf16Dots, Bits, Dtype, Epilogue, Groupwise, IntegerDots, Isa, bf16, f16,
 };
 
-use crate::arrays;
+use crate::{
+    arrays,
+    groupwise::{GroupwiseForm, RowsFields},
+};
 
 /// The names of the instruction sets that this processor has, fastest first.
 #[pyfunction]
@@ -45,7 +48,7 @@ fn lacks(name: &str) -> PyErr {
     PyValueError::new_err(format!("this processor has no {name}"))
 }
 
-fn parse_dtype(name: &str) -> PyResult<Dtype> {
+pub fn parse_dtype(name: &str) -> PyResult<Dtype> {
     match name {
         "float32" => Ok(Dtype::F32),
         "float16" => Ok(Dtype::F16),
@@ -146,26 +149,53 @@ impl Matrix {
         }
     }
 
-    /// Packs rows that are quantized already. Each part is its levels, and the bits of its bfloat16 scales.
+    /// Packs rows that a checkpoint has quantized, one part after another.
     #[staticmethod]
-    fn of_integers(
+    fn of_groupwise(
         cpu: &Bound<'_, Cpu>,
-        parts: Vec<(PyBuffer<u8>, PyBuffer<u16>)>,
+        form: GroupwiseForm,
+        parts: Vec<RowsFields>,
         inputs: usize,
-        bits: u32,
+        block_indices: Option<PyBuffer<u32>>,
         bias: Option<Vec<f32>>,
         epilogue: EpilogueFields,
     ) -> PyResult<Self> {
-        let (bits, epilogue) = (parse_bits(bits)?, epilogue.with_bias(bias)?);
-        let mut rows = Vec::new();
-        for (levels, scales) in &parts {
-            let pairs = arrays::rows(levels)?.into_iter().zip(arrays::rows(scales)?);
-            rows.extend(pairs.map(|(levels, scales)| IntegerRow { levels, scales: bytemuck::cast_slice(scales) }));
-        }
-        let matrix =
-            cpu.get().run(cpu.py(), |cpu| kernels::Matrix::pack_integers(cpu, &rows, inputs, bits, epilogue))?;
-        Ok(Self(Arc::new(matrix)))
+        let indices = block_indices.as_ref().map(arrays::values).transpose()?;
+        pack_stored(cpu, form.parse()?, &parts, inputs, indices, epilogue.with_bias(bias)?)
     }
+
+    /// As `of_groupwise`. Each `block` inputs have a float32 scale.
+    #[staticmethod]
+    fn of_fp8(
+        cpu: &Bound<'_, Cpu>,
+        block: usize,
+        parts: Vec<RowsFields>,
+        inputs: usize,
+        bias: Option<Vec<f32>>,
+        epilogue: EpilogueFields,
+    ) -> PyResult<Self> {
+        pack_stored(cpu, Groupwise::fp8(block), &parts, inputs, None, epilogue.with_bias(bias)?)
+    }
+
+    /// Stacks matrices of several forms, which have no epilogue of their own.
+    #[staticmethod]
+    fn of_parts(parts: Vec<Bound<'_, Self>>, bias: Option<Vec<f32>>, epilogue: EpilogueFields) -> PyResult<Self> {
+        let parts = parts.iter().map(|part| Arc::clone(&part.get().0)).collect();
+        Ok(Self(Arc::new(kernels::Matrix::mixed(parts, epilogue.with_bias(bias)?))))
+    }
+}
+
+fn pack_stored(
+    cpu: &Bound<'_, Cpu>,
+    form: Groupwise,
+    parts: &[RowsFields],
+    inputs: usize,
+    indices: Option<&[u32]>,
+    epilogue: Epilogue,
+) -> PyResult<Matrix> {
+    let parts = parts.iter().map(RowsFields::view).collect::<PyResult<Vec<_>>>()?;
+    let pack = |cpu: &mut _| kernels::Matrix::pack_groupwise(cpu, form, &parts, inputs, indices, epilogue);
+    Ok(Matrix(Arc::new(cpu.get().run(cpu.py(), pack)?)))
 }
 
 fn parse_bits(bits: u32) -> PyResult<Bits> {

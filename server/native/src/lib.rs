@@ -2,6 +2,7 @@
 
 mod arrays;
 mod device;
+mod groupwise;
 mod program;
 mod sampling;
 

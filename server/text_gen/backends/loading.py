@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from text_gen.backends.head_norms import balancing_factors
 from text_gen.checkpoint.tensors import FLOATS, Tensor, item_bytes, weights_mismatch
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import Floats, Fp8, Fp8Rows, IntegerRows, Mixed
+from text_gen.layers.forms import Floats, Fp8, Fp8Rows, Mixed
 from text_gen.layers.groupwise import Groupwise, GroupwiseRows
 from text_gen.layers.latent import HeadMatrix
 from text_gen.layers.ops import Heads
@@ -40,20 +40,9 @@ class MatrixValues:
 
 
 @dataclass(frozen=True)
-class IntegerValues:
-    """A matrix that the checkpoint has quantized already."""
-
-    parts: list[IntegerRows]
-    bias: NDArray[np.float32] | None
-
-
-@dataclass(frozen=True)
 class Fp8Values:
     parts: list[Fp8Rows]
     bias: NDArray[np.float32] | None
-
-    def widened(self) -> MatrixValues:
-        return MatrixValues.of([part.widened() for part in self.parts], self.bias)
 
 
 @dataclass(frozen=True)
@@ -69,7 +58,7 @@ class MixedValues:
     bias: NDArray[np.float32] | None
 
 
-LoadedValues = MatrixValues | IntegerValues | GroupwiseValues | Fp8Values | MixedValues
+LoadedValues = MatrixValues | GroupwiseValues | Fp8Values | MixedValues
 
 
 @dataclass(frozen=True)
@@ -143,9 +132,7 @@ class Loader:
         parts = [part.widened() if isinstance(part, Fp8Rows | GroupwiseRows) else part for part in stored]
         if isinstance(matrix, HeadMatrix):
             parts = [matrix.arrange(parts[0], dtype)]
-        if floats := [part for part in parts if isinstance(part, np.ndarray)]:
-            return MatrixValues.of(floats, bias)
-        return IntegerValues([part for part in parts if isinstance(part, IntegerRows)], bias)
+        return MatrixValues.of(parts, bias)
 
     def _bias(self, piece: Piece) -> NDArray[np.float32]:
         if not piece.adds_bias:

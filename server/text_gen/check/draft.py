@@ -58,7 +58,7 @@ def _add(model: Share, draft: Share) -> Share:
         parameters=model.parameters + draft.parameters,
         cache=[*model.cache, *map(without_window, dict.fromkeys(draft.cache))],
         quantized_bytes=model.quantized_bytes + draft.quantized_bytes,
-        widening_bytes=model.widening_bytes + draft.widening_bytes,
+        widened_parameters=model.widened_parameters + draft.widened_parameters,
         exact_parameters=model.exact_parameters + draft.exact_parameters,
     )
 

@@ -92,7 +92,8 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
     shares, on_kernels = needs.shares(options.shards, options.quantize), needs.is_native and not options.on_gpu
     weights = [round(share.parameters * weight_item) + share.quantized_bytes for share in shares]
     if on_kernels:
-        weights = [own + share.widening_bytes for own, share in zip(weights, shares, strict=True)]
+        extra = (round(share.widened_parameters * (4 - weight_item)) for share in shares)
+        weights = [own + more for own, more in zip(weights, extra, strict=True)]
         cache_dtype = options.kv_cache_dtype or cpu_dtype(options.dtype, needs_float32=shares[0].needs_float32)
         caches = [cpu_cache_layout(share.cache, cache_dtype) for share in shares]
     else:

@@ -17,7 +17,7 @@ from text_gen.formats import gguf
 from text_gen.layers import layout
 from text_gen.layers.cache import CacheSpec
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import Floats, Fp8
+from text_gen.layers.forms import Floats, Mixed
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import count_matrices
 from text_gen.models.shared_keys import own_classes
@@ -26,7 +26,6 @@ from text_gen.options import CheckOptions, Quantize
 
 NATIVE = "native"
 _DEQUANTIZED = "no saving from quantization: the weights are widened to floats as they load"
-_WIDENED = "a CPU holds FP8 weights in float32, at four times their size in the files"
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,8 @@ class Share:
     cache: Sequence[CacheSpec]
     quantized_bytes: int = 0
     needs_float32: bool = False
-    # What the CPU's kernels take on top of that, since they hold FP8 weights in float32.
-    widening_bytes: int = 0
+    # Those of `parameters` that a CPU holds in float32 whatever the type, since they are widened from a quantized form.
+    widened_parameters: int = 0
     # Those of `parameters` that a GPU holds in float32 whatever the type, such as routers.
     exact_parameters: int = 0
 
@@ -145,7 +144,6 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
         shares,
         faults,
         notes,
-        limits=[_WIDENED] if whole.quantization == "fp8" and not options.on_gpu else [],
         quantization=whole.quantization,
         can_quantize=not formats.stored_format(config),
         uses_mtp=uses_mtp,
@@ -159,17 +157,15 @@ def _awaits_values(config: Config, stored: Mapping[str, Tensor] | None) -> bool:
 
 def _share(part: Decoder) -> Share:
     matrices = count_matrices(part).items()
+    held = ((own, copies) for one, copies in matrices for own in (one.parts if isinstance(one.form, Mixed) else [one]))
+    floats = [(matrix, copies) for matrix, copies in held if isinstance(matrix.form, Floats)]
     return Share(
-        sum(copies * matrix.size for matrix, copies in matrices if isinstance(matrix.form, Floats)),
+        sum(copies * matrix.size for matrix, copies in floats),
         part.cache_specs(),
         sum(copies * matrix.nbytes(float_bytes=0) for matrix, copies in matrices),
         part.needs_float32,
-        sum(
-            copies * (4 * matrix.size - matrix.nbytes(float_bytes=2))
-            for matrix, copies in matrices
-            if isinstance(matrix.stored_form, Fp8)
-        ),
-        sum(copies * matrix.size for matrix, copies in matrices if matrix.exact and isinstance(matrix.form, Floats)),
+        sum(copies * matrix.size for matrix, copies in floats if matrix.form != matrix.stored_form),
+        sum(copies * matrix.size for matrix, copies in floats if matrix.exact),
     )
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from text_gen.layers.groupwise import Groupwise, GroupwiseRows
 
-# The fewest weights along a row that share a scale in memory. A file's larger groups repeat their scale.
+# The fewest weights along a row that share a scale in `Integers`.
 GROUP = 32
 _LARGEST_GROUP = 128
 # The side of a block of FP8 weights that share a scale.
@@ -36,13 +36,13 @@ class Floats:
 
 @dataclass(frozen=True)
 class Integers:
-    """Integers of 4 or 8 bits, with a bfloat16 scale for each group and a float32 scale for each input."""
+    """What `--quantize` rounds to: 4 or 8 bits, with a bfloat16 scale for each group and a float32 one for each input.
+
+    Each group is held as its Hadamard transform, and 4 bits choose from a table of levels.
+    """
 
     bits: int
-    # Each group is held as its Hadamard transform, and 4 bits choose from a table of levels. That is how `--quantize`
-    # rounds. A checkpoint's own integers are plain and signed.
-    rotated: bool = True
-    # The CPU rounds activations to 16 bits and not 8. It always does so for weights that are not rotated.
+    # The CPU rounds activations to 16 bits and not 8.
     wide_inputs: bool = False
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class Integers:
         return outputs * (self.row_bytes(inputs) + 2 * self.row_scales(inputs)) + 4 * inputs
 
     def group(self, inputs: int) -> int:
-        return math.gcd(groups(inputs) * GROUP, _LARGEST_GROUP) if self.rotated else GROUP
+        return math.gcd(groups(inputs) * GROUP, _LARGEST_GROUP)
 
     def row_scales(self, inputs: int) -> int:
         return -(-inputs // self.group(inputs))
@@ -62,18 +62,8 @@ class Integers:
 
 
 @dataclass(frozen=True)
-class IntegerRows:
-    """Rows that are in the form of `Integers` already, and not rotated. The scales of their inputs are 1."""
-
-    # `(outputs, row_bytes)`, in two's complement. With 4 bits, the low half of a byte comes first.
-    levels: NDArray[np.uint8]
-    # bfloat16, `(outputs, groups)`.
-    scales: NDArray[Any]
-
-
-@dataclass(frozen=True)
 class Fp8:
-    """Floats of 8 bits (e4m3) with float32 scales. The CPU's kernels have no such form, and take their products."""
+    """Floats of 8 bits (e4m3) with float32 scales."""
 
     # How many rows share their scales: 1 or `FP8_BLOCK`.
     block_outputs: int = 1
@@ -131,4 +121,4 @@ class Mixed:
 
 Form = Floats | Integers | Groupwise | Fp8 | Mixed
 # What a reader yields. Floats are `(outputs, inputs)` with contiguous rows, and a back end rounds them if need be.
-Values = NDArray[Any] | IntegerRows | GroupwiseRows | Fp8Rows
+Values = NDArray[Any] | GroupwiseRows | Fp8Rows

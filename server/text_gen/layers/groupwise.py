@@ -15,6 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 SMALLEST_BLOCK, LARGEST_BLOCK = 16, 256
+# Back ends hold a row's codes in whole chunks of this many.
+_CHUNK = 32
 # The values of FP4 (e2m1), doubled so that they are integers. Scales are halved to match.
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
@@ -60,7 +62,11 @@ class Groupwise:
         padded = -(-inputs // self.block) * self.block
         floats = (4 if self.scale_dtype == "float32" else 2) * (1 + self.offsets)
         multipliers = padded // self.group * (1 + self.offsets) * self.multiplier_bits // 8 if self.group else 0
-        row = padded * self.bits // 8 + self.blocks(inputs) * (floats + self.zero_points) + multipliers
+        row = (
+            -(-padded // _CHUNK) * _CHUNK * self.bits // 8
+            + self.blocks(inputs) * (floats + self.zero_points)
+            + multipliers
+        )
         return outputs * (row + 4 * self.row_scales) + 4 * inputs * bool(self.scattered_blocks)
 
     def starting_at(self, first: int) -> "Groupwise":

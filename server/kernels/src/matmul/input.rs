@@ -1,6 +1,6 @@
 //! The left side of a product. A norm is applied as its rows are packed, which saves a trip through memory.
 
-use std::ops::Range;
+use std::{ops::Range, ptr};
 
 use crate::{Norm, simd::Simd};
 
@@ -31,6 +31,12 @@ impl<'a> Input<'a> {
 
     pub fn with_precise_rows(self, precise_rows: &'a [usize]) -> Self {
         Self { precise_rows, ..self }
+    }
+
+    /// Whether both are the very same rows.
+    pub(super) fn is(&self, other: &Self) -> bool {
+        let addresses = |x: &Self| (ptr::from_ref(x.values), x.norm.map(ptr::from_ref), x.indices.map(ptr::from_ref));
+        self.rows == other.rows && addresses(self) == addresses(other)
     }
 
     pub(super) fn precise_in(&self, rows: &Range<usize>) -> &'a [usize] {

@@ -7,8 +7,7 @@ use crate::{
     Bits, Cpu, Element,
     memory::{Disjoint, Region, Scratch},
     quantized::{
-        BLOCK, Blocks, Coding, IntegerDots, IntegerRow, SEGMENT, dispatch_integers, input_scales, largest_group,
-        rotate, round_group, with_group,
+        Blocks, Coding, IntegerDots, dispatch_integers, input_scales, largest_group, rotate, round_group, with_group,
     },
     simd::{Portable, dispatch},
 };
@@ -16,8 +15,7 @@ use crate::{
 pub struct IntegerPanels {
     pub bytes: Region,
     pub blocks: Blocks,
-    /// Only rotated weights have them.
-    pub input_scales: Option<Vec<f32>>,
+    pub input_scales: Vec<f32>,
     /// Whether activations take two bytes even when the arithmetic need not be exact.
     pub has_wide_inputs: bool,
 }
@@ -27,10 +25,8 @@ impl IntegerPanels {
         with_group!(self.blocks.group, |GROUP| for (group, out) in out.chunks_mut(GROUP).enumerate() {
             let mut values = [0.0; GROUP];
             self.blocks.read(self.bytes.get(), [panel, column, group], &mut values);
-            if let Some(scales) = &self.input_scales {
-                rotate(Portable, &mut values);
-                values.iter_mut().zip(&scales[group * GROUP..]).for_each(|(value, scale)| *value *= scale);
-            }
+            rotate(Portable, &mut values);
+            values.iter_mut().zip(&self.input_scales[group * GROUP..]).for_each(|(value, scale)| *value *= scale);
             out.copy_from_slice(&values[..out.len()]);
         });
     }
@@ -64,42 +60,7 @@ impl Matrix {
                     unsafe { round_row(dots, &blocks, to, panel, column, row) };
                 }
             })?;
-            Ok(Storage::Integers(IntegerPanels { bytes, blocks, input_scales: Some(scales), has_wide_inputs: false }))
-        })
-    }
-
-    /// Packs rows that are quantized already, and changes no value.
-    pub fn pack_integers(
-        cpu: &mut Cpu,
-        rows: &[IntegerRow],
-        inputs: usize,
-        bits: Bits,
-        epilogue: Epilogue,
-    ) -> io::Result<Self> {
-        let count = inputs.div_ceil(BLOCK);
-        assert!(
-            rows.iter().all(|row| row.scales.len() == count && row.levels.len() * 8 == count * BLOCK * bits as usize)
-        );
-        // The file's own groups are found again, since larger ones are quicker.
-        let mut group = largest_group(inputs);
-        for row in rows {
-            while !row.scales.chunks(group / BLOCK).all(|run| run.iter().all(|one| one.to_bits() == run[0].to_bits())) {
-                group /= 2;
-            }
-        }
-        Self::from_panels(cpu, rows, inputs, epilogue, |cpu, panels| {
-            let blocks = Blocks::new(Coding::uniform(bits), group, inputs, cpu.isa.panel(), panels.len());
-            let bytes = pack(cpu, &blocks, |panel, to, _| {
-                let codes = &mut [0; SEGMENT][..group];
-                for (column, row) in panels[panel].iter().enumerate() {
-                    for (index, &scale) in row.scales.iter().step_by(group / BLOCK).enumerate() {
-                        row.read_codes(index * group, bits, codes);
-                        // SAFETY: each panel has one task.
-                        unsafe { blocks.write(to, [panel, column, index], scale, codes) };
-                    }
-                }
-            })?;
-            Ok(Storage::Integers(IntegerPanels { bytes, blocks, input_scales: None, has_wide_inputs: true }))
+            Ok(Storage::Integers(IntegerPanels { bytes, blocks, input_scales: scales, has_wide_inputs: false }))
         })
     }
 

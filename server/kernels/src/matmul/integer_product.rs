@@ -85,14 +85,11 @@ impl<'a> Product<'a> {
                 for (segment, values) in values.chunks(SEGMENT).enumerate() {
                     let mut padded = [0.0; SEGMENT];
                     let groups = &mut padded.as_chunks_mut::<GROUP>().0[..values.len().div_ceil(GROUP)];
-                    if let Some(scales) = &self.panels.input_scales {
-                        let terms = groups.as_flattened_mut().iter_mut().zip(values).zip(&scales[segment * SEGMENT..]);
-                        terms.for_each(|((to, value), scale)| *to = value * scale);
-                        for group in &mut *groups {
-                            rotate(integers, group);
-                        }
-                    } else {
-                        groups.as_flattened_mut()[..values.len()].copy_from_slice(values);
+                    let scales = &self.panels.input_scales[segment * SEGMENT..];
+                    let terms = groups.as_flattened_mut().iter_mut().zip(values).zip(scales);
+                    terms.for_each(|((to, value), scale)| *to = value * scale);
+                    for group in &mut *groups {
+                        rotate(integers, group);
                     }
                     let first = (segment * self.pairs() + pair) * pair_lines;
                     // SAFETY: each pair has lines of its own, and one task.

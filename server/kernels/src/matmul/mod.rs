@@ -1,16 +1,18 @@
 //! Linear layers: weights packed once into panels, and their product with a batch of rows.
 
 mod division;
+mod groupwise_product;
 mod input;
 #[cfg(target_arch = "x86_64")]
 mod int16_product;
 mod integer_matrix;
 mod integer_product;
+mod mixed;
 mod output;
 mod plan;
 mod product;
 
-use std::io;
+use std::{io, mem, sync::Arc};
 
 pub(crate) use self::input::Input;
 use self::{integer_matrix::IntegerPanels, output::Output, product::Floats};
@@ -20,6 +22,7 @@ use crate::{
     Activation, Bf16Dots, Bits, Cpu, Dtype, Element, bf16,
     bfloat16::{Bf16Panels, dispatch_dots},
     element::with_element,
+    groupwise::GroupwisePanels,
     memory::{Disjoint, LINE, Region},
     tile::{Order, STREAMS},
 };
@@ -41,6 +44,9 @@ enum Storage {
     #[cfg(target_arch = "x86_64")]
     Int16(Int16Panels),
     Integers(IntegerPanels),
+    Groupwise(GroupwisePanels),
+    /// No panels, but a matrix for each run of rows that have one form.
+    Mixed(Vec<Arc<Matrix>>),
 }
 
 /// `out = epilogue(x * matrix) + residual`.
@@ -53,9 +59,23 @@ pub(crate) struct Product<'a> {
 
 /// Computes independent products, such as those of the chosen experts, in one parallel loop for each kind of storage.
 pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item = Product<'a>>) {
-    let products: Vec<_> = products.into_iter().collect();
+    let (mixed, products): (Vec<_>, Vec<_>) = products.into_iter().partition(|one| !one.matrix.parts().is_empty());
+    if mixed.is_empty() {
+        return multiply_panels(cpu, products);
+    }
+    assert!(mixed.iter().all(|one| one.out.len() == one.x.rows * one.matrix.outputs));
+    let mut buffer = mem::take(&mut cpu.part_sums);
+    let sums = buffer.floats(mixed::sums_len(&mixed));
+    let mut products: Vec<Product> = products;
+    products.extend(mixed::parts(&mixed, sums));
+    multiply_panels(cpu, products);
+    mixed::finish(cpu, mixed, sums);
+    cpu.part_sums = buffer;
+}
+
+fn multiply_panels(cpu: &mut Cpu, products: Vec<Product>) {
     let threads = cpu.pool.threads().div_ceil(products.len().max(1));
-    let (mut floats, mut integers) = (Vec::new(), Vec::new());
+    let (mut floats, mut integers, mut groupwise) = (Vec::new(), Vec::new(), Vec::new());
     #[cfg(target_arch = "x86_64")]
     let mut int16 = Vec::new();
     for Product { matrix, x, residual, out } in products {
@@ -69,17 +89,22 @@ pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item =
             #[cfg(target_arch = "x86_64")]
             Storage::Int16(panels) => int16.push(int16_product::Product::new(threads, panels, x, output)),
             Storage::Integers(panels) => integers.push(integer_product::Product::new(cpu, threads, panels, x, output)),
+            Storage::Groupwise(panels) => {
+                groupwise.push(groupwise_product::Product::new(cpu, threads, panels, x, output))
+            }
+            Storage::Mixed(_) => unreachable!("its parts are multiplied"),
         }
     }
     plan::run_all(cpu, &floats);
     #[cfg(target_arch = "x86_64")]
     plan::run_all(cpu, &int16);
     plan::run_all(cpu, &integers);
+    plan::run_all(cpu, &groupwise);
 }
 
 /// The weights of a linear layer or an embedding.
 pub struct Matrix {
-    /// In the order of the panels' columns.
+    /// In the order of the panels' columns, or if it is mixed in that of its rows.
     bias: Option<Vec<f32>>,
     storage: Storage,
     panel_width: usize,
@@ -220,6 +245,8 @@ impl Matrix {
             #[cfg(target_arch = "x86_64")]
             Storage::Int16(ref panels) => panels.read_row(row / width, row % width, out),
             Storage::Integers(ref panels) => panels.read_row(row / width, row % width, out),
+            Storage::Groupwise(ref panels) => panels.read_row(row / width, row % width, out),
+            Storage::Mixed(_) => self.read_mixed_row(row, out),
         }
     }
 

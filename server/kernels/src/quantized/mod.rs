@@ -3,8 +3,8 @@
 //! Activations are rounded to bytes, with a scale for each such group, and a group's products are summed exactly. The
 //! groups are added in order and nothing is fused, so a result depends on neither the batch nor the instruction set.
 //!
-//! Weights that are rounded here are first scaled by input and rotated, and the activations are changed to match. Those
-//! that a checkpoint has quantized are kept as they are. Their activations keep their outliers, and so take two bytes.
+//! These are the weights that `--quantize` rounds. They are first scaled by input and rotated, and the activations are
+//! changed to match. Those that a checkpoint has quantized are in `groupwise`.
 
 mod activations;
 #[cfg(target_arch = "x86_64")]
@@ -20,7 +20,6 @@ mod tests;
 
 pub use activations::{SEGMENT, Segment, put_row};
 pub use blocks::Blocks;
-use half::bf16;
 pub use input_scales::input_scales;
 pub use instructions::IntegerDots;
 pub(crate) use instructions::dispatch_integers;
@@ -31,7 +30,7 @@ pub use rounding::round_group;
 /// The smallest group. Rows are padded to a multiple of it.
 pub const BLOCK: usize = 32;
 /// Adding this leaves the nearest integer in a float's lowest bits, which vectorizes where `round` and `as` do not.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 /// Anything smaller counts as this large, so that its reciprocal stays finite.
 const TINY: f32 = 1e-30;
 
@@ -70,29 +69,6 @@ impl Coding {
     }
 }
 
-/// A row of weights that a checkpoint has quantized already.
-#[derive(Clone, Copy)]
-pub struct IntegerRow<'a> {
-    /// In two's complement, padded to whole blocks. With 4 bits, the low half of a byte comes first.
-    pub levels: &'a [u8],
-    /// One for each block.
-    pub scales: &'a [bf16],
-}
-
-impl IntegerRow<'_> {
-    /// Those of `Coding::uniform`, from the weight `first` on.
-    pub(crate) fn read_codes(self, first: usize, bits: Bits, codes: &mut [u8]) {
-        let levels = &self.levels[first * bits as usize / 8..];
-        match bits {
-            Bits::Four => {
-                let pairs = codes.as_chunks_mut().0.iter_mut().zip(levels);
-                pairs.for_each(|(codes, levels)| *codes = [(levels & 15) ^ 8, (levels >> 4) ^ 8]);
-            }
-            Bits::Eight => codes.iter_mut().zip(levels).for_each(|(code, level)| *code = level ^ 128),
-        }
-    }
-}
-
 /// Adds `x * panel` to `totals`, row after row. The rows of `x` are adjacent, and its segments `stride` apart.
 pub fn multiply_panel(dots: IntegerDots, x: &[Segment], stride: usize, panel: &Panel, totals: &mut [f32]) {
     let done = match dots {
@@ -119,7 +95,7 @@ pub fn largest_group(inputs: usize) -> usize {
 
 /// Compared as bits, so that a NaN wins, and reaches the output as it would in float32.
 #[inline(always)]
-fn largest_magnitude(values: &[f32]) -> f32 {
+pub fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(TINY.to_bits(), |largest, value| largest.max(value.abs().to_bits())))
 }
 

@@ -74,32 +74,6 @@ fn a_product_is_near_the_plain_one_and_has_the_same_bits_in_any_batch_and_on_any
 }
 
 #[test]
-fn stored_weights_keep_their_values_whatever_their_groups() {
-    let (inputs, outputs) = (256, 19);
-    let x = numbers(18 * inputs, 2);
-    for (bits, group) in [(Bits::Four, 32), (Bits::Four, 256), (Bits::Eight, 64), (Bits::Eight, 128)] {
-        let row_bytes = inputs * bits as usize / 8;
-        let levels: Vec<u8> = numbers(outputs * row_bytes, 3).iter().map(|value| value.to_bits() as u8).collect();
-        let values = numbers(outputs * inputs / group, 4);
-        let scales: Vec<bf16> =
-            (0..outputs * inputs).step_by(BLOCK).map(|k| bf16::from_f32(values[k / group])).collect();
-        let level = |k: usize| match bits {
-            Bits::Four => (levels[k / 2] as i8) << (4 - k % 2 * 4) >> 4,
-            Bits::Eight => levels[k] as i8,
-        };
-        let weights: Vec<f32> =
-            (0..outputs * inputs).map(|k| f32::from(level(k)) * scales[k / BLOCK].to_f32()).collect();
-        let pairs = levels.chunks(row_bytes).zip(scales.chunks(inputs / BLOCK));
-        let rows: Vec<_> = pairs.map(|(levels, scales)| IntegerRow { levels, scales }).collect();
-        for cpu in &mut processors(false) {
-            let matrix = Matrix::pack_integers(cpu, &rows, inputs, bits, PLAIN).unwrap();
-            assert_eq!(widened(&matrix), weights);
-            assert!(relative_error(&product(cpu, &matrix, &x), &plain_product(&weights, inputs, &x)) < 5e-5);
-        }
-    }
-}
-
-#[test]
 fn the_largest_bytes_saturate_no_sum() {
     let largest = Coding { bits: Bits::Four, table: [63; 16], zero: 32 };
     for cpu in &processors(false) {

@@ -23,7 +23,8 @@ from text_gen.backends.draft import DraftModel, joint_layout
 from text_gen.backends.loading import Loader
 from text_gen.backends.synchronous import Synchronous
 from text_gen.layers.decoder import Decoder
-from text_gen.layers.forms import Integers
+from text_gen.layers.forms import Floats, Fp8
+from text_gen.layers.groupwise import Groupwise
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import count_matrices
 from text_gen.options import KvCacheDtype
@@ -51,7 +52,10 @@ class CpuBackend(Synchronous):
         draft: DraftModel | None = None,
         kv_cache_dtype: KvCacheDtype | None = None,
     ):
-        instruction_set, threads = choose_instruction_set(), rank.threads(host.available_cpus())
+        matrices = count_matrices((model, draft.decoder) if draft else model)
+        forms = {part.form for matrix in matrices for part in matrix.parts}
+        stored = [form for form in forms if isinstance(form, Groupwise | Fp8)]
+        instruction_set, threads = choose_instruction_set(stored), rank.threads(host.available_cpus())
         logger.info("Computing with %s kernels on %d thread%s", instruction_set, threads, "s" * (threads > 1))
         arithmetic = cpu_dtype(dtype, needs_float32=model.needs_float32)
         # Rounding inputs to one bfloat16 value moves about one logprob in a few thousand by more than 0.1.
@@ -66,14 +70,13 @@ class CpuBackend(Synchronous):
             elif bf16_dots:
                 how = "two bfloat16 values" if split_inputs else "one bfloat16 value"
                 logger.info("Linear layers use %s, with each input as %s", bf16_dots, how)
-        has_integers = any(isinstance(matrix.form, Integers) for matrix in count_matrices(model))
-        integer_dots = choose_integer_dots(instruction_set) if has_integers or draft else None
+        is_quantized = any(not isinstance(form, Floats) for form in forms)
+        integer_dots = choose_integer_dots(instruction_set, stored) if is_quantized else None
         if integer_dots:
             logger.info("Quantized layers use the %s dot products", integer_dots)
         cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots, integer_dots, split_inputs, int16_dots)
         self._model, self._group = model, group
-        matrices = loader.matrices(None if exact else dtype)
-        self._weights = Weights.pack(cpu, matrices, loader.norms(), loader.vectors())
+        self._weights = Weights.pack(cpu, loader.matrices(None if exact else dtype), loader.norms(), loader.vectors())
         self._cache_dtype = kv_cache_dtype or arithmetic
         self._head = Recorder(self._weights, group)
         model.logits(self._head, self._head.input(model.vocabulary.head.inputs))

@@ -1,6 +1,8 @@
 """Picks the fastest instructions whose kernels agree with the portable ones on this very processor."""
 
 import logging
+from collections.abc import Collection
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -10,20 +12,23 @@ from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import BLOCK_SIZE, CpuCache, cpu_cache_layout
 from text_gen.backends.cpu.recorder import Recorder, Weights
-from text_gen.backends.loading import MatrixValues
+from text_gen.backends.loading import Fp8Values, GroupwiseValues, MatrixValues
+from text_gen.backends.random_rows import random_rows
 from text_gen.checkpoint.tensors import FLOATS
-from text_gen.layers.forms import Integers
+from text_gen.layers.forms import Fp8, Integers
+from text_gen.layers.groupwise import Groupwise
 from text_gen.layers.ops import Heads
 from text_gen.layers.weights import Dense, Linear, Matrix
 
 logger = logging.getLogger(__name__)
 
 
-def choose_instruction_set() -> str:
+def choose_instruction_set(forms: Collection[Groupwise | Fp8] = ()) -> str:
+    """`forms` are those that the model has of a quantized checkpoint."""
     *fast, portable = _native.instruction_sets()
     expected = probe(portable)
     for name in fast:
-        if np.allclose(probe(name), expected, atol=0.01):
+        if np.allclose(probe(name), expected, atol=0.01) and stored_forms_work(name, None, forms):
             return name
         logger.warning("The %s kernels give wrong results on this processor, so slower ones are used", name)
     return portable
@@ -46,14 +51,35 @@ def int16_dots_work(instruction_set: str) -> bool:
     return False
 
 
-def choose_integer_dots(instruction_set: str) -> str:
-    """`probe` has checked the last of them."""
+def choose_integer_dots(instruction_set: str, forms: Collection[Groupwise | Fp8] = ()) -> str:
+    """`choose_instruction_set` has checked the last of them."""
     *fast, plain = _native.integer_dots(instruction_set)
     for name in fast:
-        if np.array_equal(probe_integers(instruction_set, name), probe_integers(instruction_set, plain)):
+        agrees = np.array_equal(probe_integers(instruction_set, name), probe_integers(instruction_set, plain))
+        if agrees and stored_forms_work(instruction_set, name, forms):
             return name
         logger.warning("The %s kernels give wrong results on this processor, so slower ones are used", name)
     return plain
+
+
+def stored_forms_work(instruction_set: str, dots: str | None, forms: Collection[Groupwise | Fp8]) -> bool:
+    """Compares products with those of the widened weights, in tiles of every height. `dots` default to the plainest."""
+    outputs, inputs = 40, 512
+    # No arithmetic rounds these.
+    x = np.rint(np.sin(np.arange(15 * inputs, dtype=np.float32) ** 2)).reshape(15, inputs)
+    for form, exact in product(forms, (False, True)):
+        cpu = _native.Cpu(instruction_set, 1, exact, integer_dots=dots or _native.integer_dots(instruction_set)[-1])
+        own = replace(form, scattered_blocks=None) if isinstance(form, Groupwise) else form
+        rows = random_rows(own, outputs, inputs)
+        matrix = Matrix((Linear("probe", outputs, inputs, weight=Dense(own)).whole(),))
+        values = GroupwiseValues([rows], None) if isinstance(own, Groupwise) else Fp8Values([rows], None)
+        ops = Recorder(Weights.pack(cpu, [(matrix, values)], ()))
+        ops.linear(ops.input(inputs), matrix)
+        # Not by BLAS, which would start threads of its own.
+        expected = np.einsum("ik,jk->ij", x, rows.widened())
+        if not all(np.allclose(ops.replay(None, x[:count]), expected[:count], atol=1e-3) for count in (len(x), 1)):
+            return False
+    return True
 
 
 def probe_integers(instruction_set: str, dots: str) -> NDArray[np.float32]:

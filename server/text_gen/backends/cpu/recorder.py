@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from text_gen import _native
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_format
-from text_gen.backends.loading import Fp8Values, GroupwiseValues, LoadedValues, MatrixValues, MixedValues, NormValues
+from text_gen.backends.cpu.packing import pack
+from text_gen.backends.loading import LoadedValues, NormValues
 from text_gen.layers.cache import LatentSpec
-from text_gen.layers.forms import Integers
 from text_gen.layers.ops import Fused, Heads, Operation
 from text_gen.layers.rope import Rope
 from text_gen.layers.vectors import Vector
@@ -34,7 +34,7 @@ class Weights:
         norms: Iterable[tuple[Norm, NormValues]],
         vectors: Iterable[tuple[Vector, NDArray[np.float32]]] = (),
     ) -> "Weights":
-        packed = {matrix: _pack(cpu, matrix, values) for matrix, values in matrices}
+        packed = {matrix: pack(cpu, matrix, values) for matrix, values in matrices}
         return Weights(cpu, packed, dict(norms), dict(vectors))
 
     def resolve(self, value: object) -> object:
@@ -53,28 +53,6 @@ class Weights:
         if is_dataclass(value):
             return {own.name: self.resolve(getattr(value, own.name)) for own in fields(value)}
         return [self.resolve(item) for item in value] if isinstance(value, tuple | range) else value
-
-
-def _widened(values: LoadedValues) -> list[NDArray[np.float32]]:
-    if isinstance(values, MixedValues):
-        return [rows for part in values.parts for rows in _widened(part)]
-    if isinstance(values, MatrixValues):
-        return [part.view(values.dtype).astype(np.float32) for part in values.parts]
-    assert isinstance(values, GroupwiseValues | Fp8Values)
-    return [part.widened() for part in values.parts]
-
-
-def _pack(cpu: _native.Cpu, matrix: Matrix, values: LoadedValues) -> _native.Matrix:
-    if isinstance(values, GroupwiseValues | MixedValues):
-        values = MatrixValues.of(_widened(values), values.bias)
-    values = values.widened() if isinstance(values, Fp8Values) else values
-    bias = None if values.bias is None else values.bias.tolist()
-    form = matrix.form if isinstance(matrix.form, Integers) else None
-    if isinstance(values, MatrixValues):
-        return _native.Matrix(cpu, values.parts, matrix.inputs, values.dtype, bias, matrix, form)
-    assert form
-    parts = [(part.levels, part.scales.view(np.uint16)) for part in values.parts]
-    return _native.Matrix.of_integers(cpu, parts, matrix.inputs, form.bits, bias, matrix)
 
 
 class Recorder:
