@@ -51,7 +51,7 @@ FORMS |= {"fp8": Fp8(), "fp8-blocks": Fp8(128, grouped=True)}
 # The form of most layers, and those of layers with these parts in their names.
 MIXTURES = {
     "Q4_K_M": ("Q4_K", {"v_proj": "Q6_K", "down_proj": "Q6_K"}),
-    "unlike-experts": ("awq", {".1.w": "fp8", ".2.w3": "Q5_0", ".1.down_proj": "fp8", ".2.up_proj": "Q5_0"}),
+    "unlike-experts": ("act-order", {".1.w": "fp8", ".2.w3": "Q5_0", ".1.down_proj": "fp8", ".2.up_proj": "Q5_0"}),
 }
 
 

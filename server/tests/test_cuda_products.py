@@ -81,7 +81,11 @@ def test_a_matrix_is_widened_as_torch_does_it(tests, name):
 @pytest.mark.parametrize("name", [*FORMS, *SOME_QUICK])
 @pytest.mark.parametrize(
     ("inputs", "tiling", "gating"),
-    [(768, Tiling(16, 64, 256, 3, splits=2), "silu"), (301, Tiling(16, 64, 64, 3), None)],
+    [
+        (768, Tiling(16, 64, 256, 3, splits=2), "silu"),
+        (301, Tiling(16, 64, 64, 3), None),
+        pytest.param(320, Tiling(16, 64, 256, 3), None, marks=thorough),
+    ],
 )
 def test_a_product_in_tiles(tests, name, inputs, tiling, gating):
     outputs = 128 if name == "fp8 by block" else 70

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu.stored import FORMS
+
 HERE = Path(__file__).parent
 # Compiling takes minutes on busy cores.
 SECONDS = 900
 pytestmark = pytest.mark.timeout(SECONDS + 10)
+TARGETS = [("float16", "80"), ("bfloat16", "89"), ("bfloat16", "90"), ("bfloat16", "100")]
 
 
 def run(*arguments, interpret=False):
@@ -70,6 +73,9 @@ def test_every_candidate_compiles_without_spills(model, dtype, module, capabilit
         ("mixtral", "float32+int8", "89", "matmul"),
         ("bloom-3b", "float16+int8", "89", "matmul"),
         ("llama-3-8b", "bfloat16+w4a16", "90", "matmul"),
+        ("llama-3-8b", "bfloat16+Q4_K_M", "90", "widening"),
+        ("gpt-oss-20b", "bfloat16+mxfp4", "90", "experts"),
+        ("mixtral", "bfloat16+unlike-experts", "90", "experts"),
         ("llama-3-8b", "bfloat16+fp8", "89 90", "matmul"),
         ("llama-3-8b", "bfloat16+fp8-blocks", "90 100", "matmul"),
         ("bloom-3b", "float16", "80", "attention"),
@@ -98,6 +104,17 @@ def test_on_fake_gpus_other_shapes_compile_and_fit(model, dtype, capabilities, m
 def test_on_fake_gpus_an_8_bit_cache_compiles_and_fits(model, dtype, capabilities):
     reports = on_fake_gpus(model, dtype, *capabilities.split(), "--int8-cache")
     assert ["attention" in report["modules"] for report in reports] == [True] * len(capabilities.split())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("dtype", "capability", "names"),
+    [(*target, list(FORMS)[index::4]) for index, target in enumerate(TARGETS)],
+    ids=[capability for _, capability in TARGETS],
+)
+def test_every_stored_form_compiles_and_fits(dtype, capability, names):
+    """Each GPU gets a quarter of the forms."""
+    assert run(HERE / "compile_forms.py", dtype, capability, *names).split() == names
 
 
 @pytest.mark.parametrize("stage", ["kernels", "models"])

@@ -1,5 +1,6 @@
 """All experts of a layer as two grouped matrix products, which have a row for each pair (see `pairs.py`)."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ def _grouped_matmul(
     bias_stride: tl.tensor,
     out_stride: tl.tensor,
     FORM: tl.constexpr,
-    EVEN: tl.constexpr,
+    MULTIPLE: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -133,7 +134,7 @@ def _grouped_matmul(
         block_indices += index.to(tl.int64) * inputs
     stored = weights, high_bits, scales, offsets, zero_points, multipliers, row_scales, block_indices
     x_rows, last = x + (pairs // pairs_per_row).to(tl.int64) * inputs, tl.cdiv(inputs, TILE_INPUTS)
-    total = product_tile(x_rows, is_pair, stored, rows, 0, last, inputs, FORM, EVEN, TILE_INPUTS, STAGES)
+    total = product_tile(x_rows, is_pair, stored, rows, 0, last, inputs, FORM, MULTIPLE, TILE_INPUTS, STAGES)
     total = tl.trans(total)
     if bias is not None:
         total += tl.load(bias + expert.to(tl.int64) * bias_stride + own_rows).to(tl.float32)[None, :]
@@ -205,7 +206,7 @@ def _multiply(
     _grouped_matmul(
         (tile_count * tiles(width, tile.outputs >> gated),),
         (x, *stored, bias, out, part.device_indices, chosen, groups, tile_count, tokens, top_k, pairs // len(x), count),
-        (width, inputs, *strides, form, inputs % tile.inputs == 0, *epilogue, search, *tile[:4]),
+        (width, inputs, *strides, form, math.gcd(inputs, tile.inputs), *epilogue, search, *tile[:4]),
         tile.warps,
         tile.stages,
         registers=255,

@@ -16,10 +16,10 @@ def low_bits(form: Groupwise) -> int:
 
 
 @triton.constexpr_function
-def can_read_terms_ahead(form: Groupwise, tile_inputs: int) -> bool:
-    """Whether a row of a tile has 32 bits of each term, which is the least that an asynchronous copy moves."""
-    blocks, scale_bytes = max(tile_inputs // form.block, 1), 4 if form.scale_dtype == "float32" else 2
-    multipliers = tile_inputs // form.group * (1 + form.offsets) * form.multiplier_bits // 8 if form.group else 4
+def can_read_terms_ahead(form: Groupwise, multiple: int) -> bool:
+    """Whether so many inputs have 32 bits of each term, which is the least that an asynchronous copy moves."""
+    blocks, scale_bytes = max(multiple // form.block, 1), 4 if form.scale_dtype == "float32" else 2
+    multipliers = multiple // form.group * (1 + form.offsets) * form.multiplier_bits // 8 if form.group else 4
     return not form.scattered_blocks and min(blocks * (1 if form.zero_points else scale_bytes), multipliers) >= 4
 
 
@@ -56,13 +56,14 @@ def widen_tile(
     dtype: tl.constexpr,
     FORM: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
-    EVEN: tl.constexpr,
+    MULTIPLE: tl.constexpr,
 ) -> tl.tensor:
-    """`(rows, TILE_INPUTS)` of `dtype`, which `finish` completes. `stored` has the tensors of `operands`."""
+    """`(rows, TILE_INPUTS)` of `dtype`, which `finish` completes. `product_tile` describes the arguments."""
     codes, high_bits, scales, offsets, zero_points, multipliers, _, indices = stored
     LOW: tl.constexpr = low_bits(FORM)
     # The larger it is, the more the compiler knows of how the rows are aligned.
-    PADDING: tl.constexpr = max(FORM.block, TILE_INPUTS) if EVEN else FORM.block
+    PADDING: tl.constexpr = max(FORM.block, MULTIPLE)
+    EVEN: tl.constexpr = MULTIPLE == TILE_INPUTS
     words = load_words(codes, rows, tile, inputs, LOW, PADDING, TILE_INPUTS, EVEN)
     factors = _by_block(scales, indices, rows, tile, inputs, FORM, PADDING, TILE_INPUTS, EVEN)
     zeros = None

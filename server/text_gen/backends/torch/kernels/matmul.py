@@ -1,5 +1,6 @@
 """Matrix products. With few rows the time goes into reading the weights, and with many cuBLAS does the arithmetic."""
 
+import math
 from functools import cache
 
 import torch
@@ -67,7 +68,7 @@ def _matmul(
     ACTIVATION: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
-    EVEN: tl.constexpr,
+    MULTIPLE: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
@@ -97,7 +98,7 @@ def _matmul(
         last,
         inputs,
         FORM,
-        EVEN,
+        MULTIPLE,
         TILE_INPUTS,
         STAGES,
         last - lead,
@@ -146,11 +147,14 @@ def multiply_in_tiles(
     out = x.new_empty(count, outputs) if out is None else out
     partials = x.new_empty(grid[0] * grid[1] * tiling.rows * tiling.outputs * (splits > 1), dtype=torch.float32)
     ahead, lead = tiles(_PREFETCH_BYTES, stored * splits), tiling.stages + _LEAD_TILES
-    activation, is_even = activation_constants(gating) if gating else (None, None, None), inputs % tiling.inputs == 0
+    activation, multiple = (
+        activation_constants(gating) if gating else (None, None, None),
+        math.gcd(inputs, tiling.inputs),
+    )
     _matmul(
         grid,
         (x, *tensors, bias, out, partials, _arrivals(x.device), count, splits, ahead, lead),
-        (outputs, inputs, out.stride(0), form, *activation, is_even, most_splits(tiling), *tiling[:4]),
+        (outputs, inputs, out.stride(0), form, *activation, multiple, most_splits(tiling), *tiling[:4]),
         tiling.warps,
         tiling.stages,
         tiling.registers,

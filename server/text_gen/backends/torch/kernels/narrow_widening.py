@@ -16,7 +16,7 @@ from text_gen.layers.groupwise import Groupwise
 
 @dataclass(frozen=True)
 class Recipe:
-    """A weight is `(number * factor - (zero + zero_point) * unit) * (scale * boost)`, and then times `restore`."""
+    """A weight is `(number * factor + addend - zero_point * unit) * (scale * boost) * restore`."""
 
     # The bits of `number` are these, and below them the code, or its level in a table plus `zero`.
     magic: int
@@ -27,8 +27,13 @@ class Recipe:
     restore: float = 1.0
     # A scale that the type cannot hold is the sum of two values that it can.
     splits_scales: bool = False
-    # The zero's product with the scale is exact, so one multiply-add does it all.
+    # The zero's product with the scale is exact, so `number * (scale * boost) + scale * addend` does it all.
     is_fused: bool = False
+
+    @property
+    def addend(self) -> float:
+        """It takes away the zero and the magic."""
+        return -self.zero * self.unit - (1024 if self.magic else 0)
 
 
 @triton.constexpr_function
@@ -144,9 +149,9 @@ def widen_in_16_bits(
     boosted = scales * RECIPE.boost
     high, nothing = narrow(boosted, dtype), narrow(tl.zeros(numbers.shape, tl.float32), dtype)
     if RECIPE.is_fused:
-        weights = _multiply_add(numbers, high, narrow(scales * (-RECIPE.zero * RECIPE.unit), dtype))
+        weights = _multiply_add(numbers, high, narrow(scales * RECIPE.addend, dtype))
     else:
-        zeros = tl.full(scales.shape, -RECIPE.zero * RECIPE.unit - (1024 if RECIPE.magic else 0), tl.float32)
+        zeros = tl.full(scales.shape, RECIPE.addend, tl.float32)
         if zero_points is not None:
             zeros -= zero_points * RECIPE.unit
         factors = narrow(tl.full(numbers.shape, RECIPE.factor, tl.float32), dtype)

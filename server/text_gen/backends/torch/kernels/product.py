@@ -86,20 +86,22 @@ def product_tile(
     last: tl.tensor,
     inputs: tl.tensor,
     FORM: tl.constexpr,
-    EVEN: tl.constexpr,
+    MULTIPLE: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
     STAGES: tl.constexpr = None,
     release_at: tl.tensor = None,
 ) -> tl.tensor:
     """Float32 `(weight_rows, x_rows)`, summed over the tiles of inputs from `first` up to `last`.
 
-    `x_rows` point to rows of `inputs` values, and `weight_rows` must all exist. `EVEN` says that `TILE_INPUTS` divides
-    `inputs`. The weights come first, since only that operand can stay in registers.
+    `x_rows` point to rows of `inputs` values, and `weight_rows` must all exist. `stored` and `FORM` are from
+    `operands`, and `MULTIPLE` is the greatest common divisor of `inputs` and `TILE_INPUTS`. The weights come first,
+    since only that operand can stay in registers.
 
     With the kernel's `STAGES`, scales are read as far ahead as weights. The next kernel may start from tile
     `release_at` on.
     """
     dtype: tl.constexpr = x_rows.dtype.element_ty
+    EVEN: tl.constexpr = MULTIPLE == TILE_INPUTS
     total = tl.zeros([weight_rows.shape[0], x_rows.shape[0]], tl.float32)
     if encoding_of(FORM) == "float":
         rows = stored[0] + weight_rows * inputs
@@ -128,10 +130,10 @@ def product_tile(
         if not GROUP:
             total *= tl.load(scale_rows)[:, None]
     else:
-        AHEAD: tl.constexpr = STAGES if EVEN and can_read_terms_ahead(FORM, TILE_INPUTS) else None
+        AHEAD: tl.constexpr = STAGES if can_read_terms_ahead(FORM, MULTIPLE) else None
         for tile in tl.range(first, last, num_stages=AHEAD):
             x = _load_x(x_rows, is_row, tile, inputs, TILE_INPUTS, EVEN)
-            total = dot(widen_tile(stored, weight_rows, tile, inputs, dtype, FORM, TILE_INPUTS, EVEN), x, total)
+            total = dot(widen_tile(stored, weight_rows, tile, inputs, dtype, FORM, TILE_INPUTS, MULTIPLE), x, total)
             _release(tile, release_at)
         total = finish(total, stored, weight_rows, dtype, FORM)
     return total

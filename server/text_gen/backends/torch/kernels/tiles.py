@@ -58,9 +58,9 @@ def load_terms(
     """Scales or their like, of which a row has one for every `SIZE` inputs."""
     COUNT: tl.constexpr = max(TILE_INPUTS // SIZE, 1)
     PER_WORD: tl.constexpr = 32 // terms.dtype.element_ty.primitive_bitwidth
-    if EVEN and PER_WORD > 1 and COUNT >= PER_WORD:
+    if PER_WORD > 1 and min(COUNT, PADDING // SIZE) >= PER_WORD:
         # A copy that runs ahead of the loop moves at least 32 bits.
-        count = inputs // TILE_INPUTS * (COUNT // PER_WORD)
+        count = tl.cdiv(inputs, PADDING) * (PADDING // SIZE // PER_WORD)
         words = terms.to(tl.pointer_type(tl.int32)) + rows * count
         values = load_columns(words, tile * (COUNT // PER_WORD), count, COUNT // PER_WORD, EVEN)
         values = tl.interleave(values.to(tl.int16), (values >> 16).to(tl.int16))

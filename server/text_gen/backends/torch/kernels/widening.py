@@ -53,7 +53,7 @@ def _widen_rows(
         weights = widen_fp8(words, out.dtype.element_ty).to(tl.float32) * spread(factors, TILE_INPUTS)
     else:
         stored = codes, high_bits, scales, offsets, zero_points, multipliers, row_scales, block_indices
-        weights = widen_tile(stored, rows, tile, inputs, tl.float32, FORM, TILE_INPUTS, False)
+        weights = widen_tile(stored, rows, tile, inputs, tl.float32, FORM, TILE_INPUTS, 1)
         weights = finish(weights, stored, rows, tl.float32, FORM)
     columns = tile * TILE_INPUTS + tl.arange(0, TILE_INPUTS)[None, :]
     is_written = (places < count)[:, None] & (columns < inputs)
