@@ -40,7 +40,7 @@ def in_a_product(weight, dtype, tile_inputs=64):
     return multiply_in_tiles(x, weight, None, None, Tiling(64, 64, tile_inputs, 2), out).T.cpu()
 
 
-@pytest.mark.parametrize("inputs", [512, 317])
+@pytest.mark.parametrize("inputs", [512, 301])
 @pytest.mark.parametrize("name", GROUPWISE)
 def test_weights_keep_their_values_and_take_the_planned_bytes(name, inputs):
     rows = random_rows(form := form_for(name, inputs), 11, inputs)
@@ -66,7 +66,7 @@ def test_a_rank_may_have_none_of_a_matrix(outputs, inputs):
     assert held(rows).to(torch.float32).shape == (outputs, inputs)
 
 
-@pytest.mark.parametrize("name", [*SOME_QUICK])
+@pytest.mark.parametrize("name", SOME_QUICK)
 def test_a_lookup_gives_the_stored_values(name):
     rows, chosen = random_rows(form_for(name, 580), 9, 580), [8, 0, 3, 3]
     actual = look_up(held(rows).sorted_by_block(), torch.tensor(chosen, device=WHERE), torch.float32)

@@ -206,7 +206,7 @@ def _matmul_cases(shapes: Shapes) -> Cases:
     unmultiplied = {matrix for moe in weights.experts for stack in (moe.up, moe.down) for matrix in stack.matrices}
     unmultiplied |= {matrix for heads in weights.head_stacks for matrix in heads.matrices}
     # A table that is not also the output head is only looked up.
-    unmultiplied |= set(weights.tables) - {weights.head}
+    unmultiplied |= set(weights.tables) - set(weights.output_heads)
     alone = (own for own in weights.linears if own.size and own not in unmultiplied and not own.exact)
     cases = [(weights.linears[own], _gating(own)) for own in alone]
     return one_of_each(cases, lambda case: (kind_of_matrix(case[0].weight), case[0].bias is None, case[1]))

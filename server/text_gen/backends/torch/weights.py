@@ -30,7 +30,7 @@ from text_gen.backends.torch.matrices import (
 from text_gen.backends.torch.packed import Packed
 from text_gen.backends.torch.quantized import Quantized
 from text_gen.layers.blocks import AddPositions
-from text_gen.layers.decoder import Decoder
+from text_gen.layers.decoder import Decoder, Vocabulary
 from text_gen.layers.latent import HeadLinear
 from text_gen.layers.moe import MoE
 from text_gen.layers.ops import Operation
@@ -86,13 +86,14 @@ class Weights:
             own: torch.empty(own.size, dtype=torch.float32, device=device) for own in find_all(Vector, model)
         }
         self.operations = find_all(Operation, model)
-        self.head = model.vocabulary.head
+        vocabularies = find_all(Vocabulary, model)
+        self.output_heads = [own.head for own in vocabularies]
         sources: list[AddPositions | PerLayerInput] = [
             *find_all(AddPositions, model),
             *find_all(PerLayerInput, model),
         ]
         # Those that rows are looked up in.
-        self.tables = [model.vocabulary.embedding, *(source.table for source in sources)]
+        self.tables = [own.embedding for own in vocabularies] + [own.table for own in sources]
 
     def load(self, loader: Loader) -> None:
         for matrix, values in loader.matrices():
