@@ -20,6 +20,7 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router
 # It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
 TGI_CLIENT := text-generation==0.7.0
 EVALUATION := integration-tests/clients/evaluation/.venv
+FORMAT_TOOLS := .venv/format-tools
 FUZZ_CASES ?= 300
 GPU_TESTS := server/tests/test_cuda_*.py $(addprefix server/tests/test_,experts.py sampling.py scan.py)
 KIT ?= dist/gpu-kit
@@ -32,7 +33,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
-.PHONY: test-gguf test-gpu gpu-kit test-gpu-kit
+.PHONY: test-formats test-gguf test-gpu gpu-kit test-gpu-kit
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -110,6 +111,15 @@ test-models: install ## Serve every type that transformers knows at a tiny size;
 
 test-rounding: install ## Hold the CPU's default rounding to its bounds on eight real models, which it downloads
 	$(BIN)/pytest -m "" -s integration-tests/models/test_rounding.py $(ARGS)
+
+test-formats: install $(FORMAT_TOOLS)/.installed ## Test every quantized safetensors format, also on files from its own tools
+	PYTHONPATH=$(FORMAT_TOOLS) $(BIN)/pytest -m "" server/tests/format_tools_check.py server/tests/test_compressed_tensors.py \
+		server/tests/test_*_checkpoints.py integration-tests/models/test_verify.py $(ARGS)
+
+# Without their dependencies, so that they use the torch and the transformers that the other tests do.
+$(FORMAT_TOOLS)/.installed: pyproject.toml | .venv/.dependencies
+	uv pip install --quiet --target $(FORMAT_TOOLS) --no-deps --group formats
+	@touch $@
 
 test-families: install ## Run every test on every native family; `make test` runs one on most of them
 	$(BIN)/pytest -m "" --numprocesses $(TEST_WORKERS) server/tests/test_famil*.py server/tests/test_config_keys.py \

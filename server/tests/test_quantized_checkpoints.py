@@ -13,9 +13,11 @@ from cases.experts import FAMILIES as WITH_EXPERTS
 from cases.latent import FAMILIES as LATENT
 from checkpoints import LLAMA, assert_matches, edit_json, load_reference, random_ids, save_tiny
 from driving import arranged, complete, describe, load_cuda, on_ranks, start_engine
+from packing import fp8_scheme, scheme
 from quantized_files import assert_read_exactly, awq, bitsandbytes, gptq, save_quantized
 from safetensors.torch import load_file, save_file
 from serving import answer_of, plan_of, refusal_of
+from transformers import AwqConfig, GPTQConfig
 
 from text_gen import formats, models
 from text_gen.backends.fallback.source import Source
@@ -24,6 +26,7 @@ from text_gen.check.needs import measure
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.files import small_files
 from text_gen.checkpoint.tensors import read_tensors
+from text_gen.errors import Failure
 from text_gen.formats import packing
 from text_gen.formats.schemes import scheme_of
 from text_gen.layers.moe import MoE
@@ -38,6 +41,8 @@ TOLERANCE = 2e-3
 SIZES = LLAMA | {"hidden_size": 96, "intermediate_size": 160, "head_dim": 20, "num_attention_heads": 8}
 SIZES |= {"num_key_value_heads": 4}
 MOE = SIZES | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+TOWER = {"model_type": "clip_vision_model", "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+TOWER |= {"num_hidden_layers": 1, "image_size": 32, "patch_size": 16}
 # The family and its sizes.
 MODELS = {
     "llama": ("llama", SIZES),
@@ -45,6 +50,7 @@ MODELS = {
     "gpt_oss": ("gpt_oss", WITH_EXPERTS["gpt_oss"] | {"hidden_size": 96, "intermediate_size": 160}),
     "latent": ("deepseek_v3", LATENT["deepseek_v3"] | {"kv_lora_rank": 64, "v_head_dim": 32, "qk_nope_head_dim": 16}),
     "gpt2": ("gpt2", {"n_embd": 64, "n_head": 4, "n_layer": 1, "n_positions": 64}),
+    "wrapper": ("llava", {"text_config": SIZES | {"model_type": "llama"}, "vision_config": TOWER}),
     "olmo": ("olmo", SIZES | {"head_dim": 12}),
 }
 PROJECTIONS = r"_proj$"
@@ -100,6 +106,7 @@ CASES = {
         | {"extra_config": {"a": {"bits": 16, "data_type": "float"}, "b": {"bits": 5}}},
         {"q_proj": None, "down_proj": gptq(5, version=2), PROJECTIONS: gptq(version=2)},
     ),
+    "gptq in a wrapper": ("wrapper", GPTQ, {"_proj$|lm_head": gptq()}),
     "awq": ("llama", AWQ, {PROJECTIONS: awq()}),
     "awq with the first expert left out": ("experts", AWQ, {r"experts\.0": None, PROJECTIONS: awq()}),
     "awq with latent attention": ("latent", AWQ, {"(kv_b|o)_proj": awq()}),
@@ -226,6 +233,42 @@ def test_weights_take_little_more_than_their_tensors(settings, write, tmp_path):
     config, linear = Config(tmp_path / "config.json", {"quantization_config": settings}), Linear("layer", 256, 512)
     form = scheme_of(linear, formats.stored_schemes(config), read_tensors(tmp_path)).form
     assert form.nbytes(256, 512, 0) < 1.15 * sum(one.nbytes for one in tensors.values())
+
+
+def test_a_quantized_head_overrules_a_config_that_ties_it(saved, copy_of):
+    edit_json((folder := copy_of(QUICK[0])) / "config.json", tie_word_embeddings=True)
+    assert answer_of(folder) == answer_of(saved(QUICK[0])[0])
+
+
+def test_the_settings_as_transformers_writes_them(saved, copy_of):
+    folder = copy_of("gptq")
+    edit_json(folder / "config.json", quantization_config=GPTQConfig(4, group_size=32, sym=False).to_dict())
+    assert_read_exactly(folder, saved("gptq")[1])
+    config = Config(folder / "config.json", {"quantization_config": json.loads(AwqConfig().to_json_string())})
+    assert [one.group_size for one in formats.stored_schemes(config)] == [128]
+
+
+@pytest.mark.parametrize("junk", [None, True, -1, 0.5, 1 << 70, "", "x", [], [[]], {}, {"self": {"self": 1}}], ids=str)
+def test_no_value_of_a_setting_ends_in_a_traceback(junk):
+    def changed(fields):
+        for name, value in fields.items():
+            yield fields | {name: junk}
+            yield from (fields | {name: own} for own in (changed(value) if isinstance(value, dict) else ()))
+
+    groups = {
+        "a": scheme(4, 32, actorder="group", type="int"),
+        "b": fp8_scheme("block") | {"format": "float-quantized"},
+    }
+    compressed = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+    linear, refused = Linear("layer", 64, 96), 0
+    for settings in [compressed, *(settings for _, settings, _ in CASES.values())]:
+        for own in changed({"quantization_config": settings}):
+            try:
+                schemes = formats.stored_schemes(Config(Path("nowhere/config.json"), own))
+                assert all(one.as_stored(linear, None).form.nbytes(64, 96, 0) for one in schemes)
+            except Failure:
+                refused += 1
+    assert refused
 
 
 def test_the_experts_of_gpt_oss_are_split_by_whole_blocks():

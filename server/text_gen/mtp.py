@@ -24,7 +24,9 @@ def uses_head(
         dense = models.describe(config, Rank(), mtp=True)
         arranged = layout.arrange(dense, tensors).tensors
         weights = formats.choose_weights(config, dense, arranged, options.quantize)
-        check_tensors(models.describe(config, Rank(0, options.shards), weights, mtp=True), arranged)
+        check_tensors(model := models.describe(config, Rank(0, options.shards), weights, mtp=True), arranged)
+        if faults := formats.check_values(model.mtp, arranged):
+            raise faults[0]
     except Failure as failure:
         warn(f"Drafting without the checkpoint's MTP head, since {failure.why}")
         return False

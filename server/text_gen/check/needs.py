@@ -84,7 +84,8 @@ def measure(config: Config, stored: Mapping[str, Tensor] | None, options: CheckO
         dense, text = models.describe(config, Rank(), trust_remote_code=trust_remote_code), text_config(config)
         # Some wrappers tie by default, and are published with a head of their own, which the shards will then hold.
         may_differ = text is not config and not config.has("tie_word_embeddings")
-        if may_differ and stored and layout.spare_head(dense, layout.arrange(dense, stored).tensors):
+        has_head = may_differ and stored and layout.spare_head(dense, layout.arrange(dense, stored).tensors)
+        if has_head or (stored and layout.has_quantized_head(dense, stored)):
             dense = models.describe(text := layout.untied(text), Rank())
         needs = _native(text, dense, stored, options)
     except NotNative as reason:
@@ -130,8 +131,7 @@ def _native(config: Config, dense: Decoder, stored: Mapping[str, Tensor] | None,
     if arranged:
         allowed = whole.tensors() | layout.spare_head(dense, arranged.tensors)
         faults = list(weights.faults(config, allowed, whole.dtypes(), arranged.tensors))
-        if not faults and not _awaits_values(config, stored):
-            faults = formats.check_values(whole, arranged.tensors)
+        faults = faults or formats.check_values(whole, arranged.tensors)
     stored_dtype = _stored_dtype(config, arranged.tensors if arranged else None)
     return Needs(
         config.text("model_type"),

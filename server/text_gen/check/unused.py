@@ -23,7 +23,7 @@ _HARMLESS = re.compile(
 )
 # Activations and the cache get their scales as they come, if they are rounded at all.
 _CALIBRATION = re.compile(
-    r"[._](input|output|activation)_(scale(_ub)?|global_scale|zero_point)$|\.(q|k|v|kv|prob)_(scale|zero_point)$"
+    r"[._](input|output|act|activation)_(scale(_ub)?|global_scale|zero_point)$|\.(q|k|v|kv|prob)_(scale|zero_point)$"
 )
 _LAYER = re.compile(r"\blayers\.(\d+)\.")
 # Only a layer for multi-token prediction joins a token's embedding to a hidden state.

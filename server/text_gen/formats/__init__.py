@@ -87,8 +87,10 @@ def choose_weights(
     return {linear.name: scheme for linear, scheme in found if scheme}
 
 
-def check_values(model: Decoder, tensors: Tensors) -> list[Failure]:
-    """The first fault in the small tensors that say how to read the others. The files must be there."""
+def check_values(model: object, tensors: Tensors) -> list[Failure]:
+    """The first fault in the small tensors that say how to read some layers. None before the download."""
+    if any(tensor.source is None for tensor in tensors.values()):
+        return []
     # Asking a protocol is slow, and there may be 50,000 layers.
     layers = linears(model)
     kinds = {kind for kind, one in {type(own.weight): own.weight for own in layers}.items() if isinstance(one, Scheme)}

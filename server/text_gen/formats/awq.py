@@ -11,7 +11,7 @@ from text_gen.checkpoint.tensors import Tensor
 from text_gen.formats import packing
 from text_gen.formats.groups import Grouped, group_size, integers
 from text_gen.formats.schemes import Scheme, Tensors, matrix_shape
-from text_gen.formats.settings import choice, require, sections
+from text_gen.formats.settings import by_layer, choice, require
 from text_gen.layers.groupwise import BitPlane, Groupwise, GroupwiseRows
 from text_gen.layers.weights import Linear, Piece, TensorSpec
 
@@ -77,16 +77,17 @@ def _packed_along_inputs(tensor: Tensor, inputs: range, words: range) -> NDArray
 def read(settings: Config) -> list[Scheme]:
     # The first names are those of AutoAWQ's own file.
     settings = settings.with_aliases(bits="w_bit", group_size="q_group_size").with_fallbacks(bits=4, group_size=128)
+    require(settings, "zero_point", None, True)
     for name in ("version", "format", "checkpoint_format"):
         choice(settings, name, "gemm")
     if str(settings.fields.get("backend")).lower() == "llm-awq":
         require(settings, "backend", "autoawq")
-    return schemes(settings, sections(settings, "dynamic"))
+    return schemes([settings, *by_layer(settings, "dynamic")])
 
 
-def schemes(settings: Config, by_layer: list[Config]) -> list[Scheme]:
+def schemes(settings: list[Config]) -> list[Scheme]:
     sizes = {}
-    for own in (settings, *(own.with_fallbacks(**settings.fields) for own in by_layer)):
+    for own in settings:
         require(own, "bits", 4)
         sizes[group_size(own)] = None
     return [Awq(integers("awq", 4, zero_points=True), size) for size in sizes]

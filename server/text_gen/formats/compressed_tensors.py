@@ -159,7 +159,7 @@ def _scheme(with_format: Config, group: Config) -> Scheme:
 
 
 def _integers(weights: Config, *, packed: bool) -> StoredIntegers:
-    require(weights, "num_bits", 2, 3, 4, 5, 6, 8)
+    require(weights, "num_bits", *packing.BITS)
     require(weights, "strategy", "group", "channel", "tensor")
     # The first four apply only while the model is calibrated. The others scatter a group over its row.
     require(weights, "actorder", None, False, "weight", "static", True, "group", "dynamic")

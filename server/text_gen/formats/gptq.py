@@ -10,11 +10,10 @@ from text_gen.checkpoint.config import Config
 from text_gen.formats import packing
 from text_gen.formats.groups import Grouped, group_size, integers
 from text_gen.formats.schemes import Scheme, Tensors, matrix_shape
-from text_gen.formats.settings import choice, damaged, refuse_if_set, require, sections
+from text_gen.formats.settings import by_layer, choice, damaged, refuse_if_set, require
 from text_gen.layers.groupwise import Groupwise, GroupwiseRows
 from text_gen.layers.weights import Linear, Piece, TensorSpec
 
-BITS = (2, 3, 4, 5, 6, 8)
 _CORRECT = "Correct that field of the model's quantization settings, or download the model again"
 
 
@@ -105,18 +104,14 @@ def read(settings: Config) -> list[Scheme]:
     )
     # Whatever is left out gets the value with which the tensors decide.
     settings = settings.with_fallbacks(sym=False, desc_act=True)
-    # A pattern that starts with a minus sign leaves layers out.
-    by_layer = [
-        own for own in sections(settings, "dynamic") if not own.section.startswith(f"{settings.section}dynamic.-:")
-    ]
-    return schemes(settings, by_layer, zero_offset=int(version == "gptq"))
+    return schemes([settings, *by_layer(settings, "dynamic")], zero_offset=int(version == "gptq"))
 
 
-def schemes(settings: Config, by_layer: list[Config], *, zero_offset: int) -> list[Scheme]:
+def schemes(settings: list[Config], *, zero_offset: int) -> list[Scheme]:
     """A layer's shapes tell its bits and group size. For the rest, it gets the most general that goes with those."""
     found: dict[tuple[int, int | None], Gptq] = {}
-    for own in (settings, *(own.with_fallbacks(**settings.fields) for own in by_layer)):
-        require(own, "bits", *BITS)
+    for own in settings:
+        require(own, "bits", *packing.BITS)
         bits, size = own.count("bits"), group_size(own)
         act_order = own.flag("desc_act", False) and not own.flag("static_groups", False)
         scheme = Gptq(integers("gptq", bits, zero_points=not own.flag("sym", False)), size, zero_offset, act_order)

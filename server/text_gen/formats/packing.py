@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from text_gen.checkpoint.tensors import Tensor
 from text_gen.layers.groupwise import BitPlane
 
+BITS = (2, 3, 4, 5, 6, 8)
 # How many words are worked on at once, so that they stay in the cache and no second matrix is held.
 STRETCH_WORDS = 1 << 16
 

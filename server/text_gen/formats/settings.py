@@ -1,6 +1,7 @@
 """Finds a checkpoint's quantization settings, and words the refusals of the readers."""
 
 import json
+from dataclasses import replace
 
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.files import AWQ_CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
@@ -9,6 +10,7 @@ from text_gen.checkpoint.wrappers import text_section
 from text_gen.errors import Failure
 
 FIELD = "quantization_config"
+_TELLING_FIELDS = {"quant_algo": "modelopt", "load_in_8bit": "bitsandbytes", "load_in_4bit": "bitsandbytes"}
 OTHER_VERSION = "Give the model that it was quantized from, or a version in a format from docs/quantization.md"
 
 
@@ -18,8 +20,9 @@ def find(config: Config) -> Config | None:
         config = config.within(section)
     if config.fields.get(FIELD):
         settings = config.within(FIELD)
-        # Some of ModelOpt's releases name only their algorithm.
-        return settings.with_fallbacks(quant_method="modelopt") if "quant_algo" in settings.fields else settings
+        # Some releases leave the method out.
+        implied = (method for name, method in _TELLING_FIELDS.items() if name in settings.fields)
+        return settings.with_fallbacks(quant_method=next(implied, None))
     # The tools' older releases keep their settings in a file of their own.
     for name, method in ((MODELOPT_CONFIG, "modelopt"), (GPTQ_CONFIG, "gptq"), (AWQ_CONFIG, "awq")):
         if (path := config.path.with_name(name)).exists():
@@ -53,6 +56,16 @@ def sections(settings: Config, name: str) -> list[Config]:
     """The objects that are the values of an object."""
     outer = settings.within(name)
     return [outer.within(key) for key in outer.fields]
+
+
+def by_layer(settings: Config, name: str) -> list[Config]:
+    """The settings for some layers, with the general ones wherever they say nothing. `-:` marks layers left out."""
+    outer = settings.within(name)
+    given = (outer.within(key) for key in outer.fields if not key.startswith("-:"))
+    return [
+        replace(own, fields=settings.fields | {key: value for key, value in own.fields.items() if value is not None})
+        for own in given
+    ]
 
 
 def unsupported_setting(settings: Config, name: str, known: str) -> Failure:

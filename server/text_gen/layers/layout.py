@@ -12,6 +12,7 @@ from text_gen.layers.stacked_experts import unstack
 # What torch.compile and DistributedDataParallel put before every name.
 _WRAPPERS = ("_orig_mod.", "module.")
 _HEADS = ("lm_head.weight", "embed_out.weight")
+_HEAD_SCALES = tuple(f"lm_head.{end}" for end in ("scales", "weight_scale", "weight_scale_inv", "weight.absmax", "SCB"))
 # Where a model that also takes images or sound keeps its text model. A plain `model.` is also transformers' name for
 # what Nemotron publishes as `backbone.`.
 _TEXT_MODEL = re.compile(r"(\w+\.)*(language_model|text_model|llm)\.(\w+\.)?|(model\.){1,2}")
@@ -57,10 +58,17 @@ def arrange(model: Decoder, stored: Mapping[str, Tensor]) -> Layout:
 
 def untied_if_needed(config: Config, model: Decoder, tensors: Mapping[str, Tensor]) -> Config | None:
     """As in transformers, a stored head that differs from the embedding overrules the config. Reads both."""
+    if has_quantized_head(model, tensors):
+        return untied(config)
     head, embedding = _stored_head(tensors), tensors.get(_embedding_name(model))
     if not _is_tied(model) or head is None or embedding is None or _same_values(head, embedding):
         return None
     return untied(config)
+
+
+def has_quantized_head(model: Decoder, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether a model that ties its head has one stored that cannot be the embedding, since it has scales."""
+    return _is_tied(model) and any(name.endswith(_HEAD_SCALES) for name in tensors)
 
 
 def untied(config: Config) -> Config:

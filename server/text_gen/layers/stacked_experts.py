@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -158,7 +158,8 @@ def by_expert(
             rows, columns = _rows_of(name + end, tensor, count, total, outputs, transposed)
             sources = (_Part(tensor, at, rows, transposed) for at in range(count))
             experts = [Tensor(tensor.dtype, (len(rows), columns), source) for source in sources]
-        result[own] = experts
+        # A file that is not downloaded yet gives no values.
+        result[own] = experts if stored.source is not None else [replace(experts[0], source=None)] * count
     return result
 
 

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,8 @@ class Dequantizer:
 
     def __call__(self, scheme: Scheme, linear: Linear, tensors: Tensors) -> NDArray[np.float32]:
         library, function = _choose(scheme)
-        if function is None or not find_spec(library):
-            self._layers[linear.name] = _OWN_READER + (f", since {library} is not installed" if function else "")
+        if function is None or not _is_usable(library):
+            self._layers[linear.name] = _OWN_READER + (f", since {library} cannot be imported" if function else "")
             return dequantized.widen(scheme, linear, tensors)
         self._layers[linear.name] = library
         parts = {name.removeprefix(f"{linear.name}."): as_torch(tensors[name]) for name in scheme.tensors(linear)}
@@ -40,6 +40,16 @@ class Dequantizer:
         return [Finding("weights", line, None) for line in lines]
 
 
+@cache
+def _is_usable(library: str) -> bool:
+    """One that was made for another release of torch may raise anything."""
+    try:
+        import_module(library)
+    except Exception:
+        return False
+    return True
+
+
 def _choose(scheme: Scheme) -> tuple[str, Callable[[Any, Linear, Parts], torch.Tensor] | None]:
     match scheme:
         # The library no longer reads act-order, nor zero points that are not packed as their weights are.
@@ -49,7 +59,7 @@ def _choose(scheme: Scheme) -> tuple[str, Callable[[Any, Linear, Parts], torch.T
         case fp4.Fp4(divides=True):
             return "compressed_tensors", _nvfp4_of_compressed_tensors
         case fp4.Fp4():
-            return ("modelopt", _nvfp4_of_modelopt) if scheme.form.row_scales else ("transformers", _mxfp4)
+            return ("modelopt.torch", _nvfp4_of_modelopt) if scheme.form.row_scales else ("transformers", _mxfp4)
         case bitsandbytes.FourBits() | bitsandbytes.EightBits():
             return "bitsandbytes", _bitsandbytes
         case awq.Awq():
