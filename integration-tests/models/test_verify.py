@@ -7,9 +7,10 @@ import shutil
 import subprocess
 
 import pytest
-from checkpoints import as_text, edit_json, random_ids, save_tiny
+from checkpoints import LLAMA, as_text, edit_json, random_ids, save_tiny
 from families import save_case
 from harness import DEADLINE_SECONDS, LAUNCHER, Server
+from quantized_files import gptq, save_quantized
 
 OWN_CODE = """
 import pathlib
@@ -51,6 +52,19 @@ def test_a_wrapper_is_compared_as_its_text_model(tmp_path, case):
     # Qwen's own class would replace the rules of the tiny tokenizer.
     (save_case(tmp_path, case) / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     status, largest = verify(tmp_path, "--dtype", "float32")
+    assert status == 0
+    assert largest < 0.002
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen3", "olmo"])
+def test_a_quantized_checkpoint_is_compared_with_its_dequantized_weights(tmp_path, family):
+    original = save_tiny(tmp_path / "original", family, **LLAMA | {"hidden_size": 96, "intermediate_size": 128})
+    (original / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    edit_json(original / "generation_config.json", eos_token_id=7)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    packed, _ = save_quantized(original, tmp_path, settings, {"_proj$": gptq(act_order=True)})
+    status, largest = verify(packed, "--dtype", "float32", "--quantize", "gptq", "--num-shard", "2")
     assert status == 0
     assert largest < 0.002
 

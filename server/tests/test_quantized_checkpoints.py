@@ -17,6 +17,8 @@ from packing import fp8_scheme, scheme
 from quantized_files import assert_read_exactly, awq, bitsandbytes, gptq, save_quantized
 from safetensors.torch import load_file, save_file
 from serving import answer_of, plan_of, refusal_of
+from stand_in_hub import serving
+from test_mtp import save_with_head
 from transformers import AwqConfig, GPTQConfig
 
 from text_gen import formats, models
@@ -29,9 +31,10 @@ from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
 from text_gen.formats import packing
 from text_gen.formats.schemes import scheme_of
+from text_gen.layers.layout import arrange
 from text_gen.layers.moe import MoE
 from text_gen.layers.split import Rank
-from text_gen.layers.weights import Linear, find_all
+from text_gen.layers.weights import Linear, find_all, linears
 from text_gen.options import CheckOptions, Quantize
 from text_gen.verify.dequantizers import Dequantizer
 
@@ -238,6 +241,33 @@ def test_weights_take_little_more_than_their_tensors(settings, write, tmp_path):
 def test_a_quantized_head_overrules_a_config_that_ties_it(saved, copy_of):
     edit_json((folder := copy_of(QUICK[0])) / "config.json", tie_word_embeddings=True)
     assert answer_of(folder) == answer_of(saved(QUICK[0])[0])
+
+
+def test_an_mtp_head_may_be_quantized_and_is_left_out_if_it_is_damaged(tmp_path, caplog):
+    save_with_head(original := tmp_path / "original", "glm4_moe")
+    packed, widened = save_quantized(original, tmp_path, GPTQ, {r"(attn|experts?)\..*_proj$": gptq()})
+    whole = models.describe(config := Config.read(packed), Rank(), mtp=True)
+    tensors, expected = (arrange(whole, read_tensors(folder)).tensors for folder in (packed, widened))
+    head = models.describe(config, Rank(), formats.choose_weights(config, whole, tensors), mtp=True).mtp
+    [linear] = [linear for linear in linears(head) if linear.name.endswith("experts.7.down_proj")]
+    read = linear.weight.read(linear.whole(), tensors, "float32").widened()
+    assert (read == expected[f"{linear.name}.weight"].read()).all()
+    assert plan_of(packed).drafts and answer_of(packed) == answer_of(packed, speculate=0)
+    edit_tensors(packed, {f"{linear.name}.g_idx": torch.ones(linear.inputs).int()})
+    assert not plan_of(packed).drafts and f"MTP head, since `{linear.name}.g_idx`" in caplog.text
+
+
+@pytest.mark.thorough
+def test_on_the_hub_sizes_are_known_before_the_download_and_values_checked_after_it(copy_of, tmp_path):
+    edit_tensors(folder := copy_of("gptq"), {f"{KEY}.g_idx": torch.ones(96).int()})
+    edit_json(folder / "config.json", quantization_config=...)
+    (folder / "quantize_config.json").write_text(json.dumps(GPTQ))
+    with serving(tmp_path / "home", folder) as hub:
+        before = hub.prepare({"run_directory": None})[-1]
+        assert before["facts"]["quantize"] == "gptq" and "model.safetensors" not in hub.downloaded
+        assert "checked again once they are downloaded" in before["text"]
+        [fault] = hub.prepare()[-1]["faults"]
+        assert fault["why"].startswith(f"`{KEY}.g_idx` does not put")
 
 
 def test_the_settings_as_transformers_writes_them(saved, copy_of):
