@@ -114,7 +114,7 @@ test-rounding: install ## Hold the CPU's default rounding to its bounds on eight
 
 test-formats: install $(FORMAT_TOOLS)/.installed ## Test every quantized safetensors format, also on files from its own tools
 	PYTHONPATH=$(FORMAT_TOOLS) $(BIN)/pytest -m "" server/tests/format_tools_check.py server/tests/test_compressed_tensors.py \
-		server/tests/test_*_checkpoints.py integration-tests/models/test_verify.py $(ARGS)
+		server/tests/test_fp8_checkpoints.py server/tests/test_quantized_checkpoints.py integration-tests/models/test_verify.py $(ARGS)
 
 # Without their dependencies, so that they use the torch and the transformers that the other tests do.
 $(FORMAT_TOOLS)/.installed: pyproject.toml | .venv/.dependencies

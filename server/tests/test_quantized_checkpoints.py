@@ -270,6 +270,14 @@ def test_on_the_hub_sizes_are_known_before_the_download_and_values_checked_after
         assert fault["why"].startswith(f"`{KEY}.g_idx` does not put")
 
 
+def test_scales_for_the_cache_alone_are_passed_over(saved, tmp_path):
+    folder = shutil.copytree(saved("gptq")[1], tmp_path / "model")
+    settings = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    edit_tensors(folder, {f"{KEY}.k_scale": torch.ones(())})
+    assert answer_of(folder) == answer_of(saved("gptq")[1])
+
+
 def test_the_settings_as_transformers_writes_them(saved, copy_of):
     folder = copy_of("gptq")
     edit_json(folder / "config.json", quantization_config=GPTQConfig(4, group_size=32, sym=False).to_dict())

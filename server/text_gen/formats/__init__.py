@@ -42,9 +42,8 @@ def stored_format(config: Config) -> str | None:
     if (found := settings.find(config)) is None:
         return None
     if (method := found.text("quant_method", "").lower()) not in READERS:
-        why = (
-            f"{found.path.name} says so, and the values of `quant_method` that text-gen reads are {', '.join(READERS)}"
-        )
+        known = ", ".join(name for name in READERS if name != "gguf")
+        why = f"{found.path.name} says so, and the values of `quant_method` that text-gen reads are {known}"
         raise Failure(f"The model is quantized{f' with {method[:80]}' if method else ''}", why, settings.OTHER_VERSION)
     return method
 

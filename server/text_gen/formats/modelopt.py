@@ -18,6 +18,9 @@ _ALGORITHMS: dict[str, list[Scheme]] = {
 
 
 def read(settings: Config) -> list[Scheme]:
+    # It may have calibrated only the KV cache.
+    if not settings.has("quant_algo") and any(map(settings.has, ("kv_cache_quant_algo", "kv_cache_scheme"))):
+        return []
     require(settings, "quant_algo", *_ALGORITHMS, _MIXED)
     by_layer = sections(settings, "quantized_layers") if settings.text("quant_algo") == _MIXED else [settings]
     for own in by_layer:

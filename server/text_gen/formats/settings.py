@@ -28,7 +28,7 @@ def find(config: Config) -> Config | None:
         if (path := config.path.with_name(name)).exists():
             settings = Config(path, read_json_object(path))
             settings = settings.within("quantization") if name == MODELOPT_CONFIG else settings
-            if any(map(settings.has, ("quant_algo", "bits", "w_bit"))):
+            if any(map(settings.has, ("quant_algo", "kv_cache_quant_algo", "bits", "w_bit"))):
                 return settings.with_fallbacks(quant_method=method)
     return None
 
