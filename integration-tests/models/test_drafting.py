@@ -39,6 +39,17 @@ def test_a_draft_model_changes_no_bit_also_after_a_prefix_hit_and_a_crash(folder
         assert server.metrics()["request_replays"] == 1
 
 
+def test_an_8_bit_cache_is_shared_with_a_draft_model_and_changes_no_bit_after_a_prefix_hit(folder):
+    env = FAULTY | {"STEADY_CLOCK": 1, "KV_CACHE_DTYPE": "fp8_e4m3fn"}
+    with Server("--draft-model", folder, "--num-shard", 2, model=folder, env=env) as server:
+        first, again = answer(server, {}), answer(server, {})
+        metrics = server.metrics()
+    assert metrics["spec_decode_num_accepted_tokens"] > 0 and metrics["prefix_cache_hit_tokens"] > 0
+    assert "--kv-cache-dtype fp8_e4m3fn is served as int8" in server.log and "tokens in 8 bits" in server.log
+    with Server("--kv-cache-dtype", "int8", "--speculate", 0, "--num-shard", 2, model=folder) as server:
+        assert first == again == answer(server, {})
+
+
 def test_a_draft_model_that_is_not_there_is_named_before_any_shard_starts(folder, tmp_path):
     with Server("--draft-model", tmp_path / "absent", model=folder, wait=False) as server:
         assert server.wait_for_exit() != 0
