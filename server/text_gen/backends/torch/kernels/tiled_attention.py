@@ -53,7 +53,8 @@ def attend_tuned(specs: Specs, operands: Operands) -> torch.Tensor:
     features = operands.window is None, operands.softcap, operands.slopes is None, operands.sinks is None
     dtypes = operands.queries.dtype, operands.keys.numbers.dtype, operands.values and operands.values.numbers.dtype
     key = "attention", is_few, dtypes, heads, kv_heads, width, size, features
-    candidates = _candidates(specs, is_few, power_of_two(size), operands.queries.itemsize)
+    is_int8 = (operands.values or operands.keys).scales is not None
+    candidates = _candidates(specs, is_few, power_of_two(size), operands.queries.itemsize, is_int8)
     samples: list[Operands] = []
 
     def run(tile: Tile) -> None:
@@ -66,7 +67,7 @@ def attend_tuned(specs: Specs, operands: Operands) -> torch.Tensor:
 
 
 @cache
-def _candidates(specs: Specs, is_few: bool, size: int, itemsize: int) -> tuple[Tile, ...]:
+def _candidates(specs: Specs, is_few: bool, size: int, itemsize: int, is_int8: bool) -> tuple[Tile, ...]:
     """The first has 16 KiB of keys where it can, and fits every GPU."""
     keys = min(max((16 << 10) // (size * itemsize), 16), 64)
     if size * itemsize > 1024 or itemsize > 2:
@@ -77,6 +78,9 @@ def _candidates(specs: Specs, is_few: bool, size: int, itemsize: int) -> tuple[T
         return Tile(32, 16, 8, 2), Tile(32, 32, 8, 3)
     if size > 128:
         return Tile(64, 32, 8, 2), Tile(128, 32, 8, 3)
+    if is_int8 and specs.capability < (9, 0):
+        # Widened values take registers, and 64 keys' would spill.
+        return Tile(128, 32, 8, 2), Tile(128, 32, 8, 3)
     return Tile(128, 64, 8, 2), Tile(128, 64, 8, 3), Tile(64, 64, 4, 2)
 
 
