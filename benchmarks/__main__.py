@@ -28,9 +28,11 @@ def parse_options() -> argparse.Namespace:
     names = [*WORKLOADS, "start"]
     add("--model", default=MODEL, help="a Hub id or a folder")
     add("--workloads", nargs="+", choices=names, default=names, help="default: all")
-    add("--peers", nargs="*", choices=peers.NAMES, help="default: all, or llama.cpp alone with --quantize")
+    add("--peers", nargs="*", choices=peers.NAMES, help="default: all, or llama.cpp alone with quantized weights")
     add("--gguf-types", nargs="+", choices=peers.SIXTEEN_BITS, default=peers.SIXTEEN_BITS, help="default: both")
-    add("--quantize", choices=peers.GGUF_TYPES, help="run text-gen so, beside llama.cpp with Q8_0, or Q4_0 and Q4_K_M")
+    quantized = parser.add_mutually_exclusive_group().add_argument
+    quantized("--quantize", choices=peers.GGUF_TYPES, help="run text-gen so, beside llama.cpp's types of that size")
+    quantized("--same-gguf", choices=peers.QUANTIZED, help="give text-gen and llama.cpp one file of this type")
     add("--repeats", type=int, default=3, help="measured runs (default: 3)")
     add("--no-warm-up", dest="warm_up", action="store_false", help="warm up with one short request, not a whole run")
     add("--no-shards", dest="shards", action="store_false", help="leave out the run on two shards")
@@ -49,14 +51,15 @@ def parse_options() -> argparse.Namespace:
 
 def ours(name: str, options: argparse.Namespace, shards: int, *flags: str) -> Contender:
     quantize = ["--quantize", options.quantize] if options.quantize else []
-    return text_gen(name, options.model, [*quantize, *shlex.split(options.flags), *flags], shards)
+    model = str(options.gguf) if options.same_gguf else options.model
+    return text_gen(name, model, [*quantize, *shlex.split(options.flags), *flags], shards)
 
 
 def set_up_peers(options: argparse.Namespace, model: Found) -> list[Contender]:
     home, tokens, contenders = options.peers_folder.absolute(), peers.cache_tokens(Costs.of(model.folder)), []
     chosen = options.peers
     if chosen is None:
-        chosen = ["llama.cpp"] if options.quantize else peers.NAMES
+        chosen = ["llama.cpp"] if options.quantize or options.same_gguf else peers.NAMES
     if "openvino" in chosen:
         contenders.append(peers.openvino(home, model))
     if "llama.cpp" in chosen:
@@ -139,6 +142,9 @@ def begin(workload: str, repeat: int, contender: str) -> None:
 def main() -> None:
     options = parse_options()
     model = find(options.model)
+    if options.same_gguf and not options.gguf:
+        options.gguf = peer_files.gguf(options.peers_folder.absolute(), model, options.same_gguf)
+    quantization = options.quantize or options.same_gguf
     contenders = [ours(OURS, options, shards=1), *set_up_peers(options, model)]
     if options.set_up_only:
         return
@@ -148,11 +154,11 @@ def main() -> None:
     if has_rates:
         sharded = [ours(TWO_SHARDS, options, shards=2)] if options.shards and "single" in options.workloads else []
         plain = [ours(NO_SPECULATION, options, 1, "--speculate", "0")] if options.compare_speculation else []
-        costs = Costs.of(model.folder, options.quantize)
+        costs = Costs.of(model.folder, quantization)
         machines = measure_rates(contenders + plain + sharded, options, prompts, costs, figures)
     torch_seconds = measure_starts(contenders, options, prompts, figures) if "start" in options.workloads else None
 
-    weights = f" in {options.quantize}" if options.quantize else ""
+    weights = f" in {quantization}" if quantization else ""
     title = f"{model.id}{weights} on {available_cpus()} cores: tokens a second, median of {options.repeats}"
     print(f"\n{title}\n\n{figures.table()}")
     if machines:

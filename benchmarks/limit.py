@@ -17,8 +17,8 @@ from text_gen.layers.split import Rank
 from text_gen.layers.weights import count_matrices, find_all
 
 _VALUE_BYTES = 2
-# With a 16-bit scale for every 32, as in Q8_0 and Q4_0.
-_WEIGHT_BITS = {None: 16, "int8": 8.5, "int4": 4.5}
+# With a 16-bit scale for every 32, as in Q8_0 and Q4_0. Q4_K_M has about a fifth of its weights in Q6_K.
+_WEIGHT_BITS = {None: 16, "int8": 8.5, "Q8_0": 8.5, "int4": 4.5, "Q4_0": 4.5, "Q4_K_M": 4.9}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ NAMES = ("openvino", "llama.cpp", "transformers")
 SIXTEEN_BITS = ("f16", "bf16")
 # llama.cpp's formats of the same size as ours.
 GGUF_TYPES = {"int8": ("Q8_0",), "int4": ("Q4_0", "Q4_K_M")}
+QUANTIZED = [kind for kinds in GGUF_TYPES.values() for kind in kinds]
 _CACHE_BYTES = 2 << 30
 _TRANSFORMERS_BLOCK_TOKENS = 256
 
