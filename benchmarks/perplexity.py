@@ -2,13 +2,11 @@
 
 import argparse
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import get_args
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
@@ -21,7 +19,8 @@ from text_gen.backends.loading import Loader
 from text_gen.bench.client import BenchmarkError
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.find import Found, find
-from text_gen.checkpoint.tensors import Tensor, read_tensors
+from text_gen.checkpoint.gguf.folder import unpacked
+from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.split import Rank
@@ -30,63 +29,20 @@ from text_gen.options import KvCacheDtype, Quantize, Rounding
 EXACT = "float32"
 # The weights and the arithmetic stay as in float32.
 CACHES: dict[str, KvCacheDtype] = {"kv-int16": "bfloat16", "kv-int8": "int8"}
-GGUF_TYPES = [kind for kinds in peers.GGUF_TYPES.values() for kind in kinds]
+HEADING = "| | Perplexity | Change | Mean shift of a logprob | KL divergence |\n|---|--:|--:|--:|--:|"
 Logprobs = NDArray[np.float32]
 
 
-@dataclass(frozen=True, eq=False)
-class Dequantized:
-    """A matrix of a GGUF file, as the source of a `Tensor`."""
-
-    stored: gguf.ReaderTensor
-    # The file interleaves the two halves of each of this many heads.
-    rotated_heads: int | None
-
-    def __getitem__(self, part: tuple[slice, ...]) -> NDArray[np.float16]:
-        return _values(self)[part]
-
-
-@lru_cache(1)
-def _values(matrix: Dequantized) -> NDArray[np.float16]:
-    """In float16, which halves the memory and adds under 1% to the squared error of Q8_0."""
-    values = gguf.dequantize(matrix.stored.data, matrix.stored.tensor_type).astype(np.float16)
-    if heads := matrix.rotated_heads:
-        return values.reshape(heads, -1, 2, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-    return values
-
-
-def from_gguf(file: Path, config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The checkpoint's tensors, with the file's matrices in place of its own."""
-    reader = gguf.GGUFReader(file)
-    if (architecture := reader.fields["general.architecture"].contents()) != "llama":
-        raise BenchmarkError(f"{file} has the architecture {architecture}, and only llama is read")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.count("num_hidden_layers"))
-    stored = {tensor.name: tensor for tensor in reader.tensors}
-    queries = config.count("num_attention_heads")
-    heads = {"q_proj": queries, "k_proj": config.fields.get("num_key_value_heads", queries)}
-
-    def replaced(name: str) -> Tensor:
-        if (own := names.get_name(name, [".weight"])) not in stored:
-            raise BenchmarkError(f"{file} has no tensor for {name}")
-        return Tensor("float16", tensors[name].shape, Dequantized(stored[own], heads.get(name.split(".")[-2])))
-
-    return {name: replaced(name) if len(tensor.shape) == 2 else tensor for name, tensor in tensors.items()}
-
-
 def load(
-    model: Found, quantize: Quantize | None = None, file: Path | None = None, cache: KvCacheDtype | None = None
+    model: Found, dtype: str | None = EXACT, quantize: Quantize | None = None, cache: KvCacheDtype | None = None
 ) -> CpuBackend:
-    """Our formats run as they are served by default. A GGUF file's weights run in float32.
-
-    That flatters llama.cpp a little, since it too rounds activations to 8 bits.
-    """
-    config = Config.read(model.folder)
-    whole = models.describe(config, Rank())
-    stored = layout.arrange(whole, read_tensors(model.folder)).tensors
-    tensors = {name: stored[name] for name in whole.tensors()}
-    decoder = models.describe(config, Rank(), formats.choose_weights(config, whole, tensors, quantize))
-    loader = Loader(decoder, from_gguf(file, config, tensors) if file else tensors)
-    return CpuBackend(decoder, loader, None if quantize else EXACT, Rank(), None, kv_cache_dtype=cache)
+    with TemporaryDirectory() as scratch:
+        folder = unpacked(model, Path(scratch, "model")).folder
+        config = Config.read(folder)
+        whole = models.describe(config, Rank())
+        tensors = layout.arrange(whole, read_tensors(folder)).tensors
+        decoder = models.describe(config, Rank(), formats.choose_weights(config, whole, tensors, quantize))
+        return CpuBackend(decoder, Loader(decoder, tensors), dtype, Rank(), None, kv_cache_dtype=cache)
 
 
 def score(backend: CpuBackend, passages: list[NDArray[np.uint32]]) -> Iterator[Logprobs]:
@@ -129,7 +85,7 @@ def read_passages(text: Path, model: Found) -> list[NDArray[np.uint32]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
-    add, names = parser.add_argument, [*get_args(Rounding), *CACHES, *GGUF_TYPES]
+    add, names = parser.add_argument, [*get_args(Rounding), *CACHES, *peers.QUANTIZED]
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     add("--formats", nargs="+", choices=names, default=names, help="to compare with float32 (default: all)")
     add("--text", type=Path, default=Path(__file__).with_name("prose.txt"), help="passages, two empty lines apart")
@@ -137,15 +93,18 @@ def main() -> None:
     options = parser.parse_args()
     model, home = find(options.model), options.peers_folder.absolute()
     passages = read_passages(options.text, model)
-    files = {name: peer_files.gguf(home, model, name) for name in options.formats if name in GGUF_TYPES}
+    files = {name: peer_files.gguf(home, model, name) for name in options.formats if name in peers.QUANTIZED}
     exact = list(score(load(model), passages))
     print(f"{options.model} on {sum(map(len, exact))} tokens, with standard errors\n")
-    print("| | Perplexity | Change | Mean shift of a logprob | KL divergence |\n|---|--:|--:|--:|--:|")
+    print(HEADING)
     print(f"| {EXACT} | {np.exp(losses(exact, passages).mean()):.3f} | | | |", flush=True)
     for name in options.formats:
-        quantize = name if name in get_args(Rounding) else None
-        scored = score(load(model, quantize, files.get(name), CACHES.get(name)), passages)
-        print(row(name, list(scored), exact, passages), flush=True)
+        if name in CACHES:
+            backend = load(model, cache=CACHES[name])
+        else:
+            # A file's weights run in float32, so its row shows the format alone. Ours run as they are served.
+            backend = load(find(str(files[name]))) if name in files else load(model, None, name)
+        print(row(name, list(score(backend, passages)), exact, passages), flush=True)
 
 
 if __name__ == "__main__":
