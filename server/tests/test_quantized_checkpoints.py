@@ -188,7 +188,8 @@ def test_both_back_ends_match_transformers(saved, quick_kernels, case):
 @pytest.mark.parametrize("case", ALL)
 def test_the_reference_of_verify_has_the_widened_weights(saved, case):
     (packed, widened), dequantizer = saved(case), Dequantizer()
-    reference = replace(Source.find(packed, trust_remote_code=False), widen=dequantizer).load(torch.float32)
+    source = Source.find(packed, trust_remote_code=False, keep_wrapper=True)
+    reference = replace(source, widen=dequantizer).load(torch.float32)
     torch.testing.assert_close(reference.state_dict(), load_reference(widened).state_dict(), rtol=3e-7, atol=0)
     assert "matrices dequantized by" in dequantizer.findings()[0].text
 

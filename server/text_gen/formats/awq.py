@@ -86,8 +86,6 @@ def read(settings: Config) -> list[Scheme]:
 
 
 def schemes(settings: list[Config]) -> list[Scheme]:
-    sizes = {}
     for own in settings:
         require(own, "bits", 4)
-        sizes[group_size(own)] = None
-    return [Awq(integers("awq", 4, zero_points=True), size) for size in sizes]
+    return [Awq(integers("awq", 4, zero_points=True), size) for size in dict.fromkeys(map(group_size, settings))]

@@ -137,8 +137,8 @@ def _read_state(name: str, tensor: Tensor) -> dict[str, Any]:
     except (ValueError, RecursionError):
         state = None
     match state:
-        case {"shape": [int(outputs), int(inputs)]} if min(outputs, inputs) > 0:
-            return dict(state)
+        case {"shape": [int(outputs), int(inputs)], **rest} if min(outputs, inputs) > 0:
+            return {**rest, "shape": [outputs, inputs]}
     raise damaged(name, "is not the JSON object of a matrix that bitsandbytes writes there")
 
 

@@ -1,6 +1,6 @@
 """Presents a quantized checkpoint as one in float32, for transformers. Each matrix is widened when it is read."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,14 +79,15 @@ def _layer(name: str, schemes: Sequence[Scheme], tensors: Tensors) -> tuple[Sche
             return scheme, linear
     if not candidates:
         return None
-    faults = []
-    for own, spec in candidates[0][0].tensors(candidates[0][1]).items():
-        if own not in tensors:
-            faults.append(f"`{own}` is missing")
-        elif tensors[own].shape != spec.shape or tensors[own].dtype not in spec.dtypes:
-            found, expected = f"{tensors[own].dtype} {list(tensors[own].shape)}", f"{spec.dtypes[0]} {list(spec.shape)}"
-            faults.append(f"`{own}` is {found}, not {expected}")
-    raise weights_mismatch(faults)
+    raise weights_mismatch(list(_faults(*candidates[0], tensors)))
+
+
+def _faults(scheme: Scheme, linear: Linear, tensors: Tensors) -> Iterator[str]:
+    for name, spec in scheme.tensors(linear).items():
+        if not (tensor := tensors.get(name)):
+            yield f"`{name}` is missing"
+        elif tensor.shape != spec.shape or tensor.dtype not in spec.dtypes:
+            yield f"`{name}` is {tensor.dtype} {list(tensor.shape)}, not {spec.dtypes[0]} {list(spec.shape)}"
 
 
 def _is_stack(name: str, tensor: Tensor) -> bool:

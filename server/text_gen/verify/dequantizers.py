@@ -101,7 +101,7 @@ def _nvfp4_of_modelopt(scheme: fp4.Fp4, linear: Linear, parts: Parts) -> Any:
 def _mxfp4(scheme: fp4.Fp4, linear: Linear, parts: Parts) -> Any:
     convert = import_module("transformers.integrations.mxfp4").convert_moe_packed_tensors
     blocks, scales = (parts[name].view(torch.uint8)[None] for name in (scheme.codes_name, scheme.scale_name))
-    return convert(blocks.unflatten(2, (-1, 16)), scales, dtype=torch.float32)[0].T
+    return convert(blocks.view(1, linear.outputs, -1, 16), scales, dtype=torch.float32)[0].T
 
 
 def _bitsandbytes(scheme: Scheme, linear: Linear, parts: Parts) -> Any:

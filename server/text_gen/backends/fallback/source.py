@@ -154,7 +154,7 @@ class _Unread:
 
 def as_torch(tensor: Tensor) -> torch.Tensor:
     """By way of integers, since torch does not know NumPy's bfloat16 and FP8."""
-    values = np.require(tensor.read(), requirements="CW")
+    values = np.require(tensor.read(), requirements=("C", "W"))
     return torch.from_numpy(values.view(f"i{values.itemsize}")).view(getattr(torch, values.dtype.name))
 
 
