@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from gguf_files import llama_tensors, write
-from harness import DEADLINE_SECONDS, LAUNCHER, STAND_IN_RAY, Server, options_of
+from harness import DEADLINE_SECONDS, LAUNCHER, STAND_IN_RAY, Server, options_of, wait_until
 
 import text_gen
 
@@ -35,8 +35,12 @@ def test_it_serves_drafts_and_outlives_its_temporary_folder(file):
 
 
 @pytest.mark.thorough
-def test_it_serves_on_ray_and_with_stretched_positions(file):
-    with Server("--ray-address", "127.0.0.1:1", "--rope-factor", 2, model=file, env=STAND_IN_RAY) as server:
+def test_it_serves_on_ray_and_with_stretched_positions(file, tmp_path):
+    env = STAND_IN_RAY | {"NETWORK": tmp_path}
+    with Server("--ray-address", "auto", "--rope-factor", 2, model=file, env=env, wait=False) as server:
+        sent = wait_until(lambda: next(tmp_path.glob("*.sent"), None), "a shard", 30)
+        sent.rename(sent.with_suffix(".delivered"))
+        server.wait_until_ready()
         assert server.client.get("/info").json()["max_total_tokens"] == 512
         assert server.client.post("/v1/chat/completions", json=CHAT | {"max_tokens": 3}).status_code == 200
 

@@ -166,6 +166,11 @@ def test_what_is_no_model_of_a_native_family_is_named(tmp_path, architecture, ot
     assert words in refusal_of(write(tmp_path / "m.gguf", {}, LLAMA, architecture, others=others), tmp_path)
 
 
+def test_a_variant_that_is_not_native_does_not_go_to_transformers(tmp_path):
+    path = write(tmp_path / "m.gguf", llama_tensors("F16"), LLAMA | {"attention.layer_norm_epsilon": 1e-5}, "phi2")
+    assert "`tie_word_embeddings` is true, and only native families read GGUF" in refusal_of(path, tmp_path)
+
+
 def test_scaling_and_sampling_come_from_the_metadata(tmp_path, caplog):
     yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256}
     sampling = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.mirostat": 2}

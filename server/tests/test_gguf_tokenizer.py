@@ -100,6 +100,12 @@ def test_sentencepiece_gives_the_ids_of_its_own_library(tmp_path):
         assert ours.decode(ours.encode(text).ids) == text
 
 
+@pytest.mark.parametrize("odd", ["", "\0", "a\0" * 5, "ü" * 300, "x" * 70_000], ids=range(5))
+def test_any_token_is_read_back(tmp_path, odd):
+    tokens = ["a", odd, "", "b"]
+    assert vocabulary_of(tmp_path, {"tokens": tokens}).tokens == tokens
+
+
 def test_templates_and_their_tokens_are_laid_out_for_the_router(tmp_path):
     templates = {"tokenizer.chat_template": "plain ü", "tokenizer.chat_template.tool_use": "tools"}
     vocabulary = vocabulary_of(tmp_path, TOKENIZER, **templates)

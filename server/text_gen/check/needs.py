@@ -9,7 +9,7 @@ from functools import cache
 from text_gen import formats, models
 from text_gen.check import weights
 from text_gen.checkpoint.config import Config, NotNative
-from text_gen.checkpoint.files import some
+from text_gen.checkpoint.files import GGUF_FILES, some
 from text_gen.checkpoint.tensors import FLOATS, Tensor, weights_mismatch
 from text_gen.checkpoint.wrappers import text_config
 from text_gen.errors import Failure
@@ -89,6 +89,9 @@ def measure(config: Config, stored: Mapping[str, Tensor] | None, options: CheckO
             dense = models.describe(text := layout.untied(text), Rank())
         needs = _native(text, dense, stored, options)
     except NotNative as reason:
+        if config.has(GGUF_FILES):
+            why = f"{reason.why}, and only native families read GGUF"
+            raise Failure(f"Cannot use {config.path}", why, reason.remedy) from None
         if formats.stored_format(config):
             formats.stored_schemes(config, options.quantize)
         try:

@@ -10,6 +10,7 @@ import struct
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -81,8 +82,13 @@ class Strings:
         return len(self.edges) - 1
 
     def decoded(self) -> list[str]:
-        data, edges = self.data, self.edges
-        return [data[start + 8 : end].decode(errors="replace") for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+        """With the lengths zeroed, all are decoded in one call, unless some have zeros of their own."""
+        data, starts = np.frombuffer(self.data, np.uint8)[: self.edges[-1]].copy(), np.array(self.edges[:-1], np.intp)
+        for place in range(4):
+            data[starts + place] = 0
+        if np.count_nonzero(own := data[self.edges[0] :]) == len(own) - 8 * len(self):
+            return own.tobytes().decode(errors="replace").split("\0" * 8)[1:]
+        return [self.data[start + 8 : end].decode(errors="replace") for start, end in pairwise(self.edges)]
 
 
 class Stored(NamedTuple):

@@ -116,17 +116,19 @@ def _scores(vocabulary: Vocabulary, ids: dict[str, int], *, by_id: bool) -> dict
     return {token: -id_ if token.strip(_SPACE) else -1e9 for token, id_ in ids.items()}
 
 
-def _merges(scores: dict[str, float]) -> list[Any]:
+def _merges(scores: dict[str, float]) -> list[str]:
     """SentencePiece joins whichever two neighbours make the token with the best score."""
     merges = [
-        (token[:cut], token[cut:])
+        f"{token[:cut]} {token[cut:]}"
         for token in sorted(scores, key=scores.__getitem__, reverse=True)
-        if len(token) <= _LONGEST_MERGED
+        if len(token) <= _LONGEST_MERGED and " " not in token
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in scores and token[cut:] in scores
     ]
+    if len(set(scores.values())) == len(scores):
+        return merges
     # Among equal scores the longest left part goes first, so that a run of spaces grows from its start.
-    return sorted(merges, key=lambda pair: (scores[pair[0] + pair[1]], len(pair[0])), reverse=True)
+    return sorted(merges, key=lambda merge: (scores[merge.replace(" ", "")], merge.index(" ")), reverse=True)
 
 
 def _added_tokens(vocabulary: Vocabulary, tokens: list[str]) -> list[Json]:

@@ -51,6 +51,8 @@ class View:
 
     @property
     def dtype(self) -> str:
+        if self.change and self.is_float:
+            return "float32"
         if len(self.sources) == 1:
             return self.sources[0].type.name
         names = dict.fromkeys(source.type.name for source in self.sources)
