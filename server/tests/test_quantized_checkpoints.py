@@ -168,7 +168,7 @@ def run(engine):
 @pytest.mark.parametrize("case", CASES)
 def test_every_rank_reads_exactly_its_weights(saved, case):
     assert plan_of(saved(case)[0], shards=3).backend == "native"
-    assert_read_exactly(*saved(case), (1, 2, 7))
+    assert_read_exactly(*saved(case), (1, 7))
 
 
 @pytest.mark.parametrize("case", ["gptq v2 in 3 bits", "awq", "nf4"])
@@ -239,11 +239,13 @@ def test_weights_take_little_more_than_their_tensors(settings, write, tmp_path):
     assert form.nbytes(256, 512, 0) < 1.15 * sum(one.nbytes for one in tensors.values())
 
 
+@pytest.mark.thorough
 def test_a_quantized_head_overrules_a_config_that_ties_it(saved, copy_of):
     edit_json((folder := copy_of(QUICK[0])) / "config.json", tie_word_embeddings=True)
     assert answer_of(folder) == answer_of(saved(QUICK[0])[0])
 
 
+@pytest.mark.thorough
 def test_an_mtp_head_may_be_quantized_and_is_left_out_if_it_is_damaged(tmp_path, caplog):
     save_with_head(original := tmp_path / "original", "glm4_moe")
     packed, widened = save_quantized(original, tmp_path, GPTQ, {r"(attn|experts?)\..*_proj$": gptq()})

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -137,8 +137,8 @@ def _read_state(name: str, tensor: Tensor) -> dict[str, Any]:
     except (ValueError, RecursionError):
         state = None
     match state:
-        case {"shape": [int(outputs), int(inputs)], **rest} if min(outputs, inputs) > 0:
-            return {**rest, "shape": [outputs, inputs]}
+        case {"shape": [int(outputs), int(inputs)]} if min(outputs, inputs) > 0:
+            return cast(dict[str, Any], state)
     raise damaged(name, "is not the JSON object of a matrix that bitsandbytes writes there")
 
 
