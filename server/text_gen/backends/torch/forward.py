@@ -128,7 +128,7 @@ def _turn(x: Tensor, table: Tensor | None, cache: LayerCache) -> Tensor:
     x = x if table is None else _rotate(x, table)
     if cache.hadamard is None:
         return x
-    return (x.float().unflatten(-1, (-1, len(cache.hadamard))) @ cache.hadamard).flatten(-2)
+    return (x.float().reshape(-1, len(cache.hadamard)) @ cache.hadamard).view(x.shape)
 
 
 def _rotate(x: Tensor, table: Tensor) -> Tensor:

@@ -49,9 +49,9 @@ def divide(memory: Tensor, num_heads: int, parts: Sequence[tuple[int, bool]]) ->
     shape, stored = (rest.shape[1] // (num_heads * sum(sizes)), num_heads), []
     count = math.prod(shape)
     for own, (size, int8) in zip(rest.split_with_sizes([count * size for size in sizes], 1), parts, strict=True):
-        scales = own[:, : 4 * count].view(torch.float32).unflatten(1, shape) if int8 else None
-        values = own.narrow(1, 4 * count, count * size) if int8 else own.view(memory.dtype)
-        stored.append(StoredHeads(values.unflatten(1, (*shape, size)), scales))
+        scales = own[:, : 4 * count].view(torch.float32).view(len(own), *shape) if int8 else None
+        numbers = own.narrow(1, 4 * count, count * size) if int8 else own.view(memory.dtype)
+        stored.append(StoredHeads(numbers.view(len(own), *shape, size), scales))
     return stored
 
 
