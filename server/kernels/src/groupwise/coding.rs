@@ -64,9 +64,10 @@ impl Coding {
         };
         match (coding.arithmetic, byte_dots) {
             // A step adds two products with activations up to 127, so `chain * largest` may be up to 128.
-            (Arithmetic::Bytes, ByteDots::InPairs) if largest > 16 => {
-                (coding.chain, coding.has_small_groups) = (if largest > 32 { 2 } else { 4 }, true);
+            (Arithmetic::Bytes, ByteDots::InPairs) if largest > 32 => {
+                (coding.chain, coding.has_small_groups) = (2, true)
             }
+            (Arithmetic::Bytes, ByteDots::InPairs) if largest > 16 => coding.chain = 4,
             (Arithmetic::Bytes, ByteDots::Signed) if largest > 127 => {
                 (coding.table, coding.flip, coding.zero) =
                     (coding.table.map(|byte| byte ^ 128), 128, coding.zero - 128.0);

@@ -183,9 +183,10 @@ impl Panel<'_> {
                 end = (k | (block_inputs - 1)) + 1;
                 let record = blocks.wrapping_add(self.block(k) * layout.block_bytes);
                 prefetch(record.wrapping_add(RECORDS_AHEAD * layout.block_bytes));
-                // SAFETY: the panel has this record. It starts with these floats, and its size keeps them aligned.
-                let floats =
-                    |start: usize, count: usize| unsafe { slice::from_raw_parts(record.cast::<E>().add(start), count) };
+                let floats = |start: usize, count: usize| {
+                    // SAFETY: the panel has this record. It starts with these floats, and its size keeps them aligned.
+                    unsafe { slice::from_raw_parts(record.cast::<E>().add(start), count) }
+                };
                 own.scales = match layout.shares_scales {
                     true if size_of::<E>() == 4 => [simd.splat(floats(0, 1)[0].widen()); 2],
                     _ => E::load_row(simd, floats(0, width)),

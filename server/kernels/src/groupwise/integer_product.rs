@@ -27,6 +27,9 @@ pub fn multiply<L: Lanes>(lanes: L, panel: &Panel, chunks: Range<usize>, x: &Act
     match (panel.coding.arithmetic, panel.coding.has_small_groups) {
         (Arithmetic::Words, false) => run!(true, 16, 16),
         (Arithmetic::Words, true) => run!(true, 8, 8),
+        (_, false) if const { matches!(L::BYTE_DOTS, ByteDots::InPairs) } && panel.coding.chain == 4 => {
+            run!(false, 8, 4)
+        }
         (_, false) => run!(false, 8, 8),
         _ if const { matches!(L::BYTE_DOTS, ByteDots::InPairs) } && panel.coding.chain == 2 => run!(false, 4, 2),
         _ => run!(false, 4, 4),
@@ -49,7 +52,8 @@ pub fn add_scaled<L: Lanes>(
     [simd.mul_add(left, scale, totals[0]), simd.mul_add(right, scale, totals[1])]
 }
 
-/// A step is four inputs in bytes, or two in words. A group has `STEPS`, and `CHAIN` are added before they are widened.
+/// A step is four inputs in bytes, or two in words. A group has `STEPS`, and `CHAIN`, which is all or half of them, are added
+/// before they are widened.
 #[derive(Clone, Copy)]
 struct Kernel<L, const WORDS: bool, const STEPS: usize, const CHAIN: usize>(L);
 
@@ -129,7 +133,8 @@ impl<L: Lanes, const WORDS: bool, const STEPS: usize, const CHAIN: usize> Kernel
         let lanes = self.0;
         let mut sums = [[lanes.splat_lanes(0); 2]; ROWS];
         unrolled!(CHAIN, |STEP| for (row, sums) in sums.iter_mut().enumerate() {
-            *sums = lanes.step::<WORDS>((STEP > 0).then_some(*sums), weights[STEP], x[row * Self::SIZE + first + STEP]);
+            *sums =
+                lanes.step::<WORDS>((STEP != 0).then_some(*sums), weights[STEP], x[row * Self::SIZE + first + STEP]);
         });
         if !WORDS {
             for sums in &mut sums {

@@ -28,6 +28,7 @@ impl GroupwisePanels {
     ) -> io::Result<Self> {
         assert!(form.block.is_power_of_two() && form.block >= SMALLEST_GROUP);
         assert!(form.bits == 4 || !matches!(form.levels, Levels::Table(_)));
+        assert!(matches!((form.group, form.multiplier_bits), (None | Some(16 | 32), 4 | 8)));
         let blocks = block_indices.map_or(Blocks::InOrder, |indices| arrange(&form, indices));
         let count = match &blocks {
             Blocks::Scattered(indices) => indices.iter().max().map_or(0, |&last| last as usize + 1),
@@ -36,7 +37,10 @@ impl GroupwisePanels {
         parts.iter().for_each(|part| check(&form, part, inputs, count));
         let is_fp8 = matches!(form.levels, Levels::Fp8);
         let scales = |&(part, row): &Row| parts[part].scales.items::<4>(row, count);
-        let shares_scales = is_fp8 && panels.iter().all(|rows| rows.iter().all(|row| scales(row).eq(scales(&rows[0]))));
+        let has_only_scales = form.scale_dtype == Dtype::F32 && !form.offsets && !form.zero_points;
+        let shares_scales = is_fp8
+            && has_only_scales
+            && panels.iter().all(|rows| rows.iter().all(|row| scales(row).eq(scales(&rows[0]))));
 
         let (isa, width) = (cpu.isa, cpu.isa.panel());
         let layout = Layout::new(&form, [width, panels.len(), inputs, count], shares_scales);

@@ -37,9 +37,10 @@ impl<'a> ByteArray<'a> {
         if count > 0 {
             assert!([0, count - 1].iter().all(|&item| self.bytes[self.offset(row, item)..].len() >= SIZE));
         }
-        // SAFETY: each item lies between the first and the last, which were checked.
-        (0..count)
-            .map(move |item| unsafe { self.bytes.as_ptr().add(self.offset(row, item)).cast::<[u8; SIZE]>().read() })
+        (0..count).map(move |item| {
+            // SAFETY: each item lies between the first and the last, which were checked.
+            unsafe { self.bytes.as_ptr().add(self.offset(row, item)).cast::<[u8; SIZE]>().read() }
+        })
     }
 }
 

@@ -36,7 +36,8 @@ impl Matrix {
         let rows = |part: usize| (0..parts[part].scales.shape[0]).map(move |row| (part, row));
         let rows: Vec<_> = (0..parts.len()).flat_map(rows).collect();
         Self::from_panels(cpu, &rows, inputs, epilogue, |cpu, panels| {
-            GroupwisePanels::pack(cpu, form, (parts, panels), inputs, block_indices).map(Storage::Groupwise)
+            let panels = GroupwisePanels::pack(cpu, form, (parts, panels), inputs, block_indices)?;
+            Ok(Storage::Groupwise(Box::new(panels)))
         })
     }
 }

@@ -44,7 +44,7 @@ enum Storage {
     #[cfg(target_arch = "x86_64")]
     Int16(Int16Panels),
     Integers(IntegerPanels),
-    Groupwise(GroupwisePanels),
+    Groupwise(Box<GroupwisePanels>),
     /// No panels, but a matrix for each run of rows that have one form.
     Mixed(Vec<Arc<Matrix>>),
 }
