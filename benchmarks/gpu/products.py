@@ -6,8 +6,9 @@ from functools import partial
 import torch
 
 from benchmarks.gpu.shape import LLAMA_3_8B, TINY
-from benchmarks.gpu.stored import form_for, random_rows
+from benchmarks.gpu.stored import form_for
 from benchmarks.gpu.timing import seconds
+from text_gen.backends.random_rows import random_rows
 from text_gen.backends.torch import selection
 from text_gen.backends.torch.device import GpuDevice
 from text_gen.backends.torch.matrices import HeldMatrix, empty_matrix, sorted_by_block

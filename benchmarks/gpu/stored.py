@@ -88,7 +88,8 @@ class RandomWeight:
         return {}
 
     def read(self, piece: Piece, tensors: Mapping[str, Tensor], dtype: str) -> GroupwiseRows | Fp8Rows:
-        return random_rows(self.form, len(piece.outputs), len(piece.inputs), next(_seeds))
+        rows: GroupwiseRows | Fp8Rows = random_rows(self.form, len(piece.outputs), len(piece.inputs), next(_seeds))
+        return rows
 
 
 _seeds = count()

@@ -6,7 +6,8 @@ from test_cuda_kernels import kernels as kernels
 from test_cuda_kernels import self_tests as self_tests
 from test_cuda_products import fp8_rows
 
-from benchmarks.gpu.stored import form_for, random_rows
+from benchmarks.gpu.stored import form_for
+from text_gen.backends.random_rows import random_rows
 from text_gen.backends.torch.fp8 import Float8
 from text_gen.backends.torch.matrices import empty_stack, parts_of, sorted_by_block
 from text_gen.backends.torch.operations.moe import Load, Terms, mix_experts

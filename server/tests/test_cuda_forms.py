@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu.stored import FORMS, form_for, random_rows
+from benchmarks.gpu.stored import FORMS, form_for
+from text_gen.backends.random_rows import random_rows
 from text_gen.backends.torch import packed
 from text_gen.backends.torch.kernels.matmul import multiply_in_tiles
 from text_gen.backends.torch.kernels.matmul_tilings import Tiling
