@@ -4,9 +4,11 @@ import re
 from dataclasses import replace
 from unittest.mock import patch
 
+import gguf
 import numpy as np
 import pytest
 import torch
+from gguf_files import random_blocks
 
 from benchmarks.gpu.stored import FORMS, form_for
 from text_gen.backends.random_rows import random_rows
@@ -18,14 +20,16 @@ from text_gen.backends.torch.kernels.widening import look_up
 from text_gen.backends.torch.packed import Packed
 from text_gen.backends.torch.rounding import LEVELS
 from text_gen.backends.torch.stand_in import StandInDevice
+from text_gen.formats.gguf import BLOCK_TYPES
 from text_gen.layers.groupwise import BitPlane, Groupwise
 
 WHERE = StandInDevice().where
 thorough = pytest.mark.thorough
 GROUPWISE = [name for name, form in FORMS.items() if isinstance(form, Groupwise)]
-# Between them these have every term, every width of a plane, and every way of widening.
-QUICK = ["Q2_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "nvfp4", "nf4", "awq", "act-order-shard"]
-SOME_QUICK = [name if name in QUICK else pytest.param(name, marks=thorough) for name in GROUPWISE]
+
+
+def all_forms(*quick):
+    return [name if name in quick else pytest.param(name, marks=thorough) for name in GROUPWISE]
 
 
 def held(rows):
@@ -67,12 +71,28 @@ def test_a_rank_may_have_none_of_a_matrix(outputs, inputs):
     assert held(rows).to(torch.float32).shape == (outputs, inputs)
 
 
-@pytest.mark.parametrize("name", SOME_QUICK)
+# Between them the quick ones have every term, every width of a plane, and every kind of table.
+@pytest.mark.parametrize("name", all_forms("Q2_K", "Q5_K", "Q6_K", "Q8_0", "nvfp4", "nf4", "act-order-shard"))
 def test_a_lookup_gives_the_stored_values(name):
     rows, chosen = random_rows(form_for(name, 580), 9, 580), [8, 0, 3, 3]
     actual = look_up(held(rows).sorted_by_block(), torch.tensor(chosen, device=WHERE), torch.float32)
     # A GPU rounds a product and the offset together.
     np.testing.assert_allclose(actual.cpu(), rows.widened()[chosen], rtol=0, atol=1e-8 * rows.form.offsets)
+
+
+@thorough
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_a_shards_inputs_of_a_gguf_type_are_what_the_gguf_library_reads(name):
+    kind = gguf.GGMLQuantizationType[name]
+    stored = random_blocks(name, (5, 768), np.random.default_rng(1))
+    rows, share = BLOCK_TYPES[name].rows(stored.reshape(5, -1, gguf.GGML_QUANT_SIZES[kind][1])), range(192, 736)
+    weight, expected = (
+        held(rows.take_inputs(share, rows.form.starting_at(192))),
+        gguf.dequantize(stored, kind)[:, share],
+    )
+    np.testing.assert_array_equal(held(rows).to(torch.float32).cpu(), gguf.dequantize(stored, kind))
+    actual = look_up(weight, torch.arange(5, device=WHERE), torch.float32).cpu()
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-7 * abs(expected).max() * rows.form.offsets)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

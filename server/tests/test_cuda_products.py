@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from test_cuda_forms import SOME_QUICK
+from test_cuda_forms import all_forms
 
 from benchmarks.gpu import stored
 from benchmarks.gpu.checking import choosing
@@ -78,7 +78,7 @@ def test_a_matrix_is_widened_as_torch_does_it(tests, name):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", [*FORMS, *SOME_QUICK])
+@pytest.mark.parametrize("name", [*FORMS, *all_forms("Q5_K", "Q8_0", "nvfp4", "awq")])
 @pytest.mark.parametrize(
     ("inputs", "tiling", "gating"),
     [

@@ -96,12 +96,12 @@ def sorted_by_block(weight: HeldMatrix) -> HeldMatrix:
 
 
 def kind_of_matrix(weight: HeldMatrix) -> Hashable:
-    """Matrices of one kind take the same kernels."""
+    """Matrices of one kind take the same kernels, and so do stacks of them."""
     if isinstance(weight, MixedMatrix):
-        return tuple((part.rows.start, part.indices is None, kind_of_matrix(part.weight)) for part in weight.parts)
+        return frozenset((part.rows.start, part.indices is None, kind_of_matrix(part.weight)) for part in weight.parts)
     if isinstance(weight, Tensor):
-        return tuple(weight.shape)
-    return weight.shape, weight.form, type(weight).__name__, isinstance(weight, Packed) and weight.changes_inputs
+        return tuple(weight.shape[-2:])
+    return weight.shape[-2:], weight.form, type(weight).__name__, isinstance(weight, Packed) and weight.changes_inputs
 
 
 def multiply(x: Tensor, weight: HeldMatrix, bias: Tensor | None = None) -> Tensor:

@@ -73,7 +73,7 @@ def tilings(
     if rows is None or (itemsize > 2 and rows > 2 * _FLOAT32.rows):
         return (None if can_widen else shapes[0],)
     tiled = tuple(own for shape in shapes for own in _with_splits(specs, shape, rows, outputs, inputs))
-    return (None, *tiled) if can_widen and rows >= _WIDENED_ROWS else tiled
+    return (None, *tiled) if can_widen and rows >= (128 if table is _SCATTERED else _WIDENED_ROWS) else tiled
 
 
 def _with_splits(specs: Specs, tiling: Tiling, rows: int, outputs: int, inputs: int) -> list[Tiling]:

@@ -117,7 +117,11 @@ def _test_experts(
 
 def _expert_cases(shapes: Shapes) -> Cases:
     experts = shapes.weights.experts if shapes.weights else {}
-    for moe in one_of_each(experts, lambda moe: (kind_of_matrix(experts[moe].up), kind_of_matrix(experts[moe].down))):
+
+    def kind(moe: MoE) -> object:
+        return moe.count, kind_of_matrix(experts[moe].up), kind_of_matrix(experts[moe].down)
+
+    for moe in one_of_each(experts, kind):
         for load in Load:
             yield experts[moe], moe.routing.top_k, load.typical_tokens(moe.routing.top_k, moe.count)
 
