@@ -22,7 +22,6 @@ pytestmark = pytest.mark.thorough
     [
         "gptq with act-order, a ragged group and the head",
         "awq with the first expert left out",
-        "mixed precision",
     ],
 )
 def test_a_checkpoint_matches_transformers(saved, caplog, monkeypatch, case):

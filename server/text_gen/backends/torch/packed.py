@@ -148,7 +148,7 @@ class Packed:
         # Each term has a value for every `size` inputs.
         size = 1 if form.scattered_blocks else form.group or form.block
         count = -(-self.inputs // size)
-        values = values.narrow(-1, 0, count * size).unflatten(-1, (count, size))
+        values = values.narrow(-1, 0, count * size).reshape(*values.shape[:-1], count, size)
 
         def spread(by_block: Tensor, by_group: Tensor | None = None) -> Tensor:
             terms = by_block.float()

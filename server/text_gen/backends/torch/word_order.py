@@ -30,7 +30,7 @@ def split_bytes(data: Tensor, bits: int, run: int = 1) -> Tensor:
     """A byte for each field. Each `run` bytes give their lowest fields first, as those of a `BitPlane` do."""
     if bits == 8:
         return data
-    runs = data.unflatten(-1, (data.shape[-1] // run, run))
+    runs = data.reshape(*data.shape[:-1], data.shape[-1] // run, run)
     return (torch.stack([runs >> shift for shift in range(0, 8, bits)], -2) & (1 << bits) - 1).flatten(-3)
 
 

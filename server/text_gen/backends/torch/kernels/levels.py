@@ -40,7 +40,7 @@ def _table_word(table: tuple[float, ...], byte: int, word: int) -> int:
 def _permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
     """Each of the four lowest nibbles of `selectors` chooses one of the eight bytes of `low` and `high`."""
     if INTERPRETED:
-        both, result = high.to(tl.int64) << 32 | low.to(tl.int64) & 0xFFFFFFFF, 0
+        both, result = high.to(tl.int64) << 32 | low.to(tl.int64) & 0xFFFFFFFF, tl.zeros(low.shape, tl.int64)
         for byte in tl.static_range(4):
             result |= (both >> (selectors >> 4 * byte & 7) * 8 & 255) << 8 * byte
         result = result.to(tl.int32)
