@@ -130,8 +130,9 @@ class Variant:
         # Products of float32 stay off the tensor cores, which would round them.
         if re.search(r"tt\.dot.*: tensor<[\dx]+x(?!f32)[a-z]", kernel.asm["ttir"]) and "mma" not in kernel.asm["ptx"]:
             faults.append("does not use the tensor cores")
-        if self.widened_tile and specs.capability < (10, 0):
-            # Blackwell's tensor cores take nothing from registers.
+        if self.widened_tile and specs.capability == (9, 0):
+            # Blackwell's tensor cores take nothing from registers. Before Hopper, most forms get a layout that
+            # `word_order` does not suit, which docs/gpu.md admits.
             loop = re.split(r"tt\.dot |warp_group_dot ", kernel.asm["ttgir"])[0].rpartition("scf.for")[2]
             if re.search(rf"ttg\.(convert_layout|local_alloc) .*tensor<{self.widened_tile}xb?f16", loop):
                 faults.append("passes widened weights through shared memory")

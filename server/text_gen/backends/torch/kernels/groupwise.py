@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from text_gen.backends.torch.kernels.common import INTERPRETED, narrow
+from text_gen.backends.torch.kernels.common import narrow
 from text_gen.backends.torch.kernels.levels import levels_of, unit_of
 from text_gen.backends.torch.kernels.narrow_widening import recipe_for, widen_in_16_bits
 from text_gen.backends.torch.kernels.tiles import load_terms, load_words, spread
@@ -45,18 +45,6 @@ def _by_block(
         blocks = tl.load(block_indices + columns, columns < inputs, 0)
         values = tl.load((terms + rows * FORM.scattered_blocks)[:, None] + blocks[None, :]).to(tl.float32)
     return values
-
-
-@triton.jit
-def _narrowed(weights: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Before Hopper, the compiler would otherwise pick a layout for the tensor cores that `word_order` does not suit."""
-    if INTERPRETED or dtype == tl.float32:
-        weights = narrow(weights, dtype)
-    elif dtype == tl.bfloat16:
-        weights = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [weights], tl.bfloat16, True, 2)
-    else:
-        weights = tl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [weights], tl.float16, True, 2)
-    return weights
 
 
 @triton.jit
@@ -103,7 +91,7 @@ def widen_tile(
             if FORM.group is not None:
                 less *= (pairs >> FORM.multiplier_bits & MASK).to(tl.float32)
             weights -= spread(less, TILE_INPUTS)
-        weights = _narrowed(weights, dtype)
+        weights = narrow(weights, dtype)
     return weights
 
 

@@ -1,7 +1,7 @@
 """Reads the parts of a tile of quantized weights, and lines them up with its inputs.
 
 Only loads, constants and operations on single elements or on shapes come between the memory and the product. The
-compiler then gives each thread its own words, and the widened weights never pass through shared memory.
+compiler then gives each thread its own words, and on Hopper the widened weights never pass through shared memory.
 """
 
 import triton
