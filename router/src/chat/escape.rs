@@ -1,11 +1,11 @@
 //! Escapes the control tokens in a conversation, so that only the template can begin or end a turn.
 
-use std::mem;
+use std::{mem, slice};
 
 use serde_json::Value;
 
 use super::{
-    Conversation, JsonObject, Message, Role, Template, ToolCall,
+    Content, Conversation, JsonObject, Message, Role, Template, ToolCall,
     answer::{MARKERS, OutputFormat},
 };
 use crate::text::{ControlTokens, EscapeScope, unescape};
@@ -56,7 +56,12 @@ fn escape_message(message: &mut Message, escape: Escape) {
     let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message;
     // The model writes the tags of thinking and of calls itself, and a system prompt may teach them.
     let may_tag = matches!(role, Role::Assistant | Role::System | Role::Developer);
-    content.iter_mut().for_each(|text| escape(text, if may_tag { &MARKERS } else { &[] }));
+    let texts = match content {
+        Content::Null => &mut [],
+        Content::Text(text) => slice::from_mut(text),
+        Content::Parts(parts) => &mut parts[..],
+    };
+    texts.iter_mut().for_each(|text| escape(text, if may_tag { &MARKERS } else { &[] }));
     reasoning.iter_mut().for_each(|text| escape(text, &[]));
     if let Role::Other(name) = role
         && !is_word(name)

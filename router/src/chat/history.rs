@@ -49,11 +49,12 @@ pub fn spell_out_calls(messages: Vec<Message>) -> Vec<Message> {
         }
         let is_result = message.role == Role::Tool;
         if is_result {
-            (message.role, message.content) = (Role::User, Some(format!("The function returned: {}", message.text())));
+            message.role = Role::User;
+            message.text_mut().insert_str(0, "The function returned: ");
         }
         // Many templates demand that roles alternate.
         match spelled.last_mut().filter(|_| follows_result && message.role == Role::User) {
-            Some(last) => last.append("\n", message.text()),
+            Some(last) => last.append("\n", &message.text()),
             None => spelled.push(message),
         }
         follows_result = is_result;
@@ -66,6 +67,6 @@ pub fn describe_tools(messages: &mut [Message], tools: &[Value]) {
     let lines: Vec<_> = tools.iter().map(|tool| json::line(&tool["function"])).collect();
     let text = format!("You can call these functions:\n{}\n{HOW_TO_CALL}", lines.join("\n"));
     if let Some(first) = messages.first_mut() {
-        first.content = Some(format!("{text}\n\n{}", first.text()));
+        first.text_mut().insert_str(0, &format!("{text}\n\n"));
     }
 }

@@ -3,6 +3,8 @@
 //! A template may print a message whole, or read a field that only its model knows. So each type here keeps the
 //! client's other fields, and the order of all of them.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
 use super::JsonObject;
@@ -25,14 +27,22 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Message {
     pub role: Role,
-    /// Only a message with calls may have none.
-    pub content: Option<String>,
+    pub content: Content,
     pub reasoning: Option<String>,
     pub tool_calls: Vec<ToolCall>,
     /// The `id` of the call that this message answers.
     pub tool_call_id: Option<Value>,
     /// The fields as the client ordered them. A null marks where one of those above stood.
     pub extra: JsonObject,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Content {
+    /// Only beside calls.
+    Null,
+    Text(String),
+    /// Texts, which are joined unless the template takes parts.
+    Parts(Vec<String>),
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -66,8 +76,30 @@ impl Role {
 }
 
 impl Message {
-    pub fn text(&self) -> &str {
-        self.content.as_deref().unwrap_or_default()
+    pub fn new(role: Role, text: impl Into<String>) -> Self {
+        let (content, extra) = (Content::Text(text.into()), JsonObject::new());
+        Self { role, content, reasoning: None, tool_calls: Vec::new(), tool_call_id: None, extra }
+    }
+
+    pub fn tool_result(call_id: impl Into<Value>, text: impl Into<String>) -> Self {
+        Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, text) }
+    }
+
+    pub fn text(&self) -> Cow<'_, str> {
+        match &self.content {
+            Content::Null => "".into(),
+            Content::Text(text) => text.into(),
+            Content::Parts(parts) => parts.concat().into(),
+        }
+    }
+
+    /// The content as one text, which it stays.
+    pub fn text_mut(&mut self) -> &mut String {
+        if !matches!(self.content, Content::Text(_)) {
+            self.content = Content::Text(self.text().into_owned());
+        }
+        let Content::Text(text) = &mut self.content else { unreachable!("it was just made one") };
+        text
     }
 
     /// About how many bytes it holds.
@@ -85,8 +117,34 @@ impl Message {
 
     /// `gap` goes between the content so far, if there is any, and `text`.
     pub fn append(&mut self, gap: &str, text: &str) {
-        let content = self.content.get_or_insert_default();
+        let content = self.text_mut();
         content.extend([if content.is_empty() { "" } else { gap }, text]);
+    }
+}
+
+impl ToolCall {
+    /// Clients send `arguments` as an object or as its JSON. Any other text is kept as it is.
+    pub fn new(id: Option<Value>, name: impl Into<String>, arguments: Value) -> Self {
+        let arguments = match arguments {
+            Value::Null => JsonObject::new().into(),
+            Value::String(text) if text.is_empty() => JsonObject::new().into(),
+            Value::String(text) => serde_json::from_str(&text).map_or(Value::String(text), Value::Object),
+            other => other,
+        };
+        let fields = [("id", Value::Null), ("type", "function".into())];
+        let extra =
+            fields.into_iter().skip(id.is_none().into()).map(|(name, value)| (name.to_owned(), value)).collect();
+        Self { id, name: name.into(), arguments, extra, function_extra: JsonObject::new() }
+    }
+}
+
+impl From<Content> for Value {
+    fn from(content: Content) -> Self {
+        match content {
+            Content::Null => Self::Null,
+            Content::Text(text) => text.into(),
+            Content::Parts(parts) => parts.concat().into(),
+        }
     }
 }
 
@@ -96,7 +154,7 @@ impl From<Message> for Value {
         let sent_as = REASONING_NAMES.into_iter().find(|name| extra.contains_key(*name)).unwrap_or(REASONING_NAMES[0]);
         let known = [
             ("role", Some(role.name().into())),
-            ("content", content.map(Value::from)),
+            ("content", Some(content.into())),
             ("tool_calls", (!tool_calls.is_empty()).then(|| tool_calls.into())),
             ("tool_call_id", tool_call_id),
             (sent_as, reasoning.map(Value::from)),

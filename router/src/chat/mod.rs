@@ -1,6 +1,7 @@
 //! Chats: from a conversation to a prompt, and from the model's text back to a message.
 
 pub mod answer;
+mod conversation;
 mod escape;
 mod files;
 mod history;
@@ -11,57 +12,15 @@ mod template;
 
 use std::path::Path;
 
-use answer::{MARKERS, OutputFormat, Tags, Thinking, ToolCallFormat, Tools};
+use answer::{MARKERS, OutputFormat, Tags, Thinking, ToolCallFormat};
+pub use conversation::{Conversation, Effort, Ending, Reasoning, ToolConfig};
 pub use files::eos_tokens;
 pub use history::call_id;
-pub use message::{Message, REASONING_NAMES, Role, ToolCall};
+pub use message::{Content, Message, REASONING_NAMES, Role, ToolCall};
 use serde_json::{Map, Value};
 pub use template::Compiled;
 
-use crate::json_size;
-
 pub type JsonObject = Map<String, Value>;
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Conversation {
-    pub messages: Vec<Message>,
-    pub ending: Ending,
-    /// More variables for the template.
-    pub variables: JsonObject,
-    pub tool_config: Option<ToolConfig>,
-}
-
-/// Where the prompt stops.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Ending {
-    /// After the opening of the assistant's turn.
-    NewTurn,
-    /// Inside the last message, which the model continues.
-    Open,
-    /// After the last message.
-    Closed,
-}
-
-impl Conversation {
-    /// About how many bytes it holds.
-    pub fn size(&self) -> usize {
-        let tools = self.tool_config.iter().flat_map(|config| &config.listed);
-        // The grammar has a copy of each tool's schema.
-        let tools: usize = tools.map(|tool| 2 * json_size::of_value(tool)).sum();
-        let prompt = self.tool_config.as_ref().and_then(|config| config.prompt.as_ref()).map_or(0, String::len);
-        self.messages.iter().map(Message::size).sum::<usize>() + json_size::of_object(&self.variables) + tools + prompt
-    }
-}
-
-/// The tools of a request.
-#[derive(Debug, Clone, PartialEq)]
-pub struct ToolConfig {
-    /// As the template gets them.
-    pub listed: Vec<Value>,
-    /// Goes after the user's last words.
-    pub prompt: Option<String>,
-    pub tools: Tools,
-}
 
 /// A model's templates, or for each the reason why it does not work.
 pub struct Template {
@@ -114,7 +73,7 @@ impl Template {
     ///
     /// `is_token` tells of a model that thinks although its template does not show it.
     fn render(&self, chat: Conversation, is_token: impl Fn(&str) -> bool) -> Result<(String, OutputFormat), String> {
-        let Conversation { mut messages, ending, mut variables, tool_config } = chat;
+        let Conversation { mut messages, ending, mut variables, tool_config, .. } = chat;
         let template = self.for_tools.as_ref().filter(|_| tool_config.is_some()).unwrap_or(&self.default).as_ref()?;
         let format = ToolCallFormat::of_template(&template.source);
         if matches!(format, ToolCallFormat::Mistral | ToolCallFormat::MistralArgs) {
@@ -151,7 +110,7 @@ impl Template {
             (if knows_tools { format } else { ToolCallFormat::Plain }, tools)
         });
         let last = messages.last().filter(|_| ending == Ending::Open);
-        let begun = last.map(|last| last.text().to_owned());
+        let begun = last.map(|last| last.text().into_owned());
         let prompt = template.render(messages, variables, begun.as_deref())?;
         let is_used = |tag: &str| template.source.contains(tag) || is_token(tag) || prompt.trim_end().ends_with(tag);
         let tags = Tags::ALL.into_iter().find(|tags| is_used(tags.open) || is_used(tags.close));
@@ -165,7 +124,7 @@ mod tests {
     use serde_json::json;
 
     use super::{
-        answer::{Choice, Tool},
+        answer::{Choice, Tool, Tools},
         *,
     };
 
@@ -178,7 +137,7 @@ mod tests {
             let tools = Tools { callable, choice: Choice::Auto, parallel: true };
             let tool_config = Some(ToolConfig { listed: vec![json!({})], prompt: None, tools });
             let messages = Vec::new();
-            let chat = Conversation { messages, ending: Ending::NewTurn, variables: JsonObject::new(), tool_config };
+            let chat = Conversation { messages, tool_config, ..Conversation::default() };
             let (prompt, shape) = template.render(chat, |_| false).unwrap();
             let (format, tools) = shape.calls.unwrap();
             assert_eq!(

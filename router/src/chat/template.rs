@@ -58,7 +58,7 @@ impl Compiled {
             message.role = Role::System;
         }
         if let Some((last, begun)) = messages.last_mut().zip(begun) {
-            last.content = Some(format!("{begun}{MARK}"));
+            *last.text_mut() = format!("{begun}{MARK}");
         }
         let mut context = self.special_tokens.clone();
         context.extend(["tools", "documents"].map(|name| (name.to_owned(), serde_json::Value::Null)));
@@ -73,6 +73,14 @@ impl Compiled {
             Some(content) => cut_at_mark(&text, content),
             None => Ok(text),
         }
+    }
+
+    /// What transformers renders for these variables, among which is `messages`. Nothing is reshaped.
+    pub fn render_json(&self, variables: JsonObject) -> Result<String, String> {
+        let mut context = self.special_tokens.clone();
+        context.extend(["tools", "documents"].map(|name| (name.to_owned(), serde_json::Value::Null)));
+        context.extend(variables);
+        self.run(&context)
     }
 
     fn run(&self, context: &JsonObject) -> Result<String, String> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::tools::ToolFields;
 use crate::{
     api::{ApiError, body::fields, shapes, unsupported::thinking_switches},
-    chat::{Conversation, Ending, JsonObject, Message, REASONING_NAMES, Role, ToolCall},
+    chat::{Content, Conversation, Ending, JsonObject, Message, REASONING_NAMES, Reasoning, Role, ToolCall},
     engine::Error,
 };
 
@@ -70,7 +70,8 @@ pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
         (_, Some(false)) => Ending::Closed,
         _ => Ending::NewTurn,
     };
-    Ok(Conversation { messages, ending, variables, tool_config: fields::<ToolFields>(body)?.tool_config()? })
+    let tool_config = fields::<ToolFields>(body)?.tool_config()?;
+    Ok(Conversation { messages, ending, variables, tool_config, reasoning: Reasoning::default() })
 }
 
 fn count(value: &Value) -> usize {
@@ -81,7 +82,7 @@ fn count(value: &Value) -> usize {
     }
 }
 
-/// A null is as good as no field, and the parts of the content are joined.
+/// A null is as good as no field.
 fn message(mut extra: JsonObject) -> Result<Message, String> {
     extra.retain(|_, value| !value.is_null());
     if extra.contains_key("function_call") {
@@ -98,9 +99,12 @@ fn message(mut extra: JsonObject) -> Result<Message, String> {
         Some(_) => return Err("`tool_calls` must be a list".to_owned()),
     };
     let content = match take(&mut extra, "content") {
-        None => tool_calls.is_empty().then(String::new),
-        Some(Value::String(text)) => Some(text),
-        Some(Value::Array(parts)) => Some(parts.iter().map(text_of_part).collect::<Result<_, _>>()?),
+        None if tool_calls.is_empty() => Content::Text(String::new()),
+        None => Content::Null,
+        Some(Value::String(text)) => Content::Text(text),
+        Some(Value::Array(parts)) => {
+            Content::Parts(parts.iter().map(|part| text_of_part(part).map(String::from)).collect::<Result<_, _>>()?)
+        }
         Some(_) => return Err("`content` must be a string or a list of parts".to_owned()),
     };
     let reasoning = REASONING_NAMES.into_iter().find(|name| extra.contains_key(*name));
@@ -112,17 +116,12 @@ fn message(mut extra: JsonObject) -> Result<Message, String> {
     Ok(Message { role, content, reasoning, tool_calls, tool_call_id: take(&mut extra, "tool_call_id"), extra })
 }
 
-/// Clients send arguments as a string of JSON, and templates expect the object. One that was cut off stays a string.
 fn tool_call(call: Value) -> Option<ToolCall> {
     let Value::Object(mut extra) = call else { return None };
     let Value::Object(mut function_extra) = take(&mut extra, "function")? else { return None };
     let name = take_text(&mut function_extra, "name")?;
-    let arguments = match take(&mut function_extra, "arguments").filter(|given| !given.is_null() && given != "") {
-        None => JsonObject::new().into(),
-        Some(Value::String(text)) => serde_json::from_str(&text).map_or(Value::String(text), Value::Object),
-        Some(other) => other,
-    };
-    Some(ToolCall { id: take(&mut extra, "id"), name, arguments, extra, function_extra })
+    let call = ToolCall::new(take(&mut extra, "id"), name, take(&mut function_extra, "arguments").unwrap_or_default());
+    Some(ToolCall { extra, function_extra, ..call })
 }
 
 /// Leaves a null, which keeps the field's position.
