@@ -15,7 +15,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Guide, NotCompiled, parser, sandbox::CompileSandbox};
+use super::{Guide, ItemTracker, NotCompiled, parser, sandbox::CompileSandbox};
 use crate::text::Tokenizer;
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -95,8 +95,9 @@ impl Compiler {
 
     fn start(&self, source: String, hidden: Vec<u32>) -> Result<Guide, String> {
         let factory = self.factory.get_or_init(|| self.build_factory()).as_ref()?;
+        let items = ItemTracker::new(&source, factory.tok_env());
         let matcher = Matcher::new(Ok(parser::compile(factory, source)?));
-        let mut guide = Guide::new(matcher, hidden);
+        let mut guide = Guide::new(matcher, hidden, items);
         // A grammar that cannot begin is refused here, and the lexer's first states are built off the step's path.
         guide.mask()?;
         Ok(guide)

@@ -5,13 +5,17 @@ pub mod lark;
 mod parser;
 mod references;
 pub mod sandbox;
+mod schema;
 mod size;
 #[cfg(test)]
 mod tests;
+mod unique;
 
 pub use compiler::Compiler;
 use llguidance::Matcher;
+pub use schema::lenient;
 use serde_json::Value;
+use unique::ItemTracker;
 
 /// What a client can ask its output to match.
 #[derive(Debug)]
@@ -33,7 +37,7 @@ impl Grammar {
     pub fn to_lark(&self) -> Result<String, String> {
         match self {
             Self::Regex(pattern) => lark::regex(pattern),
-            Self::Schema(schema) => lark::schema(schema),
+            Self::Schema(schema) => lark::answer_schema(schema),
         }
     }
 }
@@ -61,19 +65,20 @@ pub struct Guide {
     hidden: Vec<u32>,
     /// Sampled, and not yet shown to the matcher.
     unread: Vec<u32>,
-    /// The matcher from before the first drafts, with a lexer of its own, and the tokens since then.
-    checkpoint: Option<(Matcher, Vec<u32>)>,
+    items: Option<ItemTracker>,
+    /// The state from before the first drafts, with a lexer of its own, and the tokens since then.
+    checkpoint: Option<(Matcher, Option<ItemTracker>, Vec<u32>)>,
 }
 
 impl Guide {
-    fn new(matcher: Matcher, hidden: Vec<u32>) -> Self {
-        Self { matcher, hidden, unread: Vec::new(), checkpoint: None }
+    fn new(matcher: Matcher, hidden: Vec<u32>, items: Option<ItemTracker>) -> Self {
+        Self { matcher, hidden, items, unread: Vec::new(), checkpoint: None }
     }
 
     /// Does no work, so that all of it can be done off the caller's thread, in `mask`.
     pub fn push(&mut self, token: u32) {
         self.unread.push(token);
-        self.checkpoint.iter_mut().for_each(|(_, tokens)| tokens.push(token));
+        self.checkpoint.iter_mut().for_each(|(.., tokens)| tokens.push(token));
     }
 
     /// The tokens that may come next, as a bitset. Once the grammar is complete, those are the end-of-sequence ids.
@@ -81,8 +86,8 @@ impl Guide {
         let mask = self.compute_mask();
         // A lexer that has passed its limits fails for good, and a rejected draft may have taken it there. So the
         // steps since the checkpoint are repeated as they would have gone without drafts.
-        let Some((matcher, tokens)) = self.checkpoint.take_if(|_| mask.is_err()) else { return mask };
-        (self.matcher, self.unread) = (matcher, Vec::new());
+        let Some((matcher, items, tokens)) = self.checkpoint.take_if(|_| mask.is_err()) else { return mask };
+        (self.matcher, self.items, self.unread) = (matcher, items, Vec::new());
         for token in tokens {
             self.compute_mask()?;
             self.push(token);
@@ -91,11 +96,16 @@ impl Guide {
     }
 
     fn compute_mask(&mut self) -> Result<Vec<u8>, String> {
-        if !self.unread.is_empty() {
+        if let Some(items) = &mut self.items {
+            self.unread.drain(..).try_for_each(|token| items.consume(token, &mut self.matcher))?;
+        } else if !self.unread.is_empty() {
             self.matcher.consume_tokens(&std::mem::take(&mut self.unread)).map_err(brief)?;
         }
         let mut allowed = self.matcher.compute_mask_or_eos().map_err(brief)?;
         self.hidden.iter().for_each(|&token| allowed.disallow_token(token));
+        if let Some(items) = &self.items {
+            items.restrict(&mut allowed, &mut self.matcher)?;
+        }
         Ok(allowed.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
     }
 
@@ -104,8 +114,11 @@ impl Guide {
     /// It stops at a draft that its mask bars, and at a dead end. The drafts are walked on a copy, so rolling them back
     /// is dropping that. The matcher's own roll-back would not undo an error. The copy shares the lexer and its cache.
     pub fn masks_after(&mut self, first: &[u8], drafts: &[u32]) -> Vec<Vec<u8>> {
-        self.checkpoint.get_or_insert_with(|| (self.matcher.deep_clone(), self.unread.clone()));
-        let mut copy = Self { unread: self.unread.clone(), ..Self::new(self.matcher.clone(), self.hidden.clone()) };
+        self.checkpoint.get_or_insert_with(|| (self.matcher.deep_clone(), self.items.clone(), self.unread.clone()));
+        let mut copy = Self {
+            unread: self.unread.clone(),
+            ..Self::new(self.matcher.clone(), self.hidden.clone(), self.items.clone())
+        };
         let mut masks: Vec<Vec<u8>> = Vec::new();
         for &draft in drafts {
             let before = masks.last().map_or(first, Vec::as_slice);
@@ -121,7 +134,10 @@ impl Guide {
 impl Clone for Guide {
     /// A plain clone of a matcher would share its lexer, and a lock, with the original.
     fn clone(&self) -> Self {
-        Self { unread: self.unread.clone(), ..Self::new(self.matcher.deep_clone(), self.hidden.clone()) }
+        Self {
+            unread: self.unread.clone(),
+            ..Self::new(self.matcher.deep_clone(), self.hidden.clone(), self.items.clone())
+        }
     }
 }
 
