@@ -30,6 +30,7 @@ use std::{
     os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
+pub use api::PromptRenderer;
 use clap::Parser;
 use grammar::sandbox;
 pub use lifecycle::serve;

@@ -32,6 +32,11 @@ def sample(
 def score(cpu: Cpu, logits: _Floats, tokens: Ids, top_n: int) -> list[SamplerOutput]: ...
 
 @final
+class PromptRenderer:
+    def __init__(self, tokenizer: str) -> None: ...
+    def render(self, body: str) -> tuple[str, list[int]]: ...
+
+@final
 class Cpu:
     def __init__(
         self,

@@ -15,6 +15,7 @@ mod openai;
 mod openapi;
 mod outcome;
 mod playground;
+mod prompts;
 mod refusals;
 mod replies;
 mod routes;
@@ -37,6 +38,7 @@ use axum::{
 use error::ApiError;
 pub use load_shedding::{OverConnectionLimit, evicted, late_head, log_unreadable_head};
 use opentelemetry_sdk::trace::SdkTracer;
+pub use prompts::PromptRenderer;
 use text_gen_control::Http;
 
 use crate::engine::ServerState;

@@ -83,7 +83,7 @@ impl InputProcessor {
         ids.shrink_to_fit();
     }
 
-    pub(super) fn spans(&self, prompt: Prompt, options: EncodeOptions) -> Result<Tokenized, Error> {
+    pub fn spans(&self, prompt: Prompt, options: EncodeOptions) -> Result<Tokenized, Error> {
         let (text, format) = self.text(prompt, options.field)?;
         check_fits(Use::Tokenizing, encoding_bytes(text.len(), MAX_SHOWN_TOKENS))?;
         let spans = self.tokenizer.spans(self.input(&text, format.is_some(), options), MAX_SHOWN_TOKENS);

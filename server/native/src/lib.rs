@@ -3,6 +3,7 @@
 mod arrays;
 mod device;
 mod program;
+mod prompts;
 mod sampling;
 
 use std::{ffi::OsString, path::PathBuf};
@@ -33,6 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<device::Group>()?;
     module.add_class::<device::Matrix>()?;
     module.add_class::<program::Program>()?;
+    module.add_class::<prompts::PromptRenderer>()?;
     module.add_class::<sampling::NativeParams>()?;
     module.add_function(wrap_pyfunction!(device::bf16_dots, module)?)?;
     module.add_function(wrap_pyfunction!(device::has_int16_dots, module)?)?;
