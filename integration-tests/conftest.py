@@ -1,7 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("agent_model", "harness")
 
+from agent_model import save_agent_model  # noqa: E402
 from harness import SMOL, Server  # noqa: E402
 
 from text_gen.checkpoint.find import find  # noqa: E402
@@ -26,6 +27,14 @@ def tiny(tmp_path_factory):
 def server():
     """The real model with default flags, shared by all tests. Leave it healthy and idle."""
     with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A scripted model that thinks and calls tools, as the cues in `agent_model.SCRIPTS` tell it to."""
+    flags = ["--served-model-name", "first", "org/second", "--response-store-size", 200_000, "--payload-limit", 500_000]
+    with Server(*flags, model=save_agent_model(tmp_path_factory.mktemp("agent"))) as server:
         yield server
 
 

@@ -38,7 +38,7 @@ pub struct Timeouts {
     pub client: Duration,
 }
 
-/// Who may call the server, and at which further paths.
+/// Who may call the server, at which further paths, and what the APIs show and keep.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Http {
     pub api_key: Option<Secret>,
@@ -51,6 +51,10 @@ pub struct Http {
     pub predict_route: Option<String>,
     /// Answers as `/health`.
     pub health_route: Option<String>,
+    /// What clients call the model. Empty: its id.
+    pub served_model_names: Vec<String>,
+    /// The most bytes that stored responses may take. Unset: a share of the memory.
+    pub response_store_bytes: Option<usize>,
 }
 
 /// Where traces go.

@@ -34,7 +34,8 @@ def finish(reply):
 def test_the_shape_of_a_reply(server):
     reply = complete(server, COUNTING, max_tokens=6)
     assert reply["choices"] == [{"index": 0, "text": " 4, 5,", "logprobs": None, "finish_reason": "length"}]
-    assert reply["usage"] == {"prompt_tokens": 8, "completion_tokens": 6, "total_tokens": 14}
+    details = {"prompt_tokens_details": {"cached_tokens": 0}, "completion_tokens_details": {"reasoning_tokens": 0}}
+    assert reply["usage"] == {"prompt_tokens": 8, "completion_tokens": 6, "total_tokens": 14, **details}
     assert (reply["object"], reply["model"]) == ("text_completion", server.client.get("/info").json()["model_id"])
     assert isinstance(reply["created"], int) and isinstance(reply["system_fingerprint"], str)
 

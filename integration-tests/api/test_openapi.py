@@ -41,7 +41,7 @@ def document(quick):
 
 def test_the_manual_and_the_document_have_the_same_routes(document):
     manual = (CHECKOUT / "docs/api.md").read_text()
-    rows = re.findall(r"^\| `(GET|POST) (.*?) \|", manual, re.MULTILINE)
+    rows = re.findall(r"^\| `(GET|POST|DELETE) (.*?) \|", manual, re.MULTILINE)
     listed = {(method.lower(), path) for method, paths in rows for path in re.findall(r"/[^`]*", paths)}
     described = {(method, path) for path, methods in document["paths"].items() for method in methods}
     assert listed == described | {("get", "/docs"), ("get", DOCUMENT), ("get", "/playground")}

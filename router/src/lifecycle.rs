@@ -173,8 +173,16 @@ impl Lifecycle {
         if self.known.is_empty() && !self.is_draining {
             let (model, processor) = self.model.clone().expect("no group is started without a model");
             let sandbox = self.settings.router_command.clone().map(CompileSandbox::new);
-            let engine =
-                Engine::new(model, processor, info.clone(), self.replicas.clone(), self.permits.clone(), sandbox);
+            let names = self.settings.http.served_model_names.clone();
+            let engine = Engine::new(
+                model,
+                names,
+                processor,
+                info.clone(),
+                self.replicas.clone(),
+                self.permits.clone(),
+                sandbox,
+            );
             self.state.set_ready(Arc::new(engine));
         }
         if !self.known.insert(group) {

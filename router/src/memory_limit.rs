@@ -35,16 +35,18 @@ pub enum Use {
     Replies,
     /// Tokens that streams have yet to read.
     Streams,
+    /// The responses that later requests may refer to.
+    Store,
 }
 
 impl Use {
-    /// Its part of the usable memory. A fifth is left over for threads, buffers and the allocator.
+    /// Its part of the usable memory. A sixth is left over for threads, buffers and the allocator.
     pub fn share(self) -> usize {
         let thirty_seconds = match self {
             Self::Parsing => 8,
             Self::Tokenizing | Self::Replies => 4,
             Self::Bodies | Self::Prompts => 2,
-            Self::Sequences | Self::Streams => 1,
+            Self::Sequences | Self::Streams | Self::Store => 1,
         };
         usable() / 32 * thirty_seconds
     }
@@ -52,7 +54,7 @@ impl Use {
     /// What several requests may hold together, however much memory there is.
     pub fn ceiling(self) -> usize {
         match self {
-            Self::Bodies | Self::Prompts | Self::Replies => 256 * MIB,
+            Self::Bodies | Self::Prompts | Self::Replies | Self::Store => 256 * MIB,
             Self::Streams => 128 * MIB,
             Self::Parsing | Self::Tokenizing | Self::Sequences => usize::MAX,
         }

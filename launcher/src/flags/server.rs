@@ -1,6 +1,9 @@
 //! Where the server listens, who may call it, and what it reports.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::{
+    collections::HashSet,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+};
 
 use clap::{
     Args,
@@ -21,8 +24,8 @@ pub struct ServerFlags {
     /// The port to listen on; 0 picks a free one
     #[arg(long, short, env, default_value_t = 3000)]
     port: u16,
-    /// Every request but the probes and the static pages must then carry "Authorization: Bearer KEY". The variable
-    /// keeps it out of the list of processes
+    /// Every request but the probes and the static pages must then carry "Authorization: Bearer KEY" or
+    /// "X-Api-Key: KEY". The variable keeps it out of the list of processes
     #[arg(long, env, value_name = "KEY")]
     api_key: Option<Secret>,
     /// The names by which a server with no key may be called, besides localhost and IP addresses. .example.com takes
@@ -32,6 +35,12 @@ pub struct ServerFlags {
     /// Origins whose web pages may call the server, or *. May be repeated [default: none]
     #[arg(long, env, value_name = "ORIGIN,...", value_delimiter = ',', value_parser = origin)]
     cors_allow_origin: Vec<String>,
+    /// The names that /v1/models lists. Replies carry the first, and requests may give any name [default: the model]
+    #[arg(long, env, value_name = "NAME", num_args = 1.., value_delimiter = ',', value_parser = model_name)]
+    served_model_name: Vec<String>,
+    /// The memory for the responses that /v1/responses stores; 0 stores none [default: 256 MiB, or less if memory is short]
+    #[arg(long, env, value_name = "BYTES")]
+    response_store_size: Option<usize>,
     /// An inherited socket that leads to the program that started the launcher
     #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(3..))]
     pub owner_fd: Option<i32>,
@@ -78,12 +87,15 @@ impl ServerFlags {
         // Any page that the user visits can reach a loopback address, but it does not know the key.
         let is_private = ip.to_canonical().is_loopback() || !self.allowed_hosts.is_empty();
         let checks_hosts = is_private && self.api_key.is_none() && !self.allowed_hosts.iter().any(|host| host == "*");
+        let mut seen = HashSet::new();
         Ok(Http {
             api_key: self.api_key.clone(),
             allowed_hosts: checks_hosts.then(|| self.allowed_hosts.clone()),
             cors_origins: self.cors_allow_origin.clone(),
             predict_route: variables::route("AIP_PREDICT_ROUTE")?,
             health_route: variables::route("AIP_HEALTH_ROUTE")?,
+            served_model_names: self.served_model_name.iter().filter(|name| seen.insert(*name)).cloned().collect(),
+            response_store_bytes: self.response_store_size,
         })
     }
 }
@@ -108,6 +120,10 @@ fn check_key(key: &str) -> Result<(), &'static str> {
 
 fn fits_header(key: &str) -> bool {
     key.trim() == key && key.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic())
+}
+
+fn model_name(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|name| !name.is_empty()).ok_or("a name cannot be empty")
 }
 
 /// Without its port, which a proxy may change.

@@ -17,8 +17,10 @@ use subtle::ConstantTimeEq;
 use text_gen_control::{Http, Secret};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use super::{ApiError, body::discard, refusals::Reason, reject};
+use super::{ApiError, anthropic, body::discard, refusals::Reason, reject};
 
+/// Anthropic's header for the key.
+pub const API_KEY: &str = "x-api-key";
 const PREFLIGHT_MAX_AGE: Duration = Duration::from_secs(600);
 const PROBES: [&str; 5] = ["/", "/health", "/healthz", "/live", "/ping"];
 /// The first segments of the routes whose files are part of the program.
@@ -37,13 +39,21 @@ pub async fn require_key(State(http): State<Arc<Http>>, request: Request, next: 
             Some(route) => is_open(route.as_str()),
             None => http.health_route.as_deref() == Some(request.uri().path()),
         };
-    let reason = match (http.api_key.as_ref().filter(|_| !is_open), bearer(request.headers())) {
-        (Some(_), None) => "the API key is missing",
-        (Some(key), Some(given)) if !is_key(given, key) => "the API key is wrong",
-        _ => return next.run(request).await,
+    let Some(key) = http.api_key.as_ref().filter(|_| !is_open) else { return next.run(request).await };
+    let given = [bearer(request.headers()), request.headers().get(API_KEY).map(|given| given.as_bytes())];
+    let reason = match given.map(|given| given.map(|given| is_key(given, key))) {
+        [Some(true), _] | [_, Some(true)] => return next.run(request).await,
+        [None, None] => "the API key is missing",
+        _ => "the API key is wrong",
     };
+    let challenge = [(WWW_AUTHENTICATE, "Bearer")];
+    if anthropic::serves(request.uri().path()) {
+        let message = format!("Not authenticated: {reason}. Send it as `X-Api-Key` or as `Authorization: Bearer`");
+        let error = ApiError::http(StatusCode::UNAUTHORIZED, "unauthorized", message).logged_as(reason);
+        return (challenge, reject(request, error).await).into_response();
+    }
     discard(request.into_body().into_data_stream()).await;
-    (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], Extension(Reason::new(reason))).into_response()
+    (StatusCode::UNAUTHORIZED, challenge, Extension(Reason::new(reason))).into_response()
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
@@ -94,7 +104,7 @@ pub fn cors(origins: &[String]) -> CorsLayer {
     };
     CorsLayer::new()
         .allow_origin(allowed)
-        .allow_methods([Method::GET, Method::POST])
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
         // Besides `Content-Type` and `Authorization`, OpenAI's client sends headers of its own.
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers(Any)

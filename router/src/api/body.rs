@@ -64,6 +64,16 @@ pub async fn read_json<T: Send + 'static>(
     server: &ServerState,
     translate: impl FnOnce(Value) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
+    read_json_or_more(request, server, |_| false, translate).await
+}
+
+/// As `read_json`. A small body counts as large if it `brings_more`, such as stored items that it refers to.
+pub async fn read_json_or_more<T: Send + 'static>(
+    request: Request,
+    server: &ServerState,
+    brings_more: impl FnOnce(&Value) -> bool,
+    translate: impl FnOnce(Value) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     let (head, body) = request.into_parts();
     let reader: &BodyReader = head.extensions.get().expect("every route is under the layer that adds it");
     let mut chunks = body.into_data_stream();
@@ -77,7 +87,7 @@ pub async fn read_json<T: Send + 'static>(
     };
     if bytes.len() <= QUICK_BYTES && Counts::of(&bytes).values <= QUICK_VALUES {
         let body = parse(&bytes)?;
-        if embedded_bytes(&body) <= QUICK_BYTES {
+        if embedded_bytes(&body) <= QUICK_BYTES && !brings_more(&body) {
             return translate(body);
         }
     }
@@ -93,6 +103,11 @@ pub async fn read_json<T: Send + 'static>(
         translate(body)
     };
     reader.parser.run(work).await.unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+/// About the most memory that it takes to translate a value, with the value itself.
+pub fn peak_bytes(value: &Value) -> usize {
+    PEAK_PER_PARSED_BYTE * (json_size::of_value(value) + embedded_bytes(value))
 }
 
 /// What the strings take that hold JSON themselves, and that a translation will parse.

@@ -11,7 +11,10 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::refusals::Reason;
-use crate::{engine::Error, metrics::METRICS};
+use crate::{
+    engine::{Error, Overflow},
+    metrics::METRICS,
+};
 
 #[derive(Debug)]
 pub struct ApiError {
@@ -20,6 +23,10 @@ pub struct ApiError {
     pub kind: &'static str,
     pub message: String,
     pub field: Option<String>,
+    /// OpenAI's `code`, where its clients act on one.
+    pub code: Option<&'static str>,
+    /// Set if a shorter prompt would have been served.
+    pub overflow: Option<Overflow>,
     pub reason: Reason,
 }
 
@@ -34,7 +41,15 @@ pub struct ErrorReply {
 
 impl ApiError {
     pub fn http(status: StatusCode, kind: &'static str, message: String) -> Self {
-        Self { status, kind, message, field: None, reason: Reason::new(status.canonical_reason().unwrap_or(kind)) }
+        Self {
+            status,
+            kind,
+            message,
+            field: None,
+            code: None,
+            overflow: None,
+            reason: Reason::new(status.canonical_reason().unwrap_or(kind)),
+        }
     }
 
     /// `reason` must quote nothing of the request.
@@ -68,7 +83,9 @@ pub fn count_refusal(kind: &str) {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let (status, field) = match &error {
-            Error::Validation { field, .. } => (StatusCode::UNPROCESSABLE_ENTITY, Some((*field).to_owned())),
+            Error::Validation { field, .. } | Error::ContextLength { field, .. } => {
+                (StatusCode::UNPROCESSABLE_ENTITY, Some((*field).to_owned()))
+            }
             Error::Template(_) | Error::Tool(_) => (StatusCode::UNPROCESSABLE_ENTITY, None),
             Error::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, None),
             Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, None),
@@ -77,12 +94,14 @@ impl From<Error> for ApiError {
         };
         let reason = match &error {
             Error::Validation { field, .. } => Reason::new(format!("`{field}` is not valid")),
+            Error::ContextLength { .. } => Reason::new("the prompt is too long"),
             Error::TooLarge { .. } | Error::Overloaded(_) | Error::Unavailable { .. } => Reason::new(error.to_string()),
             Error::Template(_) => Reason::new("the chat template cannot render the messages"),
             Error::Tool(_) => Reason::new("the tools cannot be used"),
             Error::Generation(_) => Reason::new("the shards cannot generate its answer"),
         };
-        Self { status, kind: error.kind(), message: error.to_string(), field, reason }
+        let overflow = if let Error::ContextLength { overflow, .. } = error { Some(overflow) } else { None };
+        Self { status, kind: error.kind(), message: error.to_string(), field, code: None, overflow, reason }
     }
 }
 

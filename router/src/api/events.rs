@@ -13,12 +13,12 @@ use axum::{
 use futures_util::{Stream, StreamExt, future::ready, stream};
 use serde::Serialize;
 use serde_json::{Serializer, ser::Formatter};
-use tokio::time::{Instant, interval_at};
+use tokio::time::{Instant, Interval, interval_at};
 
 use super::replies::{self, Pieces};
 use crate::engine::{Error, Generation, Output, Reservation};
 
-/// Proxies close a connection that is silent for long, so a comment is sent after this time.
+/// Proxies and clients give up on a connection that is silent for long, so something is sent after this time.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 const HEADERS: [(&str, &str); 3] =
     [("content-type", "text/event-stream"), ("cache-control", "no-cache"), ("x-accel-buffering", "no")];
@@ -28,9 +28,13 @@ pub enum Event {
     InPieces(Pieces),
 }
 
-/// Ends OpenAI's streams.
+/// Ends the streams of chat completions and completions.
 pub fn done() -> Event {
     Event::Whole(Bytes::from_static(b"data: [DONE]\n\n"))
+}
+
+pub fn comment() -> Event {
+    Event::Whole(Bytes::from_static(b":\n\n"))
 }
 
 /// What `translate` makes of each token, or of the error. The sequence lives as long as the stream.
@@ -44,31 +48,51 @@ pub fn translated<T>(
     })
 }
 
+/// Fills each long silence with a comment.
 pub fn respond(events: impl Stream<Item = Event> + Send + 'static) -> Response {
-    let silences = interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
-    let kept_alive = tokio_stream::StreamExt::timeout_repeating(events, silences);
-    let bytes = kept_alive.flat_map(|event| match event.unwrap_or(Event::Whole(Bytes::from_static(b":\n\n"))) {
+    let kept_alive = tokio_stream::StreamExt::timeout_repeating(events, silences());
+    respond_as_is(kept_alive.map(|event| event.unwrap_or_else(|_| comment())))
+}
+
+pub fn respond_as_is(events: impl Stream<Item = Event> + Send + 'static) -> Response {
+    let bytes = events.flat_map(|event| match event {
         Event::Whole(bytes) => stream::once(ready(Ok(bytes))).left_stream(),
         Event::InPieces(pieces) => pieces.right_stream(),
     });
     (HEADERS, Body::from_stream(bytes)).into_response()
 }
 
+pub fn silences() -> Interval {
+    interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE)
+}
+
 pub fn json(value: &impl Serialize) -> Event {
+    named(None, value)
+}
+
+/// A name goes on the `event:` line.
+pub fn named(name: Option<&str>, value: &impl Serialize) -> Event {
     let mut bytes = Vec::with_capacity(256);
-    write(&mut bytes, value).expect("replies have only string keys");
+    write(&mut bytes, name, value).expect("replies have only string keys");
     Event::Whole(bytes.into())
 }
 
 /// For an event that may hold all of a reservation.
-pub fn large_json(reservation: &Arc<Reservation>, value: impl Serialize + Send + 'static) -> Event {
+pub fn large(
+    reservation: &Arc<Reservation>,
+    name: Option<&'static str>,
+    value: impl Serialize + Send + 'static,
+) -> Event {
     if !reservation.is_large() {
-        return json(&value);
+        return named(name, &value);
     }
-    Event::InPieces(replies::in_pieces(reservation.clone(), move |output| write(output, &value)))
+    Event::InPieces(replies::in_pieces(reservation.clone(), move |output| write(output, name, &value)))
 }
 
-fn write(output: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+fn write(output: &mut impl Write, name: Option<&str>, value: &impl Serialize) -> io::Result<()> {
+    if let Some(name) = name {
+        writeln!(output, "event: {name}")?;
+    }
     output.write_all(b"data: ")?;
     value.serialize(&mut Serializer::with_formatter(&mut *output, OneLine))?;
     output.write_all(b"\n\n")
@@ -78,6 +102,10 @@ fn write(output: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
 struct OneLine;
 
 impl Formatter for OneLine {
+    fn write_raw_fragment<W: ?Sized + Write>(&mut self, output: &mut W, json: &str) -> io::Result<()> {
+        self.write_string_fragment(output, json)
+    }
+
     fn write_string_fragment<W: ?Sized + Write>(&mut self, output: &mut W, text: &str) -> io::Result<()> {
         let mut done = 0;
         for (at, separator) in

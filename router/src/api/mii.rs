@@ -27,6 +27,7 @@ const DIALECT: Dialect = Dialect {
     truncate: "",
     max_new_tokens: "max_new_tokens",
     min_new_tokens: "min_new_tokens",
+    stop: "stop",
     top_n: "",
     num_samples: "",
     grammar: "json_schema",

@@ -1,29 +1,38 @@
 //! The HTTP routes. Each API is a translation onto the engine's request, and from its stream of tokens.
 
 mod access;
+mod anthropic;
 mod body;
+mod conversation;
 mod docs;
+mod driver;
 mod error;
 mod events;
 mod extensions;
 mod grammar;
 mod hosted;
+mod hosted_tools;
 mod lazy;
 mod load_shedding;
 mod mii;
+mod opaque;
 mod openai;
 mod openapi;
 mod outcome;
 mod playground;
 mod prompts;
+mod reasoning;
 mod refusals;
 mod replies;
 mod routes;
+mod sampling;
 mod shapes;
 mod status;
+mod text_or;
 mod tgi;
 mod tokenize;
 mod trace;
+mod turns;
 mod unsupported;
 
 use std::{sync::Arc, time::Duration};
@@ -47,6 +56,7 @@ use crate::engine::ServerState;
 pub fn routes(server: Arc<ServerState>, http: &Http, body_timeout: Duration, tracer: Option<SdkTracer>) -> Router {
     let http = Arc::new(http.clone());
     let mut routes = handlers(http.clone()).with_state(server).layer(Extension(body::BodyReader::new(body_timeout)));
+    routes = routes.layer(Extension(Arc::new(openai::responses::Store::new(http.response_store_bytes))));
     routes = routes.layer(from_fn(load_shedding::shed_load));
     if let Some(tracer) = tracer {
         routes = routes.layer(from_fn_with_state(tracer, trace::in_span));
@@ -65,9 +75,19 @@ pub fn routes(server: Arc<ServerState>, http: &Http, body_timeout: Duration, tra
 
 /// Refuses a request before it reaches a handler, in the shape of its path's API.
 async fn reject(request: Request, error: ApiError) -> Response {
-    let is_openai = request.uri().path().starts_with("/v1/");
-    body::discard(request.into_body().into_data_stream()).await;
-    if is_openai { openai::Refusal::from(error).into_response() } else { error.into_response() }
+    let (head, body) = request.into_parts();
+    body::discard(body.into_data_stream()).await;
+    in_shape_of(head.uri.path(), error)
+}
+
+fn in_shape_of(path: &str, error: ApiError) -> Response {
+    if anthropic::serves(path) {
+        anthropic::Refusal::from(error).into_response()
+    } else if path.starts_with("/v1/") {
+        openai::Refusal::from(error).into_response()
+    } else {
+        error.into_response()
+    }
 }
 
 fn handlers(http: Arc<Http>) -> Router<Arc<ServerState>> {
@@ -78,7 +98,7 @@ fn handlers(http: Arc<Http>) -> Router<Arc<ServerState>> {
         .fallback(move |server: State<Arc<ServerState>>, request: Request| other_path(http.clone(), server, request))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             let message = format!("{} does not take {method}", uri.path());
-            ApiError::http(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message)
+            in_shape_of(uri.path(), ApiError::http(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message))
         })
 }
 
@@ -90,6 +110,6 @@ async fn other_path(http: Arc<Http>, server: State<Arc<ServerState>>, request: R
             hosted::vertex(server, request).await.into_response()
         }
         Method::GET | Method::HEAD if http.health_route.as_deref() == Some(path) => status::health(server).await,
-        _ => ApiError::http(StatusCode::NOT_FOUND, "not_found", format!("There is no route {path}")).into_response(),
+        _ => in_shape_of(path, ApiError::http(StatusCode::NOT_FOUND, "not_found", format!("There is no route {path}"))),
     }
 }

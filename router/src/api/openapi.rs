@@ -6,7 +6,7 @@ use axum::{
     Router,
     handler::Handler,
     http::StatusCode,
-    routing::{get, post},
+    routing::{delete, get, post},
 };
 use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde_json::{Map, Value, json};
@@ -16,7 +16,7 @@ use super::{access, outcome::retry_after};
 use crate::engine::ServerState;
 
 const JSON: &str = "application/json";
-const ABOUT: &str = "TGI's routes and OpenAI's, for one model. A body is JSON in UTF-8, `null` means unset, and \
+const ABOUT: &str = "TGI's, OpenAI's and Anthropic's routes. A body is JSON in UTF-8, `null` means unset, and \
     unknown fields are ignored, unless they would change the output or go to MII's route. A client that disconnects \
     cancels its request. `GET /info` has this server's limits. Every reply has an `X-Request-Id`, which is the request's own if it sent one.";
 
@@ -67,6 +67,16 @@ impl Api {
         self.describe("get", path, summary)
     }
 
+    pub fn delete<T: 'static>(
+        &mut self,
+        path: &str,
+        handler: impl Handler<T, Arc<ServerState>>,
+        summary: &str,
+    ) -> Operation<'_> {
+        self.router = std::mem::take(&mut self.router).route(path, delete(handler));
+        self.describe("delete", path, summary)
+    }
+
     pub fn post<Body: JsonSchema, T: 'static>(
         &mut self,
         path: &str,
@@ -81,8 +91,8 @@ impl Api {
     }
 
     fn describe(&mut self, method: &str, path: &str, summary: &str) -> Operation<'_> {
-        let (path, rest) =
-            (&path.replace("{*", "{"), path.split_once("{*").map(|(_, rest)| rest.trim_end_matches('}')));
+        let path = &path.replace("{*", "{");
+        let rest = path.split_once('{').map(|(_, rest)| rest.trim_end_matches('}'));
         let name = if path == "/" { "_root".to_owned() } else { path.replace('/', "_").replace(['{', '}'], "") };
         let fields = &mut self.paths[path][method];
         *fields = json!({
@@ -92,7 +102,7 @@ impl Api {
             "responses": {"200": {"description": "Success."}},
         });
         if self.has_key && !(method == "get" && access::is_open(path)) {
-            fields["security"] = json!([{"key": []}]);
+            fields["security"] = json!([{"key": []}, {"header": []}]);
             fields["responses"]["401"] = json!({"description": "The key is missing or wrong."});
         }
         if let Some(name) = rest {
@@ -110,7 +120,8 @@ impl Api {
         let mut components = json!({"schemas": schemas});
         if self.has_key {
             let scheme = json!({"type": "http", "scheme": "bearer", "description": "The value of `--api-key`."});
-            components["securitySchemes"] = json!({"key": scheme});
+            let header = json!({"type": "apiKey", "in": "header", "name": access::API_KEY, "description": "The same."});
+            components["securitySchemes"] = json!({"key": scheme, "header": header});
         }
         let document = json!({
             "openapi": "3.1.0",

@@ -7,7 +7,7 @@ use axum::{
     response::Response,
 };
 
-use super::refusals;
+use super::{anthropic, refusals};
 use crate::request_id::RequestId;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -19,11 +19,14 @@ pub struct Probe;
 pub async fn record(request: Request, next: Next) -> Response {
     let chosen = request.headers().get(REQUEST_ID).and_then(|id| RequestId::chosen(id.to_str().ok()?));
     let id = chosen.unwrap_or_else(RequestId::random);
+    let id_headers = [Some(REQUEST_ID), anthropic::serves(request.uri().path()).then_some(anthropic::REQUEST_ID)];
     let route = request.extensions().get::<MatchedPath>().cloned();
 
     let mut response = id.clone().scope(next.run(request)).await;
     let status = response.status();
-    response.headers_mut().insert(REQUEST_ID, id.as_str().parse().expect("an id is visible ASCII"));
+    for name in id_headers.into_iter().flatten() {
+        response.headers_mut().insert(name, id.as_str().parse().expect("an id is visible ASCII"));
+    }
     if let Some(seconds) = retry_after(status) {
         response.headers_mut().entry(RETRY_AFTER).or_insert(HeaderValue::from(seconds));
     }

@@ -4,10 +4,11 @@ use schemars::JsonSchema;
 use serde_json::{Value, json};
 
 use super::{
+    anthropic::{self, AnthropicError},
     error::ErrorReply,
     hosted::{self, Predictions},
     mii,
-    openai::{self, ChatChunk, ChatReply, ChatRequest, CompletionReply, CompletionRequest, OpenAiError},
+    openai::{self, ChatChunk, ChatReply, ChatRequest, CompletionReply, CompletionRequest, OpenAiError, responses},
     openapi::{Api, Cause},
     shapes::Either,
     status, tgi, tokenize,
@@ -56,6 +57,8 @@ struct Instances {
 pub fn all(has_key: bool) -> Api {
     let mut api = Api::new(has_key);
     openai_routes(&mut api);
+    responses_routes(&mut api);
+    anthropic_routes(&mut api);
     tgi_routes(&mut api);
     hosted_routes(&mut api);
     mii_routes(&mut api);
@@ -102,12 +105,61 @@ fn openai_routes(api: &mut Api) {
         .streams::<CompletionReply, OpenAiError>(DONE)
         .fails::<OpenAiError>(&ANY_POST)
         .fails::<OpenAiError>(&[OPENAI_INVALID, FAILED]);
-    api.get("/v1/models", openai::models::list, "List the one model")
+    api.get("/v1/models", openai::models::list, "List the names of the model")
         .gives::<openai::models::Models>()
         .fails::<OpenAiError>(&[UNAVAILABLE]);
     api.get("/v1/models/{*model}", openai::models::one, "Show the model")
         .gives::<openai::models::Model>()
         .fails::<OpenAiError>(&[(404, "The server has another model."), UNAVAILABLE]);
+}
+
+fn responses_routes(api: &mut Api) {
+    api.section("Responses", "OpenAI's API for agents.");
+    let question = || json!({"input": "Name a city.", "max_output_tokens": 40});
+    let format = json!({"format": {"type": "json_schema", "name": "place", "schema": city()}});
+    let tools = json!([{"type": "function", "name": "weather", "parameters": city()}]);
+    let absent = (404, "No response with this id is stored.");
+    api.post::<responses::Body, _>("/v1/responses", responses::create, "Answer a list of items")
+        .about("With `stream`, events are named by their `type`. The last holds the whole response.")
+        .example("A question", question())
+        .example("A stream", with(question(), "stream", true.into()))
+        .example("JSON that fits a schema", with(question(), "text", format))
+        .example("A call of a tool", with(with(question(), "tools", tools), "tool_choice", "required".into()))
+        .gives::<responses::Snapshot>()
+        .streams::<responses::StreamEvent, OpenAiError>(None)
+        .fails::<OpenAiError>(&ANY_POST)
+        .fails::<OpenAiError>(&[OPENAI_INVALID, FAILED]);
+    api.get("/v1/responses/{id}", responses::retrieve, "Show a stored response")
+        .gives::<responses::Snapshot>()
+        .fails::<OpenAiError>(&[(400, "`stream` is set."), absent]);
+    api.delete("/v1/responses/{id}", responses::delete, "Forget a stored response")
+        .gives::<responses::Deleted>()
+        .fails::<OpenAiError>(&[absent, (429, "The server is full. Try again shortly.")]);
+}
+
+fn anthropic_routes(api: &mut Api) {
+    api.section("Anthropic", "For the `anthropic` client, with any model name.");
+    let tools = json!([{"name": "weather", "input_schema": city()}]);
+    let causes = [OPENAI_INVALID, (401, "The key is missing or wrong.")];
+    api.post::<anthropic::Body, _>("/v1/messages", anthropic::create, "Answer a conversation")
+        .about("With `stream`, events are named by their `type`, and `message_stop` or `error` comes last.")
+        .example("A question", chat())
+        .example("A stream", with(chat(), "stream", true.into()))
+        .example("A call of a tool", with(with(chat(), "tools", tools), "tool_choice", json!({"type": "any"})))
+        .gives::<anthropic::Message>()
+        .streams::<anthropic::StreamEvent, AnthropicError>(None)
+        .fails::<AnthropicError>(&ANY_POST)
+        .fails::<AnthropicError>(&causes)
+        .fails::<AnthropicError>(&[FAILED]);
+    api.post::<anthropic::CountBody, _>(
+        "/v1/messages/count_tokens",
+        anthropic::count_tokens,
+        "Count a prompt's tokens",
+    )
+    .example("A question", json!({"messages": chat()["messages"]}))
+    .gives::<anthropic::Count>()
+    .fails::<AnthropicError>(&ANY_POST)
+    .fails::<AnthropicError>(&causes);
 }
 
 fn tgi_routes(api: &mut Api) {

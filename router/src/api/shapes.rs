@@ -31,6 +31,18 @@ pub enum Grammar {
     JsonSchema { json_schema: Option<NamedSchema>, value: Option<NamedSchema> },
 }
 
+/// What the answer's words must match, in Responses and Messages. It does not reach the prompt.
+#[derive(JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Format {
+    /// Anything.
+    Text,
+    /// Any JSON object.
+    JsonObject,
+    /// JSON that fits the schema.
+    JsonSchema { name: Option<String>, schema: Object },
+}
+
 /// A JSON schema, perhaps written into a string. A keyword that cannot be enforced is refused.
 #[derive(JsonSchema)]
 #[serde(untagged)]
@@ -54,6 +66,8 @@ pub struct Message {
     content: Option<Content>,
     /// The assistant's earlier thinking.
     reasoning_content: Option<String>,
+    /// Another name for `reasoning_content`.
+    reasoning: Option<String>,
     /// The assistant's earlier calls.
     tool_calls: Option<Vec<EarlierCall>>,
     /// The call that a `tool` message answers.

@@ -37,7 +37,10 @@ const SYNONYMS: &[Row] = &[
 ];
 const OTHERS: &[Row] = &[
     ("chat_template suffix input_prefix input_suffix prefix system system_prompt negative_prompt prompt_embeds", &[]),
-    ("lora lora_path lora_request logprob_token_ids images image_data audio web_search_options", &[]),
+    (
+        "lora lora_path lora_request logprob_token_ids images image_data audio web_search_options reasoning_budget_message",
+        &[],
+    ),
     ("modalities", &[r#"["text"]"#]),
     ("verbosity", &[r#""medium""#]),
     ("truncation_side", &[r#""left""#]),
@@ -58,16 +61,6 @@ const OTHERS: &[Row] = &[
     ),
     // What is inside these would be lost.
     ("extra_body sampling_params generation_config generate_kwargs vllm_xargs options parameters", &["{}"]),
-];
-/// Other servers' fields for thinking. Where one only turns it on or off, it stands for `enable_thinking`.
-const THINKING: [&str; 7] = [
-    "reasoning_effort",
-    "reasoning",
-    "thinking",
-    "think",
-    "thinking_budget",
-    "thinking_token_budget",
-    "reasoning_budget",
 ];
 
 /// The names of the fields that a route has.
@@ -102,16 +95,6 @@ impl Supported {
         }
         Ok(())
     }
-}
-
-/// What a chat request says in other servers' words about `enable_thinking`. A budget or an effort is refused.
-pub fn thinking_switches(body: &Value) -> Result<Vec<(&'static str, bool)>, Error> {
-    let switch = |field| match &*body[field].to_string() {
-        "true" | r#"{"enabled":true}"# | r#"{"type":"enabled"}"# => Ok((field, true)),
-        "false" | "0" | r#""none""# | r#"{"enabled":false}"# | r#"{"type":"disabled"}"# => Ok((field, false)),
-        _ => Err(Error::replaced(field, "chat_template_kwargs")),
-    };
-    THINKING.into_iter().filter(|field| !body[field].is_null()).map(switch).collect()
 }
 
 fn is_neutral(value: &Value, neutral: &[&str]) -> bool {

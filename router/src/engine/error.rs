@@ -4,6 +4,9 @@
 pub enum Error {
     #[error("Input validation error: `{field}` {problem}")]
     Validation { field: &'static str, problem: String },
+    /// The request would be valid with a shorter prompt. Agents compact their history on this.
+    #[error("Input validation error: `{field}` {problem}")]
+    ContextLength { field: &'static str, problem: String, overflow: Overflow },
     /// Both are in MiB.
     #[error(
         "Input validation error: the request may take {needs} MiB of memory, and the server has only {limit} for it. \
@@ -22,10 +25,26 @@ pub enum Error {
     Generation(String),
 }
 
+/// In tokens of the prompt.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Overflow {
+    /// A prompt that is far too long is counted only in part.
+    pub given: u32,
+    pub most: u32,
+}
+
 impl Error {
     /// `problem` continues a sentence that starts with the field's name.
     pub fn invalid(field: &'static str, problem: impl Into<String>) -> Self {
         Self::Validation { field, problem: problem.into() }
+    }
+
+    pub fn context_length(field: &'static str, problem: String, given: usize, most: usize) -> Self {
+        Self::ContextLength { field, problem, overflow: Overflow { given: given as u32, most: most as u32 } }
+    }
+
+    pub fn repeated(field: &'static str) -> Self {
+        Self::invalid(field, "has another value elsewhere in the request. Leave one out")
     }
 
     pub fn replaced(field: &'static str, other: &str) -> Self {
@@ -49,7 +68,7 @@ impl Error {
     /// TGI's `error_type`, by which its clients choose an exception.
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::Validation { .. } | Self::TooLarge { .. } => "validation",
+            Self::Validation { .. } | Self::ContextLength { .. } | Self::TooLarge { .. } => "validation",
             Self::Template(_) => "template_error",
             Self::Tool(_) => "tool_error",
             Self::Overloaded(_) => "overloaded",

@@ -31,6 +31,19 @@ pub struct Output {
     pub parts: Vec<Part>,
     /// Set with the last token.
     pub finish: Option<FinishReason>,
+    /// The stop string that has ended it.
+    pub stop: Option<String>,
+}
+
+/// A sequence's tokens so far.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    /// Those of the prompt that the prefix cache had. It is known from the first token on.
+    pub cached: usize,
+    pub generated: usize,
+    /// Those generated that are thinking.
+    pub reasoning: usize,
 }
 
 impl Output {
@@ -64,6 +77,7 @@ pub struct Generation {
     permit: Option<(JobHandle, Permit)>,
     prompt: Option<Tokens>,
     detokenizer: Detokenizer,
+    cached: usize,
     generated: u32,
     logprob_sum: f64,
     started: Option<Instant>,
@@ -80,7 +94,17 @@ impl Generation {
     ) -> Self {
         METRICS.requests.inc();
         let (permit, prompt) = (Some(permit), Some(prompt));
-        Self { accepted, permit, prompt, detokenizer, generated: 0, logprob_sum: 0.0, started: None, last_token: None }
+        Self {
+            accepted,
+            permit,
+            prompt,
+            detokenizer,
+            cached: 0,
+            generated: 0,
+            logprob_sum: 0.0,
+            started: None,
+            last_token: None,
+        }
     }
 
     /// The next token. After one with a `finish`, or after an error, there is no more.
@@ -117,6 +141,12 @@ impl Generation {
 
     pub fn generated_tokens(&self) -> u32 {
         self.generated
+    }
+
+    pub fn usage(&self) -> Usage {
+        // The parser does not count the tokens of thinking yet.
+        let (generated, reasoning) = (self.generated as usize, 0);
+        Usage { prompt: self.accepted.prompt_length, cached: self.cached, generated, reasoning }
     }
 
     pub fn mean_logprob(&self) -> f64 {
@@ -156,6 +186,7 @@ impl Generation {
             self.started = update.started;
             match update.event {
                 Event::PromptScores(scores) => self.keep_prompt_scores(scores),
+                Event::CacheHit(tokens) => self.cached = tokens,
                 Event::Token { sampled, finish } => break (sampled, finish, update.at, update.burst),
                 Event::Failed(message) => return Err(self.fail(Error::Generation(message))),
             }
@@ -200,7 +231,15 @@ impl Generation {
     }
 
     fn output(&mut self, tokens: Tokens, parts: Vec<Part>, finish: Option<FinishReason>) -> Output {
-        Output { prompt: mem::take(&mut self.prompt).map(Scores::new), tokens: Scores::new(tokens), parts, finish }
+        let stop = self.detokenizer.stops.found().filter(|_| finish == Some(FinishReason::StopSequence));
+        let stop = stop.map(String::from);
+        Output {
+            prompt: mem::take(&mut self.prompt).map(Scores::new),
+            tokens: Scores::new(tokens),
+            parts,
+            finish,
+            stop,
+        }
     }
 
     fn fail(&mut self, error: Error) -> Error {

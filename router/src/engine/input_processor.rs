@@ -69,8 +69,10 @@ impl InputProcessor {
         let enough = most.saturating_mul(2);
         check_fits(Use::Tokenizing, encoding_bytes(text.len(), enough))?;
         let ids = self.tokenizer.ids(self.input(&text, format.is_some(), options), enough);
-        let too_long =
-            || Error::invalid(options.field, format!("must have at most {most} tokens. Given: more than {enough}"));
+        let too_long = || {
+            let problem = format!("must have at most {most} tokens. Given: more than {enough}");
+            Error::context_length(options.field, problem, enough, most)
+        };
         Ok((ids.map_err(|error| untokenizable(options.field, error))?.ok_or_else(too_long)?, format))
     }
 

@@ -22,9 +22,9 @@ use std::{
 
 use admission::{AdmissionControl, Permit};
 pub use detokenizer::FinishReason;
-pub use error::Error;
+pub use error::{Error, Overflow};
 use futures_util::future::try_join_all;
-pub use generation::{Generation, Output};
+pub use generation::{Generation, Output, Usage};
 pub use input_processor::{EncodeOptions, InputProcessor, Tokenized};
 pub use memory::{Budget, Reservation, check_fits};
 use pool::Pool;
@@ -49,6 +49,8 @@ const GRAMMAR_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Engine {
     pub model: Model,
+    /// What clients call the model. There is at least one, and replies carry the first.
+    pub names: Vec<String>,
     pub info: Arc<ReplicaInfo>,
     replicas: ReplicaSet,
     processor: Arc<InputProcessor>,
@@ -66,6 +68,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(
         model: Model,
+        served_names: Vec<String>,
         processor: Arc<InputProcessor>,
         info: Arc<ReplicaInfo>,
         replicas: ReplicaSet,
@@ -84,6 +87,7 @@ impl Engine {
             sequence_memory: Budget::new(Use::Sequences, "sequences"),
             reply_memory: Budget::new(Use::Replies, "replies"),
             next_id: AtomicU64::new(0),
+            names: if served_names.is_empty() { vec![model.id.clone()] } else { served_names },
             model,
             info,
             replicas,

@@ -20,6 +20,7 @@ pub struct Dialect {
     pub truncate: &'static str,
     pub max_new_tokens: &'static str,
     pub min_new_tokens: &'static str,
+    pub stop: &'static str,
     pub top_n: &'static str,
     pub num_samples: &'static str,
     pub grammar: &'static str,
@@ -75,6 +76,8 @@ pub struct Request {
     pub skip_special_tokens: bool,
     /// Whether the reply repeats the prompt.
     pub echo: bool,
+    /// What else the reply keeps of the request until it is written.
+    pub kept_bytes: usize,
     pub score_prompt: bool,
     /// As `sampling.top_n`, for `prompt_logprobs`.
     pub prompt_top_n: Option<i64>,
@@ -107,7 +110,8 @@ impl Dialect {
         let problem = if length == 0 {
             "must have at least one token".to_owned()
         } else if length > limit as usize {
-            format!("must have at most {limit} tokens. Given: {length}")
+            let problem = format!("must have at most {limit} tokens. Given: {length}");
+            return Err(Error::context_length(self.prompt, problem, length, limit as usize));
         } else if let Some(id) = tokens.iter().find(|&&id| id >= vocab_size) {
             format!("must have only token ids below {vocab_size}, the size of the model's vocabulary. Given: {id}")
         } else {
@@ -135,6 +139,7 @@ impl Request {
             stop_token_ids: Vec::new(),
             skip_special_tokens: true,
             echo: false,
+            kept_bytes: 0,
             score_prompt: false,
             prompt_top_n: None,
             grammar: None,
@@ -147,7 +152,8 @@ impl Request {
         let prompts: usize = self.prompts.iter().map(Prompt::size).sum();
         let ids = self.stop_token_ids.capacity() + self.sampling.allowed_token_ids.as_ref().map_or(0, Vec::capacity);
         // The reply's writer has a copy of what it repeats.
-        prompts * (1 + usize::from(self.echo)) + ids * size_of::<u32>() + self.grammar.as_ref().map_or(0, Grammar::size)
+        let copies = prompts * usize::from(self.echo) + self.kept_bytes;
+        prompts + copies + ids * size_of::<u32>() + self.grammar.as_ref().map_or(0, Grammar::size)
     }
 
     /// How many sequences each prompt gets. Together they must fit an idle server.
@@ -184,7 +190,7 @@ impl Request {
         let (salt, rule) =
             (self.cache_salt.as_ref().map(String::len), format!("from 1 to {MAX_SALT_BYTES} bytes long"));
         require("cache_salt", salt, &rule, |bytes| (1..=MAX_SALT_BYTES).contains(&bytes))?;
-        strings("stop", &self.stop, dialect.max_stops(limits) as usize, MAX_STOP_BYTES)?;
+        strings(dialect.stop, &self.stop, dialect.max_stops(limits) as usize, MAX_STOP_BYTES)?;
         let stop_token_ids = token_ids("stop_token_ids", &self.stop_token_ids, vocab_size)?;
         let max_top_n = limits.flags.max_top_n_tokens.unwrap_or(dialect.default_max_top_n);
         let top_n = within(dialect.top_n, self.sampling.top_n, 0, max_top_n)?;
@@ -225,7 +231,10 @@ impl Request {
                  Given: {asked}",
                 dialect.prompt
             );
-            return Err(Error::invalid(dialect.max_new_tokens, problem));
+            return Err(match u64::from(total).saturating_sub(asked.min(dialect.assured_new_tokens)) {
+                0 => Error::invalid(dialect.max_new_tokens, problem),
+                most => Error::context_length(dialect.max_new_tokens, problem, prompt_length, most as usize),
+            });
         }
         let rule = format!("more than the prompt's {prompt_length} tokens");
         let length = require("max_length", self.max_length, &rule, |length| length > prompt_length as i64)?;

@@ -187,7 +187,8 @@ fn reply_bytes(
 ) -> Result<usize, Error> {
     let each = Scores::bytes_each(sampling.top_n as usize);
     let echoed = if request.echo { prompt_bytes.max(prompt_tokens * 2 * size_of::<u32>()) } else { 0 };
-    let held = num_samples * (echoed + if request.score_prompt { prompt_tokens * each } else { 0 });
+    let held =
+        request.kept_bytes + num_samples * (echoed + if request.score_prompt { prompt_tokens * each } else { 0 });
     let least = if request.ignore_eos { usize::MAX } else { sampling.min_new_tokens as usize };
     let outputs: usize = rooms.iter().map(|room| least.min(*room)).sum();
     let needed = held + if sampling.top_n > 0 { num_samples * outputs * each } else { 0 };

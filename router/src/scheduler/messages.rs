@@ -187,6 +187,8 @@ pub struct Score {
 pub enum Event {
     /// The next prompt tokens' scores, from the second token on. All of them come before the first `Token`.
     PromptScores(Vec<Score>),
+    /// How many of the prompt's tokens the prefix cache had, if it had any. It comes just before the first `Token`.
+    CacheHit(usize),
     Token {
         sampled: Sampled,
         finish: Option<Finish>,

@@ -215,6 +215,7 @@ impl Scheduler {
         for (index, token) in sampled.into_iter().enumerate() {
             // It was sampled after a draft, whose position is thereby good.
             computed += usize::from(index > 0);
+            events.extend(sequence.cache_hit().map(|event| (row.request, event)));
             let event = sequence.accept_token(token, &self.config);
             has_ended = event.is_last();
             events.push((row.request, event));
@@ -242,7 +243,7 @@ impl Scheduler {
     fn preempt_youngest(&mut self, reserved: &mut Reserved) {
         let youngest = self.running.len() - 1;
         reserved.remove(&self.running[youngest], &self.config);
-        let sequence = self.stop_running(youngest);
+        let sequence = Sequence { was_preempted: true, ..self.stop_running(youngest) };
         self.waiting.insert(sequence.request.id, sequence);
         self.stats.preemptions += 1;
     }

@@ -156,7 +156,9 @@ impl Scheduler {
     /// Takes what the cache has. False if the request should wait for an older one to compute its next hit.
     fn use_prefix_cache(&mut self, index: usize, plan: &mut Plan) -> bool {
         let (running, config) = (&mut self.running[index], &self.config);
-        self.stats.cached_tokens += running.take_cached(&mut self.cache, config) as u64;
+        let cached_tokens = running.take_cached(&mut self.cache, config);
+        running.sequence.note_cache_hit(cached_tokens);
+        self.stats.cached_tokens += cached_tokens as u64;
         let (sequence, id) = (&running.sequence, running.sequence.request.id);
         let next_hit = running.uncached_nodes(config).find(|&(index, node)| {
             (self.cache.tree.wants_snapshot(node) || !config.takes_snapshots())

@@ -18,6 +18,9 @@ pub struct Sequence {
     pub num_output_placeholders: usize,
     /// While it waits: what the cache said when it was last asked.
     pub last_demand: Option<Demand>,
+    /// What the prefix cache has spared it until its first preemption. After that it would find its own blocks.
+    pub cached_tokens: usize,
+    pub was_preempted: bool,
 }
 
 /// What it would take to admit a waiting sequence.
@@ -29,7 +32,15 @@ pub struct Demand {
 
 impl Sequence {
     pub fn new(request: Request) -> Self {
-        Self { request, rows_in_flight: 0, has_drafts_in_flight: false, num_output_placeholders: 0, last_demand: None }
+        Self {
+            request,
+            rows_in_flight: 0,
+            has_drafts_in_flight: false,
+            num_output_placeholders: 0,
+            last_demand: None,
+            cached_tokens: 0,
+            was_preempted: false,
+        }
     }
 
     /// The prompt and the output, with the placeholders.
@@ -132,6 +143,16 @@ impl Sequence {
         scores.drain(..(*scored - row.start).min(scores.len()));
         *scored += scores.len();
         (!scores.is_empty()).then_some(Event::PromptScores(scores))
+    }
+
+    pub fn note_cache_hit(&mut self, tokens: usize) {
+        self.cached_tokens += if self.was_preempted { 0 } else { tokens };
+    }
+
+    /// The event that goes before its first token.
+    pub fn cache_hit(&self) -> Option<Event> {
+        let is_first = self.request.tokens.len() == self.request.prompt_length;
+        (is_first && self.cached_tokens > 0).then_some(Event::CacheHit(self.cached_tokens))
     }
 
     pub fn accept_token(&mut self, sampled: Sampled, config: &Config) -> Event {

@@ -14,20 +14,28 @@ pub struct StopMatcher {
     patterns: Vec<Pattern>,
     mode: StopMode,
     held: String,
+    /// The index of the pattern that was found last.
+    found: Option<usize>,
 }
 
 impl StopMatcher {
     /// No stop string may be empty.
     pub fn new(stops: Vec<String>, mode: StopMode) -> Self {
-        Self { patterns: stops.into_iter().map(Pattern::new).collect(), mode, held: String::new() }
+        Self { patterns: stops.into_iter().map(Pattern::new).collect(), mode, held: String::new(), found: None }
     }
 
     pub fn mode(&self) -> StopMode {
         self.mode
     }
 
-    pub fn is_stop(&self, text: &str) -> bool {
-        self.patterns.iter().any(|pattern| pattern.text == text)
+    /// Whether a special token spells a stop string, which then counts as found.
+    pub fn is_stop(&mut self, token: &str) -> bool {
+        self.found = self.patterns.iter().position(|pattern| pattern.text == token);
+        self.found.is_some()
+    }
+
+    pub fn found(&self) -> Option<&str> {
+        self.found.map(|index| &*self.patterns[index].text)
     }
 
     /// Returns the text that can now be released, and whether a stop string ends it.
@@ -57,7 +65,10 @@ impl StopMatcher {
     /// Where in `piece` the first stop string ends, and its length. Of several that end together, the longest.
     fn find(&mut self, piece: &str) -> Option<(usize, usize)> {
         piece.bytes().enumerate().find_map(|(at, byte)| {
-            let length = self.patterns.iter_mut().filter_map(|pattern| pattern.push(byte)).max()?;
+            let ends =
+                self.patterns.iter_mut().zip(0..).filter_map(|(pattern, index)| Some((pattern.push(byte)?, index)));
+            let (length, index) = ends.max()?;
+            self.found = Some(index);
             Some((at + 1, length))
         })
     }

@@ -65,6 +65,7 @@ class Options(TypedDict, total=False):
     quantize: str
     draft_model: str | os.PathLike[str]
     ray_address: str
+    served_model_name: str | Sequence[str]
     # Any others of the launcher's.
     flags: str | Sequence[str | int | float]
 
@@ -114,6 +115,8 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
         given.setdefault(port_option, _GATEWAY_PORT)
         given["hostname"] = _address(given.get("restful_api_host", given["hostname"]))
     flags = [f"--model-id={model}", *(f"{flag}={given[name]}" for name, flag in _FLAGS.items() if name in given)]
+    names = given.get("served_model_name", [])
+    flags += [f"--served-model-name={name}" for name in ([names] if isinstance(names, str) else names)]
     flags += ["--trust-remote-code"] * bool(given.get("trust_remote_code"))
     others = given.get("flags", [])
     others, key = _without_key(shlex.split(others) if isinstance(others, str) else map(str, others))

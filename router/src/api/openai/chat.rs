@@ -32,11 +32,7 @@ pub fn translate(body: &Value, conversation: Conversation) -> Result<(Request, D
     if !wants_logprobs && given.top_logprobs.is_some_and(|count| count != 0) {
         return Err(Error::invalid("top_logprobs", "needs `logprobs` to be true").into());
     }
-    let has_tools = conversation.tool_config.is_some();
     let (mut request, delivery) = options::translate(body, DIALECT, vec![Prompt::Chat(Box::new(conversation))])?;
-    if has_tools && request.grammar.is_some() {
-        return Err(Error::Tool("`tools` cannot go with `response_format`. Leave one out".to_owned()).into());
-    }
     request.sampling.top_n = given.top_logprobs;
     let top_n = wants_logprobs.then(|| given.top_logprobs.unwrap_or(0) as usize);
     let skips_special = request.skip_special_tokens;

@@ -22,7 +22,7 @@ pub struct Refusal {
 #[derive(Serialize, JsonSchema)]
 pub struct OpenAiError {
     error: Details,
-    /// The same as `error.code`, where TGI's clients look for it.
+    /// For TGI's clients. `error.code` is the same, unless OpenAI has a code of its own for the case.
     error_type: &'static str,
 }
 
@@ -46,7 +46,12 @@ impl From<ApiError> for Refusal {
             StatusCode::FAILED_DEPENDENCY | StatusCode::SERVICE_UNAVAILABLE => (error.status, "server_error"),
             status => (status, "invalid_request_error"),
         };
-        let details = Details { message: error.message, r#type: kind, param: error.field, code: error.kind };
+        // Some agents go by the code, and others by these words.
+        let (code, message) = match error.overflow {
+            Some(_) => ("context_length_exceeded", format!("{}. The prompt exceeds the context window", error.message)),
+            None => (error.code.unwrap_or(error.kind), error.message),
+        };
+        let details = Details { message, r#type: kind, param: error.field, code };
         Self { status, reason: error.reason, body: OpenAiError { error: details, error_type: error.kind } }
     }
 }

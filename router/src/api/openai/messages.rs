@@ -6,80 +6,26 @@ use serde_json::Value;
 
 use super::tools::ToolFields;
 use crate::{
-    api::{ApiError, body::fields, shapes, unsupported::thinking_switches},
-    chat::{Content, Conversation, Ending, JsonObject, Message, REASONING_NAMES, Reasoning, Role, ToolCall},
+    api::{ApiError, body::fields, conversation, shapes},
+    chat::{Content, Conversation, JsonObject, Message, REASONING_NAMES, Role, ToolCall},
     engine::Error,
 };
-
-/// What transformers takes as arguments of its own, and not as variables.
-const RESERVED: [&str; 5] = ["messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"];
-
-/// A chat is copied several times on its way through the template, at some hundred bytes a value.
-const MAX_VALUES: usize = 131_072;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct PromptFields {
     /// By default, a last one from the assistant is continued.
     #[schemars(with = "Vec<shapes::Message>", length(min = 1))]
     messages: Vec<JsonObject>,
-    /// Variables for the chat template, such as `enable_thinking`.
-    chat_template_kwargs: Option<JsonObject>,
-    /// The template's variable of this name.
-    enable_thinking: Option<bool>,
-    /// Sources for the answer, if the template takes them.
-    documents: Option<Vec<JsonObject>>,
-    /// Whether the prompt ends by opening a new turn of the assistant.
-    add_generation_prompt: Option<bool>,
-    /// Whether the prompt ends inside the last message.
-    continue_final_message: Option<bool>,
 }
 
 pub fn conversation(body: &Value) -> Result<Conversation, ApiError> {
-    let values: usize =
-        ["messages", "tools", "documents", "chat_template_kwargs"].iter().map(|name| count(&body[name])).sum();
-    if values > MAX_VALUES {
-        let problem =
-            format!("must have at most {MAX_VALUES} JSON values, with the tools and variables. Given: {values}");
-        return Err(Error::invalid("messages", problem).into());
-    }
+    conversation::check_size(body, "messages")?;
     let given: PromptFields = fields(body)?;
-    let mut variables = given.chat_template_kwargs.unwrap_or_default();
-    let switches =
-        thinking_switches(body)?.into_iter().chain(given.enable_thinking.map(|is_on| ("enable_thinking", is_on)));
-    let switches = switches.map(|(field, is_on)| (field, "enable_thinking", Value::from(is_on)));
-    for (field, name, value) in switches.chain(given.documents.map(|all| ("documents", "documents", all.into()))) {
-        if *variables.entry(name).or_insert_with(|| value.clone()) != value {
-            return Err(Error::invalid(field, "has another value elsewhere in the request. Leave one out").into());
-        }
-    }
-    if let Some(name) = RESERVED.iter().find(|name| variables.contains_key(**name)) {
-        return Err(Error::invalid("chat_template_kwargs", format!("cannot set `{name}`. Leave it out")).into());
-    }
     let read = |(index, fields)| message(fields).map_err(|problem| format!("item {index}: {problem}"));
     let messages: Result<Vec<_>, _> = given.messages.into_iter().enumerate().map(read).collect();
     let messages = messages.map_err(|problem| Error::invalid("messages", problem))?;
-    let last = messages.last().ok_or_else(|| Error::invalid("messages", "must hold at least one message"))?;
-    let is_begun = last.role == Role::Assistant && last.tool_calls.is_empty();
-    let ending = match (given.continue_final_message, given.add_generation_prompt) {
-        (Some(true), Some(true)) => {
-            let problem = "cannot go with `add_generation_prompt`. Set one of them to false";
-            return Err(Error::invalid("continue_final_message", problem).into());
-        }
-        (Some(true), _) => Ending::Open,
-        (None, None) if is_begun => Ending::Open,
-        (_, Some(false)) => Ending::Closed,
-        _ => Ending::NewTurn,
-    };
-    let tool_config = fields::<ToolFields>(body)?.tool_config()?;
-    Ok(Conversation { messages, ending, variables, tool_config, reasoning: Reasoning::default() })
-}
-
-fn count(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(count).sum::<usize>(),
-        Value::Object(fields) => 1 + fields.values().map(count).sum::<usize>(),
-        _ => 1,
-    }
+    let ending = conversation::prefill_ending(&messages);
+    conversation::read(body, "messages", messages, ending, fields::<ToolFields>(body)?.tool_config()?)
 }
 
 /// A null is as good as no field.

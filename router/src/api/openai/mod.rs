@@ -9,6 +9,7 @@ mod options;
 mod prompt_logprobs;
 mod ranking;
 mod reply;
+pub mod responses;
 mod tools;
 
 use std::sync::{Arc, LazyLock};
@@ -18,11 +19,16 @@ use axum::{
     response::Response,
 };
 pub use error::{OpenAiError, Refusal};
+pub use options::DIALECT;
 use options::Delivery;
 use schemars::JsonSchema;
 use serde_json::Value;
+pub use tools::{Function, ToolFields};
 
-use super::{ApiError, body::read_json, extensions::Extensions, unsupported::Supported};
+use super::{
+    ApiError, body::read_json, conversation::TemplateFields, extensions::Extensions, sampling::SamplingFields,
+    unsupported::Supported,
+};
 use crate::{
     chat::Conversation,
     engine::{Error, Request, ServerState},
@@ -44,11 +50,15 @@ pub struct ChatRequest {
     #[serde(flatten)]
     prompt: messages::PromptFields,
     #[serde(flatten)]
-    tools: tools::ToolFields,
+    template: TemplateFields,
+    #[serde(flatten)]
+    tools: ToolFields,
     #[serde(flatten)]
     output: chat::OutputFields,
     #[serde(flatten)]
     options: options::Options,
+    #[serde(flatten)]
+    sampling: SamplingFields,
     #[serde(flatten)]
     extensions: Extensions,
 }
@@ -62,6 +72,8 @@ pub struct CompletionRequest {
     prompt: completion::Body,
     #[serde(flatten)]
     options: options::Options,
+    #[serde(flatten)]
+    sampling: SamplingFields,
     #[serde(flatten)]
     extensions: Extensions,
 }

@@ -13,14 +13,14 @@ use serde::Serialize;
 use super::Refusal;
 use crate::{
     api::ApiError,
-    engine::{Error, ServerState},
+    engine::{Engine, ServerState},
 };
 
 #[derive(Serialize, JsonSchema)]
 pub struct Models {
     #[schemars(extend("const" = "list"))]
     object: &'static str,
-    data: [Model; 1],
+    data: Vec<Model>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -33,23 +33,28 @@ pub struct Model {
 }
 
 pub async fn list(State(server): State<Arc<ServerState>>) -> Result<Json<Models>, Refusal> {
-    Ok(Json(Models { object: "list", data: [served(&server)?] }))
+    Ok(Json(Models { object: "list", data: served(&*server.engine()?).collect() }))
 }
 
 pub async fn one(
     State(server): State<Arc<ServerState>>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Model>, Refusal> {
-    let model = served(&server)?;
+    let engine = server.engine()?;
     // A folder's name begins with a slash, which clients may not double.
-    if id.is_ok_and(|Path(id)| id.trim_matches('/') == model.id.trim_matches('/')) {
-        return Ok(Json(model));
-    }
-    let message = format!("There is no such model. This server has `{}`", model.id);
-    Err(ApiError::http(StatusCode::NOT_FOUND, "model_not_found", message).into())
+    let is_asked = |model: &Model| id.as_ref().is_ok_and(|Path(id)| id.trim_matches('/') == model.id.trim_matches('/'));
+    let model = served(&engine).find(is_asked);
+    model.map(Json).ok_or_else(|| {
+        let message = format!("There is no such model. This server has `{}`", engine.names.join("`, `"));
+        ApiError::http(StatusCode::NOT_FOUND, "model_not_found", message).into()
+    })
 }
 
-fn served(server: &ServerState) -> Result<Model, Error> {
-    let id = &server.engine()?.model.id;
-    Ok(Model { id: id.clone(), object: "model", created: 0, owned_by: id.clone() })
+fn served(engine: &Engine) -> impl Iterator<Item = Model> {
+    engine.names.iter().map(|name| Model {
+        id: name.clone(),
+        object: "model",
+        created: 0,
+        owned_by: engine.model.id.clone(),
+    })
 }

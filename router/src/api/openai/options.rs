@@ -1,4 +1,4 @@
-//! What both of OpenAI's requests have. `null` means unset, and `model` is ignored.
+//! What the requests of chat completions and completions both have. `null` means unset, and `model` is ignored.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -8,10 +8,9 @@ use crate::{
     api::{
         ApiError,
         body::{Texts, fields},
-        extensions::Extensions,
-        grammar, shapes,
+        grammar, sampling, shapes,
     },
-    engine::{Dialect, Error, Prompt, Request, Sampling, Truncate},
+    engine::{Dialect, Error, Prompt, Request, Truncate},
     text::StopMode,
 };
 
@@ -20,6 +19,7 @@ pub const DIALECT: Dialect = Dialect {
     truncate: "truncate_prompt_tokens",
     max_new_tokens: "max_tokens",
     min_new_tokens: "min_tokens",
+    stop: "stop",
     top_n: "logprobs",
     num_samples: "n",
     grammar: "response_format",
@@ -41,9 +41,6 @@ pub struct Options {
     /// Wins over `max_tokens`.
     #[schemars(range(min = 0))]
     max_completion_tokens: Option<i64>,
-    /// The model may not end before so many.
-    #[schemars(range(min = 0))]
-    min_tokens: Option<i64>,
     /// Keeps at most so many tokens of the prompt: any BOS, and the last ones. -1 keeps as many as fit.
     #[schemars(range(min = -1))]
     truncate_prompt_tokens: Option<i64>,
@@ -54,28 +51,6 @@ pub struct Options {
     /// Sends an event for each token.
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
-    /// 0 is greedy. Default, here and for the filters and `repetition_penalty`: the model's `generation_config.json`.
-    #[schemars(range(min = 0))]
-    temperature: Option<f64>,
-    /// False is greedy.
-    do_sample: Option<bool>,
-    /// Keeps the likeliest so many tokens. 0 and -1 keep all.
-    #[schemars(range(min = -1))]
-    top_k: Option<i64>,
-    /// Keeps the likeliest tokens that make up this share. 0 is greedy.
-    #[schemars(range(min = 0, max = 1))]
-    top_p: Option<f64>,
-    /// Keeps the most typical tokens that make up this share.
-    #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 1))]
-    typical_p: Option<f64>,
-    /// Each further choice of a prompt uses the next one.
-    seed: Option<Seed>,
-    /// transformers' rule, over the prompt and the output. 1 is off.
-    #[schemars(extend("exclusiveMinimum" = 0))]
-    repetition_penalty: Option<f64>,
-    /// Is taken from a token's logit once for each time that the output has it.
-    #[schemars(range(min = -2, max = 2))]
-    frequency_penalty: Option<f64>,
     /// Choices for each prompt; by default up to 16.
     #[schemars(range(min = 1))]
     n: Option<i64>,
@@ -86,15 +61,6 @@ pub struct Options {
     prompt_logprobs: Option<i64>,
     #[schemars(with = "Option<shapes::Grammar>")]
     response_format: Option<Value>,
-}
-
-// OpenAI's seed is signed, and TGI's is not.
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a 64-bit integer")]
-#[schemars(inline)]
-enum Seed {
-    Unsigned(u64),
-    Signed(i64),
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -129,7 +95,6 @@ pub fn translate(body: &Value, mut dialect: Dialect, prompts: Vec<Prompt>) -> Re
         1.. => Ok(Truncate::AtMost(keep.unsigned_abs())),
         _ => Err(Error::invalid(dialect.truncate, format!("must be -1, or at least 1. Given: {keep}"))),
     });
-    let is_greedy = given.top_p == Some(0.0) || given.do_sample == Some(false);
     let stop_mode = if given.include_stop_str_in_output == Some(true) { StopMode::Include } else { StopMode::Remove };
     let mut request = Request {
         num_samples: given.n,
@@ -139,23 +104,8 @@ pub fn translate(body: &Value, mut dialect: Dialect, prompts: Vec<Prompt>) -> Re
         score_prompt: given.prompt_logprobs.is_some(),
         prompt_top_n: given.prompt_logprobs,
         grammar: grammar::read(dialect.grammar, given.response_format.as_ref())?,
-        sampling: Sampling {
-            temperature: if is_greedy { Some(0.0) } else { given.temperature.or(given.do_sample.map(|_| 1.0)) },
-            // Clients written for other servers say "no limit" with either.
-            top_k: given.top_k.map(|k| if matches!(k, -1 | 0) { i64::MAX } else { k }),
-            top_p: given.top_p.filter(|&share| share != 0.0),
-            typical_p: given.typical_p,
-            repetition_penalty: given.repetition_penalty,
-            frequency_penalty: given.frequency_penalty,
-            min_new_tokens: given.min_tokens,
-            seed: given.seed.map(|seed| match seed {
-                Seed::Unsigned(seed) => seed,
-                Seed::Signed(seed) => seed.cast_unsigned(),
-            }),
-            ..Sampling::default()
-        },
         ..Request::new(dialect, prompts, stop_mode)
     };
-    fields::<Extensions>(body)?.apply(&mut request)?;
+    sampling::apply(body, &mut request)?;
     Ok((request, delivery))
 }

@@ -1,9 +1,8 @@
-//! What the replies of both routes share: the envelope, the usage, the errors and the shape of a stream.
+//! What the replies of chat completions and completions share: the envelope, the usage, the errors and the shape of a stream.
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use axum::response::Response;
-use futures_util::{StreamExt, future::try_join_all, stream};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -13,8 +12,11 @@ use super::{
     prompt_logprobs::{self, PromptLogprobs},
 };
 use crate::{
-    api::{events, replies},
-    engine::{Engine, Error, FinishReason, Generation, Output, Request},
+    api::{
+        driver::{self, Events, Reply},
+        events,
+    },
+    engine::{self, Engine, Error, FinishReason, Generation, Output, Request, Reservation},
     request_id::RequestId,
 };
 
@@ -54,74 +56,72 @@ pub async fn respond<W: Writer>(
 ) -> Result<Response, Refusal> {
     let (prompt_top_n, echo) = (request.prompt_top_n.map(|count| count as usize), request.echo);
     let generations = engine.generate(request).await?;
-    let (num_samples, lists_tokens) = (generations.len() / writers.len(), writers[0].lists_tokens());
+    let num_samples = generations.len() / writers.len();
     let parts = generations.iter().enumerate().map(|(index, generation)| Part {
         index,
         writer: writers[index / num_samples].for_sequence(generation),
-        prompt_tokens: if index % num_samples == 0 { generation.prompt_length() } else { 0 },
-        generated_tokens: 0,
+        is_first_of_prompt: index % num_samples == 0,
+        usage: generation.usage(),
         prompt_top_n,
     });
-    let parts: Vec<_> = parts.collect();
+    let parts = parts.collect();
     drop(writers);
-    if let Delivery::Stream { include_usage } = delivery {
-        let head = Head::new(W::ID_PREFIX, W::CHUNK_OBJECT, engine);
-        return Ok(stream(head, generations, parts, include_usage, echo));
-    }
-    let reservation = generations[0].reservation();
-    let sequences = try_join_all(generations.into_iter().map(|generation| generation.collect(lists_tokens))).await?;
-    let head = Head::new(W::ID_PREFIX, W::OBJECT, engine);
-    Ok(replies::json(reservation, move || whole(head, sequences, parts)))
+    let is_stream = delivery != Delivery::Whole;
+    let reply = Choices {
+        head: Head::new(W::ID_PREFIX, if is_stream { W::CHUNK_OBJECT } else { W::OBJECT }, engine),
+        parts,
+        streams_usage: delivery == Delivery::Stream { include_usage: true },
+        echo_reservation: echo.then(|| generations[0].reservation()),
+    };
+    Ok(driver::respond(generations, is_stream, reply).await?)
 }
 
-fn whole<W: Writer>(head: Head, sequences: Vec<(Output, Generation)>, mut parts: Vec<Part<W>>) -> Envelope<W::Content> {
-    let choices = sequences.into_iter().zip(&mut parts);
-    let choices = choices.map(|((output, generation), part)| part.choice(output, generation.generated_tokens(), false));
-    let mut choices: Vec<_> = choices.collect();
-    let mut prompt_logprobs = None;
-    if !W::LISTS_PROMPT_IN_CHOICES {
-        choices.iter_mut().rev().for_each(|choice| prompt_logprobs = choice.prompt_logprobs.take());
-    }
-    Envelope { head, choices, usage: Some(Usage::of(&parts)), prompt_logprobs }
-}
-
-/// One chunk a token, even one that adds no text, so that clients can time each. An error ends every choice.
-fn stream<W: Writer>(
+struct Choices<W> {
     head: Head,
-    generations: Vec<Generation>,
     parts: Vec<Part<W>>,
-    with_usage: bool,
-    echo: bool,
-) -> Response {
-    let reservation = generations[0].reservation();
-    let choices = generations.into_iter().enumerate().map(|(index, generation)| {
-        let numbered = move |generation: &Generation, output: Result<Output, Error>| {
-            output.map(|output| (index, output, generation.generated_tokens()))
-        };
-        events::translated(generation, numbered).boxed()
-    });
-    let mut choices: Vec<_> = choices.collect();
-    // Merging costs an allocation a token, which a lone choice can do without.
-    let outputs = if choices.len() == 1 { choices.remove(0) } else { stream::select_all(choices).boxed() };
-    let events = stream::unfold(Some((outputs, parts, head, reservation)), move |state| async move {
-        let (mut outputs, mut parts, head, reservation) = state?;
-        match outputs.next().await {
-            Some(Ok((index, output, generated))) => {
-                let holds_prompt = echo && output.prompt.is_some();
-                let choices = vec![parts[index].choice(output, generated, true)];
-                let chunk = Envelope { head: head.clone(), choices, usage: None, prompt_logprobs: None };
-                let event = if holds_prompt { events::large_json(&reservation, chunk) } else { events::json(&chunk) };
-                Some((event, Some((outputs, parts, head, reservation))))
-            }
-            Some(Err(error)) => Some((events::json(&Refusal::from(error).body), None)),
-            None => {
-                let usage = Some(Usage::of(&parts));
-                let last = Envelope::<()> { head, choices: Vec::new(), usage, prompt_logprobs: None };
-                with_usage.then(|| (events::json(&last), None))
-            }
+    streams_usage: bool,
+    /// Set if the first chunk of each choice holds its prompt.
+    echo_reservation: Option<Arc<Reservation>>,
+}
+
+impl<W: Writer> Reply for Choices<W> {
+    type Whole = Envelope<W::Content>;
+
+    fn lists_tokens(&self) -> bool {
+        self.parts[0].writer.lists_tokens()
+    }
+
+    fn whole(mut self, sequences: Vec<(Output, engine::Usage)>) -> Self::Whole {
+        let choices = sequences.into_iter().zip(&mut self.parts);
+        let mut choices: Vec<_> = choices.map(|((output, usage), part)| part.choice(output, usage, false)).collect();
+        let mut prompt_logprobs = None;
+        if !W::LISTS_PROMPT_IN_CHOICES {
+            choices.iter_mut().rev().for_each(|choice| prompt_logprobs = choice.prompt_logprobs.take());
         }
-    });
-    events::respond(events.chain(stream::iter([events::done()])))
+        Envelope { head: self.head, choices, usage: Some(Usage::of(&self.parts)), prompt_logprobs }
+    }
+
+    /// One chunk a token, even one that adds no text, so that clients can time each.
+    fn push(&mut self, index: usize, output: Output, usage: engine::Usage, events: &mut Events) {
+        let holds_prompt = output.prompt.is_some();
+        let choices = vec![self.parts[index].choice(output, usage, true)];
+        let chunk = Envelope { head: self.head.clone(), choices, usage: None, prompt_logprobs: None };
+        events.push_back(match self.echo_reservation.as_ref().filter(|_| holds_prompt) {
+            Some(reservation) => events::large(reservation, None, chunk),
+            None => events::json(&chunk),
+        });
+    }
+
+    fn end(self, error: Option<Error>, events: &mut Events) {
+        if let Some(error) = error {
+            events.push_back(events::json(&Refusal::from(error).body));
+        } else if self.streams_usage {
+            let usage = Some(Usage::of(&self.parts));
+            let last = Envelope::<()> { head: self.head, choices: Vec::new(), usage, prompt_logprobs: None };
+            events.push_back(events::json(&last));
+        }
+        events.push_back(events::done());
+    }
 }
 
 /// One sequence's share of a reply.
@@ -129,15 +129,15 @@ struct Part<W> {
     index: usize,
     writer: W,
     /// A prompt counts once, however many choices it has.
-    prompt_tokens: usize,
-    generated_tokens: u32,
+    is_first_of_prompt: bool,
+    usage: engine::Usage,
     /// Set if `prompt_logprobs` are wanted.
     prompt_top_n: Option<usize>,
 }
 
 impl<W: Writer> Part<W> {
-    fn choice(&mut self, output: Output, generated_tokens: u32, is_chunk: bool) -> Choice<W::Content> {
-        self.generated_tokens = generated_tokens;
+    fn choice(&mut self, output: Output, usage: engine::Usage, is_chunk: bool) -> Choice<W::Content> {
+        self.usage = usage;
         let prompt = output.prompt.as_ref().zip(self.prompt_top_n);
         let prompt_logprobs = prompt.map(|(prompt, top_n)| prompt_logprobs::list(prompt, top_n));
         let finish = output.finish;
@@ -167,8 +167,8 @@ impl Head {
         Self {
             id: format!("{prefix}-{}", RequestId::current()),
             object,
-            created: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs()),
-            model: engine.model.id.clone(),
+            created: now(),
+            model: engine.names[0].clone(),
             system_fingerprint: FINGERPRINT,
         }
     }
@@ -207,12 +207,41 @@ struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+    completion_tokens_details: OutputDetails,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+struct PromptDetails {
+    /// Those that the prefix cache had.
+    cached_tokens: usize,
+}
+
+#[derive(Clone, Serialize, JsonSchema)]
+#[schemars(inline)]
+pub struct OutputDetails {
+    /// Those that are thinking.
+    pub reasoning_tokens: usize,
 }
 
 impl Usage {
     fn of<W>(parts: &[Part<W>]) -> Self {
-        let prompt_tokens = parts.iter().map(|part| part.prompt_tokens).sum();
-        let completion_tokens = parts.iter().map(|part| part.generated_tokens as usize).sum();
-        Self { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens }
+        let prompts = || parts.iter().filter(|part| part.is_first_of_prompt).map(|part| part.usage);
+        let prompt_tokens = prompts().map(|usage| usage.prompt).sum();
+        let completion_tokens = parts.iter().map(|part| part.usage.generated).sum();
+        let reasoning_tokens = parts.iter().map(|part| part.usage.reasoning).sum();
+        Self {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            prompt_tokens_details: PromptDetails { cached_tokens: prompts().map(|usage| usage.cached).sum() },
+            completion_tokens_details: OutputDetails { reasoning_tokens },
+        }
     }
+}
+
+/// Seconds since 1970.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }

@@ -20,7 +20,7 @@ const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ToolFields {
-    /// Functions that the model may call. Not with `response_format`.
+    /// Functions that the model may call.
     #[schemars(with = "Option<Vec<shapes::Tool>>")]
     tools: Option<Vec<JsonObject>>,
     /// Default: `auto`.
@@ -30,9 +30,19 @@ pub struct ToolFields {
     tool_prompt: Option<String>,
     /// False allows one call at most.
     parallel_tool_calls: Option<bool>,
+    /// Where each tool stood in the request of another API, for errors.
+    #[serde(skip)]
+    positions: Vec<usize>,
 }
 
 impl ToolFields {
+    /// For another API, which has put its tools and its choice into the shape that chat completions have.
+    pub fn translated(functions: Vec<(usize, Function)>, tool_choice: Value, is_parallel: bool) -> Self {
+        let (positions, tools) = functions.into_iter().map(|(position, function)| (position, function.into())).unzip();
+        let (tool_choice, parallel_tool_calls) = (Some(tool_choice), Some(is_parallel));
+        Self { tools: Some(tools), tool_choice, tool_prompt: None, parallel_tool_calls, positions }
+    }
+
     /// Nothing if the model is not to call any.
     pub fn tool_config(self) -> Result<Option<ToolConfig>, Error> {
         let given = self.tools.unwrap_or_default();
@@ -44,6 +54,7 @@ impl ToolFields {
         }
         let (mut listed, mut callable, mut names) = (Vec::new(), Vec::new(), HashSet::new());
         for (index, mut fields) in given.into_iter().enumerate() {
+            let index = self.positions.get(index).copied().unwrap_or(index);
             let invalid = |problem| Error::invalid("tools", format!("item {index}: {problem}"));
             let tool = normalize(&mut fields).map_err(invalid)?;
             if !names.insert(tool.name.clone()) {
@@ -68,6 +79,22 @@ impl ToolFields {
                 Ok(Some(ToolConfig { listed, prompt, tools: Tools { callable, choice, parallel } }))
             }
         }
+    }
+}
+
+/// A tool of another API.
+pub struct Function {
+    pub name: String,
+    pub description: Option<String>,
+    pub parameters: Option<Value>,
+    pub strict: bool,
+}
+
+impl From<Function> for JsonObject {
+    fn from(Function { name, description, parameters, strict }: Function) -> Self {
+        let strict = strict.then_some(true);
+        let function = json!({"name": name, "description": description, "parameters": parameters, "strict": strict});
+        Self::from_iter([("type".to_owned(), "function".into()), ("function".to_owned(), function)])
     }
 }
 

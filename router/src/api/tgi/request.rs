@@ -17,6 +17,7 @@ pub const DIALECT: Dialect = Dialect {
     truncate: "truncate",
     max_new_tokens: "max_new_tokens",
     min_new_tokens: "min_new_tokens",
+    stop: "stop",
     top_n: "top_n_tokens",
     num_samples: "best_of",
     grammar: "grammar",

@@ -173,6 +173,10 @@ impl World {
         match event {
             Event::Failed(_) => assert!(*was_failed, "request {id} got another's error"),
             Event::PromptScores(more) => scores.extend(more),
+            Event::CacheHit(tokens) => {
+                assert_eq!(request.tokens.len(), request.prompt_length, "request {id} hears of its hit late");
+                assert!(tokens < request.prompt_length && tokens % self.config.block_size == 0, "request {id}");
+            }
             Event::Token { sampled, finish } => {
                 assert!(!*was_failed, "request {id} went on after its error");
                 assert_eq!(sampled, model.next_token(request), "request {id}");

@@ -1,0 +1,215 @@
+//! The system prompt and the turns of a Messages request.
+
+use std::mem;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{request::OutputConfig, tools::ToolChange};
+use crate::{
+    api::{
+        opaque,
+        text_or::TextOr,
+        turns::{self, GAP, Turns},
+    },
+    chat::{Effort, JsonObject, Message, Role, ToolCall},
+    engine::Error,
+};
+
+/// Claude Code starts its system prompt with this line. The line varies, so it would defeat the prefix cache.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+
+#[derive(Deserialize, JsonSchema)]
+pub struct MessageFields {
+    system: Option<TextOr<Part>>,
+    /// A last one from the assistant is continued.
+    #[schemars(length(min = 1))]
+    messages: Vec<Turn>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "a message")]
+#[schemars(rename = "MessagesTurn")]
+struct Turn {
+    role: Speaker,
+    content: Option<TextOr<Block>>,
+    /// `next_user_message` leaves a system message out once a message from the user follows it.
+    clear_at: Option<String>,
+    /// Changes the effort from here on.
+    output_config: Option<OutputConfig>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(inline)]
+enum Speaker {
+    System,
+    User,
+    Assistant,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case", expecting = "a block with a `type`")]
+#[schemars(rename = "MessagesBlock")]
+enum Block {
+    Text {
+        text: String,
+    },
+    Thinking {
+        thinking: String,
+        signature: Option<String>,
+    },
+    /// Only the server that made it can read it.
+    RedactedThinking,
+    ToolUse {
+        id: String,
+        name: String,
+        input: JsonObject,
+    },
+    ToolResult {
+        tool_use_id: String,
+        content: Option<TextOr<Part>>,
+        is_error: Option<bool>,
+    },
+    ToolAddition {
+        tool: Value,
+    },
+    ToolRemoval {
+        tool: Value,
+    },
+    /// Only one whose `source` is plain text.
+    Document {
+        source: Value,
+        title: Option<String>,
+        context: Option<String>,
+        citations: Option<Value>,
+    },
+    #[schemars(skip)]
+    Image,
+}
+
+/// A block of the system prompt, or of a tool's result.
+#[derive(Deserialize, JsonSchema)]
+#[serde(expecting = "a block with a `type`")]
+#[schemars(rename = "MessagesPart")]
+struct Part {
+    #[serde(rename = "type")]
+    #[schemars(extend("examples" = ["text", "tool_reference"]))]
+    kind: String,
+    text: Option<String>,
+    /// The deferred tool that a `tool_reference` loads.
+    tool_name: Option<String>,
+}
+
+pub struct History {
+    pub messages: Vec<Message>,
+    pub tool_changes: Vec<ToolChange>,
+    pub effort: Option<Effort>,
+}
+
+#[derive(Default)]
+struct Reader {
+    turns: Turns,
+    tool_changes: Vec<ToolChange>,
+}
+
+impl MessageFields {
+    pub fn history(self) -> Result<History, Error> {
+        if self.messages.is_empty() {
+            return Err(Error::invalid("messages", "must hold at least one message"));
+        }
+        let (mut reader, mut effort) = (Reader::default(), None);
+        reader.say(Role::System, self.system.map(system_texts).transpose()?.unwrap_or_default());
+        let last_user = self.messages.iter().rposition(|turn| turn.role == Speaker::User);
+        for (index, turn) in self.messages.into_iter().enumerate() {
+            effort = turn.output_config.and_then(|config| config.effort).or(effort);
+            if turn.clear_at.as_deref() == Some("next_user_message") && Some(index) < last_user {
+                continue;
+            }
+            let blocks = turn.content.map(|content| content.into_list(|text| Block::Text { text }));
+            let read = reader.turn(turn.role, blocks.unwrap_or_default());
+            read.map_err(|problem| Error::invalid("messages", format!("item {index}: a block {problem}")))?;
+        }
+        Ok(History { messages: reader.turns.finish(), tool_changes: reader.tool_changes, effort })
+    }
+}
+
+impl Reader {
+    fn turn(&mut self, speaker: Speaker, blocks: Vec<Block>) -> Result<(), String> {
+        let role = match speaker {
+            Speaker::System => Role::System,
+            Speaker::User => Role::User,
+            Speaker::Assistant => Role::Assistant,
+        };
+        let mut texts = Vec::new();
+        for block in blocks {
+            match (block, speaker) {
+                (Block::Text { text }, _) => texts.push(text),
+                (Block::Document { source, title, context, citations }, _) => {
+                    if citations.is_some_and(|citations| citations["enabled"] == true) {
+                        return Err("asks for `citations`, which are not supported. Leave them out".to_owned());
+                    }
+                    let text = source["data"].as_str().filter(|_| source["type"] == "text");
+                    let text = text.ok_or("is a `document` that is not plain text. Send its text")?;
+                    texts.extend(title.into_iter().chain(context).chain([text.to_owned()]));
+                }
+                (Block::Thinking { thinking, signature }, Speaker::Assistant) => {
+                    let omitted = signature.filter(|_| thinking.is_empty()).and_then(|given| opaque::decode(&given));
+                    self.turns.think(&omitted.unwrap_or(thinking));
+                }
+                (Block::RedactedThinking, Speaker::Assistant) => {}
+                (Block::ToolUse { id, name, input }, Speaker::Assistant) => {
+                    self.turns.call(ToolCall::new(Some(id.into()), name, input.into()));
+                }
+                (Block::ToolResult { tool_use_id, content, is_error }, Speaker::User) => {
+                    self.say(Role::User, mem::take(&mut texts));
+                    let text = content.map(|content| self.result_text(content)).unwrap_or_default();
+                    let text = if is_error == Some(true) { format!("Error: {text}") } else { text };
+                    self.turns.result(Some(tool_use_id), text);
+                }
+                (Block::ToolAddition { tool }, _) => self.tool_changes.push(ToolChange::addition(tool)),
+                (Block::ToolRemoval { tool }, _) => self.tool_changes.push(ToolChange::removal(&tool)),
+                (Block::Image, _) => return Err(turns::not_text("image")),
+                (Block::ToolResult { .. }, _) => return Err("of type `tool_result` must be the user's".to_owned()),
+                _ => return Err("of thinking or of `tool_use` must be the assistant's".to_owned()),
+            }
+        }
+        self.say(role, texts);
+        Ok(())
+    }
+
+    fn say(&mut self, role: Role, texts: Vec<String>) {
+        if !texts.is_empty() {
+            self.turns.say(role, &texts.join(GAP));
+        }
+    }
+
+    fn result_text(&mut self, content: TextOr<Part>) -> String {
+        turns::result_text(content.into_list(Part::of_text).into_iter().map(|part| {
+            let Some(name) = part.tool_name else { return part.text };
+            let text = format!("The tool {name} can now be called.");
+            self.tool_changes.push(ToolChange::Load(name));
+            Some(text)
+        }))
+    }
+}
+
+impl Part {
+    fn of_text(text: String) -> Self {
+        Self { kind: "text".to_owned(), text: Some(text), tool_name: None }
+    }
+}
+
+fn system_texts(system: TextOr<Part>) -> Result<Vec<String>, Error> {
+    let mut texts = Vec::new();
+    for Part { kind, text, .. } in system.into_list(Part::of_text) {
+        let problem = || format!("has a block of type `{kind}` with no `text`. Send only text");
+        let mut text = text.ok_or_else(|| Error::invalid("system", problem()))?;
+        if text.starts_with(BILLING_HEADER) {
+            text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start()).to_owned();
+        }
+        texts.extend((!text.is_empty()).then_some(text));
+    }
+    Ok(texts)
+}
