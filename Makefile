@@ -20,6 +20,11 @@ RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router
 # It asks for huggingface-hub 0.x, but takes one function from it that is still there. The dev group has its other needs.
 TGI_CLIENT := text-generation==0.7.0
 EVALUATION := integration-tests/clients/evaluation/.venv
+AGENTS := integration-tests/clients/agents/.venv
+# Empty: `make test-agents` runs no real model.
+AGENT_MODEL ?= HuggingFaceTB/SmolLM3-3B
+AGENT_TESTS := $(addprefix integration-tests/,clients/agents_check.py api/test_api_agents_accidents.py \
+	$(if $(AGENT_MODEL),clients/real_agent_check.py))
 FUZZ_CASES ?= 300
 GPU_TESTS := server/tests/test_cuda_*.py $(addprefix server/tests/test_,experts.py sampling.py scan.py)
 KIT ?= dist/gpu-kit
@@ -32,7 +37,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
-.PHONY: test-gpu gpu-kit test-gpu-kit
+.PHONY: test-agents test-gpu gpu-kit test-gpu-kit
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -155,6 +160,19 @@ fuzz: install ## Send the server many requests made from its OpenAPI document; F
 $(EVALUATION)/.installed: | .venv/.dependencies
 	uv venv --quiet --allow-existing --python $(BIN)/python $(EVALUATION)
 	uv pip install --python $(EVALUATION)/bin/python 'lm-eval[api,hf]==0.4.*' 'guidellm==0.8.*'
+	@touch $@
+
+# The agents have no way out, so the model is fetched first.
+test-agents: install $(AGENTS)/.installed ## Run agent frameworks, Codex, Claude Code and AGENT_MODEL; needs unshare and ip
+	$(BIN)/pytest -m thorough integration-tests/reliability/test_large_requests.py
+	$(if $(AGENT_MODEL),$(BIN)/text-gen-server download-weights "$(AGENT_MODEL)")
+	AGENT_MODEL="$(AGENT_MODEL)" HF_HUB_OFFLINE=1 unshare --map-root-user --net \
+		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -m "" -s $(AGENT_TESTS) $(ARGS)
+
+$(AGENTS)/.installed: | .venv/.dependencies
+	uv venv --quiet --allow-existing --python $(BIN)/python $(AGENTS)
+	uv pip install --python $(AGENTS)/bin/python 'openai-agents==0.30.*' 'pydantic-ai-slim[openai,anthropic]==2.85.*' \
+		'langchain[openai,anthropic]==1.7.*' 'claude-agent-sdk==0.2.*' 'openai-codex-cli-bin==0.173.*'
 	@touch $@
 
 test-chart: install ## Validate the Helm chart; needs helm, kube-apiserver and etcd

@@ -131,14 +131,16 @@ def bodies(share):
     }
 
 
-def burst(server, body):
+def burst(server, body, path=None):
     """The replies to 16 copies of a body, sent at once."""
 
     def post(_):
         return server.client.post(path, content=content, headers={"Content-Type": "application/json"})
 
-    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    content = json.dumps(body | {"max_tokens": 1, "truncate_prompt_tokens": 8}, separators=(",", ":"))
+    if not path:
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        body = body | {"max_tokens": 1, "truncate_prompt_tokens": 8}
+    content = json.dumps(body, separators=(",", ":"))
     with ThreadPoolExecutor(16) as threads:
         return list(threads.map(post, range(16)))
 
@@ -152,4 +154,27 @@ def test_under_a_memory_cap_a_burst_is_served_in_turn_or_refused(capped, kind):
     served = 400 if kind == "texts" else 200
     assert {reply.status_code for replies in smaller for reply in replies} <= {served, 413, 429}
     assert served in {reply.status_code for reply in smaller[-1]}
+    assert capped.generate("a", max_new_tokens=1)
+
+
+def agents_bodies(share):
+    """As `bodies`, for Responses and Messages. Each prompt is too long for the model."""
+    hello = {"role": "user", "content": [{"type": "text", "text": "Say hello. " * 12}]}
+    messages, text = [hello] * int(20_000 * share), "a b " * int(1_000_000 * share)
+    tool = {"type": "function", "name": "f", "parameters": {"properties": {"a": {"description": text}}}}
+    return {
+        "items": ("/v1/responses", {"input": messages}),
+        "tools": ("/v1/responses", {"input": "a", "tools": [tool]}),
+        "blocks": ("/v1/messages", {"messages": messages, "max_tokens": 1}),
+    }
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", agents_bodies(0))
+def test_under_a_memory_cap_a_burst_from_agents_is_refused_with_a_reason(capped, kind):
+    statuses = set()
+    for share in (1, 1 / 2, 1 / 4, 1 / 6):
+        path, body = agents_bodies(share)[kind]
+        statuses |= {reply.status_code for reply in burst(capped, body, path)}
+    assert 400 in statuses and statuses <= {400, 413, 429}
     assert capped.generate("a", max_new_tokens=1)
