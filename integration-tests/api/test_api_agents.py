@@ -82,7 +82,7 @@ def test_a_request_as_opencode_sends_it(agent, name):
     messages = [
         {"role": "system", "content": "You are opencode."},
         user([{"type": "text", "text": "#weather"}, {"type": "text", "text": "A reminder."}]),
-        {"role": "assistant", "content": "", name: THOUGHT, "tool_calls": [chat_call("a", "weather", city="Oslo")]},
+        {"role": "assistant", "content": None, name: THOUGHT, "tool_calls": [chat_call("a", "weather", city="Oslo")]},
         {"role": "tool", "tool_call_id": "a", "content": "#result"},
     ]
     fields = {
@@ -92,7 +92,7 @@ def test_a_request_as_opencode_sends_it(agent, name):
         "max_tokens": 32_000,
     }
     assert f"<think>{THOUGHT}</think>" in prompt(agent, **fields)
-    with openai.OpenAI(base_url=f"{agent.url}/v1", api_key="any") as client:
+    with openai.OpenAI(base_url=f"{agent.url}/v1", api_key="any", _strict_response_validation=True) as client:
         options = {"model": "first", "top_p": 1, "stream_options": {"include_usage": True}}
         with client.chat.completions.create(stream=True, **options, **fields) as stream:
             *chunks, last = stream

@@ -102,6 +102,13 @@ def test_a_reply_goes_back_into_the_prompt_whichever_way_it_is_sent(agent, clien
     assert client.responses.create(model="any", tools=[WEATHER], **body).output_text == ANSWER
 
 
+def test_earlier_turns_can_be_kept_without_their_reasoning(agent):
+    thinking = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": THOUGHT}]}
+    turns = [user("Hi."), {"role": "assistant", "content": "Hello."}, user("Go on.")]
+    body = {"input": [turns[0], thinking, *turns[1:]], "reasoning": {"context": "current_turn"}}
+    same_prompt(agent, PATH, body, messages=turns)
+
+
 def test_a_chain_keeps_its_turns_and_not_its_instructions(agent, client):
     first = client.responses.create(model="any", input="#words", instructions="Old.")
     with client.responses.stream(model="any", input="More.", previous_response_id=first.id) as stream:
@@ -168,6 +175,12 @@ def test_a_custom_tool_takes_free_text(agent, client):
     ]
     body = {"previous_response_id": first.id, "input": [result], "tools": tools}
     same_prompt(agent, PATH, body, messages=messages, tools=[chat_tool("patch", schema, strict=True)])
+
+
+def test_no_event_holds_a_character_at_which_a_client_would_split_its_line(agent):
+    body = {"input": "#patch", "instructions": PATCH, "tools": [{"type": "custom", "name": "patch"}], "stream": True}
+    events = agent.client.post(PATH, json=body).text
+    assert "\\u2028" in events and "\u2028" not in events
 
 
 def test_the_regex_of_a_custom_tool_is_enforced(client):

@@ -23,7 +23,8 @@ def test_a_chat_is_the_completion_of_its_template(server, reference):
     reply = post(server, max_tokens=1, max_completion_tokens=40, response_format={"type": "text"}, tools=[])
     message = {"role": "assistant", "content": expected["choices"][0]["text"]}
     assert reply["choices"] == [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}]
-    assert (reply["object"], reply["usage"]) == ("chat.completion", expected["usage"])
+    cached = {"prompt_tokens_details": {"cached_tokens": (expected["usage"]["prompt_tokens"] - 1) // 32 * 32}}
+    assert (reply["object"], reply["usage"]) == ("chat.completion", expected["usage"] | cached)
 
 
 def test_a_developer_is_the_system_and_text_parts_are_joined(server, reference):

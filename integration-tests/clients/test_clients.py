@@ -59,7 +59,8 @@ def test_the_openai_client_joins_a_stream_into_the_whole_reply(client):
     openai.types.chat.ChatCompletion.model_validate(whole.to_dict())
     with client.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
         joined = stream.until_done().current_completion_snapshot
-    assert joined.usage == whole.usage and len(whole.choices) == 2
+    counts = [reply.usage.model_dump(exclude={"prompt_tokens_details"}) for reply in [joined, whole]]
+    assert counts[0] == counts[1] and len(whole.choices) == 2
     for ours, theirs in zip(whole.choices, joined.choices, strict=True):
         assert (theirs.message.role, theirs.message.content) == ("assistant", ours.message.content)
         assert theirs.finish_reason == ours.finish_reason

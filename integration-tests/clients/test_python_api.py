@@ -248,6 +248,10 @@ def test_miis_options_become_flags(tmp_path, monkeypatch):
     hostfile.write_text("worker-7 slots=4\n")
     with pytest.raises(mii.StartError, match=r"worker-7\n  fix: .*ray_address"):
         mii.serve(mii_config=config)
+    assert options.plan("a/b", {"served_model_name": "cd"}).flags[-1] == "--served-model-name=cd"
+    assert options.plan("a/b", {"served_model_name": ["c", "d"]}).flags[-2:] == [
+        f"--served-model-name={n}" for n in "cd"
+    ]
     assert "--ray-address=auto" in options.plan("a/b", {"ray_address": "auto"}).flags
     with pytest.raises(mii.StartError, match="Ray chooses the GPUs"):
         mii.serve("a/b", ray_address="auto", device_map=0)

@@ -58,7 +58,7 @@ CASES = {
 
 
 def answer(server, case):
-    """All of a reply but its ids and its time."""
+    """All of a reply but its ids, its time and what the prefix cache had."""
     path, body = CASES[case]
     if path == "/generate_stream":
         events = list(server.stream(path, body))
@@ -67,6 +67,7 @@ def answer(server, case):
     reply = server.client.post(path, json=body).raise_for_status().json()
     for call in reply["choices"][0].get("message", {}).get("tool_calls", []):
         del call["id"]
+    del reply["usage"]["prompt_tokens_details"]
     return reply["choices"], reply["usage"]
 
 
