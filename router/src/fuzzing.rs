@@ -2,7 +2,7 @@
 //! it, and the test below runs those that once did, among random ones.
 
 use std::{
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, OnceLock},
     time::Duration,
 };
 
@@ -11,28 +11,22 @@ use serde_json::{Map, Value, json};
 use crate::{
     chat::{
         Compiled,
-        answer::{Choice, MARKERS, OutputFormat, Part, Tags, Thinking, Tool, ToolCallFormat, Tools},
+        answer::{
+            Choice, OutputFormat,
+            examples::{self, EXAMPLES, TOKENS, check_calls, parse},
+        },
     },
     grammar::{Compiler, Grammar, Guide, NotCompiled},
     text::{Decoder, StopMatcher, StopMode, Tokenizer},
 };
 
 pub const EOS: u32 = 256;
-pub const FORMATS: [ToolCallFormat; 5] = [
-    ToolCallFormat::Hermes,
-    ToolCallFormat::Llama3,
-    ToolCallFormat::Mistral,
-    ToolCallFormat::MistralArgs,
-    ToolCallFormat::Plain,
-];
-pub const THINKS: [Option<Thinking>; 3] =
-    [None, Some(Thinking { tags: Tags::ALL[0], is_open: false }), Some(Thinking { tags: Tags::ALL[0], is_open: true })];
-const SHAPES: usize = FORMATS.len() * THINKS.len() * 2;
+const SHAPES: usize = 4 * EXAMPLES.len();
 
 /// A token is a byte, the end, or a marker as a special token.
 pub static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| {
     let vocab: Map<_, _> = (0..EOS).map(|byte| (format!("<0x{byte:02X}>"), json!(byte))).collect();
-    let added = ["<eos>"].iter().chain(&MARKERS).zip(EOS..).map(|(name, id)| {
+    let added = ["<eos>"].iter().chain(TOKENS).zip(EOS..).map(|(name, id)| {
         json!({"id": id, "content": name, "special": true,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
     });
@@ -75,18 +69,19 @@ pub fn decoder(input: &[u8]) {
 /// Any text parses the same however it is cut. A byte that is no UTF-8 stands for a marker or the head of a call.
 pub fn answer(input: &[u8]) {
     let Some((&number, input)) = input.split_first() else { return };
-    let heads = [r#"{"name":"time","arguments":"#, r#"{"name":"time","parameters":"#];
-    let word = |byte: &u8| MARKERS.iter().chain(&heads).cycle().nth(usize::from(*byte)).copied();
+    let shape = numbered_shape(number.into());
+    let markers = shape.example_markers();
+    let word = |byte: &u8| markers.iter().cycle().nth(usize::from(*byte)).map(String::as_str);
     let chunks = input.utf8_chunks().flat_map(|chunk| [Some(chunk.valid()), chunk.invalid().first().and_then(word)]);
-    parse(&numbered_shape(number.into()), &chunks.flatten().collect::<String>());
+    parse(&shape, &chunks.flatten().collect::<String>());
 }
 
 /// The bytes steer a model through an answer's grammar. Whatever that allows parses into valid calls.
 pub fn walk(input: &[u8]) {
-    static GUIDES: LazyLock<Vec<Guide>> =
-        LazyLock::new(|| (0..SHAPES).map(|number| guide(&numbered_shape(number), None).unwrap()).collect());
+    static GUIDES: [OnceLock<Guide>; SHAPES] = [const { OnceLock::new() }; SHAPES];
     let Some((&number, choices)) = input.split_first() else { return };
-    let (shape, mut guide) = (numbered_shape(number.into()), GUIDES[usize::from(number) % SHAPES].clone());
+    let shape = numbered_shape(number.into());
+    let mut guide = GUIDES[usize::from(number) % SHAPES].get_or_init(|| guide(&shape, None).unwrap()).clone();
     let mut bytes = Vec::new();
     // Once the choices run out, it heads for the end.
     for choice in choices.iter().map(Some).chain([None; 200]) {
@@ -147,25 +142,19 @@ fn fields(input: &[u8]) -> Vec<String> {
 
 pub fn guide(shape: &OutputFormat, given: Option<&Grammar>) -> Result<Guide, String> {
     static COMPILER: LazyLock<Arc<Compiler>> =
-        LazyLock::new(|| Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], &MARKERS, None)));
+        LazyLock::new(|| Arc::new(Compiler::new(TOKENIZER.clone(), &[EOS], TOKENS, None)));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    match runtime.block_on(COMPILER.compile(shape.grammar(given)?, &shape.markers(), 1, Duration::MAX)) {
+    let source = shape.clone().constrain(given).remove(0)?;
+    match runtime.block_on(COMPILER.compile(source, &shape.tokens(), 1, Duration::MAX)) {
         Ok(mut guides) => Ok(guides.remove(0)),
         Err(NotCompiled::Unusable(why)) => Err(why),
         Err(fault) => panic!("{fault:?}"),
     }
 }
 
-pub fn shape(format: ToolCallFormat, choice: Choice, thinking: Option<Thinking>, parallel: bool) -> OutputFormat {
-    let tool = |name: &str, parameters| Tool { name: name.to_owned(), parameters, strict: true };
-    let city = json!({"properties": {"city": {"type": "string", "maxLength": 12}}, "required": ["city"]});
-    let callable = vec![tool("get_time", json!({"properties": {}})), tool("time", city)];
-    OutputFormat { thinking, calls: Some((format, Tools { callable, choice, parallel })) }
-}
-
 fn numbered_shape(number: usize) -> OutputFormat {
-    // The three counts have no common factor, so every shape has a number.
-    shape(FORMATS[number % 5], [Choice::Auto, Choice::Required][number % 2], THINKS[number % 3], true)
+    let tools = examples::tools([Choice::Auto, Choice::Required][number % 2], number % 4 < 2);
+    EXAMPLES[number % SHAPES / 4].output(Some(tools))
 }
 
 pub fn allowed(guide: &mut Guide) -> Vec<u32> {
@@ -179,44 +168,6 @@ pub fn accepts_ids(mut guide: Guide, ids: &[u32]) -> bool {
         guide.push(id);
         is_allowed
     })
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Answer {
-    pub reasoning: String,
-    pub content: String,
-    pub calls: Vec<(String, String)>,
-}
-
-/// Whole and a letter at a time, which have to agree.
-pub fn parse(shape: &OutputFormat, text: &str) -> Answer {
-    let read = |pieces: Vec<String>| {
-        let (mut parser, mut answer) = (shape.parser(), Answer::default());
-        let parts: Vec<_> = pieces.iter().flat_map(|piece| parser.push(piece, false)).collect();
-        for part in parts.into_iter().chain(parser.push("", true)) {
-            match part {
-                Part::Reasoning(text) => answer.reasoning += &text,
-                Part::Content(text) => answer.content += &text,
-                Part::Call(name) => answer.calls.push((name, String::new())),
-                Part::Arguments(text) => answer.calls.last_mut().unwrap().1 += &text,
-            }
-        }
-        answer
-    };
-    let whole = read(vec![text.to_owned()]);
-    assert_eq!(whole, read(text.chars().map(String::from).collect()), "{text:?}");
-    whole
-}
-
-/// For a whole answer that the grammar of a `shape` has allowed. Returns the number of calls.
-pub fn check_calls(shape: &OutputFormat, text: &str) -> usize {
-    let (answer, (_, tools)) = (parse(shape, text), shape.calls.as_ref().unwrap());
-    assert!(tools.choice == Choice::Auto || !answer.calls.is_empty() && answer.content.is_empty(), "{text:?}");
-    for (name, arguments) in &answer.calls {
-        let arguments: Value = serde_json::from_str(arguments).expect(text);
-        assert_eq!(arguments["city"].is_string(), name == "time", "{text:?}");
-    }
-    answer.calls.len()
 }
 
 #[cfg(test)]

@@ -117,8 +117,9 @@ impl Lifecycle {
             }
             Command::Model(model) => {
                 let processor = load_processor(&model).await?;
-                if let Some(fault) = processor.template.fault() {
-                    tracing::warn!("Chat requests will be refused: {fault}");
+                match processor.template.fault() {
+                    Some(fault) => tracing::warn!("Chat requests will be refused: {fault}"),
+                    None => tracing::info!("{}", processor.template.format(true)),
                 }
                 self.model = Some((model, Arc::new(processor)));
             }

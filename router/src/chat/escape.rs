@@ -4,10 +4,7 @@ use std::{mem, slice};
 
 use serde_json::Value;
 
-use super::{
-    Content, Conversation, JsonObject, Message, Role, Template, ToolCall,
-    answer::{MARKERS, OutputFormat},
-};
+use super::{Content, Conversation, JsonObject, Message, Role, Template, ToolCall, answer::OutputFormat};
 use crate::text::{ControlTokens, EscapeScope, unescape};
 
 /// Escapes a text, but for the control tokens given.
@@ -19,40 +16,40 @@ impl Template {
         &self,
         chat: Conversation,
         control: &ControlTokens,
-        is_token: impl Fn(&str) -> bool,
     ) -> Result<(String, OutputFormat), String> {
-        let (exact, safe) =
-            (chat.clone().escaped(control, EscapeScope::Spellings), chat.escaped(control, EscapeScope::Brackets));
+        let markers = self.markers();
+        let exact = chat.clone().escaped(control, &markers, EscapeScope::Spellings);
+        let safe = chat.escaped(control, &markers, EscapeScope::Brackets);
         if exact == safe {
-            return self.render(safe, is_token);
+            return self.render(safe);
         }
         // Marks change what a template writes if it measures or slices a text. Then fewer are used, if that is safe.
-        let (exact, safe) = (self.render(exact, &is_token)?, self.render(safe, &is_token)?);
+        let (exact, safe) = (self.render(exact)?, self.render(safe)?);
         let is_forged = control.count(&exact.0) > control.count(&safe.0);
         Ok(if is_forged || unescape(&exact.0).0 == unescape(&safe.0).0 { safe } else { exact })
     }
 }
 
 impl Conversation {
-    fn escaped(mut self, control: &ControlTokens, scope: EscapeScope) -> Self {
+    fn escaped(mut self, control: &ControlTokens, markers: &[&str], scope: EscapeScope) -> Self {
         let escape: Escape = &|text, kept| control.escape(text, kept, scope);
-        self.messages.iter_mut().for_each(|message| escape_message(message, escape));
+        self.messages.iter_mut().for_each(|message| escape_message(message, markers, escape));
         for variable in self.variables.values_mut() {
             match variable {
                 // It may be what the template opens the answer with.
-                Value::String(text) => escape(text, &MARKERS),
+                Value::String(text) => escape(text, markers),
                 other => escape_value(other, escape),
             }
         }
         if let Some(tool_config) = &mut self.tool_config {
             tool_config.listed.iter_mut().for_each(|tool| escape_value(tool, escape));
-            tool_config.prompt.iter_mut().for_each(|prompt| escape(prompt, &MARKERS));
+            tool_config.prompt.iter_mut().for_each(|prompt| escape(prompt, markers));
         }
         self
     }
 }
 
-fn escape_message(message: &mut Message, escape: Escape) {
+fn escape_message(message: &mut Message, markers: &[&str], escape: Escape) {
     let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message;
     // The model writes the tags of thinking and of calls itself, and a system prompt may teach them.
     let may_tag = matches!(role, Role::Assistant | Role::System | Role::Developer);
@@ -61,7 +58,7 @@ fn escape_message(message: &mut Message, escape: Escape) {
         Content::Text(text) => slice::from_mut(text),
         Content::Parts(parts) => &mut parts[..],
     };
-    texts.iter_mut().for_each(|text| escape(text, if may_tag { &MARKERS } else { &[] }));
+    texts.iter_mut().for_each(|text| escape(text, if may_tag { markers } else { &[] }));
     reasoning.iter_mut().for_each(|text| escape(text, &[]));
     if let Role::Other(name) = role
         && !is_word(name)

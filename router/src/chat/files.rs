@@ -18,6 +18,8 @@ pub struct Sources {
     pub for_tools: Option<String>,
     /// `bos_token` and its like.
     pub special_tokens: JsonObject,
+    /// How transformers parses the model's output, or null.
+    pub response_template: Value,
 }
 
 /// The template and the tokens in the user's own `given_config` outrank those in the model's files.
@@ -46,7 +48,8 @@ pub fn read(folder: &Path, given_config: Option<&Path>) -> Result<Sources, Strin
     if given_config.is_some() {
         settings.extend(config);
     }
-    Ok(Sources { file, default, for_tools, special_tokens: special_tokens(&settings).collect() })
+    let response_template = settings.remove("response_template").unwrap_or_default();
+    Ok(Sources { file, default, for_tools, special_tokens: special_tokens(&settings).collect(), response_template })
 }
 
 /// The tokenizer's `eos_token`, and that of `given_config`, which often holds nothing but a template. A file that

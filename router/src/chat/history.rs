@@ -12,7 +12,7 @@ use rand::{
 };
 use serde_json::{Value, json};
 
-use super::{Message, Role, json};
+use super::{Message, Role, ToolCall, format::Format, json};
 
 /// Mistral's templates insist on ids of this many letters or digits.
 const ID_LENGTH: usize = 9;
@@ -40,12 +40,13 @@ pub fn shorten_ids(message: &mut Message) {
 }
 
 /// For a template that knows nothing of tools: calls become the assistant's words, and results the user's.
-pub fn spell_out_calls(messages: Vec<Message>) -> Vec<Message> {
+pub fn spell_out_calls(messages: Vec<Message>, format: &Format) -> Vec<Message> {
     let mut spelled: Vec<Message> = Vec::new();
     let mut follows_result = false;
     for mut message in messages {
-        for call in mem::take(&mut message.tool_calls) {
-            message.append("\n", &json::line(&json!({"name": call.name, "arguments": call.arguments})));
+        if !message.tool_calls.is_empty() {
+            let calls = format.write_calls(&mem::take(&mut message.tool_calls));
+            message.append("\n", &calls);
         }
         let is_result = message.role == Role::Tool;
         if is_result {
@@ -63,9 +64,12 @@ pub fn spell_out_calls(messages: Vec<Message>) -> Vec<Message> {
 }
 
 /// Lists the tools in the first message, since not every template has a system role.
-pub fn describe_tools(messages: &mut [Message], tools: &[Value]) {
+pub fn describe_tools(messages: &mut [Message], tools: &[Value], format: &Format) {
     let lines: Vec<_> = tools.iter().map(|tool| json::line(&tool["function"])).collect();
-    let text = format!("You can call these functions:\n{}\n{HOW_TO_CALL}", lines.join("\n"));
+    let example = format.write_calls(&[ToolCall::new(None, "function_name", json!({"argument_name": "value"}))]);
+    let own = format!("To call a function, write:\n{example}\nIf no function is needed, answer in words.");
+    let how = if format.is_plain() { HOW_TO_CALL } else { &own };
+    let text = format!("You can call these functions:\n{}\n{how}", lines.join("\n"));
     if let Some(first) = messages.first_mut() {
         first.text_mut().insert_str(0, &format!("{text}\n\n"));
     }

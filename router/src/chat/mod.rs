@@ -4,17 +4,19 @@ pub mod answer;
 mod conversation;
 mod escape;
 mod files;
+pub mod format;
 mod history;
 mod json;
 mod message;
 mod python;
 mod template;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
-use answer::{MARKERS, OutputFormat, Tags, Thinking, ToolCallFormat};
+use answer::OutputFormat;
 pub use conversation::{Conversation, Effort, Ending, Reasoning, ToolConfig};
 pub use files::eos_tokens;
+use format::Format;
 pub use history::call_id;
 pub use message::{Content, Message, REASONING_NAMES, Role, ToolCall};
 use serde_json::{Map, Value};
@@ -27,18 +29,39 @@ pub struct Template {
     default: Result<Compiled, String>,
     /// Some models keep a second one for conversations with tools.
     for_tools: Option<Result<Compiled, String>>,
+    /// What the model writes without tools, and with them.
+    formats: [Arc<Format>; 2],
 }
 
 impl Template {
-    /// Reads the files beside a `tokenizer.json`. `config` takes the place of `tokenizer_config.json`.
-    pub fn load(folder: &Path, config: Option<&Path>) -> Self {
+    /// Reads the files beside a `tokenizer.json`, whose added tokens are `added`. `config` takes the place of
+    /// `tokenizer_config.json`.
+    pub fn load(folder: &Path, config: Option<&Path>, added: &[&str]) -> Self {
         match files::read(folder, config) {
-            Err(fault) => Self { default: Err(fault), for_tools: None },
-            Ok(files::Sources { file, default, for_tools, special_tokens }) => {
+            Err(fault) => Self { default: Err(fault), for_tools: None, formats: Default::default() },
+            Ok(files::Sources { file, default, for_tools, special_tokens, response_template }) => {
                 let compile = |text: String| Compiled::new(&file, &text, special_tokens.clone());
-                Self { default: compile(default), for_tools: for_tools.map(compile) }
+                let (default, for_tools) = (compile(default), for_tools.map(compile));
+                let detect = |template: &Compiled| Arc::new(Format::detect(template, &response_template, added));
+                let usual = default.as_ref().map(detect).unwrap_or_default();
+                let with_tools = for_tools.iter().flatten().next().map_or_else(|| usual.clone(), detect);
+                Self { default, for_tools, formats: [usual, with_tools] }
             }
         }
+    }
+
+    pub fn format(&self, has_tools: bool) -> &Arc<Format> {
+        &self.formats[usize::from(has_tools)]
+    }
+
+    /// The added tokens that an answer's parser may have to read.
+    pub fn format_tokens(&self) -> Vec<&str> {
+        self.formats.iter().flat_map(|format| format.tokens()).map(String::as_str).collect()
+    }
+
+    /// The tags that the model writes inside its turn.
+    fn markers(&self) -> Vec<&str> {
+        self.formats.iter().flat_map(|format| format.markers()).map(String::as_str).collect()
     }
 
     /// Why every chat will be refused.
@@ -51,7 +74,7 @@ impl Template {
         // A template may put the name of a role between bars.
         let has_bars = token.starts_with("<|") || token.starts_with("<｜");
         let is_tag = token.starts_with(['<', '[']) && token.ends_with(['>', ']']);
-        has_bars || MARKERS.contains(&token) || is_tag && self.sources().any(|source| source.contains(token))
+        has_bars || self.markers().contains(&token) || is_tag && self.sources().any(|source| source.contains(token))
     }
 
     /// What the templates spell between angle brackets, such as `<tools>`.
@@ -70,13 +93,11 @@ impl Template {
     }
 
     /// The prompt, with all the special tokens that it needs, and the shape of its answer. Slow on a long chat.
-    ///
-    /// `is_token` tells of a model that thinks although its template does not show it.
-    fn render(&self, chat: Conversation, is_token: impl Fn(&str) -> bool) -> Result<(String, OutputFormat), String> {
-        let Conversation { mut messages, ending, mut variables, tool_config, .. } = chat;
+    fn render(&self, chat: Conversation) -> Result<(String, OutputFormat), String> {
+        let Conversation { mut messages, ending, mut variables, tool_config, reasoning } = chat;
         let template = self.for_tools.as_ref().filter(|_| tool_config.is_some()).unwrap_or(&self.default).as_ref()?;
-        let format = ToolCallFormat::of_template(&template.source);
-        if matches!(format, ToolCallFormat::Mistral | ToolCallFormat::MistralArgs) {
+        let format = self.format(tool_config.is_some());
+        if template.source.contains("[TOOL_CALLS]") {
             messages.iter_mut().for_each(history::shorten_ids);
         }
         if variables.get("documents").and_then(Value::as_array).is_some_and(|all| !all.is_empty())
@@ -91,59 +112,23 @@ impl Template {
         variables.insert("add_generation_prompt".to_owned(), (ending == Ending::NewTurn).into());
         let knows_tools = template.reads("tools");
         if !knows_tools && !template.source.contains("tool_calls") {
-            messages = history::spell_out_calls(messages);
+            messages = history::spell_out_calls(messages, format);
         }
-        let calls = tool_config.map(|ToolConfig { listed, prompt, mut tools }| {
+        let tools = tool_config.map(|ToolConfig { listed, prompt, tools }| {
             if let Some((message, prompt)) = messages.iter_mut().rfind(|message| message.role == Role::User).zip(prompt)
             {
                 message.append("\n\n", &prompt);
             }
             if !knows_tools {
-                history::describe_tools(&mut messages, &listed);
-            }
-            if ToolCallFormat::has_xml_arguments(&template.source) {
-                tools.callable.iter_mut().for_each(|tool| tool.strict = true);
+                history::describe_tools(&mut messages, &listed, format);
             }
             variables.insert("tools".to_owned(), listed.into());
-            // Llama 3's template would refuse the conversation that follows several calls.
-            tools.parallel &= !template.source.contains("single tool-call");
-            (if knows_tools { format } else { ToolCallFormat::Plain }, tools)
+            tools
         });
         let last = messages.last().filter(|_| ending == Ending::Open);
         let begun = last.map(|last| last.text().into_owned());
         let prompt = template.render(messages, variables, begun.as_deref())?;
-        let is_used = |tag: &str| template.source.contains(tag) || is_token(tag) || prompt.trim_end().ends_with(tag);
-        let tags = Tags::ALL.into_iter().find(|tags| is_used(tags.open) || is_used(tags.close));
-        let thinking = tags.and_then(|tags| Thinking::after(tags, &prompt, begun.as_deref().unwrap_or_default()));
-        Ok((prompt, OutputFormat { thinking, calls }))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::{
-        answer::{Choice, Tool, Tools},
-        *,
-    };
-
-    #[test]
-    fn a_model_that_writes_xml_between_hermes_tags_is_held_to_json_and_the_schema() {
-        for (how, strict) in [("<tool_call>", false), ("<tool_call><function=", true), ("<tool_call><arg_key>", true)] {
-            let source = format!("{{{{ tools | length }}}} {how}");
-            let template = Template { default: Compiled::new("file", &source, JsonObject::new()), for_tools: None };
-            let callable = vec![Tool { name: "f".to_owned(), parameters: json!({}), strict: false }];
-            let tools = Tools { callable, choice: Choice::Auto, parallel: true };
-            let tool_config = Some(ToolConfig { listed: vec![json!({})], prompt: None, tools });
-            let messages = Vec::new();
-            let chat = Conversation { messages, tool_config, ..Conversation::default() };
-            let (prompt, shape) = template.render(chat, |_| false).unwrap();
-            let (format, tools) = shape.calls.unwrap();
-            assert_eq!(
-                (prompt, format, tools.callable[0].strict),
-                (format!("1 {how}"), ToolCallFormat::Hermes, strict)
-            );
-        }
+        let output = OutputFormat::new(format, &prompt, begun.as_deref().unwrap_or_default(), tools, reasoning.budget);
+        Ok((prompt, output))
     }
 }

@@ -15,7 +15,7 @@ const MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 pub struct Compiled {
     pub source: String,
     environment: Environment<'static>,
-    special_tokens: JsonObject,
+    pub special_tokens: JsonObject,
     /// The words inside its tags.
     names: HashSet<String>,
 }
@@ -83,7 +83,7 @@ impl Compiled {
         self.run(&context)
     }
 
-    fn run(&self, context: &JsonObject) -> Result<String, String> {
+    pub fn run(&self, context: &JsonObject) -> Result<String, String> {
         let template = self.environment.get_template(NAME).expect("it was added under this name");
         let mut text = BoundedText::default();
         match template.render_captured_to(Value::from(Serde(context)), &mut text).map(drop) {

@@ -33,6 +33,8 @@ pub(super) struct Delta {
     pub finish: Option<FinishReason>,
     /// Whether the token ends inside a character that no other will complete.
     pub is_cut: bool,
+    /// Whether it belongs to a thought, or to the tags around one.
+    pub is_reasoning: bool,
 }
 
 impl Detokenizer {
@@ -47,6 +49,10 @@ impl Detokenizer {
         let is_hidden = is_end && mode == StopMode::Remove || token.special && self.skip_special_tokens && !is_read;
         let text = if is_hidden { "" } else { &token.text };
 
+        let was_thinking = self.is_thinking();
+        if let Some(parser) = self.parser.as_mut().filter(|_| token.special && self.skip_special_tokens && !is_hidden) {
+            parser.expect_special(text);
+        }
         let mut parts = Vec::new();
         let mut found = self.read(text, false, &mut parts);
         let ends = found || is_stop_token || finish.is_some();
@@ -67,7 +73,11 @@ impl Detokenizer {
             Some(Finish::EndOfSequence) => Some(FinishReason::EndOfSequence),
             None => stopped.then_some(FinishReason::StopSequence),
         };
-        Delta { parts, finish, is_cut }
+        Delta { parts, finish, is_cut, is_reasoning: was_thinking || self.is_thinking() }
+    }
+
+    fn is_thinking(&self) -> bool {
+        self.parser.as_ref().is_some_and(Parser::is_thinking)
     }
 
     /// Stop strings apply to the answer's words alone, and not to thinking or calls. Says whether it found one.

@@ -79,6 +79,7 @@ pub struct Generation {
     detokenizer: Detokenizer,
     cached: usize,
     generated: u32,
+    reasoning: u32,
     logprob_sum: f64,
     started: Option<Instant>,
     /// When the last token came, and its part of the wait for it.
@@ -101,6 +102,7 @@ impl Generation {
             detokenizer,
             cached: 0,
             generated: 0,
+            reasoning: 0,
             logprob_sum: 0.0,
             started: None,
             last_token: None,
@@ -144,8 +146,7 @@ impl Generation {
     }
 
     pub fn usage(&self) -> Usage {
-        // The parser does not count the tokens of thinking yet.
-        let (generated, reasoning) = (self.generated as usize, 0);
+        let (generated, reasoning) = (self.generated as usize, self.reasoning as usize);
         Usage { prompt: self.accepted.prompt_length, cached: self.cached, generated, reasoning }
     }
 
@@ -203,6 +204,7 @@ impl Generation {
             self.generated += 1;
             self.logprob_sum += f64::from(sampled.score.logprob);
             let delta = self.detokenizer.push(sampled.id, finish);
+            self.reasoning += u32::from(delta.is_reasoning);
             delta.parts.into_iter().for_each(|part| part.append_to(parts));
             if let Some(tokens) = tokens {
                 tokens.ids.push(sampled.id);

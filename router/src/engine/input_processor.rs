@@ -43,8 +43,9 @@ impl InputProcessor {
     /// Loads a `tokenizer.json`, and the chat template beside it.
     pub fn load(path: &Path, tokenizer_config: Option<&Path>) -> tokenizers::Result<Self> {
         let folder = path.parent().unwrap_or(path);
-        let template = Template::load(folder, tokenizer_config);
         let tokenizer = Arc::new(Tokenizer::load(path)?);
+        let added: Vec<_> = tokenizer.added().map(|(name, _)| name).collect();
+        let template = Template::load(folder, tokenizer_config, &added);
         let (control, others): (Vec<_>, Vec<_>) =
             tokenizer.added().partition(|(name, is_special)| *is_special || template.is_markup(name));
         let tags: Vec<_> = others.into_iter().map(|(name, _)| name).chain(template.tags()).collect();
@@ -116,8 +117,7 @@ impl InputProcessor {
             Prompt::Text(text) => Ok((text, None)),
             Prompt::Chat(conversation) => {
                 check_fits(Use::Tokenizing, CHAT_COPIES * conversation.size())?;
-                let rendered =
-                    self.template.render_escaped(*conversation, &self.control, |name| self.tokenizer.is_added(name));
+                let rendered = self.template.render_escaped(*conversation, &self.control);
                 rendered.map(|(text, format)| (text, Some(format))).map_err(Error::Template)
             }
             Prompt::Tokens(_) => Err(Error::invalid(field, "must be text")),

@@ -37,7 +37,7 @@ use text_gen_control::Model;
 use tokio::sync::Semaphore;
 
 use crate::{
-    chat::answer::{MARKERS, OutputFormat},
+    chat::answer::OutputFormat,
     grammar::{Compiler, Guide, NotCompiled, sandbox::CompileSandbox},
     memory_limit::{self, Use},
     metrics::{Lengths, METRICS},
@@ -79,8 +79,9 @@ impl Engine {
         METRICS.cache_tokens.set(info.limits.cache_tokens.into());
         let lengths = METRICS.lengths(&info.limits);
         let pool = Pool::new(info.limits.flags.validation_workers);
+        let markers = processor.template.format_tokens();
         let compiler =
-            Arc::new(Compiler::new(processor.tokenizer.clone(), &info.shard.eos_token_ids, &MARKERS, sandbox));
+            Arc::new(Compiler::new(processor.tokenizer.clone(), &info.shard.eos_token_ids, &markers, sandbox));
         Self {
             admission: AdmissionControl::new(permits, info.limits.flags.max_concurrent_requests),
             prompt_memory: Budget::new(Use::Prompts, "prompts"),
@@ -138,17 +139,29 @@ impl Engine {
         Ok((read, reservation))
     }
 
+    /// From the first of `sources` that compiles. Without any, there are no guides.
     async fn guides(
         &self,
         field: &'static str,
-        source: Result<String, String>,
+        sources: Vec<Result<String, String>>,
         format: Option<&OutputFormat>,
         sequences: usize,
     ) -> Result<Vec<Guide>, Error> {
-        let unusable = |why| Error::invalid(field, format!("cannot be enforced: {why}"));
-        let (source, shown) = (source.map_err(unusable)?, format.map(OutputFormat::markers).unwrap_or_default());
-        self.compiler.compile(source, &shown, sequences, GRAMMAR_TIMEOUT).await.map_err(|error| match error {
-            NotCompiled::Unusable(why) => unusable(why),
+        let (shown, mut outcome) = (format.map(OutputFormat::tokens).unwrap_or_default(), Ok(Vec::new()));
+        for source in sources {
+            outcome = match source {
+                Ok(source) => self.compiler.compile(source, &shown, sequences, GRAMMAR_TIMEOUT).await,
+                Err(why) => Err(NotCompiled::Unusable(why)),
+            };
+            if !matches!(outcome, Err(NotCompiled::Unusable(_))) {
+                break;
+            }
+        }
+        let encode = |text: &str| self.processor.tokenizer.encode(text, false).unwrap_or_default();
+        let budget = format.and_then(|format| format.thinking_budget(encode));
+        outcome.iter_mut().flatten().for_each(|guide| guide.limit_thinking(budget.clone()));
+        outcome.map_err(|error| match error {
+            NotCompiled::Unusable(why) => Error::invalid(field, format!("cannot be enforced: {why}")),
             NotCompiled::Busy => Error::Overloaded("other requests' grammars are still being compiled".to_owned()),
             NotCompiled::Interrupted => Error::Overloaded("the process that tried the grammar was killed".to_owned()),
         })

@@ -244,8 +244,18 @@ impl Request {
 
     /// The field that constrains the output, if any does.
     pub(super) fn constraint(&self) -> Option<&'static str> {
-        let has_tools = matches!(self.prompts.first(), Some(Prompt::Chat(chat)) if chat.tool_config.is_some());
-        if has_tools { Some("tools") } else { self.grammar.as_ref().map(|_| self.dialect.grammar) }
+        let chat = if let Some(Prompt::Chat(chat)) = self.prompts.first() { Some(chat) } else { None };
+        let tools = chat.and_then(|chat| chat.tool_config.as_ref());
+        let budget = chat.and_then(|chat| chat.reasoning.budget).map(|_| "thinking budget");
+        match (tools, &self.grammar) {
+            // A tool that is not strict cannot be what fails.
+            (Some(config), Some(_)) if config.tools.callable.iter().all(|tool| !tool.strict) => {
+                Some(self.dialect.grammar)
+            }
+            (Some(_), _) => Some("tools"),
+            (None, Some(_)) => Some(self.dialect.grammar),
+            (None, None) => budget,
+        }
     }
 
     fn check_constraint(&self, limits: &Limits, min_new_tokens: u32) -> Result<(), Error> {

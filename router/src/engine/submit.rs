@@ -33,7 +33,7 @@ struct ProcessedInputs {
     prompts: Vec<(Vec<u32>, bool)>,
     /// Only a chat has one, and a chat comes alone.
     format: Option<OutputFormat>,
-    grammar_source: Option<Result<String, String>>,
+    grammar_sources: Vec<Result<String, String>>,
     bad_words: Vec<TokenSequence>,
 }
 
@@ -51,7 +51,7 @@ impl Engine {
             (permits.len() / request.prompts.len(), request.prompts.iter().map(Prompt::size).sum());
         let (size, work) = (request.size(), self.processing(&mut request));
         let (inputs, permits) = self.on_pool(permits, size, dialect.prompt, work).await?;
-        let ProcessedInputs { prompts, format, grammar_source, bad_words } = inputs;
+        let ProcessedInputs { prompts, format, grammar_sources, bad_words } = inputs;
         sampling.bad_words.extend(bad_words);
         self.check_some_token_is_allowed(&sampling)?;
         if dialect.takes_model_defaults {
@@ -65,8 +65,8 @@ impl Engine {
         let prompt_tokens = prompts.iter().map(|(tokens, _)| tokens.len()).sum();
         reservation.extend(reply_bytes(&request, &sampling, num_samples, (bytes, prompt_tokens), &rooms)?)?;
         let sequence_memory = self.sequence_memory.reserve(num_samples * prompt_tokens * BYTES_PER_TOKEN)?;
-        let mut guides = match constraint.zip(grammar_source) {
-            Some((field, source)) => self.guides(field, source, format.as_ref(), permits.len()).await?,
+        let mut guides = match constraint {
+            Some(field) => self.guides(field, grammar_sources, format.as_ref(), permits.len()).await?,
             None => Vec::new(),
         };
 
@@ -153,7 +153,7 @@ impl Engine {
         request: &mut Request,
     ) -> impl FnOnce(&InputProcessor) -> Result<ProcessedInputs, Error> + Send + use<> {
         let options = EncodeOptions { field: request.dialect.prompt, add_special_tokens: request.add_special_tokens };
-        let (keep, is_constrained) = (request.kept_tokens(&self.info.limits), request.constraint().is_some());
+        let keep = request.kept_tokens(&self.info.limits);
         let most = keep.is_none().then_some(self.info.limits.max_input_tokens as usize);
         let (given, words) = (mem::take(&mut request.prompts), mem::take(&mut request.sampling.bad_words));
         let grammar = request.grammar.take();
@@ -170,9 +170,8 @@ impl Engine {
             for word in words {
                 bad_words.extend(processor.spellings(&word, "bad_words")?.into_iter().map(|ids| TokenSequence { ids }));
             }
-            let grammar_source =
-                is_constrained.then(|| format.as_ref().unwrap_or(&OutputFormat::default()).grammar(grammar.as_ref()));
-            Ok(ProcessedInputs { prompts, format, grammar_source, bad_words })
+            let grammar_sources = format.as_mut().unwrap_or(&mut OutputFormat::default()).constrain(grammar.as_ref());
+            Ok(ProcessedInputs { prompts, format, grammar_sources, bad_words })
         }
     }
 }

@@ -15,7 +15,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Guide, ItemTracker, NotCompiled, parser, sandbox::CompileSandbox};
+use super::{Guide, ItemTracker, NotCompiled, Trackers, parser, sandbox::CompileSandbox};
 use crate::text::Tokenizer;
 
 const MAX_SOURCE_BYTES: usize = 1 << 20;
@@ -26,7 +26,7 @@ pub struct Compiler {
     tokenizer: Arc<Tokenizer>,
     end_ids: Vec<u32>,
     /// Special tokens that grammars may spell out.
-    markers: Vec<(&'static str, u32)>,
+    markers: Vec<(String, u32)>,
     /// Built on first use, which keeps the start quick.
     factory: OnceLock<Result<ParserFactory, String>>,
     permits: Arc<Semaphore>,
@@ -34,15 +34,10 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    pub fn new(
-        tokenizer: Arc<Tokenizer>,
-        end_ids: &[u32],
-        markers: &[&'static str],
-        sandbox: Option<CompileSandbox>,
-    ) -> Self {
+    pub fn new(tokenizer: Arc<Tokenizer>, end_ids: &[u32], markers: &[&str], sandbox: Option<CompileSandbox>) -> Self {
         let end_ids: Vec<u32> = end_ids.iter().copied().filter(|&id| id < tokenizer.size()).collect();
         let special =
-            |&name: &&'static str| Some((name, tokenizer.special_id(name).filter(|id| !end_ids.contains(id))?));
+            |&name: &&str| Some((name.to_owned(), tokenizer.special_id(name).filter(|id| !end_ids.contains(id))?));
         let markers = markers.iter().filter_map(special).collect();
         Self {
             tokenizer,
@@ -68,7 +63,8 @@ impl Compiler {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(NotCompiled::Unusable(format!("it must be at most {MAX_SOURCE_BYTES} bytes long")));
         }
-        let hidden = self.markers.iter().filter(|(name, _)| !shown.contains(name)).map(|&(_, id)| id).collect();
+        let hidden =
+            self.markers.iter().filter(|(name, _)| !shown.contains(&name.as_str())).map(|&(_, id)| id).collect();
         let permit = timeout(max_wait, self.permits.clone().acquire_owned()).await.map_err(|_| NotCompiled::Busy)?;
         if let Some(sandbox) = &self.sandbox {
             // So the sandbox and the same work again usually end before the next in line gives up.
@@ -97,7 +93,7 @@ impl Compiler {
         let factory = self.factory.get_or_init(|| self.build_factory()).as_ref()?;
         let items = ItemTracker::new(&source, factory.tok_env());
         let matcher = Matcher::new(Ok(parser::compile(factory, source)?));
-        let mut guide = Guide::new(matcher, hidden, items);
+        let mut guide = Guide::new(matcher, hidden, Trackers { items, budget: None });
         // A grammar that cannot begin is refused here, and the lexer's first states are built off the step's path.
         guide.mask()?;
         Ok(guide)

@@ -10,8 +10,7 @@ use super::{
 
 /// Any text.
 pub const TEXT: &str = "/(?s:.*)/";
-/// Whitespace is bounded everywhere, or a model could pad until its tokens ran out.
-pub const SPACE: &str = r"/[ \n]{0,4}/";
+/// Whitespace is bounded, or a model could pad until its tokens ran out.
 const JSON_SPACE: &str = r" |\n{1,2}[ \t]{0,32}";
 /// A key that llguidance passes over. It carries a schema with `uniqueItems` to the guide.
 const TRACKED: &str = "x-tracked";
@@ -33,12 +32,13 @@ pub fn regex(pattern: &str) -> Result<String, String> {
 
 /// For JSON anywhere in an answer, such as a call's arguments.
 pub fn schema(schema: &Value) -> Result<String, String> {
-    json_rule(schema, UniqueItems::Refused)
+    // Some models have learnt to spell each letter beyond ASCII as `\u00e9` in their calls.
+    json_rule(schema, UniqueItems::Refused, true)
 }
 
 /// For the JSON that is the answer itself, of which a grammar has one. Only there can the guide follow `uniqueItems`.
 pub(super) fn answer_schema(schema: &Value) -> Result<String, String> {
-    json_rule(schema, if has_unique_items(schema) { UniqueItems::Tracked } else { UniqueItems::Refused })
+    json_rule(schema, if has_unique_items(schema) { UniqueItems::Tracked } else { UniqueItems::Refused }, false)
 }
 
 /// The schema that `answer_schema` has left in a grammar for the guide.
@@ -47,13 +47,14 @@ pub(super) fn tracked_schema(source: &str) -> Option<Value> {
     Deserializer::from_str(rest).into_iter().next()?.ok()
 }
 
-fn json_rule(schema: &Value, unique_items: UniqueItems) -> Result<String, String> {
+fn json_rule(schema: &Value, unique_items: UniqueItems, escapes_any: bool) -> Result<String, String> {
     size::check(schema)?;
     references::check(schema)?;
     let mut fields =
         Map::from_iter((unique_items == UniqueItems::Tracked).then(|| (TRACKED.to_owned(), schema.clone())));
     fields.extend(rewrite(schema, unique_items)?);
-    fields.insert("x-guidance".to_owned(), json!({"whitespace_pattern": JSON_SPACE}));
+    let options = json!({"whitespace_pattern": JSON_SPACE, "json_allow_general_unicode_escapes": escapes_any});
+    fields.insert("x-guidance".to_owned(), options);
     Ok(format!("%json {}", Value::Object(fields)))
 }
 

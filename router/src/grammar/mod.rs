@@ -1,5 +1,6 @@
 //! Structured output (guided decoding): grammars, and the token bitmasks that they give.
 
+mod budget;
 mod compiler;
 pub mod lark;
 mod parser;
@@ -11,9 +12,10 @@ mod size;
 mod tests;
 mod unique;
 
+pub use budget::ThinkingBudget;
 pub use compiler::Compiler;
 use llguidance::Matcher;
-pub use schema::lenient;
+pub use schema::{StringFormat, lenient, string_format};
 use serde_json::Value;
 use unique::ItemTracker;
 
@@ -65,14 +67,26 @@ pub struct Guide {
     hidden: Vec<u32>,
     /// Sampled, and not yet shown to the matcher.
     unread: Vec<u32>,
-    items: Option<ItemTracker>,
+    trackers: Trackers,
     /// The state from before the first drafts, with a lexer of its own, and the tokens since then.
-    checkpoint: Option<(Matcher, Option<ItemTracker>, Vec<u32>)>,
+    checkpoint: Option<(Matcher, Trackers, Vec<u32>)>,
+}
+
+/// What narrows the grammar's masks.
+#[derive(Clone)]
+struct Trackers {
+    items: Option<ItemTracker>,
+    budget: Option<ThinkingBudget>,
 }
 
 impl Guide {
-    fn new(matcher: Matcher, hidden: Vec<u32>, items: Option<ItemTracker>) -> Self {
-        Self { matcher, hidden, items, unread: Vec::new(), checkpoint: None }
+    fn new(matcher: Matcher, hidden: Vec<u32>, trackers: Trackers) -> Self {
+        Self { matcher, hidden, trackers, unread: Vec::new(), checkpoint: None }
+    }
+
+    /// Before the first token.
+    pub fn limit_thinking(&mut self, budget: Option<ThinkingBudget>) {
+        self.trackers.budget = budget;
     }
 
     /// Does no work, so that all of it can be done off the caller's thread, in `mask`.
@@ -86,8 +100,8 @@ impl Guide {
         let mask = self.compute_mask();
         // A lexer that has passed its limits fails for good, and a rejected draft may have taken it there. So the
         // steps since the checkpoint are repeated as they would have gone without drafts.
-        let Some((matcher, items, tokens)) = self.checkpoint.take_if(|_| mask.is_err()) else { return mask };
-        (self.matcher, self.items, self.unread) = (matcher, items, Vec::new());
+        let Some((matcher, trackers, tokens)) = self.checkpoint.take_if(|_| mask.is_err()) else { return mask };
+        (self.matcher, self.trackers, self.unread) = (matcher, trackers, Vec::new());
         for token in tokens {
             self.compute_mask()?;
             self.push(token);
@@ -96,14 +110,18 @@ impl Guide {
     }
 
     fn compute_mask(&mut self) -> Result<Vec<u8>, String> {
-        if let Some(items) = &mut self.items {
-            self.unread.drain(..).try_for_each(|token| items.consume(token, &mut self.matcher))?;
-        } else if !self.unread.is_empty() {
-            self.matcher.consume_tokens(&std::mem::take(&mut self.unread)).map_err(brief)?;
+        let Trackers { items, budget } = &mut self.trackers;
+        for token in self.unread.drain(..) {
+            budget.iter_mut().for_each(|budget| budget.count(token, &self.matcher));
+            match items {
+                Some(items) => items.consume(token, &mut self.matcher)?,
+                None => self.matcher.consume_token(token).map_err(brief)?,
+            }
         }
         let mut allowed = self.matcher.compute_mask_or_eos().map_err(brief)?;
         self.hidden.iter().for_each(|&token| allowed.disallow_token(token));
-        if let Some(items) = &self.items {
+        budget.iter().for_each(|budget| budget.restrict(&mut allowed, &self.matcher));
+        if let Some(items) = items {
             items.restrict(&mut allowed, &mut self.matcher)?;
         }
         Ok(allowed.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
@@ -114,10 +132,10 @@ impl Guide {
     /// It stops at a draft that its mask bars, and at a dead end. The drafts are walked on a copy, so rolling them back
     /// is dropping that. The matcher's own roll-back would not undo an error. The copy shares the lexer and its cache.
     pub fn masks_after(&mut self, first: &[u8], drafts: &[u32]) -> Vec<Vec<u8>> {
-        self.checkpoint.get_or_insert_with(|| (self.matcher.deep_clone(), self.items.clone(), self.unread.clone()));
+        self.checkpoint.get_or_insert_with(|| (self.matcher.deep_clone(), self.trackers.clone(), self.unread.clone()));
         let mut copy = Self {
             unread: self.unread.clone(),
-            ..Self::new(self.matcher.clone(), self.hidden.clone(), self.items.clone())
+            ..Self::new(self.matcher.clone(), self.hidden.clone(), self.trackers.clone())
         };
         let mut masks: Vec<Vec<u8>> = Vec::new();
         for &draft in drafts {
@@ -136,7 +154,7 @@ impl Clone for Guide {
     fn clone(&self) -> Self {
         Self {
             unread: self.unread.clone(),
-            ..Self::new(self.matcher.deep_clone(), self.hidden.clone(), self.items.clone())
+            ..Self::new(self.matcher.deep_clone(), self.hidden.clone(), self.trackers.clone())
         }
     }
 }

@@ -65,11 +65,6 @@ impl Tokenizer {
         }
     }
 
-    /// Whether this text is one of the tokens that were added to the vocabulary, special or not.
-    pub fn is_added(&self, name: &str) -> bool {
-        self.inner.get_added_vocabulary().get_vocab().contains_key(name)
-    }
-
     /// The tokens that were added to the vocabulary, and whether each is special.
     pub fn added(&self) -> impl Iterator<Item = (&str, bool)> {
         let tokens = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();

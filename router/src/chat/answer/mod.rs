@@ -1,35 +1,45 @@
-//! The shape of a model's answer: its thinking, then text or calls of tools. A shape gives both the grammar that
-//! holds a model to it and the parser that takes it apart.
+//! One answer in a model's format: its thinking, words and calls of tools. An `OutputFormat` gives both the grammar that
+//! holds the model to it and the parser that takes it apart.
 
-mod calls;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod examples;
 mod grammar;
+mod literal;
+mod parser;
+mod schema;
+mod tagged;
 #[cfg(test)]
 mod tests;
-mod thinking;
 
-use calls::ToolCallParser;
-pub use calls::{Choice, Tool, ToolCallFormat, Tools};
-use thinking::ReasoningParser;
-pub use thinking::{Tags, Thinking};
+use std::sync::Arc;
 
-/// Tokenizers may make special tokens of these, which the parsers have to see all the same.
-pub const MARKERS: [&str; 9] = [
-    "<think>",
-    "</think>",
-    "[THINK]",
-    "[/THINK]",
-    "<tool_call>",
-    "</tool_call>",
-    "<|python_tag|>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-];
+pub use parser::Parser;
+use serde_json::Value;
 
-/// The default is plain text.
-#[derive(Debug, Default)]
-pub struct OutputFormat {
-    pub thinking: Option<Thinking>,
-    pub calls: Option<(ToolCallFormat, Tools)>,
+use super::format::{Format, Pattern, Tags};
+use crate::grammar::ThinkingBudget;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Tools {
+    /// Those that the model may call. There is at least one.
+    pub callable: Vec<Tool>,
+    pub choice: Choice,
+    /// Whether an answer may hold several calls.
+    pub parallel: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Tool {
+    /// Has no whitespace, quote or backslash.
+    pub name: String,
+    pub parameters: Value,
+    pub strict: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Choice {
+    Auto,
+    Required,
 }
 
 /// A piece of an answer.
@@ -60,54 +70,76 @@ impl Part {
     }
 }
 
+/// What may follow one prompt. The default is plain text.
+#[derive(Debug, Clone, Default)]
+pub struct OutputFormat {
+    format: Arc<Format>,
+    /// Unset if the model does not think, or has done so.
+    thinking: Option<Tags>,
+    /// Whether the prompt has opened the thought. Otherwise the model may, as its first words.
+    is_thinking: bool,
+    /// The most tokens that the thought may have.
+    budget: Option<u32>,
+    tools: Option<Arc<Tools>>,
+    /// Whether a client's grammar holds the words, so that nothing in them is a marker.
+    has_grammar: bool,
+}
+
 impl OutputFormat {
-    /// The markers that belong to this shape.
-    pub fn markers(&self) -> Vec<&'static str> {
-        let tags = self.thinking.iter().flat_map(|thinking| [thinking.tags.open, thinking.tags.close]);
-        tags.chain(self.calls.iter().flat_map(|(format, _)| format.markers()).copied()).collect()
+    /// `begun` is what the prompt already holds of the answer.
+    pub fn new(format: &Arc<Format>, prompt: &str, begun: &str, tools: Option<Tools>, budget: Option<u32>) -> Self {
+        let (mut thinking, mut is_thinking) = (format.thinking_after(prompt), false);
+        if let Some((open, close)) = thinking.as_ref().map(|tags| (tags.open.text(), tags.close.text())) {
+            is_thinking = prompt.trim_end().ends_with(&open) || begun.rfind(&open) > begun.rfind(&close);
+            // An empty thought is how templates turn thinking off. With channels, every message ends as a thought does.
+            let is_empty = |before: &str| !format.has_channels || before.trim_end().ends_with(&open);
+            let is_over = !begun.trim().is_empty() || prompt.trim_end().strip_suffix(&close).is_some_and(is_empty);
+            thinking = thinking.filter(|_| is_thinking || !is_over);
+        }
+        let budget = budget.filter(|_| thinking.is_some());
+        Self { format: format.clone(), thinking, is_thinking, budget, tools: tools.map(Arc::new), has_grammar: false }
+    }
+
+    /// The added tokens that this answer's parser reads.
+    pub fn tokens(&self) -> Vec<&str> {
+        let mut patterns = vec![self.answer_opening(), self.format.answer.close.clone()];
+        patterns.extend(self.thinking.iter().flat_map(|tags| [self.thought_opening(), tags.close.clone()]));
+        patterns.extend(self.tools.iter().flat_map(|_| self.format.calls.patterns()));
+        let texts: Vec<_> = patterns.iter().flat_map(Pattern::texts).collect();
+        let tokens = self.format.tokens().iter().map(String::as_str);
+        tokens.filter(|token| texts.iter().any(|text| text.contains(token))).collect()
+    }
+
+    /// What closes the thought when it has had its share of tokens. `encode` tokenizes a text.
+    pub fn thinking_budget(&self, encode: impl FnOnce(&str) -> Vec<u32>) -> Option<ThinkingBudget> {
+        Some(ThinkingBudget::new(self.budget?, self.is_thinking, encode(&self.thinking.as_ref()?.close.text())))
     }
 
     pub fn parser(&self) -> Parser {
-        Parser {
-            markers: self.markers(),
-            reasoning_parser: self.thinking.map(ReasoningParser::new),
-            calls: self.calls.as_ref().map(|(format, tools)| ToolCallParser::new(*format, tools)),
+        Parser::new(self)
+    }
+
+    /// A client's grammar binds only the final answer, so a preamble then counts as thinking.
+    fn thought_opening(&self) -> Pattern {
+        match &self.thinking {
+            Some(tags) if self.has_grammar => tags.open.clone().or(&self.format.preamble),
+            Some(tags) => tags.open.clone(),
+            None => Pattern::default(),
         }
     }
-}
 
-/// Takes an answer apart as it arrives. How the text is cut into pieces makes no difference to what the parts add up to.
-#[derive(Clone)]
-pub struct Parser {
-    markers: Vec<&'static str>,
-    reasoning_parser: Option<ReasoningParser>,
-    calls: Option<ToolCallParser>,
-}
-
-impl Parser {
-    /// Whether this special token has to reach it as text.
-    pub fn reads(&self, token: &str) -> bool {
-        self.markers.contains(&token)
-    }
-
-    /// What may yet turn out to be a marker is held back, until `is_last`.
-    pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Part> {
-        let (reasoning, rest) = match &mut self.reasoning_parser {
-            Some(reasoning_parser) => reasoning_parser.push(text, is_last),
-            None => (String::new(), text.to_owned()),
-        };
-        let mut parts = vec![Part::Reasoning(reasoning)];
-        match &mut self.calls {
-            Some(calls) => calls.push(&rest, is_last, &mut parts),
-            None => parts.push(Part::Content(rest)),
-        }
-        parts.retain(|part| !matches!(part, Part::Reasoning(text) | Part::Content(text) if text.is_empty()));
-        parts
+    fn answer_opening(&self) -> Pattern {
+        let open = self.format.answer.open.clone();
+        if self.has_grammar { open } else { open.or(&self.format.preamble) }
     }
 }
 
-/// Where the end of `text` that is whitespace, and then a start of `marker`, begins.
-fn undecided_from(text: &str, marker: &str) -> usize {
-    let begun = (1..marker.len()).rev().find(|&length| text.ends_with(&marker[..length])).unwrap_or(0);
-    text[..text.len() - begun].trim_end().len()
+/// What a reader has done with the start of a text.
+enum Step {
+    /// Nothing, until more text comes.
+    Wait,
+    /// It has taken so many bytes.
+    Took(usize),
+    /// With so many more bytes, it has reached its end.
+    Done(usize),
 }

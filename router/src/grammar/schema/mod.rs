@@ -18,6 +18,7 @@ pub use document::{Document, entries, list};
 use facts::{ARRAY, OBJECT, STRING, named_types};
 pub use facts::{canonical, item_schemas};
 use formats::Format;
+pub use formats::{Format as StringFormat, named as string_format};
 pub use lenient::lenient;
 use serde_json::{Map, Value, json};
 
