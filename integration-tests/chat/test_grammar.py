@@ -100,14 +100,14 @@ def test_whitespace_cannot_use_up_the_tokens(server):
 
 FAULTS = [
     ({"type": "json", "value": {"properties": {"a": {"type": "strnig"}}}}, "strnig"),
-    ({"type": "json", "value": {"type": "string", "pattern": "(?=a)b"}}, "look-around"),
-    ({"type": "json", "value": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-    ({"type": "json", "value": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+    ({"type": "json", "value": {"type": "string", "pattern": "(?<=a)b"}}, "look-behind"),
+    ({"type": "json", "value": {"type": "array", "unevaluatedItems": False}}, "unevaluatedItems"),
+    ({"type": "json", "value": {"unevaluatedItems": False, "x-guidance": {"lenient": True}}}, "unevaluatedItems"),
     ({"type": "json", "value": {"type": "string", "format": "zip"}}, "zip"),
     ({"type": "json", "value": {"$ref": "#/$defs/gone"}}, "gone"),
     ({"type": "json", "value": {"$ref": "file:///schema.json"}}, "schema.json"),
     ({"type": "json", "value": {"type": "integer", "minimum": 2, "maximum": 1}}, "nsatisfiable"),
-    ({"type": "json", "value": {"description": "a" * 2**20}}, "at most 1048576 bytes"),
+    ({"type": "json", "value": {"const": "a" * 2**20}}, "at most 1048576 bytes"),
     ({"type": "json", "value": "{"}, "not JSON"),
     ({"type": "json", "value": 1}, "must be a JSON object"),
     ({"type": "regex", "value": "(a"}, "unclosed group"),

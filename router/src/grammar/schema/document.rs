@@ -107,6 +107,11 @@ impl<'a> Definitions<'a> {
         json!({"$ref": format!("#/$defs/{number}")})
     }
 
+    /// The schema that a result of `refer_to` stands for.
+    pub fn original(&self, reference: &Value) -> Option<&'a Value> {
+        self.originals.get(reference["$ref"].as_str()?.rsplit('/').next()?.parse::<usize>().ok()?).copied()
+    }
+
     /// The first that has not been given to `push` yet.
     pub fn pending(&self) -> Option<&'a Value> {
         self.originals.get(self.rewritten.len()).copied()

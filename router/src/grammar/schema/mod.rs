@@ -12,6 +12,7 @@ mod lenient;
 mod negation;
 mod objects;
 mod pattern;
+mod recursion;
 
 use document::Definitions;
 pub use document::{Document, entries, list};
@@ -20,6 +21,7 @@ pub use facts::{canonical, item_schemas};
 use formats::Format;
 pub use formats::{Format as StringFormat, named as string_format};
 pub use lenient::lenient;
+use recursion::Recursion;
 use serde_json::{Map, Value, json};
 
 /// llguidance enforces these as they are, and says what is wrong with their values.
@@ -47,7 +49,12 @@ pub enum UniqueItems {
 }
 
 pub fn rewrite(schema: &Value, unique_items: UniqueItems) -> Result<Map<String, Value>, String> {
-    let mut rewriter = Rewriter { document: Document::new(schema), definitions: Definitions::default(), unique_items };
+    let mut rewriter = Rewriter {
+        document: Document::new(schema),
+        definitions: Definitions::default(),
+        unique_items,
+        recursion: Recursion::default(),
+    };
     let root = rewriter.schema(schema)?;
     while let Some(pending) = rewriter.definitions.pending() {
         let rewritten = rewriter.schema(pending)?;
@@ -60,17 +67,10 @@ struct Rewriter<'a> {
     document: Document<'a>,
     definitions: Definitions<'a>,
     unique_items: UniqueItems,
+    recursion: Recursion<'a>,
 }
 
 impl<'a> Rewriter<'a> {
-    /// A `oneOf` copies the definitions of its members. It is one itself, so that a recursion through it ends.
-    fn nested(&mut self, schema: &'a Value) -> Result<Value, String> {
-        if list(&schema["oneOf"]).iter().any(|member| member["$ref"].is_string() || member["oneOf"].is_array()) {
-            return Ok(self.definitions.refer_to(schema));
-        }
-        self.schema(schema)
-    }
-
     fn each(&mut self, schemas: &'a [Value]) -> Result<Vec<Value>, String> {
         schemas.iter().map(|schema| self.nested(schema)).collect()
     }
@@ -102,7 +102,10 @@ impl<'a> Rewriter<'a> {
                     }
                 },
                 "const" | "enum" => json!({keyword: value}),
-                "allOf" => all_of(self.each(members()?)?),
+                "allOf" => {
+                    let members = self.each(members()?)?;
+                    self.intersection(members)?
+                }
                 "anyOf" => any_of(self.each(members()?)?),
                 _ => continue,
             };
@@ -136,12 +139,8 @@ impl<'a> Rewriter<'a> {
                 _ => continue,
             });
         }
-        // The engine cannot add even a type to a reference that leads back to where it stands.
-        if keywords.len() == 1 && keywords.contains_key("type") && self.members_have(types, schema)? {
-            keywords.clear();
-        }
         parts.insert(own_position, if keywords.is_empty() { true.into() } else { keywords.into() });
-        Ok(all_of(parts))
+        self.intersection(parts)
     }
 
     /// Those that keep their names.
@@ -176,17 +175,6 @@ impl<'a> Rewriter<'a> {
         }
         objects::close_if_counted(&mut keywords);
         Ok(keywords)
-    }
-
-    /// Whether what `schema` refers to, or each of its alternatives, already has one of these types.
-    fn members_have(&self, types: facts::Types, schema: &'a Value) -> Result<bool, String> {
-        let target = schema["$ref"].as_str().and_then(|reference| self.document.resolve(reference));
-        let mut found = 0;
-        for member in list(&schema["anyOf"]).iter().chain(list(&schema["oneOf"])).chain(target) {
-            // A `oneOf` may have relied on the type to tell its members apart, but they still have it.
-            found |= self.document.facts(&[member])?.types();
-        }
-        Ok(found != 0 && found & !types == 0 && types != facts::ANY)
     }
 
     /// The items that are asked for come first.

@@ -37,11 +37,8 @@ impl<'a> Rewriter<'a> {
                     combinations *= count;
                 }
             }
-            // The engine cannot add conditions to a reference that leads back to where it stands.
-            let is_bare = entries(member).all(|(key, _)| ["$ref", "title", "description"].contains(&key.as_str()));
-            let target = member["$ref"].as_str().and_then(|reference| self.document.resolve(reference));
-            let own = self.nested(target.filter(|_| is_bare && !conditions.is_empty()).unwrap_or(member))?;
-            options.push(all_of([own].into_iter().chain(conditions)));
+            conditions.insert(0, self.nested(member)?);
+            options.push(self.intersection(conditions)?);
         }
         match any_of(options) {
             Value::Bool(false) => Err("no value is sure to fit only one member of a `oneOf`. Use `anyOf`".to_owned()),
