@@ -49,9 +49,21 @@ TEMPLATES = {
   {%- generation -%} {% set inner = 1 %}{{ m.content }} {% endgeneration %}
   {% generation %}
 generation {{ inner }}{%- endgeneration %}{% endfor %}""",
+    "text": """{{ data.a | string }} {{ data.a[2] | string }} {{ 'x' ~ data.a[2] ~ -1 ~ (data.a[3]) ~ 2 * 3 ~ '}}' }}
+{{ data.a | join(' ') }} {{ ['\u00a0\u200b é\\\\', {'e-1': 1e-10}] }}
+{{ data.a[2] | trim }} {{ 'a' ~ data.m.k['b'] if 1 is not none }}
+{% raw %}{{ a ~ b }}{% endraw %}{# it's ~ #}""",
+    "markup": """{{ "<a>" | safe + data.z + "'" | safe + data.m | tojson() }}
+{{ data.z | e }} {{ '<' ~ ('>' | safe) }}""",
+    "indent": """{{ '{\\n' | indent(4, first=true) }}|{{ 'a\\n\\nb\\n' | indent(2) }}|
+{{ 'a\\n\\nb' | indent('>', true, true) }}""",
     "date": "{{ strftime_now('%d %b %Y, %B %A %-d') }}",
     "developer": "{% for m in messages %}{{ m.role == 'developer' }}{% endfor %}",
 }
+# transformers cannot run these, but published templates have them.
+EXTENSIONS = """{% set n = namespace(all=[]) %}{% for a in 'abc' %}{%- set _ = n.all.append(a ~ '!') -%}{% endfor %}
+{%- set first = n.all.pop(0) %}{% set last = n.all.pop() %}
+{{ first }}{{ last }}{{ n.all }}{{ ('{"a": 1}' | from_json).a }}"""
 FAULTY = {
     "raises": ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
     "endless": ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "too many steps"),
@@ -75,7 +87,7 @@ def folder(smol_folder, tmp_path_factory):
     eos = {"__type": "AddedToken", "content": "<|im_end|>", "special": True}
     config = {"bos_token": BOS, "eos_token": eos, "chat_template": "outranked by the file"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    cases = TEMPLATES | {name: text for name, (text, _) in FAULTY.items()}
+    cases = TEMPLATES | {"extensions": EXTENSIONS} | {name: text for name, (text, _) in FAULTY.items()}
     source = "".join(f"{{% if case == '{name}' %}}{text}{{% endif %}}\n" for name, text in cases.items()) + "end\n"
     (folder / "chat_template.jinja").write_text(source, newline="\r\n")
     return folder
@@ -107,6 +119,10 @@ def test_a_template_renders_as_in_transformers(templated, reference, case):
     # The date may change between two of the three.
     text, after = response.json()["templated_text"], reference.apply_chat_template(messages, **options)
     assert text == (after if text == after else before)
+
+
+def test_a_list_in_a_namespace_can_change_and_json_can_be_read(templated):
+    assert render(templated, "extensions").json()["templated_text"] == "a!c!['b!']1end"
 
 
 @pytest.mark.parametrize("case", ["turns", "trimmed"])

@@ -127,7 +127,7 @@ pub fn template(input: &[u8]) {
     let value: Value = serde_json::from_str(a).unwrap_or_default();
     let variables = [("a", json!(a)), ("b", json!(b)), ("value", value.clone())];
     let text =
-        TEMPLATE.render(Vec::new(), variables.map(|(name, value)| (name.into(), value)).into_iter().collect(), None);
+        TEMPLATE.render(Vec::new(), variables.map(|(name, value)| (name.into(), value)).into_iter().collect(), false);
     // One more level of nesting may be one too many to read back.
     if let Ok(read) =
         serde_json::from_str::<Value>(&text.unwrap()).map_err(|e| assert!(e.to_string().contains("recursion")))

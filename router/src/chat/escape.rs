@@ -65,7 +65,8 @@ fn escape_message(message: &mut Message, markers: &[&str], escape: Escape) {
     {
         escape(name, &[]);
     }
-    for ToolCall { id, name, arguments, extra, function_extra } in tool_calls {
+    for ToolCall { id, name, arguments, arguments_text, extra, function_extra } in tool_calls {
+        arguments_text.iter_mut().for_each(|text| escape(text, &[]));
         escape(name, &[]);
         id.iter_mut().chain([arguments]).for_each(|value| escape_value(value, escape));
         [extra, function_extra].into_iter().for_each(|fields| escape_fields(fields, escape));

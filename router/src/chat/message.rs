@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::JsonObject;
 use crate::json_size::{self, ALLOCATION};
@@ -38,7 +38,6 @@ pub struct Message {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Content {
-    /// Only beside calls.
     Null,
     Text(String),
     /// Texts, which are joined unless the template takes parts.
@@ -52,6 +51,8 @@ pub struct ToolCall {
     pub name: String,
     /// An object, or the text of one that was cut off.
     pub arguments: Value,
+    /// The JSON of that object, if the client sent it so.
+    pub arguments_text: Option<String>,
     /// As `Message::extra`, for the call and for its `function`.
     pub extra: JsonObject,
     pub function_extra: JsonObject,
@@ -108,7 +109,8 @@ impl Message {
             |values: &[Option<&Value>]| values.iter().flatten().map(|value| json_size::of_value(value)).sum::<usize>();
         let calls = self.tool_calls.iter().map(|call| {
             let extras = json_size::of_object(&call.extra) + json_size::of_object(&call.function_extra);
-            size_of::<ToolCall>() + call.name.len() + values(&[call.id.as_ref(), Some(&call.arguments)]) + extras
+            let texts = call.name.len() + call.arguments_text.as_ref().map_or(0, String::len);
+            size_of::<ToolCall>() + texts + values(&[call.id.as_ref(), Some(&call.arguments)]) + extras
         });
         let texts = self.role.name().len() + self.text().len() + self.reasoning.as_ref().map_or(0, String::len);
         let extras = values(&[self.tool_call_id.as_ref()]) + json_size::of_object(&self.extra);
@@ -125,16 +127,19 @@ impl Message {
 impl ToolCall {
     /// Clients send `arguments` as an object or as its JSON. Any other text is kept as it is.
     pub fn new(id: Option<Value>, name: impl Into<String>, arguments: Value) -> Self {
-        let arguments = match arguments {
-            Value::Null => JsonObject::new().into(),
-            Value::String(text) if text.is_empty() => JsonObject::new().into(),
-            Value::String(text) => serde_json::from_str(&text).map_or(Value::String(text), Value::Object),
-            other => other,
+        let (arguments, arguments_text) = match arguments {
+            Value::Null => (json!({}), None),
+            Value::String(text) if text.is_empty() => (json!({}), None),
+            Value::String(text) => match serde_json::from_str(&text) {
+                Ok(fields) => (Value::Object(fields), Some(text)),
+                Err(_) => (text.into(), None),
+            },
+            other => (other, None),
         };
         let fields = [("id", Value::Null), ("type", "function".into())];
         let extra =
             fields.into_iter().skip(id.is_none().into()).map(|(name, value)| (name.to_owned(), value)).collect();
-        Self { id, name: name.into(), arguments, extra, function_extra: JsonObject::new() }
+        Self { id, name: name.into(), arguments, arguments_text, extra, function_extra: JsonObject::new() }
     }
 }
 
@@ -143,7 +148,7 @@ impl From<Content> for Value {
         match content {
             Content::Null => Self::Null,
             Content::Text(text) => text.into(),
-            Content::Parts(parts) => parts.concat().into(),
+            Content::Parts(parts) => parts.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
         }
     }
 }
@@ -171,7 +176,7 @@ impl From<Message> for Value {
 }
 
 impl From<ToolCall> for Value {
-    fn from(ToolCall { id, name, arguments, extra, function_extra }: ToolCall) -> Self {
+    fn from(ToolCall { id, name, arguments, extra, function_extra, .. }: ToolCall) -> Self {
         let function = merged(function_extra, [("name", Some(name.into())), ("arguments", Some(arguments))]);
         merged(extra, [("id", id), ("function", Some(function.into()))]).into()
     }

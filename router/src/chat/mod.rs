@@ -2,6 +2,7 @@
 
 pub mod answer;
 mod conversation;
+mod effort;
 mod escape;
 mod files;
 pub mod format;
@@ -15,8 +16,10 @@ use std::{path::Path, sync::Arc};
 
 use answer::OutputFormat;
 pub use conversation::{Conversation, Effort, Ending, Reasoning, ToolConfig};
+use effort::Efforts;
 pub use files::eos_tokens;
 use format::Format;
+use history::History;
 pub use history::call_id;
 pub use message::{Content, Message, REASONING_NAMES, Role, ToolCall};
 use serde_json::{Map, Value};
@@ -26,11 +29,19 @@ pub type JsonObject = Map<String, Value>;
 
 /// A model's templates, or for each the reason why it does not work.
 pub struct Template {
-    default: Result<Compiled, String>,
+    default: Result<Probed, String>,
     /// Some models keep a second one for conversations with tools.
-    for_tools: Option<Result<Compiled, String>>,
+    for_tools: Option<Result<Probed, String>>,
     /// What the model writes without tools, and with them.
     formats: [Arc<Format>; 2],
+}
+
+/// A template, and what probing it has shown.
+struct Probed {
+    template: Compiled,
+    format: Arc<Format>,
+    history: History,
+    efforts: Efforts,
 }
 
 impl Template {
@@ -40,11 +51,15 @@ impl Template {
         match files::read(folder, config) {
             Err(fault) => Self { default: Err(fault), for_tools: None, formats: Default::default() },
             Ok(files::Sources { file, default, for_tools, special_tokens, response_template }) => {
-                let compile = |text: String| Compiled::new(&file, &text, special_tokens.clone());
-                let (default, for_tools) = (compile(default), for_tools.map(compile));
-                let detect = |template: &Compiled| Arc::new(Format::detect(template, &response_template, added));
-                let usual = default.as_ref().map(detect).unwrap_or_default();
-                let with_tools = for_tools.iter().flatten().next().map_or_else(|| usual.clone(), detect);
+                let probe = |text: String| {
+                    let template = Compiled::new(&file, &text, special_tokens.clone())?;
+                    let format = Arc::new(Format::detect(&template, &response_template, added));
+                    let (history, efforts) = (History::probe(&template, &format), Efforts::probe(&template));
+                    Ok(Probed { template, format, history, efforts })
+                };
+                let (default, for_tools) = (probe(default), for_tools.map(probe));
+                let usual = default.as_ref().map(|probed| probed.format.clone()).unwrap_or_default();
+                let with_tools = for_tools.iter().flatten().next().map_or(&usual, |probed| &probed.format).clone();
                 Self { default, for_tools, formats: [usual, with_tools] }
             }
         }
@@ -85,49 +100,34 @@ impl Template {
     }
 
     fn sources(&self) -> impl Iterator<Item = &str> {
-        [Some(&self.default), self.for_tools.as_ref()].into_iter().flatten().flatten().map(|template| &*template.source)
+        [Some(&self.default), self.for_tools.as_ref()].into_iter().flatten().flatten().map(|it| &*it.template.source)
     }
 
     pub fn bos_token(&self) -> Option<&str> {
-        self.default.as_ref().ok()?.writes("bos_token")
+        self.default.as_ref().ok()?.template.writes("bos_token")
     }
 
     /// The prompt, with all the special tokens that it needs, and the shape of its answer. Slow on a long chat.
     fn render(&self, chat: Conversation) -> Result<(String, OutputFormat), String> {
         let Conversation { mut messages, ending, mut variables, tool_config, reasoning } = chat;
-        let template = self.for_tools.as_ref().filter(|_| tool_config.is_some()).unwrap_or(&self.default).as_ref()?;
-        let format = self.format(tool_config.is_some());
-        if template.source.contains("[TOOL_CALLS]") {
-            messages.iter_mut().for_each(history::shorten_ids);
-        }
+        let probed = self.for_tools.as_ref().filter(|_| tool_config.is_some()).unwrap_or(&self.default).as_ref()?;
+        let Probed { template, format, history, efforts } = probed;
         if variables.get("documents").and_then(Value::as_array).is_some_and(|all| !all.is_empty())
             && !template.reads("documents")
         {
             return Err("the chat template does not read `documents`. Put them into a message".to_owned());
         }
-        // DeepSeek's and Granite's name for it.
-        if let Some(thinks) = variables.get("enable_thinking").filter(|_| !template.reads("enable_thinking")).cloned() {
-            variables.entry("thinking").or_insert(thinks);
-        }
-        variables.insert("add_generation_prompt".to_owned(), (ending == Ending::NewTurn).into());
-        let knows_tools = template.reads("tools");
-        if !knows_tools && !template.source.contains("tool_calls") {
-            messages = history::spell_out_calls(messages, format);
-        }
-        let tools = tool_config.map(|ToolConfig { listed, prompt, tools }| {
+        efforts.apply(reasoning, template, &mut variables);
+        let with_prompt = |ToolConfig { listed, prompt, tools }| {
             if let Some((message, prompt)) = messages.iter_mut().rfind(|message| message.role == Role::User).zip(prompt)
             {
                 message.append("\n\n", &prompt);
             }
-            if !knows_tools {
-                history::describe_tools(&mut messages, &listed, format);
-            }
-            variables.insert("tools".to_owned(), listed.into());
-            tools
-        });
-        let last = messages.last().filter(|_| ending == Ending::Open);
-        let begun = last.map(|last| last.text().into_owned());
-        let prompt = template.render(messages, variables, begun.as_deref())?;
+            (listed, tools)
+        };
+        let (listed, tools) = tool_config.map(with_prompt).unzip();
+        let begun = messages.last().filter(|_| ending == Ending::Open).map(Message::text);
+        let prompt = history.render(template, format, &messages, listed.as_deref(), &variables, ending)?;
         let output = OutputFormat::new(format, &prompt, begun.as_deref().unwrap_or_default(), tools, reasoning.budget);
         Ok((prompt, output))
     }

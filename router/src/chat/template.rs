@@ -3,11 +3,17 @@
 use std::{collections::HashSet, io};
 
 use minijinja::{Environment, ErrorKind, Value, value::Serde};
+use serde_json::Value as Json;
 
-use super::{JsonObject, Message, Role, json::MAX_TEXT_BYTES, python};
+use super::{JsonObject, json::MAX_TEXT_BYTES, python};
 
 /// One unit is an instruction, or 64 bytes of a new value. So this bounds both time and memory.
 const FUEL: u64 = 5_000_000;
+/// Some templates look through all earlier messages for each one. That gets fuel of its own, up to 2,000 messages.
+const FUEL_FOR_PAIR: u64 = 10;
+const MAX_PAIRS: u64 = 2000 * 2000;
+const TOO_MANY_STEPS: &str = "the chat template takes too many steps";
+const TOO_LONG: &str = "the chat template writes more than";
 const NAME: &str = "chat_template";
 /// Marks the end of a message that is to be continued. Its space shows whether the template trims.
 const MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -18,12 +24,13 @@ pub struct Compiled {
     pub special_tokens: JsonObject,
     /// The words inside its tags.
     names: HashSet<String>,
+    /// What stands between quotes in it.
+    strings: HashSet<String>,
 }
 
 impl Compiled {
     pub fn new(file: &str, source: &str, special_tokens: JsonObject) -> Result<Self, String> {
         let mut environment = python::environment();
-        environment.set_fuel(Some(FUEL));
         environment
             .add_template_owned(NAME, python::adapt_source(source))
             .map_err(|error| format!("the chat template in {file} does not compile: {error}. Correct it"))?;
@@ -33,7 +40,9 @@ impl Compiled {
         // Every second piece between quotes is a string.
         let code = tags.flat_map(|tag| tag.split(['"', '\'']).step_by(2));
         let names = code.flat_map(|code| code.split(|c: char| !c.is_alphanumeric() && c != '_')).map(String::from);
-        Ok(Self { source: source.to_owned(), environment, special_tokens, names: names.collect() })
+        let quoted = ['"', '\''].into_iter().flat_map(|quote| source.split(quote));
+        let strings = quoted.filter(|text| !text.contains(char::is_whitespace)).map(String::from).collect();
+        Ok(Self { source: source.to_owned(), environment, special_tokens, names: names.collect(), strings })
     }
 
     /// minijinja's own list would leave out a variable that the template also sets, as most do with `tools`.
@@ -46,61 +55,60 @@ impl Compiled {
         self.special_tokens.get(variable).filter(|_| self.reads(variable))?.as_str()
     }
 
-    /// With `begun`, the content of the last message, the text ends where that does.
-    pub fn render(
-        &self,
-        mut messages: Vec<Message>,
-        variables: JsonObject,
-        begun: Option<&str>,
-    ) -> Result<String, String> {
-        let knows_developer = self.source.contains("'developer'") || self.source.contains("\"developer\"");
-        for message in messages.iter_mut().filter(|message| message.role == Role::Developer && !knows_developer) {
-            message.role = Role::System;
-        }
-        if let Some((last, begun)) = messages.last_mut().zip(begun) {
-            *last.text_mut() = format!("{begun}{MARK}");
-        }
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(String::as_str)
+    }
+
+    /// Whether it has this word as a string, as it does the roles and the values that it knows.
+    pub fn quotes(&self, word: &str) -> bool {
+        self.strings.contains(word)
+    }
+
+    /// With `is_open`, the text ends where the content of the last message does.
+    pub fn render(&self, mut messages: Vec<Json>, variables: JsonObject, is_open: bool) -> Result<String, String> {
+        let last = messages.last_mut().filter(|_| is_open).map(|last| {
+            match last["content"].as_array().and_then(|parts| parts.len().checked_sub(1)) {
+                Some(part) => &mut last["content"][part]["text"],
+                None => &mut last["content"],
+            }
+        });
+        let begun = last.map(|text| {
+            let begun = text.as_str().unwrap_or_default().to_owned();
+            *text = format!("{begun}{MARK}").into();
+            begun
+        });
         let mut context = self.special_tokens.clone();
-        context.extend(["tools", "documents"].map(|name| (name.to_owned(), serde_json::Value::Null)));
+        context.extend(["tools", "documents"].map(|name| (name.to_owned(), Json::Null)));
         context.extend(variables);
         context.insert("messages".to_owned(), messages.into());
-        context.entry("add_generation_prompt").or_insert(begun.is_none().into());
-        let text = match self.run(&context) {
-            Err(_) if fill_missing_content(&mut context["messages"]) => self.run(&context)?,
-            outcome => outcome?,
-        };
+        context.entry("add_generation_prompt").or_insert((!is_open).into());
+        let text = self.run(&context)?;
         match begun {
-            Some(content) => cut_at_mark(&text, content),
+            Some(content) => cut_at_mark(&text, &content),
             None => Ok(text),
         }
     }
 
-    /// What transformers renders for these variables, among which is `messages`. Nothing is reshaped.
-    pub fn render_json(&self, variables: JsonObject) -> Result<String, String> {
-        let mut context = self.special_tokens.clone();
-        context.extend(["tools", "documents"].map(|name| (name.to_owned(), serde_json::Value::Null)));
-        context.extend(variables);
-        self.run(&context)
-    }
-
     pub fn run(&self, context: &JsonObject) -> Result<String, String> {
-        let template = self.environment.get_template(NAME).expect("it was added under this name");
+        let messages = context.get("messages").and_then(Json::as_array).map_or(0, Vec::len) as u64;
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(FUEL + FUEL_FOR_PAIR * messages.pow(2).min(MAX_PAIRS)));
+        let template = environment.get_template(NAME).expect("it was added under this name");
         let mut text = BoundedText::default();
         match template.render_captured_to(Value::from(Serde(context)), &mut text).map(drop) {
             Ok(()) => Ok(String::from_utf8_lossy(&text.0).into_owned()),
             Err(error) => Err(match error.kind() {
-                ErrorKind::OutOfFuel => "the chat template takes too many steps. Send fewer messages".to_owned(),
-                ErrorKind::WriteFailure => format!("the chat template writes more than {MAX_TEXT_BYTES} bytes"),
+                ErrorKind::OutOfFuel => format!("{TOO_MANY_STEPS}. Send fewer messages"),
+                ErrorKind::WriteFailure => format!("{TOO_LONG} {MAX_TEXT_BYTES} bytes"),
                 _ => error.to_string(),
             }),
         }
     }
 }
 
-/// OpenAI's clients send a call with no content, which many templates cannot take. Says whether there was one.
-fn fill_missing_content(messages: &mut serde_json::Value) -> bool {
-    let lacking = messages.as_array_mut().into_iter().flatten().filter(|message| message["content"].is_null());
-    lacking.map(|message| message["content"] = "".into()).count() > 0
+/// Whether an error of `render` says that the chat is too large, so that no other shape of it would do.
+pub fn is_too_much(error: &str) -> bool {
+    error.starts_with(TOO_MANY_STEPS) || error.starts_with(TOO_LONG)
 }
 
 fn cut_at_mark(text: &str, content: &str) -> Result<String, String> {

@@ -45,7 +45,6 @@ fn message(mut extra: JsonObject) -> Result<Message, String> {
         Some(_) => return Err("`tool_calls` must be a list".to_owned()),
     };
     let content = match take(&mut extra, "content") {
-        None if tool_calls.is_empty() => Content::Text(String::new()),
         None => Content::Null,
         Some(Value::String(text)) => Content::Text(text),
         Some(Value::Array(parts)) => {

@@ -138,11 +138,6 @@ impl Format {
         self.calls.write(calls)
     }
 
-    /// A thought as the model would have written it, if it has tags for one.
-    pub fn write_thinking(&self, text: &str) -> Option<String> {
-        self.thinking.as_ref().map(|tags| format!("{}\n{text}\n{}", tags.open.text(), tags.close.text()))
-    }
-
     /// The tags of the thought that may follow a prompt.
     pub fn thinking_after(&self, prompt: &str) -> Option<Tags> {
         let opened = || COMMON_THINKING.iter().find(|[open, _]| prompt.trim_end().ends_with(open));

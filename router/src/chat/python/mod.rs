@@ -1,11 +1,15 @@
 //! Makes minijinja behave as Jinja does in transformers.
 
+mod source;
+mod text;
+
 use minijinja::{
     Environment, Error, State, Value,
     syntax::SyntaxConfig,
-    value::{ValueKind, from_args},
+    value::{Serde, ValueKind, from_args},
 };
 use minijinja_contrib::pycompat;
+pub use source::adapt as adapt_source;
 
 use super::json::{self, fault};
 
@@ -16,17 +20,22 @@ pub fn environment() -> Environment<'static> {
     // Otherwise errors would quote the conversation.
     environment.set_debug(false);
     environment.set_unknown_method_callback(call_method);
-    environment.set_formatter(|output, _, value| {
-        match json::float(value) {
-            Some(number) => output.write_str(&json::float_repr(number)),
-            None => write!(output, "{value}"),
-        }
-        .map_err(Error::from)
+    environment.set_formatter(|output, state, value| Ok(write!(output, "{}", text::string(state, value)?)?));
+    environment.add_filter("string", text::string);
+    environment.add_filter("join", text::join);
+    environment.add_filter("indent", text::indent);
+    environment.add_filter("escape", text::escape);
+    environment.add_filter("e", text::escape);
+    environment.add_filter("namespace", minijinja::functions::namespace);
+    // transformers lacks it, but the templates that llama.cpp has made for DeepSeek use it.
+    environment.add_filter("from_json", |text: &str| {
+        let value: serde_json::Value = serde_json::from_str(text).map_err(|_| fault("from_json was not given JSON"))?;
+        Ok::<_, Error>(Value::from(Serde(value)))
     });
     environment.add_filter("tojson", json::dumps);
-    environment.add_filter("trim", |value: &Value, letters: Option<&str>| {
+    environment.add_filter("trim", |state: &State, value: &Value, letters: Option<&str>| {
         let strips = |letter| letters.map_or_else(|| is_space(letter), |letters| letters.contains(letter));
-        value.to_string().trim_matches(strips).to_owned()
+        Ok::<_, Error>(text::string(state, value)?.as_str().unwrap_or_default().trim_matches(strips).to_owned())
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
@@ -42,19 +51,6 @@ pub fn environment() -> Environment<'static> {
 /// Python also counts the four ASCII separators.
 pub fn is_space(letter: char) -> bool {
     letter.is_whitespace() || ('\u{1c}'..='\u{1f}').contains(&letter)
-}
-
-/// Jinja reads every line ending as `\n`. transformers' `generation` tag only marks text, in a scope of its own.
-pub fn adapt_source(source: &str) -> String {
-    let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let adapt = |piece: &str| {
-        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
-        match tag {
-            Some("generation" | "endgeneration") => piece.replacen("generation", "with", 1),
-            _ => piece.to_owned(),
-        }
-    };
-    source.split_inclusive("{%").map(adapt).collect()
 }
 
 fn call_method(state: &mut State, value: &Value, method: &str, arguments: &[Value]) -> Result<Value, Error> {
