@@ -114,7 +114,7 @@ def test_a_start_and_a_lost_shard_are_told_in_each_apis_shape(folder, tmp_path):
     hold = tmp_path / "hold"
     hold.touch()
     with Server("--max-restarts", 0, model=folder, env={**FAULTY, "HOLD": hold}, wait=False) as server:
-        url = server.wait_for_log(r"http://127\.0\.0\.1:\d+")[0]
+        url = "http://" + server.wait_for_log(r"is starting on (\S+)")[1]
         early = [httpx.post(url + path, json=body, trust_env=False, timeout=60) for path, body in BODIES.items()]
         kinds = [(reply.status_code, reply.json()["error"]["type"]) for reply in early]
         assert kinds == [(503, "server_error"), (503, "overloaded_error")]

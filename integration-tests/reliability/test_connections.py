@@ -81,6 +81,12 @@ def test_a_connection_that_has_gone_quiet_makes_room(narrow, stack, text, last_s
     assert (said.count(b"HTTP/1.1"), said.split()[1], is_closed(last)) == (1, last_status, False)
 
 
+def test_a_request_that_makes_room_is_told_so_in_the_shape_of_its_api(narrow, stack):
+    first, *_ = (connect(stack, narrow, HEAD.replace("/generate", "/v1/messages") + "{") for _ in range(OPEN + 20))
+    said = json.loads(first.makefile("rb").read().partition(b"\r\n\r\n")[2])
+    assert (said["type"], said["error"]["type"]) == ("error", "rate_limit_error")
+
+
 def test_a_reply_that_is_read_slowly_is_not_cut_off(narrow, stack):
     # Far more than the sockets' buffers hold.
     reply = begin(stack, narrow, "/tokenize", {"inputs": "w1 " * 300_000}).getresponse()
@@ -97,7 +103,7 @@ def test_when_all_are_busy_work_gets_429_and_probes_an_answer(narrow, stack):
         for _ in range(OPEN):
             connect(stack, narrow)
         assert call(narrow, "GET", "/live").status_code == 200
-        for path in ["/generate", "/v1/completions", "/mii/any"]:
+        for path in ["/generate", "/v1/completions", "/v1/responses", "/v1/messages", "/mii/any"]:
             refusal = call(narrow, "POST", path)
             assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
             narrow.wait_for_log(f"Refused: .*{BUSY} connections.*{refusal.headers['x-request-id']}")

@@ -8,9 +8,12 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use serde_json::json;
 
 use super::{
-    ApiError,
+    ApiError, ErrorShape,
+    anthropic::AnthropicError,
+    openai,
     outcome::{REQUEST_ID, retry_after},
     refusals::{self, Reason},
     reject,
@@ -35,18 +38,25 @@ fn full(limit: u64) -> ApiError {
 }
 
 pub fn late_head(timeout: Duration) -> String {
-    raw_reply(&ApiError::late("headers", timeout))
+    raw_reply(ApiError::late("headers", timeout), "")
 }
 
 /// For a client that has paused in the middle of its request, and whose connection has to make room.
-pub fn evicted(limit: u64) -> String {
-    raw_reply(&full(limit))
+/// `path` is empty if its headers have not all come.
+pub fn evicted(limit: u64, path: &str) -> String {
+    raw_reply(full(limit), path)
 }
 
 /// A whole HTTP reply, since no handler is there to answer.
-fn raw_reply(error: &ApiError) -> String {
-    let (status, id, body) = (error.status, RequestId::random(), serde_json::json!(error.body()).to_string());
+fn raw_reply(error: ApiError, path: &str) -> String {
+    let (status, id) = (error.status, RequestId::random());
     refusals::log(status, Some(&error.reason), None, Some(&id));
+    let body = match ErrorShape::of(path) {
+        ErrorShape::Anthropic => json!(AnthropicError::new(&error, &id)),
+        ErrorShape::OpenAi => json!(openai::Refusal::from(error).body),
+        ErrorShape::Tgi => json!(error.body()),
+    };
+    let body = body.to_string();
     let retry = retry_after(status).map(|seconds| format!("retry-after: {seconds}\r\n")).unwrap_or_default();
     let content = format!("content-type: application/json\r\ncontent-length: {}", body.len());
     format!("HTTP/1.1 {status}\r\nconnection: close\r\n{REQUEST_ID}: {id}\r\n{retry}{content}\r\n\r\n{body}")

@@ -81,12 +81,26 @@ async fn reject(request: Request, error: ApiError) -> Response {
 }
 
 fn in_shape_of(path: &str, error: ApiError) -> Response {
-    if anthropic::serves(path) {
-        anthropic::Refusal::from(error).into_response()
-    } else if path.starts_with("/v1/") {
-        openai::Refusal::from(error).into_response()
-    } else {
-        error.into_response()
+    match ErrorShape::of(path) {
+        ErrorShape::Anthropic => anthropic::Refusal::from(error).into_response(),
+        ErrorShape::OpenAi => openai::Refusal::from(error).into_response(),
+        ErrorShape::Tgi => error.into_response(),
+    }
+}
+
+enum ErrorShape {
+    Anthropic,
+    OpenAi,
+    Tgi,
+}
+
+impl ErrorShape {
+    fn of(path: &str) -> Self {
+        match path {
+            _ if anthropic::serves(path) => Self::Anthropic,
+            _ if path.starts_with("/v1/") => Self::OpenAi,
+            _ => Self::Tgi,
+        }
     }
 }
 

@@ -5,14 +5,16 @@ mod watched;
 
 use std::{
     convert::Infallible,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    mem,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use axum::{Router, body::Body, http::Request};
+use axum::{
+    Router,
+    body::Body,
+    http::{Request, Uri},
+};
 use futures_util::FutureExt;
 use hyper::{
     body::Incoming,
@@ -111,9 +113,10 @@ async fn serve_connection(
     // Without this, a token would wait for the last one to be acknowledged.
     drop(stream.set_nodelay(true));
     give_up_on_silence(&stream, timeout);
-    let (routes, is_unanswered) = (TowerToHyperService::new(routes), AtomicBool::new(false));
+    let (routes, unanswered) = (TowerToHyperService::new(routes), Mutex::new(None));
+    let swap_unanswered = |uri| mem::replace(&mut *unanswered.lock().expect("nothing panics under this lock"), uri);
     let service = service_fn(|mut request: Request<Incoming>| {
-        is_unanswered.store(true, Ordering::Relaxed);
+        swap_unanswered(Some(request.uri().clone()));
         let has_room = entry.begin_request(limit);
         let request = if has_room {
             request.map(|body| Body::new(RequestBody { body, entry: entry.clone() }))
@@ -122,7 +125,7 @@ async fn serve_connection(
             request.map(Body::new)
         };
         routes.call(request).map(|response| {
-            is_unanswered.store(false, Ordering::Relaxed);
+            swap_unanswered(None);
             Ok::<_, Infallible>(response?.map(|body| ReplyBody { body, entry: entry.clone() }))
         })
     });
@@ -141,11 +144,12 @@ async fn serve_connection(
         }
         () = entry.evicted() => None,
     };
-    let has_begun = !connection.into_parts().read_buf.is_empty() || is_unanswered.load(Ordering::Relaxed);
+    let uri = swap_unanswered(None);
+    let has_begun = !connection.into_parts().read_buf.is_empty() || uri.is_some();
     let raw_reply = match outcome {
         Some(Err(error)) if error.is_parse() => return api::log_unreadable_head(&error),
         Some(Err(error)) if error.is_timeout() && has_begun => api::late_head(timeout),
-        None if has_begun => api::evicted(limit),
+        None if has_begun => api::evicted(limit, uri.as_ref().map_or("", Uri::path)),
         // Between requests a connection is closed without a word, which a client could take for its next reply.
         _ => return,
     };

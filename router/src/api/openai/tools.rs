@@ -92,8 +92,12 @@ pub struct Function {
 
 impl From<Function> for JsonObject {
     fn from(Function { name, description, parameters, strict }: Function) -> Self {
-        let strict = strict.then_some(true);
-        let function = json!({"name": name, "description": description, "parameters": parameters, "strict": strict});
+        let function = Value::from_iter([
+            ("name", Value::from(name)),
+            ("description", description.into()),
+            ("parameters", parameters.into()),
+            ("strict", strict.then_some(true).into()),
+        ]);
         Self::from_iter([("type".to_owned(), "function".into()), ("function".to_owned(), function)])
     }
 }
