@@ -24,9 +24,15 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def small(folder):
+def hold(tmp_path_factory):
+    """While this file exists, new shards do not finish loading."""
+    return tmp_path_factory.mktemp("accidents") / "hold"
+
+
+@pytest.fixture(scope="module")
+def small(folder, hold):
     flags = ["--max-concurrent-requests", 2, "--response-store-size", 0, "--cors-allow-origin", PAGE]
-    with Server(*flags, "--api-key", KEY, model=folder) as server:
+    with Server(*flags, "--api-key", KEY, model=folder, env={**FAULTY, "HOLD": hold}) as server:
         server.client.headers["X-Api-Key"] = KEY
         yield server
 
@@ -99,19 +105,20 @@ def test_a_full_server_sheds_load_and_a_client_that_leaves_frees_its_place(small
 
 
 @pytest.mark.thorough
-def test_a_long_silence_is_filled_with_events(small):
-    with paused(small):
-        responses, messages = open_streams(small)
-        assert next(messages) == {"type": "ping"}
-        waiting = [next(responses), next(responses)]
+def test_a_long_silence_is_filled_with_events(small, hold):
+    hold.touch()
+    os.kill(small.children()["shard 0"], signal.SIGKILL)
+    responses, messages = open_streams(small)
+    assert next(messages) == {"type": "ping"}
+    waiting = [next(responses), next(responses)]
+    hold.unlink()
     assert [(event["type"], event["sequence_number"]) for event in waiting] == [
         ("response.in_progress", n) for n in [1, 2]
     ]
     assert [list(stream)[-1]["type"] for stream in [responses, messages]] == ["response.completed", "message_stop"]
 
 
-def test_a_start_and_a_lost_shard_are_told_in_each_apis_shape(folder, tmp_path):
-    hold = tmp_path / "hold"
+def test_a_start_and_a_lost_shard_are_told_in_each_apis_shape(folder, hold):
     hold.touch()
     with Server("--max-restarts", 0, model=folder, env={**FAULTY, "HOLD": hold}, wait=False) as server:
         url = "http://" + server.wait_for_log(r"is starting on (\S+)")[1]

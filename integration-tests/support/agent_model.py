@@ -46,7 +46,10 @@ SCRIPTS = {
 
 
 def save_agent_model(folder, scripts=SCRIPTS, context=4096):
-    return save_scripted(folder, TEMPLATE, scripts, special=SPECIAL, context=context)
+    save_scripted(folder, TEMPLATE, scripts, special=SPECIAL, context=context)
+    # Where a grammar bars its script, sampling would make it say something else each time.
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    return folder
 
 
 def same_prompt(server, path, body, **chat):
