@@ -57,7 +57,7 @@ def test_a_reply_says_why_it_ended(client, fields, words, reason, sequence):
 
 
 def test_a_full_context_is_not_the_length_limit(agent):
-    body = {"messages": [user("x" * 2950)], "max_tokens": 32_000, "ignore_eos": True}
+    body = {"messages": [user("x" * 2800)], "max_tokens": 32_000, "ignore_eos": True}
     assert post(agent, PATH, body)["stop_reason"] == "model_context_window_exceeded"
 
 

@@ -211,7 +211,7 @@ def test_a_namespace_is_flattened_and_given_back(agent, client):
 )
 def test_a_choice_forces_its_tool(client, choice):
     other = WEATHER | {"name": "other", "parameters": {"type": "object", "additionalProperties": False}}
-    fields = {"tools": [WEATHER, other], "tool_choice": choice, "max_output_tokens": 100}
+    fields = {"tools": [WEATHER, other], "tool_choice": choice, "max_output_tokens": 200}
     _, call = client.responses.create(model="any", input="#think", **fields).output
     assert call.name == "other"
 

@@ -175,7 +175,10 @@ impl World {
             Event::PromptScores(more) => scores.extend(more),
             Event::CacheHit(tokens) => {
                 assert_eq!(request.tokens.len(), request.prompt_length, "request {id} hears of its hit late");
-                assert!(tokens < request.prompt_length && tokens % self.config.block_size == 0, "request {id}");
+                assert!(
+                    tokens < request.prompt_length && tokens.is_multiple_of(self.config.block_size),
+                    "request {id}"
+                );
             }
             Event::Token { sampled, finish } => {
                 assert!(!*was_failed, "request {id} went on after its error");
