@@ -93,6 +93,16 @@ def test_a_model_that_may_choose_can_answer_in_words(server):
     assert choice.message.content and choice.message.tool_calls is None
 
 
+def test_a_model_with_no_format_calls_a_tool_or_answers_to_the_schema(server):
+    schema = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "required": ["yes"]}
+    shape = {"type": "json_schema", "json_schema": {"name": "-", "schema": schema | {"additionalProperties": False}}}
+    for choice in create(server, response_format=shape, parallel_tool_calls=False, n=4, temperature=2, seed=0).choices:
+        if calls := choice.message.tool_calls:
+            assert json.loads(calls[0].function.arguments).keys() in ({"city", "days"}, set())
+        else:
+            assert json.loads(choice.message.content).keys() == {"yes"}
+
+
 @pytest.mark.parametrize("content", [{}, {"content": None}, {"content": "Looking."}], ids=str)
 def test_earlier_calls_are_rendered_as_in_transformers(native, smol_folder, content):
     def history(arguments):
@@ -133,14 +143,17 @@ def test_tgis_spellings_work_through_the_hub_client(server):
     [
         ({"tool_choice": "wether"}, "tool_error", "`wether`"),
         ({"tools": [], "tool_choice": "required"}, "tool_error", "no tool"),
-        ({"response_format": {"type": "json_object"}}, "tool_error", "`response_format`"),
         ({"tool_choice": 1}, "validation", "`tool_choice`"),
         ({"tools": [WEATHER, WEATHER]}, "validation", "named `weather` too"),
         ({"tools": [{"type": "web_search"}]}, "validation", "web_search"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "validation", "`name`"),
         ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "validation", "type object"),
         (
-            {"tools": [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "str"}}}}}]},
+            {
+                "tools": [
+                    {"function": {"name": "f", "strict": True, "parameters": {"properties": {"a": {"type": "str"}}}}}
+                ]
+            },
             "validation",
             "str",
         ),

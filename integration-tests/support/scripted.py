@@ -23,9 +23,9 @@ def save_scripted(folder, template, scripts, *, special=(), eos="<|im_end|>", co
     """Writes a model that answers a prompt with `scripts[cue]` and then `eos`, if the prompt holds that cue anywhere.
 
     A cue is a text such as "#weather", and of several in one prompt the last in `scripts` wins. So a cue in a tool's
-    result can select the next turn. `special` are the special tokens, which scripts may hold. Other text takes one token
-    for each byte in a prompt, and one for every four letters in a script. Where a grammar bars the next piece, the
-    model writes single bytes, closing ones first, until the piece is allowed or it can end.
+    result can select the next turn. `special` are the special tokens, which scripts may hold. Other text takes one
+    token for each byte in a prompt, and one for every four letters in a script. Where a grammar bars the next piece,
+    the model writes single bytes, closing ones first, until the piece is allowed or it can end.
     """
     special = list(dict.fromkeys([eos, *special]))
     names = [f"<0x{byte:02X}>" for byte in range(256)] + special + list(scripts)

@@ -11,7 +11,7 @@ mod tagged;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use parser::Parser;
 use serde_json::Value;
@@ -71,13 +71,15 @@ impl Part {
 }
 
 /// What may follow one prompt. The default is plain text.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct OutputFormat {
     format: Arc<Format>,
-    /// Unset if the model does not think, or has done so.
+    /// Unset if the model does not think, or has begun its words.
     thinking: Option<Tags>,
     /// Whether the prompt has opened the thought. Otherwise the model may, as its first words.
     is_thinking: bool,
+    /// Whether the prompt has closed an empty thought, which is how templates turn thinking off.
+    is_thinking_off: bool,
     /// The most tokens that the thought may have.
     budget: Option<u32>,
     tools: Option<Arc<Tools>>,
@@ -85,19 +87,33 @@ pub struct OutputFormat {
     has_grammar: bool,
 }
 
+impl Default for OutputFormat {
+    fn default() -> Self {
+        static PLAIN: LazyLock<Arc<Format>> = LazyLock::new(Arc::default);
+        Self::new(&PLAIN, "", "", None, None)
+    }
+}
+
 impl OutputFormat {
     /// `begun` is what the prompt already holds of the answer.
     pub fn new(format: &Arc<Format>, prompt: &str, begun: &str, tools: Option<Tools>, budget: Option<u32>) -> Self {
-        let (mut thinking, mut is_thinking) = (format.thinking_after(prompt), false);
+        let (mut thinking, mut is_thinking, mut is_thinking_off) = (format.thinking_after(prompt), false, false);
         if let Some((open, close)) = thinking.as_ref().map(|tags| (tags.open.text(), tags.close.text())) {
             is_thinking = prompt.trim_end().ends_with(&open) || begun.rfind(&open) > begun.rfind(&close);
-            // An empty thought is how templates turn thinking off. With channels, every message ends as a thought does.
+            // With channels, every message ends as a thought does.
             let is_empty = |before: &str| !format.has_channels || before.trim_end().ends_with(&open);
-            let is_over = !begun.trim().is_empty() || prompt.trim_end().strip_suffix(&close).is_some_and(is_empty);
-            thinking = thinking.filter(|_| is_thinking || !is_over);
+            is_thinking_off = prompt.trim_end().strip_suffix(&close).is_some_and(is_empty);
+            thinking = thinking.filter(|_| is_thinking || begun.trim().is_empty());
         }
-        let budget = budget.filter(|_| thinking.is_some());
-        Self { format: format.clone(), thinking, is_thinking, budget, tools: tools.map(Arc::new), has_grammar: false }
+        Self {
+            format: format.clone(),
+            budget: budget.filter(|_| thinking.is_some() && !is_thinking_off),
+            thinking,
+            is_thinking,
+            is_thinking_off,
+            tools: tools.map(Arc::new),
+            has_grammar: false,
+        }
     }
 
     /// The added tokens that this answer's parser reads.

@@ -70,6 +70,7 @@ impl Markers {
         let list = |all: Vec<(Pattern, Next)>| all.into_iter().filter(|(pattern, _)| !pattern.is_never()).collect();
         let close = output.thinking.as_ref().map(|tags| tags.close.clone()).unwrap_or_default();
         let (later, answer_close) = (format.calls_after_words(), (format.answer.close.clone(), Next::Start));
+        let closing = output.tools.as_ref().map(|_| calls.closing()).unwrap_or_default();
         Self {
             at_start: list(vec![
                 head(&calls.first, true),
@@ -78,7 +79,7 @@ impl Markers {
             ]),
             in_thought: list(vec![(close, Next::Start), head(&later, format.calls_end_thought)]),
             in_words: if output.has_grammar { Vec::new() } else { list(vec![head(&later, true), answer_close]) },
-            after_call: list(vec![head(&calls.next, true), (calls.closing(), Next::Words)]),
+            after_call: list(vec![head(&calls.next, true), (closing, Next::Words)]),
             tags: if let Syntax::Tagged(tags) = &calls.arguments { Some(TagPatterns::new(tags)) } else { None },
             quote: if let Syntax::Delimited(quote) = &calls.arguments { Some(quote.clone()) } else { None },
             tools: output.tools.clone(),

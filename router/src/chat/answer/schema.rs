@@ -81,7 +81,9 @@ impl Types {
 
     fn own(schema: &Value, _: &mut usize) -> Self {
         let union = |names: Vec<&str>| names.into_iter().fold(0, |all, name| all | Self::named(name).0);
-        let listed = constants(schema).map(|values| union(values.iter().map(type_name).collect()));
+        let listed = constants(schema)
+            .filter(|values| values.len() <= FUEL)
+            .map(|values| union(values.iter().map(type_name).collect()));
         let nullable = if schema["nullable"] == true { Self::NULL.0 } else { 0 };
         Self(type_names(schema).map_or(Self::ALL.0, union) & listed.unwrap_or(Self::ALL.0) | nullable)
     }

@@ -84,6 +84,7 @@ pub fn complete(format: &mut Format, has: &dyn Fn(&str) -> bool) {
     match format.thinking.as_ref().map(|tags| tags.close.text()).as_deref() {
         Some("[BEGIN FINAL RESPONSE]") => format.answer.close = Pattern::exact("[END FINAL RESPONSE]"),
         Some("<|inner_suffix|>") => format.calls_end_thought = true,
+        Some("</think>") if has("<response></response>") => format.answer = Tags::new("<response>", "</response>"),
         _ => {}
     }
     if has("<|channel|>") && has("<|message|>") {

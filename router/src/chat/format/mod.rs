@@ -112,7 +112,8 @@ impl Format {
         let own = own.map(|tags| tags.open.text() + &tags.close.text()).unwrap_or_default();
         let tags =
             pattern::words(&text).filter(|word| pattern::is_tag(word)).chain(used.filter(|it| it.starts_with('<')));
-        let tags = tags.filter(|tag| !turn_markup.contains(tag) || own.contains(tag));
+        let turn_markup = format!("{turn_markup} {}", self.calls.end.text());
+        let tags = tags.filter(|tag| !self.has_channels && !turn_markup.contains(tag) || own.contains(tag));
         self.markers = tags.chain(COMMON_THINKING.iter().flatten().copied()).map(String::from).collect();
         self.markers.sort();
         self.markers.dedup();

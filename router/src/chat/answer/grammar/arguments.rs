@@ -99,6 +99,7 @@ fn tagged_pair<'a>(
         let (value, end) = (values.value(schema)?, values.rules.terminal(format!("{SPACE} {after}")));
         return Ok(values.rules.rule(format!("{other_head} {value} {end}")));
     }
+    values.rules.check_size()?;
     let mut cases = schema::cases(schema, values.root);
     if !schema::fits_bare(&cases, types) {
         cases = vec![Case::Any];
@@ -133,7 +134,9 @@ fn tagged_pair<'a>(
         let texts: Vec<_> =
             options.iter().filter(|(own, _)| *own == head).map(|(_, text)| format!("({text})")).collect();
         if !texts.is_empty() {
-            let value = format!("({} & ~({TEXT} {after} {TEXT})) {right} {after}", either(texts));
+            let text = values.rules.terminal(format!("{} & ~({TEXT} {after} {TEXT})", either(texts)));
+            // A model that leaves out the padding would otherwise find its closing tag barred.
+            let value = format!("({text} {right} | ({text} & ~({TEXT} {right}))) {after}");
             pairs.push(format!("{head} {}", values.rules.terminal(value)));
         }
     }

@@ -26,6 +26,10 @@ impl OutputFormat {
     pub fn constrain(&mut self, given: Option<&Grammar>) -> Vec<Result<String, String>> {
         self.has_grammar = given.is_some();
         let tools = self.tools.as_deref();
+        // Where words are free, a thought that the model has all the same is still told apart from them.
+        if self.is_thinking_off && (self.has_grammar || tools.is_some_and(|tools| tools.choice == Choice::Required)) {
+            self.thinking = None;
+        }
         // A model that chooses for itself, in a format that it was trained on, is held only to the syntax, as by OpenAI.
         let holds_all = tools.is_some_and(|tools| {
             tools.callable.iter().any(|tool| !tool.strict)
@@ -98,7 +102,9 @@ impl Builder<'_> {
         let body = self.rules.lazy(format!("{TEXT} {close}"));
         // After the tag comes a fixed gap or none: a terminal of any length could swallow the answer's start.
         let gap = r#"("\n" | "\n\n")?"#;
-        let repeats = output.format.has_channels && output.budget.is_none();
+        // A model that has to call, but would rather not, could otherwise begin thought after thought.
+        let must_call = output.tools.as_ref().is_some_and(|tools| tools.choice == Choice::Required);
+        let repeats = output.format.has_channels && output.budget.is_none() && !must_call;
         self.rules.define(more, &if repeats { format!("({opening} {body})*") } else { String::new() });
         self.rules.define(&format!("{opened}[capture]"), if output.is_thinking { "" } else { &opening });
         let mut endings = vec![(body, format!("{more} {gap} {answer}"))];

@@ -18,23 +18,25 @@ pub const TEXT: &str = "TEXT";
 pub const SPACE: &str = "S";
 /// The whitespace that the parser passes over in a gap, for what free text must not be mistaken for.
 pub const WIDE_SPACE: &str = "W";
-/// More than the compiler takes. Parts that refer to the same large schema would otherwise each copy it.
-const MAX_BYTES: usize = 2 << 20;
+/// Many times what the compiler takes. Each of many parts can refer to one large schema, and so write it again.
+const MAX_WRITTEN_BYTES: usize = 16 << 20;
 
 pub struct Rules {
     source: String,
     /// By kind and body.
     names: HashMap<(&'static str, String), String>,
     count: usize,
+    /// With the parts that were there already.
+    written: usize,
 }
 
 impl Rules {
     pub fn new() -> Self {
         let source = format!(
-            "{TEXT}: {}\n{SPACE}: /[ \\t\\n]{{0,12}}/\n{WIDE_SPACE}: /[ \\t\\r\\n]{{0,{MAX_SPACE}}}/\n",
+            "{TEXT}: {}\n{SPACE}: /[ \\n]{{0,4}}|\\n( {{0,12}}|\\t{{0,3}})/\n{WIDE_SPACE}: /[ \\t\\r\\n]{{0,{MAX_SPACE}}}/\n",
             lark::TEXT
         );
-        Self { source, names: HashMap::new(), count: 0 }
+        Self { source, names: HashMap::new(), count: 0, written: 0 }
     }
 
     pub fn finish(self, start: &str) -> String {
@@ -56,10 +58,15 @@ impl Rules {
     }
 
     pub fn json(&mut self, schema: &Value) -> Result<String, String> {
-        if self.source.len() > MAX_BYTES {
-            return Err("it is too large for the grammar engine. Make it smaller".to_owned());
-        }
+        self.check_size()?;
         Ok(self.rule(lark::schema(schema)?))
+    }
+
+    pub fn check_size(&self) -> Result<(), String> {
+        match self.written {
+            ..=MAX_WRITTEN_BYTES => Ok(()),
+            _ => Err("it is too large for the grammar engine. Make it smaller".to_owned()),
+        }
     }
 
     /// A name for a rule that refers to itself, to be defined later.
@@ -78,6 +85,7 @@ impl Rules {
     }
 
     fn named(&mut self, prefix: &'static str, options: &str, body: String) -> String {
+        self.written += body.len();
         let key = (prefix, body);
         if let Some(name) = self.names.get(&key) {
             return name.clone();

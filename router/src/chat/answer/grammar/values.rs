@@ -40,6 +40,7 @@ impl<'a> Values<'a> {
     }
 
     pub fn value(&mut self, schema: &'a Value) -> Result<String, String> {
+        self.rules.check_size()?;
         let (cases, delimiter) = (schema::cases(schema, self.root), self.delimiter());
         let is_own = |case: &Case| match *case {
             Case::Any | Case::Constant(_) | Case::Typed("boolean" | "null", _) => true,
@@ -119,9 +120,10 @@ impl<'a> Values<'a> {
 
     fn array(&mut self, schema: &'a Value) -> Result<String, String> {
         let counts = schema::count(schema, "minItems").zip(schema::count(schema, "maxItems"));
-        let (least, most) = counts.ok_or("`minItems` and `maxItems` must be counts")?;
+        let counts = counts.filter(|&(least, most)| most.is_none() || least <= most);
+        let (least, most) = counts.ok_or("`minItems` and `maxItems` must be counts, in that order")?;
         let (least, [open, comma, close]) = (least.unwrap_or(0), punctuation(self.rules, ["[", "]"]));
-        if most == Some(0) && least == 0 {
+        if most == Some(0) {
             return Ok(format!("{open} {close}"));
         }
         let item = self.value(schema.get("items").unwrap_or(&Value::Bool(true)))?;

@@ -84,7 +84,8 @@ fn markers_in_the_instructions_or_the_tokenizer_give_the_format() {
 #[test]
 fn the_prompt_says_whether_the_model_may_think() {
     let state = |example, prompt, begun| {
-        let output = OutputFormat::new(named(example).format(), prompt, begun, None, None);
+        let mut output = OutputFormat::new(named(example).format(), prompt, begun, None, None);
+        output.constrain(Some(&Grammar::Regex("a".to_owned())));
         output.thinking.map(|_| output.is_thinking)
     };
     assert_eq!(state("JSON in tags", "assistant", ""), Some(false));
@@ -98,9 +99,24 @@ fn the_prompt_says_whether_the_model_may_think() {
 }
 
 #[test]
+fn a_thought_is_no_part_of_the_words_though_the_prompt_has_turned_thinking_off() {
+    let output = OutputFormat::new(named("delimited").format(), "<|channel>thought\n<channel|>", "", None, None);
+    let answer = parse(&output, "<|channel>thought\nAdd them.\n<channel|>four");
+    assert_eq!([answer.reasoning, answer.content], ["Add them.", "four"]);
+}
+
+#[test]
 fn no_marker_that_a_message_may_hold_begins_or_ends_a_turn() {
     for example in &EXAMPLES {
-        assert!(example.format().markers().iter().all(|marker| marker != "<|start|>" && marker != "<|end|>"));
+        assert!(
+            example.format().markers().iter().all(|marker| ![
+                "<|start|>",
+                "<|end|>",
+                "<|message|>",
+                "<|tool_response>"
+            ]
+            .contains(&&**marker))
+        );
     }
     assert!(named("padded XML").format().markers().contains(&"<tool_call>".to_owned()));
 }

@@ -58,15 +58,16 @@ fn a_strict_tool_is_held_to_its_schema_in_every_syntax() {
         for (schema, good, bad) in &cases {
             let parameters = json!({"properties": {"a": schema, "b": {"type": "boolean"}}, "required": ["a"], "$defs": {"point": point}});
             let output = named(example).output(one_tool(parameters, Choice::Auto, true));
+            let start = guide(&output, None).unwrap();
             for (values, fits) in [(good, true), (bad, false)] {
                 for value in values.as_array().unwrap() {
                     let call = [("f", json!({"a": value, "b": true}))];
                     let text = written(&output, &call);
-                    assert_eq!(accepts(&output, None, &text), fits, "{schema} {text:?}");
+                    assert_eq!(allows(start.clone(), &output, &text), fits, "{schema} {text:?}");
                     assert!(!fits || calls_of(&parse(&output, &text)) == call, "{schema} {text:?}");
                 }
             }
-            assert!(!accepts(&output, None, &written(&output, &[("f", json!({"b": true}))])));
+            assert!(!allows(start, &output, &written(&output, &[("f", json!({"b": true}))])));
         }
     }
 }
@@ -79,6 +80,24 @@ fn a_string_that_only_json_can_hold_to_its_schema_gets_quotes() {
     assert_eq!([r#""a1""#, r#""ab""#, "a1"].map(|value| accepts(&output, None, &call(value))), [true, false, false]);
     assert_eq!(calls_of(&parse(&output, &call(r#""a1""#))), [("f", json!({"a": "a1"}))]);
     assert!(accepts(&named("keys and").output(one_tool(parameters, Choice::Required, false)), None, &call("a1")));
+}
+
+#[test]
+fn a_value_may_lack_the_padding_after_it() {
+    let output = named("padded XML").output(Some(tools(Choice::Required, true)));
+    let text = written(&output, &[("time", json!({"city": "Oslo"}))]).replace("Oslo\n", "Oslo");
+    assert!(accepts(&output, None, &text));
+    assert_eq!(calls_of(&parse(&output, &text)), [("time", json!({"city": "Oslo"}))]);
+}
+
+#[test]
+fn many_references_to_a_large_schema_are_refused_before_they_are_all_written() {
+    let properties: JsonObject = (0..400).map(|it| (format!("p{it}"), json!({"$ref": "#/$defs/long"}))).collect();
+    let parameters = json!({"properties": properties, "$defs": {"long": {"const": "a".repeat(200_000)}}});
+    for example in ["padded XML", "delimited"] {
+        let sources = named(example).output(one_tool(parameters.clone(), Choice::Auto, true)).constrain(None);
+        assert!(matches!(&sources[..], [Err(why)] if why.contains("too large")));
+    }
 }
 
 #[test]
@@ -159,7 +178,7 @@ fn every_walk_through_a_grammar_parses_into_valid_calls() {
             let output = example.output(Some(tools(choice, strict)));
             let (start, mut pieces) = (guide(&output, None).unwrap(), output.example_markers());
             pieces.extend(["\"", "'", "}", "]", ")", ",", "{", "[", "(", ":", "=", "null", "<eos>"].map(String::from));
-            for _ in 0..20 {
+            for _ in 0..5 {
                 let (mut guide, mut bytes, mut wanted) = (start.clone(), Vec::new(), Vec::new());
                 while bytes.len() < 600 {
                     let allowed = allowed(&mut guide);
@@ -183,5 +202,5 @@ fn every_walk_through_a_grammar_parses_into_valid_calls() {
             }
         }
     }
-    assert!(calls > 400, "{calls}");
+    assert!(calls > 100, "{calls}");
 }

@@ -11,7 +11,7 @@ use super::{examples::*, *};
 use crate::{
     chat::{Compiled, JsonObject, ToolCall},
     fuzzing::{TOKENIZER, accepts_ids, guide},
-    grammar::Grammar,
+    grammar::{Grammar, Guide},
 };
 
 fn named(name: &str) -> &'static Example {
@@ -40,7 +40,10 @@ fn calls_of(answer: &Answer) -> Vec<(&str, Value)> {
 }
 
 fn accepts(output: &OutputFormat, given: Option<&Grammar>, text: &str) -> bool {
-    let guide = guide(output, given).unwrap();
+    allows(guide(output, given).unwrap(), output, text)
+}
+
+fn allows(guide: Guide, output: &OutputFormat, text: &str) -> bool {
     // With the special tokens that this format has, and all others spelled out.
     let shown = output.tokens();
     let spell = |id| match TOKENIZER.piece(id) {

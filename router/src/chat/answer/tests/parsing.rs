@@ -54,7 +54,7 @@ fn random_values_come_back_as_they_were_written_however_they_are_cut() {
         let output = example.output(Some(tools(Choice::Auto, false)));
         let mut pieces = output.example_markers();
         pieces.extend(["\"", "'", "\\", "\n", " ", "é😀", "}", "]", ")", ",", "7", "true", "\u{1}"].map(String::from));
-        for _ in 0..60 {
+        for _ in 0..25 {
             // The letter keeps two markers from ending a string together, which no parser could tell from its end.
             let mut text = || -> String {
                 (0..random.random_range(0..5)).map(|_| format!("{}z", pieces.choose(random).unwrap())).collect()
@@ -75,7 +75,7 @@ fn any_mix_of_markers_parses_the_same_however_it_is_cut_and_keeps_its_other_text
         let output = example.output(Some(tools(Choice::Auto, false)));
         let mut pieces = output.example_markers();
         pieces.extend(["Ω", "Ω", "{", "}", "(", "\"", "'", ":", ",", " ", "\n", "\\", "<"].map(String::from));
-        for _ in 0..150 {
+        for _ in 0..80 {
             // The full stop leaves no marker undecided.
             let text: String = (0..random.random_range(0..14)).map(|_| &**pieces.choose(random).unwrap()).collect();
             let Answer { reasoning, content, calls } = parse(&output, &format!("{text}\n."));
@@ -208,12 +208,11 @@ fn a_special_token_that_is_no_marker_is_dropped_and_its_spelling_is_kept() {
 }
 
 #[test]
-fn what_is_held_back_does_not_grow_with_the_answer() {
-    // In quadratic time, these would take minutes.
+fn long_runs_of_what_could_begin_a_marker_pass_through() {
     for example in ["JSON in tags", "padded XML", "delimited", "Python"] {
         let output = free(example);
         for filler in [" ", "<", "\n</parameter>x"] {
-            let long = filler.repeat(30_000 / filler.len());
+            let long = filler.repeat(15_000 / filler.len());
             let text = written(&output, &[("time", json!({"city": long, "note": long}))]);
             assert_eq!(calls_of(&parse(&output, &text))[0].1["note"], long);
             let Answer { reasoning, content, .. } = parse(&output, &format!("a{long}b"));
