@@ -113,6 +113,12 @@ test-models: install ## Serve every type that transformers knows at a tiny size;
 	PYTHONPATH=server/tests $(BIN)/python -m sweep --results .venv/test-models.json \
 		$(if $(CONFIGS),--configs "$(CONFIGS)") $(ARGS)
 
+test-templates: install ## Check prompts and tool calls for each .jinja file in the folder TEMPLATES, and every format
+	@test -d "$(TEMPLATES)" || { echo "Name a folder of chat templates, as in TEMPLATES=my-templates" >&2; exit 1; }
+	TEMPLATES="$(abspath $(TEMPLATES))" cargo test --workspace --release --locked --lib folder_of_templates -- --ignored --nocapture
+	TEMPLATES="$(abspath $(TEMPLATES))" $(BIN)/pytest -m "" -s integration-tests/chat/templates_check.py \
+		integration-tests/chat/test_formats.py $(ARGS)
+
 test-rounding: install ## Hold the CPU's default rounding to its bounds on eight real models, which it downloads
 	$(BIN)/pytest -m "" -s integration-tests/models/test_rounding.py $(ARGS)
 
