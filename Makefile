@@ -37,7 +37,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
-.PHONY: test-agents test-gpu gpu-kit test-gpu-kit
+.PHONY: test-templates test-agents test-gpu gpu-kit test-gpu-kit
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -113,11 +113,11 @@ test-models: install ## Serve every type that transformers knows at a tiny size;
 	PYTHONPATH=server/tests $(BIN)/python -m sweep --results .venv/test-models.json \
 		$(if $(CONFIGS),--configs "$(CONFIGS)") $(ARGS)
 
-test-templates: install ## Check prompts and tool calls for each .jinja file in the folder TEMPLATES, and every format
+test-templates: install ## Check prompts and tool calls for each .jinja file in the folder TEMPLATES, and all formats and schemas
 	@test -d "$(TEMPLATES)" || { echo "Name a folder of chat templates, as in TEMPLATES=my-templates" >&2; exit 1; }
 	TEMPLATES="$(abspath $(TEMPLATES))" cargo test --workspace --release --locked --lib folder_of_templates -- --ignored --nocapture
 	TEMPLATES="$(abspath $(TEMPLATES))" $(BIN)/pytest -m "" -s integration-tests/chat/templates_check.py \
-		integration-tests/chat/test_formats.py $(ARGS)
+		integration-tests/chat/test_schemas.py integration-tests/chat/test_formats.py $(ARGS)
 
 test-rounding: install ## Hold the CPU's default rounding to its bounds on eight real models, which it downloads
 	$(BIN)/pytest -m "" -s integration-tests/models/test_rounding.py $(ARGS)

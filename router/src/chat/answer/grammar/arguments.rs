@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    rules::{Rules, SPACE, TEXT, WIDE_SPACE, either},
+    rules::{Rules, SPACE, TEXT, WIDE_SPACE, class_member, either, text_without},
     values::{NUMBER, Values, any_literal, keywords, sequence},
 };
 use crate::{
@@ -130,13 +130,16 @@ fn tagged_pair<'a>(
     }
     // A terminal for each head, since a long `enum` would otherwise be a lexeme for each value.
     let mut pairs = Vec::new();
+    let closing = tags.after_value.text().split_whitespace().next().unwrap_or_default().to_owned();
     for head in if string_head == other_head { vec![&string_head] } else { vec![&string_head, &other_head] } {
         let texts: Vec<_> =
             options.iter().filter(|(own, _)| *own == head).map(|(_, text)| format!("({text})")).collect();
         if !texts.is_empty() {
-            let text = values.rules.terminal(format!("{} & ~({TEXT} {after} {TEXT})", either(texts)));
+            let text = values.rules.terminal(format!("{} & {}", either(texts), text_without(&closing)));
             // A model that leaves out the padding would otherwise find its closing tag barred.
-            let value = format!("({text} {right} | ({text} & ~({TEXT} {right}))) {after}");
+            let last = tags.padding[1].chars().last().map(class_member);
+            let unpadded = last.map(|last| format!(" | ({text} & /((?s:.*)[^{last}])?/)")).unwrap_or_default();
+            let value = format!("({text} {right}{unpadded}) {after}");
             pairs.push(format!("{head} {}", values.rules.terminal(value)));
         }
     }

@@ -124,6 +124,26 @@ fn spell(pieces: &[Piece], space: &str) -> String {
     pieces.iter().map(spell).collect::<Vec<_>>().join(" ")
 }
 
+/// Any text that does not hold `marker`, or the part of it before its first character comes again.
+///
+/// Beside a limit on the length, llguidance would search every length to find that a negation leaves nothing.
+pub fn text_without(marker: &str) -> String {
+    let mut letters = marker.chars().map(class_member);
+    let Some(first) = letters.next() else { return TEXT.to_owned() };
+    let rest: Vec<_> = letters.take_while(|letter| *letter != first).collect();
+    // What may follow the first character: some of the others, and then anything that differs from the next.
+    let follows = rest.iter().rev().fold(None, |deeper: Option<String>, letter| {
+        let deeper = deeper.map(|deeper| format!("|{letter}{deeper}")).unwrap_or_default();
+        Some(format!("([^{first}{letter}][^{first}]*{deeper})?"))
+    });
+    format!("/[^{first}]*{}/", follows.map(|follows| format!("({first}{follows})*")).unwrap_or_default())
+}
+
+/// How a regular expression spells a character, inside brackets or not.
+pub fn class_member(letter: char) -> String {
+    format!("\\x{{{:x}}}", u32::from(letter))
+}
+
 /// Any one of these. There has to be one.
 pub fn either(options: impl IntoIterator<Item = String>) -> String {
     format!("({})", options.into_iter().collect::<Vec<_>>().join(" | "))

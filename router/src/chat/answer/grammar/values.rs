@@ -7,7 +7,7 @@ use std::{collections::HashMap, ptr};
 
 use serde_json::Value;
 
-use super::rules::{Rules, SPACE, TEXT, either};
+use super::rules::{Rules, SPACE, TEXT, either, text_without};
 use crate::{
     chat::{
         answer::schema::{self, Case},
@@ -103,7 +103,10 @@ impl<'a> Values<'a> {
             _ => {
                 let (quote, text) =
                     (literal(self.delimiter().unwrap_or_default()), self.string(schema).unwrap_or_default());
-                self.rules.terminal(format!("{quote} ({text} & ~({TEXT} {quote} {TEXT})) {quote}"))
+                self.rules.terminal(format!(
+                    "{quote} ({text} & {}) {quote}",
+                    text_without(self.delimiter().unwrap_or_default())
+                ))
             }
         };
         self.depth -= 1;

@@ -83,6 +83,20 @@ fn a_string_that_only_json_can_hold_to_its_schema_gets_quotes() {
 }
 
 #[test]
+fn a_long_limit_on_a_string_can_be_followed() {
+    let text = json!({"type": "string", "minLength": 3, "maxLength": 5000});
+    let word = json!({"type": ["string", "null"], "pattern": "^[a-z ]+$", "maxLength": 2000});
+    for example in SYNTAXES {
+        let output =
+            named(example).output(one_tool(json!({"properties": {"a": text, "b": word}}), Choice::Required, true));
+        let call = |a: &str| written(&output, &[("f", json!({"a": a, "b": "nul or not"}))]);
+        assert!(accepts(&output, None, &call("a << b </p> <|\n")) && !accepts(&output, None, &call("ab")), "{example}");
+    }
+    let output = named("keys and").output(one_tool(json!({"properties": {"a": text}}), Choice::Required, true));
+    assert!(!accepts(&output, None, &written(&output, &[("f", json!({"a": "a <</value> b"}))])));
+}
+
+#[test]
 fn a_value_may_lack_the_padding_after_it() {
     let output = named("padded XML").output(Some(tools(Choice::Required, true)));
     let text = written(&output, &[("time", json!({"city": "Oslo"}))]).replace("Oslo\n", "Oslo");
