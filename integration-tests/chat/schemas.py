@@ -106,6 +106,7 @@ def closed(**properties):
 
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+LETTERS = "abcdefghijklmnopqrst"
 PAIR = {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}, "additionalProperties": False}
 OTHERS = {
     "e-mail, with look-aheads": (
@@ -149,6 +150,16 @@ OTHERS = {
             "else": {"properties": {"b": False}},
         },
         {"a": 2},
+    ),
+    "an if for each tag": (
+        closed(tag={"enum": list(LETTERS)}, number=INTEGER)
+        | {
+            "allOf": [
+                {"if": {"properties": {"tag": {"const": it}}}, "then": {"properties": {"number": {"const": ord(it)}}}}
+                for it in LETTERS
+            ]
+        },
+        {"tag": "k", "number": 107},
     ),
     "dependencies": (PAIR | {"dependentRequired": {"a": ["b"]}}, {"a": 1, "b": 2}),
     "contains": ({"type": "array", "items": INTEGER, "contains": {"const": 7}}, [7, 1]),

@@ -84,6 +84,16 @@ def test_the_openai_client_parses_into_a_model_or_any_object(server):
 
 
 @pytest.mark.parametrize(
+    "items", [{"type": "string", "maxLength": 8}, {"enum": ["cat", "car", "a", 1, 12, 13]}], ids=str
+)
+def test_a_model_that_would_repeat_itself_writes_a_set(server, items):
+    schema = {"type": "array", "items": items, "minItems": 6, "maxItems": 6, "uniqueItems": True}
+    prompt = '["cat", "cat", "cat", "cat", "cat", "cat"]\n' * 3
+    text = server.generate(prompt, max_new_tokens=80, grammar={"type": "json", "value": schema})["generated_text"]
+    jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize(
     "schema", [{"type": "integer", "minimum": 7, "maximum": 9}, {"type": "boolean"}, {"const": [1.5]}]
 )
 def test_a_schema_needs_no_properties(server, schema):

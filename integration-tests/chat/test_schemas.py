@@ -25,6 +25,7 @@ MISFITS = {
     "one of two open objects": {"a": 1, "b": 2},
     "one of two closed objects": {"a": 1},
     "one of two enums": "b",
+    "an if for each tag": {"tag": "k", "number": 97},
     "one of two lists": [],
     "look-ahead in a loop": "cab",
 }

@@ -12,6 +12,7 @@ mod lenient;
 mod negation;
 mod objects;
 mod pattern;
+mod product;
 mod recursion;
 
 use document::Definitions;
@@ -140,7 +141,7 @@ impl<'a> Rewriter<'a> {
             });
         }
         parts.insert(own_position, if keywords.is_empty() { true.into() } else { keywords.into() });
-        self.intersection(parts)
+        product::pruned(self.intersection(parts)?, &self.document.work)
     }
 
     /// Those that keep their names.

@@ -11,8 +11,8 @@ use super::{
     Rewriter, all_of, any_of,
     document::{entries, list},
     facts::{
-        ANY, ARRAY, BOOLEAN, DEPTH, Facts, NUMBER, OBJECT, STRING, TYPES, Types, canonical, item_schemas, named_types,
-        type_of,
+        ANY, ARRAY, BOOLEAN, DEPTH, Facts, INTEGER, NUMBER, OBJECT, STRING, TYPES, Types, canonical, item_schemas,
+        named_types, type_of,
     },
     pattern,
 };
@@ -165,7 +165,9 @@ fn string_of(pattern: String) -> Value {
 /// A value of one of the `possible` types that has none of those `taken`.
 fn of_types(possible: Types, taken: Types) -> Option<Value> {
     let is_free = |types: Types| types & possible != 0 && types & taken == 0;
-    let names: Vec<_> = TYPES.iter().filter(|(_, types)| is_free(*types)).map(|(name, _)| name).collect();
+    // With both of them, the engine would double the alternatives at each intersection.
+    let is_needed = |types: Types| is_free(types) && !(types == INTEGER && is_free(NUMBER));
+    let names: Vec<_> = TYPES.iter().filter(|(_, types)| is_needed(*types)).map(|(name, _)| name).collect();
     (!names.is_empty()).then(|| json!({"type": names}))
 }
 

@@ -136,8 +136,10 @@ impl Scanner {
 }
 
 impl Items {
+    /// Numbers that are too large to read all count as the same, as they do for a reader that makes them infinite.
     fn canonical(&self) -> Option<String> {
-        serde_json::from_slice(&self.current).ok().as_ref().map(canonical)
+        let read = || serde_json::from_slice(&self.current).as_ref().map(canonical).unwrap_or_default();
+        (!self.current.is_empty()).then(read)
     }
 
     fn is_repeated(&self) -> bool {
