@@ -81,7 +81,8 @@ def test_under_our_own_wording_a_call_is_a_line_of_json_and_a_result_is_the_user
     assert prompt.startswith(f"<|turn|>user\nYou can call these functions:\n{json.dumps(WEATHER['function'])}\n")
     assert prompt.endswith(
         'Zqask<|end|><|turn|>assistant\n{"name": "weather", "arguments": {"city": "Zqcity1"}}<|end|>'
-        "<|turn|>user\nThe function weather returned: Zqresult1<|end|><|turn|>assistant\n"
+        "<|turn|>user\nThe function weather returned: Zqresult1\n\n"
+        "If that is enough, tell me the answer in a plain sentence, not in JSON.<|end|><|turn|>assistant\n"
     )
 
 

@@ -18,6 +18,8 @@ use crate::chat::{Content, Message, Role, ToolCall, format::Format, json};
 
 /// Mistral's templates insist on ids of this many letters or digits.
 const ID_LENGTH: usize = 9;
+/// Without it, a model that was not trained on tools copies its own call from the history.
+const AFTER_RESULT: &str = "\n\nIf that is enough, tell me the answer in a plain sentence, not in JSON.";
 
 /// The id of a call that this number stands for.
 pub fn call_id(number: u64) -> String {
@@ -50,7 +52,7 @@ fn answered_calls(messages: &[Message]) -> Vec<Option<CallIndex>> {
 }
 
 /// Gives each call, and each result, the fields that the template needs. Results may become the user's words.
-pub fn fit_fields(messages: &mut [Message], repairs: &Repairs) {
+pub fn fit_fields(messages: &mut [Message], repairs: &Repairs, format: &Format) {
     let answered = answered_calls(messages);
     for (number, call) in messages.iter_mut().flat_map(|message| &mut message.tool_calls).enumerate() {
         call.id = fitted_id(call.id.take(), &call.name, number, repairs);
@@ -66,8 +68,9 @@ pub fn fit_fields(messages: &mut [Message], repairs: &Repairs) {
             continue;
         }
         if repairs.has(if call.is_some() { ResultsAsUser } else { OrphansAsUser }) {
+            let advice = if call.is_some() && format.is_plain() { AFTER_RESULT } else { "" };
             let name = call.map_or_else(String::new, |(_, name)| format!(" {name}"));
-            *result = Message::new(Role::User, format!("The function{name} returned: {}", result.text()));
+            *result = Message::new(Role::User, format!("The function{name} returned: {}{advice}", result.text()));
             continue;
         }
         let (id, name) =

@@ -103,7 +103,7 @@ impl Shape {
         if repairs.has(OneCallInTurn) {
             messages = calls::one_in_each_turn(messages);
         }
-        calls::fit_fields(&mut messages, repairs);
+        calls::fit_fields(&mut messages, repairs, format);
         for message in messages.iter_mut().filter(|message| repairs.has(ThinkingIntoContent(Speaker::of(message)))) {
             move_thinking(message, template, format);
         }
