@@ -84,6 +84,16 @@ def test_the_openai_client_parses_into_a_model_or_any_object(server):
 
 
 @pytest.mark.parametrize(
+    "items", [{"type": "string", "maxLength": 8}, {"enum": ["cat", "car", "a", 1, 12, 13]}], ids=str
+)
+def test_a_model_that_would_repeat_itself_writes_a_set(server, items):
+    schema = {"type": "array", "items": items, "minItems": 6, "maxItems": 6, "uniqueItems": True}
+    prompt = '["cat", "cat", "cat", "cat", "cat", "cat"]\n' * 3
+    text = server.generate(prompt, max_new_tokens=80, grammar={"type": "json", "value": schema})["generated_text"]
+    jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize(
     "schema", [{"type": "integer", "minimum": 7, "maximum": 9}, {"type": "boolean"}, {"const": [1.5]}]
 )
 def test_a_schema_needs_no_properties(server, schema):
@@ -100,14 +110,14 @@ def test_whitespace_cannot_use_up_the_tokens(server):
 
 FAULTS = [
     ({"type": "json", "value": {"properties": {"a": {"type": "strnig"}}}}, "strnig"),
-    ({"type": "json", "value": {"type": "string", "pattern": "(?=a)b"}}, "look-around"),
-    ({"type": "json", "value": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-    ({"type": "json", "value": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+    ({"type": "json", "value": {"type": "string", "pattern": "(?<=a)b"}}, "look-behind"),
+    ({"type": "json", "value": {"type": "array", "unevaluatedItems": False}}, "unevaluatedItems"),
+    ({"type": "json", "value": {"unevaluatedItems": False, "x-guidance": {"lenient": True}}}, "unevaluatedItems"),
     ({"type": "json", "value": {"type": "string", "format": "zip"}}, "zip"),
     ({"type": "json", "value": {"$ref": "#/$defs/gone"}}, "gone"),
     ({"type": "json", "value": {"$ref": "file:///schema.json"}}, "schema.json"),
     ({"type": "json", "value": {"type": "integer", "minimum": 2, "maximum": 1}}, "nsatisfiable"),
-    ({"type": "json", "value": {"description": "a" * 2**20}}, "at most 1048576 bytes"),
+    ({"type": "json", "value": {"const": "a" * 2**20}}, "at most 1048576 bytes"),
     ({"type": "json", "value": "{"}, "not JSON"),
     ({"type": "json", "value": 1}, "must be a JSON object"),
     ({"type": "regex", "value": "(a"}, "unclosed group"),

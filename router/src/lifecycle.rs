@@ -117,8 +117,9 @@ impl Lifecycle {
             }
             Command::Model(model) => {
                 let processor = load_processor(&model).await?;
-                if let Some(fault) = processor.template.fault() {
-                    tracing::warn!("Chat requests will be refused: {fault}");
+                match processor.template.fault() {
+                    Some(fault) => tracing::warn!("Chat requests will be refused: {fault}"),
+                    None => tracing::info!("{}", processor.template.format(true)),
                 }
                 self.model = Some((model, Arc::new(processor)));
             }
@@ -173,8 +174,16 @@ impl Lifecycle {
         if self.known.is_empty() && !self.is_draining {
             let (model, processor) = self.model.clone().expect("no group is started without a model");
             let sandbox = self.settings.router_command.clone().map(CompileSandbox::new);
-            let engine =
-                Engine::new(model, processor, info.clone(), self.replicas.clone(), self.permits.clone(), sandbox);
+            let names = self.settings.http.served_model_names.clone();
+            let engine = Engine::new(
+                model,
+                names,
+                processor,
+                info.clone(),
+                self.replicas.clone(),
+                self.permits.clone(),
+                sandbox,
+            );
             self.state.set_ready(Arc::new(engine));
         }
         if !self.known.insert(group) {

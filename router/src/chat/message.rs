@@ -3,7 +3,9 @@
 //! A template may print a message whole, or read a field that only its model knows. So each type here keeps the
 //! client's other fields, and the order of all of them.
 
-use serde_json::Value;
+use std::borrow::Cow;
+
+use serde_json::{Value, json};
 
 use super::JsonObject;
 use crate::json_size::{self, ALLOCATION};
@@ -25,8 +27,7 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Message {
     pub role: Role,
-    /// Only a message with calls may have none.
-    pub content: Option<String>,
+    pub content: Content,
     pub reasoning: Option<String>,
     pub tool_calls: Vec<ToolCall>,
     /// The `id` of the call that this message answers.
@@ -36,12 +37,22 @@ pub struct Message {
 }
 
 #[derive(Debug, Clone, PartialEq)]
+pub enum Content {
+    Null,
+    Text(String),
+    /// Texts, which are joined unless the template takes parts.
+    Parts(Vec<String>),
+}
+
+#[derive(Debug, Clone, PartialEq)]
 pub struct ToolCall {
     /// Most clients send a string.
     pub id: Option<Value>,
     pub name: String,
     /// An object, or the text of one that was cut off.
     pub arguments: Value,
+    /// The JSON of that object, if the client sent it so.
+    pub arguments_text: Option<String>,
     /// As `Message::extra`, for the call and for its `function`.
     pub extra: JsonObject,
     pub function_extra: JsonObject,
@@ -66,8 +77,30 @@ impl Role {
 }
 
 impl Message {
-    pub fn text(&self) -> &str {
-        self.content.as_deref().unwrap_or_default()
+    pub fn new(role: Role, text: impl Into<String>) -> Self {
+        let (content, extra) = (Content::Text(text.into()), JsonObject::new());
+        Self { role, content, reasoning: None, tool_calls: Vec::new(), tool_call_id: None, extra }
+    }
+
+    pub fn tool_result(call_id: impl Into<Value>, text: impl Into<String>) -> Self {
+        Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, text) }
+    }
+
+    pub fn text(&self) -> Cow<'_, str> {
+        match &self.content {
+            Content::Null => "".into(),
+            Content::Text(text) => text.into(),
+            Content::Parts(parts) => parts.concat().into(),
+        }
+    }
+
+    /// The content as one text, which it stays.
+    pub fn text_mut(&mut self) -> &mut String {
+        if !matches!(self.content, Content::Text(_)) {
+            self.content = Content::Text(self.text().into_owned());
+        }
+        let Content::Text(text) = &mut self.content else { unreachable!("it was just made one") };
+        text
     }
 
     /// About how many bytes it holds.
@@ -76,7 +109,8 @@ impl Message {
             |values: &[Option<&Value>]| values.iter().flatten().map(|value| json_size::of_value(value)).sum::<usize>();
         let calls = self.tool_calls.iter().map(|call| {
             let extras = json_size::of_object(&call.extra) + json_size::of_object(&call.function_extra);
-            size_of::<ToolCall>() + call.name.len() + values(&[call.id.as_ref(), Some(&call.arguments)]) + extras
+            let texts = call.name.len() + call.arguments_text.as_ref().map_or(0, String::len);
+            size_of::<ToolCall>() + texts + values(&[call.id.as_ref(), Some(&call.arguments)]) + extras
         });
         let texts = self.role.name().len() + self.text().len() + self.reasoning.as_ref().map_or(0, String::len);
         let extras = values(&[self.tool_call_id.as_ref()]) + json_size::of_object(&self.extra);
@@ -85,8 +119,37 @@ impl Message {
 
     /// `gap` goes between the content so far, if there is any, and `text`.
     pub fn append(&mut self, gap: &str, text: &str) {
-        let content = self.content.get_or_insert_default();
+        let content = self.text_mut();
         content.extend([if content.is_empty() { "" } else { gap }, text]);
+    }
+}
+
+impl ToolCall {
+    /// Clients send `arguments` as an object or as its JSON. Any other text is kept as it is.
+    pub fn new(id: Option<Value>, name: impl Into<String>, arguments: Value) -> Self {
+        let (arguments, arguments_text) = match arguments {
+            Value::Null => (json!({}), None),
+            Value::String(text) if text.is_empty() => (json!({}), None),
+            Value::String(text) => match serde_json::from_str(&text) {
+                Ok(fields) => (Value::Object(fields), Some(text)),
+                Err(_) => (text.into(), None),
+            },
+            other => (other, None),
+        };
+        let fields = [("id", Value::Null), ("type", "function".into())];
+        let extra =
+            fields.into_iter().skip(id.is_none().into()).map(|(name, value)| (name.to_owned(), value)).collect();
+        Self { id, name: name.into(), arguments, arguments_text, extra, function_extra: JsonObject::new() }
+    }
+}
+
+impl From<Content> for Value {
+    fn from(content: Content) -> Self {
+        match content {
+            Content::Null => Self::Null,
+            Content::Text(text) => text.into(),
+            Content::Parts(parts) => parts.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
+        }
     }
 }
 
@@ -96,7 +159,7 @@ impl From<Message> for Value {
         let sent_as = REASONING_NAMES.into_iter().find(|name| extra.contains_key(*name)).unwrap_or(REASONING_NAMES[0]);
         let known = [
             ("role", Some(role.name().into())),
-            ("content", content.map(Value::from)),
+            ("content", Some(content.into())),
             ("tool_calls", (!tool_calls.is_empty()).then(|| tool_calls.into())),
             ("tool_call_id", tool_call_id),
             (sent_as, reasoning.map(Value::from)),
@@ -113,7 +176,7 @@ impl From<Message> for Value {
 }
 
 impl From<ToolCall> for Value {
-    fn from(ToolCall { id, name, arguments, extra, function_extra }: ToolCall) -> Self {
+    fn from(ToolCall { id, name, arguments, extra, function_extra, .. }: ToolCall) -> Self {
         let function = merged(function_extra, [("name", Some(name.into())), ("arguments", Some(arguments))]);
         merged(extra, [("id", id), ("function", Some(function.into()))]).into()
     }

@@ -1,85 +1,82 @@
 //! Chats: from a conversation to a prompt, and from the model's text back to a message.
 
 pub mod answer;
+mod conversation;
+mod effort;
 mod escape;
 mod files;
+pub mod format;
 mod history;
 mod json;
 mod message;
 mod python;
 mod template;
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
-use answer::{MARKERS, OutputFormat, Tags, Thinking, ToolCallFormat, Tools};
+use answer::OutputFormat;
+pub use conversation::{Conversation, Effort, Ending, Reasoning, ToolConfig};
+use effort::Efforts;
 pub use files::eos_tokens;
+use format::Format;
+use history::History;
 pub use history::call_id;
-pub use message::{Message, REASONING_NAMES, Role, ToolCall};
+pub use message::{Content, Message, REASONING_NAMES, Role, ToolCall};
 use serde_json::{Map, Value};
 pub use template::Compiled;
 
-use crate::json_size;
-
 pub type JsonObject = Map<String, Value>;
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Conversation {
-    pub messages: Vec<Message>,
-    pub ending: Ending,
-    /// More variables for the template.
-    pub variables: JsonObject,
-    pub tool_config: Option<ToolConfig>,
-}
-
-/// Where the prompt stops.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Ending {
-    /// After the opening of the assistant's turn.
-    NewTurn,
-    /// Inside the last message, which the model continues.
-    Open,
-    /// After the last message.
-    Closed,
-}
-
-impl Conversation {
-    /// About how many bytes it holds.
-    pub fn size(&self) -> usize {
-        let tools = self.tool_config.iter().flat_map(|config| &config.listed);
-        // The grammar has a copy of each tool's schema.
-        let tools: usize = tools.map(|tool| 2 * json_size::of_value(tool)).sum();
-        let prompt = self.tool_config.as_ref().and_then(|config| config.prompt.as_ref()).map_or(0, String::len);
-        self.messages.iter().map(Message::size).sum::<usize>() + json_size::of_object(&self.variables) + tools + prompt
-    }
-}
-
-/// The tools of a request.
-#[derive(Debug, Clone, PartialEq)]
-pub struct ToolConfig {
-    /// As the template gets them.
-    pub listed: Vec<Value>,
-    /// Goes after the user's last words.
-    pub prompt: Option<String>,
-    pub tools: Tools,
-}
 
 /// A model's templates, or for each the reason why it does not work.
 pub struct Template {
-    default: Result<Compiled, String>,
+    default: Result<Probed, String>,
     /// Some models keep a second one for conversations with tools.
-    for_tools: Option<Result<Compiled, String>>,
+    for_tools: Option<Result<Probed, String>>,
+    /// What the model writes without tools, and with them.
+    formats: [Arc<Format>; 2],
+}
+
+/// A template, and what probing it has shown.
+struct Probed {
+    template: Compiled,
+    format: Arc<Format>,
+    history: History,
+    efforts: Efforts,
 }
 
 impl Template {
-    /// Reads the files beside a `tokenizer.json`. `config` takes the place of `tokenizer_config.json`.
-    pub fn load(folder: &Path, config: Option<&Path>) -> Self {
+    /// Reads the files beside a `tokenizer.json`, whose added tokens are `added`. `config` takes the place of
+    /// `tokenizer_config.json`.
+    pub fn load(folder: &Path, config: Option<&Path>, added: &[&str]) -> Self {
         match files::read(folder, config) {
-            Err(fault) => Self { default: Err(fault), for_tools: None },
-            Ok(files::Sources { file, default, for_tools, special_tokens }) => {
-                let compile = |text: String| Compiled::new(&file, &text, special_tokens.clone());
-                Self { default: compile(default), for_tools: for_tools.map(compile) }
+            Err(fault) => Self { default: Err(fault), for_tools: None, formats: Default::default() },
+            Ok(files::Sources { file, default, for_tools, special_tokens, response_template }) => {
+                let probe = |text: String| {
+                    let template = Compiled::new(&file, &text, special_tokens.clone())?;
+                    let format = Arc::new(Format::detect(&template, &response_template, added));
+                    let (history, efforts) = (History::probe(&template, &format), Efforts::probe(&template));
+                    Ok(Probed { template, format, history, efforts })
+                };
+                let (default, for_tools) = (probe(default), for_tools.map(probe));
+                let usual = default.as_ref().map(|probed| probed.format.clone()).unwrap_or_default();
+                let with_tools = for_tools.iter().flatten().next().map_or(&usual, |probed| &probed.format).clone();
+                Self { default, for_tools, formats: [usual, with_tools] }
             }
         }
+    }
+
+    pub fn format(&self, has_tools: bool) -> &Arc<Format> {
+        &self.formats[usize::from(has_tools)]
+    }
+
+    /// The added tokens that an answer's parser may have to read.
+    pub fn format_tokens(&self) -> Vec<&str> {
+        self.formats.iter().flat_map(|format| format.tokens()).map(String::as_str).collect()
+    }
+
+    /// The tags that the model writes inside its turn.
+    fn markers(&self) -> Vec<&str> {
+        self.formats.iter().flat_map(|format| format.markers()).map(String::as_str).collect()
     }
 
     /// Why every chat will be refused.
@@ -92,7 +89,7 @@ impl Template {
         // A template may put the name of a role between bars.
         let has_bars = token.starts_with("<|") || token.starts_with("<｜");
         let is_tag = token.starts_with(['<', '[']) && token.ends_with(['>', ']']);
-        has_bars || MARKERS.contains(&token) || is_tag && self.sources().any(|source| source.contains(token))
+        has_bars || self.markers().contains(&token) || is_tag && self.sources().any(|source| source.contains(token))
     }
 
     /// What the templates spell between angle brackets, such as `<tools>`.
@@ -103,88 +100,35 @@ impl Template {
     }
 
     fn sources(&self) -> impl Iterator<Item = &str> {
-        [Some(&self.default), self.for_tools.as_ref()].into_iter().flatten().flatten().map(|template| &*template.source)
+        [Some(&self.default), self.for_tools.as_ref()].into_iter().flatten().flatten().map(|it| &*it.template.source)
     }
 
     pub fn bos_token(&self) -> Option<&str> {
-        self.default.as_ref().ok()?.writes("bos_token")
+        self.default.as_ref().ok()?.template.writes("bos_token")
     }
 
     /// The prompt, with all the special tokens that it needs, and the shape of its answer. Slow on a long chat.
-    ///
-    /// `is_token` tells of a model that thinks although its template does not show it.
-    fn render(&self, chat: Conversation, is_token: impl Fn(&str) -> bool) -> Result<(String, OutputFormat), String> {
-        let Conversation { mut messages, ending, mut variables, tool_config } = chat;
-        let template = self.for_tools.as_ref().filter(|_| tool_config.is_some()).unwrap_or(&self.default).as_ref()?;
-        let format = ToolCallFormat::of_template(&template.source);
-        if matches!(format, ToolCallFormat::Mistral | ToolCallFormat::MistralArgs) {
-            messages.iter_mut().for_each(history::shorten_ids);
-        }
+    fn render(&self, chat: Conversation) -> Result<(String, OutputFormat), String> {
+        let Conversation { mut messages, ending, mut variables, tool_config, reasoning } = chat;
+        let probed = self.for_tools.as_ref().filter(|_| tool_config.is_some()).unwrap_or(&self.default).as_ref()?;
+        let Probed { template, format, history, efforts } = probed;
         if variables.get("documents").and_then(Value::as_array).is_some_and(|all| !all.is_empty())
             && !template.reads("documents")
         {
             return Err("the chat template does not read `documents`. Put them into a message".to_owned());
         }
-        // DeepSeek's and Granite's name for it.
-        if let Some(thinks) = variables.get("enable_thinking").filter(|_| !template.reads("enable_thinking")).cloned() {
-            variables.entry("thinking").or_insert(thinks);
-        }
-        variables.insert("add_generation_prompt".to_owned(), (ending == Ending::NewTurn).into());
-        let knows_tools = template.reads("tools");
-        if !knows_tools && !template.source.contains("tool_calls") {
-            messages = history::spell_out_calls(messages);
-        }
-        let calls = tool_config.map(|ToolConfig { listed, prompt, mut tools }| {
+        efforts.apply(reasoning, template, &mut variables);
+        let with_prompt = |ToolConfig { listed, prompt, tools }| {
             if let Some((message, prompt)) = messages.iter_mut().rfind(|message| message.role == Role::User).zip(prompt)
             {
                 message.append("\n\n", &prompt);
             }
-            if !knows_tools {
-                history::describe_tools(&mut messages, &listed);
-            }
-            if ToolCallFormat::has_xml_arguments(&template.source) {
-                tools.callable.iter_mut().for_each(|tool| tool.strict = true);
-            }
-            variables.insert("tools".to_owned(), listed.into());
-            // Llama 3's template would refuse the conversation that follows several calls.
-            tools.parallel &= !template.source.contains("single tool-call");
-            (if knows_tools { format } else { ToolCallFormat::Plain }, tools)
-        });
-        let last = messages.last().filter(|_| ending == Ending::Open);
-        let begun = last.map(|last| last.text().to_owned());
-        let prompt = template.render(messages, variables, begun.as_deref())?;
-        let is_used = |tag: &str| template.source.contains(tag) || is_token(tag) || prompt.trim_end().ends_with(tag);
-        let tags = Tags::ALL.into_iter().find(|tags| is_used(tags.open) || is_used(tags.close));
-        let thinking = tags.and_then(|tags| Thinking::after(tags, &prompt, begun.as_deref().unwrap_or_default()));
-        Ok((prompt, OutputFormat { thinking, calls }))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::{
-        answer::{Choice, Tool},
-        *,
-    };
-
-    #[test]
-    fn a_model_that_writes_xml_between_hermes_tags_is_held_to_json_and_the_schema() {
-        for (how, strict) in [("<tool_call>", false), ("<tool_call><function=", true), ("<tool_call><arg_key>", true)] {
-            let source = format!("{{{{ tools | length }}}} {how}");
-            let template = Template { default: Compiled::new("file", &source, JsonObject::new()), for_tools: None };
-            let callable = vec![Tool { name: "f".to_owned(), parameters: json!({}), strict: false }];
-            let tools = Tools { callable, choice: Choice::Auto, parallel: true };
-            let tool_config = Some(ToolConfig { listed: vec![json!({})], prompt: None, tools });
-            let messages = Vec::new();
-            let chat = Conversation { messages, ending: Ending::NewTurn, variables: JsonObject::new(), tool_config };
-            let (prompt, shape) = template.render(chat, |_| false).unwrap();
-            let (format, tools) = shape.calls.unwrap();
-            assert_eq!(
-                (prompt, format, tools.callable[0].strict),
-                (format!("1 {how}"), ToolCallFormat::Hermes, strict)
-            );
-        }
+            (listed, tools)
+        };
+        let (listed, tools) = tool_config.map(with_prompt).unzip();
+        let begun = messages.last().filter(|_| ending == Ending::Open).map(Message::text);
+        let prompt = history.render(template, format, &messages, listed.as_deref(), &variables, ending)?;
+        let output = OutputFormat::new(format, &prompt, begun.as_deref().unwrap_or_default(), tools, reasoning.budget);
+        Ok((prompt, output))
     }
 }

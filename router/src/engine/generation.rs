@@ -31,6 +31,19 @@ pub struct Output {
     pub parts: Vec<Part>,
     /// Set with the last token.
     pub finish: Option<FinishReason>,
+    /// The stop string that has ended it.
+    pub stop: Option<String>,
+}
+
+/// A sequence's tokens so far.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    /// Those of the prompt that the prefix cache had. It is known from the first token on.
+    pub cached: usize,
+    pub generated: usize,
+    /// Those generated that are thinking.
+    pub reasoning: usize,
 }
 
 impl Output {
@@ -64,7 +77,9 @@ pub struct Generation {
     permit: Option<(JobHandle, Permit)>,
     prompt: Option<Tokens>,
     detokenizer: Detokenizer,
+    cached: usize,
     generated: u32,
+    reasoning: u32,
     logprob_sum: f64,
     started: Option<Instant>,
     /// When the last token came, and its part of the wait for it.
@@ -80,7 +95,18 @@ impl Generation {
     ) -> Self {
         METRICS.requests.inc();
         let (permit, prompt) = (Some(permit), Some(prompt));
-        Self { accepted, permit, prompt, detokenizer, generated: 0, logprob_sum: 0.0, started: None, last_token: None }
+        Self {
+            accepted,
+            permit,
+            prompt,
+            detokenizer,
+            cached: 0,
+            generated: 0,
+            reasoning: 0,
+            logprob_sum: 0.0,
+            started: None,
+            last_token: None,
+        }
     }
 
     /// The next token. After one with a `finish`, or after an error, there is no more.
@@ -117,6 +143,11 @@ impl Generation {
 
     pub fn generated_tokens(&self) -> u32 {
         self.generated
+    }
+
+    pub fn usage(&self) -> Usage {
+        let (generated, reasoning) = (self.generated as usize, self.reasoning as usize);
+        Usage { prompt: self.accepted.prompt_length, cached: self.cached, generated, reasoning }
     }
 
     pub fn mean_logprob(&self) -> f64 {
@@ -156,6 +187,7 @@ impl Generation {
             self.started = update.started;
             match update.event {
                 Event::PromptScores(scores) => self.keep_prompt_scores(scores),
+                Event::CacheHit(tokens) => self.cached = tokens,
                 Event::Token { sampled, finish } => break (sampled, finish, update.at, update.burst),
                 Event::Failed(message) => return Err(self.fail(Error::Generation(message))),
             }
@@ -172,6 +204,7 @@ impl Generation {
             self.generated += 1;
             self.logprob_sum += f64::from(sampled.score.logprob);
             let delta = self.detokenizer.push(sampled.id, finish);
+            self.reasoning += u32::from(delta.is_reasoning);
             delta.parts.into_iter().for_each(|part| part.append_to(parts));
             if let Some(tokens) = tokens {
                 tokens.ids.push(sampled.id);
@@ -200,7 +233,15 @@ impl Generation {
     }
 
     fn output(&mut self, tokens: Tokens, parts: Vec<Part>, finish: Option<FinishReason>) -> Output {
-        Output { prompt: mem::take(&mut self.prompt).map(Scores::new), tokens: Scores::new(tokens), parts, finish }
+        let stop = self.detokenizer.stops.found().filter(|_| finish == Some(FinishReason::StopSequence));
+        let stop = stop.map(String::from);
+        Output {
+            prompt: mem::take(&mut self.prompt).map(Scores::new),
+            tokens: Scores::new(tokens),
+            parts,
+            finish,
+            stop,
+        }
     }
 
     fn fail(&mut self, error: Error) -> Error {
