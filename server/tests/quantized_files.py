@@ -59,7 +59,10 @@ def gptq(bits=4, group=32, *, sym=False, act_order=False, version=1, bias=False)
         outputs, inputs = weight.shape
         groups = (torch.randperm(inputs) if act_order else torch.arange(inputs)) // (group if group > 0 else inputs)
         codes, zeros, scales = _random_integers(bits, inputs, int(groups.max()) + 1, outputs, sym)
-        tensors = {".qweight": _words(codes.T, bits).T, ".qzeros": _words(zeros - int(version == 1), bits)}
+        less = torch.full_like(zeros, int(version == 1))
+        # As GPTQModel does. Where no code crosses a word, it subtracts whole words, and so a zero borrows.
+        stored = _words(zeros - less, bits) if 32 % bits else _words(zeros, bits) - _words(less, bits)
+        tensors = {".qweight": _words(codes.T, bits).T, ".qzeros": stored}
         tensors |= {".scales": scales, ".g_idx": groups.int()} | ({".bias": torch.zeros(outputs)} if bias else {})
         return tensors, ((codes - zeros[groups]) * scales[groups].float()).T
 

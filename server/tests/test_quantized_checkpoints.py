@@ -97,6 +97,7 @@ CASES = {
         GPTQ | {"bits": 8, "group_size": -1, "desc_act": True},
         {PROJECTIONS: gptq(8, -1)},
     ),
+    "symmetric gptq v2 that calls itself v1": ("llama", GPTQ | {"sym": True}, {PROJECTIONS: gptq(sym=True, version=2)}),
     "gptq by layer": (
         "llama",
         GPTQ | {"sym": True, "dynamic": DYNAMIC},
@@ -289,6 +290,13 @@ def test_the_settings_as_transformers_writes_them(saved, copy_of):
     assert [one.group_size for one in formats.stored_schemes(config)] == [128]
 
 
+def test_the_first_releases_of_compressed_tensors_name_their_field_otherwise(tmp_path):
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"a": scheme(4, 32)}}
+    older, newer = (Config(tmp_path / "c", {f"{name}_config": settings}) for name in ("compression", "quantization"))
+    assert formats.stored_schemes(older) == formats.stored_schemes(newer) != []
+    assert formats.stored_format(Config(tmp_path / "c", {"compression_config": {"ratio": 2}})) is None
+
+
 @pytest.mark.parametrize("junk", [None, True, -1, 0.5, 1 << 70, "", "x", [], [[]], {}, {"self": {"self": 1}}], ids=str)
 def test_no_value_of_a_setting_ends_in_a_traceback(junk):
     def changed(fields):
@@ -411,7 +419,7 @@ def edit_tensors(folder, changes):
         ("gptq", f"{KEY}.bias", torch.ones(80), "is not zero"),
         (QUICK[0], f"{KEY}.g_idx", None, "asks for"),
         (QUICK[0], f"{KEY}.g_idx", -torch.ones(96).int(), "does not put 64 inputs"),
-        (QUICK[0], f"{KEY}.qzeros", torch.ones(2, 10).int(), "`sym` or `checkpoint_format` is wrong"),
+        (QUICK[0], f"{KEY}.qzeros", torch.ones(2, 10).int(), "so `sym` must be false"),
         ("awq", f"{KEY}.scales", torch.ones(3, 80).int(), "is int32"),
         ("nf4", STATE, files.as_bytes("{"), "is not the JSON object"),
         ("nf4", STATE, files.as_bytes('{"shape": [96, 80]}'), "has the shape [96, 80], where [80, 96]"),

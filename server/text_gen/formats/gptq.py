@@ -76,11 +76,14 @@ class Gptq(Grouped):
     def _zero_points(self, linear: Linear, tensors: Tensors, groups: range, outputs: range) -> NDArray[Any]:
         name, bits = f"{linear.name}.qzeros", self.form.bits
         words = tensors[name].read(groups, packing.words_of(packing.aligned(outputs), bits))
-        # In the first version, a zero point of 0 wraps around.
-        values: NDArray[Any] = (packing.unpacked(words, outputs, bits) + self.zero_offset) & ((1 << bits) - 1)
-        if not self.form.zero_points and (values != self.form.zero).any():
-            fault = f"has zero points other than {self.form.zero}, so `sym` or `checkpoint_format` is wrong"
-            raise damaged(name, fault, _CORRECT)
+        largest, offset = (1 << bits) - 1, self.zero_offset if self.form.zero_points else 0
+        if 32 % bits == 0:
+            # GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from the next one.
+            words, offset = words.view(np.uint32) + np.uint32(offset * 0xFFFFFFFF // largest), 0
+        values: NDArray[Any] = (packing.unpacked(words, outputs, bits) + offset) & largest
+        # Some symmetric checkpoints name the wrong version, which servers that skip this tensor never notice.
+        if not self.form.zero_points and not any((values == self.form.zero - less).all() for less in (0, 1)):
+            raise damaged(name, f"has zero points other than {self.form.zero}, so `sym` must be false", _CORRECT)
         return values.T
 
     def _indices(self, linear: Linear, tensors: Tensors) -> NDArray[np.int32] | None:

@@ -10,6 +10,7 @@ from text_gen.checkpoint.wrappers import text_section
 from text_gen.errors import Failure
 
 FIELD = "quantization_config"
+_OLDER_FIELD = "compression_config"
 _TELLING_FIELDS = {"quant_algo": "modelopt", "load_in_8bit": "bitsandbytes", "load_in_4bit": "bitsandbytes"}
 OTHER_VERSION = "Give the model that it was quantized from, or a version in a format from docs/quantization.md"
 
@@ -23,6 +24,9 @@ def find(config: Config) -> Config | None:
         # Some releases leave the method out.
         implied = (method for name, method in _TELLING_FIELDS.items() if name in settings.fields)
         return settings.with_fallbacks(quant_method=next(implied, None))
+    older = config.fields.get(_OLDER_FIELD)
+    if isinstance(older, dict) and older.get("quant_method") == "compressed-tensors":
+        return config.within(_OLDER_FIELD)
     # The tools' older releases keep their settings in a file of their own.
     for name, method in ((MODELOPT_CONFIG, "modelopt"), (GPTQ_CONFIG, "gptq"), (AWQ_CONFIG, "awq")):
         if (path := config.path.with_name(name)).exists():
