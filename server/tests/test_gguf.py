@@ -179,3 +179,13 @@ def test_scaling_and_sampling_come_from_the_metadata(tmp_path, caplog):
     text = (unpack(path, tmp_path).folder / "generation_config.json").read_text()
     assert text == '{"eos_token_id": [0], "temperature": 0.6, "top_k": 20}'
     assert "not applied: `general.sampling.mirostat`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "field"),
+    [("olmo2", "attn_factor", "attention_factor"), ("llama", "yarn_log_multiplier", "mscale_all_dim")],
+)
+def test_the_keys_for_yarn_that_only_some_converters_write(tmp_path, architecture, key, field):
+    yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, f"rope.scaling.{key}": 1.25}
+    path = write(tmp_path / "m.gguf", {"token_embd.weight": ((VOCABULARY, 256), "F16")}, LLAMA | yarn, architecture)
+    assert unpack(path, tmp_path).model.config["rope_parameters"][field] == 1.25

@@ -50,6 +50,8 @@ def split(tmp_path_factory):
         (PUBLISHED, "q8_0", ["m-Q8_0.gguf"]),
         (PUBLISHED, "bf16", PUBLISHED[:2]),
         (PUBLISHED, "m-IQ4_XS.gguf", ["m-IQ4_XS.gguf"]),
+        (["m_bf16.gguf", "m_q4_0-it.gguf"], "Q4_0", ["m_q4_0-it.gguf"]),
+        (["m_f16.gguf", "m_q4_k_m.gguf"], None, ["m_q4_k_m.gguf"]),
         (PUBLISHED[4:7], None, ["m-Q8_0.gguf"]),
         (PUBLISHED[4:6], None, ["m-IQ4_XS.gguf"]),
     ],

@@ -66,6 +66,7 @@ def test_added_tokens_stay_whole_and_fillers_are_no_tokens(tmp_path):
         ({"</s>": NORMAL, "<|im_end|>": CONTROL}, {}, ["<|im_end|>"]),
         ({"</s>": USER_DEFINED, "<end_of_turn>": USER_DEFINED}, {}, ["<end_of_turn>"]),
         ({"<|end|>": CONTROL, "<|return|>": CONTROL, "<|call|>": CONTROL}, {}, ["<|return|>", "<|call|>"]),
+        ({"<|end|>": CONTROL, "<|return|>": CONTROL}, {"eom_token_id": 257}, ["<|return|>"]),
         ({"<|end|>": CONTROL}, {"eos_token_id": 2**32 - 1}, ["<|end|>"]),
         ({"<a>": NORMAL, "<b>": CONTROL}, {"eot_token_id": 258, "eom_token_id": 257}, ["<b>", "<a>"]),
     ],

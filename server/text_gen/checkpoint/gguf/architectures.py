@@ -13,6 +13,8 @@ Description = tuple[str, Fields, Layout]
 def _llama(file: Settings) -> Description:
     """Mistral, Mixtral and many others are converted to it too."""
     fields = file.llama()
+    if weight := file.number("rope.scaling.yarn_log_multiplier", 0):
+        fields["rope_parameters"] |= {"mscale": 1.0, "mscale_all_dim": weight}
     if file.expert_count():
         fields |= file.experts("num_local_experts", "intermediate_size")
         return "mixtral", fields | {"sliding_window": file.window()}, layouts.LLAMA
@@ -25,8 +27,6 @@ def _llama(file: Settings) -> Description:
 def _mistral3(file: Settings) -> Description:
     model_type, fields, layout = _llama(file)
     rope = fields["rope_parameters"]
-    if weight := file.number("rope.scaling.yarn_log_multiplier", 0):
-        rope |= {"mscale": 1.0, "mscale_all_dim": weight}
     if model_type != "mixtral" and (beta := file.number("attention.temperature_scale", 0)):
         trained = file.count("rope.scaling.original_context_length", file.context)
         rope |= {"llama_4_scaling_beta": beta, "original_max_position_embeddings": trained}
@@ -182,6 +182,9 @@ def _gpt_oss(file: Settings) -> Description:
 
 def _olmo(file: Settings) -> Description:
     fields, layers = file.llama(), file.sliding_layers(4)
+    # The converter of OLMo 3's first files wrote transformers' `attention_factor` under this key.
+    if fields["rope_parameters"]["rope_type"] == "yarn" and (amplitude := file.number("rope.scaling.attn_factor", 0)):
+        fields["rope_parameters"].setdefault("attention_factor", amplitude)
     if not file.window():
         return "olmo2", fields, layouts.OLMO
     return "olmo3", file.with_sliding_rope(fields | layers, fields["rope_parameters"]["rope_theta"]), layouts.OLMO

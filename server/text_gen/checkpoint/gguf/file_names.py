@@ -31,7 +31,7 @@ def choose(model: str, names: Collection[str], wanted_type: str | None, *, has_d
     """The files of one model. `wanted_type` is a part of their name, in any case."""
     found = models(names)
     for tag in [wanted_type] if wanted_type else _DEFAULT_TYPES * has_default:
-        if matches := [name for name in found if re.search(rf"(^|[-./]){re.escape(tag)}([-./]|$)", name, re.I)]:
+        if matches := [name for name in found if re.search(rf"(^|[-./_]){re.escape(tag)}([-./]|$)", name, re.I)]:
             # So Q4_K_M does not mean UD-Q4_K_M, if there are both.
             return split_set(min(matches, key=lambda name: _type_of(name).upper() != tag.upper()))
     if found and not wanted_type and (has_default or len(found) == 1):

@@ -41,9 +41,8 @@ class Vocabulary(Metadata):
         added = {self.tokens[id_]: id_ for id_ in self.of_type(USER_DEFINED) if self.tokens[id_] != "</s>"}
         added |= {self.tokens[id_]: id_ for id_ in self.of_type(CONTROL)}
         # Where a turn has several messages, as with gpt-oss, this ends only one of them.
-        if "<|return|>" in added or "<|flush|>" in added:
-            added.pop("<|end|>", None)
-        stated = [id_ for id_ in map(self.id_of, ("eos", "eot", "eom")) if id_ is not None]
+        message_end = added.pop("<|end|>", None) if "<|return|>" in added or "<|flush|>" in added else None
+        stated = [id_ for id_ in map(self.id_of, ("eos", "eot", "eom")) if id_ is not None and id_ != message_end]
         return list(dict.fromkeys(stated + sorted(id_ for text, id_ in added.items() if text in _END_TEXTS)))
 
     def added(self) -> dict[int, bool]:
