@@ -81,14 +81,11 @@ impl Scanner {
         let (structure, depth) = (if was_in_string { b'"' } else { byte }, self.open.len());
         let ends_item = matches!(structure, b',' | b']');
         for (level, container) in self.open.iter_mut().enumerate() {
-            match &mut container.unique {
-                Some(items) if ends_item && level + 1 == depth => {
-                    if !items.finish() {
-                        return false;
-                    }
-                }
-                Some(items) => items.current.push(byte),
-                None => {}
+            let Some(items) = &mut container.unique else { continue };
+            if !ends_item || level + 1 != depth {
+                items.current.push(byte);
+            } else if !items.finish() {
+                return false;
             }
         }
         match (structure, self.open.last_mut()) {

@@ -114,7 +114,7 @@ impl Tools {
         let choice = match (choice.as_str(), choice["tools"].as_array()) {
             (Some("auto" | "none" | "required"), _) => choice.clone(),
             (_, Some(allowed)) if choice["type"] == "allowed_tools" => {
-                let tools: Vec<_> = allowed.iter().map(|tool| chosen(tool)).collect::<Result<_, _>>()?;
+                let tools: Vec<_> = allowed.iter().map(chosen).collect::<Result<_, _>>()?;
                 json!({"type": "allowed_tools", "allowed_tools": {"mode": choice["mode"], "tools": tools}})
             }
             _ => chosen(choice)?,
