@@ -19,7 +19,8 @@ from text_gen.sampling.types import Fault, Ids, SampleRequest, Tokenization
 
 _FAULTS: dict[Fault, str] = {
     "not_finite": "the model produced non-finite values (NaN or infinity), which is what an overflow of float16 does; "
-    "restart with another --dtype, such as float32",
+    "restart with another --dtype, such as float32. If that does not help, the weights are damaged; download them "
+    "again",
     "nothing_allowed": "the request's constraints allow no next token, since its grammar, `allowed_token_ids`, "
     "`bad_words` and minimum length together bar every one; loosen whichever of them it has",
 }
