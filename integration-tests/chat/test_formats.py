@@ -131,10 +131,14 @@ def model(request, tmp_path_factory):
         "#json": f'{kind.thought}{kind.before_words}{{"sum": 4}}',
         # The end of a turn with calls is no end-of-sequence token here, and the model would go on.
         "#call": kind.thought + kind.call + (kind.end_of_call and f"{kind.end_of_call}and on"),
+        "#other": kind.thought + kind.call.replace("weather", "browser") + kind.end_of_call,
+        "#paths": kind.thought + kind.call.replace("days:2", "days:{src/a+b.rs:2}") + kind.end_of_call,
         "#twice": kind.thought + kind.call * 2 + kind.end_of_call,
     }
     special = ["<|start|>", *kind.special]
-    folder = save_scripted(tmp_path_factory.mktemp("format"), kind.template, scripts, special=special, eos=kind.eos)
+    unusable = {"fields": {"tool_calls": {"open": "<do>", "close": "</do>", "content": "kv-lines"}}}
+    folder = tmp_path_factory.mktemp("format")
+    save_scripted(folder, kind.template, scripts, special=special, eos=kind.eos, response_template=unusable)
     with Server(model=folder) as server:
         server.kind = kind
         server.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key="-")
@@ -172,6 +176,7 @@ def arguments_of(choice):
 
 def test_the_log_says_what_was_found(model):
     assert "The model writes tool calls as" in model.log and "Its thinking is between" in model.log
+    assert model.log.count("Passing over") == model.log.count("Passing over `tool_calls`") == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"tools": tool()}], ids=["no tools", "tools"])
@@ -197,6 +202,16 @@ def test_a_call_in_the_models_own_format_is_a_call(model, options):
     choice, _ = ask(model, "#call", **options)
     assert (choice.message.reasoning_content, choice.message.content) == (THOUGHT, None)
     assert (arguments_of(choice), choice.finish_reason) == ([ARGUMENTS], "tool_calls")
+
+
+def test_a_call_of_a_tool_that_was_not_given_does_not_leak_into_the_words(model):
+    choice, _ = ask(model, "#other", tools=tool(), parallel_tool_calls=False, max_tokens=150)
+    assert (choice.message.content, choice.message.tool_calls[0].function.name) == (None, "weather")
+
+
+def test_a_bare_key_may_be_a_path(model):
+    days = {"src/a+b.rs": 2} if "days:2" in model.kind.call else 2
+    assert arguments_of(ask(model, "#paths", tools=tool(days={}))[0]) == [ARGUMENTS | {"days": days}]
 
 
 def test_there_are_several_calls_only_if_allowed(model):

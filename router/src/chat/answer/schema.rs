@@ -90,15 +90,25 @@ impl Types {
 
     /// Follows references and combinations, and asks `own` about each schema on the way.
     fn combined(schema: &Value, root: &Value, fuel: &mut usize, own: &dyn Fn(&Value, &mut usize) -> Self) -> Self {
-        let Some(left) = fuel.checked_sub(1) else { return Self::ALL };
-        *fuel = left;
+        // Many arguments can refer to one schema, so its long lists and references cost fuel too.
+        let listed = constants(schema).map(<[_]>::len).filter(|&count| count <= FUEL).unwrap_or(0);
+        let length = listed + members(schema, "type").len() + schema["$ref"].as_str().map_or(0, |path| path.len() / 8);
+        *fuel = fuel.saturating_sub(1 + length / 16);
+        if *fuel == 0 {
+            return Self::ALL;
+        }
         let mut types = own(schema, fuel).0;
-        for part in target(schema, root).into_iter().chain(members(schema, "allOf")).take(FUEL) {
+        for part in target(schema, root).into_iter().chain(members(schema, "allOf")) {
             types &= Self::combined(part, root, fuel, own).0;
+            if *fuel == 0 {
+                break;
+            }
         }
         for options in ["anyOf", "oneOf"].map(|keyword| members(schema, keyword)) {
             if (1..FUEL).contains(&options.len()) {
-                types &= options.iter().fold(0, |all, option| all | Self::combined(option, root, fuel, own).0);
+                let add =
+                    |all, option| Some(all | Self::combined(option, root, fuel, own).0).filter(|&it| it != Self::ALL.0);
+                types &= options.iter().try_fold(0, add).unwrap_or(Self::ALL.0);
             }
         }
         Self(types)

@@ -74,6 +74,12 @@ impl Format {
         let in_source = |marker: &str| template.source.contains(marker);
         let in_files = |marker: &str| in_source(marker) || added.contains(&marker);
         let (mut format, probe) = (Self::default(), Probe::new(template));
+        for field in response_template::unusable(described) {
+            tracing::warn!(
+                "Passing over `{field}` in the model's `response_template`: it is written in a way that text-gen cannot \
+                 read, such as with `kv-lines` or look-arounds. Check that the format in the log is the model's"
+            );
+        }
         format.thinking = response_template::thinking(described)
             .or_else(|| probe.as_ref()?.thinking())
             .or_else(|| known::thinking(&in_source))

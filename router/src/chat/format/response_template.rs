@@ -20,6 +20,13 @@ pub fn answer(template: &Value) -> Option<Tags> {
     tags(&template["fields"]["content"])
 }
 
+/// The fields for thinking and calls that it has, but that cannot be used.
+pub fn unusable(template: &Value) -> Vec<&'static str> {
+    let thoughts = REASONING_NAMES.into_iter().filter(|_| thinking(template).is_none());
+    let names = thoughts.chain(calls(template).is_none().then_some("tool_calls"));
+    names.filter(|name| !template["fields"][name].is_null()).collect()
+}
+
 fn tags(field: &Value) -> Option<Tags> {
     let tags = Tags::new(&anchor(field, "open")?, &anchor(field, "close")?);
     (!tags.open.is_never() && !tags.close.is_never()).then_some(tags)

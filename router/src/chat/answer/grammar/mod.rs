@@ -122,8 +122,14 @@ impl Builder<'_> {
     /// Free text, which does not begin like a thought or like one of the calls in `first`.
     fn words(&mut self, first: &Pattern, calls: &Calls, next_message: &str) -> Vec<String> {
         let format = &self.output.format;
-        let mut starts = self.output.thought_opening();
-        if !self.groups.is_empty() {
+        let (mut starts, opening) = (self.output.thought_opening(), self.output.answer_opening());
+        let headers = by_trigger(first).iter().fold(Pattern::default(), |all, (trigger, _)| all.or(trigger));
+        let mut leads = Vec::new();
+        if format.has_channels && !opening.is_never() && !headers.forms.iter().any(Vec::is_empty) {
+            // Only their own header may precede words, or a call of a tool that was not given would pass for them.
+            starts = starts.or(&headers).or(&opening);
+            leads.push(format!("{ANY_SPACE} {}", self.rules.marker(&opening, WIDE_SPACE)));
+        } else if !self.groups.is_empty() {
             // A name alone is also how words can begin.
             let is_open_ended = |form: &[Piece]| form.last() == Some(&Piece::Name);
             let open_ended = first.filtered(is_open_ended).then_spaced(&format.calls.arguments.opening());
@@ -139,9 +145,12 @@ impl Builder<'_> {
         if !format.answer.close.is_never() {
             endings.push((self.rules.marker(&format.answer.close, WIDE_SPACE), next_message.to_owned()));
         }
-        let mut options = vec![self.rules.terminal(format!("{TEXT} {unlike}"))];
-        for (ending, rest) in endings {
-            options.push(format!("{} {rest}", self.rules.lazy(format!("({TEXT} {ending}) {unlike}"))));
+        let mut options = Vec::new();
+        for (lead, unlike) in leads.into_iter().map(|lead| (lead, String::new())).chain([(String::new(), unlike)]) {
+            options.push(self.rules.terminal(format!("{lead} {TEXT} {unlike}")));
+            for (ending, rest) in &endings {
+                options.push(format!("{} {rest}", self.rules.lazy(format!("({lead} {TEXT} {ending}) {unlike}"))));
+            }
         }
         options
     }

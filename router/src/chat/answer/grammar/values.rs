@@ -18,6 +18,8 @@ use crate::{
 
 pub const NUMBER: &str = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?/";
 const BARE_KEY: &str = r"/[\w$@.-]([\w$@. -]{0,100}[\w$@.-])?/";
+/// Where no schema lists the keys, they are often paths, and templates write those bare too.
+const ANY_BARE_KEY: &str = r#"/[^\s,:=\[\]{}()"'<]([^\n,:=\]})<]{0,200}[^\s,:=\]})<])?/"#;
 /// Between single quotes, the parser takes one that a letter follows for an apostrophe.
 const QUOTED: &str = r#"/"([^"\\]|\\(?s:.))*"|'([^'\\]|\\(?s:.)|' ?[a-zA-Z])*'/"#;
 /// In an argument of a call in Python, only a comma or the call's end shows that a single quote was the last.
@@ -211,7 +213,7 @@ pub fn any_literal(rules: &mut Rules, delimiter: Option<&str>) -> String {
         strings.extend(delimiter.map(literal).map(|quote| rules.lazy(format!("{quote} {TEXT} {quote}"))));
         let scalar = rules.terminal(format!("{NUMBER} | {} | {}", keywords("boolean"), keywords("null")));
         let (string, colon) = (either(strings), rules.terminal(format!("\":\" {SPACE}")));
-        let pair = format!("({string} | {}) {colon} {value}", rules.terminal(BARE_KEY.to_owned()));
+        let pair = format!("({string} | {}) {colon} {value}", rules.terminal(ANY_BARE_KEY.to_owned()));
         let [list, object] = [(["[", "]"], &value), (["{", "}"], &pair)].map(|(brackets, item)| {
             let [open, comma, close] = punctuation(rules, brackets);
             format!("{open} ({item} ({comma} {item})*)? {close}")

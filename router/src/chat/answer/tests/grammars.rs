@@ -115,6 +115,17 @@ fn many_references_to_a_large_schema_are_refused_before_they_are_all_written() {
 }
 
 #[test]
+fn many_references_to_long_lists_of_types_are_not_followed_to_the_end() {
+    let properties: JsonObject = (0..2000).map(|it| (format!("p{it}"), json!({"$ref": "#/$defs/any"}))).collect();
+    let any = json!({"anyOf": vec![json!({"$ref": "#/$defs/long"}); 250]});
+    let parameters = json!({"properties": properties, "$defs": {"any": any, "long": {"type": vec!["string"; 50_000]}}});
+    let output = named("padded XML").output(one_tool(parameters, Choice::Auto, false));
+    let call = [("f", json!({"p7": "Oslo"}))];
+    assert!(accepts(&output, None, &written(&output, &call)));
+    assert_eq!(calls_of(&parse(&output, &written(&output, &call))), call);
+}
+
+#[test]
 fn only_a_strict_tool_is_refused_for_its_schema() {
     let unique = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
     for parameters in
