@@ -186,6 +186,24 @@ def test_blocks_add_and_remove_tools_and_a_text_document_is_read(agent):
     same_prompt(agent, PATH, body, messages=[user("Notes\n\nIt rains.")], tools=[chat_tool("new")], think=False)
 
 
+def test_a_result_keeps_the_text_of_its_documents_and_search_results(agent):
+    found = [
+        {"type": "document", "title": "Notes", "source": {"type": "text", "data": "It rains."}},
+        {"type": "search_result", "title": "Oslo", "source": "almanac", "content": [text("Cold."), text("Wet.")]},
+    ]
+    body = {"messages": [user([{"type": "tool_result", "tool_use_id": "a", "content": found}])]}
+    said = "Notes\n\nIt rains.\n\nOslo\n\nalmanac\n\nCold.\n\nWet."
+    same_prompt(agent, PATH, body, messages=[{"role": "tool", "tool_call_id": "a", "content": said}], think=False)
+
+
+@pytest.mark.parametrize("kind", ["dict", "OBJECT", ["object", "null"]], ids=str)
+def test_the_type_of_a_tools_schema_may_have_another_spelling(client, kind):
+    tools = [WEATHER | {"input_schema": CITY | {"type": kind}}]
+    assert create(client, user("#weather"), tools=tools, tool_choice={"type": "any"}).content[-1].input == {
+        "city": "Oslo"
+    }
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

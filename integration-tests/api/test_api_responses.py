@@ -275,10 +275,8 @@ def test_a_request_as_codex_sends_it(agent):
         ({"max_output_tokens": 0}, "`max_output_tokens` must be at least 1"),
         ({"max_tokens": 5}, "Use `max_output_tokens`"),
         ({"text": {"format": {"type": "xml"}}}, "`text.format`"),
-        ({"text": {"verbosity": "low"}}, "`text.verbosity` is not supported"),
         ({"reasoning": {"effort": "much"}}, "`reasoning`"),
         ({"background": True}, "`background` is not supported"),
-        ({"truncation": "auto"}, "`truncation` is not supported"),
         ({"conversation": "conv_1"}, "Use `previous_response_id`"),
         ({"prompt": {"id": "pmpt_1"}}, "`prompt` is not supported"),
         ({"top_logprobs": 2}, "`top_logprobs` asks for logprobs"),
@@ -289,3 +287,10 @@ def test_a_request_as_codex_sends_it(agent):
 def test_what_cannot_be_honoured_is_refused_by_name(agent, fields, cause):
     response = agent.client.post(PATH, json={"input": "Hi.", "stream": True} | fields)
     assert response.status_code == 400 and cause in response.json()["error"]["message"], response.text
+
+
+def test_hints_are_accepted_and_no_input_is_dropped(agent):
+    hints = {"text": {"verbosity": "low"}, "truncation": "auto"}
+    same_prompt(agent, PATH, {"input": "Hi."} | hints, messages=[user("Hi.")], verbosity="low")
+    response = agent.client.post(PATH, json={"input": "x" * 5000} | hints)
+    assert response.json()["error"]["code"] == "context_length_exceeded"

@@ -123,6 +123,12 @@ def test_ids_that_are_replaced_still_pair_a_result_with_its_call(templates):
     assert first != second and f"{second} Zqresult2" in prompt and f"{first} Zqresult1" in prompt
 
 
+def test_an_id_that_spells_a_name_by_chance_does_not_stand_for_it(tmp_path):
+    source = SOURCES["names_in_ids"].replace("{{ ' of ' + m.name if m.role == 'tool' }}", "")
+    history = [ASK, calling(call(1, name="ls", id="a1ls7Bc2d")), result(1, tool_call_id="a1ls7Bc2d")]
+    assert "functions.ls:0" in Template(tmp_path, source).prompt(history)
+
+
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
 @pytest.mark.parametrize("name", ["drops_calls", "first_system", "one_call", "names_in_ids"])
 def test_thinking_reaches_the_field_that_the_template_reads(templates, name, field):

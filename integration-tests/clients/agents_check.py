@@ -108,7 +108,7 @@ def test_codex_reads_a_file_and_answers(coder, home):
 
 def test_codex_applies_a_patch_with_its_custom_tool(coder, home):
     # It has that tool only for the models that it knows.
-    done = codex(coder, home, "--model", "gpt-5.5", "--config", "model_verbosity=medium", "#patch")
+    done = codex(coder, home, "--model", "gpt-5.5", "#patch")
     assert (done.returncode, done.stdout.strip()) == (0, "Patched."), done.stderr
     assert (home / "new.txt").read_text() == "Hello.\n"
 

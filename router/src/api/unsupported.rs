@@ -42,7 +42,6 @@ const OTHERS: &[Row] = &[
         &[],
     ),
     ("modalities", &[r#"["text"]"#]),
-    ("verbosity", &[r#""medium""#]),
     ("truncation_side", &[r#""left""#]),
     ("include_reasoning", &["true"]),
     ("use_beam_search watermark token_healing return_token_ids return_tokens_as_token_ids", &["false"]),

@@ -90,7 +90,7 @@ enum Block {
 }
 
 /// A block of the system prompt, or of a tool's result.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(expecting = "a block with a `type`")]
 #[schemars(rename = "MessagesPart")]
 struct Part {
@@ -100,6 +100,13 @@ struct Part {
     text: Option<String>,
     /// The deferred tool that a `tool_reference` loads.
     tool_name: Option<String>,
+    /// With the next three, what a `document` or a `search_result` holds.
+    #[serde(default)]
+    source: Value,
+    title: Option<String>,
+    context: Option<String>,
+    #[serde(default)]
+    content: Value,
 }
 
 pub struct History {
@@ -150,9 +157,9 @@ impl Reader {
                     if citations.is_some_and(|citations| citations["enabled"] == true) {
                         return Err("asks for `citations`, which are not supported. Leave them out".to_owned());
                     }
-                    let text = source["data"].as_str().filter(|_| source["type"] == "text");
-                    let text = text.ok_or("is a `document` that is not plain text. Send its text")?;
-                    texts.extend(title.into_iter().chain(context).chain([text.to_owned()]));
+                    let text =
+                        Part { kind: "document".to_owned(), source, title, context, ..Part::default() }.into_text();
+                    texts.push(text.ok_or("is a `document` that is not plain text. Send its text")?);
                 }
                 (Block::Thinking { thinking, signature }, Speaker::Assistant) => {
                     let omitted = signature.filter(|_| thinking.is_empty()).and_then(|given| opaque::decode(&given));
@@ -187,7 +194,7 @@ impl Reader {
 
     fn result_text(&mut self, content: TextOr<Part>) -> String {
         turns::result_text(content.into_list(Part::of_text).into_iter().map(|part| {
-            let Some(name) = part.tool_name else { return part.text };
+            let Some(name) = part.tool_name else { return part.into_text() };
             let text = format!("The tool {name} can now be called.");
             self.tool_changes.push(ToolChange::Load(name));
             Some(text)
@@ -197,7 +204,21 @@ impl Reader {
 
 impl Part {
     fn of_text(text: String) -> Self {
-        Self { kind: "text".to_owned(), text: Some(text), tool_name: None }
+        Self { kind: "text".to_owned(), text: Some(text), ..Self::default() }
+    }
+
+    /// Nothing for an image or a PDF.
+    fn into_text(self) -> Option<String> {
+        let texts: Vec<_> = match &*self.kind {
+            "document" => vec![self.source["data"].as_str().filter(|_| self.source["type"] == "text")?],
+            "search_result" => {
+                let blocks = self.content.as_array()?.iter().map(|block| &block["text"]);
+                [&self.source].into_iter().chain(blocks).filter_map(Value::as_str).collect()
+            }
+            _ => return self.text,
+        };
+        let headings = [&self.title, &self.context].into_iter().flatten().map(String::as_str);
+        Some(headings.chain(texts).collect::<Vec<_>>().join(GAP))
     }
 }
 

@@ -146,9 +146,9 @@ impl Tool {
     }
 
     fn into_function(self, index: usize) -> Result<Function, Error> {
-        let schema = self.input_schema.filter(|schema| schema.get("type").is_none_or(|kind| kind == "object"));
+        let schema = self.input_schema.map(Value::from).filter(openai::lists_arguments);
         let problem = || format!("item {index}: `input_schema` must be a JSON schema of type object");
-        let parameters = Some(schema.ok_or_else(|| Error::invalid("tools", problem()))?.into());
+        let parameters = Some(schema.ok_or_else(|| Error::invalid("tools", problem()))?);
         let mut description = self.description;
         for example in self.input_examples.into_iter().flatten() {
             *description.get_or_insert_default() += &format!("\nExample input: {}", Value::from(example));

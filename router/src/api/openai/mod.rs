@@ -23,7 +23,7 @@ pub use options::DIALECT;
 use options::Delivery;
 use schemars::JsonSchema;
 use serde_json::Value;
-pub use tools::{Function, ToolFields};
+pub use tools::{Function, ToolFields, lists_arguments};
 
 use super::{
     ApiError, body::read_json, conversation::TemplateFields, extensions::Extensions, sampling::SamplingFields,

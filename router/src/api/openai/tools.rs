@@ -1,6 +1,6 @@
 //! The tools of a chat request, and the choice among them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -68,7 +68,7 @@ impl ToolFields {
             if let Some(name) = only.iter().find(|name| !names.contains(**name)) {
                 return Err(Error::Tool(format!("`tool_choice` names `{name}`, which is not among `tools`")));
             }
-            callable.retain(|tool| only.contains(&&*tool.name));
+            callable.retain(|tool| only.contains(&*tool.name));
         }
         match (callable.is_empty(), chosen.choice) {
             (true, Choice::Auto) => Ok(None),
@@ -105,14 +105,14 @@ impl From<Function> for JsonObject {
 /// What `tool_choice` asks for.
 struct ToolChoice<'a> {
     choice: Choice,
-    only: Option<Vec<&'a str>>,
+    only: Option<BTreeSet<&'a str>>,
     is_one_call: bool,
 }
 
 impl<'a> ToolChoice<'a> {
     fn read(given: Option<&'a Value>) -> Result<Option<Self>, Error> {
         let any = |choice| Self { choice, only: None, is_one_call: false };
-        let one = |name| Self { choice: Choice::Required, only: Some(vec![name]), is_one_call: true };
+        let one = |name| Self { choice: Choice::Required, only: Some([name].into()), is_one_call: true };
         let Some(given) = given else { return Ok(Some(any(Choice::Auto))) };
         let chosen = match given.as_str() {
             Some("none") => return Ok(None),
@@ -136,6 +136,12 @@ fn name_in(tool: &Value) -> Option<&str> {
     tool["function"]["name"].as_str().or(tool["name"].as_str())
 }
 
+/// Whether a schema can be that of a call's arguments. Clients also write its type as `dict`, `OBJECT` or a list.
+pub fn lists_arguments(schema: &Value) -> bool {
+    const OTHER_TYPES: [&str; 6] = ["string", "number", "integer", "boolean", "array", "null"];
+    schema.is_object() && OTHER_TYPES.iter().all(|kind| schema["type"] != *kind)
+}
+
 /// Leaves a tool as templates expect it: with no null fields, and with its schema under `parameters`.
 fn normalize(tool: &mut JsonObject) -> Result<Tool, String> {
     tool.retain(|_, value| !value.is_null());
@@ -151,9 +157,12 @@ fn normalize(tool: &mut JsonObject) -> Result<Tool, String> {
     let name = function.get("name").and_then(Value::as_str);
     let name = name.filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_plain));
     let name = name.ok_or(format!("`name` must be 1 to {MAX_NAME_BYTES} bytes with no space, quote or backslash"))?;
-    let parameters = function.get("parameters").cloned().unwrap_or_else(|| json!({"properties": {}}));
-    if !parameters.is_object() || parameters.get("type").is_some_and(|kind| kind != "object") {
+    let mut parameters = function.get("parameters").cloned().unwrap_or_else(|| json!({"properties": {}}));
+    if !lists_arguments(&parameters) {
         return Err("`parameters` must be a JSON schema of type object".to_owned());
+    }
+    if let Some(kind) = parameters.get_mut("type") {
+        *kind = "object".into();
     }
     Ok(Tool { name: name.to_owned(), parameters, strict: function.get("strict") == Some(&true.into()) })
 }

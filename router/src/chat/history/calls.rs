@@ -87,7 +87,14 @@ pub fn fit_fields(messages: &mut [Message], repairs: &Repairs, format: &Format) 
 fn fitted_id(id: Option<Value>, name: &str, number: usize, repairs: &Repairs) -> Option<Value> {
     let text = id.as_ref().and_then(Value::as_str);
     let is_short = |text: &str| text.len() == ID_LENGTH && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    if repairs.has(NamesInIds) && !text.is_some_and(|text| text.contains(name)) {
+    // A random id may spell a short name by chance, among its other letters.
+    let has_name = |text: &str| {
+        let stands_apart = |(before, after): (&str, &str)| {
+            !before.ends_with(char::is_alphanumeric) && !after.starts_with(char::is_alphanumeric)
+        };
+        text.match_indices(name).any(|(at, _)| stands_apart((&text[..at], &text[at + name.len()..])))
+    };
+    if repairs.has(NamesInIds) && !text.is_some_and(has_name) {
         Some(format!("functions.{name}:{number}").into())
     } else if repairs.has(NineLetterIds) && !text.is_some_and(is_short)
         || repairs.has(if id.is_some() { IdsAsText } else { AddIds }) && text.is_none()

@@ -143,6 +143,7 @@ pub fn translate(
         ("reasoning", json!({"effort": conversation.reasoning.effort, "summary": null})),
         ("temperature", body["temperature"].take()),
         ("top_p", body["top_p"].take()),
+        // Also for `auto`: a prompt that fits needs none, and one that does not is refused, so nothing is lost.
         ("truncation", "disabled".into()),
         ("metadata", given.metadata.unwrap_or_default().into()),
     ]);
@@ -167,7 +168,5 @@ fn refuse_unsupported(body: &Value, includes_logprobs: bool) -> Result<(), Error
         ("context_management", differs(&body["context_management"], json!([]))),
         ("moderation", differs(&body["moderation"], Value::Null)),
         ("prompt", differs(&body["prompt"], Value::Null)),
-        ("text.verbosity", differs(&body["text"]["verbosity"], "medium".into())),
-        ("truncation", differs(&body["truncation"], "disabled".into())),
     ])
 }
