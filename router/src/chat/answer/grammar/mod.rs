@@ -125,7 +125,8 @@ impl Builder<'_> {
         let (mut starts, opening) = (self.output.thought_opening(), self.output.answer_opening());
         let headers = by_trigger(first).iter().fold(Pattern::default(), |all, (trigger, _)| all.or(trigger));
         let mut leads = Vec::new();
-        if format.has_channels && !opening.is_never() && !headers.forms.iter().any(Vec::is_empty) {
+        let has_headers = format.has_channels && !opening.is_never() && !headers.forms.iter().any(Vec::is_empty);
+        if has_headers && !self.groups.is_empty() {
             // Only their own header may precede words, or a call of a tool that was not given would pass for them.
             starts = starts.or(&headers).or(&opening);
             leads.push(format!("{ANY_SPACE} {}", self.rules.marker(&opening, WIDE_SPACE)));
