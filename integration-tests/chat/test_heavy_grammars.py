@@ -67,11 +67,10 @@ def test_schemas_that_would_take_gigabytes_are_refused_and_hold_up_no_other(serv
 
 
 def begin_a_long_compile(server):
-    """Returns the client's connection, and the sandbox, which has a minute of work left."""
-    # At each level, all pairs are compared again, as the last two keep them from being told apart.
-    schema = {"oneOf": [{"const": f"v{number}"} for number in [*range(15_000), 14_999]]}
-    for _ in range(55):
-        schema = {"allOf": [schema]}
+    """Returns the client's connection, and the sandbox, which has far more work left than its time allows."""
+    # To join the two, llguidance copies the whole of the second for each value of the first.
+    words = {"type": "array", "items": {"enum": [f"v{number}" for number in range(20_000)]}}
+    schema = {"allOf": [{"enum": list(range(20_000))}, words]}
     body = json.dumps(constrained(schema))
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
     head = (

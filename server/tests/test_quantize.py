@@ -49,7 +49,7 @@ def rounded(folder, quantize):
 
 def assert_shards_match_float_kernels(folder, quantize, ranks):
     """Each rank rounds its own part, and may round a shared head differently, so no checkpoint holds their weights."""
-    pack = recorder._pack
+    pack = recorder.pack
 
     def widened(cpu, matrix, values):
         if isinstance(matrix.form, Integers) and matrix.size:
@@ -58,7 +58,7 @@ def assert_shards_match_float_kernels(folder, quantize, ranks):
         return pack(cpu, replace_all(Dense, matrix, lambda _: Dense()), values)
 
     tokens, logprobs = on_ranks(folder, ranks, run, quantize)
-    with patch.object(recorder, "_pack", widened):
+    with patch.object(recorder, "pack", widened):
         _, expected = on_ranks(folder, ranks, lambda engine: complete(engine, tokens, 1), quantize)
     np.testing.assert_allclose(logprobs, expected[:-1], atol=CPU_TOLERANCE)
     assert logprobs != expected[:-1]
