@@ -29,7 +29,7 @@ def check_tiny(folder, shards, served=None, tolerance=0.002):
     assert max(largest_difference(reference, details, tolerance) for details in replies) > 0
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", marked([1, 2], quick=[2]))
 @pytest.mark.parametrize("family", marked([*FAMILIES, *WRAPPERS]))
 def test_native_family(tmp_path, family, shards):
     check_tiny(save_case(tmp_path, family), shards)
@@ -39,6 +39,7 @@ def test_experts_on_four_shards(tmp_path):
     check_tiny(save_case(tmp_path, "mixtral"), 4)
 
 
+@pytest.mark.thorough
 def test_a_real_model_in_w4a16_is_found_from_its_files(tmp_path, smol_folder):
     packed, widened = save_packed(smol_folder, tmp_path / "packed", tmp_path / "widened", [scheme(4, 64)])
     reference = load_reference(widened)
@@ -94,6 +95,7 @@ def test_distilgpt2(shards):
         largest_difference(reference, details, 0.002)
 
 
+@pytest.mark.thorough
 def test_flan_t5():
     name, prompts = "google/flan-t5-small", ["translate English to German: The house is wonderful.", "Is ice cold?"]
     with Server("--num-shard", 2, model=name) as server, ThreadPoolExecutor(2) as pool:

@@ -37,6 +37,7 @@ def verify(folder, *flags):
     return done.returncode, float(largest[1])
 
 
+@pytest.mark.thorough
 def test_rounded_weights_show_and_fail_a_tight_tolerance(tiny, monkeypatch):
     # A deployment's variables: one hides the line that says "Ready", and the other locks the server.
     monkeypatch.setenv("LOG_LEVEL", "warn")
