@@ -85,8 +85,6 @@ impl Children {
         let mut command = Command::new(&self.python);
         // -P keeps a file in the user's working folder from shadowing a module.
         command.arg("-P").env("LOG_LEVEL", self.log.filter()).env("PYTHONUNBUFFERED", "1");
-        // A crash in native code then leaves a Python stack among the last lines.
-        command.env("PYTHONFAULTHANDLER", "1");
         // Only the router needs the key, and it is told over the control stream.
         command.env_remove("API_KEY");
         // TGI's image sets this, and the Hub client now only complains of it.
