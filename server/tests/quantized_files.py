@@ -126,11 +126,13 @@ def bitsandbytes(kind="nf4", block=64, *, nested=False, storage=torch.uint8):
 
     def write(weight):
         codes, blocks = torch.randint(16, [weight.numel()]), -(-weight.numel() // block)
-        state, scales = {"quant_type": kind, "blocksize": block, "shape": weight.shape}, 0.2 + torch.rand(blocks) / 5
+        state = {"quant_type": kind, "blocksize": block, "dtype": "float32", "shape": weight.shape}
+        scales = 0.2 + torch.rand(blocks) / 5
         tensors = {".weight.absmax": scales, ".weight.quant_map": table}
         if nested:
             inner, outer = torch.randint(256, [blocks]), torch.rand(-(-blocks // 256)) / 5
-            levels, state = torch.linspace(-1, 1, 256), state | {"nested_blocksize": 256, "nested_offset": 0.3}
+            levels = torch.linspace(-1, 1, 256)
+            state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.3}
             scales = levels[inner] * outer.repeat_interleave(256)[:blocks] + 0.3
             tensors[".weight.absmax"] = inner.to(torch.uint8)
             tensors |= {".weight.nested_absmax": outer, ".weight.nested_quant_map": levels}
