@@ -26,6 +26,8 @@ pub fn encode_step(
             prompt_length: admission.prompt_length as u32,
             sampling: Some(sampling),
             traceparent,
+            adapter_slot: 0,
+            images: Vec::new(),
         }
     });
     let lookaheads = (0..).zip(&step.rows).filter(|(_, row)| row.lookahead > 0).map(|(index, row)| {
@@ -41,6 +43,7 @@ pub fn encode_step(
     });
     proto::Step {
         lookaheads: lookaheads.collect(),
+        image_embeddings: Vec::new(),
         id: step.id,
         admissions: admissions.collect(),
         block_edits: pack(

@@ -45,7 +45,7 @@ class StartRequest(_message.Message):
     def __init__(self, version: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., slots: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., tokenizer_size: _Optional[int] = ..., tokenizer_eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StartResponse(_message.Message):
-    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "pool_blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults", "cache_groups", "can_verify_drafts", "draft_source")
+    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "pool_blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults", "cache_groups", "can_verify_drafts", "draft_source", "adapter_slots", "images", "no_images_reason")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,9 @@ class StartResponse(_message.Message):
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     CAN_VERIFY_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    NO_IMAGES_REASON_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     dtype: str
@@ -82,7 +85,72 @@ class StartResponse(_message.Message):
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     can_verify_drafts: bool
     draft_source: DraftSource
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., can_verify_drafts: bool = ..., draft_source: _Optional[_Union[DraftSource, str]] = ...) -> None: ...
+    adapter_slots: int
+    images: ImageSupport
+    no_images_reason: str
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., can_verify_drafts: bool = ..., draft_source: _Optional[_Union[DraftSource, str]] = ..., adapter_slots: _Optional[int] = ..., images: _Optional[_Union[ImageSupport, _Mapping]] = ..., no_images_reason: _Optional[str] = ...) -> None: ...
+
+class ImageSupport(_message.Message):
+    __slots__ = ("placeholder", "before", "after", "token_id", "row_width", "is_bidirectional")
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    ROW_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
+    placeholder: str
+    before: str
+    after: str
+    token_id: int
+    row_width: int
+    is_bidirectional: bool
+    def __init__(self, placeholder: _Optional[str] = ..., before: _Optional[str] = ..., after: _Optional[str] = ..., token_id: _Optional[int] = ..., row_width: _Optional[int] = ..., is_bidirectional: bool = ...) -> None: ...
+
+class CheckAdapterRequest(_message.Message):
+    __slots__ = ("source",)
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    def __init__(self, source: _Optional[str] = ...) -> None: ...
+
+class CheckAdapterResponse(_message.Message):
+    __slots__ = ("fingerprint",)
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    def __init__(self, fingerprint: _Optional[str] = ...) -> None: ...
+
+class LoadAdapterRequest(_message.Message):
+    __slots__ = ("slot", "source", "fingerprint")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    source: str
+    fingerprint: str
+    def __init__(self, slot: _Optional[int] = ..., source: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+
+class LoadAdapterResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class EncodeImageRequest(_message.Message):
+    __slots__ = ("data", "only_tokens")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    ONLY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    only_tokens: bool
+    def __init__(self, data: _Optional[bytes] = ..., only_tokens: bool = ...) -> None: ...
+
+class EncodeImageResponse(_message.Message):
+    __slots__ = ("replacement", "rows", "grid_width", "embeddings")
+    REPLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    GRID_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    replacement: str
+    rows: int
+    grid_width: int
+    embeddings: bytes
+    def __init__(self, replacement: _Optional[str] = ..., rows: _Optional[int] = ..., grid_width: _Optional[int] = ..., embeddings: _Optional[bytes] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("kind", "window", "pool")
@@ -151,7 +219,7 @@ class RunRequest(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "admissions", "block_edits", "slots", "starts", "counts", "flags", "draft_counts", "drafts", "restores", "snapshots", "lookaheads")
+    __slots__ = ("id", "admissions", "block_edits", "slots", "starts", "counts", "flags", "draft_counts", "drafts", "restores", "snapshots", "lookaheads", "image_embeddings")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSIONS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_EDITS_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +232,7 @@ class Step(_message.Message):
     RESTORES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     LOOKAHEADS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     id: int
     admissions: _containers.RepeatedCompositeFieldContainer[Admit]
     block_edits: bytes
@@ -176,7 +245,8 @@ class Step(_message.Message):
     restores: bytes
     snapshots: bytes
     lookaheads: _containers.RepeatedCompositeFieldContainer[Lookahead]
-    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., block_edits: _Optional[bytes] = ..., slots: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., flags: _Optional[bytes] = ..., draft_counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., restores: _Optional[bytes] = ..., snapshots: _Optional[bytes] = ..., lookaheads: _Optional[_Iterable[_Union[Lookahead, _Mapping]]] = ...) -> None: ...
+    image_embeddings: bytes
+    def __init__(self, id: _Optional[int] = ..., admissions: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., block_edits: _Optional[bytes] = ..., slots: _Optional[bytes] = ..., starts: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., flags: _Optional[bytes] = ..., draft_counts: _Optional[bytes] = ..., drafts: _Optional[bytes] = ..., restores: _Optional[bytes] = ..., snapshots: _Optional[bytes] = ..., lookaheads: _Optional[_Iterable[_Union[Lookahead, _Mapping]]] = ..., image_embeddings: _Optional[bytes] = ...) -> None: ...
 
 class Lookahead(_message.Message):
     __slots__ = ("row", "count", "chance_at_zero", "chance_at_one", "min_chance")
@@ -193,18 +263,32 @@ class Lookahead(_message.Message):
     def __init__(self, row: _Optional[int] = ..., count: _Optional[int] = ..., chance_at_zero: _Optional[float] = ..., chance_at_one: _Optional[float] = ..., min_chance: _Optional[float] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("slot", "tokens", "prompt_length", "sampling", "traceparent")
+    __slots__ = ("slot", "tokens", "prompt_length", "sampling", "traceparent", "adapter_slot", "images")
     SLOT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     slot: int
     tokens: bytes
     prompt_length: int
     sampling: Sampling
     traceparent: str
-    def __init__(self, slot: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    adapter_slot: int
+    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    def __init__(self, slot: _Optional[int] = ..., tokens: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., traceparent: _Optional[str] = ..., adapter_slot: _Optional[int] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
+
+class ImageSpan(_message.Message):
+    __slots__ = ("start", "length", "grid_width")
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    GRID_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    length: int
+    grid_width: int
+    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., grid_width: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("watermark", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_new_tokens", "stop_token_ids", "allowed_token_ids", "bad_words", "temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "top_n", "raw_logprobs")

@@ -44,6 +44,21 @@ class ShardStub(object):
                 request_serializer=text__gen_dot_proto_dot_shard__pb2.RunRequest.SerializeToString,
                 response_deserializer=text__gen_dot_proto_dot_shard__pb2.StepResult.FromString,
                 _registered_method=True)
+        self.CheckAdapter = channel.unary_unary(
+                '/text_gen.v1.Shard/CheckAdapter',
+                request_serializer=text__gen_dot_proto_dot_shard__pb2.CheckAdapterRequest.SerializeToString,
+                response_deserializer=text__gen_dot_proto_dot_shard__pb2.CheckAdapterResponse.FromString,
+                _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/text_gen.v1.Shard/LoadAdapter',
+                request_serializer=text__gen_dot_proto_dot_shard__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=text__gen_dot_proto_dot_shard__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.EncodeImage = channel.unary_unary(
+                '/text_gen.v1.Shard/EncodeImage',
+                request_serializer=text__gen_dot_proto_dot_shard__pb2.EncodeImageRequest.SerializeToString,
+                response_deserializer=text__gen_dot_proto_dot_shard__pb2.EncodeImageResponse.FromString,
+                _registered_method=True)
 
 
 class ShardServicer(object):
@@ -65,6 +80,30 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CheckAdapter(self, request, context):
+        """Reads a LoRA adapter's config and tensor headers, and says whether the model can use it. It changes nothing.
+        A refusal is FAILED_PRECONDITION, and its message is fit to show to the user.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request, context):
+        """Overwrites an adapter slot, so there is no message to unload one. Call every rank. Steps go on meanwhile, but none
+        that is in flight may use that slot. A refusal is as above, and leaves the slot unusable until the next load.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EncodeImage(self, request, context):
+        """Runs the model's image processor and vision tower. Only rank 0 serves it, beside its steps.
+        A bad image is INVALID_ARGUMENT, and its message is fit to show to the client.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +116,21 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=text__gen_dot_proto_dot_shard__pb2.RunRequest.FromString,
                     response_serializer=text__gen_dot_proto_dot_shard__pb2.StepResult.SerializeToString,
+            ),
+            'CheckAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckAdapter,
+                    request_deserializer=text__gen_dot_proto_dot_shard__pb2.CheckAdapterRequest.FromString,
+                    response_serializer=text__gen_dot_proto_dot_shard__pb2.CheckAdapterResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=text__gen_dot_proto_dot_shard__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=text__gen_dot_proto_dot_shard__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'EncodeImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.EncodeImage,
+                    request_deserializer=text__gen_dot_proto_dot_shard__pb2.EncodeImageRequest.FromString,
+                    response_serializer=text__gen_dot_proto_dot_shard__pb2.EncodeImageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,6 +187,87 @@ class Shard(object):
             '/text_gen.v1.Shard/Run',
             text__gen_dot_proto_dot_shard__pb2.RunRequest.SerializeToString,
             text__gen_dot_proto_dot_shard__pb2.StepResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/text_gen.v1.Shard/CheckAdapter',
+            text__gen_dot_proto_dot_shard__pb2.CheckAdapterRequest.SerializeToString,
+            text__gen_dot_proto_dot_shard__pb2.CheckAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/text_gen.v1.Shard/LoadAdapter',
+            text__gen_dot_proto_dot_shard__pb2.LoadAdapterRequest.SerializeToString,
+            text__gen_dot_proto_dot_shard__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EncodeImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/text_gen.v1.Shard/EncodeImage',
+            text__gen_dot_proto_dot_shard__pb2.EncodeImageRequest.SerializeToString,
+            text__gen_dot_proto_dot_shard__pb2.EncodeImageResponse.FromString,
             options,
             channel_credentials,
             insecure,
