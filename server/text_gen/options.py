@@ -34,6 +34,13 @@ class GpuOptions:
     """The batch sizes to capture as CUDA graphs, in rising order. Empty turns capture off; None covers all slots."""
 
 
+@dataclass(frozen=True)
+class NamedAdapter:
+    name: str
+    source: str
+    """A folder, or a Hub id that may end in `@revision`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     """How the model is run. The check plans by the same values as the shards load by."""
@@ -47,6 +54,12 @@ class ModelOptions:
     gpu: GpuOptions = GpuOptions()
     speculate: int = 8
     draft_model: str | None = None
+    hub_cache: Path | None = None
+    max_loras: int | None = None
+    """How many adapters are in memory at once. The check settles this and the rank, and the shards get its values."""
+    max_lora_rank: int | None = None
+    max_images: int = 32
+    max_image_pixels: int = 64_000_000
 
     @property
     def int8_cache(self) -> bool:
@@ -67,7 +80,8 @@ class ModelOptions:
 class CheckOptions(ModelOptions):
     model: str
     revision: str | None = None
-    hub_cache: Path | None = None
+    lora_adapters: tuple[NamedAdapter, ...] = ()
+    lora_directory: Path | None = None
     weights_folder: Path | None = None
     tokenizer_id: str | None = None
     tokenizer_config: Path | None = None
@@ -101,13 +115,15 @@ class ShardOptions(ModelOptions):
 
 def from_json(kind: type[_T], value: Any) -> _T:
     """Builds dataclasses, paths and tuples where the annotations of `kind` ask for them."""
-    wanted: Any = get_args(kind)[0] if isinstance(kind, UnionType) else kind
-    wanted = get_origin(wanted) or wanted
+    annotation: Any = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+    wanted = get_origin(annotation) or annotation
     if isinstance(wanted, type) and is_dataclass(wanted):
         types: dict[str, Any] = {field.name: field.type for field in fields(wanted)}
         value = wanted(**{name: from_json(types[name], value[name]) for name in types if name in value})
-    elif wanted in (Path, tuple) and value is not None:
-        value = wanted(value)
+    elif wanted is tuple and value is not None:
+        value = tuple(from_json(get_args(annotation)[0], item) for item in value)
+    elif wanted is Path and value is not None:
+        value = Path(value)
     return cast(_T, value)
 
 
