@@ -60,6 +60,8 @@ class ModelOptions:
     max_lora_rank: int | None = None
     max_images: int = 32
     max_image_pixels: int = 64_000_000
+    max_image_tokens: int | None = None
+    max_input_tokens: int | None = None
 
     @property
     def int8_cache(self) -> bool:
@@ -87,7 +89,6 @@ class CheckOptions(ModelOptions):
     tokenizer_config: Path | None = None
     rope_scaling: str | None = None
     rope_factor: float = 1.0
-    max_input_tokens: int | None = None
     max_total_tokens: int | None = None
     cache_tokens: int | None = None
     slots: int = 128

@@ -25,6 +25,8 @@ TOKENIZER_SETTINGS = (
 TIKTOKEN = "tiktoken.model"
 _VOCABULARIES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", TIKTOKEN)
 OLDER_TOKENIZER = (*_VOCABULARIES, "merges.txt")
+# How images are prepared for a vision tower.
+PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 # In transformers' order of preference.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 GGUF = ".gguf"
@@ -39,7 +41,7 @@ def small_files(present: Collection[str]) -> list[str]:
     tokenizer = (TOKENIZER,) if TOKENIZER in present else OLDER_TOKENIZER
     index = [name for name in _WEIGHTS if name in present][:1]
     code = sorted(name for name in present if name.endswith(".py") and "/" not in name)
-    configs = (CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)
+    configs = (CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG, *PROCESSOR)
     wanted = [*configs, "generation_config.json", _ADAPTER, *tokenizer, *TOKENIZER_SETTINGS, *code]
     # The config may name any index, and is not yet there to say which.
     indexes = {name for name in present if name.endswith(_INDEX)} | {name for name in index if name.endswith(".json")}
