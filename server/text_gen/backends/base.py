@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from text_gen.backends.lora import AdapterWeights
 from text_gen.layers.cache import CacheLayout, CacheSpec
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.rope import LengthScaling, Rope
@@ -22,6 +23,15 @@ DraftSource = Literal["DRAFT_MODEL", "MTP_HEAD"]
 
 def no_ids() -> Ids:
     return np.empty(0, np.uint32)
+
+
+class BatchImages(NamedTuple):
+    # The batch's tokens that stand for rows of images, ascending, and `(len(indices), image_row_width)` values.
+    indices: Ids
+    embeddings: NDArray[np.float32]
+    # For every token of the batch: the position before which it sees keys, in a layer with `bidirectional_images`.
+    # That is its own position plus 1, or the end of its image. It never falls within a row, nor passes the row's end.
+    visible_ends: Ids
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,12 @@ class Batch:
     logits_indices: Ids
     # By row: how many of its last positions hold drafts. Empty if no row has any.
     draft_counts: Ids = field(default_factory=no_ids)
+    # By row: its adapter's slot, or 0 for none. Empty if no row has one. Passes that propose drafts ignore it.
+    adapter_slots: Ids = field(default_factory=no_ids)
+    # None if no token stands for a row of an image, and in passes that propose drafts.
+    images: BatchImages | None = None
+    # `(3, tokens)`: each token's time, line and column for M-RoPE. None if all three equal `positions`.
+    rope_positions: Ids | None = None
 
     @staticmethod
     def of_prompt(tokens: Ids, block_size: int, groups: int = 1) -> "Batch":
@@ -60,8 +76,11 @@ class Batch:
         own = self.block_tables[self.slots.repeat(self.counts), group, blocks].astype(np.int64)
         return np.asarray(own * block_size + offsets)
 
+    def angles(self, rope: Rope) -> NDArray[np.float32]:
+        return rope.angles(self.positions, self.prompt_lengths, self.admitted_lengths, self.rope_positions)
+
     def rotation(self, rope: Rope) -> NDArray[np.float32]:
-        return rope.table(self.positions, self.prompt_lengths, self.admitted_lengths)
+        return rope.table(self.angles(rope))
 
 
 @dataclass(frozen=True)
@@ -103,6 +122,11 @@ class BatchLimits(NamedTuple):
     max_num_seqs: int
     max_num_batched_tokens: int
     max_model_len: int
+    # Slots are numbered from 1, and the rank is that of one stored layer.
+    adapter_slots: int = 0
+    max_lora_rank: int = 0
+    # 0 if no batch will have an image.
+    image_row_width: int = 0
 
 
 class ScoreRequest(NamedTuple):
@@ -209,6 +233,13 @@ class Backend(Protocol):
         """Makes an empty cache. Comes before any step."""
 
     def admit(self, slot: int, params: SamplingParams) -> None: ...
+
+    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+        """Overwrites a slot that no step in flight uses, and returns when the next step may use it.
+
+        It comes after `allocate`, from any thread, while steps and other loads go on. Ranks call it in any order, so it
+        uses no collective. It may raise a `Failure`.
+        """
 
     def launch(self, step: StepInput) -> Launched: ...
 

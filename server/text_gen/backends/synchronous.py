@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from text_gen.backends.base import FAILED, Batch, BatchLimits, DraftRunner, Launched, StepInput, StepOutput
+from text_gen.backends.lora import AdapterWeights
 from text_gen.sampling.types import Ids, Sampler, SamplerOutput, SamplingParams
 
 # Logits take rows times vocabulary, so they are made this many rows at a time.
@@ -38,6 +39,9 @@ class Synchronous(ABC):
 
     def admit(self, slot: int, params: SamplingParams) -> None:
         self.sampler.admit(slot, params)
+
+    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+        raise NotImplementedError("only native families have adapter slots")
 
     def launch(self, step: StepInput) -> Launched:
         hidden = self.forward(step.batch)

@@ -44,11 +44,15 @@ class Engine:
     def __init__(self, backend: Backend, limits: Limits, end_ids: Sequence[int], *, is_driver: bool) -> None:
         """Only the driver, which is rank 0, samples, and only its results hold anything."""
         max_length = limits.max_total_tokens or backend.info.context_length
-        backend.prepare(BatchLimits(limits.slots, limits.step_tokens, max_length))
+        adapters, row_width = (
+            (limits.adapter_slots, limits.max_lora_rank),
+            limits.images.row_width if limits.images else 0,
+        )
+        backend.prepare(BatchLimits(limits.slots, limits.step_tokens, max_length, *adapters, row_width))
         layout, blocks = backend.cache_layout, backend.agree_on(count_blocks(backend, limits, max_length))
         self.cache_layout, self.pool_blocks = layout, layout.pool_blocks(blocks, limits.slots)
         backend.allocate(self.pool_blocks)
-        self._backend, self._is_driver = backend, is_driver
+        self._backend, self._is_driver, self._image_inputs = backend, is_driver, limits.images
         self._slots = Slots(limits.slots, layout.longest(blocks, max_length), layout)
         self._tokenization = Tokenization(limits.tokenizer_size, end_ids)
         self._proposer = None
@@ -76,6 +80,9 @@ class Engine:
                 for request in sample_requests
             ]
         batch = self._slots.batch(step.slots, step.starts, step.counts, plan.logits_indices, step.draft_counts)
+        if step.image_embeddings is not None and step.image_embeddings.size:
+            assert self._image_inputs
+            batch = self._slots.images.attach(batch, step.image_embeddings, self._image_inputs)
         masks = self._masks(step, plan, receive_masks)
         step_input = StepInput(
             batch, score_requests, sample_requests, plan.sample_indices, self._tokenization, masks, self._is_driver

@@ -4,12 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from text_gen.backends.base import no_ids
 from text_gen.sampling.types import Ids, SamplingParams, TopTokens
 
 SAMPLE = 1
 SCORE = 2
 MASKED = 4
+
+
+class ImageInputs(NamedTuple):
+    token_id: int
+    row_width: int
+    # What the model is given in place of an image token. Only Gemma 4's per-layer embeddings see it.
+    pad_token_id: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,19 @@ class Limits:
     max_total_tokens: int | None = None
     cache_tokens: int | None = None
     step_tokens: int = 4096
+    adapter_slots: int = 0
+    max_lora_rank: int = 0
+    images: ImageInputs | None = None
+
+
+class ImageSpan(NamedTuple):
+    start: int
+    length: int
+    grid_width: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
 
 
 @dataclass(frozen=True)
@@ -27,6 +50,8 @@ class Admit:
     tokens: Ids
     prompt_length: int
     params: SamplingParams
+    adapter_slot: int = 0
+    images: Sequence[ImageSpan] = ()
 
 
 class Lookahead(NamedTuple):
@@ -57,6 +82,8 @@ class Step:
     restores: Ids = field(default_factory=no_ids)
     snapshots: Ids = field(default_factory=no_ids)
     lookaheads: Sequence[Lookahead] = ()
+    # Flat or by row. None if the step has none.
+    image_embeddings: NDArray[np.float32] | None = None
 
 
 @dataclass

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from text_gen.backends.base import Batch, no_ids
+from text_gen.engine.images import Images
 from text_gen.engine.messages import Admit, Step
 from text_gen.errors import Failure
 from text_gen.layers.cache import CacheLayout
@@ -27,6 +28,8 @@ class Slots:
         self.prompt_lengths = np.zeros(count, np.uint32)
         self.admitted_lengths = np.zeros(count, np.uint32)
         self.top_n = [0] * count
+        self.images = Images(count)
+        self._adapter_slots = np.zeros(count, np.uint32)
         # How many requests each slot has had, which tells whether a token that comes late is still wanted.
         self._admissions = [0] * count
         self._unseen: deque[tuple[list[tuple[int, int, int]], Callable[[], Sequence[int]]]] = deque()
@@ -36,6 +39,8 @@ class Slots:
         self.prompt_lengths[admit.slot] = admit.prompt_length
         self.admitted_lengths[admit.slot] = len(admit.tokens)
         self.top_n[admit.slot] = admit.params.top_n
+        self.images.admit(admit.slot, admit.images)
+        self._adapter_slots[admit.slot] = admit.adapter_slot
         self._admissions[admit.slot] += 1
 
     def edit_block_tables(self, edits: Ids) -> None:
@@ -68,6 +73,7 @@ class Slots:
         by_token, positions = slots, starts
         if counts.sum() > len(slots):
             by_token, positions = slots.repeat(counts), runs(starts, counts)
+        adapter_slots = self._adapter_slots[slots]
         return Batch(
             slots=slots,
             starts=starts,
@@ -79,6 +85,8 @@ class Slots:
             block_tables=self.block_tables,
             logits_indices=np.array(logits_indices, np.uint32),
             draft_counts=no_ids() if drafts is None else drafts,
+            adapter_slots=adapter_slots if np.count_nonzero(adapter_slots) else no_ids(),
+            rope_positions=self.images.rope_positions(slots, starts, counts, positions),
         )
 
 

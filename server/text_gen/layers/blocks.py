@@ -72,6 +72,16 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class AddImageFeatures:
+    """DeepStack: features from inside the vision tower are added after the first blocks, a part after each."""
+
+    part: int
+
+    def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
+        return ops.merge_images(x, self.part)
+
+
+@dataclass(frozen=True)
 class Project:
     """A small matrix, of which every rank has all."""
 

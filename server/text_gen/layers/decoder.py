@@ -49,12 +49,15 @@ class Decoder:
     ignored: tuple[str, ...] = ()
     # It only drafts, but its weights and its cache count as the model's.
     mtp: MtpHead | None = None
+    # Multiplies the embeddings of tokens, but not those of images.
+    embedding_scale: float = 1.0
 
     def embed(self, ops: Ops[Rows]) -> Rows:
-        return ops.all_reduce(ops.embed(self.vocabulary.embedding, self.vocabulary.first_token))
+        x = ops.all_reduce(ops.embed(self.vocabulary.embedding, self.vocabulary.first_token))
+        return x if self.embedding_scale == 1 else ops.scale(x, self.embedding_scale)
 
     def hidden(self, ops: Ops[Rows]) -> Rows:
-        x = self.embed(ops)
+        x = ops.merge_images(self.embed(ops), 0)
         for layer in self.layers:
             x = layer(ops, x)
         return x
@@ -70,6 +73,10 @@ class Decoder:
     @property
     def length_scaling(self) -> LengthScaling | None:
         return next((rope.length_scaling for rope in find_all(Rope, self) if rope.length_scaling), None)
+
+    @property
+    def has_bidirectional_images(self) -> bool:
+        return any(heads.bidirectional_images for heads in find_all(Heads, self))
 
     def cache_specs(self) -> list[CacheSpec]:
         """What each layer keeps between steps."""

@@ -45,6 +45,8 @@ class Heads:
     # Attention sinks: one more score for each head, which takes its share of the softmax and has no value.
     sinks: Vector | None = None
     query_scaling: QueryScaling | None = None
+    # A token of an image also sees the later tokens of that image. The window limits only how far back it sees.
+    bidirectional_images: bool = False
     # Families leave this out, and `Attention.split` fills it in.
     has_key_bias: bool = False
 
@@ -118,6 +120,12 @@ class Ops(Protocol[Rows]):
 
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> Rows:
         """Row `token - first` of the table, or zeros where it has no such row."""
+
+    def merge_images(self, x: Rows, part: int) -> Rows:
+        """An image's rows are in parts as wide as `x`. Part 0 replaces its tokens' rows, and any other is added.
+
+        It is `x` itself if the batch has no image, or the images have no such part.
+        """
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 

@@ -33,22 +33,26 @@ class Rope:
     # What applies past the threshold: the factor for PROMPT_LENGTH, and the frequencies for SWITCH.
     dynamic_factor: float = 1.0
     long_frequencies: Frequencies | None = None
+    # M-RoPE: for each pair, whether it turns by a token's time (0), or by its line (1) or column (2) in an image.
+    axes: NDArray[np.intp] | None = None
 
     @property
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
-    def table(
-        self, positions: NDArray[np.integer], prompt_lengths: NDArray[np.integer], admitted_lengths: NDArray[np.integer]
-    ) -> NDArray[np.float32]:
-        """The cosines and then the sines of the `angles`."""
-        angles = self.angles(positions, prompt_lengths, admitted_lengths).astype(np.float64)
-        return np.array(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self.amplitude, np.float32)
+    def table(self, angles: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The cosines and then the sines."""
+        wide = angles.astype(np.float64)
+        return np.array(np.concatenate([np.cos(wide), np.sin(wide)], axis=1) * self.amplitude, np.float32)
 
     def angles(
-        self, positions: NDArray[np.integer], prompt_lengths: NDArray[np.integer], admitted_lengths: NDArray[np.integer]
+        self,
+        positions: NDArray[np.integer],
+        prompt_lengths: NDArray[np.integer],
+        admitted_lengths: NDArray[np.integer],
+        by_axis: NDArray[np.integer] | None = None,
     ) -> NDArray[np.float32]:
-        """A row for each token. The lengths are those of the token's request."""
+        """A row for each token. The lengths are those of the token's request. `by_axis` is `Batch.rope_positions`."""
         frequencies = self.frequencies
         if self.length_scaling and self.long_frequencies is not None:
             is_long = admitted_lengths[:, None] > self.length_scaling.threshold
@@ -59,7 +63,8 @@ class Rope:
             growth = self.dynamic_factor * (lengths[:, None] / self.length_scaling.threshold - 1) + 1
             frequencies = frequencies * growth ** (-np.arange(0, self.width, 2) / (self.width - 2))
         # The angle is rounded to float32 as it was in training.
-        return positions[:, None].astype(np.float32) * frequencies.astype(np.float32)
+        by_pair = positions[:, None] if by_axis is None or self.axes is None else by_axis[self.axes].T
+        return np.multiply(by_pair.astype(np.float32), frequencies.astype(np.float32), order="C")
 
 
 def read_rope(
@@ -74,6 +79,16 @@ def read_rope(
     if mrope and rope.text("rope_type", rope.text("type", "")) == "mrope":
         rope = replace(rope, fields=rope.fields | {"rope_type": "default"})
     return _read(config, rope, head_size, partial=partial, longrope=longrope)
+
+
+def with_axes(rope: Rope, config: Config, default: tuple[int, int, int], *, interleaved: bool) -> Rope:
+    """M-RoPE. `mrope_section` counts the pairs of each axis, which either take turns or follow one another."""
+    section, pairs = rope_section(config), np.arange(len(rope.frequencies))
+    if len(counts := section.ids("mrope_section") or default) < 3:
+        raise section.invalid("mrope_section", "a list of three numbers")
+    if interleaved:
+        return replace(rope, axes=np.where(pairs // 3 < np.array(counts)[pairs % 3], pairs % 3, 0))
+    return replace(rope, axes=np.searchsorted(np.cumsum(counts), pairs, "right") % 3)
 
 
 def rope_section(config: Config) -> Config:

@@ -134,6 +134,8 @@ class Piece:
     outputs: range
     inputs: range
     adds_bias: bool
+    # Whether it is the one of the ranks' terms that would add a bias, if the layer had one.
+    is_first_term: bool = True
 
     @property
     def form(self) -> Form:
@@ -142,11 +144,12 @@ class Piece:
         return form.starting_at(self.inputs.start) if isinstance(form, Groupwise) and self.inputs else form
 
     def take_outputs(self, part: range) -> "Piece":
-        return Piece(self.linear, self.outputs[part.start : part.stop], self.inputs, self.adds_bias)
+        return Piece(self.linear, self.outputs[part.start : part.stop], self.inputs, self.adds_bias, self.is_first_term)
 
     def take_inputs(self, part: range, *, first_rank: bool) -> "Piece":
         """The ranks' products are added up, so only the first adds the bias."""
-        return replace(self, inputs=self.inputs[part.start : part.stop], adds_bias=self.adds_bias and first_rank)
+        inputs, is_first = self.inputs[part.start : part.stop], self.is_first_term and first_rank
+        return Piece(self.linear, self.outputs, inputs, self.adds_bias and is_first, is_first)
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,7 +245,7 @@ class Stack:
         def copies(piece: Piece) -> Iterator[Piece]:
             for name in self.names(piece.linear)[1:]:
                 linear = replace(piece.linear, name=name, weight=self.other_weights.get(name, piece.linear.weight))
-                yield Piece(linear, piece.outputs, piece.inputs, piece.adds_bias)
+                yield Piece(linear, piece.outputs, piece.inputs, piece.adds_bias, piece.is_first_term)
 
         others = zip(*map(copies, self.first.pieces), strict=True)
         return self.first, *(replace(self.first, pieces=pieces) for pieces in others)

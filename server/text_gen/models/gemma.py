@@ -1,10 +1,11 @@
 """Gemma 2 and 3, which have norms on both sides of each sublayer, and a sliding window in most layers."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from text_gen.layers.blocks import Layer, Sandwich, Scale
+from text_gen.layers.blocks import Layer, Sandwich
 from text_gen.layers.decoder import Vocabulary
 from text_gen.layers.ops import Heads
 from text_gen.layers.rope import Rope, read_layer_rope
@@ -29,10 +30,13 @@ class Gemma2(Llama):
         head = None if self.config.flag("tie_word_embeddings", True) else Linear("lm_head", tokens, self.width)
         return Vocabulary.split(self.rank, Linear("model.embed_tokens", tokens, self.width), head, softcap)
 
+    def embedding_scale(self) -> float:
+        return math.sqrt(self.width)
+
     def layers(self) -> list[Layer]:
         if self.config.flag("use_bidirectional_attention", False):
             raise self.config.invalid("use_bidirectional_attention", "false, in a model that generates text")
-        return [Scale(self.width**0.5), *super().layers()]
+        return super().layers()
 
     def block(self, name: str, index: int) -> list[Layer]:
         return [*self.sandwiches(name, index)]
@@ -103,4 +107,5 @@ class Gemma3(Gemma2):
     def heads(self, name: str, index: int) -> Heads:
         query_norm, key_norm = (self.norm(f"{name}.{part}_norm", self.head_dim) for part in "qk")
         # transformers reads `attn_logit_softcapping`, and does not apply it.
-        return replace(super().heads(name, index), query_norm=query_norm, key_norm=key_norm, softcap=None)
+        heads = replace(super().heads(name, index), softcap=None)
+        return replace(heads, query_norm=query_norm, key_norm=key_norm, bidirectional_images=True)

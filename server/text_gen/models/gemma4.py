@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from text_gen.checkpoint.config import Config
-from text_gen.layers.blocks import Layer, Normalize, Sandwich, Scale
+from text_gen.layers.blocks import Layer, Normalize, Sandwich
 from text_gen.layers.experts import ExpertLayers, Experts
 from text_gen.layers.moe import Routing
 from text_gen.layers.ops import Heads, Ops, Rows
@@ -63,7 +63,7 @@ class Gemma4(Gemma3):
         stack = [layer for block in blocks for layer in block]
         if width := self.config.count("hidden_size_per_layer_input", 256, least=0):
             stack = [WithPerLayerInputs(tuple((self.own_input(i, width), block) for i, block in enumerate(blocks)))]
-        return [Scale(self.width**0.5), *stack, Normalize(self.final_norm())]
+        return [*stack, Normalize(self.final_norm())]
 
     def block(self, name: str, index: int) -> list[Layer]:
         attention, feed_forward = self.sandwiches(name, index)
@@ -106,7 +106,8 @@ class Gemma4(Gemma3):
         if self.rope_of(index).width != size:
             raise self.config.not_native("per_layer_config")
         heads = Heads(self.num_heads, kv_heads, size, 1.0, self.rope_of(index), self.window(index))
-        heads = replace(heads, query_norm=self.norm(f"{name}.q_norm", size))
+        is_bidirectional = slides and self.config.has("use_bidirectional_attention")
+        heads = replace(heads, query_norm=self.norm(f"{name}.q_norm", size), bidirectional_images=is_bidirectional)
         queries = Linear(f"{name}.q_proj", self.num_heads * size, self.width, bias)
         output = Linear(f"{name}.o_proj", self.width, queries.outputs, bias)
         if index >= self.unshared:

@@ -35,7 +35,8 @@ class Llama:
     def describe(cls, config: Config, rank: Rank) -> Decoder:
         family = cls(config, rank)
         vocabulary, layers = family.vocabulary(), tuple(family.layers())
-        return Decoder(vocabulary, layers, family.context_length(), ignored=family.ignored_tensors())
+        ignored, scale = family.ignored_tensors(), family.embedding_scale()
+        return Decoder(vocabulary, layers, family.context_length(), ignored=ignored, embedding_scale=scale)
 
     def context_length(self) -> int:
         ropes = [rope for index in range(self.depth) if (rope := self.rope_of(index))]
@@ -46,6 +47,9 @@ class Llama:
 
     def vocabulary(self) -> Vocabulary:
         return fields.vocabulary(self.config, self.rank, "model.embed_tokens", self.width, tied=False)
+
+    def embedding_scale(self) -> float:
+        return 1.0
 
     def layers(self) -> list[Layer]:
         blocks = [layer for index in range(self.depth) for layer in self.block(f"model.layers.{index}", index)]

@@ -8,7 +8,7 @@ from text_gen.layers.experts import ExpertLayers, Experts
 from text_gen.layers.moe import Routing
 from text_gen.layers.ops import Heads
 from text_gen.layers.recurrent import GatedAttention, Recurrent, RecurrentWeights, Stacked, cut
-from text_gen.layers.rope import Rope, read_rope
+from text_gen.layers.rope import Rope, read_rope, with_axes
 from text_gen.layers.scan import Scan
 from text_gen.layers.sublayers import Attention, Sublayer
 from text_gen.layers.vectors import Vector
@@ -49,7 +49,8 @@ class Qwen35(Llama):
         return replace(super().norm(name, width), offset=1.0)
 
     def read_rope(self) -> Rope:
-        return read_rope(self.config, self.head_dim, partial=True)
+        rope = read_rope(self.config, self.head_dim, partial=True)
+        return with_axes(rope, self.config, (11, 11, 10), interleaved=True)
 
     def has_bias(self, projection: str) -> bool:
         return projection != "feed_forward" and super().has_bias(projection)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import ClassVar
 
 from text_gen.checkpoint.config import Config
-from text_gen.layers.rope import Rope, read_rope
+from text_gen.layers.blocks import AddImageFeatures, Layer
+from text_gen.layers.rope import Rope, read_rope, with_axes
 from text_gen.layers.split import Rank
+from text_gen.models.llama import Llama
 from text_gen.models.qwen import Qwen2, Qwen3, Qwen3Moe
 
 _DEFAULTS: dict[str, object] = {"max_position_embeddings": 128_000, "rope_theta": 5e5}
@@ -23,19 +25,30 @@ class Qwen2Vl(Qwen2):
     }
 
     def read_rope(self) -> Rope:
-        return read_rope(self.config, self.head_dim, mrope=True)
+        rope = read_rope(self.config, self.head_dim, mrope=True)
+        return with_axes(rope, self.config, (16, 24, 24), interleaved=False)
 
 
-class Qwen3Vl(Qwen3):
+class _DeepStack(Llama):
+    """What Qwen3-VL adds to Qwen3, with experts or without."""
+
     has_window = False
-    defaults: ClassVar = _DEFAULTS | {"num_key_value_heads": 32, "head_dim": 128}
+
+    def read_rope(self) -> Rope:
+        return with_axes(super().read_rope(), self.config, (24, 20, 20), interleaved=True)
+
+    def block(self, name: str, index: int) -> list[Layer]:
+        return [*super().block(name, index), AddImageFeatures(index + 1)]
 
     def window(self, index: int) -> int | None:
         return None
 
 
-class Qwen3VlMoe(Qwen3Moe):
-    has_window = False
+class Qwen3Vl(_DeepStack, Qwen3):
+    defaults: ClassVar = _DEFAULTS | {"num_key_value_heads": 32, "head_dim": 128}
+
+
+class Qwen3VlMoe(_DeepStack, Qwen3Moe):
     defaults: ClassVar = _DEFAULTS | {
         "num_key_value_heads": 16,
         "num_experts": 60,
@@ -47,6 +60,3 @@ class Qwen3VlMoe(Qwen3Moe):
     def __init__(self, config: Config, rank: Rank) -> None:
         # Its router renormalizes whatever the config says.
         super().__init__(replace(config, fields=config.fields | {"norm_topk_prob": True}), rank)
-
-    def window(self, index: int) -> int | None:
-        return None

@@ -101,6 +101,9 @@ class Recorder:
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> int:
         return self._program.embed(self._weights.matrices[table], by_position, first)
 
+    def merge_images(self, x: int, part: int) -> int:
+        return x
+
     def norm(self, x: int, norm: Norm) -> int:
         return self._program.norm(x, self._weights.norms[norm])
 
