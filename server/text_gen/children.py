@@ -1,4 +1,4 @@
-"""The launcher's Python commands. Each reads its options from standard input, as one JSON object."""
+"""The commands of Python children. Those of the launcher read their options from standard input, as one JSON object."""
 
 import json
 import os
@@ -27,6 +27,10 @@ def main() -> None:
                 from text_gen.shard import serve
 
                 serve(from_json(ShardOptions, _read_options() | {"rank": int(rank)}))
+            case ["encode-images", *descriptors]:
+                from text_gen.vision import worker
+
+                worker.serve(list(map(int, descriptors)))
             case ["cluster"]:
                 from text_gen.cluster import command
 
@@ -41,7 +45,7 @@ def _read_options() -> dict[str, Any]:
 
 
 def _die_with(parent: int) -> None:
-    """For the children of a Ray worker, whose many threads make it unsafe to arrange this between fork and exec."""
+    """For children of a Ray worker or a shard, whose threads make it unsafe to arrange this between fork and exec."""
     host.signal_at_parent_death(signal.SIGKILL)
     # No signal comes if the parent had died already.
     if os.getppid() != parent:

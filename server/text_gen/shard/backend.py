@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from text_gen import _native, formats, host, models
 from text_gen.backends.base import Backend
@@ -20,6 +20,9 @@ from text_gen.layers.decoder import Decoder
 from text_gen.layers.split import Rank
 from text_gen.mtp import uses_head
 from text_gen.options import ShardOptions, cannot_quantize
+from text_gen.shard.adapters import Adapters
+from text_gen.shard.images import Images
+from text_gen.vision.support import NoImages, Tower, find_tower
 
 if TYPE_CHECKING:
     from text_gen.backends.torch.collectives import Collectives
@@ -28,19 +31,33 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class Loaded(NamedTuple):
+    backend: Backend
+    images: Images | NoImages
+    adapters: Adapters | None = None
+
+
 def load_backend(config: Config, options: ShardOptions, progress: Progress) -> Backend:
+    return load_model(config, options, progress).backend
+
+
+def load_model(config: Config, options: ShardOptions, progress: Progress) -> Loaded:
     if options.capture_failed:
         options = replace(options, gpu=replace(options.gpu, graph_sizes=()))
     rank, quantize = Rank(options.rank, options.shards), options.quantize
     try:
         whole = models.describe(config, Rank(), trust_remote_code=options.trust_remote_code)
-        tensors = layout.arrange(whole, read_tensors(options.folder, through_torch=options.on_gpu)).tensors
+        stored = read_tensors(options.folder, through_torch=options.on_gpu)
+        tensors = layout.arrange(whole, stored).tensors
     except NotNative as reason:
         if quantize and not formats.stored_schemes(config, quantize):
             raise cannot_quantize(quantize) from reason
         logger.info("%s: %s", reason.what, reason.why)
-        return _through_transformers(options, rank)
-    model, loader = _describe(config, whole, tensors, options, progress)
+        why = "it runs through transformers, which serves only text. docs/images.md lists the families that take them"
+        return Loaded(_through_transformers(options, rank), NoImages(why))
+    model, tensors = _describe(config, whole, tensors, options)
+    loader, tower = Loader(model, tensors, progress), find_tower(config, stored, options)
+    backend: Backend
     draft = _describe_draft_model(options.draft_folder, options) if options.draft_folder else None
     if options.on_gpu:
         from text_gen.backends.torch.native import load_native
@@ -49,7 +66,8 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
         device, collectives = _claim_device(options, rank)
         dtype = device.choose_dtype(gguf.stored_dtype(config, loader.stored_dtype), options.dtype)
         fill = partial(Weights.load, loader=loader)
-        return load_native(
+        tower_device, tower_dtype = str(device.where), str(dtype).removeprefix("torch.")
+        backend = load_native(
             model,
             fill,
             dtype,
@@ -59,14 +77,19 @@ def load_backend(config: Config, options: ShardOptions, progress: Progress) -> B
             draft,
             options.speculate,
             int8_cache=options.int8_cache,
+            reserved_bytes=tower.nbytes(tower_dtype) if isinstance(tower, Tower) and options.rank == 0 else 0,
         )
-    return CpuBackend(model, loader, options.dtype, rank, _cpu_group(options), draft, options.kv_cache_dtype)
+    else:
+        tower_device, tower_dtype = "cpu", "float32"
+        backend = CpuBackend(model, loader, options.dtype, rank, _cpu_group(options), draft, options.kv_cache_dtype)
+    images = Images(tower, model, options, tower_device, tower_dtype) if isinstance(tower, Tower) else tower
+    return Loaded(backend, images, Adapters(backend, model, tensors, options) if options.max_loras else None)
 
 
 def _describe(
-    config: Config, whole: Decoder, tensors: dict[str, Tensor], options: ShardOptions, progress: Progress
-) -> tuple[Decoder, Loader]:
-    """This rank's part of a native model."""
+    config: Config, whole: Decoder, tensors: dict[str, Tensor], options: ShardOptions
+) -> tuple[Decoder, dict[str, Tensor]]:
+    """This rank's part of a native model, and the tensors under its names."""
     config = text_config(config)
     if untied := layout.untied_if_needed(config, whole, tensors):
         if options.rank == 0:
@@ -77,16 +100,15 @@ def _describe(
         tensors = layout.arrange(whole, tensors).tensors
     weights = formats.choose_weights(config, whole, tensors, options.quantize)
     model = models.describe(config, Rank(options.rank, options.shards), weights, mtp=mtp)
-    return model, Loader(model, tensors, progress)
+    return model, tensors
 
 
 def _describe_draft_model(folder: Path, options: ShardOptions) -> DraftModel:
     config = Config.read(folder)
     whole = models.describe(config, Rank())
     own = replace(options, quantize=None if formats.stored_format(config) else options.draft_quantize)
-    return DraftModel(
-        *_describe(config, whole, layout.arrange(whole, read_tensors(folder)).tensors, own, lambda *_: None)
-    )
+    model, tensors = _describe(config, whole, layout.arrange(whole, read_tensors(folder)).tensors, own)
+    return DraftModel(model, Loader(model, tensors))
 
 
 def _through_transformers(options: ShardOptions, rank: Rank) -> Backend:

@@ -12,7 +12,7 @@ from text_gen.garbage import seldom_collected
 from text_gen.layers.split import Rank
 from text_gen.options import ShardOptions
 from text_gen.shard import tracing
-from text_gen.shard.backend import load_backend
+from text_gen.shard.backend import load_model
 from text_gen.shard.service import Service
 
 
@@ -24,10 +24,10 @@ def serve(options: ShardOptions) -> NoReturn:
     config = Config.read(options.folder)
     generation = GenerationConfig.read(config)
     with seldom_collected():
-        backend = load_backend(config, options, _progress_events())
+        backend, images, adapters = load_model(config, options, _progress_events())
     # What loading left behind must not count against the cache, nor be searched for during a step.
     gc.collect()
-    service = Service(backend, generation, is_driver=options.rank == 0)
+    service = Service(backend, generation, is_driver=options.rank == 0, images=images, adapters=adapters)
     if options.socket:
         events.emit("listening", address=service.listen(options.socket))
     else:

@@ -9,10 +9,12 @@ from text_gen import _native
 from text_gen.backends.base import ModelInfo
 from text_gen.checkpoint.config import LARGEST_COUNT
 from text_gen.checkpoint.generation import SamplingDefaults
-from text_gen.engine.messages import Admit, Limits, Lookahead, Step, StepResult
+from text_gen.engine.messages import Admit, ImageSpan, Limits, Lookahead, Step, StepResult
 from text_gen.layers.cache import CacheLayout
 from text_gen.proto import shard_pb2
 from text_gen.sampling.types import Ids, SamplingParams, TopTokens
+from text_gen.shard.images import Images
+from text_gen.vision.support import NoImages
 
 
 def read_limits(start: shard_pb2.StartRequest) -> Limits:
@@ -37,12 +39,22 @@ def write_started(
     )
 
 
+def write_abilities(adapter_slots: int, images: Images | NoImages) -> shard_pb2.StartResponse:
+    """The part of the response that concerns adapters and images."""
+    if isinstance(images, NoImages):
+        return shard_pb2.StartResponse(adapter_slots=adapter_slots, no_images_reason=images.reason)
+    support = shard_pb2.ImageSupport(
+        **images.markers._asdict(),
+        token_id=images.inputs.token_id,
+        row_width=images.inputs.row_width,
+        is_bidirectional=images.is_bidirectional,
+    )
+    return shard_pb2.StartResponse(adapter_slots=adapter_slots, images=support)
+
+
 def read_step(step: shard_pb2.Step) -> Step:
     return Step(
-        admissions=[
-            Admit(admit.slot, _column(admit.tokens), admit.prompt_length, _read_sampling_params(admit.sampling))
-            for admit in step.admissions
-        ],
+        admissions=[_read_admit(admit) for admit in step.admissions],
         block_edits=_column(step.block_edits).reshape(-1, 4),
         slots=_column(step.slots),
         starts=_column(step.starts),
@@ -56,6 +68,7 @@ def read_step(step: shard_pb2.Step) -> Step:
             Lookahead(own.row, own.count, own.chance_at_zero, own.chance_at_one, own.min_chance)
             for own in step.lookaheads
         ],
+        image_embeddings=np.frombuffer(rows, np.float32) if (rows := step.image_embeddings) else None,
     )
 
 
@@ -84,6 +97,12 @@ def write_result(step_id: int, result: StepResult, nanoseconds: int) -> shard_pb
 
 def _column(packed: bytes) -> Ids:
     return np.frombuffer(packed, np.uint32)
+
+
+def _read_admit(admit: shard_pb2.Admit) -> Admit:
+    params = _read_sampling_params(admit.sampling)
+    images = [ImageSpan(span.start, span.length, span.grid_width) for span in admit.images]
+    return Admit(admit.slot, _column(admit.tokens), admit.prompt_length, params, admit.adapter_slot, images)
 
 
 def _read_sampling_params(sampling: shard_pb2.Sampling) -> SamplingParams:
