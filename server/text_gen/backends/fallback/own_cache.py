@@ -98,6 +98,7 @@ class OwnCacheBackend(Synchronous):
             self.info = replace(self.info, can_chunk=True)
 
     def prepare(self, limits: BatchLimits) -> None:
+        traits.require_plain_text(limits)
         self._device.bind()
         self.sampler = SynchronousSampler(self._device, Kernels(), limits.max_num_seqs, self.info.vocab_size)
 

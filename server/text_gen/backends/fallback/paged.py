@@ -10,9 +10,10 @@ import numpy as np
 import torch
 import transformers
 
-from text_gen.backends.base import Batch
+from text_gen.backends.base import Batch, BatchLimits
 from text_gen.backends.fallback import traits
 from text_gen.backends.fallback.splitting import Cut
+from text_gen.backends.torch.adapter_rows import AdapterRows
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.device import Device
@@ -134,6 +135,9 @@ class PagedModel:
         except Exception as error:
             raise Unfit(f"a probe ended in {type(error).__name__}: {error}") from error
 
+    def prepare(self, limits: BatchLimits, device: Device) -> None:
+        traits.require_plain_text(limits)
+
     def hidden(self, context: ForwardContext, logits_indices: torch.Tensor | None) -> torch.Tensor:
         """These are the logits already, since the model's own head may do anything to them."""
         arguments = self._model, _Pass(self._layers, context), context.inputs.tokens, context.inputs.positions
@@ -143,7 +147,7 @@ class PagedModel:
             return _forward(*arguments, logits_to_keep=logits_indices)
         return _forward(*arguments)[logits_indices]
 
-    def logits(self, kernels: Kernels, hidden: torch.Tensor) -> torch.Tensor:
+    def logits(self, kernels: Kernels, hidden: torch.Tensor, adapters: AdapterRows | None = None) -> torch.Tensor:
         return traits.fit_logits(hidden, self.info.vocab_size)
 
     def check_against(self, expected: torch.Tensor) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from text_gen.backends.base import ModelInfo
+from text_gen.backends.base import BatchLimits, ModelInfo
 from text_gen.errors import Failure
 from text_gen.layers.cache import AttentionSpec, KvSpec, LatentSpec
 
@@ -27,6 +27,14 @@ _INNER_MODELS = {"kosmos-2": "text_model", "kosmos-2.5": "text_model"}
 
 def needs_more_than_text(model_type: str, reason: str) -> Failure:
     return Failure(f"`{model_type}` does not generate text from text", reason, "Choose a model that does")
+
+
+def require_plain_text(limits: BatchLimits) -> None:
+    """The check and the shard ask for neither. Were that to change, requests would get the bare model's answer."""
+    if limits.adapter_slots or limits.image_row_width:
+        feature = "LoRA adapters" if limits.adapter_slots else "images"
+        why = "it runs through transformers, and only native families take them"
+        raise Failure(f"This model cannot be served with {feature}", why, "Choose a native family from docs/models.md")
 
 
 def text_part(model: Any) -> Any:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -61,6 +61,10 @@ class Device:
     def upload(self, size: int, parts: Sequence[tuple[int, NDArray[np.uint8]]]) -> torch.Tensor:
         """Queues one copy of `size` bytes, made of parts at their offsets."""
         return _pack(torch.empty(size, dtype=torch.uint8), parts)
+
+    def write(self, target: torch.Tensor, values: NDArray[Any]) -> None:
+        """Queues a copy into a contiguous tensor, whose type the values are converted to on the host."""
+        target.copy_(_on_host(values))
 
     def download(self, values: torch.Tensor) -> Download:
         return values.clone().numpy
@@ -142,6 +146,10 @@ class CudaDevice(GpuDevice):
 
     def upload(self, size: int, parts: Sequence[tuple[int, NDArray[np.uint8]]]) -> torch.Tensor:
         return _pack(torch.empty(size, dtype=torch.uint8, pin_memory=True), parts).to(self.where, non_blocking=True)
+
+    def write(self, target: torch.Tensor, values: NDArray[Any]) -> None:
+        pinned = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
+        target.copy_(pinned.copy_(_on_host(values)), non_blocking=True)
 
     def download(self, values: torch.Tensor) -> Download:
         pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
@@ -244,6 +252,11 @@ def _without_ownership(tensor: torch.Tensor) -> torch.Tensor:
     layout = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
     memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=tensor.device)
     return memory.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _on_host(values: NDArray[Any]) -> torch.Tensor:
+    """torch warns of an array that cannot be written, such as a view of a file."""
+    return torch.from_numpy(np.require(values, requirements="W"))
 
 
 def _pack(buffer: torch.Tensor, parts: Sequence[tuple[int, NDArray[np.uint8]]]) -> torch.Tensor:

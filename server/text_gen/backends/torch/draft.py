@@ -66,7 +66,7 @@ class TorchDraftRunner:
         """Takes each batch that the model has been given."""
         if self._hidden_states:
             self._hidden = self._hidden_states[0].get(len(batch.tokens))
-            self._hidden_rows = self._builder.moved_to(batch)
+            self._hidden_rows = self._runner.input_builder.moved_to(batch)
 
     def run(self, own: DraftPass) -> Proposed:
         runner, batch, staging = self._runner, own.batch, StagingBuffer()

@@ -8,10 +8,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from text_gen.backends.base import ModelInfo
+from text_gen.backends.base import BatchLimits, ModelInfo
+from text_gen.backends.torch.adapter_rows import AdapterRows
+from text_gen.backends.torch.adapter_slots import AdapterSlots
 from text_gen.backends.torch.attention import Attention
 from text_gen.backends.torch.attention.reference import kinds_of_heads
 from text_gen.backends.torch.cache import LayerCache, PagedCache, block_items
+from text_gen.backends.torch.device import Device
 from text_gen.backends.torch.inputs import Inputs
 from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel
 from text_gen.backends.torch.self_tests import SelfTests, require_close
@@ -40,7 +43,7 @@ class ForwardContext:
     def attend(
         self, heads: Heads, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
-        """Rotates, caches the keys and values, and attends causally. All tensors are `(tokens, heads, head_dim)`."""
+        """Rotates, caches the keys and values, and attends. All tensors are `(tokens, heads, head_dim)`."""
         cache, table = self.cache.layers[heads], self.rotation(heads.rope) if heads.rope else None
         cache = cache if sinks is None else replace(cache, sinks=sinks)
         group = self.cache.layout.placements[heads.cache].group
@@ -67,10 +70,14 @@ class ForwardContext:
 
 
 def _attend(cache: LayerCache, group: int, context: ForwardContext, queries: Tensor) -> list[Tensor]:
-    _, decodes, chunks = context.inputs.attention[group]
-    count = len(decodes.seq_lens) if decodes else 0
-    parts = [context.attention.decode(queries[:count], cache, decodes)] if decodes else []
-    return parts + ([context.attention.prefill(queries[count:], cache, chunks)] if chunks else [])
+    _, decodes, chunks, images = context.inputs.attention[group]
+    first, last = len(decodes.seq_lens) if decodes else 0, len(queries)
+    if images:
+        images = replace(images, is_causal=not cache.heads.bidirectional_images)
+        last -= int(images.query_lens_cpu.sum())
+    parts = [context.attention.decode(queries[:first], cache, decodes)] if decodes else []
+    parts += [context.attention.prefill(queries[first:last], cache, chunks)] if chunks else []
+    return parts + ([context.attention.prefill(queries[last:], cache, images)] if images else [])
 
 
 class Model(Protocol):
@@ -83,10 +90,13 @@ class Model(Protocol):
     # Whether its forward pass can be replayed in a graph.
     can_capture: bool
 
+    def prepare(self, limits: BatchLimits, device: Device) -> AdapterSlots | None:
+        """Makes room for the adapters that `limits` asks for. It refuses adapters or images that it cannot take."""
+
     def hidden(self, context: ForwardContext, logits_indices: Tensor | None) -> Tensor:
         """A row for each of those tokens, or for every token."""
 
-    def logits(self, kernels: Kernels, hidden: Tensor) -> Tensor:
+    def logits(self, kernels: Kernels, hidden: Tensor, adapters: AdapterRows | None = None) -> Tensor:
         """For some rows of what `hidden` returned."""
 
 

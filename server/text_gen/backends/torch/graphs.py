@@ -1,6 +1,7 @@
 """Forward passes as CUDA graphs: a few launches in place of hundreds, for a batch that is padded to the graph's size.
 
 A graph reads the addresses that it was captured with, so a step's inputs are copied there, on the device.
+A graph is for batches with adapters or for those without, as its sample is. None takes a batch with an image.
 """
 
 import logging
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from text_gen.backends.torch.adapter_rows import AdapterRows, most_tiles
 from text_gen.backends.torch.device import GpuDevice
 from text_gen.backends.torch.forward import BySequence, ForwardContext
 from text_gen.backends.torch.inputs import AttentionInputs, Inputs
@@ -83,7 +85,7 @@ class DecodeGraph:
     @staticmethod
     def _varying(inputs: Inputs) -> Iterator[Tensor]:
         yield from _by_token(inputs)
-        for _, decodes, _ in inputs.attention.values():
+        for _, decodes, _, _ in inputs.attention.values():
             assert decodes
             yield from (decodes.seq_lens, decodes.block_tables)
         if inputs.state:
@@ -97,14 +99,17 @@ class PiecewiseGraph:
     All else treats each token by itself, so the rows that pad the batch may hold anything.
     """
 
-    def __init__(self, device: GpuDevice, sample: ForwardContext, rows: int) -> None:
-        def padded(values: Tensor) -> Tensor:
-            return values.new_zeros(rows, *values.shape[1:])
+    def __init__(self, device: GpuDevice, sample: ForwardContext, rows: int, adapter_slots: int = 0) -> None:
+        def padded(values: Tensor, count: int = rows) -> Tensor:
+            return values.new_zeros(count, *values.shape[1:])
 
         self._device, self.sample, self.rows, inputs = device, sample, rows, sample.inputs
         attention = {group: AttentionInputs(padded(own[0]), None, None) for group, own in inputs.attention.items()}
         angles = {rope: padded(own) for rope, own in inputs.angles.items()}
-        fixed = Inputs(padded(inputs.tokens), padded(inputs.positions), angles, attention, None)
+        adapters = inputs.adapters and AdapterRows(
+            padded(inputs.adapters.slots), padded(inputs.adapters.tiles, most_tiles(rows, adapter_slots))
+        )
+        fixed = Inputs(padded(inputs.tokens), padded(inputs.positions), angles, attention, None, adapters)
         self._fixed = replace(sample, inputs=fixed, graph_break=self._break)
         # By layer: the shape of a row of its output, and the type.
         self._outputs: dict[Hashable, tuple[torch.Size, torch.dtype]] = {}
@@ -125,8 +130,11 @@ class PiecewiseGraph:
         self._step, self._count = step, len(step.inputs.tokens)
         for group, own in self._fixed.inputs.attention.items():
             own.slot_mapping.fill_(step.cache.padding_blocks[group] * step.cache.layout.block_size)
+        if adapters := self._fixed.inputs.adapters:
+            # A tile of an earlier step would add its adapter to rows of this one.
+            adapters.tiles.zero_()
         for fixed, given in zip(_by_token(self._fixed.inputs), _by_token(step.inputs), strict=True):
-            fixed[: self._count].copy_(given)
+            fixed[: len(given)].copy_(given)
         return self._count
 
     def _break(self, layer: Hashable, compute: BySequence, operands: Sequence[Tensor]) -> Tensor:
@@ -146,7 +154,7 @@ class PiecewiseGraph:
 
 
 def _by_token(inputs: Inputs) -> Iterator[Tensor]:
-    yield from (inputs.tokens, inputs.positions, *inputs.angles.values())
+    yield from (inputs.tokens, inputs.positions, *inputs.angles.values(), *(inputs.adapters or ()))
     yield from (own.slot_mapping for own in inputs.attention.values())
 
 

@@ -1,4 +1,4 @@
-"""A batch as the device sees it: its decodes first, and then its chunks of prompts.
+"""A batch as the device sees it: its decodes first, then its chunks of prompts, and then any bidirectional images.
 
 Each draft attends as a decode of its own. So it cannot spoil an earlier position, even with NaN, and a step of decodes
 with drafts fits a graph.
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from text_gen.backends.base import Batch
+from text_gen.backends.base import Batch, BatchImages
+from text_gen.backends.torch.adapter_rows import AdapterRows
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.device import Device
 from text_gen.backends.torch.spans import StateInputs
@@ -20,6 +21,9 @@ from text_gen.backends.torch.staging import StagingBuffer
 from text_gen.layers.rope import Rope
 
 Indices = NDArray[np.int64]
+
+# The kinds of attention's rows, in their order on the device.
+_DECODE, _CHUNK, _IMAGE = _KINDS = range(3)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class AttentionMetadata:
     query_lens_cpu: Indices
     seq_lens_cpu: Indices
     max_query_len: int
+    # Otherwise a query also sees the later keys of its row, however far a window lets it see back.
+    is_causal: bool = True
 
     @staticmethod
     def stage(
@@ -64,6 +70,14 @@ class AttentionInputs(NamedTuple):
     slot_mapping: torch.Tensor
     decodes: AttentionMetadata | None
     chunks: AttentionMetadata | None
+    # Only in a model whose images are bidirectional in some layer. Each is a row of its own.
+    images: AttentionMetadata | None = None
+
+
+class ImageRows(NamedTuple):
+    # The tokens that stand for rows of images, and those rows in float32.
+    indices: torch.Tensor
+    embeddings: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,8 @@ class Inputs:
     # By cache group.
     attention: dict[int, AttentionInputs]
     state: StateInputs | None
+    adapters: AdapterRows | None = None
+    images: ImageRows | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +99,9 @@ class InputBuilder:
     cache: PagedCache
     # By slot: the token that was sampled last, which the host may not have seen yet.
     last_sampled: torch.Tensor
+    # With 0, a batch's adapters are ignored, as in a pass that proposes drafts.
+    adapter_slots: int = 0
+    has_bidirectional_images: bool = False
 
     def send(self, device: Device, batch: Batch, padding: int = 0) -> Inputs:
         staging = StagingBuffer()
@@ -92,20 +111,21 @@ class InputBuilder:
 
     def moved_to(self, batch: Batch) -> Indices:
         """Where each of the batch's tokens is on the device."""
-        return _Stager(StagingBuffer(), batch, 0, self.cache).moved_to
+        return _Stager(StagingBuffer(), batch, 0, self).moved_to
 
     def stage(self, staging: StagingBuffer, batch: Batch, padding: int = 0) -> tuple[Callable[[], Inputs], Indices]:
         """Also says where the batch's `logits_indices` end up. Only a batch of decodes can be padded."""
-        stager = _Stager(staging, batch, padding, self.cache)
+        stager = _Stager(staging, batch, padding, self)
         positions = batch.positions[stager.order]
         # As int32, `UNSEEN` is negative.
         tokens = stager.add(batch.tokens[stager.order].view(np.int32))
         slots, on_device = stager.add(batch.slots.repeat(batch.counts)[stager.order]), stager.add(positions)
-        lengths = batch.prompt_lengths[stager.order], batch.admitted_lengths[stager.order]
-        angles = {rope: stager.add(rope.angles(positions, *lengths), dtype=np.float32) for rope in self.ropes}
+        angles = {rope: stager.add(batch.angles(rope)[stager.order], dtype=np.float32) for rope in self.ropes}
         kinds = [group.kind for group in self.cache.layout.groups]
         attention = {group: stager.attention(group) for group, kind in enumerate(kinds) if kind != "state"}
         state = stager.state(kinds.index("state")) if "state" in kinds else None
+        adapters = stager.adapters(self.adapter_slots) if self.adapter_slots and len(batch.adapter_slots) else None
+        images = stager.images(batch.images) if batch.images else None
 
         def arrive() -> Inputs:
             return Inputs(
@@ -114,6 +134,8 @@ class InputBuilder:
                 {rope: own() for rope, own in angles.items()},
                 {group: own() for group, own in attention.items()},
                 state() if state else None,
+                adapters() if adapters else None,
+                images() if images else None,
             )
 
         return arrive, stager.moved_to[batch.logits_indices]
@@ -124,20 +146,37 @@ def resolve_unseen(tokens: torch.Tensor, slots: torch.Tensor, last_sampled: torc
     return torch.where(tokens < 0, last_sampled.index_select(0, slots), tokens)
 
 
+def _cut_at_images(
+    slots: NDArray[Any], counts: Indices, sees_next: NDArray[np.bool_]
+) -> tuple[NDArray[Any], Indices, NDArray[Any]]:
+    """Makes each image a row of its own, and gives the kind of each row. `sees_next` is by token.
+
+    So no attention needs a mask: a whole row is causal, or it is not.
+    """
+    follows = np.r_[False, sees_next[:-1]]
+    begins, ends = np.flatnonzero(sees_next & ~follows), np.flatnonzero(follows & ~sees_next) + 1
+    bounds = np.unique(np.r_[0, counts.cumsum(), begins, ends])
+    firsts, own = bounds[:-1], np.diff(bounds)
+    return slots.repeat(counts)[firsts], own, np.where(sees_next[firsts], _IMAGE, np.where(own > 1, _CHUNK, _DECODE))
+
+
 class _Stager:
     """Orders and pads one batch."""
 
-    def __init__(self, staging: StagingBuffer, batch: Batch, padding: int, cache: PagedCache) -> None:
-        self._staging, self._batch, self._padding, self._cache = staging, batch, padding, cache
+    def __init__(self, staging: StagingBuffer, batch: Batch, padding: int, builder: InputBuilder) -> None:
+        self._staging, self._batch, self._padding, self._cache = staging, batch, padding, builder.cache
         self._drafts = (batch.draft_counts if len(batch.draft_counts) else np.zeros_like(batch.counts)).astype(np.int64)
         # Attention's rows: each row of the batch without its drafts, and then each of those.
         slots = batch.slots.repeat(self._drafts + 1)
         counts = np.ones(len(slots), np.int64)
         counts[(self._drafts + 1).cumsum() - self._drafts - 1] = batch.counts - self._drafts
-        lengths, is_chunk = batch.positions[counts.cumsum() - 1].astype(np.int64) + 1, counts > 1
-        self._decodes, self._chunks = ((slots[own], counts[own], lengths[own]) for own in (~is_chunk, is_chunk))
+        kinds = np.where(counts > 1, _CHUNK, _DECODE)
+        if batch.images and builder.has_bidirectional_images:
+            slots, counts, kinds = _cut_at_images(slots, counts, batch.images.visible_ends > batch.positions + 1)
+        lengths = batch.positions[counts.cumsum() - 1].astype(np.int64) + 1
+        self._rows = [(slots[own], counts[own], lengths[own]) for own in (kinds == kind for kind in _KINDS)]
         # For each token on the device, its index in the batch; and the other way round.
-        self.order = np.argsort(is_chunk.repeat(counts), kind="stable")
+        self.order = np.argsort(kinds.repeat(counts), kind="stable")
         self.moved_to = np.argsort(self.order)
 
     def add(self, values: NDArray[Any], filler: int = 0, dtype: type[Any] = np.int64) -> Callable[[], torch.Tensor]:
@@ -155,8 +194,17 @@ class _Stager:
             return AttentionMetadata.stage(self._staging, *columns)
 
         slot_mapping = self.add(self._batch.slot_mapping(group, block_size)[self.order], spare * block_size)
-        decodes, chunks = metadata(*self._decodes), metadata(*self._chunks)
-        return lambda: AttentionInputs(slot_mapping(), decodes(), chunks())
+        decodes, chunks, images = (metadata(*own) for own in self._rows)
+        return lambda: AttentionInputs(slot_mapping(), decodes(), chunks(), images())
+
+    def adapters(self, slot_count: int) -> Callable[[], AdapterRows]:
+        by_token = self._batch.adapter_slots.repeat(self._batch.counts)[self.order]
+        return AdapterRows.stage(self._staging, self._padded(by_token, 0), slot_count)
+
+    def images(self, images: BatchImages) -> Callable[[], ImageRows]:
+        indices = self._staging.add(self.moved_to[images.indices], np.int64)
+        embeddings = self._staging.add(images.embeddings, np.float32)
+        return lambda: ImageRows(indices(), embeddings())
 
     def state(self, group: int) -> Callable[[], StateInputs]:
         batch, counts = self._batch, self._padded(self._batch.counts.astype(np.int64), 1)

@@ -3,22 +3,27 @@
 A fused kernel is one section below: its self-test, the cases that a model needs tested, and its reference.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial, singledispatch
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from text_gen.backends.torch.adapter_rows import AdapterRows
+from text_gen.backends.torch.adapter_slots import AdapterSlots
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.exact_product import exact_matmul
 from text_gen.backends.torch.forward import ForwardContext
 from text_gen.backends.torch.lookup import look_up
+from text_gen.backends.torch.low_rank import add_low_rank, update_embeddings
 from text_gen.backends.torch.matrices import MixedMatrix, kind_of_matrix, multiply
-from text_gen.backends.torch.registry import Cases, Kernels, Shapes, has_triton_kernel, one_of_each
+from text_gen.backends.torch.registry import REGISTRY, Cases, Kernels, Shapes, has_triton_kernel, one_of_each
 from text_gen.backends.torch.self_tests import SelfTests, require_close
 from text_gen.backends.torch.weights import LinearWeights, NormWeights, Weights
+from text_gen.layers.latent import HeadLinear
 from text_gen.layers.ops import Heads, Operation
 from text_gen.layers.rope import Rope
 from text_gen.layers.weights import Activation, ClampedSwiglu, Matrix, Norm
@@ -48,6 +53,11 @@ class Rows:
         return self.first
 
 
+class Adapters(NamedTuple):
+    slots: AdapterSlots
+    rows: AdapterRows
+
+
 @dataclass
 class TorchOps:
     weights: Weights
@@ -55,6 +65,8 @@ class TorchOps:
     collectives: Collectives
     # The output head needs none.
     context: ForwardContext | None = None
+    # None if no row has one.
+    adapters: Adapters | None = None
     defers_additions = True
 
     def embed(self, table: Matrix, first: int, *, by_position: bool = False) -> Rows:
@@ -64,7 +76,17 @@ class TorchOps:
         weight = self.weights.linears[table].weight
         assert not isinstance(weight, MixedMatrix), "a table is one piece"
         rows = self.kernels[look_up](weight, own, self.weights.dtype)
+        if self.adapters and (updates := self.adapters.slots.tables.get(table)):
+            rows = update_embeddings(rows, own, updates, self.adapters.rows)
         return Rows(rows.masked_fill_((own != indices)[:, None], 0))
+
+    def merge_images(self, x: Rows, part: int) -> Rows:
+        assert self.context
+        images, width = self.context.inputs.images, x.first.shape[1]
+        if not images or (part + 1) * width > images.embeddings.shape[1]:
+            return x
+        merge = torch.index_add if part else torch.index_copy
+        return Rows(merge(x.values, 0, images.indices, images.embeddings.narrow(1, part * width, width).to(x.first)))
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
         x.first, out = self.kernels[add_norm](x.first, x.addend, self.weights.norms[norm])
@@ -74,15 +96,25 @@ class TorchOps:
     def linear(self, x: Rows, matrix: Matrix, residual: Rows | None = None) -> Rows:
         own = self.weights.linears[matrix]
         if isinstance(own.weight, Tensor) and matrix.exact:
-            out = self.kernels[exact_matmul](x.values, own.weight, own.bias)
-            out = self.kernels[gate](out, matrix.activation) if matrix.gated else out
+            out, fused = self.kernels[exact_matmul](x.values, own.weight, own.bias), None
         else:
-            out = self.kernels[matmul](x.values, own, _gating(matrix))
+            # An adapter's term comes between the product and its gate.
+            fused = None if self.adapters else _gating(matrix)
+            out = self.kernels[matmul](x.values, own, fused)
+        out = self.adapt(out, x.values, matrix, own.bias)
         if not matrix.gated:
             out = ACTIVATIONS[matrix.activation](out)
+        elif not fused:
+            out = self.kernels[gate](out, matrix.activation)
         if matrix.softcap:
             out = matrix.softcap * torch.tanh(out / matrix.softcap)
         return Rows(out, residual.values if residual else None)
+
+    def adapt(self, out: Tensor, x: Tensor, layer: Matrix | HeadLinear, bias: Tensor | None = None) -> Tensor:
+        """`out` is the layer's own product with `x`, and may be overwritten."""
+        if self.adapters and (updates := self.adapters.slots.products.get(layer)):
+            return self.kernels[add_low_rank](out, x, bias, updates, self.adapters.rows)
+        return out
 
     def add(self, a: Rows, b: Rows) -> Rows:
         return Rows(a.values, b.values)
@@ -208,7 +240,18 @@ def _matmul_cases(shapes: Shapes) -> Cases:
     # A table that is not also the output head is only looked up.
     unmultiplied |= set(weights.tables) - set(weights.output_heads)
     alone = (own for own in weights.linears if own.size and own not in unmultiplied and not own.exact)
-    cases = [(weights.linears[own], _gating(own)) for own in alone]
+    return _one_of_each_product((weights.linears[own], _gating(own)) for own in alone)
+
+
+def cases_for_adapters(shapes: Shapes) -> dict[Callable[..., Any], Cases]:
+    """By kernel, what only a step with adapters asks of it. Its gated products leave their gates to `gate`."""
+    assert shapes.weights and shapes.adapters
+    gated = (own for own in shapes.adapters.products if isinstance(own, Matrix) and own.gated and not own.exact)
+    ungated = _one_of_each_product((shapes.weights.linears[own], None) for own in gated)
+    return {add_low_rank: REGISTRY[add_low_rank].cases(shapes), matmul: ungated}
+
+
+def _one_of_each_product(cases: Iterable[tuple[LinearWeights, Activation | None]]) -> Cases:
     return one_of_each(cases, lambda case: (kind_of_matrix(case[0].weight), case[0].bias is None, case[1]))
 
 

@@ -23,7 +23,7 @@ def largest_step(limits: BatchLimits) -> list[int]:
     return [1] * (limits.max_num_seqs - chunks) + [min(-(-rest // chunks) + 1, limits.max_model_len)] * chunks
 
 
-def dummy_step(counts: Sequence[int], size: int, layout: CacheLayout) -> StepInput:
+def dummy_step(counts: Sequence[int], size: int, layout: CacheLayout, adapter_slot: int = 0) -> StepInput:
     """A prompt in each slot, all in block 0. Each is sampled under a mask, and the batch's first tokens are scored."""
     sizes = np.array(counts, np.uint32)
     positions = np.concatenate([np.arange(count, dtype=np.uint32) for count in counts])
@@ -35,6 +35,7 @@ def dummy_step(counts: Sequence[int], size: int, layout: CacheLayout) -> StepInp
         counts=sizes,
         positions=positions,
         block_tables=np.zeros((len(sizes), len(layout.groups), -(-max(counts) // layout.block_size)), np.uint32),
+        adapter_slots=np.full(len(sizes) if adapter_slot else 0, adapter_slot, np.uint32),
     )
     requests = [SampleRequest(slot, tokens[:count], count) for slot, count in enumerate(counts)]
     lasts = (sizes.cumsum() - 1).tolist()

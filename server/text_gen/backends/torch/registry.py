@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, cast
 
+from text_gen.backends.torch.adapter_slots import AdapterSlots
 from text_gen.backends.torch.self_tests import SelfTests
 from text_gen.backends.torch.weights import Weights
 from text_gen.layers.ops import Heads, Operation
@@ -25,6 +26,7 @@ class Shapes(NamedTuple):
     # None for a model from transformers, which multiplies and normalizes by itself.
     weights: Weights | None = None
     int8_cache: bool = False
+    adapters: AdapterSlots | None = None
 
     @property
     def operations(self) -> list[Operation]:

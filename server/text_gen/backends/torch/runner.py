@@ -5,11 +5,15 @@ Only a step with drafts waits for the device, since which of them hold decides w
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from text_gen.backends.base import FAILED, UNSEEN, Batch, Launched, StepInput, StepOutput
+from text_gen.backends.torch.adapter_rows import AdapterRows
 from text_gen.backends.torch.attention import Attention
 from text_gen.backends.torch.cache import PagedCache
 from text_gen.backends.torch.collectives import Collectives
@@ -27,6 +31,12 @@ from text_gen.sampling.types import Ids, SamplerOutput
 LOGIT_ROWS = 256
 # As int32.
 _FAILED = FAILED - 2**32
+
+
+class _LogitRows(NamedTuple):
+    # Among the hidden states.
+    indices: torch.Tensor
+    adapters: AdapterRows | None
 
 
 @dataclass
@@ -59,15 +69,16 @@ class Runner:
         arrive, indices = self.input_builder.stage(staging, batch, padding)
         # A graph has a row for every token, and a forward pass only for `logits_indices`.
         logits_indices, rows_of = staging.add(indices, np.int64), indices if graph else np.arange(len(indices))
+        stage_rows = partial(self._stage_logit_rows, staging, batch, rows_of)
         scorings = [
-            (staging.add(rows_of[first:][: len(tokens)][own], np.int64), staging.add(tokens[own], np.int64), top_n)
+            (stage_rows(np.arange(first, first + len(tokens))[own]), staging.add(tokens[own], np.int64), top_n)
             for first, tokens, top_n in step.score_requests
             for own in _stretches(len(tokens))
         ]
         sampler_rows = self.sampler.rows(step.sample_requests)
         samplings = [
             (
-                staging.add(rows_of[step.sample_indices[own]], np.int64),
+                stage_rows(step.sample_indices[own]),
                 self.sampler.stage(staging, sampler_rows[own], step.tokenization) if step.is_driver else None,
             )
             for own in _stretches(len(sampler_rows))
@@ -91,7 +102,7 @@ class Runner:
                 packed.append(outputs)
                 sampled.append(tokens.masked_fill(outputs.has_failed, _FAILED) if has_drafts else tokens)
             else:
-                sampled.append(torch.empty_like(rows()))
+                sampled.append(torch.empty_like(rows().indices))
         read_tokens = self._share(sampled, slots(), has_drafts=has_drafts) if sampled else None
         read, elapsed = self._download(packed), stop()
         scored = sum(len(request.following) for request in step.score_requests)
@@ -114,23 +125,37 @@ class Runner:
                 advance(accepted())
         self._on_accept = ()
 
+    def _stage_logit_rows(
+        self, staging: StagingBuffer, batch: Batch, rows_of: NDArray[np.int64], own: list[int] | NDArray[np.int64]
+    ) -> Callable[[], _LogitRows]:
+        """`own` are some entries of the batch's `logits_indices`, and `rows_of` has the hidden state of each."""
+        indices, adapters = staging.add(rows_of[own], np.int64), None
+        if len(batch.adapter_slots):
+            slots = batch.adapter_slots.repeat(batch.counts)[batch.logits_indices[own]]
+            adapters = AdapterRows.stage(staging, slots, self.input_builder.adapter_slots)
+        return lambda: _LogitRows(indices(), adapters() if adapters else None)
+
     def _graph_for(self, batch: Batch) -> Graph | None:
+        if batch.images:
+            return None
         tokens, drafts = len(batch.tokens), int(batch.draft_counts.sum())
         # A whole graph cannot hold recurrent state back until the drafts are verified.
         only_decodes = tokens == len(batch.slots) + drafts and not (
             drafts and self.cache.layout.groups[-1].kind == "state"
         )
         graphs: list[Graph] = [*(self.graphs if only_decodes else ()), *self.piecewise_graphs]
-        return next((graph for graph in graphs if tokens <= graph.rows), None)
+        is_plain = not len(batch.adapter_slots)
+        fitting = (graph for graph in graphs if tokens <= graph.rows)
+        return next((graph for graph in fitting if (graph.sample.inputs.adapters is None) == is_plain), None)
 
     def _forward(
         self, inputs: Inputs, logits_indices: torch.Tensor, graph: Graph | None
-    ) -> Callable[[torch.Tensor], torch.Tensor]:
+    ) -> Callable[[_LogitRows], torch.Tensor]:
         """Returns what gives the logits of some rows, in a tensor of their own."""
         context = self.context_of(inputs)
         hidden = graph.replay(context) if graph else self.model.hidden(context, logits_indices)
         self._on_accept = context.on_accept
-        return lambda rows: self.model.logits(self.kernels, hidden.index_select(0, rows))
+        return lambda rows: self.model.logits(self.kernels, hidden.index_select(0, rows.indices), rows.adapters)
 
     def _share(
         self, sampled: list[torch.Tensor], slots: torch.Tensor, *, has_drafts: bool

@@ -20,14 +20,16 @@ from text_gen.backends.torch.attention.reference import (
     kind_of,
     kinds_of_heads,
     self_test,
+    ways_to_attend,
 )
 from text_gen.backends.torch.attention.sdpa import SdpaAttention
 from text_gen.backends.torch.attention.timing import typical_seconds
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Device, GpuDevice, Specs
 from text_gen.backends.torch.kernel_cache import kernel_cache
+from text_gen.backends.torch.ops import cases_for_adapters
 from text_gen.backends.torch.precompile import fault_in, is_alive, precompile
-from text_gen.backends.torch.registry import REGISTRY, Kernels, Shapes
+from text_gen.backends.torch.registry import REGISTRY, Cases, Kernels, Shapes
 from text_gen.backends.torch.self_tests import SelfTests
 from text_gen.backends.torch.self_tests import Unsupported as Unsupported
 from text_gen.errors import Failure
@@ -137,11 +139,10 @@ class _AttentionChoice:
         """Longer windows are cut to `window`, which hides some keys of these short sequences."""
         layers = [replace(own, window=own.window and min(own.window, window)) for own in kinds_of_heads(self._layers)]
         return [
-            partial(
-                self_test, SelfTests(self._device, self._dtype), attention, heads, counts, lengths, self._int8_cache
-            )
+            partial(self_test, SelfTests(self._device, self._dtype), attention, heads, *batch, self._int8_cache, causal)
             for heads in layers
-            for counts, lengths in batches
+            for batch in batches
+            for causal in ways_to_attend(heads, batch[0])
         ]
 
     def _nanoseconds(self, attention: Attention) -> int:
@@ -188,12 +189,27 @@ def choose_kernels(shapes: Shapes, dtype: torch.dtype, device: Device) -> Kernel
     except Exception as error:
         logger.warning("Using plain torch, which is slower, in place of Triton's kernels: %s", _describe(error))
         return Kernels()
-    jobs: dict[Callable[..., Any], list[Callable[[], None]]] = {}
+    cases = {reference: REGISTRY[reference].cases(shapes) for reference in kernels.replacements}
+    _drop_what_fails(kernels, cases, _outline(shapes), dtype, device)
+    return kernels
+
+
+def choose_for_adapters(kernels: Kernels, shapes: Shapes, dtype: torch.dtype, device: Device) -> None:
+    """Of the `kernels` that were chosen, drops any that fails at what only a step with adapters asks of it."""
+    if isinstance(device, GpuDevice) and kernels.replacements and shapes.adapters:
+        cases = {own: cases for own, cases in cases_for_adapters(shapes).items() if own in kernels.replacements}
+        _drop_what_fails(kernels, cases, (_outline(shapes), shapes.adapters.rank), dtype, device)
+
+
+def _drop_what_fails(
+    kernels: Kernels, cases: dict[Callable[..., Any], Cases], key: object, dtype: torch.dtype, device: GpuDevice
+) -> None:
+    jobs: dict[Callable[..., Any], list[Callable[[], None]]] = {
+        reference: [partial(kernels.test, reference, SelfTests(device, dtype), *case) for case in own]
+        for reference, own in cases.items()
+    }
     failed = defaultdict(list)
-    for reference in kernels.replacements:
-        cases = REGISTRY[reference].cases(shapes)
-        jobs[reference] = [partial(kernels.test, reference, SelfTests(device, dtype), *case) for case in cases]
-    precompile(device, (dtype, _outline(shapes)), [job for own in jobs.values() for job in own])
+    precompile(device, (dtype, key), [job for own in jobs.values() for job in own])
     for reference, own in jobs.items():
         try:
             for job in own:
@@ -204,7 +220,6 @@ def choose_kernels(shapes: Shapes, dtype: torch.dtype, device: Device) -> Kernel
             del kernels.replacements[reference]
     for reason, names in failed.items():
         logger.warning("Using plain torch, which is slower, for %s: %s", ", ".join(names), reason)
-    return kernels
 
 
 def _outline(shapes: Shapes) -> object:

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache: what our Triton kernel and the adapter for each library implement."""
+"""Attention over the paged cache: what our Triton kernel and the adapter for each library implement."""
 
 from typing import Protocol
 
@@ -20,7 +20,8 @@ class Attention(Protocol):
     def spare_bytes(self, heads: Heads, max_length: int) -> int:
         """What the longest sequences need beyond what short ones do."""
 
-    def prefill(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor: ...
+    def prefill(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
+        """Only here may `metadata` be other than causal."""
 
     def decode(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
         """For one token a sequence."""

@@ -57,9 +57,9 @@ class FlashAttention:
         return out[:, 0]
 
 
-def window_bounds(heads: Heads) -> tuple[int, int]:
+def window_bounds(heads: Heads, metadata: AttentionMetadata) -> tuple[int, int]:
     """How many keys a query sees before and after its own, or -1 for all."""
-    return heads.window - 1 if heads.window else -1, 0
+    return heads.window - 1 if heads.window else -1, 0 if metadata.is_causal else -1
 
 
 def key_offsets(metadata: AttentionMetadata) -> torch.Tensor:
@@ -73,8 +73,8 @@ def _options(cache: LayerCache, metadata: AttentionMetadata) -> dict[str, Any]:
         "block_table": metadata.block_tables,
         "softmax_scale": heads.scale,
         # It aligns the queries with the end of the keys, as a chunk needs.
-        "causal": True,
-        "window_size": window_bounds(heads),
+        "causal": metadata.is_causal,
+        "window_size": window_bounds(heads, metadata),
         "softcap": heads.softcap or 0.0,
         "alibi_slopes": cache.slopes,
     }

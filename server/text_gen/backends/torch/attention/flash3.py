@@ -34,8 +34,8 @@ class Flash3Attention:
             cu_seqlens_q=metadata.query_start_loc,
             max_seqlen_q=metadata.max_query_len,
             softmax_scale=cache.heads.scale,
-            causal=True,
-            window_size=window_bounds(cache.heads),
+            causal=metadata.is_causal,
+            window_size=window_bounds(cache.heads, metadata),
             softcap=cache.heads.softcap or 0.0,
             # With 0 it splits the keys by their lengths on the GPU, which suits a graph.
             num_splits=0 if len(queries) <= _MOST_SPLIT_TOKENS else 1,

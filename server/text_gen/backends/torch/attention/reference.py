@@ -22,7 +22,12 @@ LONG_LOOP_BATCHES = ([140], [781]), ([1] * 8, [909, *range(1, 8)])
 
 
 def attend_plainly(
-    heads: Heads, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, sinks: torch.Tensor | None = None
+    heads: Heads,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    sinks: torch.Tensor | None = None,
+    is_causal: bool = True,
 ) -> torch.Tensor:
     """The queries are those of the sequence's last positions."""
     grouped = queries.float().reshape(len(queries), heads.num_kv_heads, -1, heads.head_dim)
@@ -33,7 +38,7 @@ def attend_plainly(
         scores = heads.softcap * torch.tanh(scores / heads.softcap)
     if heads.alibi_slopes:
         scores -= torch.tensor(heads.alibi_slopes, device=keys.device).view(heads.num_kv_heads, -1, 1, 1) * distances
-    hidden = (distances < 0) | (distances >= (heads.window or len(keys)))
+    hidden = ((distances < 0) & is_causal) | (distances >= (heads.window or len(keys)))
     scores = scores.masked_fill(hidden, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(heads.num_kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
@@ -48,6 +53,7 @@ def self_test(
     counts: Sequence[int],
     lengths: Sequence[int],
     int8: bool = False,
+    is_causal: bool = True,
 ) -> None:
     """Of the last `counts` positions of sequences in scattered pages.
 
@@ -64,7 +70,8 @@ def self_test(
     queries = tests.values(sum(counts), heads.num_heads, heads.head_dim) / (heads.scale * heads.head_dim**0.5)
     for table, own, length in zip(tables, queries.split_with_sizes(list(counts)), lengths, strict=True):
         keys, values = tests.values(2, length, *shape)
-        expected.append(attend_plainly(heads, own, cache.keys.rounded(keys), cache.values.rounded(values), sinks))
+        rounded = cache.keys.rounded(keys), cache.values.rounded(values)
+        expected.append(attend_plainly(heads, own, *rounded, sinks, is_causal))
         first = max(length - len(own) + 1 - (heads.window or length), 0) // page * page
         indices, offsets = np.divmod(np.arange(first, length), page)
         live = torch.from_numpy(table[indices]).to(where), torch.from_numpy(offsets).to(where)
@@ -76,13 +83,19 @@ def self_test(
     )
     metadata = AttentionMetadata.stage(staging, query_lens, live_lengths, tables)
     staging.send(tests.device)
-    actual = (attention.prefill if max(counts) > 1 else attention.decode)(queries, cache, metadata())
+    attend = attention.prefill if max(counts) > 1 else attention.decode
+    actual = attend(queries, cache, replace(metadata(), is_causal=is_causal))
     require_close(actual, torch.cat(expected).to(tests.dtype))
+
+
+def ways_to_attend(heads: Heads, counts: Sequence[int]) -> tuple[bool, ...]:
+    """The values of `is_causal` that such a batch may have in such a layer."""
+    return (True, False) if heads.bidirectional_images and max(counts) > 1 else (True,)
 
 
 def kind_of(heads: Heads) -> tuple[object, ...]:
     sizes = heads.num_heads, heads.num_kv_heads, heads.head_dim
-    return *sizes, heads.softcap, heads.window, not heads.sinks, heads.has_wide_keys
+    return *sizes, heads.softcap, heads.window, not heads.sinks, heads.has_wide_keys, heads.bidirectional_images
 
 
 def kinds_of_heads(layers: list[Heads]) -> Iterable[Heads]:

@@ -36,8 +36,9 @@ class SdpaAttention:
             for start in range(0, count, stretch):
                 stop = min(start + stretch, count)
                 own, later = queries[None, first + start : first + stop], count - stop
-                lengths = metadata.seq_lens[row : row + 1] - later
-                parts.append(_attend(own, cache, metadata.block_tables[row : row + 1], lengths, length - later)[0])
+                unseen, ahead = (later, None) if metadata.is_causal else (0, later)
+                tables, lengths = metadata.block_tables[row : row + 1], metadata.seq_lens[row : row + 1] - unseen
+                parts.append(_attend(own, cache, tables, lengths, length - unseen, ahead)[0])
             first += count
         return torch.cat(parts)
 
@@ -76,11 +77,20 @@ def _for_each_query(by_head: torch.Tensor, heads: Heads, count: int) -> torch.Te
 
 
 def _attend(
-    queries: torch.Tensor, cache: LayerCache, tables: torch.Tensor, lengths: torch.Tensor, longest: int
+    queries: torch.Tensor,
+    cache: LayerCache,
+    tables: torch.Tensor,
+    lengths: torch.Tensor,
+    longest: int,
+    ahead: int | None = None,
 ) -> torch.Tensor:
-    """`queries` are `(rows, count, heads, size)`. Rows are aligned at their ends, so they share their distances."""
+    """`queries` are `(rows, count, heads, size)`. Rows are aligned at their ends, so they share their distances.
+
+    Unless `ahead` is None, queries see later keys too, and that many follow the last query.
+    """
     heads, (rows, count, *_), block_size = cache.heads, queries.shape, cache.keys.numbers.shape[1]
-    back = torch.arange(-_span(heads, count, longest), 0, device=queries.device)
+    tail = count + (ahead or 0)
+    back = torch.arange(-_span(heads, tail, longest), 0, device=queries.device)
     positions = lengths[:, None] + back
     # A short row is padded with its own first key, and never with what another request left in a page.
     own = positions.clamp(min=0)
@@ -92,8 +102,9 @@ def _attend(
     # The queries of a group go as more queries of one head, since the kernel that a T4 has knows no groups.
     group = heads.num_heads // heads.num_kv_heads
     grouped = queries.transpose(1, 2).reshape(rows, heads.num_kv_heads, group * count, heads.head_dim)
-    distances = back[-count:].repeat(group)[:, None] - back
-    visible = (distances >= 0) & (distances < (heads.window or longest)) & (positions >= 0)[:, None, None]
+    distances = back[-tail:][:count].repeat(group)[:, None] - back
+    in_reach = (distances >= (0 if ahead is None else -longest)) & (distances < (heads.window or longest))
+    visible = in_reach & (positions >= 0)[:, None, None]
     if heads.softcap or cache.slopes is not None or cache.sinks is not None:
         scores = grouped.float() @ keys.float().transpose(2, 3) * heads.scale
         if heads.softcap:

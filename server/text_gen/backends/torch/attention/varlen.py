@@ -33,7 +33,7 @@ class VarlenAttention:
             # Not the longest length, which changes between the replays of a graph.
             metadata.block_tables.shape[1] * self.block_size,
             scale=cache.heads.scale,
-            window_size=window_bounds(cache.heads),
+            window_size=window_bounds(cache.heads, metadata),
             enable_gqa=True,
             seqused_k=metadata.seq_lens,
             block_table=metadata.block_tables,

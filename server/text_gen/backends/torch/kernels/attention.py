@@ -40,6 +40,8 @@ class Operands(NamedTuple):
     softcap: float | None = None
     slopes: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
+    # How many of its row's later keys a query sees. None in a layer where it never sees any, which costs nothing.
+    ahead: int | None = None
 
 
 class Tile(NamedTuple):
@@ -91,7 +93,7 @@ def _look_up(
 
 
 @Chained
-@triton.jit(do_not_specialize=["table_stride", "window", "splits", "least_keys"])
+@triton.jit(do_not_specialize=["table_stride", "window", "ahead", "splits", "least_keys"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -107,6 +109,7 @@ def _attend(
     table_stride: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    ahead: tl.tensor,
     splits: tl.tensor,
     least_keys: tl.tensor,
     log_totals: tl.tensor,
@@ -149,7 +152,11 @@ def _attend(
     positions = length - count + pairs // GROUP
     first_position = length - count + first_pair // GROUP
     last_position = tl.minimum(length - count + (first_pair + TILE_PAIRS - 1) // GROUP, length - 1)
-    stop = tl.minimum(start + share, last_position + 1)
+    # The last key that all of the tile's queries see, and the last that any does.
+    all_see, any_sees = first_position, last_position
+    if ahead is not None:
+        all_see, any_sees = tl.minimum(all_see + ahead, length - 1), tl.minimum(any_sees + ahead, length - 1)
+    stop = tl.minimum(start + share, any_sees + 1)
     if window is not None:
         start = tl.maximum(start, tl.maximum(first_position + 1 - window, 0) // TILE_KEYS * TILE_KEYS)
 
@@ -208,11 +215,13 @@ def _attend(
         own_steps = (positions - first_key)[:, None]
         if slopes is not None:
             scores -= slope[:, None] * (own_steps.to(tl.float32) - steps[None, :].to(tl.float32))
-        is_edge = first_key + TILE_KEYS > first_position + 1
+        is_edge = first_key + TILE_KEYS > all_see + 1
         if window is not None:
             is_edge |= first_key <= last_position - window
         if is_edge:
-            visible = steps[None, :] <= own_steps
+            visible = steps[None, :] <= (
+                own_steps if ahead is None else tl.minimum(own_steps + ahead, length - 1 - first_key)
+            )
             if window is not None:
                 visible &= steps[None, :] > own_steps - window
             scores = tl.where(visible, scores, float("-inf"))
@@ -286,7 +295,7 @@ def _join_splits(
 
 
 def attend(operands: Operands, tile: Tile, splits: Splits) -> torch.Tensor:
-    queries, keys, values, metadata, scale, rope_keys, window, softcap, slopes, sinks = operands
+    queries, keys, values, metadata, scale, rope_keys, window, softcap, slopes, sinks, ahead = operands
     (tokens, heads, width), (_, page, kv_heads, size) = queries.shape, keys.numbers.shape
     rope, group, tables = width - size, heads // kv_heads, metadata.block_tables
     out, rows = queries.new_empty(tokens, heads, size), tables.shape[0]
@@ -307,6 +316,7 @@ def attend(operands: Operands, tile: Tile, splits: Splits) -> torch.Tensor:
             tables.stride(0),
             scale,
             window,
+            ahead,
             *splits,
             log_totals,
             slopes,

@@ -39,7 +39,8 @@ class TritonAttention:
     def prefill(self, queries: torch.Tensor, cache: LayerCache, metadata: AttentionMetadata) -> torch.Tensor:
         heads = cache.heads
         window = min(heads.window, _LONGEST_WINDOW) if heads.window else None
-        options = window, heads.softcap or None, cache.slopes, cache.sinks
+        ahead = (0 if metadata.is_causal else _LONGEST_WINDOW) if heads.bidirectional_images else None
+        options = window, heads.softcap or None, cache.slopes, cache.sinks, ahead
         return attend_tuned(
             self._specs, Operands(queries, cache.keys, cache.values, metadata, float(heads.scale), None, *options)
         )
@@ -52,7 +53,7 @@ def attend_tuned(specs: Specs, operands: Operands) -> torch.Tensor:
     is_few = operands.metadata.max_query_len * heads <= _FEW_PAIRS * kv_heads
     features = operands.window is None, operands.softcap, operands.slopes is None, operands.sinks is None
     dtypes = operands.queries.dtype, operands.keys.numbers.dtype, operands.values and operands.values.numbers.dtype
-    key = "attention", is_few, dtypes, heads, kv_heads, width, size, features
+    key = "attention", is_few, dtypes, heads, kv_heads, width, size, features, operands.ahead is None
     is_int8 = (operands.values or operands.keys).scales is not None
     candidates = _candidates(specs, is_few, power_of_two(size), operands.queries.itemsize, is_int8)
     samples: list[Operands] = []
@@ -110,6 +111,7 @@ def _sample(operands: Operands, is_few: bool) -> Operands:
         rope_keys=other if operands.rope_keys else None,
         metadata=metadata,
         window=operands.window and _LONGEST_WINDOW,
+        ahead=operands.ahead and 0,
     )
 
 

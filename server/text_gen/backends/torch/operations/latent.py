@@ -26,7 +26,7 @@ def _multiply_heads(linear: HeadLinear, ops: TorchOps, x: Tensor) -> Tensor:
     stack = ops.weights.head_stacks[linear]
     out = x.new_empty(len(x), *stack.shape[:2])
     torch.bmm(x.view(len(x), len(stack), -1).transpose(0, 1), stack.transpose(1, 2), out=out.transpose(0, 1))
-    return out.flatten(1)
+    return ops.adapt(out.flatten(1), x, linear)
 
 
 @compute.register
@@ -37,7 +37,7 @@ def _attend(
     if not heads.num_heads:
         return queries
     layout, cache = ops.context.cache.layout, ops.context.cache.latents[heads.cache]
-    slot_mapping, decodes, chunks = ops.context.inputs.attention[layout.placements[heads.cache].group]
+    slot_mapping, decodes, chunks, _ = ops.context.inputs.attention[layout.placements[heads.cache].group]
     shape = len(keys), heads.num_heads, -1
     latents, rope_keys = keys[:, None].split_with_sizes([heads.latent_dim, heads.rope_dim], dim=2)
     parts = queries.view(shape), rope_queries.view(shape), ops.norm(Rows(latents), heads.norm).values, rope_keys
