@@ -1,4 +1,4 @@
-"""The order of a start: choose kernels, make adapter slots, profile the largest step, size the cache, capture graphs."""
+"""The order of a start: kernels, adapter slots, a profile of the largest step on a GPU, the cache, and graphs."""
 
 import logging
 from collections.abc import Sequence
