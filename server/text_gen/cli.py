@@ -33,27 +33,36 @@ def download_weights(
     trust_remote_code: Annotated[
         bool, typer.Option(envvar="TRUST_REMOTE_CODE", help="Refuse code that differs from the cached copy's.")
     ] = False,
-    # TGI's. Both formats of weights are served as they are.
+    base_model: Annotated[bool, typer.Option(help="For a LoRA adapter, fetch the model that it names too.")] = True,
+    # TGI's. Both formats of weights are served as they are, and an adapter needs no merging.
     extension: Annotated[str | None, typer.Option(hidden=True)] = None,
     auto_convert: Annotated[bool | None, typer.Option(hidden=True)] = None,
     logger_level: Annotated[str | None, typer.Option(hidden=True)] = None,
     json_output: Annotated[bool | None, typer.Option(hidden=True)] = None,
-    merge_lora: Annotated[bool, typer.Option(hidden=True)] = False,
+    merge_lora: Annotated[bool | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Fill the cache with the files needed to serve a model, and print their folder, or a GGUF's first file."""
-    from text_gen.checkpoint.find import find
+    """Fill the cache with the files of a model or an adapter, and print their folder, or a GGUF's first file."""
+    from text_gen.adapters.as_model import with_base_model
+    from text_gen.checkpoint.files import is_only_adapter
+    from text_gen.checkpoint.find import locate, with_weights
+    from text_gen.checkpoint.wanted import Wanted
 
     unused = {
         "extension": extension,
         "auto-convert": auto_convert,
         "logger-level": logger_level,
         "json-output": json_output,
+        "merge-lora": merge_lora,
     }
     _ignore(unused, "the files are the same either way")
     with _printing_failures():
-        if merge_lora:
-            raise Failure("--merge-lora is not supported", "text-gen loads no adapters", "Merge it with peft")
-        typer.echo(find(model, revision, huggingface_hub_cache, trust_remote_code=trust_remote_code).path)
+        wanted = Wanted(trust_remote_code=trust_remote_code)
+        given = locate(model, revision, huggingface_hub_cache, wanted=wanted)
+        if given.gguf_files or not is_only_adapter(given.present):
+            return typer.echo(with_weights(given).path)
+        if base_model:
+            with_weights(with_base_model(given, huggingface_hub_cache, None, wanted)[0])
+        typer.echo(given.completed().path)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -66,45 +75,65 @@ def verify(
     huggingface_hub_cache: Cache = None,
     trust_remote_code: Trust = False,
     tokenizer_id: Annotated[str | None, typer.Option(envvar="TOKENIZER_ID", help="As for the launcher.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to apply to the model. It needs peft.")] = None,
     # A deployment's flags may have these, but the server here is private.
     hostname: Annotated[str | None, typer.Option(hidden=True)] = None,
     port: Annotated[str | None, typer.Option("--port", "-p", hidden=True)] = None,
     api_key: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve a model and compare it with transformers. Other flags after MODEL go to the launcher."""
+    from text_gen.adapters.as_model import with_base_model, with_own_tokenizer
+    from text_gen.adapters.source import find_adapter
     from text_gen.checkpoint.borrowed_code import borrowed_code
-    from text_gen.checkpoint.files import has_tokenizer
-    from text_gen.checkpoint.find import find, locate
+    from text_gen.checkpoint.files import ADAPTER_CONFIG, has_tokenizer
+    from text_gen.checkpoint.find import locate, with_weights
     from text_gen.checkpoint.gguf.folder import Unpacked, unpacked
+    from text_gen.checkpoint.overlay import overlay
     from text_gen.checkpoint.wanted import Wanted
 
     _ignore({"hostname": hostname, "port": port, "api-key": api_key}, "the server is private to this command")
     with _printing_failures(), TemporaryDirectory(prefix="text-gen-") as scratch:
-        given_model = find(model, revision, huggingface_hub_cache, trust_remote_code=trust_remote_code)
-        found = unpacked(given_model, Path(scratch, "model"))
+        wanted = Wanted(trust_remote_code=trust_remote_code)
+        given_model = locate(model, revision, huggingface_hub_cache, wanted=wanted)
+        base, own_adapter = with_base_model(given_model, huggingface_hub_cache, None, wanted)
+        is_only_adapter, base = base is not given_model, with_weights(base)
+        given_model = given_model.completed() if is_only_adapter else base
+        found = unpacked(base, Path(scratch, "model"))
         if trust_remote_code:
             # This refuses code that has changed, before transformers runs it.
             borrowed_code(found.folder)
         flags = ["--model-id", str(given_model.path), *context.args, *["--trust-remote-code"] * trust_remote_code]
+        if huggingface_hub_cache:
+            flags += ["--huggingface-hub-cache", str(huggingface_hub_cache)]
         tokenizer_source = found
+        if own_adapter and is_only_adapter:
+            tokenizer_source = with_own_tokenizer(own_adapter.folder, found, Path(scratch)) or found
         if tokenizer_id:
             wanted = Wanted(weights=False, config=False, trust_remote_code=trust_remote_code)
             given = locate(tokenizer_id, None, huggingface_hub_cache, wanted=wanted)
             given = given.completed() if given.gguf_files else given
             flags += ["--tokenizer-id", str(given.path)]
             given = unpacked(given, Path(scratch, "tokenizer"), only_tokenizer=True)
-            tokenizer_source = found if has_tokenizer(found.present) else given
+            tokenizer_source = tokenizer_source if has_tokenizer(tokenizer_source.present) else given
         from text_gen.backends.fallback.source import Source
         from text_gen.verify import PROMPTS, compare
+        from text_gen.verify.adapter import Applied
 
+        applied = Applied(own_adapter.folder, None) if own_adapter else None
+        if adapter:
+            applied = Applied(find_adapter(adapter, huggingface_hub_cache).folder, "verified")
+            flags += ["--lora-adapters", f"{applied.name}={applied.folder}"]
         folder = found.folder
         if isinstance(found, Unpacked):
             from text_gen.verify.gguf import write_dequantized
 
             folder = write_dequantized(found, Path(scratch, "dequantized"))
+        elif own_adapter and not is_only_adapter:
+            # Else transformers would apply it as well.
+            folder = overlay(folder, Path(scratch, "base"), {ADAPTER_CONFIG: None})
         # The reference must not share our own reading of a wrapper.
         source = Source.find(folder, trust_remote_code=trust_remote_code, keep_wrapper=True)
-        findings = compare(source, tokenizer_source, flags, prompt or PROMPTS, tolerance)
+        findings = compare(source, tokenizer_source, flags, prompt or PROMPTS, tolerance, applied)
         for finding in findings:
             typer.echo(finding.text)
         if failed := [finding for finding in findings if finding.remedy]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import get_args
 
 from text_gen import gpus, host
@@ -57,8 +58,9 @@ class Memory:
 @dataclass(frozen=True)
 class Footprint:
     dtype: str
-    # These two are by rank.
+    # These three are by rank.
     weight_bytes: list[int]
+    adapter_bytes: list[int]
     caches: list[CacheLayout]
     slots: int
     # The size of the cache, as `CacheLayout` counts it.
@@ -96,21 +98,26 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
         weights = [own + more for own, more in zip(weights, extra, strict=True)]
         cache_dtype = options.kv_cache_dtype or cpu_dtype(options.dtype, needs_float32=shares[0].needs_float32)
         caches = [cpu_cache_layout(share.cache, cache_dtype) for share in shares]
+        is_exact = options.dtype == "float32" or shares[0].needs_float32
+        adapters = needs.adapter_bytes(options, 4 if is_exact else item_bytes(dtype))
     else:
         extra = (round(share.exact_parameters * (4 - weight_item)) for share in shares)
         weights = [own + more for own, more in zip(weights, extra, strict=True)]
         # A GPU's block size depends on the attention that its shard chooses, and changes only the rounding.
         form = CacheFormat.of_torch(BLOCK_SIZE, item_bytes(dtype), int8=options.int8_cache)
         caches = [CacheLayout.of(share.cache, form) for share in shares]
+        adapters = needs.adapter_bytes(options, item_bytes(dtype))
     runtime = options.shards * (_RUNTIME if on_kernels else _RUNTIME_WITH_TORCH)
     staged = options.shards * round(needs.staged * weight_item)
     if options.on_gpu:
+        held = [_RUNTIME_ON_GPU + own + more for own, more in zip(weights, adapters, strict=True)]
+        held[0] += needs.tower.nbytes(dtype) if needs.tower and options.max_images else 0
         memories = [Memory("the host", machine.memory, runtime + staged)] + [
-            Memory(f"GPU {rank}", _allowed(gpu, options), _RUNTIME_ON_GPU + weights[rank], [caches[rank]])
+            Memory(f"GPU {rank}", _allowed(gpu, options), held[rank], [caches[rank]])
             for rank, gpu in enumerate((machine.gpus or [])[: options.shards])
         ]
     else:
-        memories = [Memory("the host", machine.memory, runtime + sum(weights), caches)]
+        memories = [Memory("the host", machine.memory, runtime + sum(weights) + sum(adapters), caches)]
         if not needs.is_native and runtime + staged > machine.memory >= memories[0].needed:
             memories.append(
                 Memory("the host while every shard loads the whole model", machine.memory, runtime + staged)
@@ -123,7 +130,7 @@ def footprint(needs: Needs, options: CheckOptions, machine: Machine) -> Footprin
         part = (2 if needs.keeps_own_cache else 1) if options.on_gpu else 4
         useful = caches[0].useful_blocks(options.slots, options.max_total_tokens or needs.context_length)
         blocks = min(memory.room_in_blocks(options.slots, useful, part) for memory in memories)
-    return Footprint(dtype, weights, caches, options.slots, blocks, memories)
+    return Footprint(dtype, weights, adapters, caches, options.slots, blocks, memories)
 
 
 def faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Failure]:
@@ -151,9 +158,8 @@ def faults(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[Fa
     if full := planned.overflowing():
         memory = full[0]
         cache = f", and {size(planned.cache_bytes_in(memory))} for the cache" * bool(options.cache_tokens)
-        why = (
-            f"it needs {size(memory.needed)} for weights and runtime{cache}, and {size(memory.available)} is available"
-        )
+        parts = "weights, adapters and runtime" if any(planned.adapter_bytes) else "weights and runtime"
+        why = f"it needs {size(memory.needed)} for {parts}{cache}, and {size(memory.available)} is available"
         changes = ", or ".join(_changes(needs, options, machine))
         more = f"{size(planned.shortfall(memory))} more memory, or choose a smaller model"
         remedy = f"Pass {changes}; or find {more}" if changes else f"Find {more}"
@@ -183,7 +189,15 @@ def _cache_dtype_faults(needs: Needs, options: CheckOptions, machine: Machine) -
         yield Failure(f"--kv-cache-dtype {wanted} cannot be used", why, f"Pass --dtype {wanted} too, or leave it out")
 
 
-def warnings(options: CheckOptions, machine: Machine) -> Iterator[str]:
+def warnings(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[str]:
+    # On a CPU the tower takes nothing until the first image comes, so it refuses no start.
+    if needs.tower and not options.on_gpu:
+        planned, tower = footprint(needs, options, machine), needs.tower.nbytes("float32")
+        if tower > (left := -planned.shortfall(planned.memories[0])):
+            yield (
+                f"Images may take {size(tower)} more memory, and {size(left)} is left beside the model and a full "
+                "cache. Lower --max-image-tokens or --max-batch-total-tokens, or pass --max-images 0"
+            )
     # How much NCCL takes depends on its release and on how the GPUs are linked, so too little is no certain fault.
     if options.on_gpu and options.shards > 1 and machine.shared_memory < options.shards * _NCCL_SHARED_MEMORY:
         yield (
@@ -204,6 +218,11 @@ def _changes(needs: Needs, options: CheckOptions, machine: Machine) -> Iterator[
         yield f"--max-batch-total-tokens {tokens}"
     if options.cache_tokens and not needs.keeps_own_cache and fits(replace(options, kv_cache_dtype="int8")):
         yield "--kv-cache-dtype int8"
+    if (slots := options.max_loras or 0) > 1:
+        fewer = (count for count in (slots // 2, slots // 4, 1) if count and fits(replace(options, max_loras=count)))
+        yield from (f"--max-loras {count}" for count in islice(fewer, 1))
+    if needs.tower and fits(replace(options, max_images=0)):
+        yield "--max-images 0"
     half = "float16" if options.on_gpu or needs.stored_dtype == "float16" else "bfloat16"
     if fits(replace(options, dtype=half)):
         yield f"--dtype {half}"

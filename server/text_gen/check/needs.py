@@ -23,6 +23,7 @@ from text_gen.layers.weights import count_matrices
 from text_gen.models.shared_keys import own_classes
 from text_gen.mtp import uses_head
 from text_gen.options import CheckOptions, Quantize
+from text_gen.vision.support import Tower
 
 NATIVE = "native"
 _DEQUANTIZED = "no saving from quantization: the weights are widened to floats as they load"
@@ -71,6 +72,9 @@ class Needs:
     awaits_values: bool = False
     # Through transformers: the checkpoint is quantized, and is widened as it loads.
     is_dequantized: bool = False
+    # By rank, for some options and the bytes of a float.
+    adapter_bytes: Callable[[CheckOptions, int], list[int]] = lambda options, _: [0] * options.shards
+    tower: Tower | None = None
 
     @property
     def is_native(self) -> bool:

@@ -2,13 +2,36 @@
 
 from dataclasses import dataclass
 
+from text_gen.checkpoint.files import some
 from text_gen.units import size
+
+_NEXT_LINE = f"\n{'':11}"
 
 
 @dataclass(frozen=True)
 class ShardPlan:
     weight_bytes: int
     cache_bytes: int
+
+
+@dataclass(frozen=True)
+class AdapterPlan:
+    # The one that came with --model-id.
+    default: str | None
+    names: list[str]
+    # Where more may be loaded from.
+    directory: str | None
+    slots: int
+    max_rank: int | None
+    # By shard. On a CPU these count only the adapters that are known.
+    nbytes: list[int]
+
+    def __str__(self) -> str:
+        lines = [f"{self.default}, for requests that name no other"] if self.default else []
+        lines += [some(self.names, 5)] if self.names else []
+        lines += [f"any that are loaded from {self.directory}"] if self.directory else []
+        limit = f"{self.slots} in memory at once" + (f", of rank up to {self.max_rank}" if self.max_rank else "")
+        return _NEXT_LINE.join([*lines, limit])
 
 
 @dataclass(frozen=True)
@@ -40,6 +63,9 @@ class Plan:
     awaits_values: bool = False
     # None if the cache follows `dtype`.
     kv_cache_dtype: str | None = None
+    adapters: AdapterPlan | None = None
+    # Whether a model with a vision tower takes images, in words.
+    images: str | None = None
 
     def __str__(self) -> str:
         weights = self.quantize or self.weight_dtype
@@ -49,12 +75,11 @@ class Plan:
         bits = f" in {8 if self.kv_cache_dtype == 'int8' else 16} bits" if self.kv_cache_dtype else ""
         rows = {
             "family": f"{self.family}, {self.backend}",
-            **({"limits": f"\n{'':11}".join(self.limits)} if self.limits else {}),
+            **({"limits": _NEXT_LINE.join(self.limits)} if self.limits else {}),
             "device": f"{self.device}, {self.dtype}" + (f", with weights in {weights}" if weights else ""),
-            **{
-                f"shard {rank}": f"{size(shard.weight_bytes)} of weights, up to {size(shard.cache_bytes)} of cache"
-                for rank, shard in enumerate(self.shards)
-            },
+            **{f"shard {rank}": self._shard(rank) for rank in range(len(self.shards))},
+            **({"adapters": str(self.adapters)} if self.adapters else {}),
+            **({"images": self.images} if self.images else {}),
             **({"drafts": f"n-grams, and {self.drafts}"} if self.drafts else {}),
             "cache": f"about {self.cache_tokens} tokens{bits}" + (states if self.cache_states else ""),
             "context": f"{self.max_total_tokens} tokens a request; the model has {self.context_length}",
@@ -65,5 +90,12 @@ class Plan:
                 rows["disk"] = "unknown"
             rows["tensors"] = "not checked until they are downloaded, since the Hub gives no parts of files"
         elif self.awaits_values:
-            rows["tensors"] = "checked again once they are downloaded, since they are quantized"
+            rows["tensors"] = "checked again once they are downloaded, since " + (
+                "they are quantized" if self.quantize or not self.adapters else "an adapter replaces some"
+            )
         return "\n".join([f"Plan for {self.model}:", *(f"  {label:<9}{text}" for label, text in rows.items())])
+
+    def _shard(self, rank: int) -> str:
+        shard, adapters = self.shards[rank], self.adapters.nbytes[rank] if self.adapters else 0
+        more = f", {size(adapters)} of adapters" if adapters else ""
+        return f"{size(shard.weight_bytes)} of weights{more}, up to {size(shard.cache_bytes)} of cache"

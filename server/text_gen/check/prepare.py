@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from text_gen import events
+from text_gen.adapters.as_model import with_base_model, with_own_tokenizer
+from text_gen.check.adapters import Listed, find_listed
 from text_gen.check.draft import of_draft_model
 from text_gen.check.memory import Machine
 from text_gen.check.needs import NATIVE
@@ -38,7 +40,11 @@ def prepare(options: CheckOptions) -> None:
         events.emit("log", level="info", message=environment.describe())
     cache, weights_folder, run_directory = options.hub_cache, options.weights_folder, options.run_directory
     wanted = Wanted(weights=weights_folder is None, trust_remote_code=options.trust_remote_code)
-    found = locate(options.model, options.revision, cache, events.progress, wanted=wanted)
+    given = locate(options.model, options.revision, cache, events.progress, wanted=wanted)
+    found, own_adapter = with_base_model(given, cache, events.progress, wanted)
+    is_only_adapter = found is not given
+    listed = [Listed(given.id, own_adapter, is_default=True)] if own_adapter else []
+    listed += find_listed(options, events.progress)
     tokenizer_source = None
     if options.tokenizer_id:
         only_tokenizer = replace(wanted, weights=False, config=False)
@@ -53,7 +59,7 @@ def prepare(options: CheckOptions) -> None:
 
     def run_check(found: Found, scratch: Path) -> Checked:
         try:
-            checked = check(found, options, machine, scratch, tokenizer_source, draft)
+            checked = check(found, options, machine, scratch, tokenizer_source, draft, listed, events.progress)
         except Refusal as refusal:
             faults = [{"what": fault.what, "why": fault.why, "remedy": fault.remedy} for fault in refusal.faults]
             events.emit("refused", faults=faults)
@@ -69,6 +75,8 @@ def prepare(options: CheckOptions) -> None:
         found = unpack(found, scratch / "gguf")
         if tokenizer_source:
             tokenizer_source = unpack(tokenizer_source, scratch / "gguf-tokenizer", only_tokenizer=True)
+        elif own_adapter and is_only_adapter:
+            tokenizer_source = with_own_tokenizer(own_adapter.folder, found, scratch)
         if draft:
             with _for_draft_model():
                 draft = unpack(draft, scratch / "gguf-draft")
@@ -87,17 +95,20 @@ def prepare(options: CheckOptions) -> None:
     whole = with_code(whole, code, run_directory)
     if is_other_commit or not checked.plan.tensors_checked or checked.plan.awaits_values:
         checked = run_check(whole, run_directory)
+    if checked.replacements:
+        whole = checked.replacements.laid_over(whole, run_directory)
     changes = {} if checked.plan.backend == NATIVE else _in_strict_json(whole)
     if rope := RopeScaling.of(options):
         changes[files.CONFIG] = rope.config_file(Config.read(whole.folder))
     events.emit(
         "prepared",
-        id=whole.id,
-        sha=whole.sha,
+        id=given.id,
+        sha=own_adapter.sha if own_adapter and is_only_adapter else whole.sha,
         folder=str(overlay(whole.folder, run_directory / "model", changes) if changes else whole.folder),
         draft_folder=draft and str(draft.folder),
         tokenizer=str(checked.tokenizer),
         tokenizer_config=checked.tokenizer_config and str(checked.tokenizer_config),
+        **(checked.adapters.for_launcher() if checked.adapters else {}),
     )
 
 

@@ -3,14 +3,17 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from text_gen import formats
-from text_gen.check import gguf, memory
+from text_gen.adapters.base_model import BaseModel
+from text_gen.adapters.replacements import Replacements
+from text_gen.check import adapters, gguf, memory
+from text_gen.check.adapters import CheckedAdapters
 from text_gen.check.draft import of_draft_model, require_same_tokens, with_draft_model
 from text_gen.check.memory import Machine
 from text_gen.check.needs import measure
@@ -18,7 +21,7 @@ from text_gen.check.plan import Plan, ShardPlan
 from text_gen.check.rope import RopeScaling
 from text_gen.checkpoint import files
 from text_gen.checkpoint.config import Config
-from text_gen.checkpoint.find import Found
+from text_gen.checkpoint.find import Found, Progress
 from text_gen.checkpoint.generation import GenerationConfig
 from text_gen.checkpoint.gguf.folder import Unpacked
 from text_gen.checkpoint.tensors import Tensor, gguf_tensors, read_header
@@ -26,6 +29,7 @@ from text_gen.checkpoint.tokenizer import clean_tokenizer, clean_tokenizer_confi
 from text_gen.errors import Failure
 from text_gen.options import CheckOptions
 from text_gen.units import size
+from text_gen.vision.support import NoImages, Tower, find_tower
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +45,8 @@ class Checked:
     plan: Plan
     tokenizer: Path
     tokenizer_config: Path | None
+    adapters: CheckedAdapters | None = None
+    replacements: Replacements | None = None
 
 
 def check(
@@ -50,11 +56,13 @@ def check(
     scratch: Path,
     tokenizer_source: Found | None = None,
     draft: Found | None = None,
+    listed: Sequence[adapters.Listed] = (),
+    progress: Progress = lambda *_: None,
 ) -> Checked:
     """Raises `Refusal`. A tokenizer that has to be rewritten goes into `scratch`."""
     faults: list[Failure] = []
     with _noting(faults):
-        files.require_config(found.id, found.present, found.folder)
+        files.require_config(found.id, found.present)
     if faults:
         raise Refusal(faults)
 
@@ -63,23 +71,35 @@ def check(
     draft_stored = None
     if draft:
         with _noting(draft_faults):
-            files.require_config(draft.id, draft.present, draft.folder)
+            files.require_config(draft.id, draft.present)
             draft_stored, download_bytes = _check_weight_files(draft, draft_faults, download_bytes)
     # Without a config, nothing more can be said of it.
     draft = draft if draft and files.CONFIG in draft.present else None
 
     needs, generation = None, GenerationConfig()
+    checked_adapters, replacements, tower = None, None, None
     with _noting(faults):
         config = Config.read(found.folder)
         with _noting(faults):
             generation = GenerationConfig.read(config)
         formats.stored_format(config)
+        if stored and (replacements := adapters.replacements_of(listed, config, stored, options)):
+            config, stored = replacements.config, stored | replacements.tensors
         if rope := RopeScaling.of(options):
             config = rope.apply(config, scratch, trust_remote_code=options.trust_remote_code)
         needs = measure(config, stored, options)
         if draft:
             with _noting(draft_faults):
                 needs = with_draft_model(needs, draft, draft_stored, options)
+        if needs.is_native and isinstance(tower := find_tower(config, stored, options), Tower):
+            needs = replace(needs, tower=tower)
+        # An adapter cannot be judged against a model that is itself at fault.
+        if (listed or options.lora_directory) and not needs.faults:
+            with _noting(faults):
+                base = BaseModel(config, stored, options)
+                checked_adapters = adapters.check_adapters(listed, found, base, options, faults, progress)
+                needs = adapters.with_adapters(needs, checked_adapters, config)
+                options = replace(options, max_loras=checked_adapters.slots)
         faults += [*needs.faults, *memory.faults(needs, options, machine)]
 
     tokenizer, tokens, source = None, 0, tokenizer_source or found
@@ -101,7 +121,8 @@ def check(
     if faults or needs is None or tokenizer is None:
         # A damaged config.json stops the model and the tokenizer's conversion alike.
         raise Refusal(list({fault.args: fault for fault in faults}.values()))
-    for note in [*needs.notes, *generation.notes, *memory.warnings(options, machine)]:
+    adapter_notes = adapters.notes(checked_adapters, found) if checked_adapters else []
+    for note in [*needs.notes, *generation.notes, *adapter_notes, *memory.warnings(needs, options, machine)]:
         logger.warning("%s", note)
     if tokens > needs.vocab_size:
         logger.warning(
@@ -130,8 +151,16 @@ def check(
         awaits_values=needs.awaits_values,
         drafts=draft.id if draft else "the checkpoint's MTP head" if needs.uses_mtp else None,
         kv_cache_dtype=options.kv_cache_dtype,
+        adapters=checked_adapters and checked_adapters.plan(options, planned.adapter_bytes),
+        images=_images(tower, planned.dtype if options.on_gpu else "float32"),
     )
-    return Checked(plan, tokenizer, tokenizer_config)
+    return Checked(plan, tokenizer, tokenizer_config, checked_adapters, replacements)
+
+
+def _images(tower: Tower | NoImages | None, dtype: str) -> str | None:
+    if isinstance(tower, Tower):
+        return f"taken; from the first one on, the vision tower needs about {size(tower.nbytes(dtype))}"
+    return f"refused, since {tower.reason}" if tower and not tower.is_text_model else None
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Which of a model's files are needed to serve it."""
 
-import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -32,49 +31,46 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 GGUF = ".gguf"
 # In the config that is made from a GGUF, it lists the files.
 GGUF_FILES = "gguf_files"
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _INDEX = ".safetensors.index.json"
 
 
 def small_files(present: Collection[str]) -> list[str]:
-    """All that may be needed but the weights."""
+    """All that may be needed but the model's weights. The check reads an adapter whole, so its own are here."""
     tokenizer = (TOKENIZER,) if TOKENIZER in present else OLDER_TOKENIZER
     index = [name for name in _WEIGHTS if name in present][:1]
     code = sorted(name for name in present if name.endswith(".py") and "/" not in name)
     configs = (CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG, *PROCESSOR)
-    wanted = [*configs, "generation_config.json", _ADAPTER, *tokenizer, *TOKENIZER_SETTINGS, *code]
+    wanted = [*configs, "generation_config.json", *adapter_files(present), *tokenizer, *TOKENIZER_SETTINGS, *code]
     # The config may name any index, and is not yet there to say which.
     indexes = {name for name in present if name.endswith(_INDEX)} | {name for name in index if name.endswith(".json")}
     return [name for name in wanted if name in present] + sorted(indexes)
 
 
-def require_config(model: str, present: Collection[str], folder: Path) -> None:
-    if CONFIG in present and has_weights(present):
-        refuse_adapter(model, present)
-    if _ADAPTER in present:
-        base = read_json_object(folder / _ADAPTER).get("base_model_name_or_path") or "BASE_MODEL"
-        remedy = (
-            "Merge it with peft, as AutoPeftModelForCausalLM.from_pretrained(ADAPTER).merge_and_unload()"
-            ".save_pretrained(FOLDER), and run: "
-            f"text-gen-launcher --model-id FOLDER --tokenizer-id {shlex.quote(str(base))}"
-        )
-        raise Failure(f"{model} is a PEFT adapter, not a whole model", f"it only holds changes to {base}", remedy)
+def require_config(model: str, present: Collection[str]) -> None:
+    if is_only_adapter(present):
+        why, remedy = "it only holds changes to another model", "Give that model here, or merge the two with peft"
+        raise Failure(f"{model} is a PEFT adapter, not a whole model", why, remedy)
     if CONFIG not in present:
         inside = sorted(name.rpartition("/")[0] for name in present if name.endswith(f"/{CONFIG}"))
         remedy = f"Give a model in transformers' format, with {CONFIG} at its top"
         remedy += f", such as its folder {inside[0]}" if inside else ""
-        raise Failure(f"There is no model in {model}", f"it has no {CONFIG}; {_contents(present)}", remedy)
+        raise Failure(f"There is no model in {model}", f"it has no {CONFIG}; {contents(present)}", remedy)
 
 
-def refuse_adapter(model: str, present: Collection[str]) -> None:
-    if _ADAPTER in present:
-        why = f"transformers would apply the adapter that {_ADAPTER} describes, and text-gen cannot"
-        remedy = (
-            "Merge it with peft, as PeftModel.from_pretrained(BASE_MODEL, ADAPTER).merge_and_unload()"
-            ".save_pretrained(FOLDER), and serve that folder. If the weights are already merged, or you want the base "
-            f"model, serve a copy of the folder without {_ADAPTER}"
-        )
-        raise Failure(f"{model} holds a PEFT adapter beside its weights", why, remedy)
+def is_only_adapter(present: Collection[str]) -> bool:
+    """Some trainers save the model's config with an adapter, so it is the weights that tell."""
+    return ADAPTER_CONFIG in present and not has_weights(present)
+
+
+def adapter_weights(present: Collection[str]) -> str | None:
+    return next((name for name in ADAPTER_WEIGHTS if name in present), None)
+
+
+def adapter_files(present: Collection[str]) -> list[str]:
+    names = (ADAPTER_CONFIG, adapter_weights(present)) if ADAPTER_CONFIG in present else ()
+    return [name for name in names if name]
 
 
 def has_weights(present: Collection[str]) -> bool:
@@ -87,7 +83,7 @@ def has_tokenizer(present: Collection[str]) -> bool:
 
 def require_tokenizer(model: str, present: Collection[str]) -> None:
     if not has_tokenizer(present):
-        why = f"it has no {TOKENIZER}, tokenizer.model or vocab.json; {_contents(present)}"
+        why = f"it has no {TOKENIZER}, tokenizer.model or vocab.json; {contents(present)}"
         remedy = "Pass --tokenizer-id with a folder or Hub id that has it, such as the model it was trained from"
         raise Failure(f"There is no tokenizer in {model}", why, remedy)
 
@@ -99,7 +95,7 @@ def weight_files(model: str, present: Collection[str], folder: Path) -> list[str
         return require_whole_set(model, present, list(map(str, names)))
     first = _named_in_config(model, present, config) or next((name for name in _WEIGHTS if name in present), None)
     if first is None:
-        why = f"it has neither model.safetensors nor pytorch_model.bin, nor an index of either; {_contents(present)}"
+        why = f"it has neither model.safetensors nor pytorch_model.bin, nor an index of either; {contents(present)}"
         raise Failure(f"There are no weights to load in {model}", why, "Save the model with save_pretrained")
     names = _indexed(folder / first) if first.endswith(".json") else [first]
     if missing := [name for name in names if name not in present]:
@@ -146,5 +142,5 @@ def _indexed(index: Path) -> list[str]:
     return sorted({str(PurePosixPath(name)) for name in set(names.values())})
 
 
-def _contents(present: Collection[str]) -> str:
+def contents(present: Collection[str]) -> str:
     return f"it holds {some(sorted(present))}" if present else "it is empty"

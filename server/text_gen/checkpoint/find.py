@@ -57,16 +57,22 @@ class Found:
 
     def completed(self) -> "Found":
         """With the weights in its folder. That is an older commit's if the Hub becomes unreachable."""
-        return _in_cache(self.id, self.download.finish(self.weight_files()), self.wanted) if self.download else self
+        if not self.download:
+            return self
+        is_whole = files.is_only_adapter(self.present) and not self.gguf_files
+        return _in_cache(self.id, self.download.finish([] if is_whole else self.weight_files()), self.wanted)
 
 
 def find(
     model: str, revision: str | None = None, cache: Path | None = None, *, trust_remote_code: bool = False
 ) -> Found:
     """`locate`, and then the weights too."""
-    found = locate(model, revision, cache, wanted=Wanted(trust_remote_code=trust_remote_code))
+    return with_weights(locate(model, revision, cache, wanted=Wanted(trust_remote_code=trust_remote_code)))
+
+
+def with_weights(found: Found) -> Found:
     if not found.gguf_files:
-        files.require_config(found.id, found.present, found.folder)
+        files.require_config(found.id, found.present)
     found.weight_files()
     return found.completed()
 

@@ -132,7 +132,7 @@ def begin(
             with suppress(OSError):
                 snapshot.mkdir(parents=True, exist_ok=True)
             return download
-        for name in files.small_files(sizes):
+        for name in wanted.small_files(sizes):
             download.fetch(name)
         hub_cache.remove_abandoned(snapshot)
         if not is_chosen and wanted.runs_code(sizes) and (known := last or hub_cache.newest_whole(snapshot.parent)):

@@ -36,7 +36,9 @@ def with_weights_from(found: Found, folder: Path, scratch: Path) -> Found:
         raise Failure("--weights-cache-override cannot be used", why, "Leave it out, and give --model-id that file")
     folder = folder.absolute()
     given = list_or_refuse(folder, "Give --weights-cache-override a folder that holds the weight files")
-    files.refuse_adapter(f"{folder} (--weights-cache-override)", given)
+    if files.ADAPTER_CONFIG in given:
+        why, remedy = "that flag takes only the model's own weights", "Give it as --model-id, or in --lora-adapters"
+        raise Failure(f"{folder} (--weights-cache-override) holds a PEFT adapter", why, remedy)
     own_index = () if files.has_weights(given) else files.small_files(found.present)
     changes: dict[str, Path | None] = {name: None for name in found.present if _is_weights(name)}
     changes |= {name: found.folder / name for name in own_index if _is_weights(name)}

@@ -14,7 +14,7 @@ from typing import Any
 
 from text_gen import host
 from text_gen.checkpoint import files
-from text_gen.cluster.fingerprint import fingerprints, require_same
+from text_gen.cluster.fingerprint import fingerprints, require_same, require_same_adapters
 from text_gen.cluster.job import Bundle, ClusterRequest, Incarnation
 from text_gen.cluster.processes import Child
 from text_gen.cluster.sizing import Host
@@ -93,14 +93,20 @@ class Agent:
             fingerprints=fingerprints(Path(prepared["folder"]), self._report),
             files={name: (beside / name).read_bytes() for name in _FOR_THE_ROUTER if (beside / name).is_file()},
             tokenizer_config=config and Path(config).read_bytes(),
+            adapters=_portable_adapters(prepared),
         )
 
     def _serve(self, incarnation: Incarnation) -> None:
         scratch, ranks = scratch_folder(), range(self._request.shards)
-        pin = {"revision": incarnation.manifest.sha} if incarnation.manifest.sha else {}
-        prepared = self._prepare(run_directory=str(scratch), **pin)
+        manifest = incarnation.manifest
+        pin = {"revision": manifest.sha} if manifest.sha else {}
+        prepared = self._prepare(run_directory=str(scratch), lora_adapters=manifest.adapters, **pin)
         folder = Path(prepared["folder"]).resolve()
-        require_same(folder, incarnation.manifest.fingerprints, self._report)
+        require_same(folder, manifest.fingerprints, self._report)
+        require_same_adapters(
+            [*prepared.get("adapters", []), prepared.get("default_adapter")],
+            [*manifest.adapters, manifest.default_adapter],
+        )
         self._emit("accepted")
 
         fd = host.memory_file() if len(ranks) > 1 else None
@@ -117,7 +123,7 @@ class Agent:
         code = shard.follow(relay, lambda line: relay(json.dumps({"level": "warning", "message": line})))
         self._emit("exited", rank=rank, code=code, last_lines=list(shard.last_lines), oom_evidence=shard.oom_evidence())
 
-    def _prepare(self, **own: str | None) -> Event:
+    def _prepare(self, **own: object) -> Event:
         """Checks this host, and fetches the model if it lacks it."""
         child = self._start(["prepare"], own)
         prepared: Event = {}
@@ -140,6 +146,19 @@ class Agent:
         options = {**self._request.options, **own, "device": self._bundle.device, "shared_memory_fd": fd}
         variables = {"TEXT_GEN_REPLICAS": str(self._host.divisor(self._bundle, host.available_cpus()))}
         return Child(arguments, options, variables, self._request.working_folder, [] if fd is None else [fd])
+
+
+def _portable_adapters(prepared: Event) -> Event:
+    """The fields about adapters, with sources that mean the same on every host."""
+
+    def portable(adapter: Event) -> Event:
+        return adapter | {"source": adapter["portable"]}
+
+    default = prepared.get("default_adapter")
+    return {name: prepared.get(name) for name in ("max_loras", "max_lora_rank")} | {
+        "adapters": list(map(portable, prepared.get("adapters", []))),
+        "default_adapter": default and portable(default),
+    }
 
 
 def _parse(line: str) -> Event:

@@ -1,6 +1,7 @@
 """Tells whether two hosts hold the same model, by hashing every byte that shards read."""
 
 import hashlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,6 +41,16 @@ def require_same(folder: Path, first: dict[str, str], progress: Progress | None 
         raise Failure(
             "The model is not the one that the server started with",
             f"{folder} differs in {files.some(changed)}, and a request must get the same answer from every replica",
+            "Give every host the same files. To serve new ones, start the server again",
+        )
+
+
+def require_same_adapters(found: Sequence[dict[str, str] | None], first: Sequence[dict[str, str] | None]) -> None:
+    pairs = zip(found, first, strict=True)
+    if changed := [own["name"] for own, other in pairs if own and other and own["fingerprint"] != other["fingerprint"]]:
+        raise Failure(
+            "The adapters are not those that the server started with",
+            f"the files of {files.some(changed)} differ, and a request must get the same answer from every replica",
             "Give every host the same files. To serve new ones, start the server again",
         )
 

@@ -1,6 +1,6 @@
 """What the launcher asks of a relay, as `launcher/src/executor.rs` writes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -43,6 +43,9 @@ class Manifest:
     bundle: Bundle
     sha: str | None
     fingerprints: dict[str, str]
+    # Those of --lora-adapters, each with its name, its fingerprint and a source that any host can resolve.
+    adapters: list[dict[str, str]] = field(default_factory=list)
+    default_adapter: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,12 @@ def check(request: ClusterRequest, run_directory: Path | None) -> None:
     if faults := [_on(host, fault) for fault in _faults(event)]:
         events.emit("refused", faults=[vars(fault) for fault in faults])
     elif run_directory:
-        manifest = asdict(Manifest(bundle, event["sha"], event["fingerprints"]))
-        events.emit("prepared", id=event["id"], sha=event["sha"], cluster=manifest, **_store(event, run_directory))
+        own = event["adapters"]
+        manifest = asdict(
+            Manifest(bundle, event["sha"], event["fingerprints"], own["adapters"], own["default_adapter"])
+        )
+        stored = _store(event, run_directory)
+        events.emit("prepared", id=event["id"], sha=event["sha"], cluster=manifest, **stored, **own)
 
 
 def serve(request: ClusterRequest, incarnation: Incarnation) -> None:

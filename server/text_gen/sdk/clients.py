@@ -1,6 +1,8 @@
 """Generates text on a server that is running."""
 
 import asyncio
+import json
+import os
 import resource
 import time
 from collections import deque
@@ -14,7 +16,8 @@ from tqdm import tqdm
 
 from text_gen.sdk import wire
 from text_gen.sdk.errors import RequestError
-from text_gen.sdk.messages import Arguments, Message, Response, Responses, listed
+from text_gen.sdk.images import Images, image_parts
+from text_gen.sdk.messages import Arguments, Message, Response, Responses, conversation, listed
 from text_gen.sdk.retries import MAX_WAIT_SECONDS, Retries
 
 _T = TypeVar("_T")
@@ -109,20 +112,30 @@ class Client:
                 raise group.exceptions[0] from group.exceptions[0].__cause__
         return Responses(done[index] for index in range(len(texts)))
 
-    def chat(self, messages: str | Sequence[Message], **arguments: Unpack[Arguments]) -> Response:
-        """The answer to a conversation, or to one question, through the model's chat template."""
-        return _wait(partial(self.achat, messages, **arguments))
+    def chat(
+        self, messages: str | Sequence[Message], *, images: Images = (), **arguments: Unpack[Arguments]
+    ) -> Response:
+        """The answer to a conversation, or to one question, through the model's chat template.
 
-    async def achat(self, messages: str | Sequence[Message], **arguments: Unpack[Arguments]) -> Response:
-        conversation = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+        `images` come before the text of the last message from the user.
+        """
+        return _wait(partial(self.achat, messages, images=images, **arguments))
+
+    async def achat(
+        self, messages: str | Sequence[Message], *, images: Images = (), **arguments: Unpack[Arguments]
+    ) -> Response:
+        content = wire.body(arguments, messages=conversation(messages, image_parts(images)))
         async with httpx.AsyncClient(**self._settings) as http:
-            return await self._ask(http, wire.body(arguments, messages=conversation), Retries(self.max_wait))
+            return await self._ask(http, content, Retries(self.max_wait))
 
     def stream(
-        self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
+        self, prompt: str | Sequence[Message], *, images: Images = (), **arguments: Unpack[Arguments]
     ) -> Generator[Response, None, None]:
-        """The pieces of the output, and then an empty one with the reason. Closing it cancels the request."""
-        content, events, retries = _stream_body(prompt, arguments), wire.Events(), Retries(self.max_wait)
+        """The pieces of the output, and then an empty one with the reason. Closing it cancels the request.
+
+        With `images`, a prompt is a question as in `chat`.
+        """
+        content, events, retries = _stream_body(prompt, images, arguments), wire.Events(), Retries(self.max_wait)
         with wire.reaching(self.url), httpx.Client(**self._settings) as http:
             while True:
                 with http.stream("POST", wire.ROUTE, content=content) as reply:
@@ -134,9 +147,9 @@ class Client:
                 time.sleep(retries.pause_after(reply))
 
     async def astream(
-        self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
+        self, prompt: str | Sequence[Message], *, images: Images = (), **arguments: Unpack[Arguments]
     ) -> AsyncGenerator[Response, None]:
-        content, events = _stream_body(prompt, arguments), wire.Events()
+        content, events = _stream_body(prompt, images, arguments), wire.Events()
         with wire.reaching(self.url):
             async with httpx.AsyncClient(**self._settings) as http:
                 reply = await _send(http, "POST", wire.ROUTE, content, Retries(self.max_wait))
@@ -144,6 +157,13 @@ class Client:
                     for piece in events.feed(chunk):
                         yield piece
         events.close()
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Makes a LoRA adapter available as `adapter_id=name`. `path` lies in the server's `--lora-directory`."""
+        _wait(partial(self._post, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": os.fspath(path)}))
+
+    def unload_adapter(self, name: str) -> None:
+        _wait(partial(self._post, "/v1/unload_lora_adapter", {"lora_name": name}))
 
     def terminate_server(self) -> None:
         """Lets open requests finish, and returns when the server has gone."""
@@ -174,6 +194,12 @@ class Client:
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return concurrency if files == resource.RLIM_INFINITY else min(concurrency, files // 2)
 
+    async def _post(self, path: str, fields: dict[str, str]) -> None:
+        with wire.reaching(self.url):
+            async with httpx.AsyncClient(**self._settings) as http:
+                reply = await _send(http, "POST", path, json.dumps(fields).encode(), Retries(self.max_wait))
+                await reply.aread()
+
     async def _ask(self, http: httpx.AsyncClient, content: bytes, retries: Retries) -> Response:
         with wire.reaching(self.url):
             reply = await _send(http, "POST", wire.ROUTE, content, retries)
@@ -191,10 +217,11 @@ async def _send(
     return reply
 
 
-def _stream_body(prompt: str | Sequence[Message], arguments: Arguments) -> bytes:
-    if isinstance(prompt, str):
+def _stream_body(prompt: str | Sequence[Message], images: Images, arguments: Arguments) -> bytes:
+    parts = image_parts(images)
+    if isinstance(prompt, str) and not parts:
         return wire.body(arguments, prompts=prompt, stream=True)
-    return wire.body(arguments, messages=list(prompt), stream=True)
+    return wire.body(arguments, messages=conversation(prompt, parts), stream=True)
 
 
 def _wait(work: Callable[[], Awaitable[_T]]) -> _T:

@@ -12,6 +12,7 @@ from text_gen.scratch import Scratch
 from text_gen.sdk import records
 from text_gen.sdk.clients import Client
 from text_gen.sdk.errors import DeploymentNotFoundError, StartError, refusal
+from text_gen.sdk.images import Images
 from text_gen.sdk.launching import Launch
 from text_gen.sdk.messages import Arguments, FinishReason, Message, Response, Responses
 from text_gen.sdk.options import DEFAULT_PORT, Options, Plan, default_name, merged, plan
@@ -92,16 +93,24 @@ class _OtherRank(Pipeline):
     ) -> Responses:
         return Responses()
 
-    async def achat(self, messages: str | Sequence[Message], **arguments: Unpack[Arguments]) -> Response:
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        pass
+
+    def unload_adapter(self, name: str) -> None:
+        pass
+
+    async def achat(
+        self, messages: str | Sequence[Message], *, images: Images = (), **arguments: Unpack[Arguments]
+    ) -> Response:
         return Response("", 0, 0, FinishReason.NONE)
 
     def stream(
-        self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
+        self, prompt: str | Sequence[Message], *, images: Images = (), **arguments: Unpack[Arguments]
     ) -> Generator[Response, None, None]:
         yield from ()
 
     async def astream(
-        self, prompt: str | Sequence[Message], **arguments: Unpack[Arguments]
+        self, prompt: str | Sequence[Message], *, images: Images = (), **arguments: Unpack[Arguments]
     ) -> AsyncGenerator[Response, None]:
         for piece in self.stream(prompt):
             yield piece

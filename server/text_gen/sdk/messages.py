@@ -22,6 +22,7 @@ class Arguments(TypedDict, total=False):
     ignore_eos: bool
     return_full_text: bool
     seed: int | None
+    adapter_id: str | None
     # Or a class with `model_json_schema`, such as one of pydantic's.
     json_schema: Mapping[str, Any] | type | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -66,3 +67,16 @@ def listed(prompts: str | Iterable[str]) -> list[str]:
         if not isinstance(text, str):
             raise TypeError(f"A prompt must be a string, and prompt {index} is a {type(text).__name__}")
     return texts
+
+
+def conversation(messages: str | Sequence[Message], parts: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """`parts` are put at the start of the last message from the user."""
+    result: list[Message] = [{"role": "user", "content": messages}] if isinstance(messages, str) else list(messages)
+    if not parts:
+        return result
+    if not (turns := [index for index, message in enumerate(result) if message.get("role") == "user"]):
+        raise ValueError("images belong to a message from the user, and there is none")
+    content = result[turns[-1]].get("content") or []
+    own = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    result[turns[-1]] = {**result[turns[-1]], "content": [*parts, *own]}
+    return result

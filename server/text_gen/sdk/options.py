@@ -27,6 +27,9 @@ _FLAGS = {
     "kv_cache_dtype": "--kv-cache-dtype",
     "draft_model": "--draft-model",
     "ray_address": "--ray-address",
+    "lora_directory": "--lora-directory",
+    "max_loras": "--max-loras",
+    "max_lora_rank": "--max-lora-rank",
 }
 _UNUSED = {
     "inference_engine_config",
@@ -68,6 +71,11 @@ class Options(TypedDict, total=False):
     draft_model: str | os.PathLike[str]
     ray_address: str
     served_model_name: str | Sequence[str]
+    # By name, or a list of sources that are their own names.
+    lora_adapters: Mapping[str, str | os.PathLike[str]] | Sequence[str | os.PathLike[str]] | str | os.PathLike[str]
+    lora_directory: str | os.PathLike[str]
+    max_loras: int
+    max_lora_rank: int
     # Any others of the launcher's.
     flags: str | Sequence[str | int | float]
 
@@ -121,6 +129,7 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
     flags = [f"--model-id={model}", *(f"{flag}={given[name]}" for name, flag in _FLAGS.items() if name in given)]
     names = given.get("served_model_name", [])
     flags += [f"--served-model-name={name}" for name in ([names] if isinstance(names, str) else names)]
+    flags += [f"--lora-adapters={entry}" for entry in _adapters(given.get("lora_adapters", []))]
     flags += ["--trust-remote-code"] * bool(given.get("trust_remote_code"))
     others = given.get("flags", [])
     others, key = _without_key(shlex.split(others) if isinstance(others, str) else map(str, others))
@@ -137,6 +146,16 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
         variables["CUDA_VISIBLE_DEVICES"] = _visible_devices(devices, given["replica_num"], given["tensor_parallel"])
     name = given.get("deployment_name") or default_name(model)
     return Plan(model, name, flags, given.get(port_option), port_option, variables)
+
+
+def _adapters(given: Any) -> list[str]:
+    if not isinstance(given, Mapping):
+        return list(map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given))
+    for name, source in given.items():
+        if "=" in name or "," in f"{name}{source}":
+            why = "the launcher's list is separated by commas, and a name ends at the first ="
+            raise refusal(f"Cannot pass the adapter {name!r}", why, "Rename it, or link to its folder")
+    return [f"{name}={os.fspath(source)}" for name, source in given.items()]
 
 
 def _overridden_variables(given: dict[str, Any]) -> dict[str, str]:

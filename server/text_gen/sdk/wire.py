@@ -103,7 +103,11 @@ def _foreign(reply: httpx.Response) -> RequestError:
 
 def _error(fields: Any) -> RequestError:
     known = fields if isinstance(fields, dict) else {}
-    return RequestError(str(known.get("error", fields)), known.get("error_type", "connection"))
+    error = known.get("error", fields)
+    # The routes under /v1 answer in OpenAI's shape.
+    return RequestError(
+        str(error.get("message", error) if isinstance(error, dict) else error), known.get("error_type", "connection")
+    )
 
 
 def _plain(value: Any) -> object:

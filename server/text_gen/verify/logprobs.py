@@ -23,10 +23,15 @@ class _Comparison:
     largest_regret: float
 
 
-def ask(call: Call, info: dict[str, Any], prompts: Sequence[str]) -> list[dict[str, Any]]:
+def ask(call: Call, info: dict[str, Any], prompts: Sequence[str], adapter: str | None = None) -> list[dict[str, Any]]:
     new_tokens = min(_NEW_TOKENS, info["max_total_tokens"] // 2)
     longest = min(info["max_input_tokens"], info["max_total_tokens"] - new_tokens)
-    parameters = {"max_new_tokens": new_tokens, "truncate": longest, "decoder_input_details": True}
+    parameters = {
+        "max_new_tokens": new_tokens,
+        "truncate": longest,
+        "decoder_input_details": True,
+        "adapter_id": adapter,
+    }
     return [call("/generate", {"inputs": prompt, "parameters": parameters})["details"] for prompt in prompts]
 
 

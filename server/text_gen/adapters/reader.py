@@ -1,0 +1,58 @@
+"""What a shard does with an adapter before its back end gets it."""
+
+from pathlib import Path
+from threading import Lock
+
+from text_gen import host
+from text_gen.adapters.base_model import BaseModel
+from text_gen.adapters.matching import Matched, match
+from text_gen.adapters.source import find_adapter
+from text_gen.adapters.stored import StoredAdapter
+from text_gen.checkpoint.config import Config
+from text_gen.checkpoint.tensors import read_tensors
+from text_gen.errors import Failure
+from text_gen.layers.lora import Adapter
+from text_gen.options import ShardOptions
+from text_gen.units import size
+
+# A value is in memory as it is stored, in float32, and as the back end holds it.
+_LOADING_BYTES_A_VALUE = 12
+
+
+class AdapterReader:
+    """Any thread may call it. A source is a folder, or a Hub id that may end in `@revision`."""
+
+    def __init__(self, options: ShardOptions) -> None:
+        self._options = options
+        self._base: BaseModel | None = None
+        self._describing = Lock()
+
+    def check(self, source: str) -> str:
+        """The fingerprint of an adapter that the model can use."""
+        stored = StoredAdapter.read(self._folder(source))
+        self._match(stored)
+        return stored.fingerprint
+
+    def read(self, source: str, fingerprint: str) -> Adapter:
+        stored = StoredAdapter.read(self._folder(source))
+        if stored.fingerprint != fingerprint:
+            why = "its files are not those that were checked, and cached prompts hold the work of the old ones"
+            remedy = "Put the old files back, unload the adapter and load it again, or restart the server"
+            raise Failure(f"The adapter in {stored.folder} has changed", why, remedy)
+        return self._match(stored).widened()
+
+    def _folder(self, source: str) -> Path:
+        return find_adapter(source, self._options.hub_cache, lambda *_: None).folder
+
+    def _match(self, stored: StoredAdapter) -> Matched:
+        with self._describing:
+            if self._base is None:
+                folder = self._options.folder
+                self._base = BaseModel(Config.read(folder), read_tensors(folder), self._options)
+        matched = match(stored, self._base, self._options.max_lora_rank)
+        # Running out would end every request, and not only those of this adapter.
+        if (needed := matched.values * _LOADING_BYTES_A_VALUE) > (available := host.available_memory()):
+            why = f"loading it takes {size(needed)}, and {size(available)} is available"
+            remedy = "Lower --max-loras or --max-batch-total-tokens, or give the server more memory"
+            raise Failure(f"The adapter in {stored.folder} does not fit in memory", why, remedy)
+        return matched
