@@ -28,6 +28,7 @@ AGENT_TESTS := $(addprefix integration-tests/,clients/agents_check.py api/test_a
 	$(if $(AGENT_MODEL),clients/real_agent_check.py))
 FUZZ_CASES ?= 300
 GPU_TESTS := server/tests/test_cuda_*.py $(addprefix server/tests/test_,experts.py sampling.py scan.py)
+tests_named = $(wildcard server/tests/test_$(1)*.py integration-tests/*/test_$(1)*.py)
 KIT ?= dist/gpu-kit
 # The Python of the host that is to run the kit.
 KIT_PYTHON ?= 3.12
@@ -38,7 +39,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
-.PHONY: test-agents test-templates test-formats test-gguf test-gpu gpu-kit test-gpu-kit
+.PHONY: test-agents test-templates test-formats test-gguf test-gpu gpu-kit test-gpu-kit test-adapters test-images
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -138,6 +139,12 @@ test-families: install ## Run every test on every native family; `make test` run
 		integration-tests/models/test_hybrid.py \
 		integration-tests/models/test_drafting.py server/tests/test_quantize.py integration-tests/models/test_models.py \
 		integration-tests/models/test_verify.py $(ARGS)
+
+test-adapters: install ## Run every test of LoRA adapters against peft, on every family and on a real model
+	$(BIN)/pytest -m "" --numprocesses $(TEST_WORKERS) --dist loadfile $(call tests_named,adapter) $(ARGS)
+
+test-images: install ## Run every test of images against transformers, on every family and on a real model
+	$(BIN)/pytest -m "" --numprocesses $(TEST_WORKERS) --dist loadfile $(call tests_named,image) $(ARGS)
 
 test-gguf: install ## Serve GGUF files that llama.cpp's tools wrote; builds those unless LLAMA_CPP and LLAMA_BIN name them
 	$(BIN)/pytest -m "" server/tests/test_gguf*.py server/tests/gguf_check.py integration-tests/models/test_gguf_server.py $(ARGS)

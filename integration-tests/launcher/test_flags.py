@@ -218,7 +218,7 @@ def test_tgis_command_for_filling_the_cache(tiny):
     result = run("--extension", ".safetensors", "--no-auto-convert", "--logger-level", "INFO", "--json-output")
     assert (result.returncode, result.stdout) == (0, f"{tiny}\n") and "Ignoring --extension" in result.stderr
     result = run("--merge-lora")
-    assert result.returncode == 1 and result.stderr.startswith("error: --merge-lora is not supported")
+    assert result.returncode == 0 and "Ignoring --merge-lora" in result.stderr
 
 
 @pytest.mark.parametrize(

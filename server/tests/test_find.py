@@ -54,7 +54,7 @@ def test_a_folder_is_found_however_it_is_spelled(tmp_path, monkeypatch, spelling
         ({"notes.txt": b""}, "no config.json; it holds notes.txt"),
         (
             {"adapter_config.json": b'{"base_model_name_or_path": "a/b"}'},
-            "PEFT adapter.*changes to a/b.*--tokenizer-id a/b",
+            "is a PEFT adapter, not a whole model",
         ),
         (NEEDED | {"model.safetensors.index.json": None}, "neither model.safetensors nor"),
         ({"mmproj-F16.gguf": b"GGUF"}, "There is no GGUF model in"),

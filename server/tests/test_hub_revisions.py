@@ -233,5 +233,4 @@ def test_an_adapter_beside_the_weights_is_not_overlooked_in_a_cache_that_lacks_i
     find(MODEL, OLD)
     forget_listings(hub)
     hub.files["adapter_config.json"] = b"{}"
-    with pytest.raises(Failure, match="PEFT adapter"):
-        find(MODEL, OLD)
+    assert "adapter_config.json" in find(MODEL, OLD).present

@@ -8,7 +8,7 @@ import torch
 from checkpoints import LLAMA, assert_matches, edit_json, save_tiny
 from families import save_case
 from safetensors.torch import load_file, save_file
-from serving import answer_of, plan_of, refusal_of
+from serving import answer_of, refusal_of
 
 from text_gen.checkpoint import files
 from text_gen.checkpoint.tensors import read_tensors
@@ -125,16 +125,6 @@ def test_the_file_that_the_config_names_is_served(tmp_path, family, name):
 def test_a_named_file_that_cannot_be_served_is_refused(tmp_path, name):
     edit_json(save_tiny(tmp_path / "model") / "config.json", transformers_weights=name)
     assert "`transformers_weights`" in refusal_of(tmp_path / "model")
-
-
-@pytest.mark.parametrize("family", ROUTES)
-def test_an_adapter_in_its_base_models_folder_is_refused(tmp_path, family):
-    (save_case(tmp_path, family) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "holds a PEFT adapter beside its weights" in refusal_of(tmp_path)
-    # On the Hub, the list of files is enough, and a cached copy has this one.
-    assert "adapter_config.json" in files.small_files(files.list_folder(tmp_path))
-    (tmp_path / "adapter_config.json").unlink()
-    assert plan_of(tmp_path).family == family
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn", "uint8", "int32"])

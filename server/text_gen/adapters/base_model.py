@@ -17,6 +17,7 @@ from text_gen.checkpoint.wrappers import text_config
 from text_gen.errors import Failure
 from text_gen.layers import layout
 from text_gen.layers.experts import ExpertLayers, Experts
+from text_gen.layers.latent import HeadLinear
 from text_gen.layers.lora import Adaptable
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import Linear, find_all, linears
@@ -52,8 +53,7 @@ class BaseModel:
         if self.has_values and (untied := layout.untied_if_needed(self._config, model, self.tensors)):
             self._config, model = untied, models.describe(untied, Rank())
         self.model, adaptable = model, Adaptable.of(model)
-        # By name, what each layer is that this device cannot adapt.
-        self.without_room = layers_without_room(model) if options.on_gpu else {}
+        self.on_gpu = options.on_gpu
         self.takes_images = isinstance(find_tower(config, stored, options), Tower)
         self.embedding = Target(model.vocabulary.embedding.pieces[0].linear.name, is_table=True)
         self.head = Target(model.vocabulary.head.pieces[0].linear.name, is_table=False)
@@ -105,6 +105,15 @@ class BaseModel:
             piece = linear.whole().take_outputs(range(start, start + step))
             values = linear.weight.read(piece, self.tensors, "float32")
             yield slice(start, start + step), values if isinstance(values, np.ndarray) else values.widened()
+
+    @cached_property
+    def without_room(self) -> dict[str, str]:
+        """By name, what each layer is that a GPU cannot adapt."""
+        return layers_without_room(self.model)
+
+    @cached_property
+    def applied_by_head(self) -> set[str]:
+        return {linear.name for linear in linears(tuple(find_all(HeadLinear, self.model)))}
 
     @cached_property
     def _as_stored(self) -> dict[str, Linear]:

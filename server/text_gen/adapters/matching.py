@@ -104,12 +104,23 @@ class _Matcher:
             else:
                 self._awaits_values = True
         terms = {target: term for target, term in self._terms.items() if term.factors or term.bias is not None}
-        if name := next((target.name for target in terms if target.name in base.without_room), None):
-            why = (
-                f"it changes `{name}`, which is {base.without_room[name]}, and a GPU has no room for that in its slots"
-            )
-            raise self._refusal(why, f"{MERGE}; or pass --device cpu")
+        if base.on_gpu:
+            self._require_room_in_slots(terms)
         return Matched(terms, self._awaits_values)
+
+    def _require_room_in_slots(self, terms: dict[Target, Term]) -> None:
+        """A GPU's slots have the highest rank in every layer."""
+        without_room, by_head = self._base.without_room, self._base.applied_by_head
+        for (name, _), term in terms.items():
+            if name in without_room:
+                what, remedy = f"changes `{name}`, which is {without_room[name]}", MERGE
+            elif term.magnitude is not None and name in by_head:
+                what, remedy = f"has `use_dora` on `{name}`", MERGE
+            elif term.replaces_rows and term.rank >= term.linear.inputs:
+                what, remedy = f"replaces the weight of `{name}`", _SERVE_ALONE
+            else:
+                continue
+            raise self._refusal(f"it {what}, and a GPU has no room for that", f"{remedy}; or pass --device cpu")
 
     def _runs(self, module: Module) -> bool:
         if not is_in_vision_tower(module.name):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import TypeVar
@@ -32,7 +33,7 @@ _DEFAULT_GPU_RANK = 32
 _DOWNLOADS = 8
 # Each holds two copies of a file.
 _MOST_READERS = 4
-_QUICK_COUNT = 50
+_QUICK_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -130,12 +131,12 @@ def check_adapters(
             has_other_template=own_template not in (None, template),
         )
 
-    results = []
+    results, sizes = [], [_stored_bytes(one.source) for one in listed]
     with ThreadPoolExecutor(min(host.available_cpus(), _MOST_READERS)) as pool:
         for result in pool.map(lambda one: _or_failure(lambda: check(one)), listed):
             results.append(result)
-            if len(listed) > _QUICK_COUNT:
-                progress("Checking the adapters", len(results), len(listed))
+            if sum(sizes) > _QUICK_BYTES:
+                progress("Checking the adapters", sum(sizes[: len(results)]), sum(sizes))
     faults += _grouped([(one, fault) for one, fault in zip(listed, results, strict=True) if isinstance(fault, Failure)])
     adapters = [result for result in results if isinstance(result, CheckedAdapter)]
     slots = options.max_loras or _DEFAULT_SLOTS
@@ -171,6 +172,14 @@ def notes(checked: CheckedAdapters, found: Found) -> list[str]:
             "own, give it as --model-id, or as --tokenizer-id"
         )
     return result
+
+
+def _stored_bytes(source: AdapterSource | Failure) -> int:
+    if isinstance(source, AdapterSource):
+        for name in files.ADAPTER_WEIGHTS:
+            with suppress(OSError):
+                return (source.folder / name).stat().st_size
+    return 0
 
 
 def _may_be(base_model: str, found: Found) -> bool:
