@@ -25,7 +25,8 @@ from text_gen import models
 from text_gen.backends.loading import Loader
 from text_gen.backends.torch import operations as operations  # Registers them.
 from text_gen.backends.torch import selection
-from text_gen.backends.torch.attention.reference import kinds_of_heads, self_test
+from text_gen.backends.torch.adapter_slots import AdapterSlots
+from text_gen.backends.torch.attention.reference import kinds_of_heads, self_test, ways_to_attend
 from text_gen.backends.torch.device import Device, GpuDevice
 from text_gen.backends.torch.ops import matmul
 from text_gen.backends.torch.profiling import DEMANDING
@@ -44,6 +45,7 @@ from text_gen.sampling.types import SampleRequest, SamplingParams, Tokenization
 
 # Counts and lengths: a long chunk beside short ones, a short chunk after a long prefix, and decodes.
 _BATCHES = ([700, 2, 3], [2100, 1025, 3]), ([16], [9000]), ([1, 1, 1], [9000, 1025, 1]), ([1] * 70, range(1, 700, 10))
+_MAX_LORA_RANK = 64
 _TINY_BATCHES = ([3, 2], [9, 2]), ([1, 1], [9, 1])
 
 
@@ -75,6 +77,7 @@ SUBJECTS = (
     _cut("deepseek-v3", first_k_dense_replace=0, n_routed_experts=16, moe_intermediate_size=256),
     _cut("qwen3.5-4b", num_hidden_layers=2),
     _cut("gemma-2-9b", num_hidden_layers=2),
+    _cut("gemma-3-12b", num_hidden_layers=2),
     _cut("gpt-oss-20b", "bfloat16", "int8", num_local_experts=8),
     _cut("nemotron-h-56b", hybrid_override_pattern="M"),
     _cut("llama-3-8b", "bfloat16", "Q4_K_M"),
@@ -143,7 +146,8 @@ def _check_attentions(subject: Subject, tiny: bool, device: GpuDevice) -> list[R
         attention = selection.make_attention(name, device.specs, tests.dtype, layers)
         for heads in kinds_of_heads(layers):
             for counts, lengths in _TINY_BATCHES if tiny else _BATCHES:
-                self_test(tests, attention, heads, counts, lengths)
+                for is_causal in ways_to_attend(heads, counts):
+                    self_test(tests, attention, heads, counts, lengths, is_causal=is_causal)
 
     def run_if_supported(name: str) -> str:
         try:
@@ -194,7 +198,9 @@ def _sweep(work: Callable[[], None], only_first: bool) -> str:
 
 
 def _shapes(model: Decoder, weights: Weights) -> Shapes:
-    return Shapes(model.vocabulary.size, find_all(Heads, model), weights)
+    # The self-tests take only the sizes of these slots, and the CPU's zeros take no memory.
+    adapters = AdapterSlots(model, 1, min(model.vocabulary.head.inputs // 8, _MAX_LORA_RANK), weights.dtype, Device())
+    return Shapes(model.vocabulary.size, find_all(Heads, model), weights, adapters=adapters)
 
 
 def _random(shape: tuple[int, ...]) -> Tensor:

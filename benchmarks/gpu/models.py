@@ -5,9 +5,11 @@ import logging
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import cycle
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +19,12 @@ import torch
 import transformers
 
 from benchmarks.gpu.checking import Job, Record, check, choosing, run_jobs
+from benchmarks.gpu.lora import random_adapter
 from benchmarks.gpu.requests import GREEDY, Requests, Row
 from text_gen import models
 from text_gen.backends.base import Backend
 from text_gen.backends.loading import Loader
+from text_gen.backends.lora import AdapterWeights, slice_adapter
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import GpuDevice
 from text_gen.backends.torch.native import load_native
@@ -40,6 +44,8 @@ _USUAL_FACTOR, _WORST_FACTOR = 2, 3
 # Its logprobs are the model's own, whatever it samples.
 _RANDOM = SamplingParams(temperature=1.2, top_p=0.9, top_k=50, frequency_penalty=0.3, raw_logprobs=True)
 _DRAFTS = 3
+# Less than a tile of ranks, and several. The second adapter has DoRA.
+_RANKS, _TINY_RANKS = (8, 40), (3,)
 
 SIZES = {
     "hidden_size": 512,
@@ -66,6 +72,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
     "deepseek_v3": {"num_key_value_heads": 8, "q_lora_rank": 192, "first_k_dense_replace": 2},
 }
+_ADAPTED = ("llama", "qwen3_5_text", "deepseek_v3")
 
 
 class Traffic(NamedTuple):
@@ -87,6 +94,7 @@ class Answer:
     is_greedy: bool
     # Of every token but the first.
     logprobs: list[float] = field(default_factory=list)
+    adapter_slot: int = 0
 
 
 def measure(device: GpuDevice, tiny: bool) -> Iterator[dict[str, object]]:
@@ -95,41 +103,73 @@ def measure(device: GpuDevice, tiny: bool) -> Iterator[dict[str, object]]:
     jobs: dict[str, Job] = {
         f"{family} in {dtype}": partial(_check, family, dtype, tiny) for family, dtype in cases[: 1 if tiny else None]
     }
+    for family, dtype in zip(_ADAPTED[: 1 if tiny else None], cycle(dtypes)):
+        jobs[f"{family} in {dtype} with adapters"] = partial(
+            _check, family, dtype, tiny, ranks=_TINY_RANKS if tiny else _RANKS
+        )
     yield from run_jobs(device, jobs)
 
 
-def _check(family: str, dtype: str, tiny: bool, device: GpuDevice) -> list[Record]:
+def _check(family: str, dtype: str, tiny: bool, device: GpuDevice, ranks: Sequence[int] = ()) -> list[Record]:
+    """With an adapter for each of the `ranks`."""
+
     def compare() -> str:
         reference = random_model(family, TINY_SIZES if tiny else SIZES | _FAMILIES[family])
+        tuned = [random_adapter(reference, rank, dora=index == 1) for index, rank in enumerate(ranks)]
         options = GpuOptions(graph_sizes=(2,) if tiny else (1, 8, 48, 128, 256))
         # The two types try two of each kernel's candidates between them.
         with tempfile.TemporaryDirectory() as folder, choosing(dtype == "float16"), _without_warnings():
             reference.save_pretrained(folder)
             model = models.describe(Config.read(Path(folder)), Rank())
-            loader = Loader(model, layout.arrange(model, read_tensors(Path(folder))).tensors)
+            loader = Loader(model, tensors := layout.arrange(model, read_tensors(Path(folder))).tensors)
             backend = load_native(model, partial(Weights.load, loader=loader), dtype, device, Collectives(), options)
-            answers = serve(backend, _TINY_TRAFFIC if tiny else _TRAFFIC)
+            answers = serve(
+                backend,
+                _TINY_TRAFFIC if tiny else _TRAFFIC,
+                [slice_adapter(own.adapter, model, tensors) for own in tuned],
+            )
         if not backend.graph_sizes:
             raise Mismatch("no graph was captured")
-        return f"with {backend.attention.name} attention, {require_accuracy(answers, reference, dtype)}"
+        found = require_accuracy_by_adapter(answers, [reference, *(own.merged for own in tuned)], dtype)
+        return f"with {backend.attention.name} attention, {found}"
 
-    return [check(f"{family} in {dtype} against transformers", compare)]
+    return [check(f"{family} in {dtype}{' with adapters' * bool(ranks)} against transformers", compare)]
 
 
-def serve(backend: Backend, traffic: Traffic, *, may_wait: bool = False) -> list[Answer]:
-    """Chunks beside decodes, then ever fewer decodes, then drafts that are right and wrong."""
+def serve(
+    backend: Backend, traffic: Traffic, adapters: Sequence[AdapterWeights] = (), *, may_wait: bool = False
+) -> list[Answer]:
+    """Chunks beside decodes, then ever fewer decodes, then drafts that are right and wrong.
+
+    Requests take the `adapters` and none in turns. During each step, another thread loads one into a spare slot.
+    """
+    with ThreadPoolExecutor(1) as loader:
+        return _serve(backend, traffic, adapters, loader, may_wait)
+
+
+def _serve(
+    backend: Backend, traffic: Traffic, adapters: Sequence[AdapterWeights], loader: ThreadPoolExecutor, may_wait: bool
+) -> list[Answer]:
     lengths, random = traffic.prompt_lengths, np.random.default_rng(0)
     traffic = traffic if backend.info.can_chunk else traffic._replace(chunk=sum(lengths))
     steps = sum(lengths) // traffic.chunk + 2 * _DRAFTS + 24
-    requests = Requests(backend, len(lengths), max(lengths) + steps, traffic.chunk + len(lengths) * (_DRAFTS + 1))
+    step_tokens, spare = traffic.chunk + len(lengths) * (_DRAFTS + 1), len(adapters) + bool(adapters)
+    requests = Requests(backend, len(lengths), max(lengths) + steps, step_tokens, spare, _largest_rank(adapters))
+    for slot, adapter in enumerate(adapters, 1):
+        # It finds what another has left there.
+        backend.load_adapter(slot, adapters[slot - 2])
+        backend.load_adapter(slot, adapter)
     answers = [
-        Answer(random.integers(backend.info.vocab_size, size=length).tolist(), length, slot % 3 != 1)
-        for slot, length in enumerate(lengths)
+        Answer(random.integers(backend.info.vocab_size, size=length).tolist(), length, slot % 3 != 1, [], adapter_slot)
+        for (slot, length), adapter_slot in zip(enumerate(lengths), cycle([*range(1, spare), 0]))
     ]
     computed, in_flight = [0] * len(lengths), deque[tuple[Sequence[Row], Callable[[], StepResult]]]()
 
     def launch(rows: Sequence[Row], unread: int = 1) -> None:
+        loading = loader.submit(backend.load_adapter, spare, adapters[-1]) if adapters else None
         in_flight.append((rows, requests.launch(rows, may_wait=may_wait)))
+        if loading:
+            loading.result()
         for row in rows:
             computed[row.slot] = row.start + row.tokens
         while len(in_flight) > unread:
@@ -137,7 +177,8 @@ def serve(backend: Backend, traffic: Traffic, *, may_wait: bool = False) -> list
             _keep(answers, earlier, wait())
 
     def admit(slot: int, prompt: Sequence[int]) -> None:
-        requests.admit(slot, prompt, GREEDY if answers[slot].is_greedy else replace(_RANDOM, seed=slot))
+        params = GREEDY if answers[slot].is_greedy else replace(_RANDOM, seed=slot)
+        requests.admit(slot, prompt, params, answers[slot].adapter_slot)
 
     while any(done < length for done, length in zip(computed, lengths, strict=True)):
         rows, room = [], traffic.chunk
@@ -157,13 +198,16 @@ def serve(backend: Backend, traffic: Traffic, *, may_wait: bool = False) -> list
         running = int(running / traffic.shrinking)
     for _ in range(_DRAFTS + 1):
         launch([Row(0, computed[0])])
+    if adapters:
+        # A step in which no row has an adapter.
+        launch([Row(len(adapters), computed[len(adapters)])])
     launch([Row(0, computed[0])], unread=0)
     if not backend.info.can_verify_drafts:
         return answers
 
     # The first request again in two slots, with its own output as drafts. The second draft in slot 0 is another token.
     first, length = answers[0], lengths[0]
-    earlier, answers = answers, [Answer(first.tokens[:length], length, True) for _ in range(2)]
+    earlier, answers = answers, [Answer(first.tokens[:length], length, True, [], first.adapter_slot) for _ in range(2)]
     for slot in range(2):
         admit(slot, first.tokens[:length])
         for start in range(0, length, traffic.chunk):
@@ -174,6 +218,11 @@ def serve(backend: Backend, traffic: Traffic, *, may_wait: bool = False) -> list
     launch([Row(0, length, drafts=wrong), Row(1, length, drafts=right)], unread=0)
     launch([Row(slot, len(answer.tokens) - 1) for slot, answer in enumerate(answers)], unread=0)
     return [*earlier, *answers]
+
+
+def _largest_rank(adapters: Sequence[AdapterWeights]) -> int:
+    updates = (update for own in adapters for update in (*own.linears.values(), *own.embeddings.values()))
+    return max((len(term.a) for update in updates for term in update.terms), default=0)
 
 
 def _keep(answers: Sequence[Answer], rows: Sequence[Row], result: StepResult) -> None:
@@ -187,6 +236,13 @@ def _keep(answers: Sequence[Answer], rows: Sequence[Row], result: StepResult) ->
             token, logprob = next(samples)
             answer.tokens.append(token)
             answer.logprobs.append(logprob)
+
+
+def require_accuracy_by_adapter(answers: Sequence[Answer], references: Sequence[Any], dtype: str) -> str:
+    """`references` has a model for each adapter slot, from 0 on."""
+    by_slot = ([own for own in answers if own.adapter_slot == slot] for slot in range(len(references)))
+    found = (require_accuracy(own, reference, dtype) for own, reference in zip(by_slot, references, strict=True))
+    return ". With an adapter, ".join(found)
 
 
 def require_accuracy(answers: Sequence[Answer], reference: Any, dtype: str, *, routes: bool = False) -> str:

@@ -3,6 +3,12 @@
 from typing import Any
 
 _WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+_GEMMA_3 = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262208,
+    "sliding_window": 1024,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 PUBLISHED: dict[str, dict[str, Any]] = {
     "llama-3-8b": _WIDE | {"model_type": "llama", "vocab_size": 128256},
     "mixtral": _WIDE | {"model_type": "mixtral", "vocab_size": 32000},
@@ -15,6 +21,23 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "head_dim": 256,
     },
+    "gemma-3-12b": _GEMMA_3
+    | {
+        "hidden_size": 3840,
+        "intermediate_size": 15360,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+    },
+    "gemma-3-27b": _GEMMA_3
+    | {
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+    },
+    "qwen3-vl-8b": _WIDE | {"model_type": "qwen3_vl_text", "vocab_size": 151936, "intermediate_size": 12288},
     "qwen3-30b": {
         "model_type": "qwen3_moe",
         "vocab_size": 151936,

@@ -28,19 +28,35 @@ class Row(NamedTuple):
 class Requests:
     """Each slot has blocks of its own, for `length` tokens."""
 
-    def __init__(self, backend: Backend, slots: int, length: int, step_tokens: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        slots: int,
+        length: int,
+        step_tokens: int,
+        adapter_slots: int = 0,
+        max_lora_rank: int = 0,
+    ) -> None:
         self._layout = layout = backend.cache_layout
         self._blocks = -(-length // layout.block_size)
         # A small cache has fewer recurrent states than slots.
         blocks = next(own for own in count(slots * self._blocks) if layout.pool_blocks(own, slots)[-1] >= slots)
         longest = min(length, backend.info.context_length)
-        limits = Limits(slots, backend.info.vocab_size, longest, blocks * layout.block_size, step_tokens)
+        limits = Limits(
+            slots,
+            backend.info.vocab_size,
+            longest,
+            blocks * layout.block_size,
+            step_tokens,
+            adapter_slots,
+            max_lora_rank,
+        )
         self._engine = Engine(backend, limits, [], is_driver=True)
         self._admissions: list[Admit] = []
 
-    def admit(self, slot: int, prompt: Sequence[int], params: SamplingParams = GREEDY) -> None:
+    def admit(self, slot: int, prompt: Sequence[int], params: SamplingParams = GREEDY, adapter_slot: int = 0) -> None:
         """With the next step."""
-        self._admissions.append(Admit(slot, np.array(prompt, np.uint32), len(prompt), params))
+        self._admissions.append(Admit(slot, np.array(prompt, np.uint32), len(prompt), params, adapter_slot))
 
     def launch(self, rows: Sequence[Row], *, may_wait: bool = False) -> Callable[[], StepResult]:
         """Returns what waits for the result. Raises if a step without drafts waits for the GPU before that."""

@@ -27,9 +27,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.gpu.lora import random_layer
 from benchmarks.gpu.published import PUBLISHED
 from benchmarks.gpu.stored import quantized
 from text_gen import models
+from text_gen.backends.lora import slice_adapter
 from text_gen.backends.torch import native, profiling, selection, self_tests, tuning
 from text_gen.backends.torch.collectives import Collectives
 from text_gen.backends.torch.device import Specs
@@ -38,8 +40,9 @@ from text_gen.backends.torch.registry import REGISTRY, Kernels
 from text_gen.backends.torch.stand_in import StandInDevice
 from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
-from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, Limits, Step
+from text_gen.engine.messages import MASKED, SAMPLE, SCORE, Admit, ImageInputs, ImageSpan, Limits, Step
 from text_gen.layers.groupwise import Groupwise
+from text_gen.layers.lora import Adapter
 from text_gen.layers.split import Rank
 from text_gen.options import GpuOptions
 from text_gen.sampling.types import SamplingParams
@@ -51,6 +54,7 @@ GPUS = {
     90: Specs("H100", (9, 0), 132, 227 << 10),
     100: Specs("B200", (10, 0), 148, 227 << 10),
 }
+ADAPTER_SLOTS, IMAGE_TOKEN = 3, 7
 # What the steps have asked of the GPU.
 COUNTS = Counter()
 # The variants of kernels that have run since this was cleared, in graphs too.
@@ -63,6 +67,10 @@ class FakeDevice(StandInDevice):
     def upload(self, size, parts):
         COUNTS.update(uploads=1, uploaded_bytes=size)
         return torch.empty(size, dtype=torch.uint8, device=GPU)
+
+    def write(self, target, values):
+        assert target.device == GPU and target.is_contiguous() and target.shape == values.shape
+        COUNTS.update(writes=1)
 
     def download(self, values):
         assert values.device == GPU and values.dtype == torch.int32
@@ -205,10 +213,10 @@ class Compiler:
         return 0
 
 
-def start(name, dtype, specs, attention, int8_cache):
+def start(arguments, specs, attention):
     """Self-tests launch their kernels, but have no values to compare."""
-    dtype, _, quantize = dtype.partition("+")
-    fields = PUBLISHED[name] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
+    (dtype, _, quantize), int8_cache, rank = arguments.dtype.partition("+"), arguments.int8_cache, arguments.lora_rank
+    fields = PUBLISHED[arguments.model] | {"num_hidden_layers": 2, "max_position_embeddings": 8192}
     model = models.describe(Config(Path("config.json"), fields), Rank())
     model = quantized(model, quantize) if quantize else model
     kernels = selection.triton_kernels(specs) if attention == "triton" else Kernels()
@@ -230,9 +238,17 @@ def start(name, dtype, specs, attention, int8_cache):
         loaded = native.load_native(
             model, lambda weights: weights.sort_by_block(), dtype, device, Collectives(), options, int8_cache=int8_cache
         )
-        engine = Engine(loaded, Limits(16, model.vocabulary.size - 9, 8192, step_tokens=4112), [2], is_driver=True)
+        # With DeepStack's features, for a model that takes them.
+        images = ImageInputs(IMAGE_TOKEN, 2 * model.vocabulary.embedding.inputs) if arguments.images else None
+        limits = Limits(16, model.vocabulary.size - 9, 8192, None, 4112, ADAPTER_SLOTS * bool(rank), rank, images)
+        engine = Engine(loaded, limits, [2], is_driver=True)
+    if rank:
+        head = model.vocabulary.head.pieces[0].linear
+        adapter = Adapter({head.name: random_layer(np.random.default_rng(0), head.outputs, head.inputs, rank)})
+        with OnlyTheGpu():
+            loaded.load_adapter(1, slice_adapter(adapter, model, {}))
     assert loaded.graph_sizes == ([1, 8] if attention == "triton" else [])
-    return engine
+    return engine, limits
 
 
 class FakeSelfTests(self_tests.SelfTests):
@@ -248,10 +264,23 @@ def without_comparisons():
     return stack
 
 
-def run_steps(engine):
+def run_steps(engine, limits):
+    for adapter_slots in {0, limits.adapter_slots}:
+        run_text(engine, adapter_slots)
+    if limits.images:
+        run_images(engine, limits)
+
+
+def run_text(engine, adapter_slots):
     demanding = replace(profiling.DEMANDING, watermark=None, allowed_token_ids=(2, 5), bad_words=((0, 5),))
     admissions = [
-        Admit(slot, np.zeros(length, np.uint32), length, demanding if slot % 2 else SamplingParams())
+        Admit(
+            slot,
+            np.zeros(length, np.uint32),
+            length,
+            demanding if slot % 2 else SamplingParams(),
+            in_turn(slot, adapter_slots),
+        )
         for slot, length in enumerate([4100, 17, *[3] * 9])
     ]
     copies = ids([(len(engine.cache_layout.groups) - 1, 0, 1)] if len(engine.pool_blocks) > 1 else [])
@@ -274,10 +303,33 @@ def run_steps(engine):
         admissions = []
 
 
-def count_decode(engine):
+def in_turn(slot, adapter_slots):
+    return (slot + 1) % (adapter_slots + 1)
+
+
+def run_images(engine, limits):
+    """Large images and the smallest, each beside text and a decode."""
+    for lengths in ((256, 280), (2,)):
+        prompt, spans = [1], []
+        for length in lengths:
+            spans.append(ImageSpan(len(prompt), length, 2))
+            prompt += [IMAGE_TOKEN] * length + [1] * 3
+        admission = Admit(0, ids(prompt), len(prompt), SamplingParams(), in_turn(0, limits.adapter_slots), spans)
+        columns = ids([]).reshape(0, 4), ids([0, 2]), ids([0, 3]), ids([len(prompt), 1]), bytes([SAMPLE] * 2)
+        embeddings = np.zeros((sum(lengths), limits.images.row_width), np.float32)
+        COUNTS.clear()
+        with OnlyTheGpu():
+            engine.launch(Step([admission], *columns, image_embeddings=embeddings), list)
+        assert COUNTS["uploads"] == 1 and COUNTS["uploaded_bytes"] > embeddings.nbytes, COUNTS
+
+
+def count_decode(engine, adapter_slots=0):
     """For eight greedy requests, after `run_steps`."""
     slots, no_edits = ids(range(8)), ids([]).reshape(0, 4)
-    admissions = [Admit(slot, np.zeros(1000, np.uint32), 1000, SamplingParams()) for slot in range(8)]
+    admissions = [
+        Admit(slot, np.zeros(1000, np.uint32), 1000, SamplingParams(), in_turn(slot, adapter_slots))
+        for slot in range(8)
+    ]
     for start in (999, 1000):
         COUNTS.clear()
         with OnlyTheGpu():
@@ -304,17 +356,21 @@ def main():
     parser.add_argument("capabilities", nargs="*", type=int, choices=GPUS, help="plain torch runs the steps first")
     parser.add_argument("--compile", choices=["none", "steps", "all"], default="steps", help="all has every candidate")
     parser.add_argument("--int8-cache", action="store_true")
+    parser.add_argument("--lora-rank", type=int, default=0, help="also runs the steps with adapters")
+    parser.add_argument("--images", action="store_true")
     arguments, faults = parser.parse_args(), []
     check_that_faults_show()
-    run_steps(start(arguments.model, arguments.dtype, GPUS[90], "sdpa", arguments.int8_cache))
+    run_steps(*start(arguments, GPUS[90], "sdpa"))
     for capability in arguments.capabilities:
         specs, compiler = GPUS[capability], Compiler(capability)
         with compiler.installed:
-            engine = start(arguments.model, arguments.dtype, specs, "triton", arguments.int8_cache)
+            engine, limits = start(arguments, specs, "triton")
             warmed, tuned = set(compiler.variants), set(compiler.tuned)
             LAUNCHED.clear()
-            run_steps(engine)
-            counts = count_decode(engine)
+            run_steps(engine, limits)
+            counts = {"decode": count_decode(engine)}
+            if limits.adapter_slots:
+                counts["decode with adapters"] = count_decode(engine, limits.adapter_slots)
         faults += [f"{specs.name}: {key} is not tuned during the start" for key in compiler.tuned - tuned]
         for key, variant in compiler.variants.items():
             own = [] if key in warmed else ["is not compiled during the start"]
@@ -322,7 +378,7 @@ def main():
                 own += variant.faults(specs)
             faults += [f"{specs.name}: {variant.name} {fault}" for fault in own]
         modules = sorted({function.__module__.rpartition(".")[2] for function, _ in LAUNCHED})
-        print(json.dumps({"gpu": specs.name, "variants": len(warmed), "modules": modules, "decode": counts}))
+        print(json.dumps({"gpu": specs.name, "variants": len(warmed), "modules": modules} | counts))
     return "\n".join(faults) or None
 
 

@@ -109,6 +109,45 @@ def test_an_adapter_against_a_model_of_its_librarys_contract(libraries, name, he
     self_test(SelfTests(DEVICE, torch.float16), attention, HEADS[heads], *BATCHES[batch])
 
 
+# Images that are longer than the window and shorter, and that cross pages and tiles.
+IMAGES = [50, 2, 9], [50, 300, 65]
+
+
+@pytest.mark.parametrize("window", [None, 17])
+@pytest.mark.parametrize("int8", [False, pytest.param(True, marks=thorough)])
+@pytest.mark.parametrize("name", ["triton", "sdpa", "sdpa in small parts"])
+def test_an_images_tokens_see_each_other(self_tests, name, int8, window):
+    attention = SdpaAttention(4000) if "parts" in name else make_attention(name, DEVICE.specs, self_tests.dtype, [])
+    heads = replace(GROUPED, window=window, bidirectional_images=True)
+    self_test(self_tests, attention, heads, *IMAGES, int8, is_causal=False)
+
+
+@thorough
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_an_images_keys_are_shared_among_many_processors(self_tests, monkeypatch, is_causal):
+    monkeypatch.setattr(tiled_attention, "_OVERHEAD_KEYS", 0)
+    attention = tiled_attention.TritonAttention(DEVICE.specs._replace(processors=132))
+    heads = replace(GROUPED, window=200, bidirectional_images=True)
+    self_test(self_tests, attention, heads, [280], [700], is_causal=is_causal)
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize("window", [None, 17])
+@pytest.mark.parametrize("name", BEYOND)
+def test_a_library_lets_an_images_tokens_see_each_other(libraries, name, window):
+    heads = replace(GROUPED, window=window, bidirectional_images=True)
+    attention = make_attention(name, DEVICE.specs, torch.float16, [heads])
+    self_test(SelfTests(DEVICE, torch.float16), attention, heads, *IMAGES, is_causal=False)
+
+
+def test_a_start_sees_an_attention_that_is_causal_within_an_image(monkeypatch):
+    prefill = SdpaAttention.prefill
+    monkeypatch.setattr(SdpaAttention, "prefill", lambda *own: prefill(*own[:3], replace(own[3], is_causal=True)))
+    choose_attention("sdpa", [GROUPED], torch.float32, DEVICE, Collectives())
+    with pytest.raises(Failure, match="sdpa cannot be used: Mismatch"):
+        choose_attention("sdpa", [replace(GROUPED, bidirectional_images=True)], torch.float32, DEVICE, Collectives())
+
+
 @pytest.mark.parametrize(("name", "heads"), [(name, own) for name in BEYOND for own in BEYOND[name]])
 def test_a_library_is_passed_over_where_any_layer_is_beyond_it(libraries, name, heads):
     with pytest.raises(Unsupported, match=BEYOND[name][heads]):

@@ -107,6 +107,47 @@ def test_on_fake_gpus_an_8_bit_cache_compiles_and_fits(model, dtype, capabilitie
 
 
 @pytest.mark.thorough
+def test_adapters_add_nothing_to_a_decode_without_one_and_little_to_one_with():
+    [plain], [report] = (
+        on_fake_gpus("llama-3-8b", "bfloat16", "90", "--compile=none", f"--lora-rank={rank}") for rank in (0, 16)
+    )
+    assert report["decode"] == plain["decode"] and "low_rank" not in plain["modules"]
+    # Two launches for each of a layer's four products and one for its gate, and the embedding's.
+    assert_decodes_cheaply(report["decode with adapters"], plain["decode"]["launches_in_graphs"] + 2 * 9 + 20)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model", "dtype", "capabilities", "rank"),
+    [
+        ("llama-3-8b", "bfloat16", "80 89 90 100", 16),
+        ("bloom-3b", "float16+int8", "89", 5),
+        ("mixtral", "float32", "89", 8),
+        ("qwen3.5-4b", "bfloat16", "90", 256),
+        ("deepseek-v3", "bfloat16", "90", 64),
+    ],
+)
+def test_on_fake_gpus_adapters_compile_and_fit(model, dtype, capabilities, rank):
+    reports = on_fake_gpus(model, dtype, *capabilities.split(), f"--lora-rank={rank}")
+    assert ["low_rank" in report["modules"] for report in reports] == [True] * len(capabilities.split())
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model", "capabilities", "flag"),
+    [
+        ("gemma-3-12b", "89 90", "--compile=steps"),
+        ("gemma-3-27b", "80 90 100", "--compile=steps"),
+        ("gemma-3-27b", "80 90", "--int8-cache"),
+        ("qwen3-vl-8b", "90", "--lora-rank=16"),
+    ],
+)
+def test_on_fake_gpus_images_take_one_upload_and_their_attention_compiles(model, capabilities, flag):
+    reports = on_fake_gpus(model, "bfloat16", *capabilities.split(), "--images", flag)
+    assert ["attention" in report["modules"] for report in reports] == [True] * len(capabilities.split())
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "capability", "names"),
     [(*target, list(FORMS)[index::4]) for index, target in enumerate(TARGETS)],
