@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from text_gen.backends.base import Batch
 from text_gen.backends.cpu.packing import RowBytes
 from text_gen.backends.loading import NormValues
+from text_gen.backends.lora import MatrixUpdate
 from text_gen.layers import forms, weights
 from text_gen.layers.groupwise import Groupwise
 from text_gen.sampling.types import Ids, SamplerOutput, SamplingParams
@@ -90,6 +91,12 @@ class Matrix:
     def of_parts(parts: Sequence[Matrix], bias: Sequence[float] | None, epilogue: weights.Matrix) -> Matrix: ...
 
 @final
+class Adapter:
+    def __init__(
+        self, linears: Sequence[tuple[Matrix, MatrixUpdate, bool]], tables: Sequence[tuple[Matrix, MatrixUpdate]]
+    ) -> None: ...
+
+@final
 class Group:
     def __init__(self, fd: int, rank: int, size: int) -> None: ...
     def broadcast(self, values: Ids) -> None: ...
@@ -111,4 +118,12 @@ class Program:
     def apply(self, operation: str, definition: dict[str, object], operands: Sequence[int]) -> int: ...
     def all_reduce(self, x: int, group: Group) -> int: ...
     def all_gather(self, x: int, widths: Sequence[int], group: Group) -> int: ...
-    def run(self, cpu: Cpu, rows: int, batch: Batch | None, inputs: Sequence[_Floats], out: _Floats) -> None: ...
+    def run(
+        self,
+        cpu: Cpu,
+        rows: int,
+        batch: Batch | None,
+        inputs: Sequence[_Floats],
+        out: _Floats,
+        adapters: Sequence[Adapter | None] = (),
+    ) -> None: ...

@@ -30,6 +30,15 @@ pub struct Batch<'a> {
     pub tokens: &'a [u32],
     /// The rows whose output is needed, ascending.
     pub logits_indices: &'a [u32],
+    pub images: BatchImages<'a>,
+}
+
+/// `text_gen.backends.base.BatchImages`. All are empty in a batch that has none.
+#[derive(Default)]
+pub struct BatchImages<'a> {
+    pub indices: &'a [u32],
+    pub embeddings: &'a [f32],
+    pub visible_ends: &'a [u32],
 }
 
 impl Batch<'_> {
@@ -47,6 +56,8 @@ impl Batch<'_> {
     pub(crate) fn check(&self) {
         assert_eq!(self.rows().count(), self.tokens.len());
         assert!(self.logits_indices.is_sorted_by(|a, b| a < b));
+        let mut ends = self.rows().zip(self.images.visible_ends);
+        assert!(ends.all(|((own, position), &end)| (position + 1..=own.positions.end).contains(&(end as usize))));
         assert!(self.sequences.iter().all(|sequence| sequence.drafts < sequence.positions.len()));
     }
 

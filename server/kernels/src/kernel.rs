@@ -1,6 +1,6 @@
 //! What a program needs from the kernel of an operation.
 
-use crate::{Batch, BlockPool, Cpu, memory::Buffer};
+use crate::{Adapter, Batch, BlockPool, Cpu, memory::Buffer};
 
 pub trait Kernel: Send + Sync {
     /// The width of its result for operands of these widths, or what does not fit.
@@ -24,6 +24,8 @@ pub struct Call<'a> {
     pub batch: &'a Batch<'a>,
     pub rows: usize,
     pub operands: &'a [&'a [f32]],
+    /// One for each row, or empty if no row has one.
+    pub adapters: &'a [Option<&'a Adapter>],
     /// No later operation reads the rows that are not among the batch's `logits_indices`.
     pub only_for_logits: bool,
     /// Shared by all kernels, so it keeps nothing between runs.

@@ -4,6 +4,7 @@
 //! Every output element has one order of summation, whatever else the batch holds and however the work falls to
 //! threads, so a row's result depends on that row alone. That is batch invariance.
 
+mod adapter;
 mod attention;
 mod batch;
 mod bfloat16;
@@ -15,6 +16,7 @@ mod fields;
 mod group;
 mod group_norm;
 mod groupwise;
+mod images;
 #[cfg(target_arch = "x86_64")]
 mod int16;
 mod kernel;
@@ -39,7 +41,8 @@ mod tile;
 
 use std::io;
 
-pub use batch::{BLOCK_SIZE, Batch, Sequence};
+pub use adapter::{Adapter, LowRank, MatrixUpdate};
+pub use batch::{BLOCK_SIZE, Batch, BatchImages, Sequence};
 pub use bfloat16::Bf16Dots;
 pub use cache::{BlockPool, Placement};
 pub use element::{Dtype, Element};
@@ -52,7 +55,7 @@ pub use math::Activation;
 pub use matmul::{Epilogue, Matrix};
 pub use norm::Norm;
 pub use operations::kernel;
-pub use program::{Index, Op, Program, Value};
+pub use program::{Index, Op, Program, Rows, Value};
 pub use quantized::{Bits, IntegerDots};
 pub use simd::Isa;
 
@@ -83,6 +86,8 @@ pub struct Cpu {
     packed_input: memory::Buffer,
     /// The products of the parts of mixed matrices.
     part_sums: memory::Buffer,
+    /// The current product's input times the A of each row's adapter.
+    shrunk: memory::Buffer,
 }
 
 impl Cpu {
@@ -100,6 +105,7 @@ impl Cpu {
             weights: memory::Arena::default(),
             packed_input: memory::Buffer::default(),
             part_sums: memory::Buffer::default(),
+            shrunk: memory::Buffer::default(),
         })
     }
 

@@ -8,6 +8,7 @@ pub fn kernel(operation: &str, fields: &Fields) -> Result<Box<dyn Kernel>, Strin
         "Convolution" => Box::new(crate::convolution::Convolution::new(fields)?),
         "GroupNorm" => Box::new(crate::group_norm::GroupNorm::new(fields)?),
         "GroupSquares" => Box::new(crate::group_norm::GroupSquares::new(fields)?),
+        "MergeImages" => Box::new(crate::images::MergeImages::new(fields)?),
         "MoE" => Box::new(crate::experts::MoE::new(fields)?),
         "HeadLinear" => Box::new(crate::latent::HeadLinear::new(fields)?),
         "LatentHeads" => Box::new(crate::latent::LatentAttention::new(fields)?),

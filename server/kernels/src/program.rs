@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use crate::{
-    Batch, BlockPool, Cpu, Group, Kernel, Matrix, Norm, kernel::Call, matmul::Input, memory::Buffer, simd::dispatch,
+    Adapter, Batch, BlockPool, Cpu, Group, Kernel, Matrix, Norm, kernel::Call, matmul::Input, memory::Buffer,
+    simd::dispatch,
 };
 
 /// The result of an operation: a row of float32 for each token.
@@ -95,6 +96,13 @@ impl Op {
             | Self::AllGather { .. } => false,
         }
     }
+}
+
+/// What a run computes.
+pub struct Rows<'a> {
+    pub count: usize,
+    /// One for each row, or empty if no row has one.
+    pub adapters: Vec<Option<&'a Adapter>>,
 }
 
 /// The last operation's value is the program's output.
@@ -198,8 +206,9 @@ impl Program {
     }
 
     /// Runs on `rows` rows. A program that embeds or attends takes them from `batch`, and outputs its `logits_indices`.
-    pub fn run(&mut self, cpu: &mut Cpu, mut rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
+    pub fn run(&mut self, cpu: &mut Cpu, mut rows: Rows, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
         batch.check();
+        assert!(rows.adapters.is_empty() || rows.adapters.len() == rows.count);
         self.first_tokens.clear();
         self.first_tokens
             .extend(batch.rows().enumerate().filter(|(_, (_, position))| *position == 0).map(|(row, _)| row));
@@ -208,11 +217,11 @@ impl Program {
             let narrows = self.last_on_all_rows == Some(value);
             let is_unread_norm = matches!(self.ops[value], Op::Norm { .. }) && self.values[value].last_use == value;
             if value == last && !narrows {
-                assert_eq!(out.len(), rows * self.width(last));
-                self.compute(cpu, value, rows, batch, inputs, out);
+                assert_eq!(out.len(), rows.count * self.width(last));
+                self.compute(cpu, value, &rows, batch, inputs, out);
             } else if !is_unread_norm {
                 let mut buffer = self.spare.pop().unwrap_or_default();
-                self.compute(cpu, value, rows, batch, inputs, buffer.floats(rows * self.width(value)));
+                self.compute(cpu, value, &rows, batch, inputs, buffer.floats(rows.count * self.width(value)));
                 self.values[value].buffer = Some(buffer);
             }
             for operand in self.ops[value].operands() {
@@ -221,30 +230,32 @@ impl Program {
                 }
             }
             if narrows {
-                self.keep_rows(rows, batch.logits_indices);
-                rows = batch.logits_indices.len();
+                self.keep_rows(&mut rows, batch.logits_indices);
             }
         }
         if let Some(buffer) = &self.values[last].buffer {
-            cpu.pool.copy(buffer.written(rows * self.width(last)), out);
+            cpu.pool.copy(buffer.written(rows.count * self.width(last)), out);
         }
         self.spare.extend(self.values.iter_mut().filter_map(|value| value.buffer.take()));
     }
 
-    fn keep_rows(&mut self, rows: usize, logits_indices: &[u32]) {
+    fn keep_rows(&mut self, rows: &mut Rows, logits_indices: &[u32]) {
         self.first_tokens
             .retain_mut(|row| logits_indices.binary_search(&(*row as u32)).map(|kept| *row = kept).is_ok());
         for Stored { width, buffer, .. } in &mut self.values {
             let Some(buffer) = buffer else { continue };
-            let values = buffer.floats(rows * *width);
+            let values = buffer.floats(rows.count * *width);
             for (to, &from) in logits_indices.iter().enumerate() {
                 values.copy_within(from as usize * *width..(from as usize + 1) * *width, to * *width);
             }
         }
+        rows.count = logits_indices.len();
+        rows.adapters = logits_indices.iter().map_while(|&row| rows.adapters.get(row as usize).copied()).collect();
     }
 
-    fn compute(&mut self, cpu: &mut Cpu, value: Value, rows: usize, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
+    fn compute(&mut self, cpu: &mut Cpu, value: Value, rows: &Rows, batch: &Batch, inputs: &[&[f32]], out: &mut [f32]) {
         let (isa, width, values) = (cpu.isa, self.width(value), &self.values);
+        let (rows, adapters) = (rows.count, &rows.adapters[..]);
         let get = |operand: Value| {
             let Stored { width, buffer, .. } = &values[operand];
             buffer.as_ref().expect("operands are alive").written(rows * width)
@@ -259,7 +270,12 @@ impl Program {
                     Index::Position => batch.rows().map(|(_, position)| position).collect(),
                 };
                 cpu.for_each_row(out, width, |row, out| match indices[row].checked_sub(*first) {
-                    Some(index) if index < table.outputs() => table.read_row(index, out),
+                    Some(index) if index < table.outputs() => {
+                        table.read_row(index, out);
+                        if let Some(Some(adapter)) = adapters.get(row) {
+                            adapter.update_row(table, index, out);
+                        }
+                    }
                     _ => out.fill(0.0),
                 });
             }
@@ -268,7 +284,8 @@ impl Program {
                 dispatch!(isa, |simd| norm.apply(simd, out));
             }),
             Op::Linear { x, matrix, residual } => {
-                let x = Input::plain(rows, get(*x)).with_norm(values[value].own_norm.as_deref());
+                let x =
+                    Input::plain(rows, get(*x)).with_norm(values[value].own_norm.as_deref()).with_adapters(adapters);
                 matrix.multiply(cpu, x.with_precise_rows(&self.first_tokens), residual.map(get), out);
             }
             Op::AddScaled { a, b, factor } => cpu.for_each_row(out, width, |row, out| {
@@ -283,7 +300,7 @@ impl Program {
             Op::Kernel { operands, kernel } => {
                 let operands = &operands.iter().map(|&operand| get(operand)).collect::<Vec<_>>();
                 let (pools, scratch) = (&mut self.pools[..], &mut self.scratch);
-                kernel.run(Call { cpu, pools, batch, rows, operands, only_for_logits, scratch }, out);
+                kernel.run(Call { cpu, pools, batch, rows, operands, adapters, only_for_logits, scratch }, out);
             }
             Op::AllReduce { x, group } => group.lock().unwrap().all_reduce_on(&mut cpu.pool, get(*x), out),
             Op::AllGather { x, widths, group } => {

@@ -1,7 +1,7 @@
 //! NumPy arrays as slices, through the buffer protocol.
 //!
-//! The slices are used with the interpreter lock released. That is sound because the arrays belong to the one thread
-//! that runs steps, which is waiting for the call; holding the buffer keeps them from being freed or resized.
+//! The slices are used with the interpreter lock released. That is sound because the arrays belong to the thread
+//! that is waiting for the call; holding the buffer keeps them from being freed or resized.
 
 use std::slice;
 

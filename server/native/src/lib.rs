@@ -1,5 +1,6 @@
 //! `text_gen._native`: the kernels, and the entry points of launcher and router.
 
+mod adapter;
 mod arrays;
 mod device;
 mod groupwise;
@@ -31,6 +32,7 @@ fn generate_identity() -> (String, String) {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<adapter::Adapter>()?;
     module.add_class::<device::Cpu>()?;
     module.add_class::<device::Group>()?;
     module.add_class::<device::Matrix>()?;

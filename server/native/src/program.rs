@@ -8,9 +8,12 @@ use pyo3::{
     prelude::*,
     types::{PyDict, PyList, PyString},
 };
-use text_gen_kernels::{self as kernels, Batch, BlockPool, Field, Fields, Index, Norm, Op, Sequence, Value};
+use text_gen_kernels::{
+    self as kernels, Batch, BatchImages, BlockPool, Field, Fields, Index, Norm, Op, Rows, Sequence, Value,
+};
 
 use crate::{
+    adapter::Adapter,
     arrays::{values, values_mut},
     device::{Cpu, Group, Matrix},
 };
@@ -41,6 +44,24 @@ struct BatchFields {
     draft_counts: PyBuffer<u32>,
     block_tables: PyBuffer<u32>,
     logits_indices: PyBuffer<u32>,
+    images: Option<ImagesFields>,
+}
+
+#[derive(FromPyObject)]
+struct ImagesFields {
+    indices: PyBuffer<u32>,
+    embeddings: PyBuffer<f32>,
+    visible_ends: PyBuffer<u32>,
+}
+
+impl ImagesFields {
+    fn view(&self) -> PyResult<BatchImages<'_>> {
+        Ok(BatchImages {
+            indices: values(&self.indices)?,
+            embeddings: values(&self.embeddings)?,
+            visible_ends: values(&self.visible_ends)?,
+        })
+    }
 }
 
 impl BatchFields {
@@ -60,6 +81,7 @@ impl BatchFields {
             sequences: sequences.collect(),
             tokens: values(&self.tokens)?,
             logits_indices: values(&self.logits_indices)?,
+            images: self.images.as_ref().map(ImagesFields::view).transpose()?.unwrap_or_default(),
         })
     }
 }
@@ -160,6 +182,7 @@ impl Program {
         self.push(Op::AllGather { x, widths, group: Arc::clone(&group.0) })
     }
 
+    #[pyo3(signature = (cpu, rows, batch, inputs, out, adapters=Vec::new()))]
     fn run(
         &mut self,
         cpu: &Bound<'_, Cpu>,
@@ -167,10 +190,12 @@ impl Program {
         batch: Option<BatchFields>,
         inputs: Vec<PyBuffer<f32>>,
         mut out: PyBuffer<f32>,
+        adapters: Vec<Option<Bound<'_, Adapter>>>,
     ) -> PyResult<()> {
         let batch = batch.as_ref().map(BatchFields::view).transpose()?.unwrap_or_default();
         let inputs = inputs.iter().map(values).collect::<PyResult<Vec<_>>>()?;
-        let out = values_mut(&mut out)?;
+        let adapters = adapters.iter().map(|adapter| Some(&adapter.as_ref()?.get().0)).collect();
+        let (rows, out) = (Rows { count: rows, adapters }, values_mut(&mut out)?);
         cpu.get().run(cpu.py(), |cpu| self.0.run(cpu, rows, &batch, &inputs, out));
         Ok(())
     }

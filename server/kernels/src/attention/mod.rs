@@ -42,6 +42,7 @@ pub struct Attention {
     shares_kv: bool,
     scale: f32,
     window: Option<usize>,
+    bidirectional_images: bool,
     softcap: Option<f32>,
     alibi_slopes: Option<Vec<f32>>,
     sinks: Option<Vec<f32>>,
@@ -66,6 +67,7 @@ impl Attention {
             shares_kv: fields.get("kv_source")?,
             scale: fields.get("scale")?,
             window: fields.get("window")?,
+            bidirectional_images: fields.get("bidirectional_images")?,
             softcap: fields.get("softcap")?,
             alibi_slopes: fields.get("alibi_slopes")?,
             sinks: fields.get::<Option<&[f32]>>("sinks")?.map(<[f32]>::to_vec),
@@ -98,10 +100,18 @@ impl Attention {
         self.scale * self.query_scaling.map_or(1.0, |(beta, period)| 1.0 + beta * ((position / period) as f32).ln_1p())
     }
 
-    /// The positions that a query at `position` sees.
+    /// The positions that a query at `position` sees, unless it is in an image.
     #[inline(always)]
     fn visible(&self, position: usize) -> Range<usize> {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+
+    /// Those that a row of the batch sees.
+    fn visible_to(&self, batch: &Batch, row: usize, position: usize) -> Range<usize> {
+        match batch.images.visible_ends.get(row) {
+            Some(&end) if self.bidirectional_images => self.visible(position).start..end as usize,
+            _ => self.visible(position),
+        }
     }
 }
 

@@ -21,6 +21,8 @@ const MOST_PARTIAL_BYTES: usize = 64 << 20;
 pub struct Token {
     pub row: usize,
     pub position: usize,
+    /// The keys that it sees. Neither end is before that of an earlier token of its sequence.
+    pub visible: Range<usize>,
     /// The spans that are computed ahead.
     pub ahead: Range<usize>,
     /// The number of its first partial result. The rest follow by head, and within a head by span.
@@ -96,9 +98,8 @@ impl<'a> Plan<'a> {
                 plan.finishing.extend(cut(table, queries, 0..0, per_task));
             } else {
                 for Unit { queries, .. } in cut(table, queries, 0..0, per_task(rest.len())) {
-                    let [first, last] =
-                        [queries.start, queries.end - 1].map(|query| plan.tokens[query / group].position);
-                    let positions = overlap(&(attention.visible(first).start..last + 1), &rest);
+                    let [first, last] = [queries.start, queries.end - 1].map(|query| &plan.tokens[query / group]);
+                    let positions = overlap(&(first.visible.start..last.visible.end), &rest);
                     plan.finishing.push(Unit { table, queries, positions });
                 }
             }
@@ -128,10 +129,13 @@ impl<'a> Plan<'a> {
             let (first, table) = (tokens.len(), sequence.table(attention.placement.group));
             let rows = (first_row..).zip(sequence.positions.clone());
             let needed = rows.filter(|&(row, _)| !only_for_logits || batch.needs_logits_in(row..row + 1));
-            tokens.extend(needed.map(|(row, position)| Token { row, position, ahead: 0..0, first_partial: 0 }));
+            tokens.extend(needed.map(|(row, position)| {
+                let visible = attention.visible_to(batch, row, position);
+                Token { row, position, visible, ahead: 0..0, first_partial: 0 }
+            }));
             first_row += sequence.positions.len();
             if let own @ [earliest, ..] = &tokens[first..] {
-                let seen = attention.visible(earliest.position).start..own[own.len() - 1].position + 1;
+                let seen = earliest.visible.start..own[own.len() - 1].visible.end;
                 let may_share = own.len() * attention.group() <= few && seen.start < BLOCK_SIZE;
                 let prefix = &table[..if may_share { sequence.positions.start / SPAN * SPAN_BLOCKS } else { 0 }];
                 members.push(Member { table, tokens: first..tokens.len(), seen, prefix, common: 0 });

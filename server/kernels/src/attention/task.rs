@@ -219,7 +219,7 @@ impl Tasks<'_> {
         let attention = self.step.attention;
         merged.fill(Line([0.0; LINE]));
         Totals::start(attention.sinks.as_ref().map(|sinks| sinks[head])).write(merged);
-        for span in overlap(&token.ahead, &spans_of(&attention.visible(token.position))) {
+        for span in overlap(&token.ahead, &spans_of(&token.visible)) {
             merge(simd, merged, &partials[token.partial(head, span) * merged.len()..][..merged.len()]);
         }
     }
@@ -257,7 +257,7 @@ impl Tasks<'_> {
         let (attention, first, rows) = (self.step.attention, span * SPAN, queries.len());
         let (mut visible, mut start, mut end) = ([const { 0..0 }; MOST_ROWS], SPAN, 0);
         for (visible, query) in visible.iter_mut().zip(queries) {
-            let own = overlap(&attention.visible(query.token.position), &positions_of(span));
+            let own = overlap(&query.token.visible, &positions_of(span));
             if !own.is_empty() {
                 *visible = own.start - first..own.end - first;
                 (start, end) = (start.min(visible.start), end.max(visible.end));

@@ -17,6 +17,7 @@ fn layer(num_heads: usize, num_kv_heads: usize, head_dim: usize, [keys, values]:
         window: None,
         softcap: None,
         alibi_slopes: None,
+        bidirectional_images: false,
         sinks: None,
         query_scaling: None,
         query_norm: None,
@@ -47,7 +48,10 @@ fn run(attention: &mut Attention, cpu: &mut Cpu, pools: &mut [BlockPool], batch:
     let rows = batch.rows().count();
     let mut out = vec![0.0; rows * attention.num_heads * attention.layout.head_dim];
     let scratch = &mut Buffer::default();
-    attention.run(Call { cpu, pools, batch, rows, operands: &[qkv], only_for_logits: false, scratch }, &mut out);
+    attention.run(
+        Call { cpu, pools, batch, rows, operands: &[qkv], adapters: &[], only_for_logits: false, scratch },
+        &mut out,
+    );
     out
 }
 

@@ -10,7 +10,7 @@ use std::{ops::Range, sync::Arc};
 
 use self::routing::{Choice, Routing};
 use crate::{
-    BlockPool, Cpu, Fields, Kernel, Matrix,
+    Adapter, BlockPool, Cpu, Fields, Kernel, Matrix,
     kernel::{Call, expect_widths},
     math::sigmoid,
     matmul::{Input, Product, multiply_all},
@@ -38,6 +38,7 @@ struct Operands<'a> {
     logits: &'a [f32],
     shared: Option<&'a [f32]>,
     residual: Option<&'a [f32]>,
+    adapters: &'a [Option<&'a Adapter>],
 }
 
 /// The pairs in the order of their experts.
@@ -67,17 +68,20 @@ impl Sorted {
         Self { starts, rows, places }
     }
 
-    /// Each chosen expert's product, with the input that `input` gives for its places. `out` has a row for each place.
+    /// Each chosen expert's product, with the input that `input` gives for its places. `out` has a row for each place,
+    /// and so have the `adapters` unless they are empty.
     fn products<'a>(
         &'a self,
         matrices: &'a [Arc<Matrix>],
         input: impl Fn(Range<usize>) -> Input<'a>,
+        adapters: &'a [Option<&'a Adapter>],
         mut out: &'a mut [f32],
     ) -> impl Iterator<Item = Product<'a>> {
         let places = self.starts.windows(2).map(|bounds| bounds[0]..bounds[1]);
         matrices.iter().zip(places).filter(|(_, places)| !places.is_empty()).map(move |(matrix, places)| {
             let out = out.split_off_mut(..places.len() * matrix.outputs()).expect("the places were counted");
-            Product { matrix, x: input(places), residual: None, out }
+            let adapters = adapters.get(places.clone()).unwrap_or_default();
+            Product { matrix, x: input(places).with_adapters(adapters), residual: None, out }
         })
     }
 }
@@ -118,10 +122,12 @@ impl MoE {
         let choices = self.route(cpu, operands.logits);
         let sorted = Sorted::new(&choices, top_k, self.up.len());
         let (terms, hidden) = scratch.floats(choices.len() * (width + inner)).split_at_mut(choices.len() * width);
+        let adapters =
+            Vec::from_iter(sorted.rows.iter().map_while(|&row| operands.adapters.get(row as usize).copied()));
         let gathered = |places: Range<usize>| Input::gathered(operands.x, &sorted.rows[places]);
-        multiply_all(cpu, sorted.products(&self.up, gathered, hidden));
+        multiply_all(cpu, sorted.products(&self.up, gathered, &adapters, hidden));
         let own = |places: Range<usize>| Input::plain(places.len(), &hidden[places.start * inner..places.end * inner]);
-        multiply_all(cpu, sorted.products(&self.down, own, terms));
+        multiply_all(cpu, sorted.products(&self.down, own, &adapters, terms));
 
         cpu.pool.for_each_chunk(out, SUMS_PER_TASK, |task, mut rest, _| {
             let mut start = task * SUMS_PER_TASK;
@@ -158,7 +164,7 @@ impl Kernel for MoE {
         false
     }
 
-    fn run(&mut self, Call { cpu, rows, operands, scratch, .. }: Call, out: &mut [f32]) {
+    fn run(&mut self, Call { cpu, rows, operands, adapters, scratch, .. }: Call, out: &mut [f32]) {
         let width = self.up[0].inputs();
         let stretches = (rows * self.routing.top_k).div_ceil(ROWS_PER_EXPERT * self.up.len()).max(1);
         let stretch = rows.div_ceil(stretches).max(1);
@@ -171,6 +177,7 @@ impl Kernel for MoE {
                 logits: own(1, self.logit_count()),
                 shared: self.gates_shared.then(|| own(2, width)),
                 residual: (residual < operands.len()).then(|| own(residual, width)),
+                adapters: adapters.get(first..first + count).unwrap_or_default(),
             };
             self.mix(cpu, operands, scratch, out);
         }

@@ -27,7 +27,7 @@ impl Kernel for HeadLinear {
         false
     }
 
-    fn run(&mut self, Call { cpu, rows, operands, scratch, .. }: Call, out: &mut [f32]) {
+    fn run(&mut self, Call { cpu, rows, operands, adapters, scratch, .. }: Call, out: &mut [f32]) {
         if out.is_empty() {
             return;
         }
@@ -38,7 +38,7 @@ impl Kernel for HeadLinear {
         let parts = indices.chunks(rows).zip(by_head.chunks_mut(rows * outputs));
         let products = self.0.iter().zip(parts).map(|(matrix, (indices, out))| Product {
             matrix,
-            x: Input::gathered(operands[0], indices),
+            x: Input::gathered(operands[0], indices).with_adapters(adapters),
             residual: None,
             out,
         });

@@ -2,7 +2,8 @@
 
 use std::{ops::Range, ptr};
 
-use crate::{Norm, simd::Simd};
+use super::lora::Runs;
+use crate::{Adapter, Norm, simd::Simd};
 
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
@@ -13,11 +14,15 @@ pub struct Input<'a> {
     pub indices: Option<&'a [u32]>,
     /// The rows, ascending, for which bfloat16 dot products also multiply what the rounding left out.
     pub precise_rows: &'a [usize],
+    /// One for each row, or empty if no row has one.
+    pub adapters: &'a [Option<&'a Adapter>],
+    /// What those add to the product, which `multiply_all` fills in.
+    pub(super) runs: Runs<'a>,
 }
 
 impl<'a> Input<'a> {
     pub fn plain(rows: usize, values: &'a [f32]) -> Self {
-        Self { rows, values, norm: None, indices: None, precise_rows: &[] }
+        Self { rows, values, norm: None, indices: None, precise_rows: &[], adapters: &[], runs: Runs::default() }
     }
 
     /// Row `i` is row `indices[i]` of `values`.
@@ -31,6 +36,10 @@ impl<'a> Input<'a> {
 
     pub fn with_precise_rows(self, precise_rows: &'a [usize]) -> Self {
         Self { precise_rows, ..self }
+    }
+
+    pub fn with_adapters(self, adapters: &'a [Option<&'a Adapter>]) -> Self {
+        Self { adapters, ..self }
     }
 
     /// Whether both are the very same rows.

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Epilogue, Matrix, Product, Storage};
-use crate::{Activation, Cpu, simd::dispatch};
+use super::{Epilogue, Input, Matrix, Product, Storage, lora::Runs};
+use crate::{
+    Activation, Cpu,
+    simd::{Simd, dispatch},
+};
 
 impl Matrix {
     /// Stacks `parts`, which have no epilogue of their own.
@@ -42,7 +45,7 @@ pub fn parts<'a>(products: &'a [Product], mut sums: &'a mut [f32]) -> impl Itera
     let parts = products.iter().flat_map(|product| product.matrix.parts().iter().map(|part| (part, product.x)));
     parts.map(move |(matrix, x)| {
         let out = sums.split_off_mut(..x.rows * matrix.outputs).expect("the sums were counted");
-        Product { matrix, x, residual: None, out }
+        Product { matrix, x: Input { runs: Runs::default(), ..x }, residual: None, out }
     })
 }
 
@@ -52,16 +55,20 @@ pub fn finish(cpu: &mut Cpu, products: Vec<Product>, mut sums: &[f32]) {
     for Product { matrix, x, residual, out } in products {
         let sums = sums.split_off(..out.len() * matrix.halves()).expect("the sums were counted");
         let outs = out.chunks_mut(matrix.outputs.max(1)).enumerate();
-        rows.extend(outs.map(|(row, out)| (matrix, sums, row, x.rows, residual, out)));
+        rows.extend(outs.map(|(row, out)| (matrix, sums, row, x.rows, x.runs, residual, out)));
     }
     cpu.pool.for_each_chunk(&mut rows, 1, |_, own, scratch| {
-        let (matrix, sums, row, rows, residual, ref mut out) = own[0];
-        let (values, mut first) = (scratch.floats(out.len() * matrix.halves()), 0);
+        let (matrix, sums, row, rows, runs, residual, ref mut out) = own[0];
+        let (len, mut first) = (out.len() * matrix.halves(), 0);
+        let (values, spare) = scratch.floats(len + matrix.panel_count() * matrix.panel_width).split_at_mut(len);
         for part in matrix.parts() {
             values[first..][..part.outputs].copy_from_slice(&sums[first * rows + row * part.outputs..][..part.outputs]);
             first += part.outputs;
         }
         dispatch!(isa, |simd| {
+            if !runs.is_empty() {
+                expand(simd, matrix, runs, row, values, spare);
+            }
             if let Some(bias) = &matrix.bias {
                 values.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
             }
@@ -73,4 +80,18 @@ pub fn finish(cpu: &mut Cpu, products: Vec<Product>, mut sums: &[f32]) {
             out.copy_from_slice(values);
         });
     });
+}
+
+/// Adds a row's adapter to its `values`, by way of the order that panels would have.
+#[inline(always)]
+fn expand<S: Simd>(simd: S, matrix: &Matrix, runs: Runs, row: usize, values: &mut [f32], panels: &mut [f32]) {
+    for (panel, columns) in panels.chunks_exact_mut(S::PANEL).enumerate() {
+        let own = &values[matrix.rows_of_panel(panel)];
+        columns[..own.len()].copy_from_slice(own);
+    }
+    runs.expand(simd, matrix, row..row + 1, 0, panels);
+    for (panel, columns) in panels.chunks_exact(S::PANEL).enumerate() {
+        let own = &mut values[matrix.rows_of_panel(panel)];
+        own.copy_from_slice(&columns[..own.len()]);
+    }
 }

@@ -7,15 +7,16 @@ mod input;
 mod int16_product;
 mod integer_matrix;
 mod integer_product;
+mod lora;
 mod mixed;
 mod output;
 mod plan;
 mod product;
 
-use std::{io, mem, sync::Arc};
+use std::{io, mem, ops::Range, sync::Arc};
 
-pub(crate) use self::input::Input;
-use self::{integer_matrix::IntegerPanels, output::Output, product::Floats};
+pub(crate) use self::{input::Input, lora::Update};
+use self::{integer_matrix::IntegerPanels, lora::Runs, output::Output, product::Floats};
 #[cfg(target_arch = "x86_64")]
 use crate::int16::{Int16Panels, Vnni};
 use crate::{
@@ -59,6 +60,18 @@ pub(crate) struct Product<'a> {
 
 /// Computes independent products, such as those of the chosen experts, in one parallel loop for each kind of storage.
 pub(crate) fn multiply_all<'a>(cpu: &mut Cpu, products: impl IntoIterator<Item = Product<'a>>) {
+    let mut products: Vec<Product> = products.into_iter().collect();
+    if products.iter().all(|product| product.x.adapters.is_empty()) {
+        return multiply_forms(cpu, products);
+    }
+    let (runs, mut buffer) = (lora::find_runs(&products), mem::take(&mut cpu.shrunk));
+    let shrunk = lora::shrink(cpu, &products, &runs, &mut buffer);
+    products.iter_mut().zip(&runs).for_each(|(product, runs)| product.x.runs = Runs::new(runs, shrunk));
+    multiply_forms(cpu, products);
+    cpu.shrunk = buffer;
+}
+
+fn multiply_forms(cpu: &mut Cpu, products: Vec<Product>) {
     let (mixed, products): (Vec<_>, Vec<_>) = products.into_iter().partition(|one| !one.matrix.parts().is_empty());
     if mixed.is_empty() {
         return multiply_panels(cpu, products);
@@ -81,7 +94,7 @@ fn multiply_panels(cpu: &mut Cpu, products: Vec<Product>) {
     for Product { matrix, x, residual, out } in products {
         assert!(x.has_width(matrix.inputs) && out.len() == x.rows * matrix.outputs);
         assert_eq!(matrix.panel_width, cpu.isa.panel(), "packed for another instruction set");
-        let output = Output { matrix, residual, out: Disjoint::new(out) };
+        let output = Output { matrix, runs: x.runs, residual, out: Disjoint::new(out) };
         let mut push = |weights, output| floats.push(product::Product::new(cpu, threads, weights, x, output));
         match &matrix.storage {
             Storage::Widened(dtype, panels) => push(Floats::Widened(*dtype, panels), output),
@@ -220,6 +233,12 @@ impl Matrix {
 
     fn panel_count(&self) -> usize {
         self.outputs.div_ceil(self.panel_width) * self.halves()
+    }
+
+    /// The weight rows that are its columns.
+    fn rows_of_panel(&self, panel: usize) -> Range<usize> {
+        let (half, first) = (panel % self.halves() * self.outputs, panel / self.halves() * self.panel_width);
+        half + first..half + self.outputs.min(first + self.panel_width)
     }
 
     /// The padded length of each sum.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Matrix;
+use super::{Matrix, lora::Runs};
 use crate::{
     memory::{Disjoint, LINE},
     simd::{Simd, prefetch},
@@ -10,6 +10,7 @@ use crate::{
 
 pub struct Output<'a> {
     pub matrix: &'a Matrix,
+    pub runs: Runs<'a>,
     pub residual: Option<&'a [f32]>,
     pub out: Disjoint<'a, f32>,
 }
@@ -18,6 +19,9 @@ impl Output<'_> {
     /// A task writes a short piece of many rows, which the processor does not see coming.
     #[inline(always)]
     pub fn prefetch(&self, rows: Range<usize>, first_column: usize, columns: usize) {
+        if !self.runs.is_empty() {
+            self.runs.prefetch(self.matrix, rows.clone(), first_column);
+        }
         for row in rows {
             for column in (first_column..first_column + columns).step_by(LINE) {
                 let index = row * self.matrix.outputs + column;
@@ -33,6 +37,9 @@ impl Output<'_> {
     #[inline(always)]
     pub fn finish<S: Simd>(&self, simd: S, rows: Range<usize>, first_panel: usize, sums: &mut [f32]) {
         let (matrix, panel_len) = (self.matrix, rows.len() * S::PANEL);
+        if !self.runs.is_empty() {
+            self.runs.expand(simd, matrix, rows.clone(), first_panel, sums);
+        }
         if let Some(bias) = &matrix.bias {
             for (sums, bias) in sums.chunks_mut(panel_len).zip(bias[first_panel * S::PANEL..].chunks_exact(S::PANEL)) {
                 for row in sums.chunks_exact_mut(S::PANEL) {

@@ -3,12 +3,13 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from text_gen import _native, host
-from text_gen.backends.base import Batch, ModelInfo
+from text_gen.backends.base import Batch, BatchLimits, ModelInfo, no_ids
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_layout, cpu_dtype
 from text_gen.backends.cpu.draft import CpuDraftRunner
 from text_gen.backends.cpu.instruction_set import (
@@ -21,7 +22,9 @@ from text_gen.backends.cpu.recorder import Recorder, Weights
 from text_gen.backends.cpu.sampler import CpuSampler
 from text_gen.backends.draft import DraftModel, joint_layout
 from text_gen.backends.loading import Loader
+from text_gen.backends.lora import AdapterWeights
 from text_gen.backends.synchronous import Synchronous
+from text_gen.errors import Failure
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.forms import Floats, Fp8
 from text_gen.layers.groupwise import Groupwise
@@ -31,6 +34,18 @@ from text_gen.options import KvCacheDtype
 from text_gen.sampling.types import Ids
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """Hidden states with their adapters' slots, since an adapter may change the output head too."""
+
+    values: NDArray[np.float32]
+    # Empty if no row has one.
+    adapter_slots: Ids
+
+    def __getitem__(self, rows: slice | list[int]) -> "Hidden":
+        return Hidden(self.values[rows], self.adapter_slots[rows] if len(self.adapter_slots) else self.adapter_slots)
 
 
 class CpuBackend(Synchronous):
@@ -75,7 +90,9 @@ class CpuBackend(Synchronous):
         if integer_dots:
             logger.info("Quantized layers use the %s dot products", integer_dots)
         cpu = _native.Cpu(instruction_set, threads, exact, bf16_dots, integer_dots, split_inputs, int16_dots)
-        self._model, self._group = model, group
+        self._model, self._group, self._is_exact = model, group, exact
+        self._adapters: dict[int, _native.Adapter] = {}
+        self._image_parts = 0
         self._weights = Weights.pack(cpu, loader.matrices(None if exact else dtype), loader.norms(), loader.vectors())
         self._cache_dtype = kv_cache_dtype or arithmetic
         self._head = Recorder(self._weights, group)
@@ -95,6 +112,9 @@ class CpuBackend(Synchronous):
             has_draft_model=bool(draft),
         )
 
+    def prepare(self, limits: BatchLimits) -> None:
+        self._image_parts = limits.image_row_width // self._model.vocabulary.embedding.inputs
+
     def free_bytes(self) -> int:
         """In proportion to what blocks take on this rank, since every rank holds the same number of them."""
         own = sum(self.cache_layout.block_bytes)
@@ -108,10 +128,17 @@ class CpuBackend(Synchronous):
 
     def allocate(self, pool_blocks: Sequence[int]) -> None:
         cache = CpuCache(self._cache_dtype, self.cache_layout, pool_blocks)
-        self._body = Recorder(self._weights, self._group, cache)
+        self._body = Recorder(self._weights, self._group, cache, self._image_parts)
         self._model.hidden(self._body)
         if self.draft_runner:
             self.draft_runner.share_cache(self._body, cache)
+
+    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+        self._adapters.pop(slot, None)
+        try:
+            self._adapters[slot] = self._weights.pack_adapter(weights, exact=self._is_exact)
+        except (MemoryError, OSError) as error:
+            raise Failure("There is no memory for the adapter", str(error), "Lower --max-loras") from None
 
     def accept_drafts(self, counts: Ids) -> None:
         self._body.accept_drafts(counts)
@@ -120,12 +147,18 @@ class CpuBackend(Synchronous):
         for group, source, destination in copies.tolist():
             self._body.copy_block(self.cache_layout.groups[group].pool, source, destination)
 
-    def forward(self, batch: Batch) -> NDArray[np.float32]:
-        return self.draft_runner.forward_model(batch) if self.draft_runner else self._body.replay(batch)
+    def forward(self, batch: Batch) -> Hidden:
+        slots = batch.adapter_slots.repeat(batch.counts) if len(batch.adapter_slots) else no_ids()
+        adapters, runner = self._in_slots(slots), self.draft_runner
+        values = runner.forward_model(batch, adapters) if runner else self._body.replay(batch, adapters=adapters)
+        return Hidden(values, slots[batch.logits_indices] if adapters else slots)
 
-    def logits(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
-        return self._head.replay(None, hidden)
+    def logits(self, hidden: Hidden) -> NDArray[np.float32]:
+        return self._head.replay(None, hidden.values, adapters=self._in_slots(hidden.adapter_slots))
 
     def broadcast(self, tokens: Ids) -> None:
         if self._group:
             self._group.broadcast(tokens)
+
+    def _in_slots(self, slots: Ids) -> list[_native.Adapter | None]:
+        return [self._adapters[slot] if slot else None for slot in slots.tolist()]

@@ -1,5 +1,6 @@
 """A draft model or an MTP head on the CPU."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -44,11 +45,12 @@ class CpuDraftRunner:
         else:
             self._source.hidden(self._body)
 
-    def forward_model(self, batch: Batch) -> NDArray[np.float32]:
+    def forward_model(self, batch: Batch, adapters: Sequence[_native.Adapter | None]) -> NDArray[np.float32]:
         """The model's own forward pass, of which an MTP head needs every token's hidden state."""
         if not self._source.mtp:
-            return self._model.replay(batch)
-        self._hidden = self._model.replay(replace(batch, logits_indices=np.arange(len(batch.tokens), dtype=np.uint32)))
+            return self._model.replay(batch, adapters=adapters)
+        whole = replace(batch, logits_indices=np.arange(len(batch.tokens), dtype=np.uint32))
+        self._hidden = self._model.replay(whole, adapters=adapters)
         return self._hidden[batch.logits_indices]
 
     def run(self, own: DraftPass) -> Proposed:

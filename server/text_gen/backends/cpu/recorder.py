@@ -1,6 +1,6 @@
 """Operations that compute nothing, but append themselves to a native program."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 
@@ -12,6 +12,7 @@ from text_gen.backends.base import Batch
 from text_gen.backends.cpu.cache import CpuCache, cpu_cache_format
 from text_gen.backends.cpu.packing import pack
 from text_gen.backends.loading import LoadedValues, NormValues
+from text_gen.backends.lora import AdapterWeights
 from text_gen.layers.cache import LatentSpec
 from text_gen.layers.ops import Fused, Heads, Operation
 from text_gen.layers.rope import Rope
@@ -37,6 +38,10 @@ class Weights:
         packed = {matrix: pack(cpu, matrix, values) for matrix, values in matrices}
         return Weights(cpu, packed, dict(norms), dict(vectors))
 
+    def pack_adapter(self, adapter: AdapterWeights, *, exact: bool) -> _native.Adapter:
+        linears = [(self.matrices[own], update, exact or own.exact) for own, update in adapter.linears.items()]
+        return _native.Adapter(linears, [(self.matrices[own], update) for own, update in adapter.embeddings.items()])
+
     def resolve(self, value: object) -> object:
         """A field of an operation as plain data, with the loaded weights in place of their descriptions."""
         if isinstance(value, Matrix):
@@ -60,11 +65,14 @@ class Recorder:
 
     defers_additions = False
 
-    def __init__(self, weights: Weights, group: _native.Group | None = None, cache: CpuCache | None = None) -> None:
+    def __init__(
+        self, weights: Weights, group: _native.Group | None = None, cache: CpuCache | None = None, image_parts: int = 0
+    ) -> None:
         """Allocates the `cache`, which a program needs if any of its operations keeps something between steps."""
         self._weights = weights
         self._group = group
         self._cache = cache
+        self._image_parts = image_parts
         pools = zip(cache.pool_blocks, cache.layout.block_bytes, strict=True) if cache else ()
         self._program = _native.Program(list(pools))
         self._inputs = 0
@@ -75,12 +83,17 @@ class Recorder:
         self._inputs += 1
         return self._program.input(self._inputs - 1, width)
 
-    def replay(self, batch: Batch | None, *inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Returns the rows at the batch's `logits_indices`, or without a batch as many as the inputs have."""
+    def replay(
+        self, batch: Batch | None, *inputs: NDArray[np.float32], adapters: Sequence[_native.Adapter | None] = ()
+    ) -> NDArray[np.float32]:
+        """Returns the rows at the batch's `logits_indices`, or without a batch as many as the inputs have.
+
+        There is an entry in `adapters` for each token, unless none has one.
+        """
         rows, kept = (len(batch.tokens), len(batch.logits_indices)) if batch else (len(inputs[0]), len(inputs[0]))
         rotations = [batch.rotation(rope) for rope in self._rotations] if batch else []
         out = np.empty((kept, self._program.output_width()), np.float32)
-        self._program.run(self._weights.cpu, rows, batch, [*inputs, *rotations], out)
+        self._program.run(self._weights.cpu, rows, batch, [*inputs, *rotations], out, adapters)
         return out
 
     @contextmanager
@@ -102,7 +115,7 @@ class Recorder:
         return self._program.embed(self._weights.matrices[table], by_position, first)
 
     def merge_images(self, x: int, part: int) -> int:
-        return x
+        return self._program.apply("MergeImages", {"part": part}, [x]) if part < self._image_parts else x
 
     def norm(self, x: int, norm: Norm) -> int:
         return self._program.norm(x, self._weights.norms[norm])
