@@ -108,9 +108,9 @@ def test_of_several_frames_the_first_is_taken(kind):
 def test_the_limits_are_checked_from_the_header():
     assert pixels_of(as_file(PICTURE), 64 * 48).shape == (48, 64, 3)
     assert refusal_of(claiming(9000, 8000), 64_000_000) == (
-        "The image is too large: it has 9000 x 8000 pixels, and --max-image-pixels is 64,000,000. Scale it down."
+        "it has 9000 x 8000 pixels, and --max-image-pixels is 64,000,000. Scale it down."
     )
-    assert "too large" in refusal_of(claiming(2**31 - 1, 2**31 - 1))
+    assert "--max-image-pixels is 10,000" in refusal_of(claiming(2**31 - 1, 2**31 - 1))
     assert "one side may be at most 200 times the other" in refusal_of(claiming(2, 401))
 
 
@@ -133,4 +133,4 @@ def test_a_file_that_is_cut_short_is_refused(kind):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_formats_are_not_opened(data, kind):
-    assert refusal_of(data) == f"The image cannot be read: it is {kind}. Send a JPEG, PNG, WebP or GIF file."
+    assert refusal_of(data) == f"it is {kind}. Send a JPEG, PNG, WebP or GIF file."

@@ -19,6 +19,7 @@ from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
 from text_gen.options import ModelOptions
 from text_gen.vision.families import FAMILIES
+from text_gen.vision.messages import NotEncoded
 from text_gen.vision.model import Embedder, Processor
 from text_gen.vision.support import find_tower
 
@@ -68,14 +69,15 @@ def test_the_tokens_and_rows_are_those_that_transformers_gives_its_text_model(sa
     placeholder, before, after = tower.family.markers(tower.tokens)
     assert before + placeholder + after == CASES[name].written
     for picture in (draw(*size) for size in SIZES):
-        expected = theirs(text=[CASES[name].written], images=[[picture]], return_tensors="pt")
+        # Twice, since transformers' Mistral 3 fails on one tiny image.
+        expected = theirs(text=[CASES[name].written] * 2, images=[[picture]] * 2, return_tensors="pt")
         encoded, inputs = processor.process(picture)
         assert processor.process(picture, only_tokens=True)[0] == encoded
         assert theirs.tokenizer.encode(before + encoded.replacement + after) == expected["input_ids"][0].tolist()
         with torch.no_grad():
             model(**expected)
         rows = given["inputs_embeds"][expected["input_ids"] == tower.token_id]
-        rows = torch.cat([rows, *(given.get("deepstack_visual_embeds") or ())], dim=-1)
+        rows = torch.cat([rows, *(given.get("deepstack_visual_embeds") or ())], dim=-1).chunk(2)[0]
         assert rows.shape == (encoded.rows, 72 * (1 + tower.deepstack_features))
         np.testing.assert_allclose(embedder.embed(inputs), rows, atol=2e-5)
         grid = expected.get("image_grid_thw")
@@ -133,7 +135,7 @@ def test_a_tower_that_does_not_fit_its_config_is_never_filled_with_random_values
 
 def test_values_that_are_not_finite_are_refused(copied):
     edit_tensors(folder := copied("idefics3"), lambda own: {name: one * torch.inf for name, one in own.items()})
-    with pytest.raises(Failure, match="NaN or infinity"):
+    with pytest.raises(NotEncoded, match="NaN or infinity"):
         rows_of(folder)
 
 

@@ -24,7 +24,7 @@ from text_gen.proto import shard_pb2, shard_pb2_grpc
 from text_gen.shard import tracing, wire
 from text_gen.shard.adapters import Adapters
 from text_gen.shard.images import Images
-from text_gen.vision.messages import BadImage
+from text_gen.vision.messages import BadImage, NotEncoded
 from text_gen.vision.support import TEXT_MODEL, NoImages
 
 logger = logging.getLogger(__name__)
@@ -195,12 +195,8 @@ def _refusing(context: grpc.ServicerContext, code: grpc.StatusCode) -> Iterator[
     """For calls that use no collective, so that the shard can go on whatever they raise."""
     try:
         yield
-    except BadImage as failure:
-        context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(failure))
-    except Failure as failure:
-        if code == grpc.StatusCode.INTERNAL and context.is_active():
-            logger.error("%s", failure)
-        context.abort(code, str(failure))
+    except (Failure, NotEncoded) as failure:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT if isinstance(failure, BadImage) else code, str(failure))
     except Exception as error:
         logger.exception("text-gen has a bug. Please report it, with this traceback")
         context.abort(code, f"text-gen has a bug ({type(error).__name__}). The server's log has the traceback.")

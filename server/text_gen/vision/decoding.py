@@ -47,11 +47,11 @@ def _check_size(width: int, height: int, most_pixels: int) -> None:
         raise _too_large(f"it has {width} x {height} pixels", most_pixels)
     if max(width, height) > MOST_ASPECT_RATIO * min(width, height):
         why = f"it has {width} x {height} pixels, and one side may be at most {MOST_ASPECT_RATIO} times the other"
-        raise BadImage("The image is too narrow", why, "Crop it, or send it in pieces")
+        raise BadImage(f"{why}. Crop it, or send it in pieces.")
 
 
 def _too_large(size: str, most_pixels: int) -> BadImage:
-    return BadImage("The image is too large", f"{size}, and --max-image-pixels is {most_pixels:,}", "Scale it down")
+    return BadImage(f"{size}, and --max-image-pixels is {most_pixels:,}. Scale it down.")
 
 
 def _unreadable(data: bytes, error: Exception) -> BadImage:
@@ -60,10 +60,8 @@ def _unreadable(data: bytes, error: Exception) -> BadImage:
 
     if kind := kind_among(_SIGNATURES):
         detail = "" if isinstance(error, UnidentifiedImageError) else f" ({str(error)[:100]})"
-        why = f"it is a {kind} file that is damaged or cut short{detail}"
-        return BadImage("The image cannot be read", why, "Send the whole file, or save it again")
-    why = f"it is {kind_among(_OTHERS) or 'in no known format'}"
-    return BadImage("The image cannot be read", why, "Send a JPEG, PNG, WebP or GIF file")
+        return BadImage(f"it is a {kind} file that is damaged or cut short{detail}. Send it whole, or save it again.")
+    return BadImage(f"it is {kind_among(_OTHERS) or 'in no known format'}. Send a JPEG, PNG, WebP or GIF file.")
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

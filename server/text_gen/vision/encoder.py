@@ -17,8 +17,7 @@ from queue import SimpleQueue
 from threading import Lock
 
 from text_gen import host
-from text_gen.errors import Failure
-from text_gen.vision.messages import Encoded, Request, Setup, StillWorking
+from text_gen.vision.messages import Encoded, NotEncoded, Request, Setup, StillWorking
 
 logger = logging.getLogger(__name__)
 
@@ -83,11 +82,11 @@ class Encoder:
             self._idle[number > 0].put(number)
 
     def encode(self, data: bytes, *, only_tokens: bool, is_wanted: Callable[[], bool] = lambda: True) -> Encoded:
-        """Raises `BadImage`, or another `Failure` if the fault is not the image's. The next call may succeed."""
+        """Raises `BadImage`, or `NotEncoded` if the fault is not the image's. The next call may succeed."""
         request, number = Request(data, only_tokens), self._idle[only_tokens].get()
         try:
             if not is_wanted():
-                raise Failure("The image was not encoded", "its request has ended", "Send it again")
+                raise NotEncoded("its request has ended.")
             with suppress(_Ended):
                 return self._call(number, request, is_wanted)
             # Another image may have been the cause, so those that were open try again one by one.
@@ -95,7 +94,7 @@ class Encoder:
                 return self._call(number, request, is_wanted)
         except _Ended as ended:
             why = f"the encoder's process ended on it twice ({ended})"
-            raise Failure("The image cannot be encoded", why, "Save it again or smaller, or free some memory") from None
+            raise NotEncoded(f"{why}. Save it again or smaller, or free some memory.") from None
         finally:
             self._idle[only_tokens].put(number)
 
@@ -121,12 +120,12 @@ class Encoder:
             raise _Ended(how) from None
         process.end()
         why = f"the encoder made no progress on it for {SILENT_SECONDS} s"
-        raise Failure("The image cannot be encoded", why, "Save it again or smaller")
+        raise NotEncoded(f"{why}. Save it again or smaller.")
 
     def _checked(self, encoded: Encoded) -> Encoded:
         if (values := len(encoded.embeddings) // 4) not in (0, encoded.rows * self._row_width):
             why = f"the tower gave {values} values for {encoded.rows} tokens of {self._row_width}"
-            raise Failure("The processor does not match config.json", why, "Check that both come from the same model")
+            raise NotEncoded(f"{why}. Check that config.json and the processor's settings come from the same model.")
         return encoded
 
     def _running(self) -> _Process:
@@ -136,6 +135,7 @@ class Encoder:
                 try:
                     self._process = self._parent.submit(_Process, self._setup, self._connections).result()
                 except OSError as error:
-                    why = error.strerror or str(error)
-                    raise Failure("The image encoder cannot start", why, "Check the server's limits") from None
+                    raise NotEncoded(
+                        f"the encoder's process cannot start ({error}). Check the host's limits."
+                    ) from None
             return self._process

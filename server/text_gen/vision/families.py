@@ -52,6 +52,10 @@ class Family:
     def expand(self, processed: Any, config: Any, tokens: Mapping[str, str]) -> Expansion:
         raise NotImplementedError
 
+    def tower_inputs(self, processed: Any, rows: int) -> dict[str, Any]:
+        """A batch whose first image is the one to encode."""
+        return {name: processed[name] for name in self.inputs if name in processed}
+
 
 class Idefics3(Family):
     """Square tiles, line by line, and then the whole image as one more."""
@@ -165,6 +169,10 @@ class Mistral3(Family):
         height, width = (int(side) // self._cell(config) for side in processed["image_sizes"][0])
         lines = [tokens["image_token"] * width] * height
         return Expansion(tokens["image_break_token"].join(lines) + tokens["image_end_token"])
+
+    def tower_inputs(self, processed: Any, rows: int) -> dict[str, Any]:
+        # transformers fails on a batch that makes a single row, as an icon alone does.
+        return {name: processed[name].repeat(2 if rows == 1 else 1, axis=0) for name in self.inputs}
 
     @staticmethod
     def _cell(config: Any) -> int:

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from text_gen.errors import Failure
 from text_gen.vision.support import Tower
 
 
-class BadImage(Failure):
+class NotEncoded(Exception):
+    """Its message says why, and what to do. The router puts the image's number before it."""
+
+
+class BadImage(NotEncoded):
     """The fault is the client's."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """The first message."""
+    """The first message. Each `Request` is then answered by `NotEncoded`, or by `Encoded` and its embeddings."""
 
     tower: Tower
     most_pixels: int

@@ -12,9 +12,8 @@ from PIL import Image
 
 from text_gen import formats
 from text_gen.checkpoint.tensors import Tensor, read_tensors, weights_mismatch
-from text_gen.errors import Failure
 from text_gen.formats.dequantized import dequantized
-from text_gen.vision.messages import BadImage, Encoded
+from text_gen.vision.messages import BadImage, Encoded, NotEncoded
 from text_gen.vision.support import Tower, tower_tensors
 
 
@@ -32,11 +31,11 @@ class Processor:
         try:
             processed = self._processor([image], return_tensors="np", **settings)
         except (ValueError, ZeroDivisionError) as error:
-            what = f"The model's processor refuses an image of {image.width} x {image.height} pixels"
-            raise BadImage(what, str(error).rstrip("."), "Send it in another size or shape") from None
+            why = f"the model's processor refuses {image.width} x {image.height} pixels ({error})"
+            raise BadImage(f"{why}. Send it in another size or shape.") from None
         replacement, grid_width = family.expand(processed, self.config, tokens)
         encoded = Encoded(replacement, replacement.count(tokens["image_token"]), grid_width)
-        return encoded, {name: processed[name] for name in family.inputs if name in processed}
+        return encoded, family.tower_inputs(processed, encoded.rows)
 
 
 class Embedder:
@@ -64,9 +63,7 @@ class Embedder:
         rows = torch.cat([of_images[0] for of_images in parts], dim=-1)
         if not rows.isfinite().all():
             why = "the vision tower produced NaN or infinity, which is what an overflow of float16 does"
-            raise Failure(
-                "The image cannot be encoded", why, "Restart with another --dtype, or download the model again"
-            )
+            raise NotEncoded(f"{why}. Restart with another --dtype, or download the model again.")
         return rows.cpu().float().numpy()
 
 

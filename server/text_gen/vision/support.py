@@ -66,8 +66,12 @@ def find_tower(config: Config, stored: Mapping[str, Tensor] | None, options: Mod
     try:
         return _find(config, stored, options)
     except Failure as failure:
-        # Clients see the reason, and have no use for the server's paths.
-        return NoImages(f"{failure.what}: {failure.why}".replace(f"{config.path.parent}/", ""))
+        return NoImages(without_folder(f"{failure.what}: {failure.why}", config))
+
+
+def without_folder(message: str, config: Config) -> str:
+    """For clients, who have no use for the server's paths."""
+    return message.replace(f"{config.path.parent}/", "")
 
 
 def tower_tensors(family: Family, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -14,7 +14,8 @@ from PIL import Image
 
 from text_gen.errors import Failure
 from text_gen.vision.decoding import decode
-from text_gen.vision.messages import Encoded, Request, Setup, StillWorking
+from text_gen.vision.messages import Encoded, NotEncoded, Request, Setup, StillWorking
+from text_gen.vision.support import without_folder
 
 if TYPE_CHECKING:
     from text_gen.vision.model import Embedder, Processor
@@ -51,8 +52,10 @@ class _Worker:
                     encoded, rows = self._encode(connection.recv())
                 except (EOFError, ConnectionError):
                     os._exit(0)
+                except NotEncoded as refusal:
+                    connection.send(refusal)
                 except Exception as error:
-                    connection.send(_explain(error))
+                    connection.send(NotEncoded(without_folder(_explain(error), self._setup.tower.config)))
                 else:
                     connection.send(encoded)
                     connection.send_bytes(rows)
@@ -88,15 +91,14 @@ class _Worker:
             self._reported = time.monotonic()
             self._tower_connection.send(StillWorking())
             if not self._tower_connection.recv():
-                raise Failure("The image was not encoded", "its request has ended", "Send it again")
+                raise NotEncoded("its request has ended.")
 
 
-def _explain(error: Exception) -> Failure:
+def _explain(error: Exception) -> str:
     if isinstance(error, Failure):
-        return error
+        return str(error)
     if isinstance(error, MemoryError) or "out of memory" in str(error) or "can't allocate memory" in str(error):
-        remedy = "Send a smaller image, or restart with a lower --max-image-tokens or a smaller cache"
-        return Failure("The image cannot be encoded", "the server ran out of memory", remedy)
+        return "the server ran out of memory. Send a smaller image, or restart with a smaller cache."
     traceback.print_exception(error)
-    why = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200].rstrip('.')}"
-    return Failure("The image cannot be encoded", why, "The server's log has the traceback")
+    first_line = str(error).partition("\n")[0][:200].rstrip(".")
+    return f"{type(error).__name__}: {first_line}. The server's log has the traceback."
