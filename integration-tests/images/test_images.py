@@ -1,0 +1,133 @@
+"""Images through each API, and what goes wrong around them, on a tiny Qwen3-VL."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from harness import Server, is_running, wait_until
+from pictures import as_file, as_url, draw
+from PIL import ExifTags, Image
+from showing import COUNT, ask, assert_answers, assert_generates, count_encoded, encoders
+from vision_models import CASES, Reference, make_processor, save_vision_model
+
+NAME = "qwen3_vl"
+# Three quarters of the context.
+MOST_TOKENS = 384
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_vision_model(tmp_path_factory.mktemp(NAME), NAME)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return Reference(folder, make_processor(NAME))
+
+
+@pytest.fixture(scope="module")
+def seeing(folder):
+    with Server("--dtype", "float32", "--max-batch-prefill-tokens", 32, model=folder) as server:
+        server.generate("Only text", max_new_tokens=1)
+        assert encoders(server) == []
+        yield server
+
+
+def expect(reference, *parts):
+    return reference.chat([("user", parts)], COUNT)
+
+
+def test_a_chat_with_several_images_is_answered_as_by_transformers(seeing, reference):
+    parts = ["Is ", draw(61, 45), " like ", draw(30, 70, 1), draw(20, 20, 2), "?"]
+    assert_answers(ask(seeing, *parts), expect(reference, *parts))
+    assert "libtorch" not in Path(f"/proc/{seeing.children()['shard 0']}/maps").read_text()
+
+
+def test_responses_messages_and_markdown_give_the_same_answer(seeing, reference):
+    picture = draw(50, 40, 3)
+    url, expected = as_url(picture), expect(reference, picture, "What is it?")
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "What is it?"}]
+    body = {"input": [{"role": "user", "content": parts}], "max_output_tokens": COUNT, "temperature": 0}
+    reply = seeing.client.post("/v1/responses", json=body).json()
+    assert (reply["usage"]["input_tokens"], reply["output"][0]["content"][0]["text"]) == (
+        len(expected.prompt),
+        expected.text,
+    )
+
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    parts = [{"type": "image", "source": source}, {"type": "text", "text": "What is it?"}]
+    body = {"model": "tgi", "messages": [{"role": "user", "content": parts}]}
+    reply = seeing.client.post("/v1/messages", json=body | {"max_tokens": COUNT, "temperature": 0}).json()
+    assert reply["content"][0]["text"] == expected.text
+    assert seeing.client.post("/v1/messages/count_tokens", json=body).json()["input_tokens"] == len(expected.prompt)
+
+    expected = reference.complete(f"See {CASES[NAME].written} now", [picture], COUNT)
+    details = seeing.generate(f"See ![]({url}) now", max_new_tokens=COUNT, decoder_input_details=True)["details"]
+    assert [token["id"] for token in details["prefill"]] == expected.prompt
+    assert_generates(details, expected)
+
+
+def test_an_image_is_encoded_once_and_two_never_share_blocks(seeing, reference):
+    """The two prompts have the very same tokens. Only their first block comes before the image."""
+    one, other = ([40 * "x", draw(80, 80, seed), 40 * "y"] for seed in (4, 5))
+    before, expected = count_encoded(seeing), expect(reference, *one)
+    assert assert_answers(ask(seeing, *one), expected) == 0
+    assert assert_answers(ask(seeing, *other), expect(reference, *other)) == 32
+    assert assert_answers(ask(seeing, *one), expected) == (len(expected.prompt) - 1) // 32 * 32
+    assert_answers(ask(seeing, "Again", one[1], one[1]), expect(reference, "Again", one[1], one[1]))
+    assert count_encoded(seeing) == before + 2
+
+
+def test_a_bad_image_fails_only_its_request(seeing, reference):
+    good = draw(40, 40, 6)
+    bad = {"cut short": as_file(good, "JPEG")[:700], "no known format": b"\1\2\3", "200 times": as_file(draw(402, 2))}
+    with ThreadPoolExecutor(4) as pool:
+        answer, *refusals = pool.map(lambda last: ask(seeing, good, last), ["Fine", *bad.values()])
+    assert_answers(answer, expect(reference, good, "Fine"))
+    for why, refusal in zip(bad, refusals, strict=True):
+        assert refusal.status_code == 400 and "image 2 " in refusal.text and why in refusal.text
+
+
+def test_a_photo_from_a_phone_is_turned_upright_and_scaled_down_to_fit(seeing, folder):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright = draw(1500, 2000, 7)
+    file = as_file(upright.rotate(90, expand=True), exif=exif, compress_level=1)
+    smaller = make_processor(NAME, size={"shortest_edge": 16 * 16, "longest_edge": MOST_TOKENS * 8 * 8})
+    assert_answers(ask(seeing, file), expect(Reference(folder, smaller), upright))
+
+
+@pytest.mark.thorough
+def test_an_encoder_that_is_killed_with_an_image_open_is_replaced(seeing, reference):
+    assert ask(seeing, draw(20, 20, 8)).status_code == 200
+    (encoder,), picture = encoders(seeing), draw(40, 40, 9)
+    encoder.suspend()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(ask, seeing, picture)
+        assert_answers(ask(seeing, "Text goes on"), expect(reference, "Text goes on"))
+        assert not waiting.done()
+        encoder.kill()
+        assert_answers(waiting.result(), expect(reference, picture))
+    assert seeing.metrics()["shard_restarts"] == 0
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_encoder_ends_with_the_launcher(folder, number):
+    with Server("--max-image-pixels", 100, model=folder) as server:
+        assert "it has 11 x 10 pixels, and --max-image-pixels is 100" in ask(server, draw(11, 10)).text
+        (encoder,) = encoders(server)
+        # So it cannot end by itself.
+        encoder.suspend()
+        server.process.send_signal(number)
+        wait_until(lambda: not is_running(encoder.pid), "the encoder to end")
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_without_its_processor_serves_text_and_refuses_images_by_name(tmp_path, reference):
+    (save_vision_model(tmp_path, NAME) / "preprocessor_config.json").unlink()
+    with Server("--dtype", "float32", model=tmp_path) as server:
+        refusal = ask(server, draw(20, 20))
+        assert refusal.status_code == 400 and "preprocessor_config.json" in refusal.text
+        assert_answers(ask(server, "Text"), expect(reference, "Text"))
