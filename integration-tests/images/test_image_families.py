@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import transformers
 from harness import FAULTY, STAND_IN_GPU, Server, is_running
+from peft_adapters import load_adapted, save_adapter
 from pictures import as_url, draw
 from PIL import Image, ImageDraw
+from quantized_files import gptq, save_quantized
 from showing import COUNT, ask, assert_answers, assert_generates, chat_body, count_encoded, encoders
 from vision_models import CASES, Reference, make_processor, save_vision_model
 
@@ -21,6 +23,8 @@ CHATS = [
     [("user", [draw(90, 30, 3), "What is it?"])],
     [("user", ["Compare\n", TALL, SMALL, "\nboth."]), ("assistant", ["Alike."]), ("user", ["And ", WIDE, "?"])],
     [("user", ["No image here."])],
+    # In Gemma, the last full block ends inside the image, where no hit may end.
+    [("user", [44 * "x", WIDE])],
 ]
 
 
@@ -71,6 +75,49 @@ def test_chats_on_a_stand_in_gpu(tmp_path, name):
         assert_chats(server, Reference(folder, make_processor(name)))
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_drafts_change_no_answer(tmp_path, name):
+    """The model is its own draft model, which sees no image, so some drafts hold and others do not."""
+    folder = save_vision_model(tmp_path, name)
+    reference, flags = Reference(folder, make_processor(name)), ["--draft-model", folder, *chunk_flags(name)]
+    with Server(*flags, model=folder, env=FAULTY | {"STEADY_CLOCK": 1}) as server:
+        for chat in CHATS[:3]:
+            answer = server.client.post("/v1/chat/completions", json=chat_body(chat, 40))
+            assert_answers(answer, reference.chat(chat, 40))
+        metrics = server.metrics()
+    assert 0 < metrics["spec_decode_num_accepted_tokens"] < metrics["spec_decode_num_draft_tokens"]
+
+
+def test_a_checkpoint_whose_tower_and_text_model_are_quantized(tmp_path):
+    original = save_vision_model(tmp_path / "model", "qwen3_vl")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": False}
+    writers = {r"visual.*attn\.(qkv|proj)$|self_attn\.[qkv]_proj$": gptq(group=-1)}
+    packed, widened = save_quantized(original, tmp_path, settings, writers)
+    with Server(*chunk_flags("qwen3_vl"), model=packed) as server:
+        assert_chats(server, Reference(widened, make_processor("qwen3_vl")))
+
+
+def test_an_adapter_on_the_text_model_sees_the_images(tmp_path):
+    folder = save_vision_model(tmp_path / "model", "gemma3")
+    adapter = save_adapter(tmp_path / "adapter", folder, target_modules=r".*language_model.*\.[qv]_proj")
+    reference = Reference(folder, make_processor("gemma3"))
+    plain, reference.model = reference.chat(CHATS[2], COUNT), load_adapted(folder, adapter)
+    adapted = reference.chat(CHATS[2], COUNT)
+    assert adapted.logprobs != pytest.approx(plain.logprobs, abs=0.01)
+    with Server("--lora-adapters", f"own={adapter}", *chunk_flags("gemma3"), model=folder) as server:
+        for model, expected in (("own", adapted), ("tgi", plain)):
+            body = chat_body(CHATS[2]) | {"model": model}
+            assert assert_answers(server.client.post("/v1/chat/completions", json=body), expected) == 0
+        assert count_encoded(server) == 3
+
+
+def test_an_image_whose_tokens_attend_to_each_other_must_fit_a_step(tmp_path):
+    with Server("--max-batch-prefill-tokens", 32, model=save_vision_model(tmp_path, "gemma4 bidirectional")) as server:
+        refusal = ask(server, WIDE)
+        assert refusal.status_code == 400 and "Raise --max-batch-prefill-tokens" in refusal.text
+        assert count_encoded(server) == 0
+
+
 def test_the_real_smolvlm_describes_a_picture_as_it_does_in_transformers():
     """The picture is wide, so that it makes only five tiles."""
     folder = find("HuggingFaceTB/SmolVLM-256M-Instruct").folder
@@ -80,7 +127,6 @@ def test_the_real_smolvlm_describes_a_picture_as_it_does_in_transformers():
     expected = Reference(folder, transformers.AutoProcessor.from_pretrained(folder, backend="pil")).chat(
         messages, COUNT
     )
-    print(expected.text)
     with Server(model=folder) as server:
         assert_answers(ask(server, *messages[0][1]), expected, tolerance=0.1)
     assert "red" in expected.text.lower()

@@ -1,5 +1,6 @@
 """Images through each API, and what goes wrong around them, on a tiny Qwen3-VL."""
 
+import io
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,8 @@ from pictures import as_file, as_url, draw
 from PIL import ExifTags, Image
 from showing import COUNT, ask, assert_answers, assert_generates, count_encoded, encoders
 from vision_models import CASES, Reference, make_processor, save_vision_model
+
+import text_gen
 
 NAME = "qwen3_vl"
 # Three quarters of the context.
@@ -96,6 +99,56 @@ def test_a_photo_from_a_phone_is_turned_upright_and_scaled_down_to_fit(seeing, f
     file = as_file(upright.rotate(90, expand=True), exif=exif, compress_level=1)
     smaller = make_processor(NAME, size={"shortest_edge": 16 * 16, "longest_edge": MOST_TOKENS * 8 * 8})
     assert_answers(ask(seeing, file), expect(Reference(folder, smaller), upright))
+
+
+def test_files_as_people_send_them_are_answered_as_their_pixels_are(seeing, reference):
+    picture, exif = draw(48, 32, 10), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    cut_out = picture.convert("RGBA")
+    cut_out.paste((9, 9, 9, 0), (0, 0, 24, 32))
+    on_white = picture.copy()
+    on_white.paste("white", (0, 0, 24, 32))
+    lossy = [as_file(picture.convert(mode), "JPEG") for mode in ("L", "CMYK")] + [as_file(picture, "WEBP")]
+    turned = as_file(picture.rotate(90, expand=True), "JPEG", exif=exif)
+    shown = {file: Image.open(io.BytesIO(file)).convert("RGB") for file in (*lossy, turned)}
+    shown[turned] = shown[turned].rotate(-90, expand=True)
+    shown[as_file(cut_out)] = on_white
+    shown[as_file(picture, "GIF", save_all=True, append_images=[draw(48, 32, 11)])] = picture
+    for file, pixels in shown.items():
+        assert_answers(ask(seeing, file), expect(reference, pixels))
+
+
+def test_a_prompt_that_is_too_long_is_refused_before_the_tower_runs(seeing):
+    before, refusal = count_encoded(seeing), ask(seeing, draw(150, 150, 12), draw(150, 150, 13))
+    assert refusal.json()["error"]["code"] == "context_length_exceeded" and count_encoded(seeing) == before
+
+
+def test_text_that_spells_the_image_token_stays_text(seeing):
+    picture = draw(20, 20, 14)
+    plain, spelled = (ask(seeing, picture, text).json()["usage"]["prompt_tokens"] for text in ("?", "?<|image_pad|>"))
+    assert spelled == plain + len("<|image_pad|>")
+
+
+def test_the_python_client_takes_a_path_bytes_or_a_picture(seeing, reference, tmp_path):
+    picture, client = draw(30, 20, 15), text_gen.client(seeing.url)
+    picture.save(path := tmp_path / "picture.png")
+    expected = expect(reference, picture, picture, picture, "Alike?")
+    arguments = {"images": [path, as_file(picture), picture], "max_new_tokens": COUNT, "do_sample": False}
+    reply = client.chat("Alike?", **arguments)
+    assert (reply.prompt_length, reply.generated_text) == (len(expected.prompt), expected.text)
+    assert "".join(piece.generated_text for piece in client.stream("Alike?", **arguments)) == expected.text
+
+
+@pytest.mark.thorough
+def test_each_limit_is_named(folder):
+    flags = "--max-images", 2, "--max-image-bytes", 2000, "--max-image-pixels", 10_000, "--max-image-tokens", 12
+    with Server(*flags, model=folder) as server:
+        past = {"--max-images": [draw(9, 9)] * 3, "--max-image-bytes": [as_file(draw(9, 9)) + bytes(2000)]}
+        for flag, parts in (past | {"--max-image-pixels": [Image.new("1", (101, 100))]}).items():
+            refusal = ask(server, *parts)
+            assert refusal.status_code == 400 and flag in refusal.text
+        one, two = (ask(server, *[Image.new("1", (100, 75))] * count).json()["usage"] for count in (1, 2))
+        assert two["prompt_tokens"] - one["prompt_tokens"] == 12 + 2
 
 
 @pytest.mark.thorough

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 from pictures import as_file, draw
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from text_gen.vision.decoding import decode
 from text_gen.vision.messages import BadImage
@@ -102,6 +102,20 @@ def test_of_several_frames_the_first_is_taken(kind):
     """Phones save MPO files under the name of JPEG."""
     assert_shows(
         as_file(PICTURE, kind, save_all=True, append_images=[draw(64, 48, 1)], lossless=True, **FINE), PIXELS, 4
+    )
+
+
+def test_a_png_may_have_megabytes_of_metadata():
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_itxt("XML:com.adobe.xmp", "<ancestor/>" * 300_000, zip=True)
+    assert_shows(as_file(PICTURE, pnginfo=metadata), PIXELS)
+
+
+def test_a_jpeg_with_a_great_many_scans_is_refused():
+    data = as_file(PICTURE, "JPEG", progressive=True)
+    last_scan = data[data.rindex(b"\xff\xda") : -2]
+    assert (
+        refusal_of(data[:-2] + last_scan * 100 + data[-2:]) == "it is a JPEG file with over 100 scans. Save it again."
     )
 
 

@@ -94,6 +94,42 @@ def test_only_an_image_past_the_limit_is_scaled_down(saved, name):
             assert most // 3 <= Processor(replace(tower, most_rows=most)).process(picture)[0].rows <= most
 
 
+# What transformers 4 wrote beside the settings of a fast processor.
+UNSET = dict.fromkeys(["crop_size", "device", "do_center_crop", "do_pad", "input_data_format", "return_tensors"])
+UNSET |= {"data_format": "channels_first", "default_to_square": True}
+QWEN = {"patch_size": 16, "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}}
+PIXTRAL = {"vision_config": {"patch_size": 14, "image_size": 1540}}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "settings", "rows"),
+    [
+        (
+            "smolvlm",
+            {"vision_config": {"image_size": 512, "patch_size": 16}, "scale_factor": 4},
+            {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}, "video_sampling": {"fps": 1}},
+            (4 * 3 + 1) * 64,
+        ),
+        ("qwen3_vl", {"vision_config": {"model_type": "qwen3_vl"}}, QWEN, 32 * 24),
+        ("qwen3_5", {}, QWEN | UNSET | {"min_pixels": None, "max_pixels": 512 * 384}, 16 * 12),
+        ("gemma3", {}, {"size": {"height": 896, "width": 896}, "do_convert_rgb": None, "do_pan_and_scan": None}, 256),
+        ("gemma4", {}, {"image_seq_length": 280, "size": {"height": 224, "width": 224}}, 19 * 14),
+        ("mistral3", PIXTRAL, UNSET | {"patch_size": 14, "size": {"longest_edge": 1540}}, 37 * 28),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_settings_as_they_are_published_are_read_from_either_file(tmp_path, model_type, fields, settings, rows):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "vision_config": {}} | fields))
+    settings = settings | {"image_processor_type": "AnyFast", "processor_class": "Any"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    (tmp_path / "processor_config.json").write_text(json.dumps({"processor_class": "Any"}))
+    tower = find_tower(Config.read(tmp_path), None, ModelOptions())
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": "outranked"}))
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
+    assert find_tower(Config.read(tmp_path), None, ModelOptions()) == tower
+    assert Processor(tower).process(draw(1024, 768))[0].rows == rows
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gemma3", "mistral3"])
 @pytest.mark.parametrize("prefix", ["model.", "_orig_mod.model.", ""])

@@ -3,9 +3,10 @@
 import io
 import re
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from text_gen.vision.messages import BadImage
 
@@ -22,6 +23,11 @@ _OTHERS = {
 }
 # Qwen's processor takes no more, and the others would scale the short side to nothing.
 MOST_ASPECT_RATIO = 200
+# Each scan of a progressive JPEG takes a pass over all pixels, though it may have only a few bytes. Encoders write 10.
+MOST_SCANS = 100
+_SCAN_HEADER = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
+# Editors write megabytes of metadata into one chunk. The limit on all of a file's text stays.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 def decode(data: bytes, most_pixels: int) -> Image.Image:
@@ -29,6 +35,8 @@ def decode(data: bytes, most_pixels: int) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=list(_SIGNATURES))
         _check_size(*image.size, most_pixels)
+        if image.format in ("JPEG", "MPO") and next(islice(_SCAN_HEADER.finditer(data), MOST_SCANS, None), None):
+            raise BadImage(f"it is a JPEG file with over {MOST_SCANS} scans. Save it again.")
         image.load()
         # Viewers show a photo whose EXIF data is damaged, too.
         with suppress(Exception):
