@@ -63,7 +63,7 @@ pub use simd::Isa;
 pub fn has_int16_dots(isa: Isa) -> bool {
     match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512(_) => int16::Vnni::detect(isa).is_some(),
+        Isa::Avx512(_) | Isa::Avx2(_) => !int16::Int16Dots::available(isa).is_empty(),
         _ => false,
     }
 }
@@ -77,8 +77,9 @@ pub struct Cpu {
     bf16_dots: Option<Bf16Dots>,
     /// Whether those products take each input as the sum of two bfloat16 values, which keeps 16 bits and not 8.
     splits_inputs: bool,
-    /// Whether those matrices are multiplied as 16-bit integers instead.
-    uses_int16_dots: bool,
+    /// With these, those matrices are multiplied as 16-bit integers instead.
+    #[cfg(target_arch = "x86_64")]
+    int16_dots: Option<int16::Int16Dots>,
     integer_dots: IntegerDots,
     pool: pool::Pool,
     weights: memory::Arena,
@@ -99,7 +100,8 @@ impl Cpu {
             exact: true,
             bf16_dots: None,
             splits_inputs: false,
-            uses_int16_dots: false,
+            #[cfg(target_arch = "x86_64")]
+            int16_dots: None,
             integer_dots: IntegerDots::available(isa)[0],
             pool,
             weights: memory::Arena::default(),
@@ -128,7 +130,11 @@ impl Cpu {
     /// They need `has_int16_dots` for the `isa`.
     pub fn with_int16_dots(self, wanted: bool) -> Self {
         assert!(!wanted || has_int16_dots(self.isa));
-        Self { uses_int16_dots: wanted, ..self }
+        Self {
+            #[cfg(target_arch = "x86_64")]
+            int16_dots: wanted.then(|| int16::Int16Dots::available(self.isa)[0]),
+            ..self
+        }
     }
 
     /// Calls `work(index, row)` on the threads, for each row of `width` values in `out`.

@@ -7,9 +7,13 @@ use bytemuck::cast_slice_mut;
 use super::{
     fetch,
     rounding::{Sizes, hadamard, round_pairs},
-    vectors::{ROUND, Vectors},
 };
-use crate::{BLOCK_SIZE, cache::Storage, memory::LINE};
+use crate::{
+    BLOCK_SIZE,
+    cache::Storage,
+    memory::LINE,
+    simd::vectors::{ROUND, Vectors},
+};
 
 /// With integers, a step of a product takes two numbers, half its length apart. In 16 bits such a pair is a word, and
 /// in 8 bits half of one.

@@ -11,20 +11,18 @@ mod softmax;
 mod task;
 #[cfg(test)]
 mod tests;
-mod vectors;
 
 use std::ops::Range;
 
 use cache::Layout;
 use plan::{Plan, Unit};
 use task::{Results, Task, Tasks};
-use vectors::Vectors;
 
 use crate::{
     BLOCK_SIZE, Batch, BlockPool, Cpu, Fields, Kernel, Norm, Placement,
     kernel::{Call, expect_widths},
     memory::{Disjoint, LINE},
-    simd::{dispatch, prefetch},
+    simd::{dispatch, prefetch, vectors::Vectors},
 };
 
 const SPAN_BLOCKS: usize = 8;

@@ -2,16 +2,15 @@
 
 use std::ops::Range;
 
-use super::{
-    SPAN, SPAN_BLOCKS,
-    cache::Layout,
-    vectors::{Bytes, Dot, Floats, Pairs, Vectors},
-};
+use super::{SPAN, SPAN_BLOCKS, cache::Layout};
 use crate::{
     BLOCK_SIZE,
     cache::Storage,
     memory::{LINE, Line},
-    simd::{enter, prefetch},
+    simd::{
+        enter, prefetch,
+        vectors::{Bytes, Dot, Floats, Pairs, Vectors},
+    },
 };
 
 pub const MOST_ROWS: usize = 12;

@@ -1,6 +1,6 @@
 //! Rounding a head to integers with one scale.
 
-use super::vectors::{ROUND, Vectors};
+use crate::simd::vectors::{ROUND, Vectors};
 use crate::{cache::Storage, math::larger};
 
 /// The dot product of two vectors of this length fits in 32 bits, with room for the rounding of 4,096 dimensions.

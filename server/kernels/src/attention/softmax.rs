@@ -2,15 +2,12 @@
 
 use std::{array::from_fn, f32::consts::LOG2_E, ops::Range};
 
-use super::{
-    SPAN,
-    products::Scores,
-    vectors::{EXACT, ROUGH, ROUND, Vectors},
-};
+use super::{SPAN, products::Scores};
 use crate::{
     BLOCK_SIZE,
     math::softcap,
     memory::{LINE, Line},
+    simd::vectors::{EXACT, ROUGH, ROUND, Vectors},
 };
 
 /// One query's scores in some blocks of a span. Whatever those blocks, a hidden position adds an exact zero to every

@@ -10,13 +10,12 @@ use super::{
     products::{AHEAD, Blocks, Lines, MOST_ROWS, Scores, blocks_of},
     rounding::{hadamard, round_pairs},
     softmax::{Row, Totals, merge},
-    vectors::Vectors,
 };
 use crate::{
     BLOCK_SIZE,
     cache::Storage,
     memory::{Disjoint, LINE, Line, Scratch},
-    simd::enter,
+    simd::{enter, vectors::Vectors},
 };
 
 const MOST_QUERIES: usize = MOST_TILES * MOST_ROWS;

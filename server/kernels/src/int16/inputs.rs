@@ -1,28 +1,48 @@
 //! Rounds inputs to 16-bit integers.
 
-use super::{BLOCK, INPUT_NORM, ROUNDER, SPAN_BLOCKS, for_each_span, norm};
-use crate::memory::{LINE, Line};
+use super::{BLOCK, INPUT_NORM, LARGEST_INPUT, ROUNDER, SPAN, SPAN_BLOCKS, for_each_span, measure};
+use crate::{
+    math::larger,
+    memory::{LINE, Line},
+};
 
-/// A span of a row is a line for each block, and then one that holds its scale.
+/// A span of a row is a line for each block, and then one that holds its scale and its own term of Winograd's sums.
 pub const SPAN_LINES: usize = SPAN_BLOCKS + 1;
+pub(super) const SCALE: usize = 0;
+pub(super) const OWN_TERM: usize = 1;
 
-/// Calls `put(index, line)` for each line of a row. A span with a value that is not finite gets such a scale.
+/// Calls `put(span, index, line)` for each line of a row. A span with a value that is not finite gets such a scale.
 #[inline(always)]
-pub fn round_inputs(row: &[f32], mut put: impl FnMut(usize, Line)) {
+pub fn round_inputs(row: &[f32], mut put: impl FnMut(usize, usize, Line)) {
     for_each_span(
         row,
         #[inline(always)]
         |span, values| {
-            let scale = (norm(values) / INPUT_NORM) as f32;
+            let (largest, norm) = measure(values);
+            let scale = largest * larger(norm / INPUT_NORM, 1.0 / LARGEST_INPUT);
             let inverse = scale.max(f32::MIN_POSITIVE).recip();
-            for (block, values) in values.as_chunks::<BLOCK>().0.iter().enumerate() {
-                let mut integers = [0; BLOCK];
-                for (integer, value) in integers.iter_mut().zip(values) {
-                    *integer = value.mul_add(inverse, ROUNDER).to_bits() as u16;
-                }
-                put(span * SPAN_LINES + block, bytemuck::cast(integers));
+            let mut integers = [0i16; SPAN];
+            for (integer, value) in integers.iter_mut().zip(values) {
+                *integer = value.mul_add(inverse, ROUNDER).to_bits() as i16;
             }
-            put(span * SPAN_LINES + SPAN_BLOCKS, Line([scale; LINE]));
+            for (block, integers) in integers.as_chunks::<BLOCK>().0.iter().enumerate() {
+                put(span, block, bytemuck::cast(*integers));
+            }
+            let mut last = [0.0; LINE];
+            (last[SCALE], last[OWN_TERM]) = (scale, bytemuck::cast(own_term(&integers)));
+            put(span, SPAN_BLOCKS, Line(last));
         },
     );
+}
+
+/// The sum of each input times the one two steps on, over the first two of every four steps.
+#[inline(always)]
+fn own_term(integers: &[i16; SPAN]) -> i32 {
+    let mut sum = 0i32;
+    for quad in bytemuck::cast::<_, [u64; SPAN / 4]>(*integers) {
+        let (first, second) = (quad as i32, (quad >> 32) as i32);
+        let term = (first as i16 as i32 * (second as i16 as i32)).wrapping_add((first >> 16) * (second >> 16));
+        sum = sum.wrapping_add(term);
+    }
+    sum
 }

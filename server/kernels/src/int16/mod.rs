@@ -5,44 +5,42 @@
 //! leaves an input about 12 bits, where bfloat16 has 8. The spans' sums are scaled and added in float32, in order.
 
 mod inputs;
+mod instructions;
 mod panels;
+mod product;
 #[cfg(test)]
 mod tests;
-mod vnni;
 
-pub use self::{
+pub(crate) use self::{
     inputs::{SPAN_LINES, round_inputs},
+    instructions::{Int16Dots, Words, dispatch_words},
     panels::Int16Panels,
-    vnni::{Tile, Vnni},
+    product::{DECODED_LINES, Decoded, Tile, multiply_few, part_bytes},
 };
+use crate::math::sum_pairs;
 
 /// The steps of a sum that share their scales. The last span may be shorter.
 pub const SPAN: usize = 256;
 /// As many inputs fill a cache line.
 const BLOCK: usize = 32;
 const SPAN_BLOCKS: usize = SPAN / BLOCK;
-/// The columns of a panel.
-const PANEL: usize = 32;
 
 /// The largest norms before rounding, which adds at most `sqrt(SPAN) / 2`. They stay under 2^15 and 2^16.
-const INPUT_NORM: f64 = 32_750.0;
-const WEIGHT_NORM: f64 = 65_500.0;
+const INPUT_NORM: f32 = 32_750.0;
+const WEIGHT_NORM: f32 = 65_500.0;
+/// Weights stay under 2^14 too, so that an input and a weight can be added in 16 bits.
+const LARGEST_INPUT: f32 = 16_380.0;
 
 /// Adding this to a smaller number rounds it, and leaves the integer in the low bits.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
-/// In float64 no square overflows or vanishes.
+/// The largest magnitude, and the Euclidean norm as a multiple of it, so that no square overflows or vanishes.
 #[inline(always)]
-fn norm(values: &[f32; SPAN]) -> f64 {
-    let mut sums = [0.0; 32];
-    for values in values.as_chunks::<32>().0 {
-        for (sum, &value) in sums.iter_mut().zip(values) {
-            *sum = f64::from(value).mul_add(value.into(), *sum);
-        }
-    }
-    let sums: [f64; 8] =
-        std::array::from_fn(|lane| (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24]));
-    sums.iter().sum::<f64>().sqrt()
+fn measure(values: &[f32; SPAN]) -> (f32, f32) {
+    // Compared as bits, so that a NaN wins.
+    let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
+    let inverse = largest.max(f32::MIN_POSITIVE).recip();
+    (largest, sum_pairs(values, values, |value, _| (value * inverse) * (value * inverse)).sqrt())
 }
 
 /// Calls `work(span, values)`. The last span is padded with zeros.

@@ -2,7 +2,7 @@
 
 use half::bf16;
 
-use super::{SPAN, Vnni};
+use super::{Int16Dots, SPAN};
 use crate::{Activation, Cpu, Epilogue, Isa, Matrix, matmul::Input};
 
 /// Between -1 and 1, and mostly small.
@@ -15,20 +15,34 @@ fn narrow(values: &[f32]) -> Vec<bf16> {
     values.iter().copied().map(bf16::from_f32).collect()
 }
 
-/// None on a processor without the instructions.
-fn pack(threads: usize, weights: &[bf16], inputs: usize) -> Option<(Cpu, Matrix)> {
-    let isa = Isa::available().into_iter().find(|&isa| Vnni::detect(isa).is_some())?;
-    let mut cpu = Cpu::new(isa, threads).unwrap().with_rounding(None).with_int16_dots(true);
-    let epilogue = Epilogue { bias: None, activation: Activation::Identity, gated: false };
-    let matrix = Matrix::pack(&mut cpu, &weights.chunks(inputs).collect::<Vec<_>>(), inputs, None, epilogue).unwrap();
-    Some((cpu, matrix))
+/// With each kind of dot product that the processor has, or None if it has none.
+fn pack(threads: usize, weights: &[bf16], inputs: usize) -> Option<Vec<(Cpu, Matrix)>> {
+    let mut packed = Vec::new();
+    for isa in Isa::available() {
+        for dots in Int16Dots::available(isa) {
+            let mut cpu = Cpu { int16_dots: Some(dots), ..Cpu::new(isa, threads).unwrap().with_rounding(None) };
+            let epilogue = Epilogue { bias: None, activation: Activation::Identity, gated: false };
+            let rows: Vec<_> = weights.chunks(inputs).collect();
+            let matrix = Matrix::pack(&mut cpu, &rows, inputs, None, epilogue).unwrap();
+            packed.push((cpu, matrix));
+        }
+    }
+    (!packed.is_empty()).then_some(packed)
 }
 
-fn multiply((cpu, matrix): &mut (Cpu, Matrix), x: &[f32]) -> Vec<f32> {
-    let rows = x.len() / matrix.inputs();
-    let mut out = vec![0.0; rows * matrix.outputs()];
-    matrix.multiply(cpu, Input::plain(rows, x), None, &mut out);
-    out
+/// All kinds must agree.
+fn multiply(packed: &mut [(Cpu, Matrix)], x: &[f32]) -> Vec<f32> {
+    let mut results = packed.iter_mut().map(|(cpu, matrix)| {
+        let rows = x.len() / matrix.inputs();
+        let mut out = vec![0.0; rows * matrix.outputs()];
+        matrix.multiply(cpu, Input::plain(rows, x), None, &mut out);
+        out
+    });
+    let first = results.next().unwrap();
+    for other in results {
+        assert!(first.iter().zip(other).all(|(&a, b)| a == b || !a.is_finite() && !b.is_finite()));
+    }
+    first
 }
 
 fn norm(values: impl Iterator<Item = f64>) -> f64 {
@@ -84,6 +98,9 @@ fn no_sum_overflows_at_any_magnitude() {
         let x: Vec<_> = [1.0, -1.0, 0.0, 0.7, 1e30, -1e-25].into_iter().flat_map(row).collect();
         let Some(mut packed) = pack(1, &weights, SPAN) else { return };
         assert_close(&multiply(&mut packed, &x), &x, &weights, SPAN, 3e-4);
+        // Twelve rows make a tile in which each of the six meets Winograd's sums.
+        let x = [&x[SPAN..], &x, &x[..SPAN]].concat();
+        assert_close(&multiply(&mut packed, &x), &x, &weights, SPAN, 3e-4);
     }
 }
 
@@ -105,14 +122,17 @@ fn weights_are_read_back_exactly_unless_they_are_small_beside_their_span() {
     let mut weights = narrow(&numbers(45 * inputs, 1));
     weights[..inputs].fill(bf16::ZERO);
     (weights[2 * inputs], weights[3 * inputs + 300]) = (bf16::MAX, bf16::from_f32(-900.0));
-    let Some((_, matrix)) = pack(2, &weights, inputs) else { return };
-    for (row, weights) in weights.chunks(inputs).enumerate() {
+    let Some(packed) = pack(2, &weights, inputs) else { return };
+    let rows = || weights.chunks(inputs).enumerate();
+    for (matrix, (row, weights)) in packed.iter().flat_map(|(_, matrix)| rows().map(move |row| (matrix, row))) {
         let mut out = vec![0.0; inputs];
         matrix.read_row(row, &mut out);
         for (out, weights) in out.chunks(SPAN).zip(weights.chunks(SPAN)) {
-            let norm = norm(weights.iter().map(|weight| weight.to_f64()));
+            // The scale follows the norm, unless one weight is over half of it.
+            let largest = weights.iter().map(|weight| weight.to_f64().abs()).fold(0.0, f64::max);
+            let bound = norm(weights.iter().map(|weight| weight.to_f64())).max(2.0 * largest);
             for (&actual, weight) in out.iter().zip(weights.iter().map(|weight| weight.to_f64())) {
-                let most = if weight.abs() >= norm / 128.0 { 0.0 } else { norm / 32_768.0 };
+                let most = if weight.abs() >= bound / 128.0 { 0.0 } else { bound / 32_768.0 };
                 assert!((f64::from(actual) - weight).abs() <= most, "row {row}: {actual} is not {weight}");
             }
         }

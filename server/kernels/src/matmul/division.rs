@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::tile::Pieces;
 
 /// A task's share of `x`, this many rows by `PASS_LINES` at a time, is at most about a second-level cache in size.
-const TASK_ROWS: usize = 96;
+pub const TASK_ROWS: usize = 96;
 const PASS_LINES: usize = 96;
 /// A share of `x` that is larger than this is read anew by every task.
 const RESIDENT_LINES: usize = 4096;

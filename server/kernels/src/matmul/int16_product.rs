@@ -4,16 +4,23 @@ use std::ops::Range;
 
 use super::{
     Input,
-    division::{Division, Shape, Task},
+    division::{Division, Shape, TASK_ROWS, Task},
     output::Output,
     plan::Plan,
 };
 use crate::{
-    int16::{Int16Panels, SPAN_LINES, Tile, Vnni, round_inputs},
+    Isa,
+    int16::{
+        DECODED_LINES, Decoded, Int16Panels, SPAN_LINES, Tile, Words, dispatch_words, multiply_few, part_bytes,
+        round_inputs,
+    },
     memory::{Disjoint, LINE, Line, Scratch},
+    simd::dispatch,
 };
 
+/// `x` is packed as `[span][tile][line][row]`, so that the tiles of a span are read as one stream.
 pub struct Product<'a> {
+    isa: Isa,
     panels: &'a Int16Panels,
     x: Input<'a>,
     /// Of a packed row.
@@ -24,50 +31,79 @@ pub struct Product<'a> {
 
 impl<'a> Product<'a> {
     /// `threads` is this product's share of them.
-    pub fn new(threads: usize, panels: &'a Int16Panels, x: Input<'a>, output: Output<'a>) -> Self {
+    pub fn new(isa: Isa, threads: usize, panels: &'a Int16Panels, x: Input<'a>, output: Output<'a>) -> Self {
         let shape = Shape {
             rows: x.rows,
-            tile_rows: Vnni::TILE_ROWS,
+            tile_rows: panels.dots.tile_rows(),
             blocks: panels.spans(),
             block_lines: SPAN_LINES,
             panels: output.matrix.panel_count(),
             halves: output.matrix.halves(),
         };
-        Self { panels, x, lines: panels.spans() * SPAN_LINES, division: Division::new(shape, threads), output }
+        Self { isa, panels, x, lines: panels.spans() * SPAN_LINES, division: Division::new(shape, threads), output }
     }
 
-    /// Writes these `rows` of a `tile`, in a space where tiles lie end to end from that of row `first` on.
-    fn pack(&self, rows: Range<usize>, tile: Range<usize>, first: usize, space: &Disjoint<Line>, spare: &mut [f32]) {
-        let (vnni, spare) = (self.panels.vnni, &mut spare[..self.output.matrix.inputs]);
-        vnni.enter(
-            #[inline(always)]
-            || {
-                for row in rows {
-                    round_inputs(self.x.row(vnni.0, row, spare), |index, line| {
-                        let index = (tile.start - first) * self.lines + index * tile.len() + row - tile.start;
-                        // SAFETY: each row has lines of its own, and is packed by one task.
-                        unsafe { space.part(index..index + 1)[0] = line };
-                    });
-                }
-            },
-        );
+    /// Writes these `rows` of a `tile`, in a space for `all` those rows.
+    fn pack(
+        &self,
+        rows: Range<usize>,
+        tile: Range<usize>,
+        all: &Range<usize>,
+        space: &Disjoint<Line>,
+        spare: &mut [f32],
+    ) {
+        let spare = &mut spare[..self.output.matrix.inputs];
+        dispatch!(self.isa, |simd| for row in rows {
+            round_inputs(self.x.row(simd, row, spare), |span, line, values| {
+                let index =
+                    (span * all.len() + tile.start - all.start) * SPAN_LINES + line * tile.len() + row - tile.start;
+                // SAFETY: each row has lines of its own, and is packed by one task.
+                unsafe { space.part(index..index + 1)[0] = values };
+            });
+        });
     }
 
-    /// `sums` is `[panel][row][column]`.
-    fn sum(&self, packed: &[Line], task: &Task, sums: &mut [f32]) {
-        let (matrix, tiles) = (self.output.matrix, self.division.tiles);
-        let (width, all, turns) = (matrix.panel_width, tiles.span(task.tiles.clone()), task.tiles.len());
+    /// `packed` has the rows `held`, and `sums` is `[panel][row][column]`.
+    #[inline(always)]
+    fn sum<W: Words>(
+        &self,
+        words: W,
+        (packed, held): (&[Line], Range<usize>),
+        task: &Task,
+        sums: &mut [f32],
+        space: &mut [Line],
+    ) {
+        let (matrix, tiles, spans) = (self.output.matrix, self.division.tiles, self.panels.spans());
+        let (width, all) = (matrix.panel_width, tiles.span(task.tiles.clone()));
+        // Divisions are too slow for the loops below.
+        let share = part_bytes::<W>().div_ceil(task.tiles.len());
+        let mut ends = [0; TASK_ROWS];
+        let ends = &mut ends[..task.tiles.len()];
+        ends.iter_mut().zip(task.tiles.clone()).for_each(|(end, tile)| *end = tiles.get(tile).end);
         sums.fill(0.0);
         for pass in self.division.passes.iter() {
             for (panel, sums) in task.panels.clone().zip(sums.chunks_mut(all.len() * width)) {
-                let next = Division::after(&task.panels, panel, &pass, self.panels.spans());
-                for (turn, rows) in task.tiles.clone().map(|tile| tiles.get(tile)).enumerate() {
-                    self.output.prefetch(rows.clone(), panel / matrix.halves() * width, width);
-                    let (first, rows) = (rows.start - all.start, rows.len());
-                    let inputs = &packed[first * self.lines + pass.start * SPAN_LINES * rows..];
-                    let sums = &mut sums[first * width..];
-                    let tile = Tile { rows, inputs, sums, panel, spans: pass.clone(), next, turn, turns };
-                    self.panels.vnni.multiply(self.panels, tile);
+                let fetch_output = |rows| self.output.prefetch(rows, panel / matrix.halves() * width, width);
+                if self.x.rows <= W::FEW_ROWS {
+                    fetch_output(all.clone());
+                    multiply_few(words, self.panels, panel, Tile { rows: all.len(), inputs: packed, sums });
+                    continue;
+                }
+                for span in pass.clone() {
+                    let is_last = span + 1 == pass.end;
+                    let next =
+                        if is_last { Division::after(&task.panels, panel, &pass, spans) } else { (panel, span + 1) };
+                    let decoded = Decoded::new(words, self.panels, (panel, span), next, space);
+                    let mut rows = all.start..all.start;
+                    for (turn, &end) in ends.iter().enumerate() {
+                        rows = rows.end..end;
+                        if span + 1 == spans && panel % matrix.halves() == 0 {
+                            fetch_output(rows.clone());
+                        }
+                        let inputs = &packed[(span * held.len() + rows.start - held.start) * SPAN_LINES..];
+                        let sums = &mut sums[(rows.start - all.start) * width..];
+                        decoded.multiply(Tile { rows: rows.len(), inputs, sums }, turn, share);
+                    }
                 }
             }
         }
@@ -85,7 +121,13 @@ impl Plan for Product<'_> {
 
     fn pack_shared(&self, row: usize, shared: &Disjoint<Line>, scratch: &mut Scratch) {
         let tiles = self.division.tiles;
-        self.pack(row..row + 1, tiles.get(tiles.find(row)), 0, shared, scratch.floats(self.output.matrix.inputs));
+        self.pack(
+            row..row + 1,
+            tiles.get(tiles.find(row)),
+            &(0..self.x.rows),
+            shared,
+            scratch.floats(self.output.matrix.inputs),
+        );
     }
 
     fn tasks(&self) -> usize {
@@ -93,25 +135,23 @@ impl Plan for Product<'_> {
     }
 
     fn run(&self, task: usize, first_label: usize, shared: &[Line], scratch: &mut Scratch) {
-        let (vnni, matrix, division) = (self.panels.vnni, self.output.matrix, &self.division);
+        let (matrix, division) = (self.output.matrix, &self.division);
         let task = division.task(task);
         let rows = division.tiles.span(task.tiles.clone());
         let own_lines = if division.shares_input { 0 } else { rows.len() * self.lines };
         let spare_lines = matrix.inputs.max(rows.len() * division.task_panels() * matrix.panel_width).div_ceil(LINE);
-        let (space, is_packed) = scratch.labelled(first_label + task.row_task, own_lines + spare_lines);
+        let (space, is_packed) = scratch.labelled(first_label + task.row_task, DECODED_LINES + own_lines + spare_lines);
+        let (decoded, space) = space.split_at_mut(DECODED_LINES);
         let (own, spare) = space.split_at_mut(own_lines);
         let spare = bytemuck::cast_slice_mut(spare);
         if !division.shares_input && !is_packed {
             for tile in task.tiles.clone().map(|tile| division.tiles.get(tile)) {
-                self.pack(tile.clone(), tile, rows.start, &Disjoint::new(own), spare);
+                self.pack(tile.clone(), tile, &rows, &Disjoint::new(own), spare);
             }
         }
-        let packed = if division.shares_input { &shared[rows.start * self.lines..] } else { &*own };
+        let packed = if division.shares_input { (shared, 0..self.x.rows) } else { (&*own, rows.clone()) };
         let sums = &mut spare[..task.panels.len() * rows.len() * matrix.panel_width];
-        self.sum(packed, &task, sums);
-        vnni.enter(
-            #[inline(always)]
-            || self.output.finish(vnni.0, rows, task.panels.start, sums),
-        );
+        dispatch_words!(self.panels.dots, |words| self.sum(words, packed, &task, sums, decoded));
+        dispatch!(self.isa, |simd| self.output.finish(simd, rows, task.panels.start, sums));
     }
 }

@@ -18,7 +18,7 @@ use std::{io, mem, ops::Range, sync::Arc};
 pub(crate) use self::{input::Input, lora::Update};
 use self::{integer_matrix::IntegerPanels, lora::Runs, output::Output, product::Floats};
 #[cfg(target_arch = "x86_64")]
-use crate::int16::{Int16Panels, Vnni};
+use crate::int16::Int16Panels;
 use crate::{
     Activation, Bf16Dots, Bits, Cpu, Dtype, Element, bf16,
     bfloat16::{Bf16Panels, dispatch_dots},
@@ -100,7 +100,7 @@ fn multiply_panels(cpu: &mut Cpu, products: Vec<Product>) {
             Storage::Widened(dtype, panels) => push(Floats::Widened(*dtype, panels), output),
             Storage::Dots(panels) => push(Floats::Dots(panels), output),
             #[cfg(target_arch = "x86_64")]
-            Storage::Int16(panels) => int16.push(int16_product::Product::new(threads, panels, x, output)),
+            Storage::Int16(panels) => int16.push(int16_product::Product::new(cpu.isa, threads, panels, x, output)),
             Storage::Integers(panels) => integers.push(integer_product::Product::new(cpu, threads, panels, x, output)),
             Storage::Groupwise(panels) => {
                 groupwise.push(groupwise_product::Product::new(cpu, threads, panels, x, output))
@@ -140,14 +140,12 @@ impl Matrix {
         if let Some(bits) = bits {
             return Self::pack_quantized(cpu, rows, inputs, bits, epilogue);
         }
-        if cpu.uses_int16_dots && matches!(E::DTYPE, Dtype::Bf16) {
-            #[cfg(target_arch = "x86_64")]
-            if let Some(vnni) = Vnni::detect(cpu.isa) {
-                let rows: Vec<&[bf16]> = rows.iter().map(|row| bytemuck::cast_slice(row)).collect();
-                return Self::from_panels(cpu, &rows, inputs, epilogue, |cpu, panels| {
-                    Int16Panels::pack(cpu, vnni, panels, inputs).map(Storage::Int16)
-                });
-            }
+        #[cfg(target_arch = "x86_64")]
+        if let (Dtype::Bf16, Some(dots)) = (E::DTYPE, cpu.int16_dots) {
+            let rows: Vec<&[bf16]> = rows.iter().map(|row| bytemuck::cast_slice(row)).collect();
+            return Self::from_panels(cpu, &rows, inputs, epilogue, |cpu, panels| {
+                Int16Panels::pack(cpu, dots, panels, inputs).map(Storage::Int16)
+            });
         }
         Self::pack_floats(cpu, rows, inputs, cpu.bf16_dots, epilogue)
     }

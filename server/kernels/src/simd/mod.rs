@@ -7,6 +7,7 @@ mod neon;
 mod neon_integers;
 mod portable;
 mod portable_integers;
+pub(crate) mod vectors;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 #[cfg(target_arch = "x86_64")]

@@ -81,7 +81,7 @@ class CpuBackend(Synchronous):
         int16_dots = not exact and not prefers_bf16 and int16_dots_work(instruction_set)
         if (dtype or loader.stored_dtype) == "bfloat16" and not model.quantization:
             if int16_dots:
-                logger.info("Linear layers use avx512_vnni, with each input as a 16-bit integer")
+                logger.info("Linear layers take each input as a 16-bit integer")
             elif bf16_dots:
                 how = "two bfloat16 values" if split_inputs else "one bfloat16 value"
                 logger.info("Linear layers use %s, with each input as %s", bf16_dots, how)

@@ -132,7 +132,7 @@ impl Vectors for Avx512 {
 }
 
 /// Holding one proves that the processor has AVX-512 VNNI.
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub struct Vnni(());
 
 impl Dot<Avx512> for Vnni {

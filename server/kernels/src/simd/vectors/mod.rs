@@ -1,4 +1,4 @@
-//! The vector operations that attention needs beyond `Simd`'s.
+//! The vector operations that attention and products of 16-bit integers need beyond `Simd`'s.
 //!
 //! A lane is a *word*: a float32, or the same 32 bits holding a pair of 16-bit integers or their 32-bit sum.
 
@@ -8,6 +8,8 @@ mod neon;
 mod x86;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
+#[cfg(target_arch = "x86_64")]
+pub use x86::Vnni;
 
 use crate::{
     math::larger,
