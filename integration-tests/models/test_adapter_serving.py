@@ -51,7 +51,9 @@ def listing(adapters, names=KINDS):
 @pytest.fixture(scope="module")
 def served(tiny, adapters):
     """It has more adapters than slots."""
-    with Server(*EXACT, *listing(adapters), "--max-loras", 2, "--lora-directory", adapters, model=tiny) as server:
+    (config := adapters / "tokenizer_config.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
+    flags = ["--max-loras", 2, "--lora-directory", adapters, "--tokenizer-config-path", config]
+    with Server(*EXACT, *listing(adapters), *flags, model=tiny) as server:
         yield server
 
 
@@ -108,14 +110,32 @@ def test_one_prompt_with_one_adapter_after_another_is_as_on_a_fresh_server(tiny,
             assert answer(fresh, name) == expected
 
 
+def bodies(name):
+    """By route, a request for the same greedy answer."""
+    tgi = {"inputs": LONG, "parameters": {"adapter_id": name, "max_new_tokens": 6}}
+    shared, messages = {"model": name or "tgi", "temperature": 0}, [{"role": "user", "content": LONG}]
+    return dict.fromkeys(("/", "/generate", "/generate_stream", "/invocations"), tgi) | {
+        "/v1/completions": shared | {"prompt": LONG, "max_tokens": 6},
+        "/v1/chat/completions": shared | {"messages": messages, "max_tokens": 6},
+        "/v1/messages": shared | {"messages": messages, "max_tokens": 6},
+        "/v1/responses": shared | {"input": LONG, "max_output_tokens": 6},
+    }
+
+
+def test_every_api_chooses_an_adapter_by_its_name(served):
+    texts = {name: served.generate(LONG, adapter_id=name, max_new_tokens=6)["generated_text"] for name in (*"ab", None)}
+    assert len(set(texts.values())) == 3
+    for name, text in texts.items():
+        for path, body in bodies(name).items():
+            response = served.client.post(path, json=body)
+            assert response.is_success and text.strip() in response.text, (name, path, response.text)
+            assert not (name and "model" in body) or response.json()["model"] == name
+
+
 def test_a_misspelt_name_never_gets_the_base_models_answer(served):
-    for path, body in [
-        ("/generate", {"inputs": "w1", "parameters": {"adapter_id": "aa"}}),
-        ("/generate_stream", {"inputs": "w1", "parameters": {"adapter_id": "aa"}}),
-        ("/v1/completions", {"prompt": "w1", "model": "aa"}),
-    ]:
+    for path, body in bodies("misspelt").items():
         response = served.client.post(path, json=body)
-        assert response.is_client_error and "aa" in response.text
+        assert response.status_code == (404 if "model" in body else 422) and "misspelt" in response.text, path
     assert {*KINDS} < {model["id"] for model in served.client.get("/v1/models").json()["data"]}
 
 
@@ -311,5 +331,6 @@ def test_a_few_steps_of_training_change_a_real_models_answer_as_in_peft(smol_fol
         assert reply(server, "pirate") == taught and reply(server, "tgi").startswith("The capital of France is Paris")
         details = server.generate(prompt, adapter_id="pirate", max_new_tokens=20, decoder_input_details=True)["details"]
         print("Largest difference from peft:", largest_difference(model, details, 0.002))
-    with Server(model=tmp_path) as server:
-        assert reply(server, "tgi") == taught
+    for flags in ((), ("--quantize", "int8"), ("--quantize", "int4")):
+        with Server(*flags, model=tmp_path) as server:
+            assert reply(server, "tgi") == taught

@@ -31,7 +31,7 @@ class Pager:
         self.free = [list(range(count)) for count in engine.pool_blocks]
         self.tables = {}
 
-    def step(self, rows, admissions=(), masks=None, restores=(), snapshots=()):
+    def step(self, rows, admissions=(), masks=None, restores=(), snapshots=(), image_embeddings=None):
         for admit in admissions:
             self.release(admit.slot)
         edits = [edit for row in rows for edit in self._trim(row)] + [edit for row in rows for edit in self._grow(row)]
@@ -48,6 +48,7 @@ class Pager:
             ids([(self._state_group, block, self._state_of(slot)) for block, slot in restores]),
             ids([(self._state_group, self._state_of(slot), block) for slot, block in snapshots]),
             [Lookahead(index, row.lookahead) for index, row in enumerate(rows) if row.lookahead],
+            image_embeddings,
         )
         return self.engine.launch(step, lambda: masks)()
 

@@ -39,13 +39,16 @@ def use_quick_kernels(monkeypatch):
         monkeypatch.setattr(selection, "choose_kernels", lambda *_: Kernels())
 
 
-def start(kind, model, loader, rank, group, draft=None, step_tokens=256):
+def make_backend(kind, model, loader, rank, group, draft=None, dtype="float32"):
     if kind == "cpu":
-        backend = CpuBackend(model, loader, "float32", rank, group, draft)
-    else:
-        collectives = SharedMemory(rank, group) if rank.count > 1 else Collectives()
-        fill, options = partial(Weights.load, loader=loader), GpuOptions(graph_sizes=(2, 8))
-        backend = load_native(model, fill, "float32", StandInDevice(), collectives, options, draft)
+        return CpuBackend(model, loader, dtype, rank, group, draft)
+    collectives = SharedMemory(rank, group) if rank.count > 1 else Collectives()
+    fill, options = partial(Weights.load, loader=loader), GpuOptions(graph_sizes=(2, 8))
+    return load_native(model, fill, dtype, StandInDevice(), collectives, options, draft)
+
+
+def start(kind, model, loader, rank, group, draft=None, step_tokens=256):
+    backend = make_backend(kind, model, loader, rank, group, draft)
     limits = Limits(SLOTS, VOCABULARY, 160, SLOTS * 160, step_tokens)
     return Pager(Engine(backend, limits, [], is_driver=rank.index == 0))
 
@@ -57,8 +60,8 @@ def on_each_rank(count, start_rank, work):
     def run(rank, group):
         pager = start_rank(rank, group)
 
-        def step(*arguments):
-            result = pager.step(*arguments)
+        def step(*arguments, **options):
+            result = pager.step(*arguments, **options)
             barrier.wait()
             results.extend([result] * (rank.index == 0))
             barrier.wait()

@@ -424,6 +424,19 @@ def test_a_gpu_has_slots_of_a_fixed_size(start, refusal, bases, plain, tmp_path,
     assert "--max-loras 1," in refusal(lora_directory=tmp_path, max_lora_rank=1024, on_gpu=True)
 
 
+def test_an_untrained_embedding_that_went_through_float16_adds_no_rank(tmp_path):
+    base = save_tiny(tmp_path / "base", dtype=torch.bfloat16)
+    weights = {name: one.clone() for name, one in load_file(base / "model.safetensors").items()}
+    weights["lm_head.weight"][:, 0] = 1.2345e-6
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    saving = {"save_embedding_layers": True}
+    adapter = save_adapter(tmp_path / "adapter", base, dtype=torch.float16, saving=saving, **WITH_TABLES)
+    saved = load_file(adapter / WEIGHTS)["base_model.model.lm_head.base_layer.weight"]
+    assert not saved.float().equal(load_reference(base).lm_head.weight)
+    reader = reader_of(base)
+    assert len(reader.read(str(adapter), reader.check(str(adapter))).linears["lm_head"].a) == 4
+
+
 def test_the_fingerprint_follows_the_content(bases, plain, adapter):
     reader = reader_of(bases("llama"))
     first = reader.check(str(plain))

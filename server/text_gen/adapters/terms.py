@@ -10,6 +10,9 @@ from text_gen.adapters.stored import Array
 from text_gen.layers.lora import LoraLayer
 from text_gen.layers.weights import Linear
 
+# peft saves a targeted embedding whole. Training in float16 rounds the smallest bfloat16 weights by up to this.
+_FLOAT16_ROUNDING = 2.0**-25
+
 
 @dataclass
 class Term:
@@ -50,7 +53,7 @@ class Term:
             new = np.array(old if weight is None else weight[part], np.float32)
             for index in (index for index in rows if part.start <= index < part.stop):
                 new[index - part.start] = rows[index]
-            changed = np.flatnonzero((new != old).any(axis=1))
+            changed = np.flatnonzero((np.abs(new - old) > _FLOAT16_ROUNDING).any(axis=1))
             indices.append(changed + part.start)
             differences.append(new[changed] - old[changed])
         if not len(changed := np.concatenate(indices)):

@@ -53,10 +53,3 @@ class Adaptable(NamedTuple):
         unmultiplied = {*tables, *(convolution.filters for convolution in find_all(Convolution, model))}
         linears = [matrix for matrix in find_all(Matrix, model.layers) if matrix not in unmultiplied]
         return Adaptable([*linears, model.vocabulary.head], [model.vocabulary.embedding, *tables])
-
-    def most_values(self, rank: int) -> int:
-        """How many numbers an adapter of this rank holds, if it changes all of them."""
-        return rank * sum(
-            matrix.outputs + matrix.inputs * len({piece.linear.name for piece in matrix.pieces})
-            for matrix in (*self.linears, *self.embeddings)
-        )
