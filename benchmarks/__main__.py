@@ -163,7 +163,8 @@ def main() -> None:
     print(f"\n{title}\n\n{figures.table()}")
     if machines:
         reads = median(machine.bytes_a_second for machine in machines) / 1e9
-        rates = {kind: median(getattr(one, kind) for one in machines) / 1e9 for kind in ("float32", "bfloat16", "int8")}
+        kinds = {"float32": "float32", "sixteen_bits": "16 bits", "int8": "8 bits"}
+        rates = {name: median(getattr(one, kind) for one in machines) / 1e9 for kind, name in kinds.items()}
         arithmetic = ", ".join(f"{rate:.0f} in {kind}" for kind, rate in rates.items() if rate)
         print(f"\nThe machine reads {reads:.1f} GB/s. Its billions of operations a second are {arithmetic}.")
     if options.chart and has_rates:

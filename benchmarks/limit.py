@@ -26,12 +26,12 @@ class Machine:
     bytes_a_second: float
     # Operations a second by the type of the inputs, or 0 without instructions for it.
     float32: float
-    bfloat16: float = 0
+    sixteen_bits: float = 0
     int8: float = 0
 
     def operations_a_second(self, quantize: str | None) -> float:
         """With the fastest instructions that the weights' format may use."""
-        return max(self.float32, self.bfloat16, self.int8 if quantize else 0)
+        return max(self.float32, self.sixteen_bits, self.int8 if quantize else 0)
 
     @staticmethod
     def measure() -> "Machine":

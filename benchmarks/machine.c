@@ -1,5 +1,5 @@
 // Prints the bytes a second that THREADS threads can read from memory, and their operations a second in float32, with
-// bfloat16 inputs and with 8-bit inputs. The last two are 0 without instructions for them, and AMX is not counted.
+// 16-bit inputs and with 8-bit inputs. The last two are 0 without instructions for them, and AMX is not counted.
 // It shares no code with the kernels, so that it can judge them. Compile it with -O2 -march=native -ffp-contract=fast.
 
 #include <pthread.h>
@@ -40,14 +40,23 @@ typedef float Vector __attribute__((vector_size(VECTOR_BYTES)));
 
 // Each adds to `sum` the dot products of two vectors, with this many products in a lane.
 #if defined(__AVX512BF16__)
-#define BFLOAT16_PRODUCTS 2
-#define BFLOAT16(sum, x) _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x)
+#define HALF_PRODUCTS 2
+#define HALF(sum, x) _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x)
+#elif defined(__AVX512VNNI__)
+#define HALF_PRODUCTS 2
+#define HALF(sum, x) _mm512_dpwssd_epi32((__m512i)sum, (__m512i)x, (__m512i)x)
+#elif defined(__AVX512BW__)
+#define HALF_PRODUCTS 2
+#define HALF(sum, x) _mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)sum, (__m512i)x))
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+#define HALF_PRODUCTS 2
+#define HALF(sum, x) _mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)sum, (__m256i)x))
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
-#define BFLOAT16_PRODUCTS 4
-#define BFLOAT16(sum, x) vbfmmlaq_f32(sum, (bfloat16x8_t)x, (bfloat16x8_t)x)
+#define HALF_PRODUCTS 4
+#define HALF(sum, x) vbfmmlaq_f32(sum, (bfloat16x8_t)x, (bfloat16x8_t)x)
 #else
-#define BFLOAT16_PRODUCTS 0
-#define BFLOAT16(sum, x) sum
+#define HALF_PRODUCTS 0
+#define HALF(sum, x) sum
 #endif
 
 #if defined(__AVX512VNNI__)
@@ -96,19 +105,30 @@ static void read_all(const char *memory, size_t streams) {
     sink = total * 0.0f + 1e-9f;
 }
 
-#define REPEATEDLY(name, step)                                                                                  \
-    static void name(void) {                                                                                    \
-        Vector sums[SUMS], factor = (Vector){0} + sink;                                                         \
-        for (int index = 0; index < SUMS; index++) sums[index] = factor + (float)index;                         \
-        for (long round = 0; round < ROUNDS; round++)                                                           \
-            _Pragma("GCC unroll 24") for (int index = 0; index < SUMS; index++)                                 \
-                sums[index] = (Vector)step(sums[index], factor);                                                \
-        for (int index = 1; index < SUMS; index++) sums[0] += sums[index];                                      \
-        for (size_t lane = 0; lane < VECTOR_BYTES / sizeof(float); lane++) unused = sums[0][lane];              \
+// Without this, GCC keeps a copy of each sum for each type that it is cast to, and runs out of registers.
+#if defined(__x86_64__)
+#define IN_A_REGISTER(sum) __asm__("" : "+v"(sum))
+#else
+#define IN_A_REGISTER(sum)
+#endif
+
+#define EACH_SUM _Pragma("GCC unroll 24") for (int index = 0; index < SUMS; index++)
+#define REPEATEDLY(name, step)                                                                      \
+    static void name(void) {                                                                        \
+        Vector sums[SUMS], factor = (Vector){0} + sink, total = {0};                                \
+        EACH_SUM sums[index] = factor + (float)index;                                               \
+        for (long round = 0; round < ROUNDS; round++)                                               \
+            EACH_SUM {                                                                              \
+                Vector sum = (Vector)step(sums[index], factor);                                     \
+                IN_A_REGISTER(sum);                                                                 \
+                sums[index] = sum;                                                                  \
+            }                                                                                       \
+        EACH_SUM total += sums[index];                                                              \
+        for (size_t lane = 0; lane < VECTOR_BYTES / sizeof(float); lane++) unused = total[lane];    \
     }
 
 REPEATEDLY(in_float32, FLOAT32)
-REPEATEDLY(in_bfloat16, BFLOAT16)
+REPEATEDLY(in_16_bits, HALF)
 REPEATEDLY(in_int8, INT8)
 
 static void keep_best(double *best, double amount, double began, int leads) {
@@ -128,8 +148,8 @@ static void *measure(void *leads) {
             read_all(memory, streams);
             keep_best(&bandwidth, BYTES_A_THREAD, began, leads != NULL);
         }
-        void (*const kinds[])(void) = {in_float32, in_bfloat16, in_int8};
-        const int products[] = {1, BFLOAT16_PRODUCTS, INT8_PRODUCTS};
+        void (*const kinds[])(void) = {in_float32, in_16_bits, in_int8};
+        const int products[] = {1, HALF_PRODUCTS, INT8_PRODUCTS};
         for (int kind = 0; kind < 3; kind++) {
             double began = once_all_arrive(), lanes = VECTOR_BYTES / sizeof(float);
             kinds[kind]();
