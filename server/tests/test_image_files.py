@@ -111,12 +111,10 @@ def test_a_png_may_have_megabytes_of_metadata():
     assert_shows(as_file(PICTURE, pnginfo=metadata), PIXELS)
 
 
-def test_a_jpeg_with_a_great_many_scans_is_refused():
+def test_a_jpeg_with_a_great_many_scans_or_exif_segments_is_refused():
     data = as_file(PICTURE, "JPEG", progressive=True)
-    last_scan = data[data.rindex(b"\xff\xda") : -2]
-    assert (
-        refusal_of(data[:-2] + last_scan * 100 + data[-2:]) == "it is a JPEG file with over 100 scans. Save it again."
-    )
+    for segment in (data[data.rindex(b"\xff\xda") : -2], b"\xff\xe1\0\x0aExif\0\0II"):
+        assert "with over 100 scans and EXIF segments" in refusal_of(data[:-2] + segment * 100 + data[-2:])
 
 
 def test_the_limits_are_checked_from_the_header():

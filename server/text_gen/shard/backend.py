@@ -22,7 +22,7 @@ from text_gen.mtp import uses_head
 from text_gen.options import ShardOptions, cannot_quantize
 from text_gen.shard.adapters import Adapters
 from text_gen.shard.images import Images
-from text_gen.vision.support import NoImages, Tower, find_tower
+from text_gen.vision.support import TEXT_MODEL, NoImages, Tower, find_tower
 
 if TYPE_CHECKING:
     from text_gen.backends.torch.collectives import Collectives
@@ -54,7 +54,9 @@ def load_model(config: Config, options: ShardOptions, progress: Progress) -> Loa
             raise cannot_quantize(quantize) from reason
         logger.info("%s: %s", reason.what, reason.why)
         why = "it runs through transformers, which serves only text. docs/images.md lists the families that take them"
-        return Loaded(_through_transformers(options, rank), NoImages(why))
+        return Loaded(
+            _through_transformers(options, rank), NoImages(why) if config.has("vision_config") else TEXT_MODEL
+        )
     model, tensors = _describe(config, whole, tensors, options)
     loader, tower = Loader(model, tensors, progress), find_tower(config, stored, options)
     backend: Backend

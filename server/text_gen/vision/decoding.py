@@ -23,20 +23,21 @@ _OTHERS = {
 }
 # Qwen's processor takes no more, and the others would scale the short side to nothing.
 MOST_ASPECT_RATIO = 200
-# Each scan of a progressive JPEG takes a pass over all pixels, though it may have only a few bytes. Encoders write 10.
-MOST_SCANS = 100
-_SCAN_HEADER = re.compile(rb"\xff\xda\0(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
+# Though it may have only a few bytes, a JPEG's scan takes a pass over all pixels, and an EXIF segment a copy of all the
+# earlier ones. A progressive photo has about a dozen.
+MOST_SEGMENTS = 100
+_SLOW_SEGMENT = re.compile(rb"\xff(?:\xda\0(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)|\xe1..Exif\0\0)", re.DOTALL)
 # Editors write megabytes of metadata into one chunk. The limit on all of a file's text stays.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 def decode(data: bytes, most_pixels: int) -> Image.Image:
     """The first frame, with white behind whatever is transparent. Its size is checked from the header."""
+    if re.match(_SIGNATURES["JPEG"], data) and any(islice(_SLOW_SEGMENT.finditer(data), MOST_SEGMENTS, None)):
+        raise BadImage(f"it is a JPEG file with over {MOST_SEGMENTS} scans and EXIF segments. Save it again.")
     try:
         image = Image.open(io.BytesIO(data), formats=list(_SIGNATURES))
         _check_size(*image.size, most_pixels)
-        if image.format in ("JPEG", "MPO") and next(islice(_SCAN_HEADER.finditer(data), MOST_SCANS, None), None):
-            raise BadImage(f"it is a JPEG file with over {MOST_SCANS} scans. Save it again.")
         image.load()
         # Viewers show a photo whose EXIF data is damaged, too.
         with suppress(Exception):
@@ -81,5 +82,6 @@ def _as_rgb(image: Image.Image) -> Image.Image:
             grey[levels == transparent] = 255
         image = Image.fromarray(grey)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        front, image = image if image.mode == "RGBA" else image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(front, mask=front)
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -42,6 +42,8 @@ class _Process:
             "OMP_WAIT_POLICY": "PASSIVE",
             # Some images turn TF32 on, which would leave float32 with 10 bits.
             "NVIDIA_TF32_OVERRIDE": "0",
+            # malloc gives blocks this large back to the system, so a huge image leaves nothing behind.
+            "PILLOW_BLOCK_SIZE": "64m",
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
             "TRANSFORMERS_VERBOSITY": "error",
