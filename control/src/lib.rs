@@ -3,6 +3,7 @@
 //! The router starts with no model, so that it can report the stage. All that it needs arrives here, which also
 //! keeps secrets off its command line.
 
+mod images;
 mod limits;
 pub mod parsers;
 mod secret;
@@ -12,6 +13,7 @@ mod tls;
 
 use std::path::PathBuf;
 
+pub use images::{HostPattern, Images};
 pub use limits::Limits;
 pub use secret::Secret;
 use serde::{Deserialize, Serialize};
@@ -56,7 +58,7 @@ pub enum Report {
     Failed(Failure),
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     /// The name that clients see.
     pub id: String,
@@ -66,6 +68,19 @@ pub struct Model {
     pub tokenizer: PathBuf,
     /// Stands in for the `tokenizer_config.json` beside it.
     pub tokenizer_config: Option<PathBuf>,
+    /// Those of `--lora-adapters`.
+    #[serde(default)]
+    pub adapters: Vec<Adapter>,
+    /// It came with the model, and answers the requests that name no other.
+    pub default_adapter: Option<Adapter>,
+}
+
+/// A LoRA adapter that has passed the check. The last two fields are as `LoadAdapterRequest` takes them.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Adapter {
+    pub name: String,
+    pub source: String,
+    pub fingerprint: String,
 }
 
 /// The shards that together hold one copy of the model.

@@ -6,7 +6,10 @@ use clap::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::parsers::{finite, positive, room_for_a_request, share};
+use crate::{
+    Images,
+    parsers::{finite, positive, room_for_a_request, share},
+};
 
 const BATCHING: &str = "Batching";
 
@@ -32,7 +35,7 @@ pub struct Limits {
     /// Prompts in one request
     #[arg(long, env, value_name = "N", default_value_t = 64, value_parser = positive())]
     pub max_client_batch_size: u32,
-    /// The size of a request's body [default: 2000000, or more if a full context needs it]
+    /// The size of a request's body [default: 2000000, or more if a full context or images need it]
     #[arg(long, env, value_name = "BYTES", value_parser = clap::value_parser!(u64).range(1..))]
     pub payload_limit: Option<u64>,
     /// Threads that tokenize prompts
@@ -74,6 +77,10 @@ pub struct Limits {
     #[arg(help_heading = BATCHING)]
     #[arg(long, env, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(..=64))]
     pub speculate: u32,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub images: Images,
 }
 
 impl Limits {

@@ -55,6 +55,8 @@ pub struct Http {
     pub served_model_names: Vec<String>,
     /// The most bytes that stored responses may take. Unset: a share of the memory.
     pub response_store_bytes: Option<usize>,
+    /// The real path of the folder from which clients may load adapters. Unset: they may not.
+    pub lora_directory: Option<PathBuf>,
 }
 
 /// Where traces go.

@@ -1,10 +1,6 @@
 //! Where shards run. Only starting them differs: from then on, every incarnation reports the same events.
 
-use std::{
-    cell::RefCell,
-    os::fd::AsRawFd,
-    path::{Path, PathBuf},
-};
+use std::{cell::RefCell, os::fd::AsRawFd, path::Path};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -16,29 +12,26 @@ use crate::{
     flags::Config,
     incarnation::{History, Incarnation},
     os,
-    output::Location,
+    output::{Location, Settled},
     role::Role,
     run_directory::Contents,
     snapshot::Snapshot,
 };
 
 pub enum Executor<'a> {
-    Local { snapshot: RefCell<Snapshot>, draft_folder: Option<PathBuf>, run_directory: Contents<'a> },
-    Ray { manifest: Value, router: Identity },
+    Local { snapshot: RefCell<Snapshot>, settled: Settled, run_directory: Contents<'a> },
+    Ray { manifest: Value, settled: Settled, router: Identity },
 }
 
 impl<'a> Executor<'a> {
-    pub fn new(location: Location, draft_folder: Option<PathBuf>, run_directory: &'a Path) -> Self {
+    pub fn new(location: Location, settled: Settled, run_directory: &'a Path) -> Self {
         match location {
-            Location::Folder(folder) => {
-                // A draft model changes no answer, so its files are not watched.
-                Self::Local {
-                    snapshot: Snapshot::take(&folder).into(),
-                    draft_folder,
-                    run_directory: Contents::of(run_directory),
-                }
-            }
-            Location::Cluster(manifest) => Self::Ray { manifest, router: Identity::generate() },
+            Location::Folder(folder) => Self::Local {
+                snapshot: Snapshot::take(&folder).into(),
+                settled,
+                run_directory: Contents::of(run_directory),
+            },
+            Location::Cluster(manifest) => Self::Ray { manifest, settled, router: Identity::generate() },
         }
     }
 
@@ -51,17 +44,17 @@ impl<'a> Executor<'a> {
         history: &History,
     ) -> Result<Option<Incarnation>, Failure> {
         match self {
-            Self::Local { snapshot, draft_folder, run_directory } => {
+            Self::Local { snapshot, settled, run_directory } => {
                 run_directory.restore()?;
                 let mut snapshot = snapshot.borrow_mut();
                 if snapshot.check()?.is_pending() {
                     return Ok(None);
                 }
-                let (model, draft_model) = (&snapshot.folder, draft_folder.as_deref());
-                let sockets = start_local(children, config, model, draft_model, run_directory.path, id, history)?;
+                let sockets =
+                    start_local(children, config, &snapshot.folder, settled, run_directory.path, id, history)?;
                 Ok(Some(Incarnation::new(id, config.shards.count, None, Some(sockets))))
             }
-            Self::Ray { manifest, router } => {
+            Self::Ray { manifest, settled, router } => {
                 let incarnation = json!({
                     "manifest": manifest,
                     "router_certificate": router.certificate,
@@ -69,7 +62,7 @@ impl<'a> Executor<'a> {
                     "failed_hosts": history.failed_hosts,
                 });
                 let own = json!({"incarnation": incarnation, "capture_failed": history.capture_failed});
-                let command = children.subcommand("cluster", config.options(own))?;
+                let command = children.subcommand("cluster", config.options(settled.and(own)))?;
                 children.spawn(Role::Placement { group: id }, command)?;
                 Ok(Some(Incarnation::new(id, config.shards.count, Some(router.clone()), None)))
             }
@@ -82,7 +75,7 @@ fn start_local(
     children: &mut Children,
     config: &Config,
     model: &Path,
-    draft_model: Option<&Path>,
+    settled: &Settled,
     run_directory: &Path,
     id: u32,
     history: &History,
@@ -96,13 +89,12 @@ fn start_local(
     for rank in 0..shards.count {
         let own = json!({
             "folder": model,
-            "draft_folder": draft_model,
             "socket": folder.path().join(format!("shard-{rank}")),
             "rendezvous_file": folder.path().join("rendezvous"),
             "shared_memory_fd": fd,
             "capture_failed": history.capture_failed,
         });
-        let mut command = children.subcommand("serve", config.options(own))?;
+        let mut command = children.subcommand("serve", config.options(settled.and(own)))?;
         // On the command line, the rank tells shards apart in a list of processes.
         command.args(["--rank", &rank.to_string()]).envs(shards.share_of(id));
         os::inherit(&mut command, Vec::from_iter(fd));

@@ -2,8 +2,8 @@
 
 use std::{collections::VecDeque, path::PathBuf};
 
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use text_gen_control::{Failure, Model};
 use tracing::Level;
 
@@ -26,7 +26,7 @@ pub enum Output {
         faults: Vec<Failure>,
     },
     Plan(Plan),
-    Prepared(Prepared),
+    Prepared(Box<Prepared>),
     Listening(Endpoint),
     /// The host that Ray has given a group. `None` while the group waits for another. Each counts as progress.
     Placed {
@@ -67,10 +67,30 @@ pub struct Plan {
 pub struct Prepared {
     #[serde(flatten)]
     pub location: Location,
-    /// Where `--draft-model` is, for shards on this machine.
-    pub draft_folder: Option<PathBuf>,
+    #[serde(flatten)]
+    pub settled: Settled,
     #[serde(flatten)]
     pub model: Model,
+}
+
+/// The options of the shards that the check has worked out.
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
+pub struct Settled {
+    /// Where `--draft-model` is, for shards on this machine. It changes no answer, so its files are not watched.
+    draft_folder: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_loras: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_lora_rank: Option<u32>,
+}
+
+impl Settled {
+    /// These options, and those in the object `more`.
+    pub fn and(&self, more: Value) -> Value {
+        let mut all = json!(self);
+        more.as_object().into_iter().flatten().for_each(|(name, value)| all[name] = value.clone());
+        all
+    }
 }
 
 #[derive(Debug, PartialEq, Deserialize)]

@@ -101,7 +101,7 @@ struct Supervisor<'a> {
 
 enum Event {
     StopSignal,
-    Prepared(Prepared),
+    Prepared(Box<Prepared>),
     Refused(Failures),
     Placed { group: u32, host: Option<String> },
     Listening { group: u32, rank: u32, endpoint: Endpoint },
@@ -176,7 +176,7 @@ impl<'a> Supervisor<'a> {
     async fn handle(&mut self, event: Event) -> ControlFlow<Result<(), Failures>> {
         match event {
             Event::Refused(failures) => return ControlFlow::Break(Err(failures)),
-            Event::Prepared(prepared) => self.load(prepared).await,
+            Event::Prepared(prepared) => self.load(*prepared).await,
             Event::Placed { group, host } => self.group(group).on_placed(host),
             Event::Listening { group, rank, endpoint } => {
                 if let Some(group) = self.group(group).on_listening(rank, endpoint) {
@@ -210,12 +210,12 @@ impl<'a> Supervisor<'a> {
         ControlFlow::Continue(())
     }
 
-    async fn load(&mut self, Prepared { location, draft_folder, model }: Prepared) {
+    async fn load(&mut self, Prepared { location, settled, model }: Prepared) {
         self.model.clone_from(&model.id);
         self.log.info(format!("Loading {} on {}", model.id, summary::count_shards(&self.config.shards)));
         self.send(Command::Model(model)).await;
         self.send(Command::Stage("loading the weights".into())).await;
-        let executor = Rc::new(Executor::new(location, draft_folder, self.run_directory));
+        let executor = Rc::new(Executor::new(location, settled, self.run_directory));
         let group = |id| Group::new(id, self.config, self.log, executor.clone());
         self.groups = self.config.shards.group_ids().map(group).collect();
     }

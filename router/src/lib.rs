@@ -1,13 +1,14 @@
 //! The HTTP front end and the scheduler.
 //!
 //! Imports run one way: `lifecycle` → `connections` → `api` → `engine` → `shards` → `speculation` → `scheduler`,
-//! with `chat`, `grammar`, `text`, `limits`, `memory_limit` and `metrics` at the side. HTTP has one thread and the shard
-//! groups another; prompts are read, grammars compiled and masks worked out on pools of their own.
+//! with `chat`, `fetch`, `grammar`, `text`, `limits`, `memory_limit` and `metrics` at the side. HTTP has one thread and the
+//! shard groups another; prompts are read, grammars compiled and masks worked out on pools of their own.
 
 mod api;
 mod chat;
 mod connections;
 mod engine;
+mod fetch;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod grammar;

@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::{
     api, connections,
-    engine::{Engine, InputProcessor, ServerState},
+    engine::{Adapters, Engine, InputProcessor, ServerState},
     grammar::sandbox::CompileSandbox,
     metrics::METRICS,
     shards::{ReplicaEvent, ReplicaInfo, ReplicaSet, Vocabulary},
@@ -62,7 +62,7 @@ struct Lifecycle {
     replicas: ReplicaSet,
     reports: control::Sender<Report>,
     permits: Arc<Semaphore>,
-    model: Option<(Model, Arc<InputProcessor>)>,
+    model: Option<(Model, Arc<InputProcessor>, Arc<Adapters>)>,
     /// The ids of the groups that have ever served, and of those that do now.
     known: HashSet<u32>,
     serving: HashSet<u32>,
@@ -121,14 +121,15 @@ impl Lifecycle {
                     Some(fault) => tracing::warn!("Chat requests will be refused: {fault}"),
                     None => tracing::info!("{}", processor.template.format(true)),
                 }
-                self.model = Some((model, Arc::new(processor)));
+                let adapters = Adapters::new(&model, &self.settings.http, self.replicas.calls.clone());
+                self.model = Some((model, Arc::new(processor), Arc::new(adapters)));
             }
             Command::Group(group) => {
                 // Another release and a bad tokenizer have been reported already.
-                if let (Ok(()), Some((_, processor))) = (check_release(&self.settings), &self.model) {
+                if let (Ok(()), Some((_, processor, adapters))) = (check_release(&self.settings), &self.model) {
                     let sample = processor.tokenizer.encode("Is the model ready?", true).unwrap_or_default();
                     let (size, end_ids) = (processor.tokenizer.size(), processor.end_ids.clone());
-                    self.replicas.join(group, Vocabulary { size, end_ids, sample });
+                    self.replicas.join(group, Vocabulary { size, end_ids, sample }, adapters.to_preload());
                 }
             }
             Command::Diagnosis { group, cause } => self.replicas.diagnose(group, cause),
@@ -172,12 +173,11 @@ impl Lifecycle {
 
     fn on_ready(&mut self, group: u32, info: Arc<ReplicaInfo>) -> Ready {
         if self.known.is_empty() && !self.is_draining {
-            let (model, processor) = self.model.clone().expect("no group is started without a model");
+            let (model, processor, adapters) = self.model.clone().expect("no group is started without a model");
             let sandbox = self.settings.router_command.clone().map(CompileSandbox::new);
-            let names = self.settings.http.served_model_names.clone();
             let engine = Engine::new(
                 model,
-                names,
+                adapters,
                 processor,
                 info.clone(),
                 self.replicas.clone(),

@@ -2,7 +2,7 @@
 //! The launcher has checked the flags against each other.
 
 use text_gen_control::{self as control, Failure, VERSION};
-use text_gen_proto::{SamplingDefaults, StartRequest, StartResponse, cache_group, length_scaling::Kind};
+use text_gen_proto::{ImageSupport, SamplingDefaults, StartRequest, StartResponse, cache_group, length_scaling::Kind};
 
 use crate::{
     scheduler::{CacheGroup, CacheKind, Config, LengthScaling},
@@ -15,6 +15,8 @@ const GPU_PREFILL_TOKENS: u32 = 4096;
 const MIN_BODY_BYTES: u64 = 2_000_000;
 /// Well above what a token takes even as `\u` escapes, so that a full context always fits.
 const BODY_BYTES_PER_TOKEN: u64 = 32;
+/// What a body may have besides, where the model takes images: a dozen photos from a phone, in Base64.
+const IMAGE_BODY_BYTES: u64 = 64_000_000;
 /// For the paths to windows and snapshots, whose earlier blocks are gone. They are 4 million tokens, in about 40 MB.
 const PREFIX_NODES_WITHOUT_BLOCKS: usize = 1 << 17;
 
@@ -28,6 +30,8 @@ pub struct Limits {
     /// What the cache holds if every attention layer keeps every token. With windows, one request can be longer.
     pub cache_tokens: u32,
     pub body_bytes: usize,
+    /// Unset if requests may have none.
+    pub images: Option<ImageSupport>,
     /// The most draft tokens in a row.
     pub max_drafts: u32,
     /// What the shards propose drafts with, beside the n-grams of the router.
@@ -94,7 +98,11 @@ impl Limits {
                 ),
             ));
         }
-        let body_bytes = flags.payload_limit.unwrap_or(MIN_BODY_BYTES.max(u64::from(input) * BODY_BYTES_PER_TOKEN));
+        let text_bytes = MIN_BODY_BYTES.max(u64::from(input) * BODY_BYTES_PER_TOKEN);
+        let images = shard.images.clone().filter(|_| flags.images.max_images > 0);
+        let one_image = u64::from(flags.images.max_image_bytes).div_ceil(3) * 4;
+        let image_bytes = if images.is_some() { IMAGE_BODY_BYTES.max(one_image) } else { 0 };
+        let body_bytes = flags.payload_limit.unwrap_or(text_bytes + image_bytes);
         Ok(Self {
             flags: flags.clone(),
             max_input_tokens: input,
@@ -102,6 +110,7 @@ impl Limits {
             prefill_tokens,
             cache_tokens,
             body_bytes: body_bytes as usize,
+            images,
             max_drafts: if shard.can_verify_drafts { flags.speculate } else { 0 },
             draft_source: match shard.draft_source() {
                 text_gen_proto::DraftSource::NoDraftSource => None,

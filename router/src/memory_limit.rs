@@ -37,14 +37,16 @@ pub enum Use {
     Streams,
     /// The responses that later requests may refer to.
     Store,
+    /// The embeddings of images, both those of open sequences and recent ones.
+    Images,
 }
 
 impl Use {
-    /// Its part of the usable memory. A sixth is left over for threads, buffers and the allocator.
+    /// Its part of the usable memory. Without images, a sixth is left over for threads, buffers and the allocator.
     pub fn share(self) -> usize {
         let thirty_seconds = match self {
             Self::Parsing => 8,
-            Self::Tokenizing | Self::Replies => 4,
+            Self::Tokenizing | Self::Replies | Self::Images => 4,
             Self::Bodies | Self::Prompts => 2,
             Self::Sequences | Self::Streams | Self::Store => 1,
         };
@@ -56,7 +58,7 @@ impl Use {
         match self {
             Self::Bodies | Self::Prompts | Self::Replies | Self::Store => 256 * MIB,
             Self::Streams => 128 * MIB,
-            Self::Parsing | Self::Tokenizing | Self::Sequences => usize::MAX,
+            Self::Parsing | Self::Tokenizing | Self::Sequences | Self::Images => usize::MAX,
         }
     }
 

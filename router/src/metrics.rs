@@ -43,6 +43,12 @@ pub struct Metrics {
     pub restarts: IntCounter,
     pub replays: IntCounter,
     pub blamed: IntCounter,
+    pub adapters: IntGauge,
+    pub adapter_load_duration: Histogram,
+    pub adapter_load_failures: IntCounter,
+    pub images: IntCounter,
+    pub image_encode_duration: Histogram,
+    pub image_cache_bytes: IntGauge,
 }
 
 /// Their buckets depend on the model's limits.
@@ -100,6 +106,12 @@ impl Metrics {
             restarts: counter(opts("shard_restarts", "Times that a shard group was replaced")),
             replays: counter(opts("request_replays", "Times that a request lost its shards and went on")),
             blamed: counter(opts("request_blamed", "Requests that failed for crashing the shards")),
+            adapters: gauge("lora_adapters", "Adapters that requests can name"),
+            adapter_load_duration: time("lora_load_duration", "Seconds that a replica took to load an adapter"),
+            adapter_load_failures: counter(opts("lora_load_failure", "Times that a replica could not load an adapter")),
+            images: counter(opts("image_count", "Images in the requests that were queued")),
+            image_encode_duration: time("image_encode_duration", "Seconds until a new image had its embeddings"),
+            image_cache_bytes: gauge("image_cache_bytes", "Memory that images take, both those in use and recent ones"),
         }
     }
 

@@ -36,7 +36,7 @@ pub enum ChildEvent {
     Plan(Plan),
     /// All that the check has found wrong.
     Refused(Failures),
-    Prepared(Prepared),
+    Prepared(Box<Prepared>),
     Placed(Option<String>),
     Listening(Endpoint),
     CaptureFailed,

@@ -1,5 +1,6 @@
 //! The command line. Flags and their variables have TGI's names, and each module holds the flags of one job.
 
+mod adapters;
 mod limits;
 mod model;
 mod options;
@@ -17,6 +18,7 @@ pub use shards::Shards;
 use text_gen_control::{Http, Limits, Otlp};
 
 use self::{
+    adapters::AdapterFlags,
     limits::LimitFlags,
     model::ModelFlags,
     ray::RayFlags,
@@ -29,6 +31,7 @@ use self::{
 #[derive(Debug)]
 pub struct Config {
     model: ModelFlags,
+    adapters: AdapterFlags,
     gpu: GpuFlags,
     pub shards: Shards,
     pub address: SocketAddr,
@@ -48,6 +51,8 @@ pub struct Config {
 struct Flags {
     #[command(flatten, next_help_heading = "Model")]
     model: ModelFlags,
+    #[command(flatten, next_help_heading = "LoRA adapters")]
+    adapters: AdapterFlags,
     #[command(flatten, next_help_heading = "Shards")]
     shards: Shards,
     #[command(flatten, next_help_heading = "GPUs")]
@@ -85,18 +90,22 @@ impl Config {
 
 impl Flags {
     fn resolve(self, mut warnings: Vec<String>) -> Result<Config, String> {
-        let Self { mut model, mut shards, mut gpu, ray, server, limits, recovery, report } = self;
+        let Self { mut model, mut adapters, mut shards, mut gpu, ray, server, limits, recovery, report } = self;
         warnings.extend(variables::warnings());
         model.resolve(&mut warnings)?;
         shards.resolve(ray.resolve())?;
         gpu.resolve();
         let address = server.address(&mut warnings);
+        let http = server.http(address.ip())?;
+        adapters
+            .resolve(&Vec::from_iter(http.served_model_names.iter().chain([&model.model_id]).map(String::as_str)))?;
         Ok(Config {
+            http: Http { lora_directory: adapters.lora_directory.clone(), ..http },
+            adapters,
             shards,
             model,
             gpu,
             address,
-            http: server.http(address.ip())?,
             otlp: report.otlp(),
             limits: limits::resolve(limits)?,
             owner_fd: server.owner_fd,

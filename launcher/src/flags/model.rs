@@ -13,7 +13,7 @@ pub struct ModelFlags {
     /// A model on the Hugging Face Hub, a folder, or a GGUF file. For GGUF on the Hub, add the type: owner/name:Q4_K_M
     #[arg(long, env, value_name = "MODEL", value_parser = NonEmptyStringValueParser::new())]
     #[serde(rename = "model")]
-    model_id: String,
+    pub(super) model_id: String,
     /// A branch, tag or commit of a Hub model [default: main]
     #[arg(long, env)]
     revision: Option<String>,

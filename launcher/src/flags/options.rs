@@ -5,12 +5,14 @@
 use serde::Serialize;
 use text_gen_control::Limits;
 
-use super::{Config, Shards, model::ModelFlags, shards::GpuFlags};
+use super::{Config, Shards, adapters::AdapterFlags, model::ModelFlags, shards::GpuFlags};
 
 #[derive(Serialize)]
 struct Options<'a, T> {
     #[serde(flatten)]
     model: &'a ModelFlags,
+    #[serde(flatten)]
+    adapters: &'a AdapterFlags,
     #[serde(flatten)]
     shards: &'a Shards,
     #[serde(flatten)]
@@ -26,10 +28,11 @@ struct Options<'a, T> {
 }
 
 impl Config {
-    /// The flags, and the fields of `own`, which are for one child alone.
+    /// The flags, and the fields of `own`, which are for one child alone. They come last, and so replace a flag's.
     pub fn options(&self, own: impl Serialize) -> impl Serialize {
         Options {
             model: &self.model,
+            adapters: &self.adapters,
             shards: &self.shards,
             limits: &self.limits,
             gpu: &self.gpu,

@@ -35,7 +35,8 @@ pub struct ServerFlags {
     /// Origins whose web pages may call the server, or *. May be repeated [default: none]
     #[arg(long, env, value_name = "ORIGIN,...", value_delimiter = ',', value_parser = origin)]
     cors_allow_origin: Vec<String>,
-    /// The names that /v1/models lists. Replies carry the first, and requests may give any name [default: the model]
+    /// The names that /v1/models lists. Replies carry the first. Without adapters, requests may give any name
+    /// [default: the model]
     #[arg(long, env, value_name = "NAME", num_args = 1.., value_delimiter = ',', value_parser = model_name)]
     served_model_name: Vec<String>,
     /// The memory for the responses that /v1/responses stores; 0 stores none [default: 256 MiB, or less if memory is short]
@@ -96,6 +97,7 @@ impl ServerFlags {
             health_route: variables::route("AIP_HEALTH_ROUTE")?,
             served_model_names: self.served_model_name.iter().filter(|name| seen.insert(*name)).cloned().collect(),
             response_store_bytes: self.response_store_size,
+            lora_directory: None,
         })
     }
 }

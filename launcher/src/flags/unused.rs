@@ -47,23 +47,17 @@ const IGNORED: Table = &[
     ),
 ];
 
-const REFUSED: Table = &[
-    (
-        &[option("lora-adapters", "LORA_ADAPTERS")],
-        "text-gen loads no adapters. Merge one into its model with peft, and serve the result",
-    ),
-    (
-        &[
-            switch("ngrok", "NGROK"),
-            tunnel("ngrok-authtoken"),
-            tunnel("ngrok-edge"),
-            tunnel("ngrok-domain"),
-            tunnel("ngrok-username"),
-            tunnel("ngrok-password"),
-        ],
-        "text-gen opens no tunnel. Run ngrok beside it, and set --api-key",
-    ),
-];
+const REFUSED: Table = &[(
+    &[
+        switch("ngrok", "NGROK"),
+        tunnel("ngrok-authtoken"),
+        tunnel("ngrok-edge"),
+        tunnel("ngrok-domain"),
+        tunnel("ngrok-username"),
+        tunnel("ngrok-password"),
+    ],
+    "text-gen opens no tunnel. Run ngrok beside it, and set --api-key",
+)];
 
 fn rows(table: Table) -> impl Iterator<Item = (&'static Unused, &'static str)> {
     table.iter().flat_map(|(flags, reason)| flags.iter().map(move |flag| (flag, *reason)))

@@ -35,7 +35,7 @@ pub fn write(folder: &Path) -> Model {
     let tokenizer = folder.join("tokenizer.json");
     fs::write(&tokenizer, file.to_string()).unwrap();
     fs::write(folder.join("chat_template.jinja"), TEMPLATE).unwrap();
-    Model { id: "text-gen/simulated".to_owned(), sha: None, tokenizer, tokenizer_config: None }
+    Model { id: "text-gen/simulated".to_owned(), tokenizer, ..Model::default() }
 }
 
 /// A text of so many tokens that no cache has seen.

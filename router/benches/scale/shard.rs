@@ -99,6 +99,18 @@ impl Shard for SimulatedShard {
         });
         Ok(Response::new(UnboundedReceiverStream::new(stream)))
     }
+
+    async fn check_adapter(&self, _: Request<CheckAdapterRequest>) -> Result<Response<CheckAdapterResponse>, Status> {
+        Err(Status::failed_precondition("it has no adapter slots"))
+    }
+
+    async fn load_adapter(&self, _: Request<LoadAdapterRequest>) -> Result<Response<LoadAdapterResponse>, Status> {
+        Err(Status::failed_precondition("it has no adapter slots"))
+    }
+
+    async fn encode_image(&self, _: Request<EncodeImageRequest>) -> Result<Response<EncodeImageResponse>, Status> {
+        Err(Status::failed_precondition("it has no vision tower"))
+    }
 }
 
 /// Notes the admissions, and counts the prompt tokens that the step computes.

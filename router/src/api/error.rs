@@ -87,6 +87,7 @@ impl From<Error> for ApiError {
                 (StatusCode::UNPROCESSABLE_ENTITY, Some((*field).to_owned()))
             }
             Error::Template(_) | Error::Tool(_) => (StatusCode::UNPROCESSABLE_ENTITY, None),
+            Error::UnknownModel(_) => (StatusCode::NOT_FOUND, Some("model".to_owned())),
             Error::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, None),
             Error::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, None),
             Error::Unavailable { .. } => (StatusCode::SERVICE_UNAVAILABLE, None),
@@ -96,12 +97,14 @@ impl From<Error> for ApiError {
             Error::Validation { field, .. } => Reason::new(format!("`{field}` is not valid")),
             Error::ContextLength { .. } => Reason::new("the prompt is too long"),
             Error::TooLarge { .. } | Error::Overloaded(_) | Error::Unavailable { .. } => Reason::new(error.to_string()),
+            Error::UnknownModel(_) => Reason::new("it names no model or adapter of this server"),
             Error::Template(_) => Reason::new("the chat template cannot render the messages"),
             Error::Tool(_) => Reason::new("the tools cannot be used"),
             Error::Generation(_) => Reason::new("the shards cannot generate its answer"),
         };
         let overflow = if let Error::ContextLength { overflow, .. } = error { Some(overflow) } else { None };
-        Self { status, kind: error.kind(), message: error.to_string(), field, code: None, overflow, reason }
+        let code = matches!(error, Error::UnknownModel(_)).then_some("model_not_found");
+        Self { status, kind: error.kind(), message: error.to_string(), field, code, overflow, reason }
     }
 }
 

@@ -36,13 +36,13 @@ pub struct Extensions {
     /// Only requests with the same salt share cached prefixes.
     #[schemars(length(min = 1))]
     cache_salt: Option<String>,
-    #[schemars(skip)]
+    /// The LoRA adapter that is to answer. `GET /v1/models` lists them.
     adapter_id: Option<String>,
 }
 
 impl Extensions {
     pub fn apply(self, request: &mut Request) -> Result<(), Error> {
-        Error::refuse_adapter(self.adapter_id.as_deref())?;
+        request.adapter_id = self.adapter_id;
         request.sampling.min_p = self.min_p;
         request.sampling.presence_penalty = self.presence_penalty;
         request.sampling.logit_bias = logit_bias(self.logit_bias)?;
@@ -55,6 +55,12 @@ impl Extensions {
         request.cache_salt = self.cache_salt;
         Ok(())
     }
+}
+
+/// A number may be an adapter's name too, so no value is taken for none.
+pub fn model(body: &Value) -> Option<String> {
+    let given = body.get("model").filter(|given| !given.is_null())?;
+    Some(given.as_str().map_or_else(|| given.to_string(), String::from))
 }
 
 fn logit_bias(given: Option<Value>) -> Result<Vec<(u32, f64)>, Error> {

@@ -38,6 +38,7 @@ const DIALECT: Dialect = Dialect {
     allows_empty_output: false,
     takes_model_defaults: false,
     raw_logprobs: false,
+    markdown_images: false,
 };
 const DEFAULT_TOP_P: f64 = 0.9;
 
@@ -52,6 +53,8 @@ pub struct Body {
     messages: Option<Value>,
     /// Variables for the chat template.
     chat_template_kwargs: Option<serde_json::Map<String, Value>>,
+    /// The LoRA adapter that is to answer.
+    adapter_id: Option<String>,
     /// Tokens in a prompt and its output. The lowest of the limits wins.
     max_length: Option<i64>,
     max_new_tokens: Option<i64>,
@@ -140,6 +143,7 @@ impl Body {
         });
         let preambles = preambles.collect();
         let request = Request {
+            adapter_id: self.adapter_id,
             max_new_tokens: self.max_new_tokens,
             max_length: self.max_length,
             ignore_eos: self.ignore_eos == Some(true),

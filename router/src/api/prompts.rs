@@ -17,8 +17,8 @@ impl PromptRenderer {
     pub fn render(&self, body: &str) -> Result<(String, Vec<u32>), String> {
         let body = serde_json::from_str(body).map_err(|error| error.to_string())?;
         let chat = openai::conversation(&body).map_err(|error| error.message)?;
-        let options = EncodeOptions { field: "messages", add_special_tokens: None };
-        let prompt = self.0.spans(Prompt::Chat(Box::new(chat)), options).map_err(|error| error.to_string())?;
+        let options = EncodeOptions { field: "messages", add_special_tokens: None, markdown_images: false };
+        let prompt = self.0.spans(Prompt::Chat(Box::new(chat)), &[], options).map_err(|error| error.to_string())?;
         Ok((prompt.text, prompt.spans.iter().map(|span| span.id).collect()))
     }
 }

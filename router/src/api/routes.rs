@@ -8,7 +8,9 @@ use super::{
     error::ErrorReply,
     hosted::{self, Predictions},
     mii,
-    openai::{self, ChatChunk, ChatReply, ChatRequest, CompletionReply, CompletionRequest, OpenAiError, responses},
+    openai::{
+        self, ChatChunk, ChatReply, ChatRequest, CompletionReply, CompletionRequest, OpenAiError, adapters, responses,
+    },
     openapi::{Api, Cause},
     shapes::Either,
     status, tgi, tokenize,
@@ -25,6 +27,7 @@ const ANY_POST: [Cause; 6] = [
 ];
 const INVALID: Cause = (422, "A field is wrong, or the chat template refuses. The message says which and why.");
 const OPENAI_INVALID: Cause = (400, "The body is not JSON, a field is wrong, or the chat template refuses.");
+const UNKNOWN_MODEL: Cause = (404, "The server has adapters, and `model` names neither one of them nor the model.");
 const FAILED: Cause = (424, "A shard failed the request.");
 const DONE: Option<&str> = Some("[DONE]");
 
@@ -57,6 +60,7 @@ struct Instances {
 pub fn all(has_key: bool) -> Api {
     let mut api = Api::new(has_key);
     openai_routes(&mut api);
+    adapter_routes(&mut api);
     responses_routes(&mut api);
     anthropic_routes(&mut api);
     tgi_routes(&mut api);
@@ -84,7 +88,7 @@ fn with(mut body: Value, field: &str, value: Value) -> Value {
 }
 
 fn openai_routes(api: &mut Api) {
-    api.section("OpenAI", "For the `openai` client, with any model name.");
+    api.section("OpenAI", "For the `openai` client.");
     let format = json!({"type": "json_schema", "json_schema": {"name": "place", "schema": city()}});
     let tool = json!({"type": "function", "function": {"name": "weather", "parameters": city()}});
     api.post::<ChatRequest, _>("/v1/chat/completions", openai::chat_completions, "Answer a conversation")
@@ -96,7 +100,7 @@ fn openai_routes(api: &mut Api) {
         .gives::<ChatReply>()
         .streams::<ChatChunk, OpenAiError>(DONE)
         .fails::<OpenAiError>(&ANY_POST)
-        .fails::<OpenAiError>(&[OPENAI_INVALID, FAILED]);
+        .fails::<OpenAiError>(&[OPENAI_INVALID, UNKNOWN_MODEL, FAILED]);
     api.post::<CompletionRequest, _>("/v1/completions", openai::completions, "Continue a text")
         .about("With `stream`, each token is an event that holds a Completion, and `[DONE]` comes last.")
         .example("A text", json!({"prompt": "1, 2, 3,", "max_tokens": 20, "temperature": 0}))
@@ -104,13 +108,28 @@ fn openai_routes(api: &mut Api) {
         .gives::<CompletionReply>()
         .streams::<CompletionReply, OpenAiError>(DONE)
         .fails::<OpenAiError>(&ANY_POST)
-        .fails::<OpenAiError>(&[OPENAI_INVALID, FAILED]);
-    api.get("/v1/models", openai::models::list, "List the names of the model")
+        .fails::<OpenAiError>(&[OPENAI_INVALID, UNKNOWN_MODEL, FAILED]);
+    api.get("/v1/models", openai::models::list, "List the names of the model, and its adapters")
         .gives::<openai::models::Models>()
         .fails::<OpenAiError>(&[UNAVAILABLE]);
-    api.get("/v1/models/{*model}", openai::models::one, "Show the model")
+    api.get("/v1/models/{*model}", openai::models::one, "Show the model or an adapter")
         .gives::<openai::models::Model>()
         .fails::<OpenAiError>(&[(404, "The server has another model."), UNAVAILABLE]);
+}
+
+fn adapter_routes(api: &mut Api) {
+    api.section("Adapters", "vLLM's routes for LoRA adapters. They need `--lora-directory`.");
+    let closed = (403, "The server was started without `--lora-directory`.");
+    api.post::<adapters::Load, _>("/v1/load_lora_adapter", adapters::load, "Add an adapter")
+        .about("It is checked now. Each replica loads it when a request first needs it there.")
+        .gives_text("text/plain")
+        .fails::<OpenAiError>(&ANY_POST)
+        .fails::<OpenAiError>(&[(400, "A field is wrong, or the adapter cannot be used."), closed, FAILED]);
+    api.post::<adapters::Unload, _>("/v1/unload_lora_adapter", adapters::unload, "Remove an adapter")
+        .about("Its open requests finish.")
+        .gives_text("text/plain")
+        .fails::<OpenAiError>(&ANY_POST)
+        .fails::<OpenAiError>(&[closed, (404, "There is no such adapter.")]);
 }
 
 fn responses_routes(api: &mut Api) {
@@ -128,7 +147,7 @@ fn responses_routes(api: &mut Api) {
         .gives::<responses::Snapshot>()
         .streams::<responses::StreamEvent, OpenAiError>(None)
         .fails::<OpenAiError>(&ANY_POST)
-        .fails::<OpenAiError>(&[OPENAI_INVALID, FAILED]);
+        .fails::<OpenAiError>(&[OPENAI_INVALID, UNKNOWN_MODEL, FAILED]);
     api.get("/v1/responses/{id}", responses::retrieve, "Show a stored response")
         .gives::<responses::Snapshot>()
         .fails::<OpenAiError>(&[(400, "`stream` is set."), absent]);
@@ -138,7 +157,7 @@ fn responses_routes(api: &mut Api) {
 }
 
 fn anthropic_routes(api: &mut Api) {
-    api.section("Anthropic", "For the `anthropic` client, with any model name.");
+    api.section("Anthropic", "For the `anthropic` client.");
     let tools = json!([{"name": "weather", "input_schema": city()}]);
     let causes = [OPENAI_INVALID, (401, "The key is missing or wrong.")];
     api.post::<anthropic::Body, _>("/v1/messages", anthropic::create, "Answer a conversation")
@@ -150,7 +169,7 @@ fn anthropic_routes(api: &mut Api) {
         .streams::<anthropic::StreamEvent, AnthropicError>(None)
         .fails::<AnthropicError>(&ANY_POST)
         .fails::<AnthropicError>(&causes)
-        .fails::<AnthropicError>(&[FAILED]);
+        .fails::<AnthropicError>(&[UNKNOWN_MODEL, FAILED]);
     api.post::<anthropic::CountBody, _>(
         "/v1/messages/count_tokens",
         anthropic::count_tokens,
@@ -172,14 +191,14 @@ fn tgi_routes(api: &mut Api) {
         .gives::<tgi::Reply>()
         .headers(&HEADERS)
         .fails::<ErrorReply>(&ANY_POST)
-        .fails::<ErrorReply>(&[INVALID, FAILED]);
+        .fails::<ErrorReply>(&[INVALID, UNKNOWN_MODEL, FAILED]);
     api.post::<tgi::Body, _>("/generate_stream", tgi::generate_stream, "Continue a text, token by token")
         .about("Each event holds a StreamEvent. The last has `generated_text`, or is an Error. There is no `[DONE]`.")
         .example("Greedy", prompt())
         .streams::<tgi::StreamEvent, ErrorReply>(None)
         .headers(&HEADERS[..2])
         .fails::<ErrorReply>(&ANY_POST)
-        .fails::<ErrorReply>(&[INVALID]);
+        .fails::<ErrorReply>(&[INVALID, UNKNOWN_MODEL, FAILED]);
     api.post::<tgi::Body, _>("/", tgi::root, "Continue a text, as a pipeline of transformers does")
         .about("Gives a list of one reply, or with `stream` events. `return_full_text` is on by default.")
         .example("Greedy", prompt())
@@ -188,7 +207,7 @@ fn tgi_routes(api: &mut Api) {
         .streams::<tgi::StreamEvent, ErrorReply>(None)
         .headers(&HEADERS)
         .fails::<ErrorReply>(&ANY_POST)
-        .fails::<ErrorReply>(&[INVALID, FAILED]);
+        .fails::<ErrorReply>(&[INVALID, UNKNOWN_MODEL, FAILED]);
     api.post::<tokenize::Body, _>("/tokenize", tokenize::text, "Show a text's tokens")
         .example("A text", json!({"inputs": "Voilà a cat"}))
         .gives::<Vec<tokenize::Token>>()
@@ -210,13 +229,13 @@ fn hosted_routes(api: &mut Api) {
         .gives::<InvocationReply>()
         .streams::<InvocationEvent, InvocationError>(DONE)
         .fails::<InvocationError>(&ANY_POST)
-        .fails::<InvocationError>(&[OPENAI_INVALID, INVALID, FAILED]);
+        .fails::<InvocationError>(&[OPENAI_INVALID, INVALID, UNKNOWN_MODEL, FAILED]);
     api.post::<Instances, _>("/vertex", hosted::vertex, "Answer several requests with a text each")
         .about("Also served at the path in `AIP_PREDICT_ROUTE`.")
         .example("A text and a question", json!({"instances": [prompt(), chat()]}))
         .gives::<Predictions>()
         .fails::<ErrorReply>(&ANY_POST)
-        .fails::<ErrorReply>(&[INVALID, FAILED]);
+        .fails::<ErrorReply>(&[INVALID, UNKNOWN_MODEL, FAILED]);
 }
 
 fn mii_routes(api: &mut Api) {

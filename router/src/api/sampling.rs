@@ -4,7 +4,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{ApiError, body::fields, extensions::Extensions};
+use super::{
+    ApiError,
+    body::fields,
+    extensions::{self, Extensions},
+};
 use crate::engine::{Request, Sampling};
 
 #[derive(Deserialize, JsonSchema)]
@@ -45,7 +49,7 @@ enum Seed {
     Signed(i64),
 }
 
-/// Sets the request's sampling from these fields, and applies the extensions.
+/// Sets the request's sampling from these fields, and applies `model` and the extensions.
 pub fn apply(body: &Value, request: &mut Request) -> Result<(), ApiError> {
     let given: SamplingFields = fields(body)?;
     let is_greedy = given.top_p == Some(0.0) || given.do_sample == Some(false);
@@ -64,5 +68,6 @@ pub fn apply(body: &Value, request: &mut Request) -> Result<(), ApiError> {
         }),
         ..Sampling::default()
     };
+    request.model = extensions::model(body);
     Ok(fields::<Extensions>(body)?.apply(request)?)
 }

@@ -74,7 +74,7 @@ pub struct Message {
     tool_call_id: Option<String>,
 }
 
-/// Parts are joined. Only text is supported.
+/// Texts are joined. Images need a model that takes them.
 #[derive(JsonSchema)]
 #[serde(untagged)]
 #[schemars(inline)]
@@ -88,6 +88,14 @@ enum Content {
 #[schemars(inline)]
 enum Part {
     Text { text: String },
+    ImageUrl { image_url: Either<ImageUrl, String> },
+}
+
+#[derive(JsonSchema)]
+#[schemars(inline)]
+struct ImageUrl {
+    /// A `data:` URL, or a public `https` one.
+    url: String,
 }
 
 #[derive(JsonSchema)]

@@ -36,6 +36,12 @@ pub struct Info {
     model_device_type: Option<String>,
     /// Whether the model has a chat template that compiles. TGI has no such field.
     supports_chat: bool,
+    /// Images in one request; 0 if the model takes none. TGI has no such field, nor the next two.
+    max_images: u32,
+    /// The size of an image's file.
+    max_image_bytes: u32,
+    /// The LoRA adapters that requests can name.
+    adapters: Vec<String>,
     /// The tokens that end a generation. TGI has no such field.
     eos_token_ids: Vec<u32>,
     /// Queued and running sequences together.
@@ -107,6 +113,9 @@ pub async fn info(State(server): State<Arc<ServerState>>) -> Result<Json<Info>, 
         model_dtype: shard.dtype.clone(),
         model_device_type: shard.device.split(':').next().map(String::from),
         supports_chat: engine.supports_chat(),
+        max_images: limits.images.as_ref().map_or(0, |_| limits.flags.images.max_images),
+        max_image_bytes: limits.flags.images.max_image_bytes,
+        adapters: engine.adapters.named().iter().map(|adapter| adapter.files.name.clone()).collect(),
         eos_token_ids: shard.eos_token_ids.clone(),
         max_concurrent_requests: limits.flags.max_concurrent_requests,
         max_best_of: tgi::DIALECT.max_num_samples(limits),

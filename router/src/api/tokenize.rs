@@ -53,7 +53,7 @@ pub struct ChatReply {
 
 pub async fn text(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
     let Body { inputs, add_special_tokens } = read_json(http, &server, |body| fields(&body)).await?;
-    let options = EncodeOptions { field: "inputs", add_special_tokens };
+    let options = EncodeOptions { field: "inputs", add_special_tokens, markdown_images: true };
     let (Tokenized { text, spans }, reservation) = server.engine()?.tokenize(Prompt::Text(inputs), options).await?;
     Ok(replies::json(reservation, || tokens(text, spans)))
 }
@@ -61,7 +61,7 @@ pub async fn text(State(server): State<Arc<ServerState>>, http: Request) -> Resu
 pub async fn chat(State(server): State<Arc<ServerState>>, http: Request) -> Result<Response, ApiError> {
     let translate = |body| Ok((Prompt::Chat(Box::new(openai::conversation(&body)?)), fields(&body)?));
     let (prompt, ChatOptions { add_special_tokens }) = read_json(http, &server, translate).await?;
-    let options = EncodeOptions { field: "messages", add_special_tokens };
+    let options = EncodeOptions { field: "messages", add_special_tokens, markdown_images: false };
     let (Tokenized { text, spans }, reservation) = server.engine()?.tokenize(prompt, options).await?;
     Ok(replies::json(reservation, || ChatReply {
         tokenize_response: tokens(text.clone(), spans),

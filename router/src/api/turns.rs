@@ -1,23 +1,26 @@
 //! Builds messages for the APIs that list an assistant's thinking, words and calls one by one.
 
-use crate::chat::{Content, Message, Role, ToolCall};
+use std::mem;
+
+use crate::chat::{Content, Message, NOT_TEXT, Piece, Role, ToolCall};
 
 /// Goes between the texts that make up one message.
 pub const GAP: &str = "\n\n";
-/// The model has asked for it, so the model is told. A refusal would fail every later turn too.
-const NOT_TEXT: &str = "[Left out: an image or a file. Only text can be shown here.]";
 
 /// What the assistant says without a break becomes one message, as its template would have written it.
 #[derive(Default)]
 pub struct Turns(pub Vec<Message>);
 
 impl Turns {
-    pub fn say(&mut self, role: Role, text: &str) {
-        match role {
-            Role::Assistant if text.is_empty() => {}
-            Role::Assistant => self.assistant().append(GAP, text),
-            role => self.0.push(Message::new(role, text)),
+    /// The error continues a sentence that names a part.
+    pub fn say(&mut self, role: Role, pieces: Vec<Piece>) -> Result<(), String> {
+        match (role, content(pieces)) {
+            (Role::Assistant, Content::Text(text)) if text.is_empty() => {}
+            (Role::Assistant, Content::Text(text)) => self.assistant().append(GAP, &text),
+            (Role::Assistant, _) => return Err("is an image, which the assistant cannot have sent".to_owned()),
+            (role, content) => self.0.push(Message { content, ..Message::new(role, "") }),
         }
+        Ok(())
     }
 
     pub fn think(&mut self, text: &str) {
@@ -31,8 +34,9 @@ impl Turns {
         self.assistant().tool_calls.push(call);
     }
 
-    pub fn result(&mut self, call_id: Option<String>, text: String) {
-        self.0.push(Message { tool_call_id: call_id.map(Into::into), ..Message::new(Role::Tool, text) });
+    pub fn result(&mut self, call_id: Option<String>, pieces: Vec<Piece>) {
+        let (tool_call_id, content) = (call_id.map(Into::into), content(pieces));
+        self.0.push(Message { tool_call_id, content, ..Message::new(Role::Tool, "") });
     }
 
     pub fn finish(mut self) -> Vec<Message> {
@@ -52,12 +56,23 @@ impl Turns {
     }
 }
 
-/// The text of a tool's result, some of whose parts may be no text.
-pub fn result_text(parts: impl Iterator<Item = Option<String>>) -> String {
-    parts.map(|part| part.unwrap_or_else(|| NOT_TEXT.to_owned())).collect::<Vec<_>>().join(GAP)
+/// Texts that follow each other become one.
+fn content(pieces: Vec<Piece>) -> Content {
+    let mut joined = Vec::new();
+    for piece in pieces {
+        match (joined.last_mut(), piece) {
+            (Some(Piece::Text(text)), Piece::Text(more)) => text.extend([GAP, &more]),
+            (_, piece) => joined.push(piece),
+        }
+    }
+    match &mut joined[..] {
+        [] => Content::Text(String::new()),
+        [Piece::Text(text)] => Content::Text(mem::take(text)),
+        _ => Content::Parts(joined),
+    }
 }
 
-/// Continues a sentence that names the part.
-pub fn not_text(kind: &str) -> String {
-    format!("has the type `{kind}`, which is not supported. Send only text")
+/// For a part of a tool's result, which may be a file that no model can be shown.
+pub fn or_note(piece: Option<Piece>) -> Piece {
+    piece.unwrap_or_else(|| Piece::Text(NOT_TEXT.to_owned()))
 }

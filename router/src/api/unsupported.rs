@@ -32,15 +32,13 @@ const SYNONYMS: &[Row] = &[
          regex ebnf structural_tag",
         &[r#"{"type":"text"}"#],
     ),
+    ("adapter_id lora lora_path lora_request", &[]),
     ("tools functions", &[]),
     ("tool_choice function_call", &[r#""none""#, r#""auto""#]),
 ];
 const OTHERS: &[Row] = &[
     ("chat_template suffix input_prefix input_suffix prefix system system_prompt negative_prompt prompt_embeds", &[]),
-    (
-        "lora lora_path lora_request logprob_token_ids images image_data audio web_search_options reasoning_budget_message",
-        &[],
-    ),
+    ("logprob_token_ids images image_data audio web_search_options reasoning_budget_message", &[]),
     ("modalities", &[r#"["text"]"#]),
     ("truncation_side", &[r#""left""#]),
     ("include_reasoning", &["true"]),

@@ -1,10 +1,10 @@
 //! Escapes the control tokens in a conversation, so that only the template can begin or end a turn.
 
-use std::{mem, slice};
+use std::mem;
 
 use serde_json::Value;
 
-use super::{Content, Conversation, JsonObject, Message, Role, Template, ToolCall, answer::OutputFormat};
+use super::{Content, Conversation, ImageSpelling, JsonObject, Message, Piece, Rendered, Role, Template, ToolCall};
 use crate::text::{ControlTokens, EscapeScope, unescape};
 
 /// Escapes a text, but for the control tokens given.
@@ -16,17 +16,18 @@ impl Template {
         &self,
         chat: Conversation,
         control: &ControlTokens,
-    ) -> Result<(String, OutputFormat), String> {
+        images: Option<&ImageSpelling>,
+    ) -> Result<Rendered, String> {
         let markers = self.markers();
         let exact = chat.clone().escaped(control, &markers, EscapeScope::Spellings);
         let safe = chat.escaped(control, &markers, EscapeScope::Brackets);
         if exact == safe {
-            return self.render(safe);
+            return self.render(safe, images);
         }
         // Marks change what a template writes if it measures or slices a text. Then fewer are used, if that is safe.
-        let (exact, safe) = (self.render(exact)?, self.render(safe)?);
-        let is_forged = control.count(&exact.0) > control.count(&safe.0);
-        Ok(if is_forged || unescape(&exact.0).0 == unescape(&safe.0).0 { safe } else { exact })
+        let (exact, safe) = (self.render(exact, images)?, self.render(safe, images)?);
+        let is_forged = control.count(&exact.text) > control.count(&safe.text);
+        Ok(if is_forged || unescape(&exact.text).0 == unescape(&safe.text).0 { safe } else { exact })
     }
 }
 
@@ -53,12 +54,18 @@ fn escape_message(message: &mut Message, markers: &[&str], escape: Escape) {
     let Message { role, content, reasoning, tool_calls, tool_call_id, extra } = message;
     // The model writes the tags of thinking and of calls itself, and a system prompt may teach them.
     let may_tag = matches!(role, Role::Assistant | Role::System | Role::Developer);
-    let texts = match content {
-        Content::Null => &mut [],
-        Content::Text(text) => slice::from_mut(text),
-        Content::Parts(parts) => &mut parts[..],
-    };
-    texts.iter_mut().for_each(|text| escape(text, if may_tag { markers } else { &[] }));
+    let kept = if may_tag { markers } else { &[] };
+    match content {
+        Content::Null => {}
+        Content::Text(text) => escape(text, kept),
+        Content::Parts(parts) => {
+            for part in parts {
+                if let Piece::Text(text) = part {
+                    escape(text, kept);
+                }
+            }
+        }
+    }
     reasoning.iter_mut().for_each(|text| escape(text, &[]));
     if let Role::Other(name) = role
         && !is_word(name)

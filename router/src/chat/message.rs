@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use super::JsonObject;
+use super::{JsonObject, images};
 use crate::json_size::{self, ALLOCATION};
 
 /// Templates and clients have several names for the assistant's earlier thinking.
@@ -40,8 +40,33 @@ pub struct Message {
 pub enum Content {
     Null,
     Text(String),
-    /// Texts, which are joined unless the template takes parts.
-    Parts(Vec<String>),
+    /// They are joined unless the template takes parts.
+    Parts(Vec<Piece>),
+}
+
+/// A part of a message's content.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Piece {
+    Text(String),
+    /// Its URL, as the client gave it.
+    Image(String),
+    /// Takes an image's place before a prompt is rendered. It has the image's index.
+    Placeholder(usize),
+}
+
+impl Piece {
+    pub fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Text(text) => text.into(),
+            Self::Image(_) => "".into(),
+            Self::Placeholder(index) => images::marker(*index).into(),
+        }
+    }
+
+    /// About how many bytes it holds.
+    pub fn size(&self) -> usize {
+        if let Self::Text(text) | Self::Image(text) = self { text.len() } else { 0 }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -90,7 +115,7 @@ impl Message {
         match &self.content {
             Content::Null => "".into(),
             Content::Text(text) => text.into(),
-            Content::Parts(parts) => parts.concat().into(),
+            Content::Parts(parts) => parts.iter().map(Piece::text).collect::<String>().into(),
         }
     }
 
@@ -112,7 +137,11 @@ impl Message {
             let texts = call.name.len() + call.arguments_text.as_ref().map_or(0, String::len);
             size_of::<ToolCall>() + texts + values(&[call.id.as_ref(), Some(&call.arguments)]) + extras
         });
-        let texts = self.role.name().len() + self.text().len() + self.reasoning.as_ref().map_or(0, String::len);
+        let content = match &self.content {
+            Content::Parts(parts) => parts.iter().map(Piece::size).sum(),
+            _ => self.text().len(),
+        };
+        let texts = self.role.name().len() + content + self.reasoning.as_ref().map_or(0, String::len);
         let extras = values(&[self.tool_call_id.as_ref()]) + json_size::of_object(&self.extra);
         size_of::<Self>() + ALLOCATION + texts + extras + calls.sum::<usize>()
     }
@@ -148,7 +177,13 @@ impl From<Content> for Value {
         match content {
             Content::Null => Self::Null,
             Content::Text(text) => text.into(),
-            Content::Parts(parts) => parts.into_iter().map(|text| json!({"type": "text", "text": text})).collect(),
+            Content::Parts(parts) => {
+                let part = |part| match part {
+                    Piece::Text(text) => json!({"type": "text", "text": text}),
+                    Piece::Image(_) | Piece::Placeholder(_) => json!({"type": "image"}),
+                };
+                parts.into_iter().map(part).collect()
+            }
         }
     }
 }

@@ -7,6 +7,7 @@ mod escape;
 mod files;
 pub mod format;
 mod history;
+mod images;
 mod json;
 mod message;
 mod python;
@@ -19,9 +20,10 @@ pub use conversation::{Conversation, Effort, Ending, Reasoning, ToolConfig};
 use effort::Efforts;
 pub use files::eos_tokens;
 use format::Format;
-use history::History;
 pub use history::call_id;
-pub use message::{Content, Message, REASONING_NAMES, Role, ToolCall};
+use history::{Chat, History};
+pub use images::{ImageSpelling, NOT_TEXT, take_images};
+pub use message::{Content, Message, Piece, REASONING_NAMES, Role, ToolCall};
 use serde_json::{Map, Value};
 pub use template::Compiled;
 
@@ -34,6 +36,15 @@ pub struct Template {
     for_tools: Option<Result<Probed, String>>,
     /// What the model writes without tools, and with them.
     formats: [Arc<Format>; 2],
+}
+
+pub struct Rendered {
+    /// The prompt, with all the special tokens that it needs.
+    pub text: String,
+    /// The shape of its answer.
+    pub format: OutputFormat,
+    /// For each placeholder in the text, the index of its image.
+    pub images: Vec<usize>,
 }
 
 /// A template, and what probing it has shown.
@@ -107,8 +118,8 @@ impl Template {
         self.default.as_ref().ok()?.template.writes("bos_token")
     }
 
-    /// The prompt, with all the special tokens that it needs, and the shape of its answer. Slow on a long chat.
-    fn render(&self, chat: Conversation) -> Result<(String, OutputFormat), String> {
+    /// `spelling` is set if the chat has images. Slow on a long chat.
+    fn render(&self, chat: Conversation, spelling: Option<&ImageSpelling>) -> Result<Rendered, String> {
         let Conversation { mut messages, ending, mut variables, tool_config, reasoning } = chat;
         let probed = self.for_tools.as_ref().filter(|_| tool_config.is_some()).unwrap_or(&self.default).as_ref()?;
         let Probed { template, format, history, efforts } = probed;
@@ -127,8 +138,12 @@ impl Template {
         };
         let (listed, tools) = tool_config.map(with_prompt).unzip();
         let begun = messages.last().filter(|_| ending == Ending::Open).map(Message::text);
-        let prompt = history.render(template, format, &messages, listed.as_deref(), &variables, ending)?;
-        let output = OutputFormat::new(format, &prompt, begun.as_deref().unwrap_or_default(), tools, reasoning.budget);
-        Ok((prompt, output))
+        let chat = Chat { messages: &messages, tools: listed.as_deref(), variables: &variables, ending, images: None };
+        let (text, images) = match spelling {
+            None => (history.render(template, format, chat)?, Vec::new()),
+            Some(spelling) => history.render_with_images(template, format, chat, spelling)?,
+        };
+        let format = OutputFormat::new(format, &text, begun.as_deref().unwrap_or_default(), tools, reasoning.budget);
+        Ok(Rendered { text, format, images })
     }
 }

@@ -67,7 +67,7 @@ impl Compiled {
     /// With `is_open`, the text ends where the content of the last message does.
     pub fn render(&self, mut messages: Vec<Json>, variables: JsonObject, is_open: bool) -> Result<String, String> {
         let last = messages.last_mut().filter(|_| is_open).map(|last| {
-            match last["content"].as_array().and_then(|parts| parts.len().checked_sub(1)) {
+            match last["content"].as_array().and_then(|parts| parts.iter().rposition(|part| part["type"] == "text")) {
                 Some(part) => &mut last["content"][part]["text"],
                 None => &mut last["content"],
             }

@@ -13,6 +13,8 @@ pub enum Error {
          Send less at once, or give the server more memory"
     )]
     TooLarge { needs: usize, limit: usize },
+    #[error("Input validation error: there is no model or adapter {0:?}. GET /v1/models lists them")]
+    UnknownModel(String),
     #[error("Template error: {0}")]
     Template(String),
     #[error("Tool error: {0}")]
@@ -59,16 +61,12 @@ impl Error {
         }
     }
 
-    pub fn refuse_adapter(id: Option<&str>) -> Result<(), Self> {
-        let Some(id) = id else { return Ok(()) };
-        let id: String = id.chars().take(100).collect();
-        Err(Self::invalid("adapter_id", format!("is not supported, so there is no adapter {id:?}. Leave it out")))
-    }
-
     /// TGI's `error_type`, by which its clients choose an exception.
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::Validation { .. } | Self::ContextLength { .. } | Self::TooLarge { .. } => "validation",
+            Self::Validation { .. } | Self::ContextLength { .. } | Self::TooLarge { .. } | Self::UnknownModel(_) => {
+                "validation"
+            }
             Self::Template(_) => "template_error",
             Self::Tool(_) => "tool_error",
             Self::Overloaded(_) => "overloaded",

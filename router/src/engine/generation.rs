@@ -56,6 +56,7 @@ impl Output {
 /// A request that has been checked and queued.
 pub(super) struct Accepted {
     pub request_id: RequestId,
+    pub model: Arc<str>,
     pub prompt_length: usize,
     pub was_truncated: bool,
     /// The shards always sample a token. Where none was asked for, it is dropped.
@@ -131,6 +132,11 @@ impl Generation {
                 grown.map_err(|error| self.fail(error))?;
             }
         }
+    }
+
+    /// The name of the model or the adapter that answers.
+    pub fn model(&self) -> &str {
+        &self.accepted.model
     }
 
     pub fn prompt_length(&self) -> usize {

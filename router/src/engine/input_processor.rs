@@ -1,11 +1,21 @@
 //! Turns prompts into tokens. All of it is slow on a long text, and runs off the I/O threads.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
-use super::{Error, Prompt, check_fits, memory::MAX_REQUEST_BYTES};
+use text_gen_proto::ImageSupport;
+
+use super::{
+    Error, Prompt, check_fits,
+    images::{Expansion, ImageTokens, Placement},
+    memory::MAX_REQUEST_BYTES,
+};
 use crate::{
-    chat::{Template, answer::OutputFormat, eos_tokens},
+    chat::{Rendered, Template, answer::OutputFormat, eos_tokens},
     memory_limit::Use,
+    shards::span_of,
     text::{self, ControlTokens, Input, Span, Tokenizer, encoding_bytes},
 };
 
@@ -22,6 +32,8 @@ pub struct InputProcessor {
     control: ControlTokens,
     /// The BOS that the chat template writes.
     chat_bos: Option<u32>,
+    /// Set once the shards have said that the model takes images.
+    images: OnceLock<Result<ImageTokens, String>>,
 }
 
 /// How to read the prompts of one request.
@@ -31,6 +43,27 @@ pub struct EncodeOptions {
     pub field: &'static str,
     /// Unset: only to a plain text, since a template writes its own.
     pub add_special_tokens: Option<bool>,
+    /// As in `Dialect`.
+    pub markdown_images: bool,
+}
+
+/// A prompt as the scheduler gets it.
+pub(super) struct Encoded {
+    pub ids: Vec<u32>,
+    /// In the order of their positions.
+    pub images: Vec<Placement>,
+    pub was_truncated: bool,
+}
+
+/// A prompt that is ready for the tokenizer.
+struct Written<'a> {
+    text: String,
+    /// Set if these were escaped in the text.
+    escaped: Option<&'a ControlTokens>,
+    /// The shape of a chat's answer.
+    format: Option<OutputFormat>,
+    /// The indices of its images, in the order in which it has them.
+    images: Vec<usize>,
 }
 
 /// A text as the model would get it.
@@ -52,51 +85,79 @@ impl InputProcessor {
         let control = ControlTokens::new(control.into_iter().map(|(name, _)| name.to_owned()).collect(), &tags)?;
         let chat_bos = template.bos_token().and_then(|name| tokenizer.special_id(name));
         let end_ids = eos_tokens(folder, tokenizer_config).iter().filter_map(|name| tokenizer.id(name)).collect();
-        Ok(Self { tokenizer, template, end_ids, control, chat_bos })
+        Ok(Self { tokenizer, template, end_ids, control, chat_bos, images: OnceLock::new() })
+    }
+
+    pub(super) fn learn_images(&self, support: &ImageSupport) {
+        self.images
+            .get_or_init(|| ImageTokens::new(support, &self.tokenizer, &self.control).map_err(|why| why.to_string()));
     }
 
     /// The tokens, and for a chat the shape of its answer. A text with far more than `most` is read only in part.
     pub(super) fn ids(
         &self,
         prompt: Prompt,
+        expansions: &[Arc<Expansion>],
         options: EncodeOptions,
         most: Option<usize>,
-    ) -> Result<(Vec<u32>, Option<OutputFormat>), Error> {
+    ) -> Result<(Encoded, Option<OutputFormat>), Error> {
         if let Prompt::Tokens(ids) = prompt {
-            return Ok((ids, None));
+            return Ok((Encoded { ids, images: Vec::new(), was_truncated: false }, None));
         }
-        let (text, format) = self.text(prompt, options.field)?;
+        let written = self.write(prompt, expansions, options.field)?;
         let most = most.unwrap_or(usize::MAX);
         let enough = most.saturating_mul(2);
-        check_fits(Use::Tokenizing, encoding_bytes(text.len(), enough))?;
-        let ids = self.tokenizer.ids(self.input(&text, format.is_some(), options), enough);
+        check_fits(Use::Tokenizing, encoding_bytes(written.text.len(), enough))?;
+        let ids = self.tokenizer.ids(written.input(options), enough);
         let too_long = || {
             let problem = format!("must have at most {most} tokens. Given: more than {enough}");
             Error::context_length(options.field, problem, enough, most)
         };
-        Ok((ids.map_err(|error| untokenizable(options.field, error))?.ok_or_else(too_long)?, format))
+        let ids = ids.map_err(|error| untokenizable(options.field, error))?.ok_or_else(too_long)?;
+        let mut images = Vec::new();
+        if !expansions.is_empty() {
+            let rows = written.images.iter().map(|&index| (index, expansions[index].rows));
+            let problem = "has an image, and the tokenizer does not give it the tokens that the model's processor does";
+            images =
+                self.image_tokens(options.field)?.place(&ids, rows).ok_or(Error::invalid(options.field, problem))?;
+        }
+        Ok((Encoded { ids, images, was_truncated: false }, written.format))
     }
 
-    /// Drops the earliest tokens until `keep` are left. A model needs its BOS, so that stays.
-    pub(super) fn truncate(&self, ids: &mut Vec<u32>, keep: usize) {
+    /// Drops the earliest tokens until `keep` are left. A model needs its BOS, so that stays. An image that would be
+    /// cut is dropped whole.
+    pub(super) fn truncate(&self, Encoded { ids, images, was_truncated }: &mut Encoded, keep: usize) {
+        if ids.len() <= keep {
+            return;
+        }
         let openings = [&self.tokenizer.affixes.before[..], self.chat_bos.as_slice()];
         let kept = openings.iter().filter(|opening| ids.starts_with(opening)).map(|opening| opening.len()).max();
-        let (kept, excess) = (kept.unwrap_or(0).min(keep), ids.len().saturating_sub(keep));
-        ids.drain(kept..kept + excess);
+        let kept = kept.unwrap_or(0).min(keep);
+        let least = kept + ids.len() - keep;
+        let dropped = images.drain(..images.partition_point(|image| image.positions[0] < least));
+        let end = dropped.map(|image| span_of(&image.positions).end).fold(least, usize::max);
+        images.iter_mut().flat_map(|image| &mut image.positions).for_each(|position| *position -= end - kept);
+        ids.drain(kept..end);
         ids.shrink_to_fit();
+        *was_truncated = true;
     }
 
-    pub fn spans(&self, prompt: Prompt, options: EncodeOptions) -> Result<Tokenized, Error> {
-        let (text, format) = self.text(prompt, options.field)?;
-        check_fits(Use::Tokenizing, encoding_bytes(text.len(), MAX_SHOWN_TOKENS))?;
-        let spans = self.tokenizer.spans(self.input(&text, format.is_some(), options), MAX_SHOWN_TOKENS);
+    pub fn spans(
+        &self,
+        prompt: Prompt,
+        expansions: &[Arc<Expansion>],
+        options: EncodeOptions,
+    ) -> Result<Tokenized, Error> {
+        let written = self.write(prompt, expansions, options.field)?;
+        check_fits(Use::Tokenizing, encoding_bytes(written.text.len(), MAX_SHOWN_TOKENS))?;
+        let spans = self.tokenizer.spans(written.input(options), MAX_SHOWN_TOKENS);
         let too_long =
             || Error::invalid(options.field, format!("must have at most {MAX_SHOWN_TOKENS} tokens. Send it in parts"));
         let mut spans = spans.map_err(|error| untokenizable(options.field, error))?.ok_or_else(too_long)?;
-        if format.is_none() {
-            return Ok(Tokenized { text, spans });
+        if written.escaped.is_none() {
+            return Ok(Tokenized { text: written.text, spans });
         }
-        let (text, moved) = text::unescape(&text);
+        let (text, moved) = text::unescape(&written.text);
         spans.iter_mut().for_each(|span| (span.start, span.end) = (moved(span.start), moved(span.end)));
         Ok(Tokenized { text, spans })
     }
@@ -111,22 +172,41 @@ impl InputProcessor {
         Ok(spellings)
     }
 
-    /// A chat's text is escaped, and comes with a shape.
-    fn text(&self, prompt: Prompt, field: &'static str) -> Result<(String, Option<OutputFormat>), Error> {
-        match prompt {
-            Prompt::Text(text) => Ok((text, None)),
-            Prompt::Chat(conversation) => {
-                check_fits(Use::Tokenizing, CHAT_COPIES * conversation.size())?;
-                let rendered = self.template.render_escaped(*conversation, &self.control);
-                rendered.map(|(text, format)| (text, Some(format))).map_err(Error::Template)
+    /// `expansions` has one for each of the prompt's images.
+    fn write(&self, prompt: Prompt, expansions: &[Arc<Expansion>], field: &'static str) -> Result<Written<'_>, Error> {
+        let tokens = (!expansions.is_empty()).then(|| self.image_tokens(field)).transpose()?;
+        let mut written = match (prompt, tokens) {
+            (Prompt::Text(text), _) => Written { text, escaped: None, format: None, images: Vec::new() },
+            (Prompt::Pieces(pieces), Some(tokens)) => {
+                let (text, images) = tokens.join(pieces);
+                Written { text, escaped: Some(&tokens.in_text), format: None, images }
             }
-            Prompt::Tokens(_) => Err(Error::invalid(field, "must be text")),
+            (Prompt::Chat(chat), _) => {
+                check_fits(Use::Tokenizing, CHAT_COPIES * chat.size())?;
+                let known = self.images.get().and_then(|tokens| tokens.as_ref().ok());
+                let control = known.map_or(&self.control, |tokens| &tokens.in_chat);
+                let rendered = self.template.render_escaped(*chat, control, tokens.map(|tokens| &tokens.spelling));
+                let Rendered { text, format, images } = rendered.map_err(Error::Template)?;
+                Written { text, escaped: Some(control), format: Some(format), images }
+            }
+            _ => return Err(Error::invalid(field, "must be text")),
+        };
+        if let Some(tokens) = tokens {
+            written.text = tokens.expand(&written.text, written.images.iter().map(|&index| &*expansions[index]));
         }
+        Ok(written)
     }
 
-    fn input<'a>(&'a self, text: &'a str, is_chat: bool, options: EncodeOptions) -> Input<'a> {
-        let add_special_tokens = options.add_special_tokens.unwrap_or(!is_chat);
-        Input { text, escaped: is_chat.then_some(&self.control), add_special_tokens }
+    fn image_tokens(&self, field: &'static str) -> Result<&ImageTokens, Error> {
+        let tokens = self.images.get().expect("images are read only for a model that takes them");
+        tokens.as_ref().map_err(|why| Error::invalid(field, format!("has an image, and {why}")))
+    }
+}
+
+impl Written<'_> {
+    fn input(&self, options: EncodeOptions) -> Input<'_> {
+        let add_special_tokens = options.add_special_tokens.unwrap_or(self.format.is_none());
+        Input { text: &self.text, escaped: self.escaped, add_special_tokens }
     }
 }
 

@@ -1,10 +1,12 @@
 //! What lies between the APIs and the shards: one kind of request goes in, and one stream of tokens comes out.
 
+mod adapters;
 mod admission;
 mod checks;
 mod detokenizer;
 mod error;
 mod generation;
+mod images;
 mod input_processor;
 mod memory;
 mod pool;
@@ -20,11 +22,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use adapters::Adapters;
 use admission::{AdmissionControl, Permit};
 pub use detokenizer::FinishReason;
 pub use error::{Error, Overflow};
 use futures_util::future::try_join_all;
 pub use generation::{Generation, Output, Usage};
+use images::Images;
 pub use input_processor::{EncodeOptions, InputProcessor, Tokenized};
 pub use memory::{Budget, Reservation, check_fits};
 use pool::Pool;
@@ -49,11 +53,11 @@ const GRAMMAR_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Engine {
     pub model: Model,
-    /// What clients call the model. There is at least one, and replies carry the first.
-    pub names: Vec<String>,
+    pub adapters: Arc<Adapters>,
     pub info: Arc<ReplicaInfo>,
     replicas: ReplicaSet,
     processor: Arc<InputProcessor>,
+    images: Images,
     pool: Pool,
     compiler: Arc<Compiler>,
     /// One for each open sequence, from before it is tokenized.
@@ -68,7 +72,7 @@ pub struct Engine {
 impl Engine {
     pub fn new(
         model: Model,
-        served_names: Vec<String>,
+        adapters: Arc<Adapters>,
         processor: Arc<InputProcessor>,
         info: Arc<ReplicaInfo>,
         replicas: ReplicaSet,
@@ -79,6 +83,7 @@ impl Engine {
         METRICS.cache_tokens.set(info.limits.cache_tokens.into());
         let lengths = METRICS.lengths(&info.limits);
         let pool = Pool::new(info.limits.flags.validation_workers);
+        info.limits.images.iter().for_each(|support| processor.learn_images(support));
         let markers = processor.template.format_tokens();
         let compiler =
             Arc::new(Compiler::new(processor.tokenizer.clone(), &info.shard.eos_token_ids, &markers, sandbox));
@@ -88,7 +93,8 @@ impl Engine {
             sequence_memory: Budget::new(Use::Sequences, "sequences"),
             reply_memory: Budget::new(Use::Replies, "replies"),
             next_id: AtomicU64::new(0),
-            names: if served_names.is_empty() { vec![model.id.clone()] } else { served_names },
+            images: Images::new(&info.limits),
+            adapters,
             model,
             info,
             replicas,
@@ -115,13 +121,14 @@ impl Engine {
         let (arrived, limits) = (Instant::now(), &self.info.limits);
         let check = |request: Request| {
             let sequences = request.prompts.len() * request.check_num_samples(limits)?;
-            Ok((request.check(limits, self.info.shard.vocab_size)?, sequences, request))
+            let choice = self.adapters.choose(request.model.as_deref(), request.adapter_id.as_deref())?;
+            Ok(((request.check(limits, self.info.shard.vocab_size)?, choice), sequences, request))
         };
         let checked: Vec<_> = requests.into_iter().map(check).collect::<Result<_, Error>>()?;
         let mut permits = self.admission.take(checked.iter().map(|(_, sequences, _)| sequences).sum()).await?;
         let reservation = self.reply_memory.reserve(0)?;
-        let submitted = checked.into_iter().map(|(sampling, sequences, request)| {
-            self.submit(request, sampling, permits.split_off(permits.len() - sequences), &reservation, arrived)
+        let submitted = checked.into_iter().map(|((sampling, choice), sequences, request)| {
+            self.submit(request, sampling, choice, permits.split_off(permits.len() - sequences), &reservation, arrived)
         });
         try_join_all(submitted).await
     }
@@ -129,14 +136,22 @@ impl Engine {
     /// The tokens of a text or a chat, even one that is too long for the model.
     pub async fn tokenize(
         &self,
-        prompt: Prompt,
+        mut prompt: Prompt,
         options: EncodeOptions,
     ) -> Result<(Tokenized, Arc<Reservation>), Error> {
-        let (bytes, permit) = (prompt.size(), self.admission.take(1).await?);
-        let (read, _) =
-            self.on_pool(permit, bytes, options.field, move |processor| processor.spans(prompt, options)).await?;
+        let permit = self.admission.take(1).await?;
+        let images = self.read_images(&mut prompt, options, None).await?;
+        let (bytes, expansions) = (prompt.size(), Vec::from_iter(images.into_iter().map(|image| image.expansion)));
+        let work = move |processor: &InputProcessor| processor.spans(prompt, &expansions, options);
+        let (read, _) = self.on_pool(permit, bytes, options.field, work).await?;
         let reservation = self.reply_memory.reserve(read.text.len() + size_of_val(&*read.spans))?;
         Ok((read, reservation))
+    }
+
+    /// As `Adapters::load`. It counts as an open request, which bounds how many wait for the shards.
+    pub async fn load_adapter(&self, name: &str, path: &str, may_replace: bool) -> Result<(), Error> {
+        let _permit = self.admission.take(1).await?;
+        self.adapters.load(name, path, may_replace).await
     }
 
     /// From the first of `sources` that compiles. Without any, there are no guides.

@@ -3,10 +3,15 @@
 use text_gen_proto::{self as proto, SamplingDefaults};
 
 use super::{
-    Error, Sampling,
+    EncodeOptions, Error, Sampling,
     checks::{require, strings, token_ids, within},
 };
-use crate::{chat::Conversation, grammar::Grammar, limits::Limits, text::StopMode};
+use crate::{
+    chat::{Conversation, Piece},
+    grammar::Grammar,
+    limits::Limits,
+    text::StopMode,
+};
 
 // Each sequence of a request gets its own copy of these.
 const MAX_STOP_BYTES: usize = 4096;
@@ -36,6 +41,8 @@ pub struct Dialect {
     pub takes_model_defaults: bool,
     /// Whether logprobs are the model's own, and not those that the token was drawn with.
     pub raw_logprobs: bool,
+    /// Whether `![](URL)` in a plain prompt is an image, if the model takes any.
+    pub markdown_images: bool,
 }
 
 #[derive(Debug)]
@@ -43,6 +50,8 @@ pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
     Chat(Box<Conversation>),
+    /// What a text becomes once images have been found in it.
+    Pieces(Vec<Piece>),
 }
 
 /// How many tokens to keep of a prompt. They are its last ones, after any BOS.
@@ -59,6 +68,9 @@ pub enum Truncate {
 pub struct Request {
     pub dialect: Dialect,
     pub prompts: Vec<Prompt>,
+    /// Either may name an adapter.
+    pub model: Option<String>,
+    pub adapter_id: Option<String>,
     /// Unset: to a plain text, and not to a chat.
     pub add_special_tokens: Option<bool>,
     pub truncate: Option<Truncate>,
@@ -92,6 +104,7 @@ impl Prompt {
             Self::Text(text) => text.len(),
             Self::Tokens(ids) => ids.capacity() * size_of::<u32>(),
             Self::Chat(conversation) => conversation.size(),
+            Self::Pieces(pieces) => pieces.iter().map(Piece::size).sum(),
         }
     }
 }
@@ -127,6 +140,8 @@ impl Request {
         Self {
             dialect,
             prompts,
+            model: None,
+            adapter_id: None,
             add_special_tokens: None,
             truncate: None,
             cache_salt: None,
@@ -145,6 +160,11 @@ impl Request {
             grammar: None,
             sampling: Sampling::default(),
         }
+    }
+
+    pub(super) fn encode_options(&self) -> EncodeOptions {
+        let Dialect { prompt: field, markdown_images, .. } = self.dialect;
+        EncodeOptions { field, add_special_tokens: self.add_special_tokens, markdown_images }
     }
 
     /// About how many bytes it holds until it is tokenized, once `check` has passed.

@@ -10,8 +10,9 @@ use std::{
 use text_gen_proto::{self as proto, TokenSequence};
 
 use super::{
-    EncodeOptions, Engine, Error, Generation, InputProcessor, Prompt, Request, Reservation, Scores, admission::Permit,
-    check_fits, detokenizer::Detokenizer, generation::Accepted, memory::MAX_REQUEST_BYTES, report, scores::Tokens,
+    Engine, Error, Generation, InputProcessor, Prompt, Request, Reservation, Scores, adapters::Choice,
+    admission::Permit, check_fits, detokenizer::Detokenizer, generation::Accepted, images::RequestImage,
+    input_processor::Encoded, memory::MAX_REQUEST_BYTES, report, scores::Tokens,
 };
 use crate::{
     chat::answer::OutputFormat,
@@ -19,7 +20,7 @@ use crate::{
     metrics::METRICS,
     request_id::RequestId,
     scheduler,
-    shards::Job,
+    shards::{Inputs, Job},
     telemetry,
     text::{Decoder, StopMatcher},
 };
@@ -29,8 +30,7 @@ const BYTES_PER_TOKEN: usize = 3 * size_of::<u32>();
 
 /// What the tokenizer and the chat template make of a request.
 struct ProcessedInputs {
-    /// Each prompt's tokens, and whether it had more.
-    prompts: Vec<(Vec<u32>, bool)>,
+    prompts: Vec<Encoded>,
     /// Only a chat has one, and a chat comes alone.
     format: Option<OutputFormat>,
     grammar_sources: Vec<Result<String, String>>,
@@ -42,6 +42,7 @@ impl Engine {
         &self,
         mut request: Request,
         mut sampling: proto::Sampling,
+        choice: Choice,
         permits: Vec<Permit>,
         reservation: &Arc<Reservation>,
         arrived: Instant,
@@ -49,7 +50,10 @@ impl Engine {
         let (dialect, limits, constraint) = (request.dialect, &self.info.limits, request.constraint());
         let (num_samples, bytes) =
             (permits.len() / request.prompts.len(), request.prompts.iter().map(Prompt::size).sum());
-        let (size, work) = (request.size(), self.processing(&mut request));
+        let options = request.encode_options();
+        // A prompt that may have images comes alone.
+        let images = self.read_images(&mut request.prompts[0], options, request.cache_salt.as_deref()).await?;
+        let (size, work) = (request.size(), self.processing(&mut request, &images));
         let (inputs, permits) = self.on_pool(permits, size, dialect.prompt, work).await?;
         let ProcessedInputs { prompts, format, grammar_sources, bad_words } = inputs;
         sampling.bad_words.extend(bad_words);
@@ -57,12 +61,12 @@ impl Engine {
         if dialect.takes_model_defaults {
             request.stop.extend_from_slice(&limits.sampling_defaults.stop_strings);
         }
-        let fit = |(tokens, _): &(Vec<u32>, bool)| {
-            dialect.check_prompt(tokens, limits, self.info.shard.vocab_size)?;
-            request.room_after(tokens.len(), limits)
+        let fit = |Encoded { ids, images, .. }: &Encoded| {
+            dialect.check_prompt(ids, limits, self.info.shard.vocab_size)?;
+            self.room_beside_images(dialect.prompt, images, ids.len(), request.room_after(ids.len(), limits)?)
         };
         let rooms: Vec<_> = prompts.iter().map(fit).collect::<Result<_, Error>>()?;
-        let prompt_tokens = prompts.iter().map(|(tokens, _)| tokens.len()).sum();
+        let prompt_tokens = prompts.iter().map(|prompt| prompt.ids.len()).sum();
         reservation.extend(reply_bytes(&request, &sampling, num_samples, (bytes, prompt_tokens), &rooms)?)?;
         let sequence_memory = self.sequence_memory.reserve(num_samples * prompt_tokens * BYTES_PER_TOKEN)?;
         let mut guides = match constraint {
@@ -72,7 +76,9 @@ impl Engine {
 
         let (traceparent, salt) = (telemetry::traceparent(), request.cache_salt.as_deref().map(Arc::from));
         let mut jobs = Vec::new();
-        for ((prompt, was_truncated), room) in prompts.into_iter().zip(rooms) {
+        for (Encoded { ids: prompt, images: placements, was_truncated }, room) in prompts.into_iter().zip(rooms) {
+            let (placed, keys) = self.encode_images(dialect.prompt, &images, placements).await?;
+            let adapter = choice.adapter.as_ref().map(|adapter| adapter.id);
             let first_seed = request.sampling.seed.unwrap_or_else(rand::random);
             jobs.extend((0..num_samples as u64).map(|copy| {
                 let job = Job {
@@ -83,8 +89,9 @@ impl Engine {
                         max_new_tokens: room.max(1),
                         ignore_eos: request.ignore_eos,
                         scored: request.score_prompt.then_some(0),
-                        extra_keys: scheduler::ExtraKeys { salt: salt.clone(), ..Default::default() },
+                        extra_keys: scheduler::ExtraKeys { salt: salt.clone(), adapter, images: keys.clone() },
                     },
+                    inputs: Inputs { adapter: choice.adapter.clone(), images: placed.clone() },
                     sampling: proto::Sampling { seed: first_seed.wrapping_add(copy), ..sampling.clone() },
                     guide: guides.pop(),
                     traceparent: traceparent.clone(),
@@ -104,6 +111,7 @@ impl Engine {
             self.lengths.max_new.observe(room as f64);
             let accepted = Accepted {
                 request_id: RequestId::current(),
+                model: choice.name.clone(),
                 prompt_length: job.request.prompt_length,
                 was_truncated,
                 wants_tokens: room > 0,
@@ -151,8 +159,10 @@ impl Engine {
     fn processing(
         &self,
         request: &mut Request,
+        images: &[RequestImage],
     ) -> impl FnOnce(&InputProcessor) -> Result<ProcessedInputs, Error> + Send + use<> {
-        let options = EncodeOptions { field: request.dialect.prompt, add_special_tokens: request.add_special_tokens };
+        let (options, expansions) =
+            (request.encode_options(), Vec::from_iter(images.iter().map(|it| it.expansion.clone())));
         let keep = request.kept_tokens(&self.info.limits);
         let most = keep.is_none().then_some(self.info.limits.max_input_tokens as usize);
         let (given, words) = (mem::take(&mut request.prompts), mem::take(&mut request.sampling.bad_words));
@@ -162,10 +172,10 @@ impl Engine {
             check_fits(Use::Tokenizing, grammar.as_ref().map_or(0, |grammar| 2 * grammar.size()))?;
             let (mut prompts, mut format, mut bad_words) = (Vec::new(), None, Vec::new());
             for prompt in given {
-                let mut ids;
-                (ids, format) = processor.ids(prompt, options, most)?;
-                let keep = keep.filter(|&keep| keep < ids.len()).inspect(|&keep| processor.truncate(&mut ids, keep));
-                prompts.push((ids, keep.is_some()));
+                let mut encoded;
+                (encoded, format) = processor.ids(prompt, &expansions, options, most)?;
+                processor.truncate(&mut encoded, keep.unwrap_or(usize::MAX));
+                prompts.push(encoded);
             }
             for word in words {
                 bad_words.extend(processor.spellings(&word, "bad_words")?.into_iter().map(|ids| TokenSequence { ids }));

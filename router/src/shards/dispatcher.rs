@@ -16,7 +16,7 @@ use text_gen_proto::{Sampling, StepResult};
 use tokio::{sync::mpsc, time::MissedTickBehavior};
 
 use super::{
-    Job, ReplicaEvent, Update,
+    Adapter, Calls, Job, ReplicaEvent, Update,
     blame::{self, CrashRecord, Denylist},
     health::{self, Health},
     mask_prefetcher::MaskPrefetcher,
@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     metrics::METRICS,
-    scheduler::{Event, PrefixQuery, Request, RequestId},
+    scheduler::{Event, PrefixQuery, RequestId},
     speculation::{Drafter, NgramProposer},
 };
 
@@ -42,7 +42,7 @@ type Results = Vec<(usize, Result<StepResult, Failure>)>;
 pub enum Command {
     Submit(Box<Job>, Outbox),
     Cancel(RequestId),
-    Join(Group, Vocabulary),
+    Join(Group, Vocabulary, Vec<Arc<Adapter>>),
     Diagnosis(u32, Cause),
     Abandon(String),
 }
@@ -69,6 +69,7 @@ struct Lost {
 pub struct Dispatcher {
     starter: Arc<Starter>,
     denylist: Arc<Denylist>,
+    calls: Calls,
     notifications: mpsc::UnboundedSender<ReplicaEvent>,
     output_handler: OutputHandler,
     replicas: Vec<Replica>,
@@ -89,6 +90,7 @@ impl Dispatcher {
     pub fn new(
         starter: Starter,
         denylist: Arc<Denylist>,
+        calls: Calls,
         notifications: mpsc::UnboundedSender<ReplicaEvent>,
         output_handler: OutputHandler,
     ) -> Self {
@@ -96,6 +98,7 @@ impl Dispatcher {
         Self {
             starter: Arc::new(starter),
             denylist,
+            calls,
             notifications,
             output_handler,
             replicas,
@@ -122,6 +125,7 @@ impl Dispatcher {
                 _ = ticks.tick(), if is_busy => self.watch(),
                 Some((id, outcome)) = starts.next() => match outcome {
                     Ok((replica, info)) => {
+                        self.calls.add(id, Replica::first_rank(&replica));
                         self.replicas.push(replica);
                         self.notify(ReplicaEvent::Joined(id, info));
                     }
@@ -141,10 +145,11 @@ impl Dispatcher {
                         let verdict = self.lost.remove(&group).map(|lost| self.judge(lost, cause));
                         self.notify(ReplicaEvent::Verdict(group, verdict.unwrap_or(Verdict::Unexplained)));
                     }
-                    Command::Abandon(why) => self.abandoned = Some(why),
-                    Command::Join(group, vocabulary) => {
+                    Command::Abandon(why) => self.calls.abandon(self.abandoned.insert(why).clone()),
+                    Command::Join(group, vocabulary, adapters) => {
                         let starter = self.starter.clone();
-                        starts.push(async move { (group.id, starter.start(group, vocabulary).await) }.boxed_local());
+                        let start = async move { (group.id, starter.start(group, vocabulary, &adapters).await) };
+                        starts.push(start.boxed_local());
                     }
                 }
             }
@@ -169,12 +174,12 @@ impl Dispatcher {
             };
             replica.feed(settings_of, &mut self.events).await;
         }
-        step_metrics::record_load(self.replicas.iter().map(|replica| replica.scheduler.load()), self.parked.len());
+        step_metrics::record_load(self.replicas.iter().map(Replica::load), self.parked.len());
         self.deliver();
     }
 
     fn accept(&mut self, job: Job, updates: Outbox) {
-        let Job { request, sampling, guide, traceparent } = job;
+        let Job { request, inputs, sampling, guide, traceparent } = job;
         let client = Client {
             sampling,
             traceparent,
@@ -184,8 +189,10 @@ impl Dispatcher {
             awaits_diagnosis: false,
         };
         self.clients.insert(request.id, client);
-        let (prefetcher, drafter) = (guide.map(MaskPrefetcher::new), Some(Drafter::new(NgramProposer::default())));
-        self.parked.insert(request.id, Progress { request, prefetcher, drafter });
+        let image_token = inputs.images.first().map(|image| request.tokens[image.positions[0]]);
+        let (prefetcher, drafter) =
+            (guide.map(MaskPrefetcher::new), Some(Drafter::new(NgramProposer::barring(image_token))));
+        self.parked.insert(request.id, Progress { request, inputs, prefetcher, drafter });
     }
 
     fn forget(&mut self, id: RequestId) {
@@ -227,6 +234,7 @@ impl Dispatcher {
         self.deliver();
         let replica = self.replicas.remove(index);
         let group = replica.id;
+        self.calls.remove(group);
         let mut lost = Lost { in_flight: Vec::new(), was_quarantine: replica.quarantine.is_some(), step_failed };
         for (progress, positions) in replica.into_progress() {
             let id = progress.request.id;
@@ -315,7 +323,7 @@ impl Dispatcher {
         for (id, progress) in mem::take(&mut self.parked) {
             let client = &self.clients[&id];
             let is_free = !client.awaits_diagnosis && !client.record.is_suspect();
-            match is_free.then(|| choose(&mut self.replicas, &progress.request)).flatten() {
+            match is_free.then(|| choose(&mut self.replicas, &progress)).flatten() {
                 Some(replica) => replica.add(progress),
                 None => drop(self.parked.insert(id, progress)),
             }
@@ -357,27 +365,28 @@ impl Dispatcher {
 }
 
 /// A result from every replica that has one, so that under load none starves, and they share the work of one iteration.
-/// Ready with none if only masks have come.
+/// Ready with none if only masks or adapters have come.
 fn poll_replicas(replicas: &mut [Replica], context: &mut Context) -> Poll<Results> {
     let ready = replicas.iter_mut().enumerate().filter_map(|(index, replica)| match replica.poll_result(context) {
         Poll::Ready(result) => Some((index, result)),
         Poll::Pending => None,
     });
     let results: Results = ready.collect();
-    let is_ready = !results.is_empty() || replicas.iter_mut().any(|replica| replica.poll_masks(context).is_ready());
+    let is_ready = !results.is_empty() || replicas.iter_mut().any(|replica| replica.poll_work(context).is_ready());
     if is_ready { Poll::Ready(results) } else { Poll::Pending }
 }
 
-/// The replica that has the most of the request's prefix, among those that are not clearly busier than the rest.
-fn choose<'a>(replicas: &'a mut [Replica], request: &Request) -> Option<&'a mut Replica> {
+/// Among the replicas that are not clearly busier than the rest, one with the request's adapter and most of its prefix.
+fn choose<'a>(replicas: &'a mut [Replica], Progress { request, inputs, .. }: &Progress) -> Option<&'a mut Replica> {
     let mut open: Vec<_> = replicas.iter_mut().filter(|replica| replica.quarantine.is_none()).collect();
-    let least = open.iter().map(|replica| replica.scheduler.open_requests()).min()?;
-    open.retain(|replica| replica.scheduler.open_requests() < least + CLEARLY_MORE.max(least / 2));
+    let least = open.iter().map(|replica| replica.open_requests()).min()?;
+    open.retain(|replica| replica.open_requests() < least + CLEARLY_MORE.max(least / 2));
     if open.len() == 1 {
         return open.pop();
     }
     let query = PrefixQuery::new(request);
     open.into_iter().min_by_key(|replica| {
-        (request.tokens.len() - replica.scheduler.cached_tokens(&query), replica.scheduler.open_requests())
+        let lacks_adapter = inputs.adapter.as_ref().is_some_and(|adapter| !replica.adapters.slots.has(adapter));
+        (lacks_adapter, request.tokens.len() - replica.scheduler.cached_tokens(&query), replica.open_requests())
     })
 }

@@ -2,13 +2,18 @@
 //!
 //! `dispatcher` keeps the jobs and hands them to groups. `replica` is one incarnation of a group; `start` begins it.
 //! `blame` finds the request that crashes shards, and `health` notices when all do. `masks` pairs steps with the masks
-//! that `mask_prefetcher` works out.
+//! that `mask_prefetcher` works out. `adapter_loader` puts adapters where `adapter_slots` says, and `calls` has the
+//! shards check adapters and encode images.
 
+mod adapter_loader;
+mod adapter_slots;
 mod blame;
+mod calls;
 mod chunked_prefill;
 mod connection;
 mod dispatcher;
 mod health;
+mod inputs;
 mod mask_prefetcher;
 mod masks;
 mod outbox;
@@ -27,7 +32,9 @@ use std::{
 };
 
 use blame::Denylist;
+pub use calls::{CallError, Calls};
 use dispatcher::{Command, Dispatcher};
+pub use inputs::{Adapter, Inputs, PlacedImage, span_of};
 use outbox::{Backlog, Inbox};
 use output_handler::OutputHandler;
 pub use start::{ReplicaInfo, Vocabulary};
@@ -43,6 +50,7 @@ use crate::{
 /// One sequence to generate.
 pub struct Job {
     pub request: Request,
+    pub inputs: Inputs,
     pub sampling: Sampling,
     pub guide: Option<Guide>,
     /// Empty if the request is not traced.
@@ -74,6 +82,7 @@ pub enum ReplicaEvent {
 /// The dispatcher stops when all of these and all job handles are dropped.
 #[derive(Clone)]
 pub struct ReplicaSet {
+    pub calls: Calls,
     commands: mpsc::UnboundedSender<Command>,
     denylist: Arc<Denylist>,
     backlog: Backlog,
@@ -87,21 +96,21 @@ impl ReplicaSet {
         step_timeout: Option<Duration>,
     ) -> io::Result<(Self, mpsc::UnboundedReceiver<ReplicaEvent>)> {
         let ((commands, inbox), (outbox, events)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let denylist = Arc::new(Denylist::default());
-        let dispatcher =
-            Dispatcher::new(start::Starter::new(flags, step_timeout), denylist.clone(), outbox, OutputHandler::spawn());
+        let (denylist, calls) = (Arc::new(Denylist::default()), Calls::new());
+        let starter = start::Starter::new(flags, step_timeout);
+        let dispatcher = Dispatcher::new(starter, denylist.clone(), calls.clone(), outbox, OutputHandler::spawn());
         thread::Builder::new().name("dispatcher".to_owned()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
                 Ok(runtime) => runtime.block_on(dispatcher.run(inbox)),
                 Err(error) => tracing::error!(%error, "No runtime for the dispatcher"),
             }
         })?;
-        Ok((Self { commands, denylist, backlog: Backlog::default() }, events))
+        Ok((Self { calls, commands, denylist, backlog: Backlog::default() }, events))
     }
 
-    /// Starts a group and warms it up. A `ReplicaEvent` tells how that went.
-    pub fn join(&self, group: control::Group, vocabulary: Vocabulary) {
-        drop(self.commands.send(Command::Join(group, vocabulary)));
+    /// Starts a group and warms it up, with as many of `adapters` as it can hold. A `ReplicaEvent` tells how that went.
+    pub fn join(&self, group: control::Group, vocabulary: Vocabulary, adapters: Vec<Arc<Adapter>>) {
+        drop(self.commands.send(Command::Join(group, vocabulary, adapters)));
     }
 
     /// Says why a group was lost. Until then, the jobs that it had in flight wait.

@@ -1,6 +1,7 @@
 //! One incarnation of a shard group: feeds its scheduler, and carries out what that decides.
 
 use std::{
+    collections::HashMap,
     ops::Range,
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
@@ -10,8 +11,10 @@ use text_gen_control::Failure;
 use text_gen_proto::{Sampling, StepResult};
 
 use super::{
+    Inputs,
+    adapter_loader::AdapterLoader,
     chunked_prefill::{ChunkSizer, Chunks},
-    connection::{Ranks, shard_failure},
+    connection::{Client, Ranks, shard_failure},
     mask_prefetcher::MaskPrefetcher,
     masks::Masker,
     step_metrics::StepMetrics,
@@ -19,7 +22,7 @@ use super::{
     wire,
 };
 use crate::{
-    scheduler::{BadResult, Event, Request, RequestId, Row, Scheduler},
+    scheduler::{BadResult, Event, Load, Request, RequestId, Row, Scheduler},
     speculation::{Drafter, Speculator, Timing},
 };
 
@@ -28,6 +31,7 @@ pub type Events = Vec<(RequestId, Event)>;
 /// All the progress of a sequence. Any replica can go on from it.
 pub struct Progress {
     pub request: Request,
+    pub inputs: Inputs,
     pub prefetcher: Option<MaskPrefetcher>,
     /// Unset for a sequence that is to get no drafts.
     pub drafter: Option<Drafter>,
@@ -39,6 +43,10 @@ pub struct Replica {
     pub scheduler: Scheduler,
     /// Requests suspected of crashing the shards. They run alone on this replica until they are cleared.
     pub quarantine: Option<Vec<RequestId>>,
+    /// The scheduler gets a sequence only once its adapter is loaded.
+    pub adapters: AdapterLoader<Progress>,
+    /// Of the scheduler's sequences that have any.
+    inputs: HashMap<RequestId, Inputs>,
     ranks: Ranks,
     masker: Masker,
     metrics: StepMetrics,
@@ -54,15 +62,18 @@ impl Replica {
         id: u32,
         scheduler: Scheduler,
         ranks: Ranks,
+        adapter_slots: u32,
         watchdog: Watchdog,
         chunk_sizer: ChunkSizer,
         speculator: Speculator,
     ) -> Self {
-        let (quarantine, masker, metrics, sent_to_idle_shards) = Default::default();
+        let (quarantine, inputs, masker, metrics, sent_to_idle_shards) = Default::default();
         Self {
             id,
             scheduler,
             quarantine,
+            adapters: AdapterLoader::new(adapter_slots, ranks.clients.clone()),
+            inputs,
             ranks,
             masker,
             metrics,
@@ -73,7 +84,21 @@ impl Replica {
         }
     }
 
-    pub fn add(&mut self, Progress { request, prefetcher, drafter }: Progress) {
+    pub fn first_rank(&self) -> Client {
+        self.ranks.clients[0].clone()
+    }
+
+    pub fn add(&mut self, progress: Progress) {
+        match progress.inputs.adapter.clone() {
+            Some(adapter) => self.adapters.hold(progress.request.id, adapter, progress),
+            None => self.schedule(progress),
+        }
+    }
+
+    fn schedule(&mut self, Progress { request, inputs, prefetcher, drafter }: Progress) {
+        if inputs.adapter.is_some() || !inputs.images.is_empty() {
+            self.inputs.insert(request.id, inputs);
+        }
         if let Some(drafter) = drafter {
             self.speculator.insert(request.id, drafter);
         }
@@ -86,20 +111,30 @@ impl Replica {
     /// It may come back to this replica only once its steps in flight have returned.
     pub fn remove(&mut self, id: RequestId) -> Option<Progress> {
         let (prefetcher, drafter) = (self.masker.remove(id), self.speculator.remove(id));
-        Some(Progress { request: self.scheduler.remove(id)?, prefetcher, drafter })
+        let (held, inputs) = (self.adapters.remove(id), self.inputs.remove(&id).unwrap_or_default());
+        held.or_else(|| Some(Progress { request: self.scheduler.remove(id)?, inputs, prefetcher, drafter }))
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.scheduler.open_requests() + self.adapters.held()
+    }
+
+    pub fn load(&self) -> Load {
+        let load = self.scheduler.load();
+        Load { waiting: load.waiting + self.adapters.held(), ..load }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.scheduler.open_requests() == 0 && self.scheduler.steps_in_flight() == 0
+        self.open_requests() == 0 && self.scheduler.steps_in_flight() == 0
     }
 
     pub fn poll_result(&mut self, context: &mut Context) -> Poll<Result<StepResult, Failure>> {
         self.ranks.poll_receive(context)
     }
 
-    /// Ready when masks have given `feed` something to do.
-    pub fn poll_masks(&mut self, context: &mut Context) -> Poll<()> {
-        self.masker.poll(context)
+    /// Ready when masks or adapters have given `feed` something to do.
+    pub fn poll_work(&mut self, context: &mut Context) -> Poll<()> {
+        if self.masker.poll(context).is_ready() { Poll::Ready(()) } else { self.adapters.poll(context) }
     }
 
     pub fn complete(&mut self, result: StepResult, events: &mut Events) -> Result<(), Failure> {
@@ -118,14 +153,14 @@ impl Replica {
         for own in events[earlier..].chunk_by(|(one, _), (other, _)| one == other) {
             let (id, last) = &own[own.len() - 1];
             if last.is_last() {
-                self.masker.remove(*id);
-                self.speculator.remove(*id);
+                self.remove(*id);
             }
             self.masker.observe(*id, own.iter().map(|(_, event)| event));
         }
         outcome.map_err(|error| {
             shard_failure("Shard 0 broke the protocol".to_owned(), format!("Stopped because {error}."))
         })?;
+        self.adapters.slots.step_answered();
         self.watchdog.answered(device_time);
         self.masker.answered(timing.rows);
         self.speculator.observe(&rows, proposals, timing, &self.scheduler, |id| self.masker.allows_drafts(id));
@@ -141,13 +176,19 @@ impl Replica {
     /// Fills the pipeline, which holds one step while drafts pay. No step overtakes the masks of the one before.
     pub async fn feed(&mut self, mut settings_of: impl FnMut(RequestId) -> (Sampling, String), events: &mut Events) {
         loop {
-            // A busy dispatcher may never get to `poll_masks`. It does before it sleeps, so this needs no waker.
+            // A busy dispatcher may never get to `poll_work`. It does before it sleeps, so this needs no waker.
             let _ = self.masker.poll(&mut Context::from_waker(Waker::noop()));
             if let Some((masks, dead_ends)) = self.masker.take_pending() {
                 self.ranks.send_masks(masks);
                 for (id, why) in dead_ends {
                     self.remove(id);
                     events.push((id, Event::Failed(why)));
+                }
+            }
+            for (id, outcome) in self.adapters.release() {
+                match outcome {
+                    Ok(progress) => self.schedule(progress),
+                    Err(why) => events.push((id, Event::Failed(why))),
                 }
             }
             let is_busy = self.scheduler.steps_in_flight() > 0;
@@ -166,9 +207,11 @@ impl Replica {
             }
             self.metrics.sent(&step);
             self.masker.sent(&step);
+            self.adapters.slots.step_sent();
             self.watchdog.sent(step.rows.iter().map(|row| row.count).sum());
             let (is_masked, lookahead_of) = (|id| self.masker.constrains(id), |id| self.speculator.lookahead(id));
-            let step = wire::encode_step(step, &mut settings_of, is_masked, lookahead_of);
+            let inputs_of = |id| self.inputs.get(&id).map(|inputs| (inputs, self.adapters.slots.slot_of(id)));
+            let step = wire::encode_step(step, &mut settings_of, inputs_of, is_masked, lookahead_of);
             self.ranks.send(step);
             // Lets the connection write the step, so that the shards compute while the rest is done.
             tokio::task::yield_now().await;
@@ -185,12 +228,16 @@ impl Replica {
     }
 
     /// The sequences that were open, each with its positions in the steps that are now lost.
+    ///
+    /// The load of an adapter can crash shards too, so those that waited for one count as in flight at the start.
     pub fn into_progress(self) -> impl Iterator<Item = (Progress, Option<Range<usize>>)> {
-        let Self { scheduler, mut masker, metrics, mut speculator, .. } = self;
+        let Self { scheduler, adapters, mut inputs, mut masker, metrics, mut speculator, .. } = self;
         metrics.close();
-        scheduler.into_requests().map(move |(request, positions)| {
+        let scheduled = scheduler.into_requests().map(move |(request, positions)| {
             let (prefetcher, drafter) = (masker.remove(request.id), speculator.remove(request.id));
-            (Progress { request, prefetcher, drafter }, positions)
-        })
+            let inputs = inputs.remove(&request.id).unwrap_or_default();
+            (Progress { request, inputs, prefetcher, drafter }, positions)
+        });
+        scheduled.chain(adapters.into_held().map(|(progress, was_loading)| (progress, was_loading.then_some(0..0))))
     }
 }

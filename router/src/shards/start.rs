@@ -7,6 +7,7 @@ use text_gen_proto::{Sampling, StartRequest, StartResponse};
 use tokio::sync::Mutex;
 
 use super::{
+    Adapter, Inputs,
     chunked_prefill::ChunkSizer,
     connection::{Ranks, shard_failure},
     replica::{Progress, Replica},
@@ -49,9 +50,11 @@ impl Starter {
         &self,
         group: control::Group,
         vocabulary: Vocabulary,
+        adapters: &[Arc<Adapter>],
     ) -> Result<(Replica, Arc<ReplicaInfo>), Failure> {
         let request = limits::start_request(&self.flags, vocabulary.size, vocabulary.end_ids);
         let mut first = self.info.lock().await;
+        let is_first = first.is_none();
         let (ranks, shard, info) = match first.clone() {
             None => {
                 let (ranks, shard) = Ranks::start(&group, request).await?;
@@ -73,9 +76,11 @@ impl Starter {
         let chunk_sizer = ChunkSizer::new(self.flags.max_batch_prefill_tokens);
         let speculator =
             Speculator::new(info.limits.max_drafts, info.shard.pipeline_depth > 1, info.limits.draft_source);
+        let watchdog = Watchdog::new(self.step_timeout);
         let mut replica =
-            Replica::new(group.id, scheduler, ranks, Watchdog::new(self.step_timeout), chunk_sizer, speculator);
+            Replica::new(group.id, scheduler, ranks, shard.adapter_slots, watchdog, chunk_sizer, speculator);
         warm_up(&mut replica, &info, vocabulary.sample).await?;
+        preload(&mut replica, shard.adapter_slots, adapters, is_first).await?;
         Ok((replica, info))
     }
 }
@@ -103,6 +108,26 @@ fn check_compatible(first: &StartResponse, later: StartResponse) -> Result<(), F
     })
 }
 
+/// After the first start, an adapter whose files have gone bad must not keep the other requests from their shards.
+async fn preload(replica: &mut Replica, slots: u32, adapters: &[Arc<Adapter>], is_first: bool) -> Result<(), Failure> {
+    let failure = |why| Failure {
+        what: "The adapters cannot be served".to_owned(),
+        why,
+        remedy: "Change what it names, and start again.".to_owned(),
+    };
+    if slots == 0 && !adapters.is_empty() {
+        return Err(failure("the shards have no slot for an adapter with this model".to_owned()));
+    }
+    for (slot, adapter) in (1..=slots).zip(adapters) {
+        match replica.adapters.preload(slot, adapter).await {
+            Ok(()) => {}
+            Err(why) if is_first => return Err(failure(why)),
+            Err(why) => tracing::warn!("Requests for it will fail: {why}"),
+        }
+    }
+    Ok(())
+}
+
 /// Runs a prompt and a decode through the real path.
 async fn warm_up(replica: &mut Replica, info: &ReplicaInfo, mut tokens: Vec<u32>) -> Result<(), Failure> {
     tokens.retain(|&id| id < info.shard.vocab_size);
@@ -118,7 +143,7 @@ async fn warm_up(replica: &mut Replica, info: &ReplicaInfo, mut tokens: Vec<u32>
         scored: None,
         extra_keys: ExtraKeys::default(),
     };
-    replica.add(Progress { request, prefetcher: None, drafter: None });
+    replica.add(Progress { request, inputs: Inputs::default(), prefetcher: None, drafter: None });
 
     let greedy = Sampling { repetition_penalty: 1.0, top_p: 1.0, typical_p: 1.0, ..Sampling::default() };
     let mut events = Vec::new();

@@ -4,15 +4,17 @@ use std::collections::HashMap;
 
 use text_gen_proto::{self as proto, RowFlag};
 
+use super::{Inputs, span_of};
 use crate::{
     scheduler::{BadResult, RequestId, Row, RowError, RowOutput, Sampled, Score, StateCopy, Step, StepResult},
     speculation::{Lookahead, Proposal},
 };
 
-/// `settings_of` gives a request's sampling and its trace context.
-pub fn encode_step(
+/// `settings_of` gives a request's sampling and its trace context. `inputs_of` gives any inputs, and its adapter slot.
+pub fn encode_step<'a>(
     step: Step,
     mut settings_of: impl FnMut(RequestId) -> (proto::Sampling, String),
+    inputs_of: impl Fn(RequestId) -> Option<(&'a Inputs, u32)>,
     is_masked: impl Fn(RequestId) -> bool,
     lookahead_of: impl Fn(RequestId) -> Lookahead,
 ) -> proto::Step {
@@ -20,14 +22,20 @@ pub fn encode_step(
     let flag = |set: bool, flag: RowFlag| if set { flag as u8 } else { 0 };
     let admissions = step.admissions.into_iter().map(|admission| {
         let (sampling, traceparent) = settings_of(admission.request);
+        let (images, adapter_slot) =
+            inputs_of(admission.request).map(|(it, slot)| (&it.images[..], slot)).unwrap_or_default();
+        let images = images.iter().map(|image| {
+            let span = span_of(&image.positions);
+            proto::ImageSpan { start: span.start as u32, length: span.len() as u32, grid_width: image.grid_width }
+        });
         proto::Admit {
             slot: admission.slot,
             tokens: pack(admission.tokens),
             prompt_length: admission.prompt_length as u32,
             sampling: Some(sampling),
             traceparent,
-            adapter_slot: 0,
-            images: Vec::new(),
+            adapter_slot,
+            images: images.collect(),
         }
     });
     let lookaheads = (0..).zip(&step.rows).filter(|(_, row)| row.lookahead > 0).map(|(index, row)| {
@@ -41,9 +49,10 @@ pub fn encode_step(
             min_chance: min_chance as f32,
         }
     });
+    let embeddings = |row: &Row| Some(inputs_of(row.request)?.0.embeddings(row.start..row.start + row.count));
     proto::Step {
         lookaheads: lookaheads.collect(),
-        image_embeddings: Vec::new(),
+        image_embeddings: Vec::from_iter(step.rows.iter().filter_map(embeddings).flatten()).concat().into(),
         id: step.id,
         admissions: admissions.collect(),
         block_edits: pack(
@@ -170,7 +179,13 @@ mod tests {
     #[test]
     fn drafts_are_counted_for_every_row_or_for_none() {
         let encode = |rows, drafts| {
-            encode_step(Step { rows, drafts, ..Step::default() }, |_| unreachable!(), |_| false, |_| unreachable!())
+            encode_step(
+                Step { rows, drafts, ..Step::default() },
+                |_| unreachable!(),
+                |_| None,
+                |_| false,
+                |_| unreachable!(),
+            )
         };
         let step = encode(rows(), vec![7, 8]);
         assert_eq!((step.counts, step.draft_counts, step.drafts), (pack([5, 3, 1]), pack([0, 2, 0]), pack([7, 8])));
@@ -185,7 +200,7 @@ mod tests {
             snapshots: vec![StateCopy { group: 5, source: 7, destination: 8 }],
             ..Step::default()
         };
-        let step = encode_step(step, |_| unreachable!(), |_| false, |_| unreachable!());
+        let step = encode_step(step, |_| unreachable!(), |_| None, |_| false, |_| unreachable!());
         assert_eq!([step.block_edits, step.restores, step.snapshots], [pack(1..=4), pack(5..=7), pack([5, 7, 8])]);
     }
 

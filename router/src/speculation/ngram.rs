@@ -18,6 +18,8 @@ pub struct NgramProposer {
     indexed: usize,
     /// The match that is being followed: how far back it lies, and up to which position it is known to hold.
     following: Option<(usize, usize)>,
+    /// A token that the prompt is full of, and that the model does not write.
+    barred: Option<u32>,
 }
 
 impl Proposer for NgramProposer {
@@ -29,11 +31,16 @@ impl Proposer for NgramProposer {
         let distance = held.map(|(distance, _)| distance).or_else(|| Some(end - self.look_up(tokens)?));
         self.following = distance.map(|distance| (distance, end));
         // A match that reaches the end of the text is a loop.
-        distance.map_or_else(Vec::new, |distance| tokens[end - distance..].iter().copied().cycle().take(most).collect())
+        let guess = tokens[end - distance.unwrap_or(0)..].iter().copied().cycle().take(most);
+        guess.take_while(|&token| Some(token) != self.barred).collect()
     }
 }
 
 impl NgramProposer {
+    pub fn barring(barred: Option<u32>) -> Self {
+        Self { barred, ..Self::default() }
+    }
+
     fn index(&mut self, tokens: &[u32]) {
         let slots = (tokens.len() * SLOTS_PER_TOKEN).max(MIN_SLOTS);
         if slots > self.table.len() {
@@ -91,6 +98,11 @@ mod tests {
     fn the_longest_ngram_decides() {
         let tokens = [1, 2, 3, 4, 5, 9, 3, 4, 6, 1, 2, 3, 4];
         assert_eq!(NgramProposer::default().propose(&tokens, 1), [5]);
+    }
+
+    #[test]
+    fn a_guess_ends_before_an_image() {
+        assert_eq!(NgramProposer::barring(Some(9)).propose(&[1, 2, 3, 9, 9, 4, 1, 2], 4), [3]);
     }
 
     #[test]

@@ -10,6 +10,9 @@ use aho_corasick::{AhoCorasick, Anchored, Input, StartKind};
 /// A noncharacter, which Unicode sets aside for such uses. Where a text has its own, that is doubled.
 pub const MARK: char = '\u{FDD0}';
 
+/// Another noncharacter, which begins what stands for an image in a message. Where a text has its own, a mark follows.
+pub const IMAGE_MARK: char = '\u{FDD1}';
+
 /// What control tokens begin with, and what a normalizer may turn into that.
 const BRACKETS: [char; 5] = ['<', '[', '＜', '﹤', '［'];
 
@@ -35,9 +38,15 @@ impl ControlTokens {
         // A mark needs a character on each side.
         spellings.retain(|spelling| spelling.trim().chars().count() > 1);
         spellings.sort();
+        spellings.dedup();
         let tags = tags.iter().filter(|tag| tag.starts_with(BRACKETS));
         let tags = AhoCorasick::builder().start_kind(StartKind::Anchored).build(tags)?;
         Ok(Self { finder: AhoCorasick::new(&spellings)?, tags, spellings })
+    }
+
+    /// These and `more`.
+    pub fn with(&self, more: &[String]) -> tokenizers::Result<Self> {
+        Ok(Self { tags: self.tags.clone(), ..Self::new([&self.spellings, more].concat(), &[])? })
     }
 
     pub fn contains(&self, spelling: &str) -> bool {
@@ -52,7 +61,7 @@ impl ControlTokens {
     /// Marks each control token in `text`, but for those in `kept`.
     pub fn escape(&self, text: &mut String, kept: &[&str], scope: EscapeScope) {
         let found = self.finder.find_overlapping_iter(&*text).filter(|found| !kept.contains(&&text[found.range()]));
-        let own_marks = text.match_indices(MARK).map(|(at, _)| at);
+        let own_marks = text.match_indices(MARK).chain(text.match_indices(IMAGE_MARK)).map(|(at, _)| at);
         let mut starts: Vec<_> = found.map(|found| found.start()).chain(own_marks).chain(self.begun(text)).collect();
         if scope == EscapeScope::Brackets {
             let is_tag = |rest: &str| {

@@ -11,7 +11,7 @@ mod tests;
 mod tokenizer;
 mod windows;
 
-pub use control::{ControlTokens, EscapeScope, MARK, unescape};
+pub use control::{ControlTokens, EscapeScope, IMAGE_MARK, MARK, unescape};
 pub use decoder::{Decoder, Token};
 pub use encoder::{Input, Span};
 pub use stops::{StopMatcher, StopMode};

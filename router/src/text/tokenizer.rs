@@ -75,6 +75,10 @@ impl Tokenizer {
         self.inner.token_to_id(name)
     }
 
+    pub fn name(&self, id: u32) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
     pub fn special_id(&self, name: &str) -> Option<u32> {
         self.inner.token_to_id(name).filter(|&id| self.piece(id).special)
     }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use text_gen_control::Limits;
+use text_gen_control::{Command, Limits};
 use text_gen_proto::RowFlag;
 
 use crate::{
@@ -49,7 +49,7 @@ async fn each_row_gets_its_own_mask_with_two_steps_in_flight() {
 async fn with_long_words(limits: Limits) -> Rig {
     let mut rig = Rig::new(limits).await;
     let word = |number: u32| number.to_string().bytes().map(|digit| char::from(digit + 49)).cycle().take(200).collect();
-    rig.send_model_with((10_000..25_000).map(word).collect()).await;
+    rig.command(Command::Model(rig.write_model((10_000..25_000).map(word).collect()))).await;
     rig.revive().await;
     rig
 }

@@ -151,7 +151,7 @@ async fn a_broken_tokenizer_is_named() {
     let mut rig = Rig::new(flags()).await;
     let tokenizer = rig.directory.join("tokenizer.json");
     std::fs::write(&tokenizer, "version https://git-lfs").unwrap();
-    rig.command(Command::Model(Model { id: "parrot".to_owned(), sha: None, tokenizer, tokenizer_config: None })).await;
+    rig.command(Command::Model(Model { id: "parrot".to_owned(), tokenizer, ..Model::default() })).await;
     assert!(rig.failure().await.why.contains("tokenizer.json: "));
 }
 

@@ -15,7 +15,7 @@ use tonic::Status;
 
 use crate::{
     client::{Call, in_time},
-    shard::{EOS, FakeShard, facts},
+    shard::{EOS, FakeShard, IMAGE, facts},
 };
 
 pub const TIMEOUTS: Timeouts =
@@ -41,6 +41,7 @@ pub fn flags() -> Limits {
         grammar_support: true,
         watermark_gamma: 0.5,
         watermark_delta: 2.0,
+        images: Images::default(),
     }
 }
 
@@ -128,27 +129,29 @@ impl Rig {
     }
 
     pub async fn send_model(&mut self) {
-        self.send_model_with(Vec::new()).await;
+        self.command(Command::Model(self.write_model(Vec::new()))).await;
     }
 
     /// `words` are further tokens, which the fake shards never sample.
-    pub async fn send_model_with(&mut self, words: Vec<String>) {
+    pub fn write_model(&self, words: Vec<String>) -> Model {
         // No token spells the byte 7F, so that a grammar can come to a dead end.
         let name = |byte| if byte == 0x7f { "unused".to_owned() } else { format!("<0x{byte:02X}>") };
         let names = (0..EOS).map(name).chain(["<eos>".to_owned()]).chain(words);
         let vocab: Map<_, _> = names.zip(0..).map(|(name, id)| (name, json!(id))).collect();
+        let added = ["<eos>", IMAGE].into_iter().filter_map(|name| {
+            Some(json!({
+                "id": vocab.get(name)?, "content": name, "special": true,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            }))
+        });
         let file = json!({
             "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
             "decoder": {"type": "ByteFallback"},
-            "added_tokens": [{
-                "id": EOS, "content": "<eos>", "special": true,
-                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-            }],
+            "added_tokens": Vec::from_iter(added),
         });
         let tokenizer = self.directory.join("tokenizer.json");
         fs::write(&tokenizer, file.to_string()).unwrap();
-        self.command(Command::Model(Model { id: "parrot".to_owned(), sha: None, tokenizer, tokenizer_config: None }))
-            .await;
+        Model { id: "parrot".to_owned(), tokenizer, ..Model::default() }
     }
 
     /// One rank for each answer to `Start`.

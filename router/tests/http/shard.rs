@@ -1,4 +1,5 @@
 //! A fake shard. A token is a byte, and the model repeats its prompt for ever, or else follows a script.
+//! An adapter is a script too: its source.
 //! Where a mask bars its token, it takes the first that is allowed.
 
 use std::{
@@ -14,6 +15,8 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 pub const EOS: u32 = 256;
+pub const IMAGE: &str = "<image>";
+pub const IMAGE_ID: u32 = 257;
 /// A row fails when it samples this.
 pub const POISON: char = '\u{7}';
 
@@ -57,6 +60,13 @@ pub struct FakeShard {
     /// The seconds that it claims for each step, and for each token in it.
     pub cost: Arc<Mutex<(u64, u64)>>,
     pub draft_model: Arc<Mutex<DraftModel>>,
+    /// The sources of the adapters that it was asked to load, and the files that it was asked to encode.
+    pub calls: Arc<Mutex<Vec<String>>>,
+    /// As `brake`, for those calls.
+    pub call_brake: Arc<RwLock<()>>,
+    /// Why it loads no adapter.
+    pub refusal: Arc<Mutex<Option<&'static str>>>,
+    adapters: Arc<Mutex<HashMap<u32, String>>>,
 }
 
 #[derive(Default)]
@@ -111,6 +121,10 @@ impl FakeShard {
             last_step: Arc::default(),
             cost: Arc::default(),
             draft_model: Arc::default(),
+            calls: Arc::default(),
+            call_brake: Arc::default(),
+            refusal: Arc::default(),
+            adapters: Arc::default(),
         }
     }
 
@@ -165,7 +179,9 @@ impl Shard for FakeShard {
                     let ((each_step, each_token), tokens) =
                         (*shard.cost.lock().unwrap(), words(&step.counts).iter().sum::<u32>());
                     let script = shard.script.lock().unwrap().clone();
-                    let mut result = compute(step.clone(), masks, script.as_deref(), &mut slots);
+                    let adapters = shard.adapters.lock().unwrap().clone();
+                    let script_of = |slot| if slot == 0 { script.as_deref() } else { Some(adapters[&slot].as_str()) };
+                    let mut result = compute(step.clone(), masks, script_of, &mut slots);
                     result.device_nanoseconds = (each_step + each_token * u64::from(tokens)) * 1_000_000_000;
                     let yielded: Vec<_> = result.details.iter().map(|details| details.top.len() as u32).collect();
                     let next = |row: usize, distance| {
@@ -194,6 +210,44 @@ impl Shard for FakeShard {
         });
         Ok(Response::new(UnboundedReceiverStream::new(stream)))
     }
+
+    async fn check_adapter(&self, _: Request<CheckAdapterRequest>) -> Result<Response<CheckAdapterResponse>, Status> {
+        Ok(Response::new(CheckAdapterResponse::default()))
+    }
+
+    async fn load_adapter(
+        &self,
+        request: Request<LoadAdapterRequest>,
+    ) -> Result<Response<LoadAdapterResponse>, Status> {
+        let LoadAdapterRequest { slot, source, .. } = request.into_inner();
+        self.adapters.lock().unwrap().remove(&slot);
+        self.calls.lock().unwrap().push(source.clone());
+        tokio::task::yield_now().await;
+        drop(self.call_brake.read().await);
+        if let Some(why) = *self.refusal.lock().unwrap() {
+            return Err(Status::failed_precondition(why));
+        }
+        self.adapters.lock().unwrap().insert(slot, source);
+        Ok(Response::new(LoadAdapterResponse {}))
+    }
+
+    async fn encode_image(
+        &self,
+        request: Request<EncodeImageRequest>,
+    ) -> Result<Response<EncodeImageResponse>, Status> {
+        let EncodeImageRequest { data, only_tokens } = request.into_inner();
+        if data.is_empty() {
+            return Err(Status::invalid_argument("it is empty"));
+        }
+        let mut response =
+            EncodeImageResponse { replacement: IMAGE.repeat(data.len()), rows: data.len() as u32, ..<_>::default() };
+        if !only_tokens {
+            self.calls.lock().unwrap().push(String::from_utf8_lossy(&data).into_owned());
+            drop(self.call_brake.read().await);
+            response.embeddings = data.iter().flat_map(|&letter| u32::from(letter).to_le_bytes()).collect();
+        }
+        Ok(Response::new(response))
+    }
 }
 
 pub fn words(bytes: &[u8]) -> Vec<u32> {
@@ -201,7 +255,12 @@ pub fn words(bytes: &[u8]) -> Vec<u32> {
 }
 
 /// The logprob of the token at position p is -p.
-fn compute(step: Step, masks: Vec<Vec<u8>>, script: Option<&str>, slots: &mut HashMap<u32, Admit>) -> StepResult {
+fn compute<'a>(
+    step: Step,
+    masks: Vec<Vec<u8>>,
+    script_of: impl Fn(u32) -> Option<&'a str>,
+    slots: &mut HashMap<u32, Admit>,
+) -> StepResult {
     slots.extend(step.admissions.into_iter().map(|admit| (admit.slot, admit)));
     let mut result = StepResult { step_id: step.id, ..StepResult::default() };
     // Only rank 0 is sent masks.
@@ -212,6 +271,7 @@ fn compute(step: Step, masks: Vec<Vec<u8>>, script: Option<&str>, slots: &mut Ha
         let drafts: Vec<_> =
             all_drafts.by_ref().take(draft_counts.get(row).map_or(0, |&count| count as usize)).collect();
         let (admit, end) = (&slots[slot], starts[row] + counts[row] - drafts.len() as u32);
+        let script = script_of(admit.adapter_slot);
         let has = |flag| step.flags[row] & flag as u8 != 0;
         let mut details = RowDetails { row: row as u32, ..RowDetails::default() };
         if has(RowFlag::Score) {

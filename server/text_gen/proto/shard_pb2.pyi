@@ -45,7 +45,7 @@ class StartRequest(_message.Message):
     def __init__(self, version: _Optional[str] = ..., max_step_tokens: _Optional[int] = ..., slots: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., tokenizer_size: _Optional[int] = ..., tokenizer_eos_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StartResponse(_message.Message):
-    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "pool_blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults", "cache_groups", "can_verify_drafts", "draft_source", "adapter_slots", "images", "no_images_reason")
+    __slots__ = ("version", "device", "dtype", "vocab_size", "context_length", "eos_token_ids", "block_size", "pool_blocks", "can_chunk", "can_share_blocks", "pipeline_depth", "length_scaling", "can_exceed_context", "is_encoder_decoder", "sampling_defaults", "cache_groups", "can_verify_drafts", "draft_source", "adapter_slots", "images", "no_images_reason", "has_unused_vision_tower")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +67,7 @@ class StartResponse(_message.Message):
     ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     NO_IMAGES_REASON_FIELD_NUMBER: _ClassVar[int]
+    HAS_UNUSED_VISION_TOWER_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     dtype: str
@@ -88,7 +89,8 @@ class StartResponse(_message.Message):
     adapter_slots: int
     images: ImageSupport
     no_images_reason: str
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., can_verify_drafts: bool = ..., draft_source: _Optional[_Union[DraftSource, str]] = ..., adapter_slots: _Optional[int] = ..., images: _Optional[_Union[ImageSupport, _Mapping]] = ..., no_images_reason: _Optional[str] = ...) -> None: ...
+    has_unused_vision_tower: bool
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., context_length: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., pool_blocks: _Optional[_Iterable[int]] = ..., can_chunk: bool = ..., can_share_blocks: bool = ..., pipeline_depth: _Optional[int] = ..., length_scaling: _Optional[_Union[LengthScaling, _Mapping]] = ..., can_exceed_context: bool = ..., is_encoder_decoder: bool = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., can_verify_drafts: bool = ..., draft_source: _Optional[_Union[DraftSource, str]] = ..., adapter_slots: _Optional[int] = ..., images: _Optional[_Union[ImageSupport, _Mapping]] = ..., no_images_reason: _Optional[str] = ..., has_unused_vision_tower: bool = ...) -> None: ...
 
 class ImageSupport(_message.Message):
     __slots__ = ("placeholder", "before", "after", "token_id", "row_width", "is_bidirectional")

@@ -13,12 +13,14 @@ use crate::{
         text_or::TextOr,
         turns::{self, GAP, Turns},
     },
-    chat::{Effort, JsonObject, Message, Role, ToolCall},
+    chat::{Effort, JsonObject, Message, Piece, Role, ToolCall},
     engine::Error,
 };
 
 /// Claude Code starts its system prompt with this line. The line varies, so it would defeat the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+/// Goes before a result that `is_error`.
+const ERROR: &str = "Error: ";
 
 #[derive(Deserialize, JsonSchema)]
 pub struct MessageFields {
@@ -85,8 +87,10 @@ enum Block {
         context: Option<String>,
         citations: Option<Value>,
     },
-    #[schemars(skip)]
-    Image,
+    /// Its `source` has the type `base64` with `data`, or `url` with a public https `url`.
+    Image {
+        source: Value,
+    },
 }
 
 /// A block of the system prompt, or of a tool's result.
@@ -95,12 +99,12 @@ enum Block {
 #[schemars(rename = "MessagesPart")]
 struct Part {
     #[serde(rename = "type")]
-    #[schemars(extend("examples" = ["text", "tool_reference"]))]
+    #[schemars(extend("examples" = ["text", "image", "tool_reference"]))]
     kind: String,
     text: Option<String>,
     /// The deferred tool that a `tool_reference` loads.
     tool_name: Option<String>,
-    /// With the next three, what a `document` or a `search_result` holds.
+    /// With the next three, what an `image`, a `document` or a `search_result` holds.
     #[serde(default)]
     source: Value,
     title: Option<String>,
@@ -127,7 +131,8 @@ impl MessageFields {
             return Err(Error::invalid("messages", "must hold at least one message"));
         }
         let (mut reader, mut effort) = (Reader::default(), None);
-        reader.say(Role::System, self.system.map(system_texts).transpose()?.unwrap_or_default());
+        let system = self.system.map(system_texts).transpose()?.unwrap_or_default();
+        reader.turns.0.extend((!system.is_empty()).then(|| Message::new(Role::System, system.join(GAP))));
         let last_user = self.messages.iter().rposition(|turn| turn.role == Speaker::User);
         for (index, turn) in self.messages.into_iter().enumerate() {
             effort = turn.output_config.and_then(|config| config.effort).or(effort);
@@ -149,17 +154,17 @@ impl Reader {
             Speaker::User => Role::User,
             Speaker::Assistant => Role::Assistant,
         };
-        let mut texts = Vec::new();
+        let mut pieces = Vec::new();
         for block in blocks {
             match (block, speaker) {
-                (Block::Text { text }, _) => texts.push(text),
+                (Block::Text { text }, _) => pieces.push(Piece::Text(text)),
                 (Block::Document { source, title, context, citations }, _) => {
                     if citations.is_some_and(|citations| citations["enabled"] == true) {
                         return Err("asks for `citations`, which are not supported. Leave them out".to_owned());
                     }
                     let text =
                         Part { kind: "document".to_owned(), source, title, context, ..Part::default() }.into_text();
-                    texts.push(text.ok_or("is a `document` that is not plain text. Send its text")?);
+                    pieces.push(Piece::Text(text.ok_or("is a `document` that is not plain text. Send its text")?));
                 }
                 (Block::Thinking { thinking, signature }, Speaker::Assistant) => {
                     let omitted = signature.filter(|_| thinking.is_empty()).and_then(|given| opaque::decode(&given));
@@ -170,36 +175,52 @@ impl Reader {
                     self.turns.call(ToolCall::new(Some(id.into()), name, input.into()));
                 }
                 (Block::ToolResult { tool_use_id, content, is_error }, Speaker::User) => {
-                    self.say(Role::User, mem::take(&mut texts));
-                    let text = content.map(|content| self.result_text(content)).unwrap_or_default();
-                    let text = if is_error == Some(true) { format!("Error: {text}") } else { text };
-                    self.turns.result(Some(tool_use_id), text);
+                    self.say(Role::User, mem::take(&mut pieces))?;
+                    let mut result = content.map(|content| self.result(content)).unwrap_or_default();
+                    match result.first_mut() {
+                        _ if is_error != Some(true) => {}
+                        Some(Piece::Text(text)) => text.insert_str(0, ERROR),
+                        _ => result.insert(0, Piece::Text(ERROR.to_owned())),
+                    }
+                    self.turns.result(Some(tool_use_id), result);
                 }
                 (Block::ToolAddition { tool }, _) => self.tool_changes.push(ToolChange::addition(tool)),
                 (Block::ToolRemoval { tool }, _) => self.tool_changes.push(ToolChange::removal(&tool)),
-                (Block::Image, _) => return Err(turns::not_text("image")),
+                (Block::Image { source }, _) => {
+                    pieces.push(image(&source).ok_or("is an `image` whose `source` is neither `base64` nor `url`")?);
+                }
                 (Block::ToolResult { .. }, _) => return Err("of type `tool_result` must be the user's".to_owned()),
                 _ => return Err("of thinking or of `tool_use` must be the assistant's".to_owned()),
             }
         }
-        self.say(role, texts);
-        Ok(())
+        self.say(role, pieces)
     }
 
-    fn say(&mut self, role: Role, texts: Vec<String>) {
-        if !texts.is_empty() {
-            self.turns.say(role, &texts.join(GAP));
-        }
+    fn say(&mut self, role: Role, pieces: Vec<Piece>) -> Result<(), String> {
+        if pieces.is_empty() { Ok(()) } else { self.turns.say(role, pieces) }
     }
 
-    fn result_text(&mut self, content: TextOr<Part>) -> String {
-        turns::result_text(content.into_list(Part::of_text).into_iter().map(|part| {
-            let Some(name) = part.tool_name else { return part.into_text() };
+    fn result(&mut self, content: TextOr<Part>) -> Vec<Piece> {
+        let piece = |part: Part| {
+            if part.kind == "image" {
+                return image(&part.source);
+            }
+            let Some(name) = part.tool_name else { return part.into_text().map(Piece::Text) };
             let text = format!("The tool {name} can now be called.");
             self.tool_changes.push(ToolChange::Load(name));
-            Some(text)
-        }))
+            Some(Piece::Text(text))
+        };
+        content.into_list(Part::of_text).into_iter().map(piece).map(turns::or_note).collect()
     }
+}
+
+fn image(source: &Value) -> Option<Piece> {
+    let url = match source["type"].as_str()? {
+        "base64" => format!("data:;base64,{}", source["data"].as_str()?),
+        "url" => source["url"].as_str()?.to_owned(),
+        _ => return None,
+    };
+    Some(Piece::Image(url))
 }
 
 impl Part {

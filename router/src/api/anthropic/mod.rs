@@ -43,14 +43,14 @@ pub async fn create(State(server): State<Arc<ServerState>>, http: Request) -> Re
     let engine = server.engine()?;
     let generations = engine.generate(request).await?;
     hosted_tools.log();
-    let (is_stream, writer) = (options.is_stream, reply::Writer::new(&engine, generations[0].usage(), options));
+    let (is_stream, writer) = (options.is_stream, reply::Writer::new(&generations[0], options));
     Ok(driver::respond(generations, is_stream, writer).await?)
 }
 
 pub async fn count_tokens(State(server): State<Arc<ServerState>>, http: Request) -> Result<Json<Count>, Refusal> {
     let translate = |body| Ok((request::conversation(&body)?.0, body["add_special_tokens"].as_bool()));
     let (conversation, add_special_tokens) = read_json(http, &server, translate).await?;
-    let options = EncodeOptions { field: "messages", add_special_tokens };
+    let options = EncodeOptions { field: "messages", add_special_tokens, markdown_images: false };
     let (tokenized, _) = server.engine()?.tokenize(Prompt::Chat(Box::new(conversation)), options).await?;
     Ok(Json(Count { input_tokens: tokenized.spans.len() }))
 }

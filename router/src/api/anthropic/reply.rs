@@ -14,7 +14,7 @@ use crate::{
         events, opaque,
     },
     chat::{answer::Part, call_id},
-    engine::{self, Engine, Error, FinishReason, Output},
+    engine::{self, Error, FinishReason, Generation, Output},
     request_id::RequestId,
 };
 
@@ -46,8 +46,8 @@ enum Open {
 }
 
 impl Writer {
-    pub fn new(engine: &Engine, usage: engine::Usage, options: Options) -> Self {
-        let (request_id, model) = (RequestId::current(), engine.names[0].clone());
+    pub fn new(generation: &Generation, options: Options) -> Self {
+        let (request_id, model, usage) = (RequestId::current(), generation.model().to_owned(), generation.usage());
         Self { request_id, model, options, usage, stop: Stop::default(), has_calls: false, open: None, index: 0 }
     }
 

@@ -48,7 +48,7 @@ pub struct Body {
 #[schemars(rename = "TokenCountRequest")]
 #[allow(dead_code, reason = "it is described, and never built")]
 pub struct CountBody {
-    /// Any name.
+    /// The model or one of its adapters. A server with no adapters takes any name.
     model: Option<String>,
     #[serde(flatten)]
     messages: MessageFields,

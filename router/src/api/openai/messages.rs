@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::tools::ToolFields;
 use crate::{
     api::{ApiError, body::fields, conversation, shapes},
-    chat::{Content, Conversation, JsonObject, Message, REASONING_NAMES, Role, ToolCall},
+    chat::{Content, Conversation, JsonObject, Message, Piece, REASONING_NAMES, Role, ToolCall},
     engine::Error,
 };
 
@@ -47,9 +47,7 @@ fn message(mut extra: JsonObject) -> Result<Message, String> {
     let content = match take(&mut extra, "content") {
         None => Content::Null,
         Some(Value::String(text)) => Content::Text(text),
-        Some(Value::Array(parts)) => {
-            Content::Parts(parts.iter().map(|part| text_of_part(part).map(String::from)).collect::<Result<_, _>>()?)
-        }
+        Some(Value::Array(parts)) => Content::Parts(parts.into_iter().map(piece).collect::<Result<_, _>>()?),
         Some(_) => return Err("`content` must be a string or a list of parts".to_owned()),
     };
     let reasoning = REASONING_NAMES.into_iter().find(|name| extra.contains_key(*name));
@@ -78,11 +76,20 @@ fn take_text(fields: &mut JsonObject, name: &str) -> Option<String> {
     String::deserialize(fields.get_mut(name).filter(|value| value.is_string())?.take()).ok()
 }
 
-fn text_of_part(part: &Value) -> Result<&str, String> {
-    match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text),
-        (Some("text") | None, _) => Err("a part of `content` must have a `type` and a `text`".to_owned()),
-        (Some(kind), _) => Err(format!("a part of type `{kind}` is not supported. Send only text")),
+fn piece(mut part: Value) -> Result<Piece, String> {
+    let kind = part["type"].as_str().map(String::from);
+    let mut first_text = |pointers: &[&str]| {
+        let pointer = pointers.iter().find(|pointer| part.pointer(pointer).is_some_and(Value::is_string))?;
+        String::deserialize(part.pointer_mut(pointer)?.take()).ok()
+    };
+    let no_text = || "a part of `content` must have a `type` and a `text`".to_owned();
+    match kind.ok_or_else(no_text)?.as_str() {
+        "text" => first_text(&["/text"]).map(Piece::Text).ok_or_else(no_text),
+        // The second is how transformers spells it.
+        "image_url" | "image" => first_text(&["/image_url/url", "/image_url", "/url", "/image"])
+            .map(Piece::Image)
+            .ok_or_else(|| "an image must have its URL in `image_url.url`".to_owned()),
+        kind => Err(format!("a part of type `{kind}` is not supported. Send only text and images")),
     }
 }
 

@@ -1,5 +1,6 @@
 //! OpenAI's routes.
 
+pub mod adapters;
 mod chat;
 mod completion;
 mod error;
@@ -45,7 +46,7 @@ static COMPLETION: LazyLock<Supported> = LazyLock::new(|| Supported::of::<Comple
 #[derive(JsonSchema)]
 #[allow(dead_code, reason = "it is described, and never built")]
 pub struct ChatRequest {
-    /// Any name.
+    /// The model or one of its adapters. A server with no adapters takes any name.
     model: Option<String>,
     #[serde(flatten)]
     prompt: messages::PromptFields,
@@ -66,7 +67,7 @@ pub struct ChatRequest {
 #[derive(JsonSchema)]
 #[allow(dead_code, reason = "it is described, and never built")]
 pub struct CompletionRequest {
-    /// Any name.
+    /// The model or one of its adapters. A server with no adapters takes any name.
     model: Option<String>,
     #[serde(flatten)]
     prompt: completion::Body,

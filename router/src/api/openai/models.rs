@@ -30,6 +30,9 @@ pub struct Model {
     object: &'static str,
     created: u64,
     owned_by: String,
+    /// For an adapter, the model that it adapts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<String>,
 }
 
 pub async fn list(State(server): State<Arc<ServerState>>) -> Result<Json<Models>, Refusal> {
@@ -45,16 +48,14 @@ pub async fn one(
     let is_asked = |model: &Model| id.as_ref().is_ok_and(|Path(id)| id.trim_matches('/') == model.id.trim_matches('/'));
     let model = served(&engine).find(is_asked);
     model.map(Json).ok_or_else(|| {
-        let message = format!("There is no such model. This server has `{}`", engine.names.join("`, `"));
+        let message = format!("There is no such model. This server has `{}`", engine.adapters.model_names.join("`, `"));
         ApiError::http(StatusCode::NOT_FOUND, "model_not_found", message).into()
     })
 }
 
 fn served(engine: &Engine) -> impl Iterator<Item = Model> {
-    engine.names.iter().map(|name| Model {
-        id: name.clone(),
-        object: "model",
-        created: 0,
-        owned_by: engine.model.id.clone(),
-    })
+    let names = &engine.adapters.model_names;
+    let adapters = engine.adapters.named().into_iter().map(|it| (it.files.name.clone(), Some(names[0].clone())));
+    let all = names.iter().map(|name| (name.clone(), None)).chain(adapters);
+    all.map(|(id, parent)| Model { id, object: "model", created: 0, owned_by: engine.model.id.clone(), parent })
 }

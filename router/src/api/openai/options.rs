@@ -1,4 +1,4 @@
-//! What the requests of chat completions and completions both have. `null` means unset, and `model` is ignored.
+//! What the requests of chat completions and completions both have. `null` means unset.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -30,6 +30,7 @@ pub const DIALECT: Dialect = Dialect {
     allows_empty_output: true,
     takes_model_defaults: true,
     raw_logprobs: true,
+    markdown_images: false,
 };
 
 #[derive(Deserialize, JsonSchema)]

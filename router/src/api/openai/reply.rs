@@ -68,7 +68,7 @@ pub async fn respond<W: Writer>(
     drop(writers);
     let is_stream = delivery != Delivery::Whole;
     let reply = Choices {
-        head: Head::new(W::ID_PREFIX, if is_stream { W::CHUNK_OBJECT } else { W::OBJECT }, engine),
+        head: Head::new(W::ID_PREFIX, if is_stream { W::CHUNK_OBJECT } else { W::OBJECT }, generations[0].model()),
         parts,
         streams_usage: delivery == Delivery::Stream { include_usage: true },
         echo_reservation: echo.then(|| generations[0].reservation()),
@@ -163,12 +163,12 @@ struct Head {
 }
 
 impl Head {
-    fn new(prefix: &str, object: &'static str, engine: &Engine) -> Self {
+    fn new(prefix: &str, object: &'static str, model: &str) -> Self {
         Self {
             id: format!("{prefix}-{}", RequestId::current()),
             object,
             created: now(),
-            model: engine.names[0].clone(),
+            model: model.to_owned(),
             system_fingerprint: FINGERPRINT,
         }
     }

@@ -1,6 +1,7 @@
 // The controls: what they make of a request, and what happens when it is sent.
 
 import { Answer, element } from "./answer.js";
+import { Attachments, content, picture } from "./pictures.js";
 import { curl, generate, info } from "./server.js";
 
 const RETRY_MS = 1000;
@@ -23,12 +24,16 @@ let messages = [];
 let lastTurn = null;
 /** Stops the answer that is coming, if one is. */
 let running = null;
+/** What the server has said of itself, once it is ready. */
+let model = null;
+const attachments = new Attachments();
+const pictures = () => (mode() === "chat" ? attachments.all : []);
 
 function request() {
-  const body = {};
+  const body = byId("adapter").value ? { model: byId("adapter").value } : {};
   if (mode() === "chat") {
     const system = byId("system").value.trim() ? [{ role: "system", content: byId("system").value }] : [];
-    body.messages = [...system, ...messages, { role: "user", content: prompt.value }];
+    body.messages = [...system, ...messages, { role: "user", content: content(pictures(), prompt.value) }];
     if (byId("tint").checked) Object.assign(body, { logprobs: true, top_logprobs: ALTERNATIVES });
   } else {
     body.prompt = prompt.value;
@@ -44,13 +49,18 @@ function request() {
 }
 
 async function send() {
-  if (running || !prompt.value.trim()) return prompt.focus();
+  if (running || !(prompt.value.trim() || pictures().length)) return prompt.focus();
   const [asked, text, log, isChat] = [request(), prompt.value, byId(mode()), mode() === "chat"];
   const [question, answer] = [element("p", "question", text), new Answer(isChat ? "" : text)];
+  const shown = pictures();
   question.dir = "auto";
+  question.prepend(...shown.map(picture));
   log.querySelector(".unanswered")?.remove();
   log.append(...(isChat ? [question] : []), answer.node);
-  if (isChat) [prompt.value, lastTurn] = ["", asked];
+  if (isChat) {
+    [prompt.value, lastTurn] = ["", asked];
+    attachments.show([]);
+  }
   setRunning(new AbortController());
   scroller.scrollTop = scroller.scrollHeight;
 
@@ -67,14 +77,26 @@ async function send() {
   // The log may have been cleared meanwhile.
   if (!answer.node.isConnected) return;
   if (answer.tokens) {
-    if (isChat) messages.push({ role: "user", content: text }, { role: "assistant", content: answer.text });
+    if (isChat) messages.push(asked.body.messages.at(-1), { role: "assistant", content: answer.text });
     return;
   }
   // The turn did not happen, so the message goes back to be sent again.
   question.remove();
   answer.node.classList.add("unanswered");
   if (signal.aborted) answer.node.remove();
-  if (isChat) prompt.value = [text, prompt.value].filter(Boolean).join("\n");
+  if (!isChat) return;
+  prompt.value = [text, prompt.value].filter(Boolean).join("\n");
+  attachments.show([...shown, ...attachments.all]);
+}
+
+function attach(files) {
+  attachments.add(files, (file) => {
+    if (!model) return "The server is not ready.";
+    if (!model.max_images) return "This server takes no pictures.";
+    if (mode() !== "chat") return "Pictures go into a chat.";
+    if (file.type && !file.type.startsWith("image/")) return "It is not a picture.";
+    if (file.size > model.max_image_bytes) return `It has more than ${model.max_image_bytes} bytes.`;
+  });
 }
 
 function setRunning(controller) {
@@ -110,7 +132,8 @@ function showMode() {
   Object.assign(prompt, { ariaLabel: label, placeholder });
   byId("keys").textContent = `${keys} · Esc stops`;
   for (const name in MODES) byId(name).hidden = name !== mode();
-  byId("system-field").hidden = mode() !== "chat";
+  byId("system-field").hidden = byId("pictures").hidden = mode() !== "chat";
+  byId("attach").hidden = mode() !== "chat" || !model?.max_images;
 }
 
 function clear() {
@@ -124,7 +147,9 @@ async function copy() {
   if (!form.reportValidity()) return;
   const asked = request();
   // With no new message, the last turn is what there is to repeat.
-  if (mode() === "chat" && lastTurn && !prompt.value) asked.body.messages = lastTurn.body.messages;
+  if (mode() === "chat" && lastTurn && !prompt.value && !pictures().length) {
+    asked.body.messages = lastTurn.body.messages;
+  }
   byId("command").value = curl(asked);
   byId("key-note").hidden = !asked.key;
   byId("dialog").showModal();
@@ -138,7 +163,7 @@ async function copy() {
 async function showModel() {
   const tried = key();
   try {
-    const model = await info(tried);
+    model = await info(tried);
     byId("model").textContent = `${model.model_id} · ${model.model_device_type} · ${model.model_dtype}`;
     byId("model").className = "ready";
     const limit = form.elements.max_tokens;
@@ -148,8 +173,10 @@ async function showModel() {
       form.elements.mode.value = "completion";
       form.querySelector("[value=chat]").disabled = true;
       byId("no-chat").hidden = false;
-      showMode();
     }
+    byId("adapter").replaceChildren(byId("adapter").options[0], ...model.adapters.map((name) => new Option(name, name)));
+    byId("adapter-field").hidden = !model.adapters.length;
+    showMode();
   } catch (error) {
     byId("model").textContent = error.message;
     // The same key would only be refused again, and fill the server's log.
@@ -180,6 +207,29 @@ document.addEventListener("keydown", (event) => {
 byId("stop").addEventListener("click", () => running?.abort());
 byId("clear").addEventListener("click", clear);
 byId("copy").addEventListener("click", copy);
+
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", ({ target }) => {
+  attach(target.files);
+  // Or the same file could not be picked again.
+  target.value = "";
+  prompt.focus();
+});
+prompt.addEventListener("paste", (event) => {
+  const { files, types } = event.clipboardData;
+  // Office programs put a picture of the copied text beside that text.
+  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+  event.preventDefault();
+  attach(files);
+});
+// The browser would leave the page to show a file that is dropped on it.
+for (const name of ["dragover", "drop"]) {
+  document.addEventListener(name, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    if (name === "drop") attach(event.dataTransfer.files);
+  });
+}
 
 // A phone's keyboard, the settings and a long message all take room from the log, whose end should stay in view.
 let wasLeftAtEnd = true;

@@ -13,12 +13,13 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
                       require-trusted-types-for 'script'; trusted-types 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// They link to each other and to the API by relative paths, so that they work behind a proxy that adds a prefix.
-const FILES: [(&str, &str, &str); 5] = [
+const FILES: [(&str, &str, &str); 6] = [
     ("/playground", "text/html; charset=utf-8", include_str!("page.html")),
     ("/playground/style.css", "text/css; charset=utf-8", include_str!("style.css")),
     ("/playground/main.js", SCRIPT, include_str!("main.js")),
     ("/playground/server.js", SCRIPT, include_str!("server.js")),
     ("/playground/answer.js", SCRIPT, include_str!("answer.js")),
+    ("/playground/pictures.js", SCRIPT, include_str!("pictures.js")),
 ];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

@@ -1,6 +1,8 @@
 // Calls to the server. A request is {path, body, key}.
 
 const ROOT = new URL("..", import.meta.url);
+/** Linux takes at most 128 KiB in one argument, and a character here is up to 3 bytes. */
+const ARGUMENT_LENGTH = 40_000;
 
 export class Refusal extends Error {
   constructor(message, status) {
@@ -31,11 +33,12 @@ export async function* generate({ path, body, key }, signal) {
 /** For a POSIX shell. Commands get pasted in public, so the key itself is left out. */
 export function curl({ path, body, key }) {
   const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const json = JSON.stringify(body);
   return [
     `curl -N ${quote(new URL(path, ROOT).href)}`,
     "-H 'Content-Type: application/json'",
     ...(key ? ['-H "Authorization: Bearer $API_KEY"'] : []),
-    `-d ${quote(JSON.stringify(body))}`,
+    json.length > ARGUMENT_LENGTH ? `-d @- <<'END'\n${json}\nEND` : `-d ${quote(json)}`,
   ].join(" \\\n  ");
 }
 

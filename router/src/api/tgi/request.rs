@@ -7,7 +7,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{ApiError, body::fields, extensions::Extensions, grammar, shapes, unsupported::Supported},
+    api::{
+        ApiError,
+        body::fields,
+        extensions::{self, Extensions},
+        grammar, shapes,
+        unsupported::Supported,
+    },
     engine::{Dialect, Error, Prompt, Request, Sampling, Truncate},
     text::StopMode,
 };
@@ -28,15 +34,16 @@ pub const DIALECT: Dialect = Dialect {
     allows_empty_output: false,
     takes_model_defaults: false,
     raw_logprobs: false,
+    markdown_images: true,
 };
 
-static SUPPORTED: LazyLock<Supported> = LazyLock::new(|| Supported::of::<AllParameters>(&["adapter_id"]));
+static SUPPORTED: LazyLock<Supported> = LazyLock::new(|| Supported::of::<AllParameters>(&[]));
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "an object with `inputs`")]
 #[schemars(rename = "GenerateRequest")]
 pub struct Body {
-    /// The prompt. The tokenizer adds its special tokens.
+    /// The prompt. The tokenizer adds its special tokens. If the model takes images, `![](URL)` is one.
     #[schemars(length(min = 1))]
     inputs: String,
     /// Left out, the output is sampled. Empty, it is greedy. A parameter may also stand beside `inputs`.
@@ -153,6 +160,7 @@ pub fn translate(mut body: Value, full_text: bool) -> Result<(Request, ReplyOpti
         stop.extend(more);
     }
     let mut request = Request {
+        model: extensions::model(&body),
         num_samples: given.best_of,
         truncate: given.truncate.map(Truncate::To),
         max_new_tokens: given.max_new_tokens,

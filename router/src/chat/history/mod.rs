@@ -14,12 +14,25 @@ use repair::{Repair::*, Repairs, Speaker};
 use serde_json::Value;
 use tools::ToolsPlace;
 
-use super::{Compiled, Content, Ending, JsonObject, Message, format::Format, template::is_too_much};
+use super::{
+    Compiled, Content, Ending, ImageSpelling, JsonObject, Message, Piece, format::Format, images::Showing,
+    template::is_too_much,
+};
 
 /// What one template needs.
 pub struct History {
     /// Without tools, and with.
     shapes: [Shape; 2],
+}
+
+/// What is to be rendered.
+#[derive(Clone, Copy)]
+pub(super) struct Chat<'a> {
+    pub messages: &'a [Message],
+    pub tools: Option<&'a [Value]>,
+    pub variables: &'a JsonObject,
+    pub ending: Ending,
+    pub images: Option<&'a Showing<'a>>,
 }
 
 #[derive(Clone)]
@@ -35,19 +48,9 @@ impl History {
 
     /// No probe foresees all that a template can fail on, such as a kind of schema. So a chat that fails is tried again
     /// in plainer shapes, and the first error stands only if none renders.
-    pub fn render(
-        &self,
-        template: &Compiled,
-        format: &Format,
-        messages: &[Message],
-        tools: Option<&[Value]>,
-        variables: &JsonObject,
-        ending: Ending,
-    ) -> Result<String, String> {
-        let shape = &self.shapes[usize::from(tools.is_some())];
-        let render = |shape: &Shape, tools: Option<&[Value]>| {
-            shape.render(template, format, messages.to_vec(), tools, variables.clone(), ending)
-        };
+    pub(super) fn render(&self, template: &Compiled, format: &Format, chat: Chat) -> Result<String, String> {
+        let (shape, tools) = (&self.shapes[usize::from(chat.tools.is_some())], chat.tools);
+        let render = |shape: &Shape, tools: Option<&[Value]>| shape.render(template, format, Chat { tools, ..chat });
         let error = match render(shape, tools) {
             Err(error) if !is_too_much(&error) => error,
             outcome => return outcome,
@@ -65,18 +68,30 @@ impl History {
         }
         Err(error)
     }
-}
 
-impl Shape {
-    fn render(
+    /// Also returns, for each placeholder in the prompt, the index of its image.
+    pub(super) fn render_with_images(
         &self,
         template: &Compiled,
         format: &Format,
-        mut messages: Vec<Message>,
-        tools: Option<&[Value]>,
-        mut variables: JsonObject,
-        ending: Ending,
-    ) -> Result<String, String> {
+        chat: Chat,
+        spelling: &ImageSpelling,
+    ) -> Result<(String, Vec<usize>), String> {
+        for showing in spelling.showings() {
+            let prompt = self.render(template, format, Chat { images: Some(&showing), ..chat })?;
+            let order = showing.order.take();
+            if prompt.matches(&spelling.placeholder).count() == order.len() {
+                return Ok((prompt, order));
+            }
+        }
+        Err("the chat template drops or repeats an image. Put the images into messages of the user".to_owned())
+    }
+}
+
+impl Shape {
+    fn render(&self, template: &Compiled, format: &Format, chat: Chat) -> Result<String, String> {
+        let Chat { tools, ending, images, .. } = chat;
+        let (mut messages, mut variables) = (chat.messages.to_vec(), chat.variables.clone());
         if let Some(tools) = tools {
             self.tools.put(tools, &mut messages, &mut variables, format);
         }
@@ -86,7 +101,14 @@ impl Shape {
             variables.entry("functions").or_insert("".into());
         }
         variables.insert("add_generation_prompt".to_owned(), (ending == Ending::NewTurn).into());
-        let messages = self.fit(messages, template, format);
+        let mut messages = self.fit(messages, template, format);
+        if let Some(showing) = images {
+            showing.order.take();
+            for message in &mut messages {
+                let takes_parts = !self.repairs.has(JoinParts(Speaker::of(message)));
+                showing.apply(message, takes_parts);
+            }
+        }
         let open = messages.len().checked_sub(1).filter(|_| ending == Ending::Open);
         let messages = messages.into_iter().enumerate().map(|(at, message)| self.to_json(message, Some(at) == open));
         template.render(messages.collect(), variables, open.is_some())
@@ -134,7 +156,7 @@ impl Shape {
             message.text_mut();
         }
         if repairs.has(ContentAsParts) && !matches!(message.content, Content::Parts(_)) {
-            message.content = Content::Parts(vec![message.text().into_owned()]);
+            message.content = Content::Parts(vec![Piece::Text(message.text().into_owned())]);
         }
         let (thinking, is_null) = (message.reasoning.clone(), message.content == Content::Null);
         let mut json = Value::from(message);

@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{
-    Shape,
+    Chat, Shape,
     calls::calling,
     repair::{Repair, Repair::*, Repairs, Speaker},
     tools::ToolsPlace,
 };
-use crate::chat::{Compiled, Content, Ending, JsonObject, Message, Role, ToolCall, format::Format};
+use crate::chat::{Compiled, Content, Ending, JsonObject, Message, Piece, Role, ToolCall, format::Format};
 
 /// Each text that has to reach the prompt is this word and a number.
 const WORD: &str = "Probe";
@@ -199,7 +199,8 @@ impl Prober<'_> {
         let ending = if ends_with_answer { Ending::Open } else { Ending::NewTurn };
         let shape = Shape { repairs: self.shape.repairs.with(more), tools: self.shape.tools.clone() };
         let tools = self.has_tools.then_some(&tools[..]);
-        shape.render(self.template, self.format, messages, tools, self.variables.clone(), ending).ok()
+        let chat = Chat { messages: &messages, tools, variables: &self.variables, ending, images: None };
+        shape.render(self.template, self.format, chat).ok()
     }
 }
 
@@ -232,7 +233,7 @@ fn messages(chat: &str) -> (Vec<Message>, Vec<String>) {
         };
         message.reasoning = has("thought").then(|| THOUGHT.to_owned());
         message.content = match () {
-            () if has("parts") => Content::Parts(vec![text(), text()]),
+            () if has("parts") => Content::Parts(vec![Piece::Text(text()), Piece::Text(text())]),
             () if has("empty") => Content::Text(String::new()),
             () if has("null") || has("call") && !has("words") => Content::Null,
             () => Content::Text(text()),

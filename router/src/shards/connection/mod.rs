@@ -29,7 +29,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Client = ShardClient<Channel>;
+/// How long after a call has broken off the loss of its replica is sure to be noticed, if there was one.
+pub const LOSS_DELAY: Duration = Duration::from_secs(10);
+
+pub type Client = ShardClient<Channel>;
 
 struct Rank {
     client: Client,
@@ -38,6 +41,8 @@ struct Rank {
 }
 
 pub struct Ranks {
+    /// For the calls beside the steps.
+    pub clients: Vec<Client>,
     /// The pipeline's depth bounds what these hold.
     steps: Vec<mpsc::UnboundedSender<RunRequest>>,
     results: mpsc::UnboundedReceiver<Result<StepResult, Failure>>,
@@ -55,6 +60,7 @@ impl Ranks {
             .reduce(|first, other| StartResponse { pool_blocks: crate::limits::smaller_pools(&first, &other), ..first })
             .ok_or_else(|| shard_failure("A shard group is empty".to_owned(), "It has no addresses.".to_owned()))?;
 
+        let clients = ranks.iter().map(|rank| rank.client.clone()).collect();
         let (inbox, results) = mpsc::unbounded_channel();
         let (mut steps, mut relays) = (Vec::new(), JoinSet::new());
         for (rank, Rank { client, witness }) in ranks.into_iter().enumerate() {
@@ -70,7 +76,7 @@ impl Ranks {
                 drop(inbox.send(Err(failure)));
             });
         }
-        Ok((Self { steps, results, _relays: relays }, response))
+        Ok((Self { clients, steps, results, _relays: relays }, response))
     }
 
     /// A rank that cannot take the step shows up in `poll_receive`.
@@ -189,7 +195,12 @@ fn explain(what: String, status: &Status, witness: Option<&Witness>) -> Failure 
     }
 }
 
-fn describe(status: &Status) -> String {
+/// Whether a call has ended because the shard or the way to it has gone, and not with the shard's answer.
+pub fn is_broken(status: &Status) -> bool {
+    status.source().is_some() || matches!(status.code(), Code::Unavailable | Code::Cancelled)
+}
+
+pub fn describe(status: &Status) -> String {
     match status.source() {
         Some(source) => format!("The connection broke: {}.", root_cause(source)),
         None if status.message().is_empty() => status.code().description().to_owned(),

@@ -17,7 +17,7 @@ use crate::{
         text_or::TextOr,
         turns::{self, GAP, Turns},
     },
-    chat::{Role, ToolCall},
+    chat::{Piece, Role, ToolCall},
     engine::{Error, check_fits},
     memory_limit::Use,
 };
@@ -87,10 +87,12 @@ enum Speaker {
 #[schemars(rename = "InputPart")]
 pub struct Part {
     #[serde(rename = "type")]
-    #[schemars(extend("examples" = ["input_text", "output_text", "reasoning_text"]))]
+    #[schemars(extend("examples" = ["input_text", "input_image", "output_text", "reasoning_text"]))]
     kind: String,
     #[serde(alias = "refusal")]
     text: Option<String>,
+    /// Of an `input_image`: a `data:` URL, or a public `https` one.
+    image_url: Option<String>,
 }
 
 /// Whether a body may bring items from the store.
@@ -200,9 +202,9 @@ impl<'a> Reader<'a> {
         };
         match item {
             Item::Message(Message { role, content }) => {
-                let text = |Part { kind, text }| text.ok_or_else(|| format!("a part {}", turns::not_text(&kind)));
-                let texts: Vec<_> = content.into_list(Part::of_text).into_iter().map(text).collect::<Result<_, _>>()?;
-                self.turns.say(role.into(), &texts.join(GAP));
+                let pieces: Result<_, _> = content.into_list(Part::of_text).into_iter().map(Part::into_piece).collect();
+                let said = pieces.and_then(|pieces| self.turns.say(role.into(), pieces));
+                said.map_err(|problem| format!("a part {problem}"))?;
             }
             Item::Reasoning { content, encrypted_content, summary } => {
                 self.turns
@@ -215,8 +217,8 @@ impl<'a> Reader<'a> {
                 self.turns.call(call(call_id, namespace, name, json!({CUSTOM_ARGUMENT: input})));
             }
             Item::FunctionCallOutput { call_id, output } | Item::CustomToolCallOutput { call_id, output } => {
-                let parts = output.into_list(Part::of_text).into_iter().map(|part| part.text);
-                self.turns.result(call_id, turns::result_text(parts));
+                let parts = output.into_list(Part::of_text).into_iter().map(|part| part.into_piece().ok());
+                self.turns.result(call_id, parts.map(turns::or_note).collect());
             }
             Item::AdditionalTools { tools } => self.tools.extend(tools),
             Item::Reference { .. } => unreachable!("the item itself is read and stored in its place"),
@@ -227,7 +229,18 @@ impl<'a> Reader<'a> {
 
 impl Part {
     fn of_text(text: String) -> Self {
-        Self { kind: "input_text".to_owned(), text: Some(text) }
+        Self { kind: "input_text".to_owned(), text: Some(text), image_url: None }
+    }
+
+    /// The error continues a sentence that names the part.
+    fn into_piece(self) -> Result<Piece, String> {
+        let Self { kind, text, image_url } = self;
+        if kind == "input_image" {
+            let no_url = || "is an `input_image` with no `image_url`. The server keeps no files".to_owned();
+            return image_url.map(Piece::Image).ok_or_else(no_url);
+        }
+        let other = || format!("has the type `{kind}`, which is not supported. Send only text and images");
+        text.map(Piece::Text).ok_or_else(other)
     }
 }
 

@@ -51,7 +51,7 @@ pub async fn create(
     let engine = server.engine()?;
     let generations = engine.generate(request).await?;
     hosted_tools.log();
-    let (is_stream, writer) = (options.is_stream, reply::Writer::new(&engine, &generations[0], options));
+    let (is_stream, writer) = (options.is_stream, reply::Writer::new(&generations[0], options));
     Ok(driver::respond(generations, is_stream, writer).await?)
 }
 

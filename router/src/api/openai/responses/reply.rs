@@ -14,7 +14,7 @@ use crate::{
         events,
         openai::reply::now,
     },
-    engine::{Engine, Error, FinishReason, Generation, Output, Reservation, Usage},
+    engine::{Error, FinishReason, Generation, Output, Reservation, Usage},
 };
 
 pub struct Options {
@@ -38,7 +38,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(engine: &Engine, generation: &Generation, options: Options) -> Self {
+    pub fn new(generation: &Generation, options: Options) -> Self {
         let id = Id::random();
         let response = Snapshot {
             id: id.named("resp"),
@@ -48,7 +48,7 @@ impl Writer {
             status: Status::InProgress,
             error: None,
             incomplete_details: None,
-            model: engine.names[0].clone(),
+            model: generation.model().to_owned(),
             output: Vec::new(),
             usage: None,
             store: options.stored.is_some(),

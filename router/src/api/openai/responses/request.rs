@@ -27,7 +27,7 @@ use crate::{
         text_or::TextOr,
         unsupported::Supported,
     },
-    chat::{Ending, JsonObject, Role},
+    chat::{Ending, JsonObject, Message, Role},
     engine::{Dialect, Error, Prompt, Request},
     text::StopMode,
 };
@@ -41,7 +41,7 @@ static SUPPORTED: LazyLock<Supported> = LazyLock::new(|| Supported::of::<Body>(&
 #[schemars(rename = "ResponsesRequest")]
 #[allow(dead_code, reason = "it is described, and never built")]
 pub struct Body {
-    /// Any name.
+    /// The model or one of its adapters. A server with no adapters takes any name.
     model: Option<String>,
     /// What the user says, or the items of a conversation.
     input: Option<TextOr<Either<input::Item, input::Message>>>,
@@ -102,7 +102,7 @@ pub fn translate(
 
     let mut reader = Reader::new(&store, given.store != Some(false) && store.is_on(), max_bytes, values);
     if let Some(instructions) = given.instructions.as_deref().filter(|text| !text.is_empty()) {
-        reader.turns.say(Role::System, instructions);
+        reader.turns.0.push(Message::new(Role::System, instructions));
     }
     if let Some(id) = &given.previous_response_id {
         reader.read_previous(id)?;
