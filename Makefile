@@ -38,7 +38,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) text_gen/proto/shard.proto
 
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
-.PHONY: test-models test-families test-arm test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
+.PHONY: test-models test-families test-arm test-avx512 test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .PHONY: test-agents test-templates test-formats test-gguf test-gpu gpu-kit test-gpu-kit test-adapters test-images
 .NOTPARALLEL:
 
@@ -153,6 +153,11 @@ test-arm: cargo ## Test the NEON kernels under qemu-user; needs gcc-aarch64-linu
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
 	cargo test --release --locked -p text-gen-kernels --lib --target aarch64-unknown-linux-gnu
+
+test-avx512: cargo ## Test the AVX-512 kernels under Bochs; needs bochs-term, isolinux, xorriso, cpio, busybox-static and LINUX_IMAGE
+	@test -f "$(LINUX_IMAGE)" || { echo "Name a Linux kernel to boot, as in LINUX_IMAGE=/vmlinuz" >&2; exit 1; }
+	LINUX_IMAGE="$(abspath $(LINUX_IMAGE))" CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/server/kernels/run-in-bochs" \
+	cargo test --release --locked -p text-gen-kernels --lib
 
 test-install: .venv/.dependencies ## Install from a wheel, an sdist and git into new environments, and serve from each
 	$(BIN)/pytest integration-tests/deployment/install_check.py $(ARGS)
