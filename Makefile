@@ -40,6 +40,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-avx512 test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .PHONY: test-agents test-templates test-formats test-gguf test-gpu gpu-kit test-gpu-kit test-adapters test-images
+.PHONY: test-batch
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -219,6 +220,9 @@ test-cluster: install ## Serve from a Ray cluster in network namespaces, and los
 test-playground: install ## Drive the playground in a browser; needs chromium
 	uv pip install --quiet playwright
 	$(BIN)/pytest integration-tests/clients/playground_check.py $(ARGS)
+
+test-batch: install ## Run every test of run-batch, also those that kill it and its server
+	$(BIN)/pytest -m "" server/tests/test_batch_job.py integration-tests/batch $(ARGS)
 
 soak: install ## Run 10 minutes of mixed traffic while shards are killed, and then 1,280 connections
 	$(BIN)/pytest -s integration-tests/reliability/soak_check.py $(ARGS)

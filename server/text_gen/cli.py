@@ -1,6 +1,6 @@
 """`text-gen-server`. Each command imports what it needs, so that none pays for another's libraries."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -76,10 +76,6 @@ def verify(
     trust_remote_code: Trust = False,
     tokenizer_id: Annotated[str | None, typer.Option(envvar="TOKENIZER_ID", help="As for the launcher.")] = None,
     adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to apply to the model. It needs peft.")] = None,
-    # A deployment's flags may have these, but the server here is private.
-    hostname: Annotated[str | None, typer.Option(hidden=True)] = None,
-    port: Annotated[str | None, typer.Option("--port", "-p", hidden=True)] = None,
-    api_key: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve a model and compare it with transformers. Other flags after MODEL go to the launcher."""
     from text_gen.adapters.as_model import with_base_model, with_own_tokenizer
@@ -91,7 +87,7 @@ def verify(
     from text_gen.checkpoint.overlay import overlay
     from text_gen.checkpoint.wanted import Wanted
 
-    _ignore({"hostname": hostname, "port": port, "api-key": api_key}, "the server is private to this command")
+    given_flags = _for_private_server(context.args)
     with _printing_failures(), TemporaryDirectory(prefix="text-gen-") as scratch:
         wanted = Wanted(trust_remote_code=trust_remote_code)
         given_model = locate(model, revision, huggingface_hub_cache, wanted=wanted)
@@ -102,7 +98,7 @@ def verify(
         if trust_remote_code:
             # This refuses code that has changed, before transformers runs it.
             borrowed_code(found.folder)
-        flags = ["--model-id", str(given_model.path), *context.args, *["--trust-remote-code"] * trust_remote_code]
+        flags = ["--model-id", str(given_model.path), *given_flags, *["--trust-remote-code"] * trust_remote_code]
         if huggingface_hub_cache:
             flags += ["--huggingface-hub-cache", str(huggingface_hub_cache)]
         tokenizer_source = found
@@ -142,6 +138,33 @@ def verify(
             raise Failure("text-gen and transformers disagree", why, remedy)
 
 
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run_batch(
+    context: typer.Context,
+    input_file: Annotated[Path, typer.Option("--input-file", "-i", help="A JSONL file in OpenAI's batch format.")],
+    output_file: Annotated[Path, typer.Option("--output-file", "-o", help="The results. A job resumes from them.")],
+    model: Annotated[str | None, typer.Argument(help="As for the launcher's --model-id.", show_default=False)] = None,
+    discard_stale: Annotated[
+        bool, typer.Option("--discard-stale", help="Drop earlier answers to other requests or from another model.")
+    ] = False,
+    check: Annotated[bool, typer.Option("--check", help="Only check the files, the model and the flags.")] = False,
+    # As vLLM's run-batch and the launcher name it.
+    model_flag: Annotated[str | None, typer.Option("--model", "--model-id", hidden=True)] = None,
+) -> None:
+    """Answer a file of requests, and resume after a stop. Other flags after MODEL go to the launcher."""
+    from text_gen.batch.command import main
+    from text_gen.batch.job import Job
+
+    # Beside --model, the first of the launcher's flags is taken for the argument.
+    flags = [model, *context.args] if model_flag and model else context.args
+    with _printing_failures():
+        if not (model := model_flag or model) or model.startswith("-"):
+            remedy = "Write it as run-batch MODEL -i IN -o OUT, and then the flags"
+            raise Failure("No model is named", "it must come before the launcher's flags", remedy)
+        job = Job(model, input_file, output_file, discard_stale)
+        raise typer.Exit(main(job, _for_private_server(flags), only_check=check))
+
+
 @app.command()
 def bench(
     url: Annotated[str, typer.Argument(help="A server with OpenAI's API, such as http://localhost:3000.")],
@@ -164,6 +187,15 @@ def bench(
     with _printing_failures():
         load = Load(parse_streams(concurrency), requests, prompt_words, max_tokens, ignore_eos)
         run(Endpoint(parse_url(url), model or "", api_key, chat), load, json, chart)
+
+
+def _for_private_server(flags: Sequence[str]) -> list[str]:
+    from text_gen.private_server import without_access_flags
+
+    kept, dropped = without_access_flags(flags)
+    if dropped:
+        typer.echo(f"Ignoring {', '.join(dropped)}: the server is private to this command", err=True)
+    return kept
 
 
 def _ignore(options: Mapping[str, object], reason: str) -> None:

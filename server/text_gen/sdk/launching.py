@@ -12,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from text_gen.errors import Failure
+from text_gen.private_server import LAUNCHER
 from text_gen.sdk.errors import StartError, refusal
 from text_gen.sdk.options import Plan
 from text_gen.sdk.processes import Process
 
-_ENTRY = "import sys; sys.argv[0] = 'text-gen-launcher'; from text_gen.entry import launcher; launcher()"
 # A start that takes longer shows its log, since it may be downloading for minutes.
 _QUIET_SECONDS = 5
 # Those of a script that was itself started once for each rank. The shards are no part of that group.
@@ -32,7 +32,7 @@ class Launch:
         variables = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
         with theirs, log.open("wb") as output:
             child = subprocess.Popen(
-                [sys.executable, "-P", "-c", _ENTRY, *flags],
+                [*LAUNCHER, *flags],
                 env=variables | plan.variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
