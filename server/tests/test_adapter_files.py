@@ -15,21 +15,23 @@ import pytest
 import stand_in_hub
 import torch
 from checkpoints import LLAMA, VOCABULARY, edit_json, load_reference, random_ids, reference_logprobs, save_tiny
-from driving import GREEDY, arranged, describe, load_backend, step
+from driving import GREEDY, step
 from families import FAMILIES, WRAPPERS, marked, save_case
 from peft_adapters import PROJECTIONS, load_adapted, save_adapter
 from safetensors.torch import load_file, save_file
+from vision_models import save_vision_model
 
 from text_gen import events
 from text_gen.adapters.reader import AdapterReader
-from text_gen.backends.lora import slice_adapter
 from text_gen.check.memory import Machine
 from text_gen.check.prepare import prepare
+from text_gen.checkpoint.config import Config
 from text_gen.engine.engine import Engine
 from text_gen.engine.messages import SCORE, Admit, Limits
 from text_gen.errors import Failure
 from text_gen.gpus import Gpu
 from text_gen.options import CheckOptions, NamedAdapter, ShardOptions
+from text_gen.shard.backend import load_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -88,8 +90,12 @@ def refusal(start, bases):
     return run
 
 
-def reader_of(folder, **flags):
-    return AdapterReader(ShardOptions(folder=folder, rendezvous_file=folder / "rendezvous", **flags))
+def options_of(folder, **flags):
+    return ShardOptions(folder=folder, rendezvous_file=folder / "rendezvous", dtype="float32", **flags)
+
+
+def reader_of(folder):
+    return AdapterReader(options_of(folder))
 
 
 def scores(emitted, ids=PROMPT, **flags):
@@ -97,10 +103,10 @@ def scores(emitted, ids=PROMPT, **flags):
     assert "prepared" in emitted, emitted
     prepared = emitted["prepared"]
     folder, [own] = Path(prepared["folder"]), prepared["adapters"] or [prepared["default_adapter"]]
-    backend = load_backend(folder)
+    backend, _, adapters = load_model(Config.read(folder), options_of(folder, max_loras=1, **flags), lambda *_: None)
     limits = Limits(4, backend.info.vocab_size, 256, 1024, step_tokens=len(ids), adapter_slots=1)
-    engine, read = Engine(backend, limits, []), reader_of(folder, **flags).read(own["source"], own["fingerprint"])
-    backend.load_adapter(1, slice_adapter(read, describe(folder), arranged(folder)))
+    engine = Engine(backend, limits, [], is_driver=True)
+    adapters.load(1, own["source"], own["fingerprint"])
     admission = Admit(0, np.array(ids, np.uint32), len(ids), GREEDY, adapter_slot=1)
     return step(engine, [(0, 0, len(ids), SCORE)], [admission]).details[0].prompt_logprobs
 
@@ -122,6 +128,7 @@ def edit_tensors(folder, change):
 
 TIED, BIASED = "qwen2 window unused", "qwen2"
 WITH_TABLES = {"target_modules": [*PROJECTIONS, *TABLES]}
+WITH_EMBEDDINGS = {"save_embedding_layers": True}
 COMPUTED = {
     "patterns": (
         "llama",
@@ -130,7 +137,7 @@ COMPUTED = {
     ),
     "dora": (BIASED, WITH_TABLES | {"use_dora": True}),
     "tables": (TIED, WITH_TABLES),
-    "saved tables": (TIED, {"modules_to_save": TABLES, "saving": {"save_embedding_layers": True}}),
+    "saved tables": (TIED, {"modules_to_save": TABLES, "saving": WITH_EMBEDDINGS}),
     "tokens": (TIED, {"trainable_token_indices": [7, 3]}),
     "biases": (BIASED, {"bias": "all", "lora_bias": True}),
     "pickle": ("llama", {"dtype": torch.bfloat16, "saving": {"safe_serialization": False}}),
@@ -151,7 +158,7 @@ COMPUTED_TOO = {
     "saved conv1d": ("gpt2", {"target_modules": ["c_attn"], "modules_to_save": ["c_fc"]}),
     "tokens untied": ("llama", {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [7, 3]}}),
     "tokens apart": (TIED, {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [7]}}),
-    "tokens and table": (TIED, {"trainable_token_indices": [3], "saving": {"save_embedding_layers": True}}),
+    "tokens and table": (TIED, {"trainable_token_indices": [3], "saving": WITH_EMBEDDINGS}),
     "own biases": (BIASED, {"bias": "lora_only"}),
     "mica": ("llama", {"init_lora_weights": "mica"}),
     "nora": ("llama", {"init_lora_weights": "nora"}),
@@ -192,6 +199,13 @@ def test_the_names_of_every_family_and_wrapper_are_known(start, bases, tmp_path,
         peft.LoraConfig(target_modules="all-linear"), model
     ).target_modules
     adapter = save_adapter(tmp_path / "adapter", base, target_modules=sorted({*targets} - {*own}))
+    assert_as_peft(start(base, adapter, max_images=0), base, adapter, max_images=0)
+
+
+@thorough
+def test_the_names_of_smolvlm_are_known(start, tmp_path):
+    base = save_vision_model(tmp_path / "base", "idefics3")
+    adapter = save_adapter(tmp_path / "adapter", base, target_modules="all-linear")
     assert_as_peft(start(base, adapter, max_images=0), base, adapter, max_images=0)
 
 
@@ -240,7 +254,7 @@ ALONE = {
     "new tokens": (TIED, {"tokens": 213, "trainable_token_indices": [211, 212]}),
     "only the embedding": (TIED, {"modules_to_save": ["embed_tokens", "input_layernorm"]}),
     "biases of norms": ("gpt2", {"target_modules": ["c_attn"], "bias": "all"}),
-    "wrapper": ("gemma3", {"tokens": 220, "target_modules": r".*language_model.*_proj"}),
+    "wrapper": ("gemma3", {"tokens": 220, "target_modules": r".*language_model.*_proj", "saving": WITH_EMBEDDINGS}),
 }
 
 
@@ -429,8 +443,7 @@ def test_an_untrained_embedding_that_went_through_float16_adds_no_rank(tmp_path)
     weights = {name: one.clone() for name, one in load_file(base / "model.safetensors").items()}
     weights["lm_head.weight"][:, 0] = 1.2345e-6
     save_file(weights, base / "model.safetensors", {"format": "pt"})
-    saving = {"save_embedding_layers": True}
-    adapter = save_adapter(tmp_path / "adapter", base, dtype=torch.float16, saving=saving, **WITH_TABLES)
+    adapter = save_adapter(tmp_path / "adapter", base, dtype=torch.float16, saving=WITH_EMBEDDINGS, **WITH_TABLES)
     saved = load_file(adapter / WEIGHTS)["base_model.model.lm_head.base_layer.weight"]
     assert not saved.float().equal(load_reference(base).lm_head.weight)
     reader = reader_of(base)
@@ -442,7 +455,7 @@ def test_the_fingerprint_follows_the_content(bases, plain, adapter):
     first = reader.check(str(plain))
     (adapter / CONFIG).write_text((plain / CONFIG).read_text(), encoding="utf-8-sig", newline="\r\n")
     assert reader.check(str(adapter)) == reader.check(str(adapter / WEIGHTS)) == first
-    edit_json(adapter / CONFIG, lora_alpha=7)
+    edit_json(shutil.copy(plain / CONFIG, adapter / CONFIG), lora_alpha=7)
     second = reader.check(str(adapter))
     edit_tensors(adapter, lambda tensors: tensors | {f"{Q}.lora_B.weight": torch.ones(72, 4)})
     assert len({first, second, reader.check(str(adapter))}) == 3

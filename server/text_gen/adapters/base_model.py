@@ -28,7 +28,7 @@ _HEAD = re.compile(r"(\w+\.)*(lm_head|embed_out)")
 # How the names in the text model start: in a wrapper, as transformers 5 or 4 has it, or in a plain model.
 _TEXT_MODEL = re.compile(r"(\w+\.)*?(language_model|text_model)\.(model\.)?|model\.|")
 _AUDIO = re.compile(r"(model\.)?(embed_)?audio(_\w+)?\.")
-_VISION = re.compile(r"(model\.)?((embed_)?(vision|visual)(_\w+)?|connector|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?((embed_)?(vision|visual)(_\w+)?|connector|(mm|multi_modal)_projector)\.")
 _LAYER = re.compile(r"\.(\d+)\.")
 _STRETCH_ROWS = 2048
 
