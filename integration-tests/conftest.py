@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("agent_model", "harness")
+pytest.register_assert_rewrite("agent_model", "harness", "showing")
 
 from agent_model import save_agent_model  # noqa: E402
 from harness import SMOL, Server  # noqa: E402

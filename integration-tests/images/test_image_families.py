@@ -3,12 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import transformers
 from harness import FAULTY, STAND_IN_GPU, Server, is_running
 from peft_adapters import load_adapted, save_adapter
 from pictures import as_url, draw
 from PIL import Image, ImageDraw
 from quantized_files import gptq, save_quantized
+from safetensors.torch import load_file, save_file
 from showing import COUNT, ask, assert_answers, assert_generates, chat_body, count_encoded, encoders
 from vision_models import CASES, Reference, make_processor, save_vision_model
 
@@ -75,12 +77,28 @@ def test_chats_on_a_stand_in_gpu(tmp_path, name):
         assert_chats(server, Reference(folder, make_processor(name)))
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma3"])
-def test_drafts_change_no_answer(tmp_path, name):
+def add_mtp_head(folder):
+    """Its block is the model's last one with attention."""
+    tensors = load_file(path := folder / "model.safetensors")
+    last = max(name.partition(".self_attn")[0] for name in tensors if ".self_attn" in name)
+    head = {name.replace(last, "mtp.layers.0"): one.clone() for name, one in tensors.items() if name.startswith(last)}
+    head |= {f"mtp.{name}.weight": torch.zeros(72) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    save_file(tensors | head | {"mtp.fc.weight": torch.eye(72).repeat(1, 2)}, path, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("qwen3_vl", "draft_model"), ("gemma3", "draft_model"), ("qwen3_5", "mtp")]
+)
+def test_drafts_change_no_answer(tmp_path, name, source):
     """The model is its own draft model, which sees no image, so some drafts hold and others do not."""
     folder = save_vision_model(tmp_path, name)
-    reference, flags = Reference(folder, make_processor(name)), ["--draft-model", folder, *chunk_flags(name)]
+    reference, flags = Reference(folder, make_processor(name)), chunk_flags(name)
+    if source == "mtp":
+        add_mtp_head(folder)
+    else:
+        flags += ["--draft-model", folder]
     with Server(*flags, model=folder, env=FAULTY | {"STEADY_CLOCK": 1}) as server:
+        assert server.client.get("/info").json()["draft_source"] == source
         for chat in CHATS[:3]:
             answer = server.client.post("/v1/chat/completions", json=chat_body(chat, 40))
             assert_answers(answer, reference.chat(chat, 40))

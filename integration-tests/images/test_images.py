@@ -183,4 +183,6 @@ def test_a_checkpoint_without_its_processor_serves_text_and_refuses_images_by_na
     with Server("--dtype", "float32", model=tmp_path) as server:
         refusal = ask(server, draw(20, 20))
         assert refusal.status_code == 400 and "preprocessor_config.json" in refusal.text
+        refusal = server.client.post("/generate", json={"inputs": f"![]({as_url(draw(20, 20))})"})
+        assert refusal.status_code == 422 and "preprocessor_config.json" in refusal.text
         assert_answers(ask(server, "Text"), expect(reference, "Text"))

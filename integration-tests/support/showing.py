@@ -19,7 +19,8 @@ def chat_body(messages, count=COUNT):
         )
 
     messages = [{"role": role, "content": list(map(part, parts))} for role, parts in messages]
-    return {"messages": messages, "max_tokens": count, "temperature": 0, "logprobs": True}
+    # A random model writes special tokens too, and those that are skipped have no logprobs.
+    return {"messages": messages, "max_tokens": count, "temperature": 0, "logprobs": True, "skip_special_tokens": False}
 
 
 def ask(server, *parts):
@@ -31,7 +32,7 @@ def assert_answers(response, expected, tolerance=TOLERANCE):
     assert response.status_code == 200, response.text
     usage, (choice,) = response.json()["usage"], response.json()["choices"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(expected.prompt), len(expected.tokens))
-    assert choice["message"]["content"].strip() == expected.text.strip()
+    assert choice["message"]["content"].strip() == expected.whole_text.strip()
     logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
     assert logprobs == pytest.approx(expected.logprobs, abs=tolerance)
     return usage["prompt_tokens_details"]["cached_tokens"]

@@ -120,6 +120,9 @@ def save_vision_model(folder, name, **options):
     tokenizer = _tokenizer(case)
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in case.tokens.items()}
     fields = {name: ids[name] for name in ids if name.startswith(("image_token", "video", "audio", "vision"))}
+    if case.wrapper == "gemma4":
+        # A random model writes the tokens for video and sound, which transformers would then read as padding.
+        fields = {"image_token_id": ids["image_token_id"]}
     if case.wrapper in ("gemma3", "mistral3"):
         fields = {"image_token_index": ids["image_token_id"]}
     fields["text_config"] = fields_of(case.wrapper)["text_config"] | (case.text_fields or {})
@@ -173,6 +176,8 @@ class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     text: str
+    # With the special tokens.
+    whole_text: str
 
 
 class Reference:
@@ -202,4 +207,5 @@ class Reference:
         prompt = inputs["input_ids"][0].tolist()
         tokens = output.sequences[0, len(prompt) :].tolist()
         logprobs = [float(row[0].log_softmax(-1)[token]) for row, token in zip(output.logits, tokens, strict=True)]
-        return Answer(prompt, tokens, logprobs, self.processor.tokenizer.decode(tokens, skip_special_tokens=True))
+        decode = self.processor.tokenizer.decode
+        return Answer(prompt, tokens, logprobs, decode(tokens, skip_special_tokens=True), decode(tokens))

@@ -42,7 +42,11 @@ def write_started(
 def write_abilities(adapter_slots: int, images: Images | NoImages) -> shard_pb2.StartResponse:
     """The part of the response that concerns adapters and images."""
     if isinstance(images, NoImages):
-        return shard_pb2.StartResponse(adapter_slots=adapter_slots, no_images_reason=images.reason)
+        return shard_pb2.StartResponse(
+            adapter_slots=adapter_slots,
+            no_images_reason=images.reason,
+            has_unused_vision_tower=not images.is_text_model,
+        )
     support = shard_pb2.ImageSupport(
         **images.markers._asdict(),
         token_id=images.inputs.token_id,
