@@ -55,7 +55,8 @@ def test_each_example_fits_its_schema_and_is_answered(quick, document):
         for example in content["examples"].values():
             jsonschema.validate(example["value"], content["schema"] | {"components": document["components"]})
             response = quick.client.post(path, json=example["value"], headers=KEYED)
-            assert response.status_code == 200, response.text
+            # With --lora-directory, the generated requests would all fail for their `model`.
+            assert response.status_code == (403 if "lora" in path else 200), response.text
 
 
 def test_the_page_needs_no_key_and_nothing_from_elsewhere(quick):
@@ -75,7 +76,7 @@ def test_the_playground_needs_no_key_and_nothing_from_elsewhere(quick):
     assert links == ["data:,", "playground/style.css", "playground/main.js", "docs"]
     imports = re.findall(r'from "\./(.*?)"', quick.client.get("/playground/main.js").text)
     types = [quick.client.get(f"/playground/{name}").headers["content-type"] for name in ["style.css", *imports]]
-    assert [one.partition(";")[0] for one in types] == ["text/css", "text/javascript", "text/javascript"]
+    assert [one.partition(";")[0] for one in types] == ["text/css", *["text/javascript"] * 3]
     assert quick.client.get("/info", headers=KEYED).json()["supports_chat"] is True
 
 

@@ -3,7 +3,9 @@
 Screenshots go to the folder that SCREENSHOTS names, or else to pytest's own.
 """
 
+import base64
 import contextlib
+import io
 import json
 import math
 import os
@@ -17,7 +19,11 @@ from pathlib import Path
 import pytest
 from checkpoints import save_tiny
 from harness import DEADLINE_SECONDS, SMOL, Server, wait_until
+from peft_adapters import save_adapter
+from pictures import as_file, as_url, draw
+from PIL import Image, ImageDraw
 from playwright.sync_api import expect, sync_playwright
+from vision_models import save_vision_model
 
 KEY = "open $esame"
 # The browser takes it for this machine, but unlike localhost it is not a secure origin.
@@ -44,6 +50,13 @@ def smol(smol_folder, tmp_path_factory):
 def guarded(tmp_path_factory):
     """A model with no chat template and a small context, behind a key."""
     with Server("--api-key", KEY, "--max-total-tokens", 64, model=save_tiny(tmp_path_factory.mktemp("tiny"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    folder = save_vision_model(tmp_path_factory.mktemp("seeing"), "qwen3_vl")
+    with Server("--max-image-bytes", 200_000, model=folder) as server:
         yield server
 
 
@@ -89,7 +102,7 @@ def ask(page, text):
     with page.expect_request("**/completions") as sent:
         page.get_by_role("button", name="Send").click()
     answer = page.locator(".answer:visible").last
-    expect(answer).to_have_attribute("aria-busy", "false")
+    expect(answer).to_have_attribute("aria-busy", "false", timeout=DEADLINE_SECONDS * 1000)
     return sent.value.post_data_json, answer
 
 
@@ -335,3 +348,135 @@ def test_it_fits_wide_and_narrow_screens(page, smol, scheme, shoot):
         expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
         expect(page.locator(".odds").last).to_be_in_viewport()
         page.get_by_text("Settings", exact=True).click()
+
+
+def test_an_adapter_is_chosen_by_its_name(page, guarded, tiny, tmp_path):
+    visit(page, guarded.url, key=KEY)
+    expect(page.get_by_label("Adapter")).to_be_hidden()
+    name = "<b>two  spaces</b>"
+    with Server("--lora-adapters", f"{name}={save_adapter(tmp_path, tiny)}", model=tiny) as server:
+        visit(page, server.url)
+        texts = []
+        for index, model in [(1, name), (0, None)]:
+            page.get_by_label("Adapter").select_option(index=index)
+            body, answer = ask(page, "w1 w2")
+            texts.append(answer.locator(".text").text_content())
+            assert body.get("model") == model and texts[-1] == "w1 w2" + whole(server, body)["choices"][0]["text"]
+        assert texts[0] != texts[1]
+
+
+def upload(name, data, kind="image/png"):
+    return {"name": name, "mimeType": kind, "buffer": data}
+
+
+def pick(page, *files):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add picture").click()
+    chooser.value.set_files(files)
+
+
+def paste(page, data):
+    """Through the browser's own clipboard, which writes the file anew."""
+    page.context.grant_permissions(["clipboard-write"])
+    item = "new ClipboardItem({'image/png': new Blob([new Uint8Array(bytes)], {type: 'image/png'})})"
+    page.locator("#prompt").focus()
+    page.evaluate(f"bytes => navigator.clipboard.write([{item}])", list(data))
+    page.keyboard.press("Control+V")
+
+
+def drop(page, name, data):
+    transfer = page.evaluate_handle("new DataTransfer()")
+    add = "(it, [name, bytes]) => it.items.add(new File([new Uint8Array(bytes)], name, {type: 'image/png'}))"
+    transfer.evaluate(add, [name, list(data)])
+    page.dispatch_event("#chat", "drop", {"dataTransfer": transfer})
+
+
+def image_part(picture):
+    return {"type": "image_url", "image_url": {"url": as_url(picture)}}
+
+
+def test_pictures_are_picked_dropped_pasted_and_removed_and_stay_in_the_chat(page, seeing, shoot):
+    picked, removed, dropped, pasted = (draw(30, 20, seed) for seed in range(4))
+    visit(page, seeing.url, max_tokens=4)
+    pick(page, upload(MARKUP.replace("/", ""), as_file(picked)), upload("removed.png", as_file(removed)))
+    drop(page, "dropped.png", as_file(dropped))
+    paste(page, as_file(pasted))
+    expect(page.locator("#pictures img")).to_have_count(4)
+    page.set_viewport_size({"width": 320, "height": 640})
+    shoot("narrow-pictures")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    page.get_by_role("button", name="Remove removed.png").click()
+    body, answer = ask(page, "Which?")
+    *files, last, words = body["messages"][0]["content"]
+    assert (files, words) == ([image_part(picked), image_part(dropped)], {"type": "text", "text": "Which?"})
+    sent = Image.open(io.BytesIO(base64.b64decode(last["image_url"]["url"].partition(",")[2])))
+    assert sent.convert("RGB").tobytes() == pasted.tobytes()
+    assert answer.locator(".text").text_content() == whole(seeing, body)["choices"][0]["message"]["content"]
+    assert page.locator(".question img").evaluate_all("all => all.map(one => one.naturalWidth)") == [30] * 3
+
+    pick(page, upload("removed.png", as_file(removed)))
+    expect(page.locator("#pictures img")).to_have_count(1)
+    first, _, second = ask(page, "")[0]["messages"]
+    assert (first, second["content"]) == (body["messages"][0], [image_part(removed)])
+
+
+def test_a_file_that_cannot_be_used_says_why_and_loses_no_message(page, seeing, smol):
+    visit(page, seeing.url)
+    pick(page, upload("notes.txt", b"a", "text/plain"), upload("huge.png", bytes(200_001)), upload("bad.png", b"a"))
+    notice = "notes.txt was not added. It is not a picture. huge.png was not added. It has more than 200000 bytes."
+    expect(page.get_by_role("alert")).to_have_text(notice)
+    expect(ask(page, QUESTION)[1].get_by_role("alert")).to_contain_text("image 1 cannot be used")
+    expect(page.get_by_role("button", name="Remove bad.png")).to_be_visible()
+    expect(page.locator("#prompt")).to_have_value(QUESTION)
+
+    visit(page, smol.url)
+    expect(page.get_by_role("button", name="Add picture")).to_be_hidden()
+    drop(page, "a.png", as_file(draw(9, 9)))
+    expect(page.get_by_role("alert")).to_contain_text("takes no pictures")
+
+
+def test_the_copied_command_holds_a_picture_that_is_too_long_for_an_argument(page, seeing):
+    visit(page, seeing.url, max_tokens=2)
+    pick(page, upload("large.png", as_file(draw(30, 20)) + bytes(150_000)))
+    expect(page.locator("#pictures img")).to_have_count(1)
+    body, _ = ask(page, "it's $HOME `id`\nEND")
+    page.get_by_role("button", name="Copy as curl").click()
+    command = page.get_by_label("curl command").input_value()
+
+    def run(curl):
+        return subprocess.check_output(
+            "sh", input=f"curl() {{ {curl}; }}\n{command}", text=True, timeout=DEADLINE_SECONDS
+        )
+
+    assert json.loads(run("cat")) == body
+    assert run("command curl -sS --noproxy '*' \"$@\"").strip().endswith("[DONE]")
+
+
+def draw_a_house():
+    """Drawn large and then scaled down, which smooths its edges."""
+    picture = Image.new("RGB", (1600, 800), "#8fd0f7")
+    pen = ImageDraw.Draw(picture)
+    pen.ellipse((1280, 70, 1480, 270), "#ffd93b")
+    pen.rectangle((0, 600, 1600, 800), "#5cb85c")
+    pen.rectangle((600, 350, 1040, 660), "#fff4dc")
+    pen.polygon([(550, 350), (820, 140), (1090, 350)], "#c8372d")
+    pen.rectangle((770, 480, 870, 660), "#7a4a21")
+    for left in (640, 910):
+        pen.rectangle((left, 420, left + 90, 510), "#3f7fc4", "white", 8)
+    pen.rectangle((250, 450, 300, 670), "#7a4a21")
+    for left, top in [(130, 310), (240, 310), (185, 210)]:
+        pen.ellipse((left, top, left + 180, top + 180), "#24793a")
+    return picture.reduce(2)
+
+
+def test_the_real_smolvlm_describes_a_pasted_picture(page, shoot):
+    with Server(model="HuggingFaceTB/SmolVLM-256M-Instruct") as server:
+        visit(page, server.url, max_tokens=80)
+        paste(page, as_file(draw_a_house()))
+        expect(page.locator("#pictures img")).to_have_count(1)
+        text = ask(page, "What is in this picture?")[1].locator(".text").text_content()
+        print(text)
+        assert "house" in text.lower()
+        colour = ask(page, "What colour is the roof?")[1].locator(".text").text_content()
+        assert "red" in colour.lower() and server.metrics()["image_encode_duration_count"] == 1
+        shoot("playground")

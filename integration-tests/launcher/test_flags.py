@@ -107,7 +107,7 @@ def test_switches_that_are_off_and_tgis_internals_pass_without_a_word(tiny):
         ("--quantize exl2", {}, "--quantize exl2"),
         ("", {"HF_MODEL_QUANTIZE": "exl2"}, "--quantize exl2"),
         ("", {"KV_CACHE_DTYPE": "nvfp4"}, "--kv-cache-dtype nvfp4"),
-        ("", {"LORA_ADAPTERS": "a/b"}, "--lora-adapters (or LORA_ADAPTERS)"),
+        ("", {"LORA_ADAPTERS": "a=b,a=c"}, "--lora-adapters (or LORA_ADAPTERS)"),
         ("--ngrok --ngrok-authtoken sesame", {}, "--ngrok (or NGROK)"),
         ("--ngrok-password sesame", {}, "--ngrok-password"),
         ("", {"API_KEY": "sesame\n"}, "--api-key (or API_KEY)"),

@@ -122,11 +122,13 @@ fn adapter_routes(api: &mut Api) {
     let closed = (403, "The server was started without `--lora-directory`.");
     api.post::<adapters::Load, _>("/v1/load_lora_adapter", adapters::load, "Add an adapter")
         .about("It is checked now. Each replica loads it when a request first needs it there.")
+        .example("A checkpoint", json!({"lora_name": "sql", "lora_path": "sql/checkpoint-500"}))
         .gives_text("text/plain")
         .fails::<OpenAiError>(&ANY_POST)
         .fails::<OpenAiError>(&[(400, "A field is wrong, or the adapter cannot be used."), closed, FAILED]);
     api.post::<adapters::Unload, _>("/v1/unload_lora_adapter", adapters::unload, "Remove an adapter")
         .about("Its open requests finish.")
+        .example("By its name", json!({"lora_name": "sql"}))
         .gives_text("text/plain")
         .fails::<OpenAiError>(&ANY_POST)
         .fails::<OpenAiError>(&[closed, (404, "There is no such adapter.")]);

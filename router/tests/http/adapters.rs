@@ -60,15 +60,19 @@ async fn every_token_is_its_own_adapters_on_any_replica_and_through_restarts() {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (slots, replicas) = (rng.random_range(1..4), rng.random_range(1..3));
         let mut rig = serving(slots).await;
-        for replica in 1..replicas {
-            start(&mut rig, replica, slots).await;
+        // Stopped for a while, so that a second replica is sure to get its share.
+        let mut brake = None;
+        if replicas == 2 {
+            brake = Some(rig.shards[0].brake.clone().write_owned().await);
+            start(&mut rig, 1, slots).await;
         }
-        let asked = Vec::from_iter((0..30).map(|_| (NAMES[rng.random_range(0..5)], rng.random_range(1..30))));
+        let asked = Vec::from_iter((0..30).map(|_| (NAMES[rng.random_range(0..5)], rng.random_range(10..30))));
         let shard = rig.shards[0].clone();
         let last = shard.steps.lock().unwrap().last().unwrap().id + rng.random_range(0..9);
         *shard.last_step.lock().unwrap() = Some(last);
         let calls = join_all(asked.iter().map(|(name, tokens)| rig.call("/v1/completions", body(name, *tokens)))).await;
         until(async || shard.steps.lock().unwrap().last().unwrap().id > last).await;
+        drop(brake);
         shard.crash.notify_one();
         rig.loss().await;
         start(&mut rig, replicas - 1, slots).await;

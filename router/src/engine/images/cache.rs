@@ -161,6 +161,7 @@ mod tests {
         let cache = ImageCache::new(Some(20));
         let _held = encode(&cache, 1).unwrap();
         (0..MAX_ENTRIES + 9).for_each(|_| drop(cache.get(rand::random())));
-        assert_eq!((cache.state().entries.len(), encoded(&cache)), (MAX_ENTRIES, vec![1]));
+        assert_eq!(cache.state().entries.len(), MAX_ENTRIES);
+        assert_eq!(encoded(&cache), [1]);
     }
 }
