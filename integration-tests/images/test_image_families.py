@@ -90,7 +90,7 @@ def add_mtp_head(folder):
     ("name", "source"), [("qwen3_vl", "draft_model"), ("gemma3", "draft_model"), ("qwen3_5", "mtp")]
 )
 def test_drafts_change_no_answer(tmp_path, name, source):
-    """The model is its own draft model, which sees no image, so some drafts hold and others do not."""
+    """As its own draft model, which sees no image, a model gets some drafts right. An untrained head may get none."""
     folder = save_vision_model(tmp_path, name)
     reference, flags = Reference(folder, make_processor(name)), chunk_flags(name)
     if source == "mtp":
@@ -103,7 +103,8 @@ def test_drafts_change_no_answer(tmp_path, name, source):
             answer = server.client.post("/v1/chat/completions", json=chat_body(chat, 40))
             assert_answers(answer, reference.chat(chat, 40))
         metrics = server.metrics()
-    assert 0 < metrics["spec_decode_num_accepted_tokens"] < metrics["spec_decode_num_draft_tokens"]
+    assert metrics["spec_decode_num_accepted_tokens"] < metrics["spec_decode_num_draft_tokens"]
+    assert metrics["spec_decode_num_accepted_tokens"] > 0 or source == "mtp"
 
 
 def test_a_checkpoint_whose_tower_and_text_model_are_quantized(tmp_path):
@@ -142,9 +143,7 @@ def test_the_real_smolvlm_describes_a_picture_as_it_does_in_transformers():
     picture = Image.new("RGB", (800, 200), "white")
     ImageDraw.Draw(picture).ellipse((320, 20, 480, 180), "red")
     messages = [("user", [picture, "What is in this picture?"])]
-    expected = Reference(folder, transformers.AutoProcessor.from_pretrained(folder, backend="pil")).chat(
-        messages, COUNT
-    )
+    expected = Reference(folder, transformers.AutoProcessor.from_pretrained(folder, backend="pil")).chat(messages, 4)
     with Server(model=folder) as server:
-        assert_answers(ask(server, *messages[0][1]), expected, tolerance=0.1)
-    assert "red" in expected.text.lower()
+        assert_answers(server.client.post("/v1/chat/completions", json=chat_body(messages, 4)), expected, tolerance=0.1)
+    assert expected.text.strip() == "A red circle."
