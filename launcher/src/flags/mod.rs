@@ -1,6 +1,7 @@
 //! The command line. Flags and their variables have TGI's names, and each module holds the flags of one job.
 
 mod adapters;
+mod foreign;
 mod limits;
 mod model;
 mod options;
@@ -72,6 +73,7 @@ struct Flags {
 const EPILOGUE: &str = "\
 Each flag can also be set by a variable: --max-total-tokens by MAX_TOTAL_TOKENS, and so on. The flag wins.
 LOG_LEVEL is error, warn, info (the default), debug, or a tracing filter. HF_TOKEN opens private and gated models.
+The common flags of vLLM and llama.cpp work too, and any other of theirs gets a message that says what to use.
 
 Example:
   text-gen-launcher --model-id HuggingFaceTB/SmolLM2-135M-Instruct --num-shard 2";
@@ -81,9 +83,12 @@ impl Config {
         let command = unused::add_to(Flags::command());
         let epilogue = format!("{}\n{EPILOGUE}", unused::help(command.get_styles().get_header()));
         let mut command = command.after_help(epilogue).mut_args(variables::choose);
-        let matches = command.try_get_matches_from_mut(args)?;
+        let translation = foreign::translate(args, &command);
+        let translation = translation.map_err(|message| command.error(ErrorKind::UnknownArgument, message))?;
+        let matches = command.try_get_matches_from_mut(translation.args)?;
         let flags = Flags::from_arg_matches(&matches)?;
-        let config = unused::check(&matches).and_then(|warnings| flags.resolve(warnings));
+        let config =
+            unused::check(&matches).and_then(|warnings| flags.resolve([translation.warnings, warnings].concat()));
         config.map_err(|message| command.error(ErrorKind::ArgumentConflict, message))
     }
 }
@@ -97,6 +102,7 @@ impl Flags {
         gpu.resolve();
         let address = server.address(&mut warnings);
         let http = server.http(address.ip())?;
+        foreign::check_variables(http.api_key.is_some(), address.ip().to_canonical().is_loopback(), &mut warnings)?;
         adapters
             .resolve(&Vec::from_iter(http.served_model_names.iter().chain([&model.model_id]).map(String::as_str)))?;
         Ok(Config {

@@ -20,7 +20,7 @@ const SYNONYMS: &[Row] = &[
     ("stop_token_ids eos_token_id", &[]),
     ("include_stop_str_in_output no_stop_trim", &["false"]),
     ("truncate_prompt_tokens truncate", &[]),
-    ("n best_of num_return_sequences", &["1"]),
+    ("n best_of num_return_sequences n_cmpl", &["1"]),
     ("echo return_full_text", &["false"]),
     ("seed random_seed sampling_seed", &[]),
     ("typical_p typical typ_p", &["1"]),
@@ -39,6 +39,7 @@ const SYNONYMS: &[Row] = &[
 const OTHERS: &[Row] = &[
     ("chat_template suffix input_prefix input_suffix prefix system system_prompt negative_prompt prompt_embeds", &[]),
     ("logprob_token_ids images image_data audio web_search_options reasoning_budget_message", &[]),
+    ("mm_processor_kwargs media_io_kwargs", &["{}"]),
     ("modalities", &[r#"["text"]"#]),
     ("truncation_side", &[r#""left""#]),
     ("include_reasoning", &["true"]),
