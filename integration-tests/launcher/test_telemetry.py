@@ -9,12 +9,15 @@ from pathlib import Path
 
 import grpc
 import pytest
+from agent_model import chat_tool, save_agent_model
 from checkpoints import as_text, random_ids
 from harness import Server, wait_until
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 CALLER = "00f067aa0ba902b7"
 PROMPT = as_text(random_ids(40))
+SECRET = [{"role": "user", "content": "sesame"}]
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
@@ -37,7 +40,12 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 
 
 def attributes(holder):
-    return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in holder.attributes}
+    return {pair.key: plain(pair.value) for pair in holder.attributes}
+
+
+def plain(value):
+    kind = value.WhichOneof("value")
+    return [plain(one) for one in value.array_value.values] if kind == "array_value" else getattr(value, kind)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +89,78 @@ def test_a_trace_runs_from_the_caller_through_the_router_into_each_shard(traced,
         # The other rank may still be finishing when the reply has left.
         assert attributes(span)["rank"] == 1 or span.end_time_unix_nano < request.end_time_unix_nano
     assert collector.services == {"tiny"} and PROMPT not in str(collector.spans)
+
+
+@pytest.fixture(scope="module")
+def traced_agent(tmp_path_factory, collector):
+    flags = ("--otlp-endpoint", collector.address, "--otlp-service-name", "tiny", "--served-model-name", "agent")
+    model = save_agent_model(tmp_path_factory.mktemp("agent"))
+    with Server(*flags, model=model, env={"OTEL_BSP_SCHEDULE_DELAY": 20}) as server:
+        yield server
+
+
+def inference(server, collector, path, body, name):
+    """The reply, and the attributes of its span by the conventions for generative AI, without their `gen_ai.`."""
+    trace = secrets.token_hex(16)
+    reply = server.client.post(path, json=body, headers={"traceparent": f"00-{trace}-{CALLER}-01"})
+    [span] = wait_until(lambda: collector.of(trace, name), "the span of the inference")
+    [request] = wait_until(lambda: collector.of(trace, f"POST {path}"), "the span of the request")
+    facts = attributes(span)
+    assert span.parent_span_id == request.span_id and "sesame" not in f"{span}{request}"
+    assert facts.keys() <= {*map(str, vars(gen_ai_attributes).values()), "error.type"}
+    return reply, {key.removeprefix("gen_ai."): value for key, value in facts.items()}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "operation", "body"),
+    [
+        ("/v1/chat/completions", "chat", {"messages": SECRET, "max_tokens": 2, "stop": "sesame"}),
+        ("/v1/responses", "chat", {"input": "sesame", "max_output_tokens": 2}),
+        ("/v1/messages", "chat", {"messages": SECRET, "max_tokens": 2}),
+        ("/v1/completions", "text_completion", {"prompt": "sesame", "max_tokens": 2}),
+        ("/", "text_completion", {"inputs": "sesame", "max_new_tokens": 2}),
+    ],
+)
+def test_every_api_has_a_span_by_the_conventions(traced_agent, collector, path, operation, body, stream):
+    body = body | {"model": "sesame", "temperature": 0.7, "top_p": 0.9, "ignore_eos": True, "stream": stream}
+    reply, facts = inference(traced_agent, collector, path, body, f"{operation} agent")
+    assert reply.is_success and facts.pop("usage.input_tokens") > facts.pop("usage.cache_read.input_tokens")
+    assert facts.pop("usage.reasoning.output_tokens") <= 2
+    assert path == "/" or f'"id":"{facts.pop("response.id")}"' in reply.text
+    assert not stream or (facts.pop("request.stream") is True and facts.pop("response.time_to_first_chunk") > 0)
+    assert facts == {
+        "operation.name": operation,
+        "provider.name": "text-gen",
+        "request.model": "agent",
+        "request.max_tokens": 2,
+        "request.temperature": 0.7,
+        "request.top_p": 0.9,
+        "response.model": "agent",
+        "response.finish_reasons": ["length"],
+        "usage.output_tokens": 2,
+    }
+
+
+def test_a_span_counts_tokens_as_the_reply_does_and_tells_calls_from_refusals(traced_agent, collector):
+    def chat(name="chat agent", **fields):
+        return inference(traced_agent, collector, "/v1/chat/completions", {"messages": SECRET} | fields, name)
+
+    reply, facts = chat(
+        messages=[{"role": "user", "content": "#weather"}], tools=[chat_tool("weather")], n=2, seed=5, temperature=0
+    )
+    usage = reply.json()["usage"]
+    assert (facts["request.choice.count"], facts["request.seed"]) == (2, 5)
+    assert facts["response.finish_reasons"] == ["tool_calls"] * 2 and "error.type" not in facts
+    assert [facts[f"usage.{name}_tokens"] for name in ("input", "cache_read.input", "output", "reasoning.output")] == [
+        usage["prompt_tokens"],
+        usage["prompt_tokens_details"]["cached_tokens"],
+        usage["completion_tokens"],
+        usage["completion_tokens_details"]["reasoning_tokens"],
+    ]
+    assert chat(max_tokens=1, response_format={"type": "json_object"})[1]["output.type"] == "json"
+    reply, facts = chat("chat", top_p=2)
+    assert (reply.status_code, facts["error.type"]) == (400, "validation")
 
 
 def test_the_callers_choice_not_to_sample_holds_and_a_broken_header_starts_a_new_trace(traced, collector):

@@ -24,6 +24,9 @@ pub type Events = VecDeque<Event>;
 pub trait Reply: Send + 'static {
     type Whole: Serialize;
 
+    /// The one that the client gets.
+    fn id(&self) -> String;
+
     /// Whether `whole` needs each token, and not only the text.
     fn lists_tokens(&self) -> bool {
         false
@@ -47,6 +50,7 @@ pub trait Reply: Send + 'static {
 
 /// Dropping the future or the response cancels the sequences.
 pub async fn respond(generations: Vec<Generation>, is_stream: bool, reply: impl Reply) -> Result<Response, Error> {
+    generations[0].set_response_id(|| reply.id());
     if is_stream {
         return Ok(stream(generations, reply));
     }

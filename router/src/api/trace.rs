@@ -32,7 +32,8 @@ pub async fn in_span(State(tracer): State<SdkTracer>, request: Request, next: Ne
     let attributes = route.into_iter().chain([KeyValue::new("http.request.method", "POST"), id]);
     let parent = caller(request.headers());
     let span = tracer.span_builder(name).with_kind(SpanKind::Server).with_attributes(attributes);
-    let context = parent.with_span(span.start_with_context(&tracer, &parent));
+    // The engine takes the tracer from here.
+    let context = parent.with_span(span.start_with_context(&tracer, &parent)).with_value(tracer);
 
     let response = next.run(request).with_context(context.clone()).await;
     let status = response.status();

@@ -10,6 +10,7 @@ use super::{
     Error, FinishReason, Reservation, Scores,
     admission::Permit,
     detokenizer::Detokenizer,
+    inference_span::InferenceSpan,
     report::{self, Success, Timings},
     scores::Tokens,
 };
@@ -85,6 +86,9 @@ pub struct Generation {
     started: Option<Instant>,
     /// When the last token came, and its part of the wait for it.
     last_token: Option<(Instant, Duration)>,
+    /// The request's, and this sequence's place in it.
+    span: (InferenceSpan, usize),
+    has_calls: bool,
 }
 
 impl Generation {
@@ -107,14 +111,27 @@ impl Generation {
             logprob_sum: 0.0,
             started: None,
             last_token: None,
+            span: Default::default(),
+            has_calls: false,
         }
+    }
+
+    pub(super) fn report_to(&mut self, span: InferenceSpan, index: usize) {
+        self.span = (span, index);
+    }
+
+    /// Tells the request's span, if there is one, the id of the reply.
+    pub fn set_response_id(&self, id: impl FnOnce() -> String) {
+        self.span.0.set_response_id(id);
     }
 
     /// The next token. After one with a `finish`, or after an error, there is no more.
     pub async fn next(&mut self) -> Option<Result<Output, Error>> {
         self.permit.as_ref()?;
         let (mut tokens, mut parts) = (self.no_tokens(), Vec::new());
+        let first = self.last_token.is_none().then(|| self.span.0.clone());
         let finish = self.advance(Some(&mut tokens), &mut parts).await;
+        first.filter(|_| finish.is_ok()).iter().for_each(InferenceSpan::note_chunk);
         Some(finish.map(|finish| self.output(tokens, parts, finish)))
     }
 
@@ -211,6 +228,7 @@ impl Generation {
             self.logprob_sum += f64::from(sampled.score.logprob);
             let delta = self.detokenizer.push(sampled.id, finish);
             self.reasoning += u32::from(delta.is_reasoning);
+            self.has_calls |= delta.parts.iter().any(|part| matches!(part, Part::Call(_)));
             delta.parts.into_iter().for_each(|part| part.append_to(parts));
             if let Some(tokens) = tokens {
                 tokens.ids.push(sampled.id);
@@ -222,6 +240,7 @@ impl Generation {
         if let Some(reason) = reason {
             self.permit = None;
             self.record_success(reason);
+            self.leave_span(Some(reason));
         }
         Ok(reason)
     }
@@ -254,7 +273,14 @@ impl Generation {
         self.permit = None;
         METRICS.count_failure("generation");
         report::failure(&error, &self.accepted.request_id);
+        self.span.0.fail(&error);
+        self.leave_span(None);
         error
+    }
+
+    fn leave_span(&mut self, reason: Option<FinishReason>) {
+        let (span, index) = mem::take(&mut self.span);
+        span.end_sequence(index, self.usage(), reason, self.has_calls);
     }
 
     fn record_success(&self, finish_reason: FinishReason) {
@@ -284,6 +310,7 @@ impl Drop for Generation {
     fn drop(&mut self) {
         if self.permit.is_some() {
             METRICS.count_failure("dropped");
+            self.leave_span(None);
             tracing::info!(generated_tokens = self.generated, request_id = %self.accepted.request_id, "Cancelled: the client has left");
         }
     }

@@ -7,6 +7,7 @@ mod detokenizer;
 mod error;
 mod generation;
 mod images;
+mod inference_span;
 mod input_processor;
 mod memory;
 mod pool;
@@ -29,6 +30,7 @@ pub use error::{Error, Overflow};
 use futures_util::future::try_join_all;
 pub use generation::{Generation, Output, Usage};
 use images::Images;
+use inference_span::InferenceSpan;
 pub use input_processor::{EncodeOptions, InputProcessor, Tokenized};
 pub use memory::{Budget, Reservation, check_fits};
 use pool::Pool;
@@ -118,13 +120,25 @@ impl Engine {
 
     /// As `generate`, for requests that take their permits together.
     pub async fn generate_all(&self, requests: Vec<Request>) -> Result<Vec<Vec<Generation>>, Error> {
+        let spans: Vec<_> = requests.iter().map(InferenceSpan::start).collect();
+        let queued = self.queue(requests, &spans).await;
+        let mut queued = queued.inspect_err(|error| spans.iter().for_each(|span| span.fail(error)))?;
+        for (generations, span) in queued.iter_mut().zip(spans) {
+            generations.iter_mut().enumerate().for_each(|(index, it)| it.report_to(span.clone(), index));
+        }
+        Ok(queued)
+    }
+
+    async fn queue(&self, requests: Vec<Request>, spans: &[InferenceSpan]) -> Result<Vec<Vec<Generation>>, Error> {
         let (arrived, limits) = (Instant::now(), &self.info.limits);
-        let check = |request: Request| {
+        let check = |(request, span): (Request, &InferenceSpan)| {
             let sequences = request.prompts.len() * request.check_num_samples(limits)?;
             let choice = self.adapters.choose(request.model.as_deref(), request.adapter_id.as_deref())?;
-            Ok(((request.check(limits, self.info.shard.vocab_size)?, choice), sequences, request))
+            let sampling = request.check(limits, self.info.shard.vocab_size)?;
+            span.describe(&choice.name, &sampling, sequences);
+            Ok(((sampling, choice), sequences, request))
         };
-        let checked: Vec<_> = requests.into_iter().map(check).collect::<Result<_, Error>>()?;
+        let checked: Vec<_> = requests.into_iter().zip(spans).map(check).collect::<Result<_, Error>>()?;
         let mut permits = self.admission.take(checked.iter().map(|(_, sequences, _)| sequences).sum()).await?;
         let reservation = self.reply_memory.reserve(0)?;
         let submitted = checked.into_iter().map(|((sampling, choice), sequences, request)| {

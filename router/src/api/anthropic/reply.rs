@@ -52,7 +52,7 @@ impl Writer {
     }
 
     fn message(&mut self, content: Vec<Block>) -> Message {
-        let (id, model, stop) = (format!("msg_{}", self.request_id), self.model.clone(), mem::take(&mut self.stop));
+        let (id, model, stop) = (self.id(), self.model.clone(), mem::take(&mut self.stop));
         Message { id, r#type: "message", role: "assistant", model, content, stop, usage: self.usage.into() }
     }
 
@@ -95,6 +95,10 @@ impl Writer {
 
 impl Reply for Writer {
     type Whole = Message;
+
+    fn id(&self) -> String {
+        format!("msg_{}", self.request_id)
+    }
 
     fn whole(mut self, mut sequences: Vec<(Output, engine::Usage)>) -> Message {
         let (output, usage) = sequences.remove(0);

@@ -87,6 +87,10 @@ struct Choices<W> {
 impl<W: Writer> Reply for Choices<W> {
     type Whole = Envelope<W::Content>;
 
+    fn id(&self) -> String {
+        self.head.id.clone()
+    }
+
     fn lists_tokens(&self) -> bool {
         self.parts[0].writer.lists_tokens()
     }

@@ -110,6 +110,10 @@ impl Writer {
 impl Reply for Writer {
     type Whole = Snapshot;
 
+    fn id(&self) -> String {
+        self.response.id.clone()
+    }
+
     fn whole(mut self, mut sequences: Vec<(Output, Usage)>) -> Snapshot {
         let (output, usage) = sequences.remove(0);
         self.add(output, usage);
