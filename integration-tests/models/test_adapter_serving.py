@@ -239,9 +239,9 @@ def test_the_torch_back_end_answers_as_peft(tiny, adapters):
 
 
 @thorough
-def test_a_host_of_a_cluster_serves_them(tiny, adapters):
+def test_a_host_of_a_cluster_serves_them(tiny, adapters, tmp_path):
     flags = [*EXACT, *listing(adapters, "b"), "--ray-address", "auto"]
-    with Server(*flags, model=adapters / "a", env=STAND_IN_RAY) as server:
+    with Server(*flags, model=adapters / "a", env=STAND_IN_RAY | {"NETWORK": tmp_path}) as server:
         assert_as_in_peft(server, load_adapted(tiny, adapters / "a"), None)
         assert_as_in_peft(server, load_adapted(tiny, adapters / "b"), "b")
 
@@ -249,13 +249,13 @@ def test_a_host_of_a_cluster_serves_them(tiny, adapters):
 @thorough
 def test_an_adapter_with_new_tokens_is_served_as_the_model(tmp_path):
     base = save_tiny(tmp_path / "base", tie_word_embeddings=True)
-    adapter = save_adapter(tmp_path / "adapter", base, tokens=215, modules_to_save=["embed_tokens", "lm_head", "norm"])
+    adapter = save_adapter(tmp_path / "adapter", base, tokens=212, modules_to_save=["embed_tokens", "lm_head", "norm"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(base / "tokenizer.json"))
     tokenizer.add_tokens(["<ahoy>"])
     tokenizer.chat_template = "<ahoy> {{ messages[0].content }}"
     tokenizer.save_pretrained(adapter)
     with Server(*EXACT, "--num-shard", 2, model=adapter) as server:
-        assert_as_in_peft(server, load_adapted(base, adapter, 215), None)
+        assert_as_in_peft(server, load_adapted(base, adapter, 212), None)
         prompt = server.client.post("/chat_tokenize", json={"messages": [{"role": "user", "content": "w5"}]}).json()
         assert [token["id"] for token in prompt["tokenize_response"]] == [211, 5]
         assert [model["id"] for model in server.client.get("/v1/models").json()["data"]] == [str(adapter)]
