@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import psutil
@@ -26,37 +27,62 @@ STREAM = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True, 
 SIZE = (800, 200)
 
 
-def show(client: httpx.Client, colour: str) -> float:
-    """Seconds until the first token about a new image."""
+class Shown(NamedTuple):
+    """By `time.perf_counter`."""
+
+    sent: float
+    encoded: float
+    answered: float
+
+
+def show(client: httpx.Client, colour: str, question: str = "What is it?") -> Shown:
     Image.new("RGB", SIZE, colour).save(file := io.BytesIO(), "PNG")
-    part = {
-        "type": "image_url",
-        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
-    }
-    began = time.perf_counter()
-    body = {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
-    client.post("/v1/chat/completions", json=body).raise_for_status()
-    return time.perf_counter() - began
+    prompt = f"{question}![](data:image/png;base64,{base64.b64encode(file.getvalue()).decode()})"
+    sent = time.perf_counter()
+    response = client.post("/generate", json={"inputs": prompt, "parameters": {"max_new_tokens": 1}})
+    answered, headers = time.perf_counter(), response.raise_for_status().headers
+    return Shown(sent, answered - (int(headers["x-queue-time"]) + int(headers["x-inference-time"])) / 1000, answered)
 
 
-def encoding_seconds(client: httpx.Client) -> float:
-    found = re.search(r"^tgi_image_encode_duration_sum (\S+)", client.get("/metrics").text, re.MULTILINE)
-    return float(found[1]) if found else 0
+def count_encoded(client: httpx.Client) -> str:
+    found = re.search(r"^tgi_image_encode_duration_count (\S+)", client.get("/metrics").text, re.MULTILINE)
+    return found[1] if found else "0"
 
 
-def gaps_beside(client: httpx.Client, work: Callable[[], object]) -> str:
+def stream_beside(client: httpx.Client, work: Callable[[], Shown]) -> tuple[list[float], Shown]:
+    """When each token arrived. The stream has 2 s to itself first."""
     arrivals = []
     with ThreadPoolExecutor(1) as pool, client.stream("POST", "/v1/completions", json=STREAM) as response:
         events = (line for line in response.iter_lines() if '"choices"' in line)
         next(events)
+        pool.submit(time.sleep, 2)
         working = pool.submit(work)
-        for _ in itertools.takewhile(lambda _: not working.done(), events):
+        for _ in events:
             arrivals.append(time.perf_counter())
-        result = working.result()
-    gaps = sorted(1000 * (later - earlier) for earlier, later in itertools.pairwise(arrivals))
-    timing = f"; the image's first token after {result:.1f} s" if result else ""
-    median, high = statistics.median(gaps), gaps[len(gaps) * 99 // 100]
-    return f"median gap {median:.0f} ms, 99th percentile {high:.0f} ms, worst {gaps[-1]:.0f} ms{timing}"
+            if working.done():
+                return arrivals, working.result()
+    sys.exit("The stream ended before the image was answered")
+
+
+def gaps(arrivals: list[float], start: float, end: float) -> str:
+    own = [1000 * (later - earlier) for earlier, later in itertools.pairwise(arrivals) if start < later <= end]
+    return f"{len(own)} gaps, median {statistics.median(own):.0f} ms, worst {max(own):.0f} ms"
+
+
+def report(client: httpx.Client) -> None:
+    arrivals, first = stream_beside(client, lambda: show(client, "red"))
+    print("A stream alone:", gaps(arrivals, 0, first.sent))
+    print("While the encoder starts and encodes:", gaps(arrivals, first.sent, first.encoded))
+    print("While the image's prompt is computed:", gaps(arrivals, first.encoded, arrivals[-1]))
+    for name, shown in [
+        ("The first image, beside the stream", lambda: first),
+        ("A new image", lambda: show(client, "blue")),
+        ("That image after another text", lambda: show(client, "blue", "And now?")),
+        ("The same prompt again", lambda: show(client, "blue", "And now?")),
+    ]:
+        sent, encoded, answered = shown()
+        times = f"{encoded - sent:.2f} s before the queue, first token after {answered - sent:.2f} s"
+        print(f"{name}: {times}; {count_encoded(client)} encoded so far")
 
 
 def measure(flags: list[str]) -> None:
@@ -68,13 +94,7 @@ def measure(flags: list[str]) -> None:
             url = next(found[1] for line in process.stdout if (found := re.search(r"Ready at (\S+)", line)))
             threading.Thread(target=process.stdout.read, daemon=True).start()
             with httpx.Client(base_url=url, timeout=1200, trust_env=False) as client:
-                print("A stream alone:", gaps_beside(client, lambda: time.sleep(2)))
-                print("Beside the first image:", gaps_beside(client, lambda: show(client, "red")))
-                before, seconds = encoding_seconds(client), show(client, "blue")
-                print(
-                    f"A new image alone: {seconds:.1f} s, of which {encoding_seconds(client) - before:.1f} s encoding"
-                )
-                print(f"The same image again: {show(client, 'blue'):.2f} s")
+                report(client)
             children = psutil.Process(process.pid).children(recursive=True)
             memory = sum(child.memory_info().rss for child in children if "encode-images" in child.cmdline())
             print(f"The encoder's process: {memory >> 20} MiB")
