@@ -40,7 +40,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-avx512 test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .PHONY: test-agents test-templates test-formats test-gguf test-gpu gpu-kit test-gpu-kit test-adapters test-images
-.PHONY: test-batch
+.PHONY: test-batch test-monitoring
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -207,7 +207,10 @@ $(AGENTS)/.installed: | .venv/.dependencies
 		'langchain[openai,anthropic]==1.7.*' 'claude-agent-sdk==0.2.*' 'openai-codex-cli-bin==0.173.*'
 	@touch $@
 
-test-chart: install ## Validate the Helm chart; needs helm, kube-apiserver and etcd
+test-monitoring: install ## Try the dashboard's queries and the alerts on a server under load; needs prometheus
+	$(BIN)/pytest integration-tests/deployment/monitoring_check.py $(ARGS)
+
+test-chart: install ## Validate and upgrade the Helm chart; needs helm, etcd and the programs of Kubernetes' control plane
 	$(BIN)/pytest integration-tests/deployment/chart_check.py $(ARGS)
 
 # The hosts have no way out, so the model is fetched first.

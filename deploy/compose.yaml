@@ -14,7 +14,9 @@ services:
   prometheus:
     image: prom/prometheus
     ports: ["127.0.0.1:9090:9090"]
-    volumes: ["./prometheus.yaml:/etc/prometheus/prometheus.yml:ro"]
+    volumes:
+      - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./alerts.yaml:/etc/prometheus/alerts.yaml:ro
     configs: [{source: api-key, target: /etc/prometheus/api-key}]
 
 configs:

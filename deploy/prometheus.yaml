@@ -1,3 +1,4 @@
+rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: text-gen
     scrape_interval: 5s

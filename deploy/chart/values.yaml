@@ -17,6 +17,10 @@ resources: {}
 nodeSelector: {}
 tolerations: []
 
+# Whether an update starts a new pod before it stops an old one. That keeps full capacity, but needs room for one more pod.
+# true or false. By default it does so only for pods without GPUs.
+surge: null
+
 # The size of /dev/shm, which NCCL uses.
 sharedMemory: 1Gi
 # A PersistentVolumeClaim for the downloads. Without one, each pod downloads the model.

@@ -1,4 +1,7 @@
-"""`make test-chart`: the Helm chart against a real API server. Needs helm, kube-apiserver, etcd and openssl."""
+"""`make test-chart`: the Helm chart against a real control plane, with no kubelet.
+
+It needs helm, etcd, kube-apiserver, kube-controller-manager, kube-scheduler and openssl.
+"""
 
 import contextlib
 import json
@@ -11,6 +14,7 @@ import yaml
 from harness import CHECKOUT, LAUNCHER, wait_until
 
 CHART = CHECKOUT / "deploy/chart"
+PODS = "/api/v1/namespaces/test/pods"
 LEAST = {"image": "text-gen:cpu", "model": "a/b"}
 MOST = LEAST | {
     "args": ["--max-batch-size", 8],
@@ -64,7 +68,50 @@ def cluster(tmp_path_factory):
         # The server then warns of anything that the strictest standard for pods forbids.
         labels = {"pod-security.kubernetes.io/warn": "restricted"}
         client.post("/api/v1/namespaces", json={"metadata": {"name": "test", "labels": labels}}).raise_for_status()
+        client.folder = folder
         yield client
+
+
+@pytest.fixture
+def kubeconfig(cluster):
+    """Starts the controllers and the scheduler, and adds a node with two GPUs."""
+    server = {"server": str(cluster.base_url), "insecure-skip-tls-verify": True}
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "test", "cluster": server}],
+        "users": [{"name": "test", "user": {"token": "sesame"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test", "namespace": "test"}}],
+        "current-context": "test",
+    }
+    (path := cluster.folder / "kubeconfig").write_text(json.dumps(config))
+    status = {"capacity": {"cpu": "8", "memory": "64Gi", "pods": "10", "nvidia.com/gpu": "2"}}
+    cluster.post("/api/v1/nodes", json={"metadata": {"name": "node"}, "status": status}).raise_for_status()
+    patch(cluster, "/api/v1/nodes/node", {"spec": {"taints": None}}).raise_for_status()
+    with contextlib.ExitStack() as stack:
+        for command in ("kube-controller-manager --controllers deployment,replicaset,serviceaccount", "kube-scheduler"):
+            arguments = [*command.split(), "--kubeconfig", path, "--secure-port", "0", "--leader-elect=false"]
+            stack.callback(stack.enter_context(subprocess.Popen(arguments)).kill)
+        yield path
+
+
+def patch(cluster, path, change):
+    return cluster.patch(path, content=json.dumps(change), headers={"content-type": "application/merge-patch+json"})
+
+
+def play_kubelet(cluster):
+    """Ends the pods that are told to stop, and readies those that have a node. Gives the ready ones' images."""
+    ready = []
+    for pod in cluster.get(PODS).json()["items"]:
+        path = f"{PODS}/{pod['metadata']['name']}"
+        if "deletionTimestamp" in pod["metadata"]:
+            cluster.delete(path, params={"gracePeriodSeconds": 0})
+        elif pod["status"]["phase"] == "Running":
+            ready.append(pod["spec"]["containers"][0]["image"])
+        elif "nodeName" in pod["spec"]:
+            status = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+            patch(cluster, f"{path}/status", {"status": status})
+    return ready
 
 
 def create(cluster, thing):
@@ -97,6 +144,38 @@ def rendered(values, *flags):
     done = helm(["template", "llm", *flags], values)
     assert done.returncode == 0, done.stderr
     return {thing["kind"]: thing for thing in yaml.safe_load_all(done.stdout)}
+
+
+def test_a_release_that_holds_every_gpu_can_be_upgraded(cluster, kubeconfig):
+    def upgrade(image, **values):
+        command = ["helm", "upgrade", "--install", "llm", CHART, "--kubeconfig", kubeconfig, "--values", "-"]
+        values = LEAST | {"image": image, "gpus": 1, "pods": 2} | values
+        subprocess.run(command, input=json.dumps(values), text=True, timeout=120, check=True)
+
+    def has_become(image):
+        serving.append(len(ready := play_kubelet(cluster)))
+        return ready == [image] * 2
+
+    upgrade("first")
+    serving = []
+    wait_until(lambda: has_become("first"), "the first pods")
+    serving.clear()
+    upgrade("second")
+    wait_until(lambda: has_become("second"), "the new pods")
+    assert min(serving) == 1
+
+    # This shows that the node has no room, and so that the upgrade above needed none.
+    upgrade("third", surge=True)
+    wait_until(lambda: "Insufficient nvidia.com/gpu" in cluster.get(PODS).text, "a pod that does not fit")
+    assert play_kubelet(cluster) == ["second"] * 2
+
+
+@pytest.mark.parametrize(
+    ("values", "surge"),
+    [({}, "25%"), ({"surge": False}, 0), ({"resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}}, 0)],
+)
+def test_only_pods_without_devices_get_their_successors_first(values, surge):
+    assert rendered(LEAST | values)["Deployment"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == surge
 
 
 def test_pods_are_scaled_on_their_open_requests():

@@ -1,5 +1,13 @@
 {{- /* How long a stopping pod still takes requests, while the news reaches the proxies. */ -}}
 {{- $lingerSeconds := 5 -}}
+{{- $surge := .Values.surge -}}
+{{- if kindIs "invalid" $surge -}}
+{{- /* Any device, such as a slice of a GPU, has a resource whose name has a domain. */ -}}
+{{- $limits := dig "limits" dict (.Values.resources | default dict) | keys | join " " -}}
+{{- $surge = not (or (gt (int .Values.gpus) 0) (contains "/" $limits)) -}}
+{{- else if not (kindIs "bool" $surge) -}}
+{{- fail "surge must be true or false, without quotes" -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -9,7 +17,14 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.pods }}
   {{- end }}
-  progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ add .Values.startupSeconds .Values.drainSeconds 600 }}
+  strategy:
+    type: RollingUpdate
+    {{- if $surge }}
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
+    {{- else }}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- end }}
   selector:
     matchLabels: {{- include "labels" . | nindent 6 }}
   template:
