@@ -470,11 +470,13 @@ def draw_a_house():
 
 
 def test_the_real_smolvlm_describes_a_pasted_picture(page, shoot):
-    with Server(model="HuggingFaceTB/SmolVLM-256M-Instruct") as server:
-        visit(page, server.url, max_tokens=80)
+    """In one tile, since nine take about a minute on two busy cores."""
+    page.set_viewport_size({"width": 1200, "height": 880})
+    with Server("--max-image-tokens", 64, model="HuggingFaceTB/SmolVLM-256M-Instruct") as server:
+        visit(page, server.url, max_tokens=100)
         paste(page, as_file(draw_a_house()))
         expect(page.locator("#pictures img")).to_have_count(1)
-        text = ask(page, "What is in this picture?")[1].locator(".text").text_content()
+        text = ask(page, "Describe this picture briefly.")[1].locator(".text").text_content()
         print(text)
         assert "house" in text.lower()
         colour = ask(page, "What colour is the roof?")[1].locator(".text").text_content()

@@ -180,7 +180,11 @@ impl Shard for FakeShard {
                         (*shard.cost.lock().unwrap(), words(&step.counts).iter().sum::<u32>());
                     let script = shard.script.lock().unwrap().clone();
                     let adapters = shard.adapters.lock().unwrap().clone();
-                    let script_of = |slot| if slot == 0 { script.as_deref() } else { Some(adapters[&slot].as_str()) };
+                    // No all-reduce keeps the other ranks in step here, so they may run after a slot is overwritten.
+                    let script_of = |slot| match (slot, shard.rank) {
+                        (1.., 0) => Some(adapters[&slot].as_str()),
+                        _ => script.as_deref(),
+                    };
                     let mut result = compute(step.clone(), masks, script_of, &mut slots);
                     result.device_nanoseconds = (each_step + each_token * u64::from(tokens)) * 1_000_000_000;
                     let yielded: Vec<_> = result.details.iter().map(|details| details.top.len() as u32).collect();
