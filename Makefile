@@ -2,6 +2,9 @@
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+# Which PyTorch to install: pypi has CUDA, cpu comes from PyTorch's own index, and none serves only native families on a CPU.
+TORCH ?= pypi
+WHEELS ?= dist
 FUZZ_SECONDS ?= 180
 TEST_WORKERS ?= 2
 NEWEST_PYTHON ?= 3.15
@@ -13,6 +16,18 @@ BIN := .venv/bin
 # Recipes run as if .venv were activated. The last entry finds a rustup that was installed a minute ago.
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH):$(HOME)/.cargo/bin
+
+DEVELOP := $(BIN)/maturin develop --release --locked --uv
+WITHOUT_TORCH := .venv/without-torch.txt
+ifeq ($(TORCH),cpu)
+export UV_TORCH_BACKEND := cpu
+else ifeq ($(TORCH),none)
+LEAVE_OUT := UV_EXCLUDE=$(WITHOUT_TORCH)
+else ifneq ($(TORCH),pypi)
+$(error TORCH is "$(TORCH)", but must be pypi, cpu or none)
+endif
+# Large packages that a native model on a CPU does not import.
+LATER := torch|torchgen|functorch|transformers|accelerate|triton|sympy|mpmath|networkx|nvidia|cuda|pip|setuptools|pygments
 
 # Folders are listed too, so that removing a file counts as a change.
 RUST_SOURCES := Cargo.toml Cargo.lock $(shell find control launcher proto router server/kernels server/native \
@@ -40,15 +55,20 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-avx512 test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .PHONY: test-agents test-templates test-formats test-gguf test-gpu gpu-kit test-gpu-kit test-adapters test-images
-.PHONY: test-batch test-monitoring
+.PHONY: wheel test-batch test-monitoring
 .NOTPARALLEL:
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
-install: .venv/.installed ## Build text-gen and install it into .venv
+install: .venv/.installed .venv/.dependencies ## Build text-gen and install it into .venv, with the tools for its tests
 
-run: install ## Serve MODEL; ARGS passes flags, as in ARGS="--num-shard 2"
+# zig links against an old C library, whichever one this machine has. PyTorch's wheels need 2.28 too.
+wheel: .venv/.tools ## Build a manylinux wheel in WHEELS, which installs with no Rust or C compiler
+	uv pip install --quiet --group wheel
+	$(BIN)/maturin build --release --locked --strip --zig --compatibility manylinux_2_28 --out "$(WHEELS)"
+
+run: .venv/.installed ## Install just what it takes, and serve MODEL; ARGS passes flags, as in ARGS="--num-shard 2"
 	exec $(BIN)/text-gen-launcher --model-id "$(MODEL)" $(ARGS)
 
 # With --release, the install reuses the build scripts and macros that clippy compiles.
@@ -160,7 +180,7 @@ test-avx512: cargo ## Test the AVX-512 kernels under Bochs; needs bochs-term, is
 	LINUX_IMAGE="$(abspath $(LINUX_IMAGE))" CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="$(CURDIR)/server/kernels/run-in-bochs" \
 	cargo test --release --locked -p text-gen-kernels --lib
 
-test-install: .venv/.dependencies ## Install from a wheel, an sdist and git into new environments, and serve from each
+test-install: .venv/.dependencies ## Install from the wheel, also without torch, an sdist and git into new environments, and serve from each
 	$(BIN)/pytest integration-tests/deployment/install_check.py $(ARGS)
 
 test-oldest: install ## Run the Python tests on Python 3.11, with the oldest dependencies that pyproject.toml admits
@@ -246,15 +266,26 @@ cargo:
 	if command -v uv >/dev/null; then uv venv --quiet --python "$(PYTHON)" .venv; \
 	else "$(PYTHON)" -m venv .venv || { rm -f $@; exit 1; }; fi
 
-# Unlike pip, uv leaves bytecode to the first import, and so to every start where Python may not write it.
-.venv/.dependencies: pyproject.toml .venv/pyvenv.cfg | cargo
+.venv/.tools: pyproject.toml .venv/pyvenv.cfg | cargo
 	@command -v uv >/dev/null || $(BIN)/python -m pip install --quiet uv
-	uv pip install --compile-bytecode --requirements pyproject.toml --group dev
-	uv pip install --no-deps $(TGI_CLIENT)
+	uv pip install --quiet --group build
+	@echo torch > $(WITHOUT_TORCH)
 	@touch $@
 
-# The install is editable, so a change to the Python needs nothing.
-.venv/.installed: .venv/.dependencies $(RUST_SOURCES) | cargo
-	$(BIN)/maturin develop --release --locked --uv
-	$(BIN)/python -m compileall -q server/text_gen
+# Unlike pip, uv leaves bytecode to the first import, and so to every start where Python may not write it.
+# Some packages ship files for later Pythons, which do not compile.
+compile_bytecode = $(BIN)/python -m compileall -qq -j 0 $(1) .venv/lib/*/site-packages || true
+
+.venv/.dependencies: .venv/.tools
+	uv pip install --requirements pyproject.toml --group dev
+	uv pip install --no-deps $(TGI_CLIENT)
+	$(call compile_bytecode)
+	@touch $@
+
+# The install is editable, so a change to the Python needs nothing. The pipe only makes the download run beside the build,
+# in the time that this leaves. The next line fails if the download has, and names a group so as not to get the dev group.
+.venv/.installed: .venv/.tools $(RUST_SOURCES) | cargo
+	$(LEAVE_OUT) nice -n 19 uv pip install --requirements pyproject.toml | $(DEVELOP) --skip-install
+	$(LEAVE_OUT) $(DEVELOP) --group build
+	$(call compile_bytecode,-x '/site-packages/($(LATER))/|/tests/' server/text_gen)
 	@touch $@

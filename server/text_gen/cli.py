@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from text_gen.errors import Failure
+from text_gen.errors import Failure, is_torch_missing, without_torch
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -207,6 +207,9 @@ def _ignore(options: Mapping[str, object], reason: str) -> None:
 def _printing_failures() -> Iterator[None]:
     try:
         yield
-    except Failure as failure:
+    except (Failure, ModuleNotFoundError) as error:
+        failure = without_torch() if is_torch_missing(error) else error
+        if not isinstance(failure, Failure):
+            raise
         typer.echo(f"error: {failure.what}\n  why: {failure.why}\n  fix: {failure.remedy}", err=True)
         raise typer.Exit(1) from None

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from text_gen.errors import CaptureFailed, Failure
+from text_gen.errors import CaptureFailed, Failure, is_torch_missing, without_torch
 
 
 def emit(event: str, **fields: object) -> None:
@@ -48,6 +48,9 @@ def reporting() -> Iterator[None]:
         )
         sys.exit(1)
     except Exception as error:
+        if is_torch_missing(error):
+            fail(without_torch())
+            sys.exit(1)
         emit("log", level="error", message=traceback.format_exc())
         why = f"{type(error).__name__}: {error}"
         emit("failure", what="text-gen has a bug", why=why, remedy="Please report it, with the traceback above")

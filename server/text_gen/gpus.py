@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from text_gen.errors import Failure
+from text_gen.errors import Failure, without_torch
 
 
 class Gpu(NamedTuple):
@@ -56,7 +56,8 @@ def visible() -> list[Gpu] | None:
 
 def software() -> Software:
     spec = find_spec("torch")
-    assert spec and spec.origin
+    if not (spec and spec.origin):
+        raise without_torch()
     built = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
     version = ctypes.c_int()
     with suppress(OSError):
