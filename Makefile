@@ -72,7 +72,7 @@ run: .venv/.installed ## Install just what it takes, and serve MODEL; ARGS passe
 	exec $(BIN)/text-gen-launcher --model-id "$(MODEL)" $(ARGS)
 
 # With --release, the install reuses the build scripts and macros that clippy compiles.
-# The fuzz targets are checked at the workspace's level of optimization, to reuse its work, and without building libFuzzer.
+# The fuzz targets are checked with the workspace's profiles, to reuse its work, and without building libFuzzer.
 lint: .venv/.dependencies $(STUBS)/.installed ## Check formatting, lints, types, and that the gRPC stubs are current
 	$(call protoc,$(STUBS))
 	@diff --recursive --brief --exclude='__*' $(STUBS)/text_gen/proto server/text_gen/proto || \
@@ -81,7 +81,8 @@ lint: .venv/.dependencies $(STUBS)/.installed ## Check formatting, lints, types,
 	rustfmt --edition 2024 --check router/fuzz/src/*.rs
 	PYO3_PYTHON="$(VIRTUAL_ENV)/bin/python" cargo clippy --workspace --release --all-targets --locked -- -D warnings
 	cp Cargo.lock router/fuzz/
-	CUSTOM_LIBFUZZER_PATH=target/libunused.a cargo clippy --release --config profile.release.opt-level=3 \
+	sed -n '/^\[profile/,$$p' Cargo.toml > target/profiles.toml
+	CUSTOM_LIBFUZZER_PATH=target/libunused.a cargo clippy --release --config profile.release.opt-level=3 --config target/profiles.toml \
 		--manifest-path router/fuzz/Cargo.toml --target-dir target -- -D warnings
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
