@@ -55,7 +55,7 @@ protoc = $(STUBS)/bin/python -m grpc_tools.protoc --proto_path=text_gen/proto=pr
 .PHONY: help install run lint format stubs test bench test-cuda-offline test-chart test-install test-docker test-evaluation test-rounding
 .PHONY: test-models test-families test-arm test-avx512 test-cluster test-playground bench-router test-oldest test-newest soak fuzz fuzz-parsers cargo
 .PHONY: test-agents test-templates test-formats test-gguf test-gpu gpu-kit test-gpu-kit test-adapters test-images
-.PHONY: wheel test-batch test-monitoring
+.PHONY: wheel test-batch test-monitoring test-docs
 .NOTPARALLEL:
 
 help: ## List these targets
@@ -247,6 +247,9 @@ test-playground: install ## Drive the playground in a browser; needs chromium
 
 test-batch: install ## Run every test of run-batch, also those that kill it and its server
 	$(BIN)/pytest -m "" server/tests/test_batch_job.py integration-tests/batch $(ARGS)
+
+test-docs: install ## Run the commands of the README, the manual and the guides as they are written; needs curl and jq
+	$(BIN)/pytest -m "" integration-tests/docs $(ARGS)
 
 soak: install ## Run 10 minutes of mixed traffic while shards are killed, and then 1,280 connections
 	$(BIN)/pytest -s integration-tests/reliability/soak_check.py $(ARGS)
