@@ -241,7 +241,10 @@ def test_the_torch_back_end_answers_as_peft(tiny, adapters):
 @thorough
 def test_a_host_of_a_cluster_serves_them(tiny, adapters, tmp_path):
     flags = [*EXACT, *listing(adapters, "b"), "--ray-address", "auto"]
-    with Server(*flags, model=adapters / "a", env=STAND_IN_RAY | {"NETWORK": tmp_path}) as server:
+    with Server(*flags, model=adapters / "a", env=STAND_IN_RAY | {"NETWORK": tmp_path}, wait=False) as server:
+        sent = wait_until(lambda: next(tmp_path.glob("*.sent"), None), "a shard")
+        sent.rename(sent.with_suffix(".delivered"))
+        server.wait_until_ready()
         assert_as_in_peft(server, load_adapted(tiny, adapters / "a"), None)
         assert_as_in_peft(server, load_adapted(tiny, adapters / "b"), "b")
 
@@ -252,7 +255,7 @@ def test_an_adapter_with_new_tokens_is_served_as_the_model(tmp_path):
     adapter = save_adapter(tmp_path / "adapter", base, tokens=212, modules_to_save=["embed_tokens", "lm_head", "norm"])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(base / "tokenizer.json"))
     tokenizer.add_tokens(["<ahoy>"])
-    tokenizer.chat_template = "<ahoy> {{ messages[0].content }}"
+    tokenizer.chat_template = "<ahoy>{% for message in messages %} {{ message.content }}{% endfor %}"
     tokenizer.save_pretrained(adapter)
     with Server(*EXACT, "--num-shard", 2, model=adapter) as server:
         assert_as_in_peft(server, load_adapted(base, adapter, 212), None)

@@ -28,7 +28,7 @@ from text_gen.layers.weights import Dense, Linear, Matrix
 from text_gen.verify.gguf import write_dequantized
 
 REQUESTS = [Request(random_ids(30 + 7 * index, index), slot) for index, slot in enumerate((1, 0, 2, 1))]
-QUICK = {"llama", "deepseek_v3", "qwen3_next"}
+QUICK = {"llama", "deepseek_v3"}
 ROOM = {"adapter_slots": 2, "max_lora_rank": HIGHEST_RANK}
 KINDS = marked(["cpu", "torch"], {"cpu"})
 

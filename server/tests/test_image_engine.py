@@ -82,7 +82,8 @@ def test_images_give_the_logprobs_of_transformers_whatever_the_batch(tmp_path, n
         assert interleave(step, [TEXT, request, request], 1, truths) == truths
 
 
-@pytest.mark.parametrize("name", marked(CASES, {"gemma3"}))
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", CASES)
 def test_images_give_the_logprobs_of_transformers_on_the_torch_back_end(tmp_path, monkeypatch, name):
     use_quick_kernels(monkeypatch)
     request, inputs, expected = ask_transformers(save(tmp_path, name), name)
