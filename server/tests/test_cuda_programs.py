@@ -31,10 +31,10 @@ def on_fake_gpus(*arguments):
     return [json.loads(line) for line in run(HERE / "fake_cuda.py", *arguments).splitlines()]
 
 
-def assert_decodes_cheaply(counts, most_in_graphs):
+def assert_decodes_cheaply(counts, most_in_graphs, adapter_bytes=0):
     """A step of eight rows with 1,000 tokens each, through two layers."""
     assert (counts["uploads"], counts["replays"], counts["downloads"]) == (1, 1, 1)
-    assert counts["uploaded_bytes"] <= 4096
+    assert counts["uploaded_bytes"] <= 4096 + adapter_bytes
     assert counts["launches"] <= 40 and counts["launches_in_graphs"] <= most_in_graphs
 
 
@@ -113,7 +113,9 @@ def test_adapters_add_nothing_to_a_decode_without_one_and_little_to_one_with():
     )
     assert report["decode"] == plain["decode"] and "low_rank" not in plain["modules"]
     # Two launches for each of a layer's four products and one for its gate, and the embedding's.
-    assert_decodes_cheaply(report["decode with adapters"], plain["decode"]["launches_in_graphs"] + 2 * 9 + 20)
+    most_in_graphs = plain["decode"]["launches_in_graphs"] + 2 * 9 + 20
+    # Eight slots and three tiles of 17 int32, for the layers and again for the output head.
+    assert_decodes_cheaply(report["decode with adapters"], most_in_graphs, adapter_bytes=2 * 4 * (8 + 3 * 17))
 
 
 @pytest.mark.thorough
