@@ -75,6 +75,15 @@ def test_a_process_that_hangs_is_killed(encoder, monkeypatch):
     assert_goes_on(encoder)
 
 
+def test_a_process_that_stops_reading_is_killed(encoder, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(NotEncoded, match="no progress"):
+        patch.setattr(encoder_module, "SILENT_SECONDS", 0.1)
+        (child := psutil.Process(encoder._running().child.pid)).suspend()
+        encoder.encode(bytes(10_000_000), only_tokens=True)
+    assert not child.is_running()
+    assert_goes_on(encoder)
+
+
 def test_a_lack_of_memory_is_not_blamed_on_the_image(encoder):
     with pytest.raises(NotEncoded, match="the server ran out of memory") as caught:
         encoder.encode(b"greed", only_tokens=True)

@@ -7,12 +7,14 @@ lack of memory, fails only that image.
 import logging
 import os
 import signal
+import socket
+import struct
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from threading import Lock
 
@@ -31,9 +33,17 @@ class _Ended(Exception):
     """The process ended during a call, or before it."""
 
 
+def _pipe() -> tuple[Connection, Connection]:
+    """A photo is larger than a socket's buffer. So the first end raises `BlockingIOError` if a message stalls."""
+    ours, theirs = socket.socketpair()
+    for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+        ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(SILENT_SECONDS * 1e6), 10**6)))
+    return Connection(ours.detach()), Connection(theirs.detach())
+
+
 class _Process:
     def __init__(self, setup: Setup, connections: int) -> None:
-        self.connections, theirs = zip(*(Pipe() for _ in range(connections)), strict=True)
+        self.connections, theirs = zip(*(_pipe() for _ in range(connections)), strict=True)
         descriptors = [one.fileno() for one in theirs]
         environment = {
             "TEXT_GEN_PARENT": str(os.getpid()),
@@ -117,6 +127,8 @@ class Encoder:
                         return self._checked(encoded._replace(embeddings=connection.recv_bytes()))
                     case failure:
                         raise failure
+        except BlockingIOError:
+            logger.debug("A message to or from the image encoder has stalled")
         except (EOFError, OSError):
             logger.warning("The image encoder's process has ended (%s)", how := process.end())
             raise _Ended(how) from None
