@@ -21,7 +21,7 @@ from peft_adapters import PROJECTIONS, load_adapted, save_adapter
 from safetensors.torch import load_file, save_file
 from vision_models import save_vision_model
 
-from text_gen import events
+from text_gen import events, host
 from text_gen.adapters.reader import AdapterReader
 from text_gen.check.memory import Machine
 from text_gen.check.prepare import prepare
@@ -461,6 +461,13 @@ def test_the_fingerprint_follows_the_content(bases, plain, adapter):
     assert len({first, second, reader.check(str(adapter))}) == 3
     with pytest.raises(Failure, match="has changed"):
         reader.read(str(adapter), second)
+
+
+def test_a_file_that_is_larger_than_the_memory_is_not_read(bases, adapter, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 1 << 20)
+    (adapter / WEIGHTS).write_bytes(bytes(1 << 20))
+    with pytest.raises(Failure, match="does not fit in memory"):
+        reader_of(bases("llama")).check(str(adapter))
 
 
 @thorough

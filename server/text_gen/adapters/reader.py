@@ -3,17 +3,15 @@
 from pathlib import Path
 from threading import Lock
 
-from text_gen import host
 from text_gen.adapters.base_model import BaseModel
 from text_gen.adapters.matching import Matched, match
 from text_gen.adapters.source import find_adapter
-from text_gen.adapters.stored import StoredAdapter
+from text_gen.adapters.stored import StoredAdapter, require_memory
 from text_gen.checkpoint.config import Config
 from text_gen.checkpoint.tensors import read_tensors
 from text_gen.errors import Failure
 from text_gen.layers.lora import Adapter
 from text_gen.options import ShardOptions
-from text_gen.units import size
 
 # A value is in memory as it is stored, in float32, and as the back end holds it.
 _LOADING_BYTES_A_VALUE = 12
@@ -50,9 +48,5 @@ class AdapterReader:
                 folder = self._options.folder
                 self._base = BaseModel(Config.read(folder), read_tensors(folder), self._options)
         matched = match(stored, self._base, self._options.max_lora_rank)
-        # Running out would end every request, and not only those of this adapter.
-        if (needed := matched.values * _LOADING_BYTES_A_VALUE) > (available := host.available_memory()):
-            why = f"loading it takes {size(needed)}, and {size(available)} is available"
-            remedy = "Lower --max-loras or --max-batch-total-tokens, or give the server more memory"
-            raise Failure(f"The adapter in {stored.folder} does not fit in memory", why, remedy)
+        require_memory(stored.folder, matched.values * _LOADING_BYTES_A_VALUE)
         return matched

@@ -7,6 +7,7 @@ mapped, since a mapped file that shrinks would kill the shard.
 import hashlib
 import io
 import json
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from text_gen import host
 from text_gen.adapters.config import LoraConfig
 from text_gen.checkpoint import files, pickled
 from text_gen.checkpoint.config import Config
@@ -23,6 +25,7 @@ from text_gen.checkpoint.find import list_or_refuse
 from text_gen.checkpoint.tensors import FLOATS, Tensor
 from text_gen.checkpoint.text import damaged, open_file, read_json_object
 from text_gen.errors import Failure
+from text_gen.units import size
 
 Array = NDArray[Any]
 
@@ -45,6 +48,8 @@ class StoredAdapter:
         config = read_config(folder, present)
         lora, path = LoraConfig(config), folder / _weights_name(folder, present)
         with open_file(path) as stream:
+            # The file's bytes, and its tensors apart from them.
+            require_memory(folder, 2 * os.fstat(stream.fileno()).st_size)
             content = stream.read()
         digest = hashlib.sha256(json.dumps(config.fields).encode())
         digest.update(content)
@@ -57,6 +62,14 @@ class StoredAdapter:
             remedy = "Its training has probably diverged. Take an earlier checkpoint"
             raise Failure(f"The adapter in {folder} has values that are not finite", why, remedy)
         return StoredAdapter(folder, lora, tensors, digest.hexdigest())
+
+
+def require_memory(folder: Path, needed: int) -> None:
+    """Running out would end every request, and not only those of this adapter."""
+    if needed > (available := host.available_memory()):
+        why = f"loading it takes {size(needed)}, and {size(available)} is available"
+        remedy = "Lower --max-loras or --max-batch-total-tokens, or give the server more memory"
+        raise Failure(f"The adapter in {folder} does not fit in memory", why, remedy)
 
 
 def read_config(folder: Path, present: Collection[str]) -> Config:
