@@ -28,6 +28,11 @@ pub struct Timeouts {
     /// Restart the shards when a step takes longer [default: 60, and more where the steps so far have been slow]
     #[arg(long = "step-timeout", env = "STEP_TIMEOUT", value_name = "SECONDS", value_parser = seconds(1))]
     pub step: Option<Duration>,
+    /// How long a shard may take to check or load an adapter, or to decode an image. The vision tower has six times as
+    /// long
+    #[arg(long = "shard-call-timeout", env = "SHARD_CALL_TIMEOUT", value_name = "SECONDS", value_parser = seconds(1))]
+    #[arg(default_value = "300")]
+    pub call: Duration,
     /// How long /health stays 200 while the shards restart
     #[arg(long = "recovery-grace", env = "RECOVERY_GRACE", value_name = "SECONDS", value_parser = seconds(0))]
     #[arg(default_value = "300")]

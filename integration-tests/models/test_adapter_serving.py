@@ -174,6 +174,28 @@ def test_files_that_change_fail_only_their_own_requests(tiny, adapters, tmp_path
 
 
 @thorough
+def test_files_that_hang_fail_in_time_and_never_reach_a_slot_afterwards(tiny, adapters, tmp_path):
+    for name in "abc":
+        shutil.copytree(adapters / name, tmp_path / name)
+    flags = [*listing(tmp_path, "ab"), "--max-loras", 1, "--lora-directory", tmp_path, "--shard-call-timeout", 5]
+    with Server(*flags, "--speculate", 0, model=tiny) as server, ThreadPoolExecutor(1) as pool:
+        first = answer(server, "a")
+        # A pipe that nobody writes to stands in for a file system that hangs.
+        pipes = [tmp_path / name / "adapter_config.json" for name in "bc"]
+        for pipe in pipes:
+            pipe.unlink()
+            os.mkfifo(pipe)
+        check = pool.submit(server.client.post, "/v1/load_lora_adapter", json={"lora_name": "c", "lora_path": "c"})
+        load = server.client.post("/generate", json={"inputs": LONG, "parameters": {"adapter_id": "b"}})
+        for response in (load, check.result()):
+            assert response.status_code == 424 and "--shard-call-timeout" in response.text
+        assert answer(server, "a") == first
+        pipes[0].write_bytes((adapters / "b/adapter_config.json").read_bytes())
+        server.wait_for_log("came too late")
+        assert answer(server, "a") == first and server.metrics()["shard_restarts"] == 0
+
+
+@thorough
 def test_two_shards_answer_as_peft_and_go_on_after_one_is_killed(tiny, adapters):
     flags = [*EXACT, *listing(adapters, "abd"), "--num-shard", 2, "--lora-directory", adapters, "--speculate", 0]
     with Server(*flags, model=tiny) as server:

@@ -36,7 +36,7 @@ pub async fn serve(listener: TcpListener, control: UnixStream) -> io::Result<()>
     let http = tokio::spawn(connections::serve(listener, routes, limit, timeouts.client, stopped));
 
     let run_directory = settings.run_directory.clone();
-    let (replicas, events) = ReplicaSet::new(settings.limits.clone(), timeouts.step)?;
+    let (replicas, events) = ReplicaSet::new(settings.limits.clone(), timeouts)?;
     let ending = Lifecycle::new(*settings, state, replicas, reports).run(commands, events).await;
     drop(stop);
     if let Ok(Ending::Drained) = ending {

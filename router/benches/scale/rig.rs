@@ -85,7 +85,12 @@ impl Rig {
             http: Http::default(),
             otlp: None,
             router_command: None,
-            timeouts: Timeouts { step: None, recovery: Duration::from_secs(300), client: Duration::from_secs(75) },
+            timeouts: Timeouts {
+                step: None,
+                call: Duration::from_secs(300),
+                recovery: Duration::from_secs(300),
+                client: Duration::from_secs(75),
+            },
         }
     }
 

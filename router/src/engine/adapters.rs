@@ -11,11 +11,12 @@ use std::{
 };
 
 use text_gen_control::{self as control, Http, Model, parsers::adapter_name};
+use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
 
 use super::Error;
 use crate::{
     metrics::METRICS,
-    shards::{Adapter, CallError, Calls},
+    shards::{Adapter, CallError, Calls, files_are_late},
 };
 
 /// What TGI's clients and `huggingface_hub` send for `model` when their user has named none.
@@ -23,6 +24,9 @@ const PLACEHOLDERS: [&str; 4] = ["tgi", "dummy", "-", ""];
 const MAX_ADAPTERS: usize = 10_000;
 /// Of a name that an error repeats.
 const SHOWN_LETTERS: usize = 100;
+
+/// On a file system that hangs, each holds a thread for good, and prompts are tokenized on the same threads.
+static FOLDER_READS: Semaphore = Semaphore::const_new(8);
 
 pub struct Adapters {
     /// What clients call the model. There is at least one, and replies carry the first.
@@ -113,15 +117,11 @@ impl Adapters {
     pub(super) async fn load(&self, name: &str, path: &str, may_replace: bool) -> Result<(), Error> {
         let name = adapter_name(name).map_err(|rule| Error::invalid("lora_name", rule))?;
         self.check_is_free(&self.lock(), &name, may_replace)?;
-        let (directory, path) = (self.directory.clone(), path.to_owned());
-        let found = tokio::task::spawn_blocking(move || folder_inside(&directory?, &path).ok()).await;
-        // One answer for all, so that a client learns nothing about the rest of the disk.
-        let outside = "must be a folder inside --lora-directory, with no link in it that leads out of there";
-        let source = found.ok().flatten().ok_or_else(|| Error::invalid("lora_path", outside))?;
-        let fingerprint = self.calls.check_adapter(&source).await.map_err(|error| match error {
-            CallError::Refused(why) => Error::invalid("lora_path", format!("cannot be used: {why}")),
-            CallError::Failed(why) => Error::Generation(why),
-        })?;
+        let limit = self.calls.timeout;
+        let Ok(checked) = timeout(limit, self.check(path)).await else {
+            return Err(Error::Generation(format!("the adapter cannot be checked: {}", files_are_late(limit))));
+        };
+        let (source, fingerprint) = checked?;
         let mut named = self.lock();
         self.check_is_free(&named, &name, may_replace)?;
         tracing::info!(name, source, "Added an adapter");
@@ -129,6 +129,23 @@ impl Adapters {
         named.insert(name, Arc::new(Adapter { id: self.next_id.fetch_add(1, Relaxed), files }));
         METRICS.adapters.set(named.len() as i64);
         Ok(())
+    }
+
+    /// The real path of an adapter's folder, and its fingerprint.
+    async fn check(&self, path: &str) -> Result<(String, String), Error> {
+        let (directory, path, turn) = (self.directory.clone(), path.to_owned(), FOLDER_READS.acquire().await);
+        let find = move || {
+            let _turn = turn;
+            folder_inside(&directory?, &path).ok()
+        };
+        // One answer for all, so that a client learns nothing about the rest of the disk.
+        let outside = "must be a folder inside --lora-directory, with no link in it that leads out of there";
+        let source = spawn_blocking(find).await.ok().flatten().ok_or_else(|| Error::invalid("lora_path", outside))?;
+        let fingerprint = self.calls.check_adapter(&source).await.map_err(|error| match error {
+            CallError::Refused(why) => Error::invalid("lora_path", format!("cannot be used: {why}")),
+            CallError::Failed(why) => Error::Generation(why),
+        })?;
+        Ok((source, fingerprint))
     }
 
     /// Open requests finish with it. Its slots are taken over once they are needed.

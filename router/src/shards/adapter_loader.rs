@@ -4,15 +4,16 @@ use std::{
     collections::HashMap,
     sync::Arc,
     task::{Context, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use futures_util::future::join_all;
 use text_gen_proto::LoadAdapterRequest;
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::timeout};
 
 use super::{
     adapter_slots::{Action, AdapterSlots},
+    calls::files_are_late,
     connection::{Client, LOSS_DELAY, describe, is_broken},
     inputs::Adapter,
 };
@@ -22,20 +23,22 @@ use crate::{metrics::METRICS, scheduler::RequestId};
 pub struct AdapterLoader<T> {
     pub slots: AdapterSlots,
     ranks: Vec<Client>,
+    /// For one load.
+    limit: Duration,
     held: HashMap<RequestId, T>,
     loads: JoinSet<(u32, Result<(), String>)>,
     finished: Vec<(u32, Result<(), String>)>,
 }
 
 impl<T> AdapterLoader<T> {
-    pub fn new(slots: u32, ranks: Vec<Client>) -> Self {
+    pub fn new(slots: u32, ranks: Vec<Client>, limit: Duration) -> Self {
         let (held, loads, finished) = Default::default();
-        Self { slots: AdapterSlots::new(slots), ranks, held, loads, finished }
+        Self { slots: AdapterSlots::new(slots), ranks, limit, held, loads, finished }
     }
 
     /// Fills a slot before any request comes.
     pub async fn preload(&mut self, slot: u32, adapter: &Adapter) -> Result<(), String> {
-        load(&self.ranks, slot, adapter).await.inspect(|()| self.slots.fill(slot, adapter))
+        load(&self.ranks, slot, adapter, self.limit).await.inspect(|()| self.slots.fill(slot, adapter))
     }
 
     pub fn hold(&mut self, id: RequestId, adapter: Arc<Adapter>, sequence: T) {
@@ -82,8 +85,8 @@ impl<T> AdapterLoader<T> {
             match action {
                 Action::Run(id) => ready.push(id),
                 Action::Load(slot, adapter) => {
-                    let ranks = self.ranks.clone();
-                    self.loads.spawn(async move { (slot, load(&ranks, slot, &adapter).await) });
+                    let (ranks, limit) = (self.ranks.clone(), self.limit);
+                    self.loads.spawn(async move { (slot, load(&ranks, slot, &adapter, limit).await) });
                 }
             }
         }
@@ -97,12 +100,18 @@ impl<T> AdapterLoader<T> {
     }
 }
 
-/// Waits for every rank even after one has refused, so that no late load overwrites the slot's next adapter.
-async fn load(ranks: &[Client], slot: u32, Adapter { files, .. }: &Adapter) -> Result<(), String> {
+/// Waits for every rank even after one has refused, so that no late load overwrites the slot's next adapter. A rank
+/// leaves the slot alone once its call is cancelled.
+///
+/// A load that is late restarts nothing: its file system would hang the new shards too, and other requests need them.
+async fn load(ranks: &[Client], slot: u32, Adapter { files, .. }: &Adapter, limit: Duration) -> Result<(), String> {
     let request = LoadAdapterRequest { slot, source: files.source.clone(), fingerprint: files.fingerprint.clone() };
     let (began, request) = (Instant::now(), &request);
     let calls = ranks.iter().cloned().map(|mut rank| async move { rank.load_adapter(request.clone()).await });
-    let failures: Vec<_> = join_all(calls).await.into_iter().filter_map(Result::err).collect();
+    let Ok(answers) = timeout(limit, join_all(calls)).await else {
+        return Err(failed(&files.name, &files_are_late(limit)));
+    };
+    let failures: Vec<_> = answers.into_iter().filter_map(Result::err).collect();
     let Some(failure) = failures.first() else {
         METRICS.adapter_load_duration.observe(began.elapsed().as_secs_f64());
         return Ok(());
@@ -111,6 +120,10 @@ async fn load(ranks: &[Client], slot: u32, Adapter { files, .. }: &Adapter) -> R
         // The replica is about to be lost, which ends this task and hands its sequences on.
         tokio::time::sleep(LOSS_DELAY).await;
     }
+    Err(failed(&files.name, &describe(failure)))
+}
+
+fn failed(name: &str, why: &str) -> String {
     METRICS.adapter_load_failures.inc();
-    Err(format!("the adapter {:?} cannot be loaded: {}", files.name, describe(failure)))
+    format!("the adapter {name:?} cannot be loaded: {why}")
 }

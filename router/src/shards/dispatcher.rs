@@ -112,8 +112,12 @@ impl Dispatcher {
         }
     }
 
-    /// Serves until nobody can submit any more.
-    pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
+    /// Serves until nobody can submit any more. `stuck` tells of the groups that have left a call unanswered.
+    pub async fn run(
+        mut self,
+        mut commands: mpsc::UnboundedReceiver<Command>,
+        mut stuck: mpsc::UnboundedReceiver<Loss>,
+    ) {
         let mut starts = FuturesUnordered::new();
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -131,6 +135,7 @@ impl Dispatcher {
                     }
                     Err(failure) => self.notify(ReplicaEvent::Lost(Loss { group: id, failure })),
                 },
+                Some(loss) = stuck.recv() => self.lose_stuck(loss),
                 results = poll_fn(|context| poll_replicas(&mut self.replicas, context)) => self.complete(results),
                 first = commands.recv() => match first {
                     None => return,
@@ -226,6 +231,12 @@ impl Dispatcher {
             if let Err(failure) = self.replicas[index].tick() {
                 self.lose(index, failure, true);
             }
+        }
+    }
+
+    fn lose_stuck(&mut self, Loss { group, failure }: Loss) {
+        if let Some(index) = self.replicas.iter().position(|replica| replica.id == group) {
+            self.lose(index, failure, false);
         }
     }
 

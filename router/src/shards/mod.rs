@@ -24,21 +24,16 @@ mod step_metrics;
 mod watchdog;
 mod wire;
 
-use std::{
-    io,
-    sync::Arc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{io, sync::Arc, thread, time::Instant};
 
 use blame::Denylist;
-pub use calls::{CallError, Calls};
+pub use calls::{CallError, Calls, files_are_late};
 use dispatcher::{Command, Dispatcher};
 pub use inputs::{Adapter, Inputs, PlacedImage, span_of};
 use outbox::{Backlog, Inbox};
 use output_handler::OutputHandler;
 pub use start::{ReplicaInfo, Vocabulary};
-use text_gen_control::{self as control, Cause, Loss, Verdict};
+use text_gen_control::{self as control, Cause, Loss, Timeouts, Verdict};
 use text_gen_proto::Sampling;
 use tokio::sync::mpsc;
 
@@ -93,15 +88,15 @@ impl ReplicaSet {
     /// that will read the job handles.
     pub fn new(
         flags: control::Limits,
-        step_timeout: Option<Duration>,
+        timeouts: Timeouts,
     ) -> io::Result<(Self, mpsc::UnboundedReceiver<ReplicaEvent>)> {
         let ((commands, inbox), (outbox, events)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let (denylist, calls) = (Arc::new(Denylist::default()), Calls::new());
-        let starter = start::Starter::new(flags, step_timeout);
+        let (denylist, (calls, stuck)) = (Arc::new(Denylist::default()), Calls::new(timeouts.call));
+        let starter = start::Starter::new(flags, timeouts);
         let dispatcher = Dispatcher::new(starter, denylist.clone(), calls.clone(), outbox, OutputHandler::spawn());
         thread::Builder::new().name("dispatcher".to_owned()).spawn(move || {
             match tokio::runtime::Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => runtime.block_on(dispatcher.run(inbox)),
+                Ok(runtime) => runtime.block_on(dispatcher.run(inbox, stuck)),
                 Err(error) => tracing::error!(%error, "No runtime for the dispatcher"),
             }
         })?;

@@ -1,13 +1,14 @@
 //! Starts a group and warms it up. The first group sets the limits, and every later one has to match it.
 
-use std::{future::poll_fn, sync::Arc, time::Duration};
+use std::{future::poll_fn, sync::Arc};
 
-use text_gen_control::{self as control, Failure};
+use text_gen_control::{self as control, Failure, Timeouts};
 use text_gen_proto::{Sampling, StartRequest, StartResponse};
 use tokio::sync::Mutex;
 
 use super::{
     Adapter, Inputs,
+    adapter_loader::AdapterLoader,
     chunked_prefill::ChunkSizer,
     connection::{Ranks, shard_failure},
     replica::{Progress, Replica},
@@ -36,13 +37,13 @@ pub struct Vocabulary {
 
 pub struct Starter {
     flags: control::Limits,
-    step_timeout: Option<Duration>,
+    timeouts: Timeouts,
     info: Mutex<Option<Arc<ReplicaInfo>>>,
 }
 
 impl Starter {
-    pub fn new(flags: control::Limits, step_timeout: Option<Duration>) -> Self {
-        Self { flags, step_timeout, info: Mutex::default() }
+    pub fn new(flags: control::Limits, timeouts: Timeouts) -> Self {
+        Self { flags, timeouts, info: Mutex::default() }
     }
 
     /// Waits for as long as it takes. The launcher ends a group that makes no progress.
@@ -76,9 +77,9 @@ impl Starter {
         let chunk_sizer = ChunkSizer::new(self.flags.max_batch_prefill_tokens);
         let speculator =
             Speculator::new(info.limits.max_drafts, info.shard.pipeline_depth > 1, info.limits.draft_source);
-        let watchdog = Watchdog::new(self.step_timeout);
-        let mut replica =
-            Replica::new(group.id, scheduler, ranks, shard.adapter_slots, watchdog, chunk_sizer, speculator);
+        let watchdog = Watchdog::new(self.timeouts.step);
+        let loader = AdapterLoader::new(shard.adapter_slots, ranks.clients.clone(), self.timeouts.call);
+        let mut replica = Replica::new(group.id, scheduler, ranks, loader, watchdog, chunk_sizer, speculator);
         warm_up(&mut replica, &info, vocabulary.sample).await?;
         preload(&mut replica, shard.adapter_slots, adapters, is_first).await?;
         Ok((replica, info))

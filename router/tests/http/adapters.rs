@@ -1,14 +1,16 @@
 //! Which adapter answers a request, with more adapters than slots, and through failures and restarts.
 
+use std::time::Duration;
+
 use futures_util::future::join_all;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
-use text_gen_control::{Adapter, Command, Model, Report};
+use text_gen_control::{Adapter, Command, Model, Report, Timeouts};
 use text_gen_proto::StartResponse;
 
 use crate::{
     client::until,
-    rig::{Rig, flags},
+    rig::{Rig, TIMEOUTS, flags},
     shard::facts,
 };
 
@@ -16,7 +18,11 @@ const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 
 /// A fake shard answers with the source of the adapter that is in a row's slot at that step.
 async fn serving(slots: u32) -> Rig {
-    let mut rig = Rig::new(flags()).await;
+    serving_within(slots, TIMEOUTS).await
+}
+
+async fn serving_within(slots: u32, timeouts: Timeouts) -> Rig {
+    let mut rig = Rig::with_timeouts(flags(), timeouts).await;
     let adapter = |name: &str| Adapter { name: name.to_owned(), source: name.repeat(40), fingerprint: String::new() };
     let model = Model { adapters: NAMES.map(adapter).into(), ..rig.write_model(Vec::new()) };
     rig.command(Command::Model(model)).await;
@@ -105,4 +111,14 @@ async fn steps_go_on_while_an_adapter_loads_and_a_loss_meanwhile_loses_no_reques
     rig.loss().await;
     start(&mut rig, 0, 2).await;
     assert_eq!(waiting.reply().await.1["choices"][0]["text"], "eee");
+}
+
+#[tokio::test]
+async fn a_load_that_hangs_fails_its_requests_and_frees_its_slot() {
+    let rig = serving_within(1, Timeouts { call: Duration::from_secs(2), ..TIMEOUTS }).await;
+    let hung = rig.shards[1].call_brake.clone().write_owned().await;
+    let (status, reply) = rig.post("/v1/completions", body("b", 2)).await;
+    assert!(status == 424 && reply.to_string().contains("not read within 2 s"), "{reply}");
+    drop(hung);
+    assert_eq!(text(&rig, "c", 2).await, "cc");
 }

@@ -1,15 +1,15 @@
 //! Images, from a request to the rows that the shards get. To a fake shard a file is a text, with a row for each letter.
 
-use std::fs;
+use std::{fs, time::Duration};
 
 use serde_json::{Value, json};
-use text_gen_control::{Command, Images, Limits, Report};
+use text_gen_control::{Command, Images, Limits, Report, Timeouts};
 use text_gen_proto::{ImageSupport, StartResponse};
 
 use crate::{
     client::until,
-    rig::{Rig, ask, flags},
-    shard::{FakeShard, IMAGE, IMAGE_ID, facts, words},
+    rig::{Rig, TIMEOUTS, ask, flags},
+    shard::{FakeShard, IMAGE, IMAGE_ID, SLOW, facts, words},
 };
 
 /// It shows only the user's images, as most do.
@@ -166,4 +166,17 @@ async fn text_goes_on_beside_an_encoding_which_survives_the_loss_of_its_shards()
     start(&mut rig, seeing(false)).await;
     assert_eq!(waiting.reply().await.0, 200);
     assert_eq!(received(&rig.shards[0]), ("[##]".to_owned(), "ab".to_owned()));
+}
+
+#[tokio::test]
+async fn shards_that_leave_an_image_unanswered_are_lost_and_its_request_is_not() {
+    let mut rig = Rig::with_timeouts(flags(), Timeouts { call: Duration::from_secs(2), ..TIMEOUTS }).await;
+    rig.command(Command::Model(rig.write_model(vec![IMAGE.to_owned()]))).await;
+    start(&mut rig, seeing(false)).await;
+    let _frozen = rig.shards[0].call_brake.clone().write_owned().await;
+    let waiting = rig.call("/generate", ask(&format!("![](data:,{SLOW})"), 1)).await;
+    assert_eq!(rig.loss().await.failure.why, "an image has had no answer for 2 s");
+    start(&mut rig, seeing(false)).await;
+    assert_eq!(waiting.reply().await.0, 200);
+    assert_eq!(received(&rig.shards[0]), ("[####]".to_owned(), SLOW.to_owned()));
 }

@@ -18,8 +18,12 @@ use crate::{
     shard::{EOS, FakeShard, IMAGE, facts},
 };
 
-pub const TIMEOUTS: Timeouts =
-    Timeouts { step: None, recovery: Duration::from_secs(300), client: Duration::from_secs(75) };
+pub const TIMEOUTS: Timeouts = Timeouts {
+    step: None,
+    call: Duration::from_secs(300),
+    recovery: Duration::from_secs(300),
+    client: Duration::from_secs(75),
+};
 
 pub fn flags() -> Limits {
     Limits {

@@ -17,6 +17,8 @@ use tonic::{Request, Response, Status, Streaming};
 pub const EOS: u32 = 256;
 pub const IMAGE: &str = "<image>";
 pub const IMAGE_ID: u32 = 257;
+/// `call_brake` holds up even the count of the tokens of an image that starts with this.
+pub const SLOW: &str = "slow";
 /// A row fails when it samples this.
 pub const POISON: char = '\u{7}';
 
@@ -242,6 +244,9 @@ impl Shard for FakeShard {
         let EncodeImageRequest { data, only_tokens } = request.into_inner();
         if data.is_empty() {
             return Err(Status::invalid_argument("it is empty"));
+        }
+        if data.starts_with(SLOW.as_bytes()) {
+            drop(self.call_brake.read().await);
         }
         let mut response =
             EncodeImageResponse { replacement: IMAGE.repeat(data.len()), rows: data.len() as u32, ..<_>::default() };

@@ -91,6 +91,7 @@ class ShardServicer(object):
     def LoadAdapter(self, request, context):
         """Overwrites an adapter slot, so there is no message to unload one. Call every rank. Steps go on meanwhile, but none
         that is in flight may use that slot. A refusal is as above, and leaves the slot unusable until the next load.
+        A call that is cancelled must not write the slot after a later call has.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -155,7 +155,7 @@ class Service(shard_pb2_grpc.ShardServicer):
         self, request: shard_pb2.LoadAdapterRequest, context: grpc.ServicerContext
     ) -> shard_pb2.LoadAdapterResponse:
         with _refusing(context, grpc.StatusCode.FAILED_PRECONDITION):
-            self._require_adapters().load(request.slot, request.source, request.fingerprint)
+            self._require_adapters().load(request.slot, request.source, request.fingerprint, context.is_active)
             return shard_pb2.LoadAdapterResponse()
 
     # Most of these threads only wait for the encoder.
