@@ -13,6 +13,11 @@ from harness import CHECKOUT
 from markdown_it import MarkdownIt
 
 
+def blocks_of(page):
+    """A page's fenced blocks, each with its language as `info` and its text as `content`."""
+    return [token for token in MarkdownIt().parse((CHECKOUT / page).read_text()) if token.type == "fence"]
+
+
 def run_page(page, folder, *, skip=(), replace=None, before="", after="", python=False, seconds=280):
     """Runs the `sh` blocks of `page` in order, in one shell in `folder`, and returns all that they print.
 
@@ -24,10 +29,10 @@ def run_page(page, folder, *, skip=(), replace=None, before="", after="", python
     each in an interpreter of its own.
     """
     blocks = []
-    for token in MarkdownIt().parse((CHECKOUT / page).read_text()):
-        if token.type == "fence" and token.info == "sh":
+    for token in blocks_of(page):
+        if token.info == "sh":
             blocks.append(token.content)
-        elif token.type == "fence" and token.info == "python" and python:
+        elif token.info == "python" and python:
             blocks.append(f"python - <<'END_OF_BLOCK'\n{token.content}END_OF_BLOCK\n")
     for text in skip:
         assert any(text in block for block in blocks), f"no block of {page} has {text!r}"
