@@ -231,7 +231,7 @@ $(AGENTS)/.installed: | .venv/.dependencies
 test-monitoring: install ## Try the dashboard's queries and the alerts on a server under load; needs prometheus
 	$(BIN)/pytest integration-tests/deployment/monitoring_check.py $(ARGS)
 
-test-chart: install ## Validate and upgrade the Helm chart; needs helm, etcd and the programs of Kubernetes' control plane
+test-chart: install ## Validate and upgrade the Helm chart; needs helm, kubectl, etcd and the programs of Kubernetes' control plane
 	$(BIN)/pytest integration-tests/deployment/chart_check.py $(ARGS)
 
 # The hosts have no way out, so the model is fetched first.

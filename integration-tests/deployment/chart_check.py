@@ -1,17 +1,21 @@
 """`make test-chart`: the Helm chart against a real control plane, with no kubelet.
 
-It needs helm, etcd, kube-apiserver, kube-controller-manager, kube-scheduler and openssl.
+It needs helm, kubectl, etcd, kube-apiserver, kube-controller-manager, kube-scheduler and openssl.
 """
 
+import base64
 import contextlib
 import json
+import shlex
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import pytest
 import yaml
 from harness import CHECKOUT, LAUNCHER, wait_until
+from pages import run_page
 
 CHART = CHECKOUT / "deploy/chart"
 PODS = "/api/v1/namespaces/test/pods"
@@ -38,7 +42,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def cluster(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("cluster"), free_port()
     clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -168,6 +172,47 @@ def test_a_release_that_holds_every_gpu_can_be_upgraded(cluster, kubeconfig):
     upgrade("third", surge=True)
     wait_until(lambda: "Insufficient nvidia.com/gpu" in cluster.get(PODS).text, "a pod that does not fit")
     assert play_kubelet(cluster) == ["second"] * 2
+
+
+def add_monitoring_kind(cluster, kind):
+    """Stands in for one of the Prometheus Operator's kinds, with any content. Gives the path of its objects."""
+    group, plural = "monitoring.coreos.com", f"{kind.lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+    spec["versions"] = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+    definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+    cluster.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=definition).raise_for_status()
+    wait_until(lambda: plural in cluster.get(f"/apis/{group}/v1").text, kind)
+    return f"/apis/{group}/v1/namespaces/test/{plural}"
+
+
+def test_the_guide_installs_updates_and_rolls_back(cluster, kubeconfig, tmp_path):
+    monitors, rules = (add_monitoring_kind(cluster, kind) for kind in ("PodMonitor", "PrometheusRule"))
+    (tmp_path / "deploy").symlink_to(CHART.parent)
+    # helm and kubectl keep their caches in the home folder.
+    before = f"export KUBECONFIG={shlex.quote(str(kubeconfig))} HOME=$PWD"
+    options = {"skip": ["docker build", "kubectl port-forward"], "before": before, "seconds": 120}
+    with ThreadPoolExecutor() as pool:
+        page = pool.submit(run_page, "docs/guides/kubernetes.md", tmp_path, after='echo "key $API_KEY"', **options)
+        while not wait([page], timeout=0.1).done:
+            play_kubelet(cluster)
+    printed = page.result()
+    assert printed.count("successfully rolled out") == 3 and "PodSecurity" not in printed
+
+    # Kubernetes takes the first ReplicaSet back as the third revision.
+    sets = cluster.get("/apis/apps/v1/namespaces/test/replicasets").json()["items"]
+    revisions = {one["metadata"]["annotations"]["deployment.kubernetes.io/revision"]: one for one in sets}
+    [[updated], [restored]] = (revisions[number]["spec"]["template"]["spec"]["containers"] for number in "23")
+    assert updated["image"] == "registry.example.com/text-gen:2"
+    assert play_kubelet(cluster) == ["registry.example.com/text-gen:1"] * 2
+    assert subprocess.run([LAUNCHER, *restored["args"], "--help"], capture_output=True).returncode == 0
+
+    [name] = [source["secretRef"]["name"] for source in restored["envFrom"]]
+    key = base64.b64decode(cluster.get(f"/api/v1/namespaces/test/secrets/{name}").json()["data"]["API_KEY"]).decode()
+    assert len(key) == 64 and f"key {key}\n" in printed
+    [endpoint] = cluster.get(f"{monitors}/text-gen").json()["spec"]["podMetricsEndpoints"]
+    assert endpoint["authorization"]["credentials"] == {"name": name, "key": "API_KEY"}
+    assert cluster.get(f"{rules}/text-gen").json()["spec"] == yaml.safe_load((CHART.parent / "alerts.yaml").read_text())
 
 
 @pytest.mark.parametrize(
