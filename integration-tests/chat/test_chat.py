@@ -56,6 +56,7 @@ def test_the_bytes_of_the_logprobs_spell_the_text(server):
         ({"messages": [{"role": "user", "content": 1}]}, "`content`"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "`image_url.url`"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "a"}]}]}, "takes none"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["AAAA"]}]}, "`images` is not supported"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "`input_audio` is not supported"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}, *HI]}, "`function.name`"),
         ({"functions": [{"name": "f"}]}, "Use `tools`"),

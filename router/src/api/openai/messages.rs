@@ -34,6 +34,10 @@ fn message(mut extra: JsonObject) -> Result<Message, String> {
     if extra.contains_key("function_call") {
         return Err("`function_call` is not supported. Use `tool_calls`".to_owned());
     }
+    // Ollama's spelling. No template shows these, so the model would answer without them.
+    if extra.get("images").and_then(Value::as_array).is_some_and(|images| !images.is_empty()) {
+        return Err("`images` is not supported. Put each into `content`, as a part of type `image_url`".to_owned());
+    }
     let role = Role::named(take_text(&mut extra, "role").ok_or("`role` must be a string")?);
     let tool_calls: Vec<_> = match take(&mut extra, "tool_calls") {
         None => Vec::new(),
