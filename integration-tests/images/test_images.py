@@ -1,6 +1,7 @@
 """Images through each API, and what goes wrong around them, on a tiny Qwen3-VL."""
 
 import io
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -69,6 +70,17 @@ def test_responses_messages_and_markdown_give_the_same_answer(seeing, reference)
     details = seeing.generate(f"See ![]({url}) now", max_new_tokens=COUNT, decoder_input_details=True)["details"]
     assert [token["id"] for token in details["prefill"]] == expected.prompt
     assert_generates(details, expected)
+
+
+def test_a_stored_response_keeps_its_image(seeing, reference):
+    picture, shared = draw(30, 30, 16), {"max_output_tokens": COUNT, "temperature": 0}
+    items = [{"role": "user", "content": [{"type": "input_image", "image_url": as_url(picture)}]}]
+    first = seeing.client.post("/v1/responses", json=shared | {"input": items}).json()
+    body = shared | {"input": "More", "previous_response_id": first["id"]}
+    second = seeing.client.post("/v1/responses", json=body).json()
+    said, added = (reply["output"][0]["content"][0]["text"] for reply in (first, second))
+    expected = reference.chat([("user", [picture]), ("assistant", [said]), ("user", ["More"])], COUNT)
+    assert (second["usage"]["input_tokens"], added) == (len(expected.prompt), expected.text)
 
 
 def test_an_image_is_encoded_once_and_two_never_share_blocks(seeing, reference):
@@ -163,6 +175,16 @@ def test_an_encoder_that_is_killed_with_an_image_open_is_replaced(seeing, refere
         encoder.kill()
         assert_answers(waiting.result(), expect(reference, picture))
     assert seeing.metrics()["shard_restarts"] == 0
+
+
+@pytest.mark.thorough
+def test_a_frozen_shard_is_replaced_when_it_leaves_an_image_unanswered(folder):
+    """The image is a bad one, which the new shard refuses without the seconds that importing torch takes."""
+    with Server("--shard-call-timeout", 10, model=folder) as server:
+        os.kill(server.children()["shard 0"], signal.SIGSTOP)
+        refusal = ask(server, b"\1\2\3")
+        assert refusal.status_code == 400 and "no known format" in refusal.text
+        server.wait_for_log("an image has had no answer for 10 s")
 
 
 @pytest.mark.thorough

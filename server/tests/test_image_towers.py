@@ -175,6 +175,20 @@ def test_values_that_are_not_finite_are_refused(copied):
         rows_of(folder)
 
 
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"image_mean": ["n/a", 0.5, 0.5]}, "n/a"),
+        ({"image_mean": [None, 0.5, 0.5]}, "NaN or infinity"),
+        ({"patch_size": "4"}, "str"),
+    ],
+)
+def test_faulty_settings_are_blamed_on_their_file_and_not_on_an_image(copied, change, why):
+    edit_json((folder := copied("qwen3_vl")) / "preprocessor_config.json", **change)
+    with pytest.raises(Failure, match=f"preprocessor_config.json.*{why}"):
+        Processor(tower_of(folder))
+
+
 def test_settings_as_an_editor_saves_them_are_read(saved, copied):
     folder = copied("qwen3_vl")
     for path in folder.glob("*config.json"):

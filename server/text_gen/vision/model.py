@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from text_gen import formats
+from text_gen.checkpoint.files import PROCESSOR
 from text_gen.checkpoint.tensors import Tensor, read_tensors, weights_mismatch
+from text_gen.errors import Failure
 from text_gen.formats.dequantized import dequantized
 from text_gen.vision.messages import BadImage, Encoded, NotEncoded
 from text_gen.vision.support import Tower, tower_tensors
@@ -20,7 +22,17 @@ from text_gen.vision.support import Tower, tower_tensors
 class Processor:
     def __init__(self, tower: Tower) -> None:
         self._tower, self.config = tower, _read_config(tower)
-        self._processor = getattr(transformers, tower.family.processor_class).from_dict(tower.processor_settings)
+        # A plain image goes first, so that faulty settings are not blamed on a client's.
+        try:
+            self._processor = getattr(transformers, tower.family.processor_class).from_dict(tower.processor_settings)
+            _, inputs = self.process(Image.new("RGB", (256, 128), "grey"))
+        except MemoryError:
+            raise
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, BadImage) else error
+            raise _faulty_settings(" ".join(str(cause).split())[:200].rstrip(".")) from None
+        if not np.isfinite(inputs["pixel_values"]).all():
+            raise _faulty_settings("they turn pixels into NaN or infinity")
 
     def process(self, image: Image.Image, *, only_tokens: bool = False) -> tuple[Encoded, dict[str, NDArray[Any]]]:
         """The text for the image, and the tower's inputs."""
@@ -32,7 +44,7 @@ class Processor:
             processed = self._processor([image], return_tensors="np", **settings)
         except (ValueError, ZeroDivisionError) as error:
             why = f"the model's processor refuses {image.width} x {image.height} pixels ({error})"
-            raise BadImage(f"{why}. Send it in another size or shape.") from None
+            raise BadImage(f"{why}. Send it in another size or shape.") from error
         replacement, grid_width = family.expand(processed, self.config, tokens)
         encoded = Encoded(replacement, replacement.count(tokens["image_token"]), grid_width)
         return encoded, family.tower_inputs(processed, encoded.rows)
@@ -65,6 +77,11 @@ class Embedder:
             why = "the vision tower produced NaN or infinity, which is what an overflow of float16 does"
             raise NotEncoded(f"{why}. Restart with another --dtype, or download the model again.")
         return rows.cpu().float().numpy()
+
+
+def _faulty_settings(why: str) -> Failure:
+    what = f"The image processor's settings, in {' or '.join(PROCESSOR)}, do not work"
+    return Failure(what, why, "Correct them or download them again, and restart the server")
 
 
 def _read_config(tower: Tower) -> Any:
