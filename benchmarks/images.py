@@ -74,12 +74,13 @@ def report(client: httpx.Client) -> None:
     print("A stream alone:", gaps(arrivals, 0, first.sent))
     print("While the encoder starts and encodes:", gaps(arrivals, first.sent, first.encoded))
     print("While the image's prompt is computed:", gaps(arrivals, first.encoded, arrivals[-1]))
-    for name, shown in [
+    cases: list[tuple[str, Callable[[], Shown]]] = [
         ("The first image, beside the stream", lambda: first),
         ("A new image", lambda: show(client, "blue")),
         ("That image after another text", lambda: show(client, "blue", "And now?")),
         ("The same prompt again", lambda: show(client, "blue", "And now?")),
-    ]:
+    ]
+    for name, shown in cases:
         sent, encoded, answered = shown()
         times = f"{encoded - sent:.2f} s before the queue, first token after {answered - sent:.2f} s"
         print(f"{name}: {times}; {count_encoded(client)} encoded so far")

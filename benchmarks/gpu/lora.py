@@ -21,12 +21,14 @@ class Tuned(NamedTuple):
 def random_adapter(model: Any, rank: int, *, dora: bool = False) -> Tuned:
     """For every linear layer and the embedding, which must not be tied. The rank is its seed too."""
     merged, random = copy.deepcopy(model), np.random.default_rng(rank)
-    linears, embeddings = {}, {}
+    linears: dict[str, LoraLayer] = {}
+    embeddings: dict[str, LoraLayer] = {}
     for name, module in merged.named_modules():
         is_table = isinstance(module, torch.nn.Embedding)
         if not (is_table or isinstance(module, torch.nn.Linear)):
             continue
-        layer = random_layer(random, *module.weight.shape, rank)
+        outputs, inputs = module.weight.shape
+        layer = random_layer(random, outputs, inputs, rank)
         module.weight += torch.from_numpy(layer.b @ layer.a)
         # A slot has no room for DoRA on the keys of latent attention.
         if dora and not name.endswith("kv_b_proj"):
@@ -44,12 +46,13 @@ def random_layer(random: np.random.Generator, outputs: int, inputs: int, rank: i
     def values(rows: int, columns: int) -> NDArray[np.float32]:
         return random.standard_normal((rows, columns), np.float32) / np.float32(columns**0.5)
 
-    return LoraLayer(values(rank, inputs), values(outputs, rank) / 3)
+    return LoraLayer(values(rank, inputs), values(outputs, rank) / np.float32(3))
 
 
 def save_adapter(folder: Path, adapter: Adapter) -> None:
     """As peft does, for an adapter without DoRA."""
-    tensors, layers = {}, {**adapter.linears, **adapter.embeddings}
+    tensors: dict[str, NDArray[np.float32]] = {}
+    layers = {**adapter.linears, **adapter.embeddings}
     for name, layer in adapter.linears.items():
         tensors |= {f"{name}.lora_A.weight": layer.a, f"{name}.lora_B.weight": layer.b}
     for name, layer in adapter.embeddings.items():

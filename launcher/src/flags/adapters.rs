@@ -26,7 +26,7 @@ pub struct AdapterFlags {
     /// to 16]
     #[arg(long, env, value_name = "N", value_parser = positive())]
     max_loras: Option<u32>,
-    /// The highest rank that an adapter may have [default: chosen from those listed]
+    /// The highest rank that an adapter may have [default: no limit on a CPU; on a GPU, from those listed]
     #[arg(long, env, value_name = "N", value_parser = positive())]
     max_lora_rank: Option<u32>,
 }

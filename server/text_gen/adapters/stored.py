@@ -95,7 +95,7 @@ def _weights_name(folder: Path, present: Collection[str]) -> str:
 
 def _from_safetensors(path: Path, content: bytes) -> dict[str, Array]:
     try:
-        entries = safetensors.deserialize(content)
+        entries = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise damaged(path, f"its {len(content)} bytes are not a whole safetensors file ({error})") from None
     tensors = {}

@@ -151,7 +151,7 @@ def check(
         awaits_values=needs.awaits_values,
         drafts=draft.id if draft else "the checkpoint's MTP head" if needs.uses_mtp else None,
         kv_cache_dtype=options.kv_cache_dtype,
-        adapters=checked_adapters and checked_adapters.plan(options, planned.adapter_bytes),
+        adapters=checked_adapters.plan(options, planned.adapter_bytes) if checked_adapters else None,
         images=_images(tower, planned.dtype if options.on_gpu else "float32"),
     )
     return Checked(plan, tokenizer, tokenizer_config, checked_adapters, replacements)

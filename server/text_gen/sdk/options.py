@@ -150,7 +150,7 @@ def plan(model: str | os.PathLike[str] | None, given: dict[str, Any]) -> Plan:
 
 def _adapters(given: Any) -> list[str]:
     if not isinstance(given, Mapping):
-        return list(map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given))
+        return [os.fspath(source) for source in ([given] if isinstance(given, str | os.PathLike) else given)]
     for name, source in given.items():
         if "=" in name or "," in f"{name}{source}":
             why = "the launcher's list is separated by commas, and a name ends at the first ="

@@ -8,7 +8,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from threading import Lock, Thread
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from PIL import Image
 
@@ -27,7 +27,8 @@ def serve(descriptors: list[int]) -> NoReturn:
     # When memory runs out, the kernel should take this process and not the shard.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    first, *others = map(Connection, descriptors)
+    connections: list[Connection[Any, Any]] = [Connection(descriptor) for descriptor in descriptors]
+    first, *others = connections
     worker = _Worker(first.recv(), first)
     for connection in others:
         Thread(target=worker.answer, args=[connection], daemon=True).start()
