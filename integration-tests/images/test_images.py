@@ -1,7 +1,6 @@
 """Images through each API, and what goes wrong around them, on a tiny Qwen3-VL."""
 
 import io
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -178,11 +177,13 @@ def test_an_encoder_that_is_killed_with_an_image_open_is_replaced(seeing, refere
 
 
 @pytest.mark.thorough
-def test_a_frozen_shard_is_replaced_when_it_leaves_an_image_unanswered(folder):
-    """The image is a bad one, which the new shard refuses without the seconds that importing torch takes."""
+def test_a_shard_that_leaves_an_image_unanswered_is_replaced(folder):
+    """The images are bad ones, which are refused without the seconds that importing torch takes."""
     with Server("--shard-call-timeout", 10, model=folder) as server:
-        os.kill(server.children()["shard 0"], signal.SIGSTOP)
-        refusal = ask(server, b"\1\2\3")
+        assert ask(server, b"\1").status_code == 400
+        # The shard itself would wait much longer for it.
+        encoders(server)[0].suspend()
+        refusal = ask(server, b"\2")
         assert refusal.status_code == 400 and "no known format" in refusal.text
         server.wait_for_log("an image has had no answer for 10 s")
 
