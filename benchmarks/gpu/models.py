@@ -160,7 +160,7 @@ def _serve(
         backend.load_adapter(slot, adapters[slot - 2])
         backend.load_adapter(slot, adapter)
     answers = [
-        Answer(random.integers(backend.info.vocab_size, size=length).tolist(), length, slot % 3 != 1, [], adapter_slot)
+        Answer(random.integers(backend.info.vocab_size, size=length).tolist(), length, slot % 4 != 1, [], adapter_slot)
         for (slot, length), adapter_slot in zip(enumerate(lengths), cycle([*range(1, spare), 0]))
     ]
     computed, in_flight = [0] * len(lengths), deque[tuple[Sequence[Row], Callable[[], StepResult]]]()
@@ -266,7 +266,7 @@ def require_accuracy(answers: Sequence[Answer], reference: Any, dtype: str, *, r
 @torch.no_grad()
 def _logprobs(model: Any, answers: Sequence[Answer]) -> tuple[torch.Tensor, torch.Tensor]:
     """Those of all answers' tokens, and how far each greedy token's is below the best."""
-    chosen, shortfalls = {}, []
+    chosen, shortfalls = {}, [torch.zeros(0)]
     # Padding comes after the tokens, where it changes nothing.
     by_length = sorted(range(len(answers)), key=lambda index: len(answers[index].tokens))
     short = [index for index in by_length if len(answers[index].tokens) <= 32]
