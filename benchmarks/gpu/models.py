@@ -103,7 +103,8 @@ def measure(device: GpuDevice, tiny: bool) -> Iterator[dict[str, object]]:
     jobs: dict[str, Job] = {
         f"{family} in {dtype}": partial(_check, family, dtype, tiny) for family, dtype in cases[: 1 if tiny else None]
     }
-    for family, dtype in zip(_ADAPTED[: 1 if tiny else None], cycle(dtypes)):
+    # Tiny traffic leaves a slot too few logprobs to compare two roundings by, so it takes float32's tight bound.
+    for family, dtype in [(_ADAPTED[0], "float32")] if tiny else list(zip(_ADAPTED, cycle(dtypes))):
         jobs[f"{family} in {dtype} with adapters"] = partial(
             _check, family, dtype, tiny, ranks=_TINY_RANKS if tiny else _RANKS
         )
