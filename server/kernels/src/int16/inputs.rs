@@ -17,22 +17,47 @@ pub fn round_inputs(row: &[f32], mut put: impl FnMut(usize, usize, Line)) {
     for_each_span(
         row,
         #[inline(always)]
+        |span, values| put_lines(round(values), |index, line| put(span, index, line)),
+    );
+}
+
+/// Writes the lines of what `round_inputs` leaves out of a row.
+#[inline(always)]
+pub fn round_remainders(row: &[f32], lines: &mut [Line]) {
+    for_each_span(
+        row,
+        #[inline(always)]
         |span, values| {
-            let (largest, norm) = measure(values);
-            let scale = largest * larger(norm / INPUT_NORM, 1.0 / LARGEST_INPUT);
-            let inverse = scale.max(f32::MIN_POSITIVE).recip();
-            let mut integers = [0i16; SPAN];
-            for (integer, value) in integers.iter_mut().zip(values) {
-                *integer = value.mul_add(inverse, ROUNDER).to_bits() as i16;
+            let ((scale, integers), mut rest) = (round(values), *values);
+            for (value, integer) in rest.iter_mut().zip(integers) {
+                *value = f32::from(integer).mul_add(-scale, *value);
             }
-            for (block, integers) in integers.as_chunks::<BLOCK>().0.iter().enumerate() {
-                put(span, block, bytemuck::cast(*integers));
-            }
-            let mut last = [0.0; LINE];
-            (last[SCALE], last[OWN_TERM]) = (scale, bytemuck::cast(own_term(&integers)));
-            put(span, SPAN_BLOCKS, Line(last));
+            put_lines(round(&rest), |index, line| lines[span * SPAN_LINES + index] = line);
         },
     );
+}
+
+/// A scale, and the integers that it multiplies.
+#[inline(always)]
+fn round(values: &[f32; SPAN]) -> (f32, [i16; SPAN]) {
+    let (largest, norm) = measure(values);
+    let scale = largest * larger(norm / INPUT_NORM, 1.0 / LARGEST_INPUT);
+    let inverse = scale.max(f32::MIN_POSITIVE).recip();
+    let mut integers = [0i16; SPAN];
+    for (integer, value) in integers.iter_mut().zip(values) {
+        *integer = value.mul_add(inverse, ROUNDER).to_bits() as i16;
+    }
+    (scale, integers)
+}
+
+#[inline(always)]
+fn put_lines((scale, integers): (f32, [i16; SPAN]), mut put: impl FnMut(usize, Line)) {
+    for (block, integers) in integers.as_chunks::<BLOCK>().0.iter().enumerate() {
+        put(block, bytemuck::cast(*integers));
+    }
+    let mut last = [0.0; LINE];
+    (last[SCALE], last[OWN_TERM]) = (scale, bytemuck::cast(own_term(&integers)));
+    put(SPAN_BLOCKS, Line(last));
 }
 
 /// The sum of each input times the one two steps on, over the first two of every four steps.

@@ -12,7 +12,7 @@ mod product;
 mod tests;
 
 pub(crate) use self::{
-    inputs::{SPAN_LINES, round_inputs},
+    inputs::{SPAN_LINES, round_inputs, round_remainders},
     instructions::{Int16Dots, Words, dispatch_words},
     panels::Int16Panels,
     product::{DECODED_LINES, Decoded, Tile, multiply_few, part_bytes},

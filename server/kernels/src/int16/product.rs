@@ -57,7 +57,7 @@ pub struct Tile<'a> {
 }
 
 /// Takes a tile of few rows through all the spans of a panel.
-#[inline(always)]
+#[inline(never)]
 pub fn multiply_few<W: Words>(words: W, panels: &Int16Panels, panel: usize, tile: Tile) {
     let simd = words.simd();
     with_rows!(simd: W, tile.rows, |ROWS| {

@@ -88,6 +88,27 @@ fn a_row_of_a_deep_product_is_the_same_in_any_batch_and_on_any_threads() {
     }
 }
 
+/// A first token has a few huge activations, beside which one rounding would lose the others.
+#[test]
+fn a_precise_row_keeps_small_inputs_beside_a_huge_one_and_is_the_same_in_any_batch() {
+    let (rows, inputs, outputs) = (29, 549, 70);
+    let (mut weights, mut x) = (numbers(outputs * inputs, 1), numbers(rows * inputs, 2));
+    weights.iter_mut().step_by(inputs).for_each(|weight| *weight = 0.0);
+    let (weights, small) = (narrow(&weights), x[13 * inputs..][..inputs].to_vec());
+    x[13 * inputs] = 5000.0;
+    for (mut cpu, matrix) in pack(3, &weights, inputs).unwrap_or_default() {
+        let mut multiply = |x: &[f32], precise: &[usize]| {
+            let mut out = vec![0.0; x.len() / inputs * outputs];
+            matrix.multiply(&mut cpu, Input::plain(x.len() / inputs, x).with_precise_rows(precise), None, &mut out);
+            out
+        };
+        let (alone, all) = (multiply(&x[13 * inputs..][..inputs], &[0]), multiply(&x, &[2, 13, 28]));
+        assert_close(&alone, &small, &weights, inputs, 5e-5);
+        assert_eq!(alone, all[13 * outputs..][..outputs]);
+        assert_eq!(multiply(&x, &[])[14 * outputs..28 * outputs], all[14 * outputs..28 * outputs]);
+    }
+}
+
 /// A sum is largest when the inputs are a multiple of the weights. These try every significand for its norm.
 #[test]
 fn no_sum_overflows_at_any_magnitude() {

@@ -12,7 +12,7 @@ pub struct Input<'a> {
     pub norm: Option<&'a Norm>,
     /// Which rows of `values` are meant, if not all.
     pub indices: Option<&'a [u32]>,
-    /// The rows, ascending, for which bfloat16 dot products also multiply what the rounding left out.
+    /// The rows, ascending, for which 16-bit dot products also multiply what the rounding left out.
     pub precise_rows: &'a [usize],
     /// One for each row, or empty if no row has one.
     pub adapters: &'a [Option<&'a Adapter>],

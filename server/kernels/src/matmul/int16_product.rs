@@ -12,7 +12,7 @@ use crate::{
     Isa,
     int16::{
         DECODED_LINES, Decoded, Int16Panels, SPAN_LINES, Tile, Words, dispatch_words, multiply_few, part_bytes,
-        round_inputs,
+        round_inputs, round_remainders,
     },
     memory::{Disjoint, LINE, Line, Scratch},
     simd::dispatch,
@@ -61,6 +61,11 @@ impl<'a> Product<'a> {
                 unsafe { space.part(index..index + 1)[0] = values };
             });
         });
+    }
+
+    fn pack_remainders(&self, row: usize, lines: &mut [Line], spare: &mut [f32]) {
+        let spare = &mut spare[..self.output.matrix.inputs];
+        dispatch!(self.isa, |simd| round_remainders(self.x.row(simd, row, spare), lines));
     }
 
     /// `packed` has the rows `held`, and `sums` is `[panel][row][column]`.
@@ -139,19 +144,35 @@ impl Plan for Product<'_> {
         let task = division.task(task);
         let rows = division.tiles.span(task.tiles.clone());
         let own_lines = if division.shares_input { 0 } else { rows.len() * self.lines };
+        let precise = self.x.precise_in(&rows);
+        let remainder_lines = precise.len() * self.lines;
         let spare_lines = matrix.inputs.max(rows.len() * division.task_panels() * matrix.panel_width).div_ceil(LINE);
-        let (space, is_packed) = scratch.labelled(first_label + task.row_task, DECODED_LINES + own_lines + spare_lines);
+        let (space, is_packed) =
+            scratch.labelled(first_label + task.row_task, DECODED_LINES + own_lines + remainder_lines + spare_lines);
         let (decoded, space) = space.split_at_mut(DECODED_LINES);
-        let (own, spare) = space.split_at_mut(own_lines);
+        let (own, space) = space.split_at_mut(own_lines);
+        let (remainders, spare) = space.split_at_mut(remainder_lines);
         let spare = bytemuck::cast_slice_mut(spare);
         if !division.shares_input && !is_packed {
             for tile in task.tiles.clone().map(|tile| division.tiles.get(tile)) {
                 self.pack(tile.clone(), tile, &rows, &Disjoint::new(own), spare);
             }
         }
+        if !is_packed {
+            for (index, &row) in precise.iter().enumerate() {
+                self.pack_remainders(row, &mut remainders[index * self.lines..], spare);
+            }
+        }
         let packed = if division.shares_input { (shared, 0..self.x.rows) } else { (&*own, rows.clone()) };
         let sums = &mut spare[..task.panels.len() * rows.len() * matrix.panel_width];
         dispatch_words!(self.panels.dots, |words| self.sum(words, packed, &task, sums, decoded));
+        for (index, &row) in precise.iter().enumerate() {
+            for (panel, sums) in task.panels.clone().zip(sums.chunks_mut(rows.len() * matrix.panel_width)) {
+                let sums = &mut sums[(row - rows.start) * matrix.panel_width..];
+                let tile = Tile { rows: 1, inputs: &remainders[index * self.lines..], sums };
+                dispatch_words!(self.panels.dots, |words| multiply_few(words, self.panels, panel, tile));
+            }
+        }
         dispatch!(self.isa, |simd| self.output.finish(simd, rows, task.panels.start, sums));
     }
 }
