@@ -98,6 +98,7 @@ def test_chunks_change_no_bit(tmp_path, dtype):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("case", "quantize"), [("mixtral", "int4"), ("gpt2", "int8")])
+@pytest.mark.timeout(900)
 def test_on_tritons_kernels(tmp_path, case, quantize):
     folder = save_case(tmp_path / "model", case)
     backend = load_cuda(folder, quantize=quantize, graph_sizes=(2,))
