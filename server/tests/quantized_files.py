@@ -121,8 +121,20 @@ def stacked(write):
     return write_stack
 
 
+# bitsandbytes stores its table beside the codes, but dequantizes with the one that the type's name stands for.
+_BITSANDBYTES_TABLES = {
+    "nf4": torch.tensor(
+        [
+            *[-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0],
+            *[0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0],
+        ]
+    ),
+    "fp4": torch.tensor([sign * level for sign in (1, -1) for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)]) / 12,
+}
+
+
 def bitsandbytes(kind="nf4", block=64, *, nested=False, storage=torch.uint8):
-    table = torch.linspace(-1, 1, 16) ** 3
+    table = _BITSANDBYTES_TABLES[kind]
 
     def write(weight):
         codes, blocks = torch.randint(16, [weight.numel()]), -(-weight.numel() // block)
