@@ -129,6 +129,16 @@ def test_thinking_that_the_template_opens_is_reasoning_and_holds_no_call(native)
     assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (None, None, "length")
 
 
+@pytest.mark.parametrize("schema", [{"type": "string"}, {"type": "array", "items": {}}, True, "none"], ids=str)
+def test_a_tool_that_is_not_strict_is_called_although_no_arguments_fit_its_schema(server, native, schema):
+    tools = [WEATHER, {"type": "function", "function": {"name": "ping", "parameters": schema}}]
+    body = {"messages": ASK, "tools": tools, "tool_choice": "ping", "temperature": 0, "max_tokens": 40}
+    for served in (server, native):
+        [choice] = served.client.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"]
+        [call] = choice["message"]["tool_calls"]
+        assert (call["function"]["name"], call["function"]["arguments"][0]) == ("ping", "{")
+
+
 def test_tgis_spellings_work_through_the_hub_client(server):
     tools = [{"type": "function", "function": {"name": "weather", "arguments": PARAMETERS}}]
     options = {"tools": tools, "tool_choice": "weather", "tool_prompt": "Use a tool."}
@@ -147,7 +157,11 @@ def test_tgis_spellings_work_through_the_hub_client(server):
         ({"tools": [WEATHER, WEATHER]}, "validation", "named `weather` too"),
         ({"tools": [{"type": "web_search"}]}, "validation", "web_search"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "validation", "`name`"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "validation", "type object"),
+        (
+            {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"type": "string"}}}]},
+            "validation",
+            "type object",
+        ),
         (
             {
                 "tools": [

@@ -146,7 +146,7 @@ impl Tool {
     }
 
     fn into_function(self, index: usize) -> Result<Function, Error> {
-        let schema = self.input_schema.map(Value::from).filter(openai::lists_arguments);
+        let schema = self.input_schema.map(Value::from);
         let problem = || format!("item {index}: `input_schema` must be a JSON schema of type object");
         let parameters = Some(schema.ok_or_else(|| Error::invalid("tools", problem()))?);
         let mut description = self.description;

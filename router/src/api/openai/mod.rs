@@ -24,7 +24,7 @@ pub use options::DIALECT;
 use options::Delivery;
 use schemars::JsonSchema;
 use serde_json::Value;
-pub use tools::{Function, ToolFields, lists_arguments};
+pub use tools::{Function, ToolFields};
 
 use super::{
     ApiError, body::read_json, conversation::TemplateFields, extensions::Extensions, sampling::SamplingFields,

@@ -137,7 +137,7 @@ fn name_in(tool: &Value) -> Option<&str> {
 }
 
 /// Whether a schema can be that of a call's arguments. Clients also write its type as `dict`, `OBJECT` or a list.
-pub fn lists_arguments(schema: &Value) -> bool {
+fn lists_arguments(schema: &Value) -> bool {
     const OTHER_TYPES: [&str; 6] = ["string", "number", "integer", "boolean", "array", "null"];
     schema.is_object() && OTHER_TYPES.iter().all(|kind| schema["type"] != *kind)
 }
@@ -158,11 +158,19 @@ fn normalize(tool: &mut JsonObject) -> Result<Tool, String> {
     let name = name.filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_plain));
     let name = name.ok_or(format!("`name` must be 1 to {MAX_NAME_BYTES} bytes with no space, quote or backslash"))?;
     let mut parameters = function.get("parameters").cloned().unwrap_or_else(|| json!({"properties": {}}));
+    let strict = function.get("strict") == Some(&true.into());
     if !lists_arguments(&parameters) {
-        return Err("`parameters` must be a JSON schema of type object".to_owned());
+        if strict {
+            return Err("the schema of a `strict` tool must be of type object, since arguments have names".to_owned());
+        }
+        // No call could fit it, so any arguments will do.
+        parameters = json!({"type": "object"});
     }
+    let name = name.to_owned();
+    // Templates look into a schema, which `true` does not allow.
+    function.retain(|key, value| key != "parameters" || value.is_object());
     if let Some(kind) = parameters.get_mut("type") {
         *kind = "object".into();
     }
-    Ok(Tool { name: name.to_owned(), parameters, strict: function.get("strict") == Some(&true.into()) })
+    Ok(Tool { name, parameters, strict })
 }
