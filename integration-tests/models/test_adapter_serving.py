@@ -168,6 +168,10 @@ def test_files_that_change_fail_only_their_own_requests(tiny, adapters, tmp_path
         shutil.copytree(adapters / "c", tmp_path / "a", dirs_exist_ok=True)
         response = server.client.post("/generate", json={"inputs": LONG, "parameters": {"adapter_id": "a"}})
         assert response.is_error and "has changed" in response.text
+        (tmp_path / "a/adapter_model.safetensors").write_bytes(b"cut short")
+        response = server.client.post("/generate", json={"inputs": LONG, "parameters": {"adapter_id": "a"}})
+        assert "is damaged" in response.text and str(tmp_path) not in response.text
+        assert str(tmp_path / "a") in server.log
         assert answer(server, "b") == other
         shutil.copytree(adapters / "a", tmp_path / "a", dirs_exist_ok=True)
         assert answer(server, "a") == first

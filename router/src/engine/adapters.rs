@@ -133,16 +133,18 @@ impl Adapters {
 
     /// The real path of an adapter's folder, and its fingerprint.
     async fn check(&self, path: &str) -> Result<(String, String), Error> {
-        let (directory, path, turn) = (self.directory.clone(), path.to_owned(), FOLDER_READS.acquire().await);
+        let (directory, given, turn) = (self.directory.clone(), path.to_owned(), FOLDER_READS.acquire().await);
         let find = move || {
             let _turn = turn;
-            folder_inside(&directory?, &path).ok()
+            folder_inside(&directory?, &given).ok()
         };
         // One answer for all, so that a client learns nothing about the rest of the disk.
         let outside = "must be a folder inside --lora-directory, with no link in it that leads out of there";
         let source = spawn_blocking(find).await.ok().flatten().ok_or_else(|| Error::invalid("lora_path", outside))?;
         let fingerprint = self.calls.check_adapter(&source).await.map_err(|error| match error {
-            CallError::Refused(why) => Error::invalid("lora_path", format!("cannot be used: {why}")),
+            CallError::Refused(why) => {
+                Error::invalid("lora_path", format!("cannot be used: {}", why.replace(&source, path)))
+            }
             CallError::Failed(why) => Error::Generation(why),
         })?;
         Ok((source, fingerprint))

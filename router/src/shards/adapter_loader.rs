@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use text_gen_control as control;
 use text_gen_proto::LoadAdapterRequest;
 use tokio::{task::JoinSet, time::timeout};
 
@@ -109,7 +110,7 @@ async fn load(ranks: &[Client], slot: u32, Adapter { files, .. }: &Adapter, limi
     let (began, request) = (Instant::now(), &request);
     let calls = ranks.iter().cloned().map(|mut rank| async move { rank.load_adapter(request.clone()).await });
     let Ok(answers) = timeout(limit, join_all(calls)).await else {
-        return Err(failed(&files.name, &files_are_late(limit)));
+        return Err(failed(files, &files_are_late(limit)));
     };
     let failures: Vec<_> = answers.into_iter().filter_map(Result::err).collect();
     let Some(failure) = failures.first() else {
@@ -120,10 +121,12 @@ async fn load(ranks: &[Client], slot: u32, Adapter { files, .. }: &Adapter, limi
         // The replica is about to be lost, which ends this task and hands its sequences on.
         tokio::time::sleep(LOSS_DELAY).await;
     }
-    Err(failed(&files.name, &describe(failure)))
+    Err(failed(files, &describe(failure)))
 }
 
-fn failed(name: &str, why: &str) -> String {
+/// Where the adapter's files are is the operator's business, so only the log says it.
+fn failed(control::Adapter { name, source, .. }: &control::Adapter, why: &str) -> String {
     METRICS.adapter_load_failures.inc();
-    format!("the adapter {name:?} cannot be loaded: {why}")
+    tracing::warn!(name, source, why, "Could not load an adapter");
+    format!("the adapter {name:?} cannot be loaded: {}", why.replace(source, name))
 }

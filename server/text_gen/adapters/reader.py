@@ -36,7 +36,7 @@ class AdapterReader:
         if stored.fingerprint != fingerprint:
             why = "its files are not those that were checked, and cached prompts hold the work of the old ones"
             remedy = "Put the old files back, unload the adapter and load it again, or restart the server"
-            raise Failure(f"The adapter in {stored.folder} has changed", why, remedy)
+            raise Failure("The adapter has changed", why, remedy)
         return self._match(stored).widened()
 
     def _folder(self, source: str) -> Path:
