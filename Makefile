@@ -286,10 +286,10 @@ compile_bytecode = $(BIN)/python -m compileall -qq -j 0 $(1) .venv/lib/*/site-pa
 	$(call compile_bytecode)
 	@touch $@
 
-# The install is editable, so a change to the Python needs nothing. The pipe only makes the download run beside the build,
-# in the time that this leaves. The next line fails if the download has, and names a group so as not to get the dev group.
+# The install is editable, so a change to the Python needs nothing. The pipe only makes the download and the bytecode run beside
+# the build, in the time that it leaves. The next line fails if the download has, and names a group so as not to get the dev group.
 .venv/.installed: .venv/.tools $(RUST_SOURCES) | cargo
-	$(LEAVE_OUT) nice -n 19 uv pip install --requirements pyproject.toml | $(DEVELOP) --skip-install
+	{ $(LEAVE_OUT) nice -n 19 uv pip install --requirements pyproject.toml && \
+		nice -n 19 $(call compile_bytecode,-x '/site-packages/($(LATER))/|/tests/' server/text_gen); } | $(DEVELOP) --skip-install
 	$(LEAVE_OUT) $(DEVELOP) --group build
-	$(call compile_bytecode,-x '/site-packages/($(LATER))/|/tests/' server/text_gen)
 	@touch $@
