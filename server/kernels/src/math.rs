@@ -2,7 +2,10 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use crate::{memory::LINE, simd::Simd};
+use crate::{
+    memory::LINE,
+    simd::{Simd, larger},
+};
 
 /// `e^x` within 3e-7 of its value. Exactly 0 below -87, capped at `e^88`, and NaN for NaN.
 #[inline(always)]
@@ -111,12 +114,6 @@ fn normal_cdf<S: Simd>(simd: S, x: f32) -> f32 {
     let series = polynomial(simd, t, [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
     let tail = 0.5 * series * exp(simd, -z * z);
     if x < 0.0 { tail } else { 1.0 - tail }
-}
-
-/// One instruction, unlike `f32::max`. A NaN in `value` is passed over.
-#[inline(always)]
-pub fn larger(best: f32, value: f32) -> f32 {
-    if value > best { value } else { best }
 }
 
 /// Combines the lanes of a vector pairwise.

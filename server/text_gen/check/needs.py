@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from text_gen import formats, models
+from text_gen.backends.mtp_head import uses_head
 from text_gen.check import weights
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.files import GGUF_FILES, some
@@ -21,7 +22,6 @@ from text_gen.layers.forms import Floats, Mixed
 from text_gen.layers.split import Rank
 from text_gen.layers.weights import count_matrices
 from text_gen.models.shared_keys import own_classes
-from text_gen.mtp import uses_head
 from text_gen.options import CheckOptions, Quantize
 from text_gen.vision.support import Tower
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from text_gen import formats
 from text_gen.adapters.base_model import BaseModel
 from text_gen.adapters.replacements import Replacements
-from text_gen.check import adapters, gguf, memory
+from text_gen.check import adapters, fit, gguf, memory
 from text_gen.check.adapters import CheckedAdapters
 from text_gen.check.draft import of_draft_model, require_same_tokens, with_draft_model
 from text_gen.check.memory import Machine
@@ -100,7 +100,7 @@ def check(
                 checked_adapters = adapters.check_adapters(listed, found, base, options, faults, progress)
                 needs = adapters.with_adapters(needs, checked_adapters, config)
                 options = replace(options, max_loras=checked_adapters.slots)
-        faults += [*needs.faults, *memory.faults(needs, options, machine)]
+        faults += [*needs.faults, *fit.faults(needs, options, machine)]
 
     tokenizer, tokens, source = None, 0, tokenizer_source or found
     with _noting(faults):
@@ -122,7 +122,7 @@ def check(
         # A damaged config.json stops the model and the tokenizer's conversion alike.
         raise Refusal(list({fault.args: fault for fault in faults}.values()))
     adapter_notes = adapters.notes(checked_adapters, found) if checked_adapters else []
-    for note in [*needs.notes, *generation.notes, *adapter_notes, *memory.warnings(needs, options, machine)]:
+    for note in [*needs.notes, *generation.notes, *adapter_notes, *fit.warnings(needs, options, machine)]:
         logger.warning("%s", note)
     if tokens > needs.vocab_size:
         logger.warning(

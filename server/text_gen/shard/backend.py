@@ -11,6 +11,7 @@ from text_gen.backends.base import Backend
 from text_gen.backends.cpu.backend import CpuBackend
 from text_gen.backends.draft import DraftModel
 from text_gen.backends.loading import Loader, Progress
+from text_gen.backends.mtp_head import uses_head
 from text_gen.checkpoint.config import Config, NotNative
 from text_gen.checkpoint.tensors import Tensor, read_tensors
 from text_gen.checkpoint.wrappers import text_config
@@ -18,7 +19,6 @@ from text_gen.formats import gguf
 from text_gen.layers import layout
 from text_gen.layers.decoder import Decoder
 from text_gen.layers.split import Rank
-from text_gen.mtp import uses_head
 from text_gen.options import ShardOptions, cannot_quantize
 from text_gen.shard.adapters import Adapters
 from text_gen.shard.images import Images

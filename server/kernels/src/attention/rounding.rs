@@ -1,7 +1,7 @@
 //! Rounding a head to integers with one scale.
 
 use crate::simd::vectors::{ROUND, Vectors};
-use crate::{cache::Storage, math::larger};
+use crate::{cache::Storage, simd::larger};
 
 /// The dot product of two vectors of this length fits in 32 bits, with room for the rounding of 4,096 dimensions.
 const LONGEST: f32 = 46_300.0;

@@ -2,8 +2,8 @@
 
 use super::{BLOCK, INPUT_NORM, LARGEST_INPUT, ROUNDER, SPAN, SPAN_BLOCKS, for_each_span, measure};
 use crate::{
-    math::larger,
     memory::{LINE, Line},
+    simd::larger,
 };
 
 /// A span of a row is a line for each block, and then one that holds its scale and its own term of Winograd's sums.

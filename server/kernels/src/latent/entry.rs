@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::{cache::Storage, math::larger};
+use crate::{cache::Storage, simd::larger};
 
 const SCALE_BYTES: usize = size_of::<f32>();
 /// Adding this rounds to a whole number, and leaves that number in the low bits.

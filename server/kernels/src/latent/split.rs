@@ -8,9 +8,9 @@ use std::ops::Range;
 use super::entry::Entry;
 use crate::{
     BLOCK_SIZE,
-    math::{exp, larger},
+    math::exp,
     memory::LINE,
-    simd::{Simd, prefetch},
+    simd::{Simd, larger, prefetch},
 };
 
 /// The most queries in a tile, on any instruction set.

@@ -25,6 +25,12 @@ pub(crate) use x86::{Avx2, Avx512};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86_integers::{Avx2Integers, Avx512Integers};
 
+/// One instruction, unlike `f32::max`. A NaN in `value` is passed over.
+#[inline(always)]
+pub fn larger(best: f32, value: f32) -> f32 {
+    if value > best { value } else { best }
+}
+
 /// An instruction set. Holding a value of the type proves that the processor has it.
 pub trait Simd: Copy + Send + Sync {
     type Vector: Copy;

@@ -12,9 +12,8 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 pub use x86::Vnni;
 
 use crate::{
-    math::larger,
     memory::LINE,
-    simd::{Portable, Simd},
+    simd::{Portable, Simd, larger},
 };
 
 /// `2^x` for x in `0..1`, with the highest power first, within 3e-7 of its value.

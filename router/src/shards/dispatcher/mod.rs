@@ -1,10 +1,12 @@
 //! Keeps every open job, hands each to a replica, and hands it on when that replica is lost.
 
+mod recovery;
+mod routing;
+
 use std::{
     collections::{BTreeMap, HashMap},
     future::poll_fn,
-    iter, mem,
-    ops::Range,
+    iter,
     sync::Arc,
     task::{Context, Poll},
     time::Instant,
@@ -15,9 +17,10 @@ use text_gen_control::{Cause, Failure, Group, Loss, Verdict};
 use text_gen_proto::{Sampling, StepResult};
 use tokio::{sync::mpsc, time::MissedTickBehavior};
 
+use self::recovery::Lost;
 use super::{
     Adapter, Calls, Job, ReplicaEvent, Update,
-    blame::{self, CrashRecord, Denylist},
+    blame::{CrashRecord, Denylist},
     health::{self, Health},
     mask_prefetcher::MaskPrefetcher,
     outbox::Outbox,
@@ -28,13 +31,9 @@ use super::{
     watchdog::TICK,
 };
 use crate::{
-    metrics::METRICS,
-    scheduler::{Event, PrefixQuery, RequestId},
+    scheduler::{Event, RequestId},
     speculation::{Drafter, NgramProposer},
 };
-
-/// A replica with this many more requests than the least busy one, and half as many again, is clearly busier.
-const CLEARLY_MORE: usize = 4;
 
 /// With the index of each one's replica, in order.
 type Results = Vec<(usize, Result<StepResult, Failure>)>;
@@ -56,14 +55,6 @@ struct Client {
     record: CrashRecord,
     /// It was in flight on a group that is lost, and waits to hear why.
     awaits_diagnosis: bool,
-}
-
-/// A lost group, until the launcher has said why.
-struct Lost {
-    in_flight: Vec<(RequestId, Range<usize>)>,
-    was_quarantine: bool,
-    /// A step hung or had a bad result, as opposed to a connection that broke.
-    step_failed: bool,
 }
 
 pub struct Dispatcher {
@@ -234,113 +225,6 @@ impl Dispatcher {
         }
     }
 
-    fn lose_stuck(&mut self, Loss { group, failure }: Loss) {
-        if let Some(index) = self.replicas.iter().position(|replica| replica.id == group) {
-            self.lose(index, failure, false);
-        }
-    }
-
-    fn lose(&mut self, index: usize, failure: Failure, step_failed: bool) {
-        // So that the records are those of all the tokens before the crash.
-        self.deliver();
-        let replica = self.replicas.remove(index);
-        let group = replica.id;
-        self.calls.remove(group);
-        let mut lost = Lost { in_flight: Vec::new(), was_quarantine: replica.quarantine.is_some(), step_failed };
-        for (progress, positions) in replica.into_progress() {
-            let id = progress.request.id;
-            let client = self.clients.get_mut(&id).expect("open work has a client");
-            client.awaits_diagnosis = positions.is_some();
-            lost.in_flight.extend(positions.map(|positions| (id, positions)));
-            METRICS.replays.inc_by(client.started.is_some().into());
-            self.parked.insert(id, progress);
-        }
-        self.lost.insert(group, lost);
-        self.notify(ReplicaEvent::Lost(Loss { group, failure }));
-    }
-
-    /// Holds a loss against the requests that were in flight, if one of them can have caused it.
-    fn judge(&mut self, lost: Lost, cause: Cause) -> Verdict {
-        let is_crash = cause == Cause::Crash || (cause == Cause::Unknown && lost.step_failed);
-        let counts = is_crash && !lost.in_flight.is_empty();
-        let ran_alone = lost.was_quarantine && lost.in_flight.len() == 1;
-        // Otherwise a client that gives up on each of its fatal requests would use up the restarts.
-        let is_explained = counts && (mem::take(&mut self.struck_request_left) || lost.was_quarantine);
-        let mut verdict = if is_explained { Verdict::Suspected } else { Verdict::Unexplained };
-        for (id, positions) in lost.in_flight {
-            let Some(client) = self.clients.get_mut(&id) else {
-                self.struck_request_left |= is_crash;
-                continue;
-            };
-            client.awaits_diagnosis = false;
-            let Some(progress) = self.parked.get_mut(&id).filter(|_| is_crash) else { continue };
-            // A draft may have caused the crash, and the replay has to show whether the request's own tokens do.
-            progress.drafter = None;
-            let drafts = positions.end.saturating_sub(progress.request.tokens.len() + 1);
-            let own = client.record.strike(positions, drafts as u32, ran_alone);
-            verdict = verdict.max(own);
-            if own == Verdict::Blamed {
-                self.blame(id);
-            }
-        }
-        if counts && self.health.note_crash(verdict) {
-            self.notify(ReplicaEvent::Broken);
-        }
-        verdict
-    }
-
-    /// Fails a request and its repeats.
-    fn blame(&mut self, id: RequestId) {
-        let Some(progress) = self.parked.remove(&id) else { return };
-        METRICS.blamed.inc();
-        self.denylist.add(&progress.request, &self.clients[&id].sampling);
-        self.events.push((id, Event::Failed(blame::BLAMED.to_owned())));
-        self.parked.retain(|&id, progress| {
-            let is_repeat = self.denylist.contains(&progress.request, &self.clients[&id].sampling);
-            self.events.extend(is_repeat.then(|| (id, Event::Failed(blame::REPEAT.to_owned()))));
-            !is_repeat
-        });
-        self.clients.values_mut().for_each(|client| client.record.give_benefit_of_doubt());
-    }
-
-    /// Takes cleared suspects out, to make way for the next. Their replica is free once its steps have returned.
-    fn end_quarantines(&mut self) {
-        for replica in &mut self.replicas {
-            let Some(mut suspects) = replica.quarantine.take() else { continue };
-            let is_cleared = |id: &mut _| self.clients.get(id).is_some_and(|client| !client.record.is_suspect());
-            for id in suspects.extract_if(.., is_cleared) {
-                self.health.note_cleared_suspect();
-                self.parked.extend(replica.remove(id).map(|progress| (id, progress)));
-            }
-            replica.quarantine = (!replica.is_idle()).then_some(suspects);
-        }
-    }
-
-    /// Suspects go first, to idle replicas. There will be one: the group that they were lost with comes back.
-    fn route(&mut self) {
-        if self.parked.is_empty() || self.replicas.iter().all(|replica| replica.quarantine.is_some()) {
-            return;
-        }
-        for replica in self.replicas.iter_mut().filter(|replica| replica.is_idle()) {
-            let parked = self.parked.keys().map(|&id| (id, &self.clients[&id]));
-            let known = parked.filter(|(_, client)| !client.awaits_diagnosis);
-            let suspects = blame::next_quarantine(known.map(|(id, client)| (id, &client.record)));
-            if suspects.is_empty() {
-                break;
-            }
-            suspects.iter().filter_map(|id| self.parked.remove(id)).for_each(|progress| replica.add(progress));
-            replica.quarantine = Some(suspects);
-        }
-        for (id, progress) in mem::take(&mut self.parked) {
-            let client = &self.clients[&id];
-            let is_free = !client.awaits_diagnosis && !client.record.is_suspect();
-            match is_free.then(|| choose(&mut self.replicas, &progress)).flatten() {
-                Some(replica) => replica.add(progress),
-                None => drop(self.parked.insert(id, progress)),
-            }
-        }
-    }
-
     fn deliver(&mut self) {
         let (mut batch, at) = (Vec::with_capacity(self.events.len()), Instant::now());
         let mut has_success = false;
@@ -385,19 +269,4 @@ fn poll_replicas(replicas: &mut [Replica], context: &mut Context) -> Poll<Result
     let results: Results = ready.collect();
     let is_ready = !results.is_empty() || replicas.iter_mut().any(|replica| replica.poll_work(context).is_ready());
     if is_ready { Poll::Ready(results) } else { Poll::Pending }
-}
-
-/// Among the replicas that are not clearly busier than the rest, one with the request's adapter and most of its prefix.
-fn choose<'a>(replicas: &'a mut [Replica], Progress { request, inputs, .. }: &Progress) -> Option<&'a mut Replica> {
-    let mut open: Vec<_> = replicas.iter_mut().filter(|replica| replica.quarantine.is_none()).collect();
-    let least = open.iter().map(|replica| replica.open_requests()).min()?;
-    open.retain(|replica| replica.open_requests() < least + CLEARLY_MORE.max(least / 2));
-    if open.len() == 1 {
-        return open.pop();
-    }
-    let query = PrefixQuery::new(request);
-    open.into_iter().min_by_key(|replica| {
-        let lacks_adapter = inputs.adapter.as_ref().is_some_and(|adapter| !replica.adapters.slots.has(adapter));
-        (lacks_adapter, request.tokens.len() - replica.scheduler.cached_tokens(&query), replica.open_requests())
-    })
 }
