@@ -44,11 +44,14 @@ impl<'a> Values<'a> {
     pub fn value(&mut self, schema: &'a Value) -> Result<String, String> {
         self.rules.check_size()?;
         let (cases, delimiter) = (schema::cases(schema, self.root), self.delimiter());
+        let is_python = self.calls.arguments == Syntax::Python;
         let is_own = |case: &Case| match *case {
             Case::Any | Case::Constant(_) | Case::Typed("boolean" | "null", _) => true,
-            Case::Typed("string", schema) => schema::string_patterns(schema)
-                .is_some_and(|all| delimiter.is_some() || all.is_empty() && self.calls.arguments == Syntax::Python),
-            Case::Typed("object" | "array", _) => delimiter.is_some() && self.depth < MAX_DEPTH,
+            Case::Typed("string", schema) => {
+                schema::string_patterns(schema).is_some_and(|all| delimiter.is_some() || all.is_empty() && is_python)
+            }
+            Case::Typed("object", _) => delimiter.is_some() && self.depth < MAX_DEPTH,
+            Case::Typed("array", _) => (delimiter.is_some() || is_python) && self.depth < MAX_DEPTH,
             Case::Typed(..) | Case::Intricate(_) => false,
         };
         let (own, others): (Vec<_>, Vec<_>) = cases.into_iter().partition(is_own);
@@ -63,19 +66,20 @@ impl<'a> Values<'a> {
             return self.rules.json(&schema::detached(schema, self.root));
         }
         let (mut options, mut constants) = (Vec::new(), Vec::new());
-        if self.calls.arguments == Syntax::Python
-            && own.iter().any(|it| matches!(it, Case::Any | Case::Typed("string", _)))
-        {
+        if is_python && self.depth == 0 && own.iter().any(|it| matches!(it, Case::Any | Case::Typed("string", _))) {
             options.push(self.rules.terminal(SINGLE_QUOTED.to_owned()));
         }
         for case in own {
             match case {
+                Case::Constant(value @ Value::String(text)) if is_python && !text.contains(needs_escape) => {
+                    constants.extend([literal(&value.to_string()), literal(&format!("'{text}'"))]);
+                }
                 Case::Constant(value) => constants.push(literal(&match self.calls.arguments {
                     Syntax::Tagged(_) => value.to_string(),
                     ref syntax => syntax.write_value(value),
                 })),
                 Case::Typed(name @ ("boolean" | "null"), _) => constants.push(keywords(name).to_owned()),
-                Case::Typed(..) if delimiter.is_none() => options.push(self.rules.terminal(QUOTED.to_owned())),
+                Case::Typed("string", _) if delimiter.is_none() => options.push(self.rules.terminal(QUOTED.to_owned())),
                 Case::Typed(name, schema) => options.push(self.spelled_out(name, schema)?),
                 Case::Any | Case::Intricate(_) => options.push(any_literal(self.rules, delimiter)),
             }
@@ -185,6 +189,10 @@ impl<'a> Values<'a> {
     fn delimiter(&self) -> Option<&'a str> {
         if let Syntax::Delimited(delimiter) = &self.calls.arguments { Some(delimiter) } else { None }
     }
+}
+
+fn needs_escape(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\'' | '\\')
 }
 
 /// The constants of a type, in JSON and in Python.

@@ -73,6 +73,28 @@ fn a_strict_tool_is_held_to_its_schema_in_every_syntax() {
 }
 
 #[test]
+fn a_list_in_python_may_have_either_kind_of_quotes() {
+    let cases = [
+        (json!({"type": "string"}), "['a', \"it's\", 'b]']", Some(json!(["a", "it's", "b]"]))),
+        (json!({"type": "string"}), "['a', 1]", None),
+        (json!({"enum": ["a", "b c"]}), "['b c', \"a\"]", Some(json!(["b c", "a"]))),
+        (json!({"enum": ["a", "b c"]}), "['b']", None),
+        (json!({"type": "array", "items": {"type": "boolean"}}), "[[True], []]", Some(json!([[true], []]))),
+        (json!({"type": "object", "required": ["x"]}), r#"[{"x": 1}]"#, Some(json!([{"x": 1}]))),
+        (json!({"type": "object", "required": ["x"]}), "[{}]", None),
+    ];
+    for (items, list, expected) in cases {
+        let parameters = json!({"properties": {"a": {"type": "array", "items": items}}});
+        let output = named("Python").output(one_tool(parameters, Choice::Required, true));
+        let text = written(&output, &[("f", json!({"a": 7}))]).replace("=7", &format!("={list}"));
+        assert_eq!(accepts(&output, None, &text), expected.is_some(), "{text}");
+        if let Some(value) = expected {
+            assert_eq!(calls_of(&parse(&output, &text)), [("f", json!({"a": value}))]);
+        }
+    }
+}
+
+#[test]
 fn a_string_that_only_json_can_hold_to_its_schema_gets_quotes() {
     let parameters = json!({"properties": {"a": {"type": "string", "pattern": "^(?=.*1)\\w+$"}}});
     let output = named("keys and").output(one_tool(parameters.clone(), Choice::Required, true));
