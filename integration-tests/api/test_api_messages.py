@@ -196,6 +196,12 @@ def test_a_result_keeps_the_text_of_its_documents_and_search_results(agent):
     same_prompt(agent, PATH, body, messages=[{"role": "tool", "tool_call_id": "a", "content": said}], think=False)
 
 
+@pytest.mark.parametrize("schema", [True, {"type": "string"}], ids=str)
+def test_a_tool_that_is_not_strict_may_have_any_schema(client, schema):
+    tools = [WEATHER | {"input_schema": schema}]
+    assert create(client, user("#weather"), tools=tools).content[-1].input == {"city": "Oslo"}
+
+
 @pytest.mark.parametrize("kind", ["dict", "OBJECT", ["object", "null"]], ids=str)
 def test_the_type_of_a_tools_schema_may_have_another_spelling(client, kind):
     tools = [WEATHER | {"input_schema": CITY | {"type": kind}}]

@@ -296,3 +296,17 @@ def test_hints_are_accepted_and_no_input_is_dropped(agent):
     same_prompt(agent, PATH, {"input": "Hi."} | hints, messages=[user("Hi.")], verbosity="low")
     response = agent.client.post(PATH, json={"input": "x" * 5000} | hints)
     assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_tool_that_the_history_defines_again_replaces_the_earlier_one(agent):
+    again = {"type": "additional_tools", "role": "developer", "tools": [WEATHER]}
+    body = {"input": [again, user("#weather"), again], "tools": [WEATHER | {"description": "An older text."}]}
+    same_prompt(agent, PATH, body, messages=[user("#weather")], tools=[chat_tool("weather")])
+    twice = agent.client.post(PATH, json={"input": "#weather", "tools": [WEATHER, WEATHER]})
+    assert twice.status_code == 400 and "named `weather` too" in twice.text
+
+
+@pytest.mark.parametrize("schema", [True, {"type": "string"}], ids=str)
+def test_a_tool_that_is_not_strict_may_have_any_schema(client, schema):
+    [call] = create(client, input="#weather", tools=[WEATHER | {"parameters": schema}]).output[-1:]
+    assert json.loads(call.arguments) == {"city": "Oslo"}

@@ -33,7 +33,8 @@ struct Tool {
     name: String,
     description: Option<String>,
     /// A JSON schema of type object.
-    input_schema: Option<JsonObject>,
+    #[schemars(with = "Option<JsonObject>")]
+    input_schema: Option<Value>,
     /// They are added to the description.
     input_examples: Option<Vec<JsonObject>>,
     /// Holds the input to the schema.
@@ -146,9 +147,8 @@ impl Tool {
     }
 
     fn into_function(self, index: usize) -> Result<Function, Error> {
-        let schema = self.input_schema.map(Value::from);
-        let problem = || format!("item {index}: `input_schema` must be a JSON schema of type object");
-        let parameters = Some(schema.ok_or_else(|| Error::invalid("tools", problem()))?);
+        let problem = || format!("item {index}: `input_schema` is missing. Send a JSON schema of type object");
+        let parameters = Some(self.input_schema.ok_or_else(|| Error::invalid("tools", problem()))?);
         let mut description = self.description;
         for example in self.input_examples.into_iter().flatten() {
             *description.get_or_insert_default() += &format!("\nExample input: {}", Value::from(example));

@@ -119,7 +119,7 @@ pub fn translate(
 
     let (mut listed, is_parallel) = (given.tools.unwrap_or_default(), given.parallel_tool_calls != Some(false));
     let choice = if body["tool_choice"].is_null() { json!("auto") } else { body["tool_choice"].take() };
-    let mut tools = Tools::read(listed.iter().chain(&more_tools))?;
+    let mut tools = Tools::read(&listed, &more_tools)?;
     let tool_config = tools.config(&choice, is_parallel)?;
     let conversation = conversation::read(&body, DIALECT.prompt, messages, Ending::NewTurn, tool_config)?;
 

@@ -30,21 +30,14 @@ pub enum Tool {
     Function {
         name: String,
         description: Option<String>,
-        parameters: Option<JsonObject>,
+        #[schemars(with = "Option<JsonObject>")]
+        parameters: Option<Value>,
         strict: Option<bool>,
     },
     /// Takes free text.
-    Custom {
-        name: String,
-        description: Option<String>,
-        format: Option<Format>,
-    },
+    Custom { name: String, description: Option<String>, format: Option<Format> },
     /// The model knows its tools as `NAMESPACE__NAME`.
-    Namespace {
-        name: String,
-        description: Option<String>,
-        tools: Vec<Tool>,
-    },
+    Namespace { name: String, description: Option<String>, tools: Vec<Tool> },
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -95,9 +88,10 @@ pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
 }
 
 impl Tools {
-    pub fn read<'a>(given: impl Iterator<Item = &'a Value>) -> Result<Self, Error> {
+    /// The `additional` ones come from the history, where a tool may be defined again.
+    pub fn read(listed: &[Value], additional: &[Value]) -> Result<Self, Error> {
         let mut tools = Self::default();
-        for (index, tool) in given.enumerate() {
+        for (index, tool) in listed.iter().chain(additional).enumerate() {
             if !is_served(tool) {
                 tools.hosted.leave_out(tool["type"].as_str().unwrap_or_default());
                 continue;
@@ -105,6 +99,15 @@ impl Tools {
             let tool = Tool::deserialize(tool).map_err(|error| error.to_string());
             let added = tool.and_then(|tool| tools.add(index, tool, None));
             added.map_err(|problem| Error::invalid("tools", format!("item {index}: {problem}")))?;
+        }
+        // The later definition takes the earlier one's place, so that a mere repeat leaves the prompt as it was.
+        let mut places = HashMap::new();
+        for (index, function) in std::mem::take(&mut tools.functions) {
+            let place = *places.entry(function.name.clone()).or_insert(tools.functions.len());
+            match tools.functions.get_mut(place).filter(|_| index >= listed.len()) {
+                Some(earlier) => *earlier = (index, function),
+                None => tools.functions.push((index, function)),
+            }
         }
         Ok(tools)
     }
@@ -125,7 +128,7 @@ impl Tools {
     fn add(&mut self, index: usize, tool: Tool, namespace: Option<&str>) -> Result<(), String> {
         let (name, description, parameters, strict, is_custom) = match tool {
             Tool::Function { name, description, parameters, strict } => {
-                (name, description, parameters.map(Value::from), strict == Some(true), false)
+                (name, description, parameters, strict == Some(true), false)
             }
             Tool::Custom { name, description, format } => (name, description, Some(custom_schema(format)), true, true),
             Tool::Namespace { .. } if namespace.is_some() => return Err("a namespace cannot hold another".to_owned()),
