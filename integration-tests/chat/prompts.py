@@ -1,6 +1,7 @@
 """Renders chats under a template, here and in transformers, without a server."""
 
 import copy
+import itertools
 import json
 import re
 
@@ -55,6 +56,7 @@ class Template:
         references = [
             it for it in references if all(thought in it for thought in thoughts if thought and thought in prompt)
         ]
+        references = [it for it in references if not _has_words_after_result(body, it)]
         if not references:
             return "are reshaped, where transformers refuses or drops something", None
         if not self._names_developer and any(message["role"] == "developer" for message in body["messages"]):
@@ -83,6 +85,16 @@ class Template:
             return self._theirs.apply_chat_template(messages, body.get("tools"), **options)
         except Exception:  # A template can raise anything.
             return None
+
+
+def _has_words_after_result(body, prompt):
+    """Such a template also closes the turn, and drops the generation prompt."""
+    for call, result in itertools.pairwise(body["messages"]):
+        texts = [message.get("content") for message in (call, result)]
+        is_pair = call.get("tool_calls") and result["role"] == "tool" and all(isinstance(it, str) for it in texts)
+        if is_pair and all(texts) and prompt.find(texts[0]) > prompt.find(texts[1]) >= 0:
+            return True
+    return False
 
 
 def _lost(body, prompt):

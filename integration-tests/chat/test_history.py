@@ -210,3 +210,34 @@ def test_a_reply_that_is_sent_back_is_found_in_the_prefix_cache(tmp_path):
         )
     assert second["choices"][0]["message"]["content"] == "Rain."
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"] // 32 * 32 > 0
+
+
+# Like Gemma 4's, it knows only some parts of a schema, and writes the text beside a call after the result.
+OWN_SYNTAX = """{% for t in tools or [] %}<tool>{{ t.function.name }}: {{ t.function.description }}
+{% for name, schema in t.function.parameters.properties.items() if name != "description" %}{{ name }}={{ schema.type }}
+{% endfor %}</tool>{% endfor %}{% for m in messages %}{% if m.role != "tool" %}<{{ m.role }}>
+{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>
+{% for r in messages if r.tool_call_id == c.id %}<result>{{ r.content }}</result>{% endfor %}{% endfor %}
+{% if m.content %}{{ m.content }}<end>{% endif %}{% endif %}{% endfor %}
+{% if add_generation_prompt and messages[-1].role != "tool" %}<assistant>{% endif %}"""
+
+
+def test_words_beside_a_call_do_not_end_the_turn_that_the_model_is_to_continue(tmp_path):
+    history = [ASK, calling(call(1), content="Let me look."), result(1, content="Rain")]
+    prompt = Template(tmp_path, OWN_SYNTAX).prompt(history, tools=[WEATHER])
+    assert re.search(r"Let me look\..*<tool_call>.*<result>Rain</result>\s*$", prompt, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"home": {"$ref": "#/$defs/Place"}}, "$defs": {"Place": {"properties": {"street": {}}}}},
+        {"properties": {"description": {"enum": ["street"]}}},
+    ],
+    ids=["reference", "keyword"],
+)
+def test_a_part_of_a_schema_that_the_template_drops_is_shown_in_the_description(templates, tmp_path, schema):
+    tools = [WEATHER, {"type": "function", "function": {"name": "move", "parameters": schema}}]
+    for template in [Template(tmp_path, OWN_SYNTAX), *templates.values()]:
+        prompt = template.prompt([ASK], tools=tools)
+        assert prompt.count("street") == 1 and prompt.count("JSON schema of its arguments") <= 1

@@ -6,11 +6,13 @@
 mod calls;
 mod probe;
 mod repair;
+mod schemas;
 mod tools;
 mod turns;
 
 pub use calls::call_id;
 use repair::{Repair::*, Repairs, Speaker};
+use schemas::SchemaPart;
 use serde_json::Value;
 use tools::ToolsPlace;
 
@@ -93,7 +95,10 @@ impl Shape {
         let Chat { tools, ending, images, .. } = chat;
         let (mut messages, mut variables) = (chat.messages.to_vec(), chat.variables.clone());
         if let Some(tools) = tools {
-            self.tools.put(tools, &mut messages, &mut variables, format);
+            let mut dropped = SchemaPart::ALL.to_vec();
+            // Our own list of the tools has their whole schemas.
+            dropped.retain(|&part| self.repairs.has(SchemaInDescription(part)) && self.tools != ToolsPlace::Described);
+            self.tools.put(&schemas::describe(tools, &dropped), &mut messages, &mut variables, format);
         }
         if self.repairs.has(DefaultVariables) {
             let today = jiff::ZonedDateTime::now().strftime("%b %d %Y").to_string();

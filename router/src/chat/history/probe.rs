@@ -6,6 +6,7 @@ use super::{
     Chat, Shape,
     calls::calling,
     repair::{Repair, Repair::*, Repairs, Speaker},
+    schemas::SchemaPart,
     tools::ToolsPlace,
 };
 use crate::chat::{Compiled, Content, Ending, JsonObject, Message, Piece, Role, ToolCall, format::Format};
@@ -13,6 +14,7 @@ use crate::chat::{Compiled, Content, Ending, JsonObject, Message, Piece, Role, T
 /// Each text that has to reach the prompt is this word and a number.
 const WORD: &str = "Probe";
 const TOOL: &str = "listed_function";
+const INSIDE: &str = "Inside_the_schema";
 const THOUGHT: &str = "A thought";
 /// Besides the two that transformers fills in.
 const THINKING_FIELDS: [&str; 3] = ["reasoning", "tool_plan", "thought"];
@@ -21,9 +23,11 @@ const THINKING_FIELDS: [&str; 3] = ["reasoning", "tool_plan", "thought"];
 pub fn shapes(template: &Compiled, format: &Format) -> [Shape; 2] {
     let tools = ToolsPlace::Variable { name: "tools".to_owned(), as_text: false };
     let shape = Shape { repairs: Repairs::default(), tools };
-    let mut plain = Prober { template, format, shape, has_tools: false, variables: JsonObject::new() };
+    let properties = json!({"key": {"type": "string", "description": "A key"}});
+    let parameters = json!({"type": "object", "properties": properties, "required": ["key"]});
+    let mut plain = Prober { template, format, shape, has_tools: false, variables: JsonObject::new(), parameters };
     let renders = plain.mend("user", &[&[ContentAsParts], &[DefaultVariables]]);
-    let mut with_tools = Prober { has_tools: true, shape: plain.shape.clone(), variables: JsonObject::new(), ..plain };
+    let mut with_tools = Prober { has_tools: true, ..plain.clone() };
     let takes_tools = with_tools.find_tools();
     if takes_tools || renders {
         plain.shape.tools = with_tools.shape.tools.clone();
@@ -36,6 +40,7 @@ pub fn shapes(template: &Compiled, format: &Format) -> [Shape; 2] {
             prober.probe_calls();
             prober.probe_thinking();
             prober.probe_content();
+            prober.probe_schemas();
         } else {
             // It may need a variable of the client's. Nothing is known then, and most templates want text.
             prober.shape.repairs.0.extend(Speaker::ALL.map(JoinParts));
@@ -47,12 +52,15 @@ pub fn shapes(template: &Compiled, format: &Format) -> [Shape; 2] {
     })
 }
 
+#[derive(Clone)]
 struct Prober<'a> {
     template: &'a Compiled,
     format: &'a Format,
     shape: Shape,
     has_tools: bool,
     variables: JsonObject,
+    /// The schema of the one tool.
+    parameters: Value,
 }
 
 impl Prober<'_> {
@@ -134,10 +142,35 @@ impl Prober<'_> {
         self.mend("system user call result system", &[&[LastSystemAsUser]]);
         self.mend("user call user", &[&[Alternate]]);
         self.mend("user call+words result", &[&[WordsBeforeCalls], &[CallsBesideWordsAsText]]);
+        if !self.ends_as_without_words(&[]) && self.ends_as_without_words(&[WordsBeforeCalls]) {
+            self.shape.repairs.0.push(WordsBeforeCalls);
+        }
         self.mend("user call+words result answer user", &[&[WordsBeforeEarlierCalls], &[CallsBesideWordsAsText]]);
         self.mend("user answer call result", &[&[MergeAnswerAndCalls]]);
         self.mend("user call call result result", &[&[MergeAfterCalls]]);
         self.mend("user result user", &[&[OrphansAsUser]]);
+    }
+
+    /// Gemma 4's template puts the words after the result, and then closes the turn that the model is to continue.
+    fn ends_as_without_words(&self, more: &[Repair]) -> bool {
+        let ending = |chat: &str| {
+            let (prompt, result) = (self.render(chat, more)?, messages(chat).1.pop()?);
+            Some(prompt.rsplit_once(&result)?.1.to_owned())
+        };
+        self.keeps("user call+words result", more) && ending("user call+words result") == ending("user call result")
+    }
+
+    /// Templates that write schemas in a syntax of their own may know only the common parts.
+    fn probe_schemas(&mut self) {
+        let plain = self.parameters.clone();
+        for part in SchemaPart::ALL {
+            self.parameters = part.example(INSIDE);
+            let shows = |more: &[Repair]| self.render("user", more).map(|prompt| prompt.contains(INSIDE));
+            if shows(&[]) == Some(false) && shows(&[SchemaInDescription(part)]) == Some(true) {
+                self.shape.repairs.0.push(SchemaInDescription(part));
+            }
+        }
+        self.parameters = plain;
     }
 
     /// Most templates leave out the thinking of earlier turns, as the model was trained. That is not mended.
@@ -190,8 +223,7 @@ impl Prober<'_> {
 
     fn render(&self, chat: &str, more: &[Repair]) -> Option<String> {
         let (messages, _) = messages(chat);
-        let properties = json!({"key": {"type": "string", "description": "A key"}});
-        let parameters = json!({"type": "object", "properties": properties, "required": ["key"]});
+        let parameters = &self.parameters;
         let tools = [
             json!({"type": "function", "function": {"name": TOOL, "description": "A tool", "parameters": parameters}}),
         ];

@@ -1,5 +1,6 @@
 //! The ways in which a history can be reshaped for a template that would refuse or drop a part of it.
 
+use super::schemas::SchemaPart;
 use crate::chat::{Message, Role};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -66,6 +67,9 @@ pub enum Repair {
     ResultsAsUser,
     /// For a result whose call is not in the history.
     OrphansAsUser,
+
+    /// It leaves this part out of a tool's schema.
+    SchemaInDescription(SchemaPart),
 
     /// It reads thinking from this field.
     ThinkingField(&'static str),
