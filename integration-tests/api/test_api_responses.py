@@ -307,6 +307,6 @@ def test_a_tool_that_the_history_defines_again_replaces_the_earlier_one(agent):
 
 
 @pytest.mark.parametrize("schema", [True, {"type": "string"}], ids=str)
-def test_a_tool_that_is_not_strict_may_have_any_schema(client, schema):
-    [call] = create(client, input="#weather", tools=[WEATHER | {"parameters": schema}]).output[-1:]
-    assert json.loads(call.arguments) == {"city": "Oslo"}
+def test_a_tool_that_is_not_strict_may_have_any_schema(agent, schema):
+    reply = post(agent, PATH, {"input": "#weather", "tools": [WEATHER | {"parameters": schema}]})
+    assert json.loads(reply["output"][-1]["arguments"]) == {"city": "Oslo"}

@@ -68,7 +68,7 @@ PYDANTIC = tool(
         "kind": {"oneOf": [{"type": "string", "enum": ["a"]}, {"type": "integer"}]},
     },
     additionalProperties=False,
-    **{"$defs": {"Guest": {"type": "object", "properties": {"name": {"type": "string"}}}}},
+    **{"$defs": {"Guest": {"type": "object", "properties": {"Zqname": {"type": "string"}}}}},
 )
 BARE = {"type": "function", "function": {"name": "Zqclock"}}
 VALUES = {

@@ -90,10 +90,10 @@ class Template:
 def _has_words_after_result(body, prompt):
     """Such a template also closes the turn, and drops the generation prompt."""
     for call, result in itertools.pairwise(body["messages"]):
-        texts = [message.get("content") for message in (call, result)]
-        is_pair = call.get("tool_calls") and result["role"] == "tool" and all(isinstance(it, str) for it in texts)
-        if is_pair and all(texts) and prompt.find(texts[0]) > prompt.find(texts[1]) >= 0:
-            return True
+        if call.get("tool_calls") and result["role"] == "tool":
+            pairs = itertools.product(texts_of(call.get("content")), texts_of(result.get("content")))
+            if any(prompt.find(words) > prompt.find(returned) for words, returned in pairs):
+                return True
     return False
 
 
