@@ -63,7 +63,9 @@ def _run(script, folder, seconds):
 
     with (files / "output").open("w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        shell = subprocess.Popen(["bash", files / "script"], cwd=folder, env=env, process_group=0, **streams)
+        # If pytest is killed, the signal makes the shell stop its server.
+        command = ["setpriv", "--pdeathsig", "TERM", "bash", files / "script"]
+        shell = subprocess.Popen(command, cwd=folder, env=env, process_group=0, **streams)
     try:
         status = shell.wait(seconds)
     finally:
