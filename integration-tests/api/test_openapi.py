@@ -88,7 +88,11 @@ def test_generated_requests_get_the_replies_that_the_document_promises(quick, tm
     command += ["--header", f"Authorization: Bearer {KEY}", "--request-timeout", "60"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"NO_PROXY": "*"}, check=True, timeout=SECONDS)
 
-    # A request that fails in a shard gets 424, which the document allows.
+    # A request that fails in a shard gets 424, which the document allows. That is right only for a grammar that
+    # the model cannot follow: its vocabulary lacks some control characters.
     metrics = quick.client.get("/metrics", headers=KEYED).raise_for_status().text
-    assert not re.search(r'^tgi_request_failure\{err="generation"\} [1-9]', metrics, re.MULTILINE)
+    failures = re.findall(r'^tgi_request_failure\{err="generation"\} (\d+)', metrics, re.MULTILINE)
+    errors = [line for line in quick.log.splitlines() if " ERROR " in line]
+    assert [line for line in errors if "the grammar cannot go on: it allows no next token" not in line] == []
+    assert sum(map(int, failures)) == len(errors)
     assert "panicked" not in quick.log
