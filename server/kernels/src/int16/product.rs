@@ -61,26 +61,26 @@ pub struct Tile<'a> {
 pub fn multiply_few<W: Words>(words: W, panels: &Int16Panels, panel: usize, tile: Tile) {
     let simd = words.simd();
     with_rows!(simd: W, tile.rows, |ROWS| {
-           if const { ROWS > W::FEW_ROWS } {
-               unreachable!("the rows are few");
-           }
-           let (inputs, _) = tile.inputs.as_chunks::<ROWS>().0.as_chunks::<SPAN_LINES>();
-           for (span, lines) in inputs[..panels.spans()].iter().enumerate() {
-               let stored = Stored::new(words, panels, (panel, span));
-               let mut dots = [[simd.splat(0.0); 2]; ROWS];
-               for (block, lines) in lines[..stored.blocks].iter().enumerate() {
-                   let ahead = stored.address(block).wrapping_add(LONE_TILE_LOOKAHEAD);
-                   each_stream!(|stream| {
-                       fetch(ahead.wrapping_add(stream * stored.stride), part_bytes::<W>());
-                       // SAFETY: both loops keep to their bounds.
-                       let weights = unsafe { stored.decode(block, stream) };
-                       add_plainly(words, &mut dots, lines, 2 * stream, [weights[0], weights[1]]);
-    add_plainly(words, &mut dots, lines, 2 * stream + 1, [weights[2], weights[3]]);
-                   });
-               }
-               add_scaled(words, dots, &lines[SPAN_BLOCKS], stored.scales(), tile.sums);
-           }
-       });
+        if const { ROWS > W::FEW_ROWS } {
+            unreachable!("the rows are few");
+        }
+        let (inputs, _) = tile.inputs.as_chunks::<ROWS>().0.as_chunks::<SPAN_LINES>();
+        for (span, lines) in inputs[..panels.spans()].iter().enumerate() {
+            let stored = Stored::new(words, panels, (panel, span));
+            let mut dots = [[simd.splat(0.0); 2]; ROWS];
+            for (block, lines) in lines[..stored.blocks].iter().enumerate() {
+                let ahead = stored.address(block).wrapping_add(LONE_TILE_LOOKAHEAD);
+                each_stream!(|stream| {
+                    fetch(ahead.wrapping_add(stream * stored.stride), part_bytes::<W>());
+                    // SAFETY: both loops keep to their bounds.
+                    let weights = unsafe { stored.decode(block, stream) };
+                    add_plainly(words, &mut dots, lines, 2 * stream, [weights[0], weights[1]]);
+                    add_plainly(words, &mut dots, lines, 2 * stream + 1, [weights[2], weights[3]]);
+                });
+            }
+            add_scaled(words, dots, &lines[SPAN_BLOCKS], stored.scales(), tile.sums);
+        }
+    });
 }
 
 /// One span of a panel, as 16-bit integers.
