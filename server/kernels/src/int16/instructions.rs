@@ -80,6 +80,8 @@ pub trait Words: Copy {
     const FEW_ROWS: usize;
     /// Of every three rows of a tile, so many take `add_products_of_sums`.
     const WINOGRAD_ROWS: usize;
+    /// Whether a product of few tiles fetches its next span into the first-level cache, and not the second.
+    const FETCHES_TO_L1: bool = false;
 
     fn simd(self) -> Self::Simd;
     /// The four vectors of weights in a part.
@@ -122,6 +124,8 @@ impl<const WINOGRAD: bool> Words for WithVnni<WINOGRAD> {
     const FEW_ROWS: usize = 6;
     /// With two, a Zen 5 keeps all four of its ports busy.
     const WINOGRAD_ROWS: usize = if WINOGRAD { 2 } else { 0 };
+    /// It saves a Zen 5 about a twentieth at 16 rows. No other processor has been timed with it.
+    const FETCHES_TO_L1: bool = WINOGRAD;
 
     #[inline(always)]
     fn simd(self) -> Avx512 {

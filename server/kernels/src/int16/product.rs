@@ -164,14 +164,18 @@ impl<'a, W: Words> Decoded<'a, W> {
         let mut dots = [[simd.splat(0.0); 2]; ROWS];
         for (lines, parts) in lines.iter().zip(self.weights.chunks_exact(STREAMS * 4 * lanes)) {
             each_stream!(|stream| {
-                fetch(
-                    ahead.wrapping_add(stream * self.stored.stride),
-                    if IS_ONE_OF_MANY { 1 } else { part_bytes::<W>() },
-                );
+                let ahead = ahead.wrapping_add(stream * self.stored.stride);
+                if !IS_ONE_OF_MANY && W::FETCHES_TO_L1 {
+                    for line in 0..part_bytes::<W>().div_ceil(size_of::<Line>()) {
+                        fetch_to_l1(ahead.cast(), line);
+                    }
+                } else {
+                    fetch(ahead, if IS_ONE_OF_MANY { 1 } else { part_bytes::<W>() });
+                }
                 if IS_ONE_OF_MANY && stream < ROWS {
                     // Those of the block after the next, which may be the next tile's.
                     for first in (0..ROWS).step_by(STREAMS) {
-                        fetch_input(lines.as_ptr(), 2 * ROWS + first + stream);
+                        fetch_to_l1(lines.as_ptr(), 2 * ROWS + first + stream);
                     }
                 }
                 let load = |vector: usize| simd.load(&parts[(4 * stream + vector) * lanes..]);
@@ -182,7 +186,7 @@ impl<'a, W: Words> Decoded<'a, W> {
         let terms = [simd.load(self.terms), simd.load(&self.terms[lanes..])];
         each_row!(ROWS, |row| {
             if IS_ONE_OF_MANY {
-                fetch_input(lines[SPAN_BLOCKS].as_ptr(), 2 * ROWS + row);
+                fetch_to_l1(lines[SPAN_BLOCKS].as_ptr(), 2 * ROWS + row);
             }
             if takes_winograd::<W>(row) {
                 let own = simd.splat(lines[SPAN_BLOCKS][row].0[OWN_TERM]);
@@ -314,7 +318,7 @@ fn fetch(start: *const u8, bytes: usize) {
 }
 
 #[inline(always)]
-fn fetch_input(lines: *const Line, index: usize) {
+fn fetch_to_l1(lines: *const Line, index: usize) {
     // SAFETY: a prefetch never faults, and SSE is part of x86-64.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(lines.wrapping_add(index).cast()) };
 }
