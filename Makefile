@@ -191,13 +191,14 @@ test-newest: install ## Run them on NEWEST_PYTHON, with the newest
 	$(call test_in,.venv/newest,$(NEWEST_PYTHON),highest)
 
 # One wheel serves every Python. The test tools have no lower bounds, so they come second and may not move the rest.
+# The router's spans are checked against the names in OpenTelemetry's conventions, of which an old SDK pins an old list.
 define test_in
 uv venv --quiet --clear --python $(2) $(1)
 $(BIN)/maturin build --release --locked --out $(1)
 uv pip install --python $(1) --compile-bytecode --only-binary :all: --resolution $(3) --requirements pyproject.toml $(1)/*.whl
 uv pip freeze --python $(1) | grep == > $(1)/versions.txt
 uv pip install --python $(1) --constraints $(1)/versions.txt --group dev
-uv pip install --python $(1) --no-deps $(TGI_CLIENT)
+uv pip install --python $(1) --no-deps --upgrade $(TGI_CLIENT) opentelemetry-semantic-conventions
 $(1)/bin/pytest --numprocesses $(TEST_WORKERS) --dist loadfile $(ARGS)
 endef
 
